@@ -12,7 +12,7 @@ from servedeck.backends.engines.reader import LogReader
 from servedeck.backends.engines.report import Fix, Prediction, Problem, Reason, Report, Traffic
 from servedeck.backends.engines.syntax import Syntax
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.values import Flags, same_value, snake
+from servedeck.profiles.values import Flags, same_value, scalar, snake
 
 Json = dict[str, Any]
 
@@ -220,9 +220,14 @@ class Engine(ABC):
         details, fixes = self.remedies(report, good)
         general = [Fix(edits, why) for edits, why in causes.ADVICE.get(report.failure.cause, [])]
         summary = report.failure.summary or causes.SUMMARIES[report.failure.cause]
-        unique = {fix.edits or fix.why: fix for fix in reversed([*fixes, *general])}
-        ordered = tuple(fix for fix in [*fixes, *general] if unique[fix.edits or fix.why] is fix)
+        fixes = [fix for fix in [*fixes, *general] if not self._changes_nothing(fix, report)]
+        unique = {fix.edits or fix.why: fix for fix in reversed(fixes)}
+        ordered = tuple(fix for fix in fixes if unique[fix.edits or fix.why] is fix)
         return replace(report, failure=replace(report.failure, summary=summary, details=tuple(details)), fixes=ordered)
+
+    def _changes_nothing(self, fix: Fix, report: Report) -> bool:
+        edits = [edit.partition("=") for edit in fix.edits]
+        return bool(edits) and all(same_value(scalar(v), report.flags.get(self.field(n))) for n, _, v in edits)
 
     @abstractmethod
     def remedies(self, report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:

@@ -143,6 +143,7 @@ ARGUMENT_CHECK = re.compile(
 )
 """An error's innermost frame and the error: the engine's own check of its flags refused them, in whatever words."""
 STAGE_FRAMES = {
+    "arguments": re.compile(r", in (prepare_server_args|make_arg_parser)\s*$|/server_args\.py\", .*, in resolve"),
     "graph_capture": re.compile(r"cuda_?graph\w*\.py|/cuda/graphs\.py|, in (capture_model|init_\w+_graphs)\s*$"),
     "loaded": re.compile(r", in (determine_available_memory|profile_run)\s*$"),
     "weights": re.compile(r", in (load_model|load_weights|create_weights|_?initialize_model)\s*$"),

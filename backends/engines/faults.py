@@ -12,6 +12,7 @@ _EXCEPTION = re.compile(r"(?:\w+\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception)(?:
 _RAISED = re.compile(r"[A-Za-z_][\w.]{2,120}(?:: .*|:)?$")
 _UNCAUGHT = re.compile(r", in (<module>|_run_module_as_main|_bootstrap|spawn_main)\s*$")
 _CHAINING = ("During handling of the above exception", "The above exception was the direct cause")
+_LATE_STAGES = ("graph_capture", "captured", "warmup", "serving")
 _VAGUE = (None, "nccl_failure", "cuda_fault")
 
 
@@ -42,6 +43,8 @@ class Evidence:
     fatal: bool = False
     frame: str = ""
     """The innermost frame of its traceback."""
+    framed: str = ""
+    """The stage that its traceback's frames show."""
     context: list[str] = field(default_factory=list)
 
     @property
@@ -127,8 +130,9 @@ class Faults:
         here.context = [self._source] if self._source else []
         if self._owner and self._open and not here.rank:
             here.rank, here.stage = self._owner.rank, self._owner.stage
-        if here.stage in ("", "init", "weights") and self._open:
-            here.stage = self._framed_stage or here.stage
+        here.framed = self._framed_stage if self._open else ""
+        if here.stage not in _LATE_STAGES and here.framed not in ("", "arguments"):
+            here.stage = here.framed
         for earlier, later in zip(reversed(self.evidence), [here, *reversed(self.evidence)], strict=False):
             if not later.chained:
                 break
@@ -195,7 +199,8 @@ class Faults:
             return self._passed_over[-1], cause, self._passed_over[-1].text
         if not own:
             clue = next((item for item in self.evidence if item not in proofs and self._cause_of(item.text)), None)
-            first = killed or clue or next((item for item in proofs if item.exception), proofs[0])
+            telling = (item for item in proofs if item.exception and not item.quote.startswith("EOFError"))
+            first = killed or clue or next(telling, proofs[0])
             return first, "host_oom_killed" if killed else self._cause_of(whole), whole
         first = own[0]
         chain = [first]

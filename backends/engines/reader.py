@@ -84,7 +84,9 @@ class LogReader:
         self.count = 0
         self.numbered = True
         self.clock = ""
-        self.notes: dict[str, None] = {}
+        self.notes: dict[str, int] = {}
+        self._own_line = 0
+        """The last line that surely belongs to this launch. The next one's notes come before its own first line."""
         self.reset()
 
     def reset(self) -> None:
@@ -211,7 +213,7 @@ class LogReader:
         if self.phase in (None, "init") and not self.flags and not self.faults.fatal and not self.faults.suspect:
             self.enter("init")
             return
-        self.notes = {} if self.phase in ("init", "weights") else self.notes
+        self.notes = {note: line for note, line in self.notes.items() if line > self._own_line}
         self.reset()
 
     def _rate_line(self, segment: str) -> None:
@@ -236,6 +238,7 @@ class LogReader:
         for pattern, progress, handler in self._handlers:
             if match := pattern.match(record.text):
                 handler(self, match, record.rank)
+                self._own_line = self.count
                 if progress:
                     self.faults.progressed(self.phase == "serving")
                 return True
@@ -254,16 +257,24 @@ class LogReader:
         raised = self.faults.see(
             Evidence(text, self.count if self.numbered else None, record.rank, stage), record.ordinary
         )
-        if raised and raised.main_process and before[0] and self._begins_anew(raised, before[1]):
+        self._own_line = self.count if raised else self._own_line
+        if raised and raised.main_process and self._begins_anew(raised, *before):
             self.reset()
             self.faults.evidence, self.faults.suspect = [raised], True
         elif leaving:
             self.faults.fatal = False
             self.faults.evidence = []
 
-    def _begins_anew(self, raised: Evidence, earlier: list[str]) -> bool:
+    def _begins_anew(self, raised: Evidence, has_ended: bool, earlier: list[str]) -> bool:
         """An appended launch that died before it printed its flags."""
-        if self.faults.is_consequence(raised) or raised.quote in earlier or raised.quote.startswith("KeyboardInt"):
+        if raised.framed == "arguments" and self.phase not in (None, "init"):
+            return True
+        if (
+            not has_ended
+            or self.faults.is_consequence(raised)
+            or raised.quote in earlier
+            or raised.quote.startswith("KeyboardInt")
+        ):
             return False
         ended = self.state == "stopped" or any(re.search("sigquit|Killed", quote, re.IGNORECASE) for quote in earlier)
         return ended and not re.match("RuntimeError|OSError: .Errno 98", raised.quote)
@@ -271,9 +282,9 @@ class LogReader:
     def note(self, text: str) -> None:
         self.hints.update((hint, None) for hint, pattern in self.hint_rules if pattern.search(text))
         if self.note_pattern.search(text):
-            if self.phase == "serving" and self.state == "ready":
+            if self.state == "ready" and not self.faults.fatal:
                 return
-            self.notes[mask_text(text[:400])] = None
+            self.notes[mask_text(text[:400])] = self.count
             if len(self.notes) > 40:
                 del self.notes[next(iter(self.notes))]
 
@@ -292,6 +303,11 @@ class LogReader:
 
     def set_flags(self, flags: dict[str, Any]) -> None:
         self.flags = {**self.flags, **mask_json(flags)}
+
+    def show_shards(self, bar: Progress) -> None:
+        self.shards = replace(bar, kind="shards")
+        if self.phase is None:
+            self.enter("weights")
 
     def show_capture(self, bar: Progress) -> None:
         """Update the capture bar of this kind, or begin the next one."""

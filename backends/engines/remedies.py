@@ -1,33 +1,52 @@
 """Fixes and reasons that several engines work out in the same way."""
 
+import json
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from servedeck.backends.engines.report import Fix, Problem, Reason, Report
-from servedeck.profiles.values import flag_name, number, same_value, whole
+from servedeck.profiles.values import flag_name, number, same_value, scalar, snake, whole
 
 
-def refused_flag(text: str, successor: Callable[[str], str | None]) -> list[Fix]:
-    """Fixes for an argparse error."""
+def refused_flag(text: str, renames: dict[str, str], given: dict[str, Any]) -> list[Fix]:
+    """Fixes for an argparse error. `given` has the values that its message leaves out, where they are known."""
     if found := re.search(r"argument (-\S+?)(?:/\S+)?: invalid choice: .*\(choose from (.*)\)", text):
         return [Fix((f"{flag_name(found[1])}=",), f"Unset it, or choose one of {found[2][:200]}.")]
+    if found := re.search(r"argument (-\S+?)(?:/\S+)?: (invalid \w+ value|expected \w+)", text):
+        return [Fix((f"{flag_name(found[1])}=",), "Unset it, or correct its value.")]
     found = re.search(
         r"(?:unrecognized arguments:|ambiguous option:|invalid argument:|error:(?= --)|argument) \"?(-[^\n]*)", text
     )
     fixes = []
     words = re.split(r" could match| was removed|\"?: ", found[1])[0] if found else ""
-    for typed, value in re.findall(r"(?<!\S)(--?[A-Za-z][\w.-]*)(?:/\S+)?(?:[= ](?!-)(\S+))?", words):
-        name = flag_name(typed)
-        if new := successor(name):
-            unknown = not value and "while handling" in text  # the message does not repeat the value
-            added = [word if "=" in word else f"{word}={value or 'true'}" for word in new.split() if not unknown]
-            fixes.append(Fix((f"{name}=", *added), f"This version calls it --{new}."))
+    for typed, rest in re.findall(r"(?<!\S)(--?[A-Za-z][\w.-]*)(?:/\S+)?((?:[= ](?!-)\S+)*)", words):
+        name, values = flag_name(typed), [scalar(word) for word in rest[1:].split()]
+        value = (values if values[1:] else values[0]) if values else given.get(snake(name))
+        if name in renames:
+            fixes.append(_renamed(name, renames[name], value))
         elif "_" in typed:
-            fixes.append(Fix((f"{name}={value or 'true'}",), f"Write it with hyphens: --{name}."))
+            fixes.append(Fix((f"{name}={_typed(value) or 'true'}",), f"Write it with hyphens: --{name}."))
         else:
             fixes.append(Fix((f"{name}=",), f"Remove {typed}; this version does not take it as given."))
     return fixes
+
+
+def _typed(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def _renamed(old: str, new: str, value: Any) -> Fix:
+    """A value is carried over only between two switches, or two flags that take one."""
+    edits = []
+    for word in new.split():
+        is_switch = bool(re.match("enable-|disable-|incremental-", word))
+        if "=" in word or is_switch:
+            edits.append(word if "=" in word else f"{word}=true")
+        elif value is not None and value is not True:
+            edits.append(f"{word}={_typed(value)}")
+    lacking = "" if edits else " Add that with its value."
+    return Fix((f"{old}=", *edits), f"This version calls it --{new}.{lacking}")
 
 
 def smaller_parallel_size(text: str, flag: str, size: int) -> list[Fix]:
@@ -38,7 +57,12 @@ def smaller_parallel_size(text: str, flag: str, size: int) -> list[Fix]:
     elif block := re.search(r"= (\d{1,9}) is not divisible by weight quantization block_\w = ([1-9]\d{0,5})", text):
         fitting = [n for n in fitting if int(block[1]) * size % (n * int(block[2])) == 0 == size % n]
     elif gpus := re.search(r"available GPUs \((\d{1,4})\)", text):
-        fitting = [n for n in fitting if n <= int(gpus[1]) and not n & (n - 1)]
+        world = re.search(r"World size \((\d{1,6})\)", text)
+        fitting = [
+            n for n in fitting if n * (int(world[1]) if world else size) <= int(gpus[1]) * size and not n & (n - 1)
+        ]
+    elif "number of nodes" in text:
+        return [Fix((), f"Make {flag} a multiple of the number of nodes.")]
     else:
         fitting = [n for n in fitting if not n & (n - 1)]
     return [Fix((f"{flag}={fitting[-1]}",), f"The largest size below {size} that should fit.")] if fitting else []

@@ -42,10 +42,11 @@ def with_info(log: Report, info: Json) -> Report:
 
 
 def with_requested(log: Report, engine: Engine, argv: list[str]) -> Report:
-    """An engine that does not log its flags runs with those that it accepted, unless it has said otherwise."""
-    if engine.dumps_flags or not log.flags:
+    """The command line, where the log has no flags yet, or the engine logs only some of those that it runs with."""
+    if engine.dumps_flags and log.flags:
         return log
-    return replace(log, flags={**engine.settings(engine.requested(argv)), **log.flags})
+    requested = engine.settings(engine.requested(argv))
+    return replace(log, flags={**requested, **log.flags}) if log.flags else replace(log, given=requested)
 
 
 class Watch:

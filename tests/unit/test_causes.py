@@ -1,24 +1,27 @@
-"""Each cause from a line of its kind, and the fixes and predictions that follow."""
-
-import io
+"""Each cause from a line of its kind."""
 
 import pytest
 
 from servedeck.backends.engines import causes
-from servedeck.backends.engines.registry import ENGINES, read_log
-from tests.support.rigs import FIXTURES
+from tests.support.loglines import (
+    AT,
+    LLAMA,
+    LLAMA_READY,
+    NO_ROOM,
+    OOM,
+    SIGQUIT,
+    V_ERROR,
+    V_INFO,
+    VLLM,
+    VLLM_READY,
+    WORKER_GONE,
+    crash,
+    engine_core,
+    launch,
+    read,
+    traceback,
+)
 
-AT = "[2026-03-01 10:00:00 TP1] "
-STAGES = {
-    "init": ["Init torch distributed begin."],
-    "weights": ["Load weight begin. avail mem=94.00 GB"],
-    "capture": [
-        "Load weight end. avail mem=21.70 GB, mem usage=72.30 GB.",
-        "Capture cuda graph begin. avail mem=0.96 GB",
-    ],
-    "serving": ["The server is fired up and ready to roll!"],
-}
-OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 ERRORS = [
     ("init", OOM, "gpu_occupied"),
     ("weights", OOM, "oom_weights"),
@@ -55,20 +58,6 @@ ERRORS = [
 ]
 
 
-def launch(stage, fraction=0.88):
-    lines = list(STAGES.values())[: list(STAGES).index(stage) + 1]
-    dump = f"server_args=ServerArgs(model_path='/m', tp_size=2, mem_fraction_static={fraction})"
-    return "".join(f"{AT}{text}\n" for group in [[dump], *lines] for text in group)
-
-
-def crash(error, at=AT):
-    return f'{at}Scheduler hit an exception: Traceback (most recent call last):\n  File "a.py", line 1, in f\n{error}\n'
-
-
-def read(text):
-    return read_log(io.BytesIO(text.encode()), "the log")
-
-
 @pytest.mark.parametrize(("stage", "error", "cause"), ERRORS)
 def test_the_first_error_and_its_phase_decide(stage, error, cause):
     echo = crash("RuntimeError: Connection closed by peer [127.0.0.1]:4", AT.replace("TP1", "TP0"))
@@ -98,95 +87,6 @@ def test_a_traceback_that_the_server_survives_is_no_failure():
 def test_what_costs_speed_is_a_hint(line, words):
     report = read(launch("serving") + AT + line + "\n")
     assert report.state == "ready" and words in " ".join(report.hints)
-
-
-def test_a_fraction_that_is_too_low_gives_the_sum_and_a_value_that_fits():
-    loaded = launch("weights", 0.55) + AT + STAGES["capture"][0] + "\n"
-    report = read(loaded + crash("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static."))
-    assert "-20.6 GiB. Raise the fraction above 0.77" in report.failure.details[0]
-    value = float(report.fixes[0].edits[0].removeprefix("mem-fraction-static="))
-    assert ENGINES["sglang"].predict(report, {"mem_fraction_static": value}).verdict == "fits"
-    assert ENGINES["sglang"].predict(report, {"mem_fraction_static": 0.76}).verdict == "kv_budget_too_small"
-
-
-GOOD = launch("weights") + "".join(
-    f"{AT}{text}\n"
-    for text in (
-        "Load weight end. avail mem=33.17 GB, mem usage=60.83 GB.",
-        "KV Cache is allocated. #tokens: 425664, KV size: 24.37 GB",
-        "Capture cuda graph begin. avail mem=8.20 GB",
-        "max_total_num_tokens=425664, available_gpu_mem=6.60 GB",
-        "The server is fired up and ready to roll!",
-    )
-)
-
-
-def test_a_good_run_predicts_that_a_higher_fraction_runs_out_in_capture():
-    prediction = ENGINES["sglang"].predict(read(GOOD), {"mem_fraction_static": 0.95})
-    assert prediction.verdict == "oom_graph_capture" and prediction.capture_free_gib == pytest.approx(0.9, abs=0.1)
-    assert prediction.workable[0] < 0.88 < prediction.workable[1] < 0.95
-
-
-@pytest.mark.parametrize("change", [{"model_path": "/other"}, {"tp_size": 4}, {"kv_cache_dtype": "fp8_e4m3"}])
-def test_evidence_that_does_not_carry_over_gives_no_number(change):
-    prediction = ENGINES["sglang"].predict(read(GOOD), {"mem_fraction_static": 0.9, **change})
-    assert (prediction.verdict, prediction.kv_tokens, prediction.capture_free_gib) == ("unknown", None, None)
-
-
-def recording(name):
-    return read((FIXTURES / "recordings" / name).read_text())
-
-
-def test_each_of_two_real_launches_predicts_the_other_and_a_binding_cap_predicts_nothing():
-    low, high = (recording(f"sglang-1.0.1/fraction-{fraction}.log") for fraction in (0.06, 0.12))
-    for earlier, later in ((low, high), (high, low)):
-        change = {"mem_fraction_static": later.flags["mem_fraction_static"]}
-        assert ENGINES["sglang"].predict(earlier, change).kv_tokens == pytest.approx(later.kv_tokens, rel=0.05)
-    capped = ENGINES["sglang"].predict(recording("sglang-1.0.1/launch.log"), {"mem_fraction_static": 0.1})
-    assert capped.kv_tokens is None and "max-total-tokens" in capped.why
-
-
-def test_vllm_predicts_for_a_share_and_for_a_length():
-    lines = (
-        "vLLM API server version 0.16.0",
-        "non-default args: {'model': '/m', 'max_model_len': 32768, 'gpu_memory_utilization': 0.9}",
-        "Available KV cache memory: 16.00 GiB",
-        "GPU KV cache size: 100,000 tokens",
-        "Free memory on device (79.00/80.00 GiB) on startup. Desired GPU memory utilization is (0.9, 72 GiB).",
-    )
-    report, vllm = read("".join(f"INFO 03-01 10:00:00 [a.py:1] {line}\n" for line in lines)), ENGINES["vllm"]
-    assert vllm.predict(report, {"gpu_memory_utilization": 0.8}).kv_tokens == pytest.approx(50_000, abs=1)
-    assert vllm.predict(report, {"gpu_memory_utilization": 0.6}).verdict == "kv_budget_too_small"
-    assert vllm.predict(report, {"max_model_len": "128K"}).verdict == "context_exceeds_kv"
-
-
-def test_a_vllm_budget_far_below_zero_gets_more_than_a_small_step():
-    lines = ["non-default args: {'gpu_memory_utilization': 0.1}", "Available KV cache memory: -12.00 GiB"]
-    log = "".join(f"{V_INFO}{line}\n" for line in lines) + traceback(
-        "ValueError: No available memory for the cache blocks"
-    )
-    assert read(log).fixes[0].edits == ("gpu-memory-utilization=0.9",)
-
-
-V_INFO, V_ERROR = (f"{level} 03-01 10:00:00 [a.py:1] " for level in ("INFO", "ERROR"))
-VLLM = f"{V_INFO}vLLM API server version 0.16.0\n{V_INFO}Starting to load model /m...\n"
-VLLM_READY = VLLM + "INFO:     Application startup complete.\n"
-LLAMA = "build: 7000 (abc) with cc\nsrv    load_model: loading model '/m.gguf'\n"
-LLAMA_READY = "main: server is listening on http://127.0.0.1:8080\n"
-NO_ROOM = (
-    "ggml_backend_cuda_buffer_type_alloc_buffer: allocating 900.00 MiB on device 0: cudaMalloc failed: out of memory\n"
-)
-WORKER_GONE = f"{V_ERROR}Worker proc VllmWorker-3 died unexpectedly, shutting down executor.\n"
-SIGQUIT = f"{AT}Received sigquit from a child process.\n"
-
-
-def traceback(error, file="a.py", function="f", prefix=""):
-    lines = ["Traceback (most recent call last):", f'  File "{file}", line 1, in {function}', *error.split("\n")]
-    return "".join(f"{prefix}{line}\n" for line in lines)
-
-
-def engine_core(error):
-    return f"{VLLM}{V_ERROR}EngineCore failed to start.\n{traceback(error, prefix=V_ERROR)}"
 
 
 WORDINGS = {
@@ -453,3 +353,8 @@ ALARMS = {
 def test_an_alarming_line_is_no_failure(log, state):
     report = read(log)
     assert (report.state, report.failure) == (state, None)
+
+
+def test_memory_that_runs_out_under_a_capture_frame_needs_no_progress_bar():
+    log = VLLM + f"{V_INFO}GPU KV cache size: 9,000 tokens\n{V_ERROR}EngineCore failed to start.\n"
+    assert read(log + traceback(OOM, function="capture_model", prefix=V_ERROR)).cause == "oom_graph_capture"

@@ -106,7 +106,7 @@ class LlamaCpp(Engine):
         r"llama_(model|context|kv|init)|ggml_|gguf_init|common_init|update_slots|print_timing|srv +\w+: |llama-server"
         r"|error: invalid argument: -|error while handling argument|couldn't bind HTTP server socket"
     )
-    launch_markers = ("log_info: verbosity",)
+    launch_markers = ("log_info: verbosity", "error: invalid argument: -", "error while handling argument")
     landmarks = {
         "init": ("system_info",),
         "weights": ("loading model '",),
@@ -128,7 +128,7 @@ class LlamaCpp(Engine):
         worded=frozenset({"flash-attn", "fit", "reasoning", "log-colors"}),
         equals=False,
     )
-    renames = {"draft-max": "spec-draft-n-max", "draft": "spec-draft-n-max", "draft-min": "spec-draft-n-min"}
+    renames = {**dict.fromkeys(("draft-max", "draft", "draft-n"), "spec-draft-n-max"), "draft-min": "spec-draft-n-min"}
     key_flags = ("ctx_size", "gpu_layers", "parallel", "batch_size", "ubatch_size")
     defaults = {
         "model": None,
@@ -166,7 +166,7 @@ class LlamaCpp(Engine):
 
     def remedies(self, report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
         assert report.failure
-        text, context = report.failure.text, whole(report.flags.get("ctx_size"))
+        text, context = report.failure.text, whole(report.flags.get("ctx_size") or report.derived.get("slot_context"))
         match report.failure.cause:
             case "context_exceeds_kv":
                 shorter = min(32768, context // 2 or 8192)
@@ -187,7 +187,7 @@ class LlamaCpp(Engine):
             case "bad_flag" if glued := re.search(r"invalid argument: --?([\w-]+)=(\S+)", text):
                 return [], [Fix((f"{glued[1]}={glued[2]}",), "llama-server takes the value as a separate word.")]
             case "bad_flag":
-                return [], remedies.refused_flag(text, self.renames.get)
+                return [], remedies.refused_flag(text, self.renames, report.given)
             case "model_unavailable":
                 return [], remedies.as_last_good(report, good, "model")
         return [], []

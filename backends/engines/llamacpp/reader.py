@@ -48,7 +48,10 @@ class LlamaCppReader(LogReader):
     engine = "llamacpp"
     signs = SIGNS
     header = re.compile(r"(\d{1,9}\.\d\d\.\d{3})\.\d{3} ([IWED]) ")
-    launch = re.compile(r"log_info: verbosity|build: \d+ \(\w+\)|error: invalid argument|error while handling argument")
+    launch = re.compile(
+        r"log_info: verbosity|build: \d+ \(\w+\)|error: invalid argument|error while handling argument"
+        r"|warning: no usable GPU"
+    )
     rate_marks = ("n_decoded = ", " tg = ")
     noise_marks = ("all slots are idle", "log_server_r")
     hint_rules = HINTS
@@ -58,7 +61,10 @@ class LlamaCppReader(LogReader):
         super().reset()
         self.buffers: dict[tuple[str, str], float] = {}
         self.free: float | None = None
+        self.layers = (0, 0)
         self.last_request: float | None = None
+        self.last_request_line = 0
+        self.released: dict[float | None, int] = {}
 
     @classmethod
     def record(cls, header: re.Match[str], text: str, process: str) -> Record:
@@ -108,8 +114,15 @@ class LlamaCppReader(LogReader):
     @on(_SOURCE + r"offloaded (\d{1,4})/(\d{1,4}) layers")
     def _offloaded(self, match: re.Match[str], rank: str) -> None:
         self.set_flags({"gpu_layers": int(match[1])})
-        if int(match[1]) < int(match[2]):
-            self.hints[f"Only {match[1]} of {match[2]} layers are on the GPU; the rest run on the CPU."] = None
+        self.layers = int(match[1]), int(match[2])
+
+    @on(r"llama_\w+: n_ctx_(?:per_)?seq \((\d{1,12})\)")
+    def _slot_context(self, match: re.Match[str], rank: str) -> None:
+        self.derived["slot_context"] = int(match[1])
+
+    @on(r"slot +release: id +(\d{1,4})")
+    def _released(self, match: re.Match[str], rank: str) -> None:
+        self.released[float(match[1])] = self.count
 
     @on(_SOURCE + r"compute buffer allocation failed, retrying")
     def _retrying(self, match: re.Match[str], rank: str) -> None:
@@ -136,7 +149,7 @@ class LlamaCppReader(LogReader):
 
     @on(rf" +eval time = .*/ +(?!1 )\d+ tokens .* {FIGURE} tokens per second")  # one token has no rate
     def _request_done(self, match: re.Match[str], rank: str) -> None:
-        self.last_request = float(match[1])
+        self.last_request, self.last_request_line = float(match[1]), self.count
         if self.phase is None:
             self.become_ready()
 
@@ -152,16 +165,23 @@ class LlamaCppReader(LogReader):
 
         return Memory(free_before=self.free, weights=largest("model"), kv=largest("KV"), graphs=largest("compute"))
 
+    def computed_hints(self, traffic: Traffic | None) -> list[str]:
+        on_gpu, layers = self.layers
+        return [f"Only {on_gpu} of {layers} layers are on the GPU; the rest run on the CPU."] * (on_gpu < layers)
+
     def traffic(self) -> Traffic | None:
         """Each slot reports its own rate about every three seconds, from its hundredth token on."""
         rates: dict[float | None, float] = {}
         newest = None
-        for _, record in self.recent():
+        for line, record in self.recent():
             moment = self.seconds(record.clock) or 0
             newest = moment if newest is None else newest
             if newest - moment > SAME_MOMENT_S:
                 break
-            rates.setdefault(figure(record.text, "id +"), figure(record.text, "tg = +") or 0)
-        if rates:
+            slot = figure(record.text, "id +")
+            if line > self.released.get(slot, 0):
+                rates.setdefault(slot, figure(record.text, "tg = +") or 0)
+        ended_since = self.rate_lines and self.last_request_line > self.rate_lines[-1][0]
+        if rates and not (ended_since and (self.seconds(self.clock) or 0) - (newest or 0) > SAME_MOMENT_S):
             return Traffic(round(sum(rates.values()), 2), len(rates), at=newest)
         return None if self.last_request is None else Traffic(self.last_request)

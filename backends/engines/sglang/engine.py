@@ -191,8 +191,8 @@ class SGLang(Engine):
         found = super().reproduce(report, catalog)
         if report.flags.get("enable_dp_attention"):  # the engine divides these again
             found.pop("schedule-conservativeness", None)
-            ranks = max(whole(report.flags.get("dp_size"), 1), whole(report.flags.get("attn_dp_size"), 1))
-            found["chunked-prefill-size"] = whole(report.flags.get("chunked_prefill_size")) * ranks
+            chunk = whole(report.flags.get("chunked_prefill_size"))
+            found["chunked-prefill-size"] = chunk * flags.divisor_of_chunks(report.flags)
         return found
 
     def remedies(self, report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:

@@ -5,13 +5,19 @@ from collections.abc import Callable
 
 from servedeck.backends.engines import remedies
 from servedeck.backends.engines.report import Fix, Report
-from servedeck.backends.engines.sglang.flags import RENAMES
+from servedeck.backends.engines.sglang.flags import RENAMES, divisor_of_chunks
 from servedeck.backends.engines.sglang.memory import FRACTION, Model, predict
 from servedeck.profiles.values import number, whole
 
 Remedy = tuple[list[str], list[Fix]]
 LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 ENGINE_CHOICE = Fix(("mem-fraction-static=",), "Let the engine choose the fraction.")
+
+UNEXPLAINED = {
+    "could finish the model loading": "Another rank failed without a word, or its storage is slow.",
+    "memory leak detected": "This is about the KV pool's bookkeeping, not the GPU: a lower fraction does not help.",
+    "exit code: -11": "A worker crashed in native code.",
+}
 
 
 def _fraction(report: Report, value: float) -> Fix:
@@ -32,12 +38,14 @@ def _more_gpus(report: Report) -> list[Fix]:
 def _kv_budget(report: Report, good: Report | None, text: str) -> Remedy:
     model = Model.of(report)
     if model is None:
-        least = re.search(r"above (0\.\d+)", text)
-        return [], [_fraction(report, round(min(0.97, max(0.88, float(least[1]) + 0.03 if least else 0)), 2))]
+        named = re.findall(r"(?:above |fraction.static=)(0\.\d+)", text)
+        too_low = max([number(report.flags.get(FRACTION)) or 0, *map(float, named)])
+        higher = round(max(0.88, too_low + 0.03), 2)
+        return [], [_fraction(report, higher)] * (higher <= 0.97) + _more_gpus(report) * (higher > 0.9)
     details = [
         f"{model.before:.1f} GiB were free before the weights and {model.after:.1f} after. A fraction of "
         f"{model.fraction:g} keeps {model.before * (1 - model.fraction):.1f} back, so the KV budget was "
-        f"{model.budget(model.fraction):.1f} GiB. Raise the fraction above {model.lowest:.2f}."
+        f"{model.budget(model.fraction):.1f} GiB. Raise the fraction above {max(model.lowest, model.fraction):.2f}."
     ]
     value = model.recommended()
     if value is None or value <= model.fraction:
@@ -96,7 +104,8 @@ def _runtime(report: Report, good: Report | None, text: str) -> Remedy:
         fix = Fix((f"max-running-requests={limit}",), "Admits fewer requests at once.")
         return ["The KV pool ran out, not the GPU: a lower fraction would make it worse."], [fix]
     chunk = whole(report.flags.get("chunked_prefill_size"))
-    smaller = [Fix((f"chunked-prefill-size={chunk // 2}",), "Halves a prefill's activations.")] if chunk > 1024 else []
+    half = chunk * divisor_of_chunks(report.flags) // 2
+    smaller = [Fix((f"chunked-prefill-size={half}",), "Halves a prefill's activations.")] if chunk > 1024 else []
     return remedies.torch_oom_detail(text), _lower_fraction(report) + smaller
 
 
@@ -125,7 +134,10 @@ def _flag(report: Report, good: Report | None, text: str) -> Remedy:
     page, chunk = whole(report.flags.get("page_size")), whole(report.flags.get("chunked_prefill_size"))
     if "page_size" in text and page and chunk:
         return [], [Fix((f"chunked-prefill-size={max(page, chunk - chunk % page)}",), "A multiple of the page size.")]
-    return [], remedies.refused_flag(text, RENAMES.get)
+    ranks = whole(report.given.get("dp_size"))
+    if "--enable-dp-attention" in text and ranks:
+        return [], [Fix(("enable-dp-attention=", "dp-size=", f"attn-dp-size={ranks}"), "This version's way to say it.")]
+    return [], remedies.refused_flag(text, RENAMES, report.given)
 
 
 def _port(report: Report, good: Report | None, text: str) -> Remedy:
@@ -157,6 +169,25 @@ def _watchdog(report: Report, good: Report | None, text: str) -> Remedy:
     return [], [Fix((f"watchdog-timeout={longer}",), "Helps only if the step was a long JIT build.")]
 
 
+def _warm_up(report: Report, good: Report | None, text: str) -> Remedy:
+    if not re.search(r"read timeout=\d{3}", text):
+        return [], []
+    longer = Fix(("env.SGLANG_WARMUP_TIMEOUT=1800",), "Gives a cold JIT build in the first request more time.")
+    return ["The request was sent, and its answer took too long."], [longer]
+
+
+def _host_memory(report: Report, good: Report | None, text: str) -> Remedy:
+    if "Not enough host memory" not in text:
+        return [], []
+    smaller = Fix((), "Lower hicache-ratio or hicache-size.")
+    off = Fix(("enable-hierarchical-cache=",), "Keeps no KV cache in host memory.")
+    return ["Nothing was killed: the hierarchical cache is larger than the free RAM."], [smaller, off]
+
+
+def _unknown(report: Report, good: Report | None, text: str) -> Remedy:
+    return [note for sign, note in UNEXPLAINED.items() if sign in text], []
+
+
 REMEDIES: dict[str, Callable[[Report, Report | None, str], Remedy]] = {
     "kv_budget_too_small": _kv_budget,
     "oom_graph_capture": _capture,
@@ -169,5 +200,8 @@ REMEDIES: dict[str, Callable[[Report, Report | None, str], Remedy]] = {
     "model_unsupported": _unsupported,
     "gpu_arch_unsupported": _architecture,
     "watchdog_timeout": _watchdog,
+    "warmup_unreachable": _warm_up,
+    "host_oom_killed": _host_memory,
+    "unknown": _unknown,
     "model_unavailable": lambda report, good, text: ([], remedies.as_last_good(report, good, "model_path")),
 }

@@ -128,13 +128,20 @@ _NO_PIECEWISE_SWITCHES = [
 ]
 
 
+def divisor_of_chunks(flags: dict[str, Any]) -> int:
+    """Under DP attention the logged chunk size is the given one divided by this."""
+    ranks = whole(flags.get("dp_size"), 1) if flags.get("enable_dp_attention") else 1
+    return max(1, ranks, whole(flags.get("attn_dp_size")))
+
+
 def _why_no_piecewise(flags: dict[str, Any], model: dict[str, Any] | None) -> str | None:
     """0.5.11 turns these graphs off without a word, and then logs that the operator did."""
     if not flags.get("disable_piecewise_cuda_graph"):
         return None
     config = model or {}
+    architectures = set(config.get("architectures") or ())
     conditions = {
-        "the model's architecture": bool(_NO_PIECEWISE_ARCHITECTURES & set(config.get("architectures") or ())),
+        "the model's architecture": bool(_NO_PIECEWISE_ARCHITECTURES & architectures or config.get("index_topk")),
         "the model is multimodal, even when it serves only text": any(
             key in config for key in ("vision_config", "audio_config", "visual", "image_token_id")
         ),
@@ -145,13 +152,28 @@ def _why_no_piecewise(flags: dict[str, Any], model: dict[str, Any] | None) -> st
         "moe-a2a-backend": flags.get("moe_a2a_backend") not in (None, "none"),
         "GGUF weights": "gguf" in (flags.get("load_format"), flags.get("quantization")),
         "prefill/decode disaggregation": flags.get("disaggregation_mode") not in (None, "null"),
-        "moe-runner-backend": flags.get("moe_runner_backend") in ("flashinfer_trtllm", "flashinfer_mxfp4"),
+        "moe-runner-backend": flags.get("moe_runner_backend") in ("flashinfer_trtllm", "flashinfer_mxfp4")
+        and "GptOssForCausalLM" not in architectures,
     }
     found = [name for name, holds in conditions.items() if holds]
     if found or model is None:
         cause = "; ".join(found) or "probably the model, whose config could not be read"
         return f"Piecewise graphs are off: {cause}. This affects prefill only; decode graphs are separate."
     return None
+
+
+def _why_no_prefill_graphs(flags: dict[str, Any], model: dict[str, Any] | None) -> str | None:
+    if flags.get("disaggregation_mode") == "decode":
+        return "A decode server captures no prefill graphs."
+    return "Context parallelism turns prefill graphs off." if whole(flags.get("attn_cp_size")) > 1 else None
+
+
+def _why_no_overlap(flags: dict[str, Any], model: dict[str, Any] | None) -> str | None:
+    if not flags.get("disable_overlap_schedule"):
+        return None
+    if whole(flags.get("pp_size")) > 1:
+        return "Pipeline parallelism rules it out."
+    return "It needs a speculative-eagle-topk of 1." if whole(flags.get("speculative_eagle_topk")) > 1 else None
 
 
 def _if(field: str, text: str) -> Any:
@@ -164,8 +186,15 @@ OVERRIDES = [
     Override(
         "cuda_graph_backend_prefill|disable_prefill_cuda_graph",
         r"disabling .*prefill CUDA graph",
-        _if("disaggregation_mode", "A decode server captures no prefill graphs."),
+        _why_no_prefill_graphs,
         "cuda-graph-backend-prefill=breakable",
+    ),
+    Override(
+        "cuda_graph_backend_decode|disable_decode_cuda_graph",
+        "",
+        lambda flags, model: (
+            "A prefill server captures no decode graphs." if flags.get("disaggregation_mode") == "prefill" else None
+        ),
     ),
     Override(r"disable_(decode_)?cuda_graph|cuda_graph_backend_\w+", r"^(WARNING \S+ )?Cuda graph is disabled"),
     Override("mem_fraction_static", "", "From the GPU's size, less a reserve for graphs and activations."),
@@ -210,12 +239,13 @@ OVERRIDES = [
     ),
     Override("max_running_requests", "", "From the KV pool and the context length, for each DP rank."),
     Override("context_length", "", "From the model's config."),
+    Override("disable_overlap_schedule", "Pipeline parallelism is incompatible|Spec v1.*topk", _why_no_overlap),
     Override(
         "disable_overlap_schedule",
         "overlap schedule|Spec v1|Non-overlap",
         lambda flags, model: (
-            "Off with speculation or pipeline parallelism in this version."
-            if flags.get("disable_overlap_schedule") and (flags.get(_SPECULATING) or whole(flags.get("pp_size")) > 1)
+            "Off with speculation in this version."
+            if flags.get("disable_overlap_schedule") and flags.get(_SPECULATING)
             else None
         ),
         "env.SGLANG_ENABLE_SPEC_V2=1",

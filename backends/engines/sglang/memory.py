@@ -109,12 +109,16 @@ def predict(report: Report, changed: dict[str, Any]) -> Prediction:
     changed = {field: value for field, value in changed.items() if not same_value(value, report.flags.get(field))}
     model, obstacle = Model.of(report), _obstacle(report, changed)
     if obstacle or model is None:
-        return Prediction(why=obstacle or "The earlier launch did not get as far as loading its weights.")
+        return Prediction(why=obstacle or "The earlier launch logged no free memory before and after its weights.")
     fraction = number(changed.get(FRACTION))
     fraction = model.fraction if fraction is None else fraction
     if model.budget(fraction) <= 0:
         why = f"The weights alone need a fraction of {model.lowest:.2f}."
         return Prediction("kv_budget_too_small", why, workable=model.workable)
+    repeated = {"kv_budget_too_small": fraction <= model.fraction, "oom_weights": fraction >= model.fraction}
+    if repeated.get(report.cause or ""):
+        verdict = "unknown" if changed.keys() - {FRACTION} else report.cause or ""
+        return Prediction(verdict, f"The earlier launch failed at {model.fraction:g}, and this is no better.")
     tokens, sized = None, fraction
     if model.has_pool and report.kv_tokens:
         per_gib = report.kv_tokens / model.budget(model.fraction)
@@ -127,6 +131,8 @@ def predict(report: Report, changed: dict[str, Any]) -> Prediction:
         tokens -= tokens % (page or 1)
     free = model.free_at_capture(sized)
     verdict, why = _verdict(model, free, any(map(_GRAPH_COST.fullmatch, changed)))
+    if verdict == "fits" and report.cause == "oom_runtime" and fraction >= model.fraction:
+        verdict, why = "unknown", f"It would start, but at {model.fraction:g} it later ran out of memory."
     return Prediction(verdict, why, tokens, free, model.workable)
 
 

@@ -56,6 +56,7 @@ SIGNS = Signs(
 
 HINTS = rules(
     ("Custom allreduce is off, so NCCL does the small allreduces.", r"custom ?all_?reduce\w* (is disabled|failed)"),
+    ("A faster allreduce is off on this GPU.", r"TorchSymmMemCommunicator: Device cap|allreduce fusion disabled"),
     ("No tuned MoE kernel config for this GPU and shape: the default is slower.", r"Using default MoE"),
     ("No tuned FP8 kernel config for this GPU and shape: the default is slower.", r"Using default W8A8"),
     ("The KV pool filled up and requests were retracted; it is small for this load.", r"Retract requests"),
@@ -139,7 +140,12 @@ class SGLangReader(LogReader):
             self.derived["post_capture_kv_sizing"] = True
         self.enter("kv_cache", rank)
 
-    @on(r"Use [Ss]liding window memory pool\. full_layer_tokens=(\d{1,12})")
+    @on(r"KV Cache VA upper bound")
+    def _reserved(self, match: re.Match[str], rank: str) -> None:
+        self.derived["post_capture_kv_sizing"] = True
+        self.enter("kv_cache", rank)
+
+    @on(r"(?:Use [Ss]liding window .*full_layer_tokens=|SWAKVPool .*full size: |DSV4 pool sizes: full=)(\d{1,12})")
     def _windowed(self, match: re.Match[str], rank: str) -> None:
         self.kv_tokens = int(match[1])
 
@@ -202,9 +208,7 @@ class SGLangReader(LogReader):
 
     def on_frame(self, label: str, bar: Progress) -> None:
         if "shards" in label:
-            self.shards = replace(bar, kind="shards")
-            if self.phase is None:
-                self.enter("weights")
+            self.show_shards(bar)
         elif "Capturing" in label or "Compiling num" in label or (not label and self.phase == "graph_capture"):
             if not label and self.captures and self.captures[-1].size and self.captures[-1].total != bar.total:
                 return  # the first frame of some other bar, such as DeepGEMM's
@@ -238,7 +242,7 @@ class SGLangReader(LogReader):
                 continue
             moment = self.seconds(record.clock) or 0
             newest = moment if newest is None else newest
-            group = re.search(r"DP\d+", record.rank)
+            group = re.search(r"\bDP\d+", record.rank)
             if newest - moment > SAME_MOMENT_S or (latest and not group):
                 break
             latest.setdefault(group[0] if group else "", pairs(re.sub(r"^.*?batch\S*( \[\d+\],)? ", "", record.text)))

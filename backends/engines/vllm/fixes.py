@@ -9,8 +9,10 @@ from servedeck.backends.engines.report import Fix, Prediction, Report
 from servedeck.profiles.values import number, same_value, whole
 
 SHARE = "gpu_memory_utilization"
+UNCAPPED_SHARE = 0.95
 RENAMES = {
     "mem-fraction-static": "gpu-memory-utilization",
+    "tp": "tensor-parallel-size",
     "tp-size": "tensor-parallel-size",
     "context-length": "max-model-len",
     "disable-log-requests": "enable-log-requests=false",
@@ -28,10 +30,20 @@ def length(value: Any) -> int | None:
     return int(float(found[1]) * scale[found[2]]) if found else None
 
 
+def _minor(report: Report) -> int | None:
+    found = re.match(r"0\.(\d{1,4})", report.version or "")
+    return int(found[1]) if found else None
+
+
+def _sizes_last(report: Report) -> bool:
+    """From 0.35 the cache takes what capture has left, and an unset share is the whole GPU."""
+    return (_minor(report) or 0) >= 35 and report.flags.get("enable_extensible_kv_cache") is not False
+
+
 def _share(report: Report) -> float | None:
-    """0.35 takes the whole GPU when the flag is unset, and the releases between are not known."""
-    minor = re.match(r"0\.(\d+)", report.version or "")
-    return number(report.flags.get(SHARE)) or (0.9 if minor and int(minor[1]) <= 16 else None)
+    """The default of the releases between 0.16 and 0.35 is not known."""
+    default = 1.0 if _sizes_last(report) else 0.9 if (_minor(report) or 99) <= 16 else None
+    return number(report.flags.get(SHARE)) or default
 
 
 def _moved_share(report: Report, step: float, why: str) -> list[Fix]:
@@ -58,9 +70,8 @@ def remedy(report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
     spread = Fix(
         (f"tensor-parallel-size={size * 2}",), f"Halves the weights on each GPU, if there are {size * 2} GPUs."
     )
-    fewer = Fix(
-        (f"max-num-seqs={max(1, whole(report.flags.get('max_num_seqs'), 512) // 4)}",), "Lowers the batch limit."
-    )
+    sequences = figure(text, "sampler with ") or whole(report.flags.get("max_num_seqs"), 512)
+    fewer = Fix((f"max-num-seqs={max(1, min(128, int(sequences) // 4))}",), "Lowers the batch limit.")
     lower = _moved_share(report, -0.05, "Leaves more room outside the KV cache.")
     higher = _moved_share(report, _step_up(report), "Gives the KV cache more of the GPU.")
     oom = remedies.torch_oom_detail(text)
@@ -73,11 +84,17 @@ def remedy(report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
             if blocks := figure(text, r"Mamba cache blocks \("):
                 return [], [Fix((f"max-num-seqs={int(blocks)}",), "As many as the state cache holds.")]
             budget = [] if report.memory.kv is None else [f"The KV budget was {report.memory.kv:.2f} GiB."]
-            return budget, [*higher, spread, Fix(("max-num-batched-tokens=2048",), "Shrinks the activations.")]
+            shrinks = whole(report.flags.get("max_num_batched_tokens"), 8192) > 2048
+            return budget, [
+                *higher,
+                spread,
+                *[Fix(("max-num-batched-tokens=2048",), "Shrinks the activations.")] * shrinks,
+            ]
         case "oom_weights":
             return [*oom, "The weights do not fit; gpu-memory-utilization plays no part in this."], [spread]
         case "oom_graph_capture":
-            return oom, [*lower, fewer, Fix(("enforce-eager=true",), "No graphs at all, at a cost in speed.")]
+            eager = Fix(("enforce-eager=true",), "No graphs at all, at a cost in speed.")
+            return oom, [*lower * (not _sizes_last(report)), fewer, eager]
         case "oom_runtime":
             return oom, [fewer, *lower] if "warming up" in text else [*lower, fewer]
         case "context_exceeds_model":
@@ -86,12 +103,18 @@ def remedy(report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
         case "parallelism_mismatch":
             experts = [Fix(("enable-expert-parallel=true",), "For a MoE model: keeps each expert whole.")]
             return [], remedies.smaller_parallel_size(text, "tensor-parallel-size", size) + experts * ("block_" in text)
+        case "rendezvous_timeout" if "Timed out waiting for engine" in text and report.phase != "init":
+            longer = Fix(("env.VLLM_ENGINE_READY_TIMEOUT_S=1800",), "Gives a slow launch more time.")
+            return ["The engine was still starting when the API server gave up on it."], [longer]
         case "port_in_use":
             return [], [remedies.next_port(report, 8000)]
         case "bad_flag":
             unset = {"Quantization method": "quantization", "not valid for this": "attention-backend"}
+            unset["No valid attention backend"] = (
+                "kv-cache-dtype" if "kv_cache_dtype=fp8" in text else "attention-backend"
+            )
             own = [Fix((f"{flag}=",), "Let the engine choose.") for sign, flag in unset.items() if sign in text]
-            return [], own or remedies.refused_flag(text, RENAMES.get)
+            return [], own or remedies.refused_flag(text, RENAMES, report.given)
         case "model_unsupported" if re.search("trust.remote.code", text):
             return [], [Fix(("trust-remote-code=true",), "Runs the model's own code; only if you trust its source.")]
         case "gpu_arch_unsupported" if "Bfloat16" in text:
@@ -110,15 +133,24 @@ def predict(report: Report, changed: dict[str, Any]) -> Prediction:
         return Prediction(why=f"The earlier launch does not carry over to another {reshaped[0]}.")
     if not tokens or not budget or budget < 0:
         return Prediction(why="The earlier launch did not get as far as sizing its KV cache.")
-    if SHARE in changed:
+    if SHARE in changed and not (
+        report.flags.get("kv_cache_memory_bytes") or report.flags.get("num_gpu_blocks_override")
+    ):
         wanted, card = number(changed[SHARE]), report.memory.total
         if wanted is None or share is None or card is None:
             missing = "the GPU's size" if wanted and share else "a share that is left to the engine"
             return Prediction(why=f"The log does not give {missing}.")
+        if _sizes_last(report) and max(wanted, share) > UNCAPPED_SHARE:
+            return Prediction(why="Near the whole GPU, the cache is capped by a margin that the log does not give.")
+        if not _sizes_last(report) and wanted * card > (report.memory.free_before or card):
+            return Prediction("gpu_occupied", f"Only {report.memory.free_before:.1f} of {card:.1f} GiB were free.")
         tokens = int(tokens * (budget + (wanted - share) * card) / budget)
     if tokens <= 0:
         return Prediction("kv_budget_too_small", "Weights and activations would fill the budget.")
     context = length(changed.get("max_model_len", report.flags.get("max_model_len")))
+    limit = report.derived.get("max_model_len") if report.given and "max_model_len" not in report.given else None
+    if context and limit and context > limit and not any("Auto-fit" in note for note in report.notes):
+        return Prediction("context_exceeds_model", f"The model allows {limit:,} positions.", tokens)
     if context and context > tokens:
         return Prediction("context_exceeds_kv", f"One request of {context:,} tokens would not fit.", tokens)
     return Prediction("fits" if context else "unknown", "" if context else "The engine chooses the length.", tokens)

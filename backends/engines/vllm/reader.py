@@ -221,7 +221,7 @@ class VllmReader(LogReader):
     def on_frame(self, label: str, bar: Progress) -> None:
         kind = re.search(r"Capturing (.{0,30}?) ?CUDA graph\w*(?: shapes)?(?: \((.*)\))?", label)
         if "shards" in label:
-            self.shards = replace(bar, kind="shards")
+            self.show_shards(bar)
         elif kind:
             self.show_capture(replace(bar, kind=" ".join(filter(None, kind.groups())).lower() or "graphs"))
             self.enter("graph_capture")
