@@ -16,17 +16,21 @@ from .streams import Stream
 STAGGER_S = 0.0005
 
 
-class _Connection(asyncio.Protocol):
+class _Connection(asyncio.BufferedProtocol):
     """A new one for each request: some servers close after a stream although they announce keep-alive."""
 
     def __init__(self, stream: Stream, done: asyncio.Future[None]) -> None:
         self.stream = stream
         self.done = done
+        self.buffer = memoryview(bytearray(16384))  # a plain protocol allocates 256 KiB for every read
         self.heard_at = time.perf_counter()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
         self.heard_at = time.perf_counter()
-        self.stream.feed(data, self.heard_at)
+        self.stream.feed(self.buffer[:nbytes].tobytes(), self.heard_at)
         if self.stream.ended and not self.done.done():
             self.done.set_result(None)
 

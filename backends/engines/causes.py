@@ -1,17 +1,27 @@
 """Diagnosis rules that hold for every engine built on Python and CUDA. The first row that matches wins."""
 
 import re
+from collections.abc import Iterator
+from functools import cached_property
 
 OOM = "oom"
 """Not a cause yet: the stage in which memory ran out decides."""
 
 USAGE_ERROR = r"(?:\S+\.py|sglang|vllm|\S*python[\d.]* -m \S+)(?: serve)?: error: "
 
-Rules = list[tuple[str, re.Pattern[str]]]
 
+class Rules:
+    """Named patterns. Compiling them all would delay the first screen, so that waits for their first use."""
 
-def rules(*rows: tuple[str, str]) -> Rules:
-    return [(name, re.compile(pattern, re.IGNORECASE)) for name, pattern in rows]
+    def __init__(self, *rows: tuple[str, str]) -> None:
+        self._rows = rows
+
+    @cached_property
+    def _compiled(self) -> list[tuple[str, re.Pattern[str]]]:
+        return [(name, re.compile(pattern, re.IGNORECASE)) for name, pattern in self._rows]
+
+    def __iter__(self) -> Iterator[tuple[str, re.Pattern[str]]]:
+        return iter(self._compiled)
 
 
 KERNEL_FAULT = re.compile(
@@ -24,7 +34,7 @@ KERNEL_FAULT = re.compile(
 _FEATURE = r"(speculative decoding|pipeline parallel|dp.attention|chunked.prefill|prefix.caching|kv.cache|\bLoRA\b)"
 _REFUSED = r"(not (yet |currently )?(support|compatible)|incompatible|cannot be (used|enabled))"
 
-COMMON = rules(
+COMMON = Rules(
     (
         "shm_too_small",
         r"/dev/shm.{0,200}(no space|insufficient|MiB required|failed)|(failed to extend|insufficient space in) /dev/shm"
@@ -89,14 +99,14 @@ COMMON = rules(
         r"|Invalid repository ID|Incorrect path_or_model_id|(40[134]) Client Error|HTTPSConnectionPool\(host='(hugg|hf)"
         r"|No such file or directory.{0,300}(\.safetensors|config\.json|\.gguf|tokenizer)|deserializing header"
         r"|No supported config format|is not a valid JSON file|PytorchStreamReader failed|HfHubHTTPError"
-        r"|CAS service error|error occurred while downloading",
+        r"|CAS service error|error occurred while downloading|Connection.{0,300}\(Request ID: ",
     ),
     (
         "broken_install",
         r"ImportError|ModuleNotFoundError|No module named|undefined symbol|cannot open shared object|GLIBC(XX)?_[\d.]+"
         r"|less than the minimum required version|driver version is insufficient|driver on your system is too old"
         r"|no NVIDIA driver|No accelerator|No CUDA GPUs are available|Failed to infer device type|Error 80[234]"
-        r"|CuDNN Compatibility Issue|Ninja build failed"
+        r"|CuDNN Compatibility Issue|Ninja (build failed|is required)"
         r"|(Could not|Cannot) find .{0,20}nvcc|nvcc.{0,20}not found|Python\.h|CUDA_HOME"
         r"|Failed to find C compiler|operator \S+ does not exist|_OpNamespace|not compiled with CUDA|PackageNotFound"
         r"|No such file or directory: '\S*(ninja|nvcc|gcc)'|unsupported toolchain|failed to be inspected"
@@ -153,7 +163,8 @@ SURVIVED = re.compile(r"^Exception ignored |^--- Logging error|_report_usage_wor
 """Lines that announce a traceback which ends nothing."""
 
 CONSEQUENCE = re.compile(
-    r"^EOFError|BrokenPipeError|Connection (reset|closed) by peer|CancelledError|^SystemExit|Event loop is closed"
+    r"^EOFError|BrokenPipeError|CancelledError|^SystemExit|Event loop is closed"
+    r"|Connection (reset|closed) by peer(?!.{0,20}Request ID)"  # with that id, the peer is the model hub
     r"|remote process exited|Failed to recv, got 0 bytes|ZMQError: (Socket operation|Context was)|NoSuchProcess"
     r"|sigquit|py-?spy|^Killed|\d+ Killed|exited with code|srun: error|slurmstepd: error: \*|Main process exited",
     re.IGNORECASE,

@@ -14,6 +14,7 @@ _WRAPPER = re.compile(
     rf"""(?:{_ISO}|[A-Z][a-z]{{2}}\ [ \d]\d\ [\d:.]{{8,15}}|\[\ *\d+\.\d+\])\ \S+\ [^\s:]+\[\d+\]:(?:\ |$)  # journald
        | {_ISO}(?:\ |$)                                # docker and kubectl timestamps
        | (?:\d{{4}}-\d\d-\d\d|[A-Z][a-z]{{2}}\ [ \d]\d)\ \d\d:\d\d:\d\d(?:\.\d+)?(?:\ \|)?(?:\ |$)  # Docker Desktop, ts
+       | [\d-]{{10}}\ [\d:,]{{12}}\ -\ [\w.]+\ -\ INFO\ -(?:\ |$)   # a Python program that relays the output
        | \[(?:pod/[^\]\s]+|[\w.-]+\ [a-z][\w.-]*)\](?:\ |$)   # kubectl --prefix, kubetail
        | [\w.-]{{1,80}}\ +\|(?:\ |$)                   # compose
        | \ {{0,3}}\d{{1,4}}:(?:\ |$)                   # srun --label

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from servedeck.backends.engines.base import Counters, Engine, Json, Shape
+from servedeck.backends.engines.causes import Rules
 from servedeck.backends.engines.faults import Signs
 from servedeck.backends.engines.reader import LogReader
 from servedeck.backends.engines.report import Fix, Memory, Prediction, Reason, Report, Traffic
@@ -14,7 +15,7 @@ NEVER = re.compile("(?!)")
 
 class _NoLog(LogReader):
     engine = "other"
-    signs = Signs([], NEVER, NEVER, NEVER)
+    signs = Signs(Rules(), NEVER, NEVER, NEVER)
 
     def memory(self) -> Memory:
         return Memory()

@@ -131,12 +131,14 @@ WORDINGS = {
         "ValueError: No supported config format found in /m",
         "OSError: '/m/config.json' is not a valid JSON file",
         "huggingface_hub.errors.HfHubHTTPError: 503 Server Error",
+        "ConnectionError: (ConnectionResetError(104, 'Connection reset by peer'), '(Request ID: 1)')",
     ],
     "broken_install": [
         "NotImplementedError: Could not run '_C::silu' with arguments from the 'CUDA' backend",
         "AttributeError: module 'triton.language' has no attribute 'new_op'",
         "AttributeError: NewTokenizer has no attribute old_name",
         "RuntimeError: cubin version (1.0) does not match library version (1.1)",
+        "RuntimeError: Ninja is required to build this extension",
         "RuntimeError: NVCC compilation failed",
         "RuntimeError: CUDA error: system not yet initialized",
         "subprocess.CalledProcessError: Command '['vllm.model_executor.models.registry']' returned non-zero status",
@@ -159,6 +161,10 @@ def test_a_cause_is_known_in_its_several_wordings(cause, error):
 
 
 SEQUENCES = {
+    "an older llama.cpp with no room for its cache": (
+        LLAMA + "llama_kv_cache_init: failed to allocate buffer for kv cache\nmain: exiting due to an error\n",
+        "context_exceeds_kv",
+    ),
     "refused by the check of the flags": (
         traceback("AssertionError: Pick one of the two", "/sglang/srt/server_args.py", "check_server_args"),
         "bad_flag",

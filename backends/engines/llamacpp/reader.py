@@ -2,13 +2,13 @@
 
 import re
 
-from servedeck.backends.engines.causes import rules
+from servedeck.backends.engines.causes import Rules
 from servedeck.backends.engines.faults import Faults, Signs
 from servedeck.backends.engines.reader import FIGURE, LogReader, Record, figure, on
 from servedeck.backends.engines.report import Memory, Traffic
 
 SIGNS = Signs(
-    rules=rules(
+    rules=Rules(
         ("port_in_use", r"couldn't bind HTTP server socket"),
         ("bad_flag", r"error: invalid argument|error while handling argument|requires flash_attn"),
         ("model_unsupported", r"unknown (model architecture|pre-tokenizer)|wrong number of tensors|missing tensor"),
@@ -27,12 +27,12 @@ SIGNS = Signs(
         r"|error loading model|(quantization|cache) requires flash_attn|exiting due to"
         r"|failed to initialize the context(?!.*normal during memory fitting)"
         r"|cudaMalloc failed|CUDA error|GGML_ASSERT|failed to create context|llama_\w+: failed to allocate compute"
-        r"|ErrorOutOfDeviceMemory|(: error|load_model): failed to load model"
+        r"|ErrorOutOfDeviceMemory|(: error|load_model): failed to load model|failed to allocate buffer for kv cache"
     ),
     consequence=re.compile(r"exiting due to|failed to (load model|create context)"),
     harmless=re.compile(r"(?!)"),
 )
-HINTS = rules(
+HINTS = Rules(
     ("NO GPU IS IN USE: this build found none and serves from the CPU.", r"no usable GPU found"),
     (
         "The shared KV pool filled up, which ends every running request; raise ctx-size.",

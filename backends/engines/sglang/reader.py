@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from servedeck.backends.engines.causes import USAGE_ERROR, rules
+from servedeck.backends.engines.causes import USAGE_ERROR, Rules
 from servedeck.backends.engines.dumps import parse_dump
 from servedeck.backends.engines.faults import Signs
 from servedeck.backends.engines.reader import FIGURE, LogReader, Record, figure, on, pairs
@@ -15,7 +15,7 @@ SAME_MOMENT_S = 10
 """A data-parallel rank whose last line is older than this, against the newest, has gone idle."""
 
 SIGNS = Signs(
-    rules=rules(
+    rules=Rules(
         (
             "kv_budget_too_small",
             r"Not enough memory\. Please try to increase|leave no GPU memory for the KV cache"
@@ -54,7 +54,7 @@ SIGNS = Signs(
     vital=re.compile(r", in (run_scheduler_process|_wait_and_warmup)\s*$"),
 )
 
-HINTS = rules(
+HINTS = Rules(
     ("Custom allreduce is off, so NCCL does the small allreduces.", r"custom ?all_?reduce\w* (is disabled|failed)"),
     ("A faster allreduce is off on this GPU.", r"TorchSymmMemCommunicator: Device cap|allreduce fusion disabled"),
     ("No tuned MoE kernel config for this GPU and shape: the default is slower.", r"Using default MoE"),

@@ -4,14 +4,14 @@ import re
 import time
 from dataclasses import replace
 
-from servedeck.backends.engines.causes import USAGE_ERROR, rules
+from servedeck.backends.engines.causes import USAGE_ERROR, Rules
 from servedeck.backends.engines.dumps import parse_dump
 from servedeck.backends.engines.faults import Signs
 from servedeck.backends.engines.reader import FIGURE, LogReader, Record, figure, on, wall_clock
 from servedeck.backends.engines.report import Memory, Progress, Traffic
 
 SIGNS = Signs(
-    rules=rules(
+    rules=Rules(
         ("gpu_occupied", r"on startup is less than desired GPU memory|Error in memory profiling"),
         (
             "context_exceeds_kv",
@@ -51,7 +51,7 @@ SIGNS = Signs(
     vital=re.compile(r", in run_engine_core\s*$"),
 )
 
-HINTS = rules(
+HINTS = Rules(
     ("Custom allreduce is off, so NCCL does the small allreduces.", r"Custom allreduce is disabled"),
     ("No tuned MoE kernel config for this GPU and shape: the default is slower.", r"Using default MoE config"),
     ("FlashInfer is missing, so sampling uses the slower PyTorch path.", r"FlashInfer is not available"),
