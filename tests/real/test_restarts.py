@@ -259,7 +259,7 @@ done
     def test_it_is_not_signalled_behind_its_supervisors_back(self, box, control):
         box.spawn([*control["command"], "--port", box.port]).wait()
         pid = wait_for(lambda: procs.port_holder(box.port))
-        assert "Set stop_command" in " ".join(box.run("down", "--yes", status=4).stderr.split())
+        assert "Set stop_command" in box.run("down", "--yes", status=4).stderr
         box.profile()
         box.run("up", "llm", "--yes", "--force", "--replace", status=4)
         assert is_alive(pid)

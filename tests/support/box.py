@@ -42,6 +42,13 @@ def is_alive(pid):
     return bool(found and found.alive)
 
 
+class Output(str):
+    """Finds a phrase wherever the lines were wrapped, which depends on the length of the test's folder."""
+
+    def __contains__(self, phrase):
+        return " ".join(phrase.split()) in " ".join(self.split())
+
+
 class Box:
     def __init__(self, root):
         rigs.require_linux()
@@ -120,7 +127,7 @@ class Box:
         out, err = process.communicate()
         assert "hit a bug" not in err, [path.read_text() for path in self.root.rglob("crashes/*")]
         assert process.returncode == status, f"{words} exited with {process.returncode}\n{out[-3000:]}\n{err[-3000:]}"
-        return subprocess.CompletedProcess(words, status, out, err)
+        return subprocess.CompletedProcess(words, status, Output(out), Output(err))
 
     def json(self, *words, **options):
         return json.loads(self.run(*words, "--json", **options).stdout)
