@@ -329,6 +329,8 @@ class Console(DialogApp):
         warning = ""
         if self.job and self.job.cancel:
             warning = f"Still {self.job.title}. q again ends that and quits."
+        elif self.job and not self.job.outlives_console:
+            warning = f"Still {self.job.title}. q again quits and leaves that half done."
         elif self.session.has_unkept_edits:
             warning = "Staged edits would be lost: w writes them, and q again quits."
         if warning and (time.monotonic() > self._warned[0] or warning != self._warned[1]):

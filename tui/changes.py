@@ -1,5 +1,6 @@
 """The keys that start and stop servers. Each shows a plan first, and only `y` confirms it."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from servedeck.backends.nodes.state import Server
@@ -21,8 +22,7 @@ class Changes:
 
     @property
     def has_failed(self) -> bool:
-        server = self.session.server
-        return bool(server and server.state == "failed")
+        return any(member.state == "failed" for member in self.session.members)
 
     def _server(self) -> Server:
         if self.session.server is None:
@@ -43,15 +43,22 @@ class Changes:
 
     async def launch(self, draft: "Draft", plan: "Plan | None" = None) -> None:
         from servedeck.backends.operations import deploy
+        from servedeck.backends.operations.checks import warning
         from servedeck.backends.operations.plans import plan_launch
 
         with self.host.working("checking the launch", cancellable=True):
             plan = plan or await plan_launch(self.session.fleet, draft)
+        places = [(launch.member.node, launch.member.port) for launch in plan.launches]
+        if dropped := self.session.edits_dropped_by(draft, places):
+            lost = warning(None, f"This drops the staged edits of {', '.join(dropped)}; w would write them first.")
+            plan = replace(plan, problems=[*plan.problems, lost])
         if key := await self.confirm(plan):
             self.host.show_pane("Live")
-            with self.host.working(f"{plan.verb}ing"):
+            self.session.look_at(places)
+            with self.host.working(f"{plan.verb}ing") as job:
+                job.outlives_console = plan.is_one_step
                 await deploy.carry_out(self.session.fleet, plan, self.host.progress, force=key == "F")
-            self.session.launched(draft, [(launch.member.node, launch.member.port) for launch in plan.launches])
+            self.session.launched(draft, places)
 
     async def restart(self) -> None:
         if self.session.node.spec.url:
@@ -70,7 +77,7 @@ class Changes:
         draft = self.session.draft
         assert draft
         with self.host.working("checking the last good launch", cancellable=True):
-            back, plan = await plan_rollback(self.session.fleet, draft, self._server())
+            back, plan = await plan_rollback(self.session.fleet, draft, self.session.failed_member or self._server())
         await self.launch(back, plan)
 
     async def stop(self) -> None:
@@ -82,6 +89,7 @@ class Changes:
             raise ServedeckError(f"{server.label} is not running.")
         plan = await plan_stop(self.session.fleet, [server], draft.profile if draft else None)
         if await self.confirm(plan):
-            with self.host.working("stopping"):
+            with self.host.working("stopping") as job:
+                job.outlives_console = len(plan.stops) == 1
                 await deploy.stop(self.session.fleet, plan, self.host.progress)
             self.host.say(f"Stopped {server.label}: processes gone, port free.", "good")

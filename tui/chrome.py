@@ -33,7 +33,7 @@ def header(node: NodeState, server: Server | None, nodes: list[NodeState], flags
         left += line(
             f"  {' '.join(filter(None, what))}", (f"  {state}", "dim" if node.stale else STATE_STYLES[server.state])
         )
-        left += line(f" {duration(server.elapsed_s)}" * (server.state != "stopped"))
+        left += line(f" {duration(server.elapsed_s)}" * (server.state != "stopped" and server.elapsed_s is not None))
         left += line(dim(f"  by {server.record.get('user')}" * bool(server.record.get("user") and width >= 100)))
     fresh = sum(other.age_s is not None and not other.stale for other in nodes)
     link = node_status(node) if node.stale or node.age_s is None else dim(f"{node.link} ok")

@@ -20,6 +20,7 @@ class Job:
     pane: str
     """Where it began. Only there does escape cancel it."""
     cancel: Callable[[], object] | None = None
+    outlives_console: bool = False
     text: str = ""
     done: int = 0
     total: int = 0

@@ -85,10 +85,23 @@ class Session:
     def members(self) -> list[Server]:
         """The server in view, with the others of its deployment."""
         server = self.server
-        deployment = server.record.get("deployment", {"members": []}) if server else {"members": []}
-        if len(deployment["members"]) < 2:
+        if server is None or len(server.places) < 2:
             return [server] if server else []
-        return [s for s in self.fleet.servers() if s.record.get("deployment", {}).get("id") == deployment["id"]]
+        return [member for member in self.fleet.servers() if member.deployment == server.deployment]
+
+    @property
+    def logged_members(self) -> dict[str, Server]:
+        """Those with a log, each under the shortest name that tells it from the others."""
+        members = [member for member in self.members if member.has_log]
+        roles = [member.record.get("role") or "" for member in members]
+        return {
+            role if role and roles.count(role) == 1 else f"{role} {member.node}".strip(): member
+            for role, member in zip(roles, members, strict=True)
+        }
+
+    @property
+    def failed_member(self) -> Server | None:
+        return next((member for member in [self.server, *self.members] if member and member.report.failure), None)
 
     @property
     def archive(self) -> Archive:
@@ -140,7 +153,7 @@ class Session:
     def existing_draft(self) -> "Draft | None":
         """The draft, if one has been made. Making one loads pydantic, which the first frame does not wait for."""
         server = self.server
-        made = self._drafts.get((server.node, server.port)) if server else None
+        made = self._drafts.get(server.places[0]) if server else None
         return self._picked.get(self.node.name) or (made[2] if made else None)
 
     @property
@@ -161,15 +174,27 @@ class Session:
         server = self.server
         if self.node.name in self._picked or server is None or self.node.spec.url:
             return self._picked.get(self.node.name)
-        place = (server.node, server.port)
+        place, launch = server.places[0], server.deployment or server.id
         made_for, as_made, draft = self._drafts.get(place, ("", None, None))
-        if draft is None or (made_for != server.id and draft.profile == as_made):  # somebody else has restarted it
+        if draft is None or (made_for != launch and draft.profile == as_made):  # somebody else has restarted it
             draft = draft_for(self.fleet, server)
-            self._drafts[place] = (server.id, draft.profile, draft)
+            self._drafts[place] = (launch, draft.profile, draft)
         return draft
 
     def pick(self, draft: "Draft") -> None:
         self._picked[self.node.name] = draft
+
+    def edits_dropped_by(self, draft: "Draft", places: list[tuple[str, int]]) -> list[str]:
+        """What is staged for these places, and would go when another draft is launched there."""
+        from servedeck.profiles.edits import changes
+
+        return [
+            edit.name
+            for place, (_, as_made, other) in self._drafts.items()
+            if place in places and other is not draft
+            for edit, _ in changes(as_made, other.profile, other.canonical)
+            if any(edit.key == staged.key for staged, _ in other.staged)
+        ]
 
     def launched(self, draft: "Draft", places: list[tuple[str, int]]) -> None:
         """From now on the new run's own record says what its profile is."""
@@ -177,6 +202,9 @@ class Session:
         self._drafts = {
             place: made for place, made in self._drafts.items() if place not in places and made[2] is not draft
         }
+        self.look_at(places)
+
+    def look_at(self, places: list[tuple[str, int]]) -> None:
         for name, port in reversed(places):
             self._ports[name] = port
         if all(name != self.node.name for name, _ in places):

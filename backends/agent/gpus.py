@@ -14,11 +14,12 @@ from .common import Json, in_background
 MIB = 1 << 20
 NOT_SUPPORTED, TIMEOUT, FUNCTION_NOT_FOUND = 3, 10, 13
 XID_EVENT = 8
+MISMATCH = "NVIDIA driver and library differ in version: it was upgraded without a reboot."
 INIT_PROBLEMS = {
     12: "No NVIDIA driver on this node (libnvidia-ml.so.1 was not found).",
     9: "The NVIDIA driver is installed but not loaded.",
     4: "No permission to open the NVIDIA driver.",
-    18: "NVIDIA driver and library differ in version: it was upgraded without a reboot.",
+    18: MISMATCH,
     999: "NVML failed to start (error 999). In a container, recreate the container.",
 }
 DEVICE_PROBLEMS = {15: "lost: fallen off the bus", 16: "needs a reset", 999: "unknown driver error", 4: "no permission"}

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 
-from . import api, discovery, facts, locks, logs, masking, ownership, procs
+from . import activity, api, discovery, facts, locks, logs, masking, ownership, procs
 from .common import PAUSED, AgentError, Json, in_background
 from .gpus import Gpus
 from .records import Records
@@ -60,8 +60,12 @@ class Keeper:
             try:
                 Stop(target, self.gpus, self.step).run()
             except (AgentError, OSError) as error:
-                self.records.try_write(target["run"], "stop", {**mark, "failed": True})
-                raise AgentError(f"The stop failed. {error}") from None
+                reason = masking.mask_text(
+                    str(error), [*self.job["secrets"], *self.records.secrets(target["run"]).values()]
+                )
+                self.records.try_write(target["run"], "stop", {**mark, "failed": True, "error": reason})
+                activity.log(self.records, self.job["user"], f"FAILED to stop the server on port {target['port']}")
+                raise AgentError(f"The stop failed. {reason}") from None
             self.records.try_write(target["run"], "stop", {**mark, "done": True})
 
     def require_port(self) -> None:

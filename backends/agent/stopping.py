@@ -61,11 +61,13 @@ class Stop:
 
     def _ask_supervisor(self) -> None:
         command = self.target["stop_command"]
-        self.step(f"running stop_command ({command[0]})")
+        self.step(f"running stop_command ({command[0]}) for up to {STOP_COMMAND_S} s")
         status, output = run_command(command, STOP_COMMAND_S)
         if status != 0 and self.remaining():
             raise AgentError(f"stop_command failed, and nothing was signalled: {output.strip()[-300:]}")
-        _wait(lambda: not self.remaining(), STOP_COMMAND_S if status == 0 else 0)
+        if not _wait(lambda: not self.remaining(), 1):
+            self.step(f"stop_command has returned; the processes have {STOP_COMMAND_S} s to end")
+            _wait(lambda: not self.remaining(), STOP_COMMAND_S)
 
     def _signal_tree(self) -> None:
         top, start, drain = self.status.get("pid"), self.status.get("start"), self.target["drain_s"]

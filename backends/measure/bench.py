@@ -171,12 +171,12 @@ async def benchmark(
 ) -> Json:
     """Measure a server, or its deployment through the member that takes requests. Cancelling ends the load."""
     run = _Benchmark(fleet, await deployment_of(fleet, [server]), workload, progress)
+    if run.server.state != "ready":
+        raise ServedeckError(f"{run.server.label} is {run.server.state}, not ready.", run.server.note or "Wait for it.")
     if run.server.role in ("prefill", "decode", "follower"):
         raise RefusedError(
             f"{run.server.label} takes no requests of its own.", "Benchmark its router, or its first node."
         )
-    if run.server.state != "ready":
-        raise ServedeckError(f"{run.server.label} is {run.server.state}, not ready.", run.server.note or "Wait for it.")
     result = await run.run()
     await results.store(run.node, "bench", result, f'ran bench "{workload.preset}" on run {run.server.run or "-"}')
     return result

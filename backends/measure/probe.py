@@ -31,6 +31,13 @@ RISKS = {
     ("NCCL_P2P_LEVEL", "SYS"): "NCCL_P2P_LEVEL=SYS hangs some machines, whose GPUs may then need a reset.",
     ("NCCL_PROTO", "LL128"): "Forcing NCCL_PROTO=LL128 over PCIe can corrupt data.",
 }
+PHASES = {
+    "import": "importing torch",
+    "init": "the ranks are joining",
+    "measure": "timing {:,} bytes",
+    "graph": "timing {:,} bytes in a CUDA graph",
+    "done": "done",
+}
 WINNING_MARGIN = 0.9
 
 
@@ -124,7 +131,7 @@ async def _part(node: Node, run: Run | None, options: Options, backend: str, alo
         kind = InputError if options.python else ServedeckError
         raise kind(
             f"{node.name}: no Python with torch: {'; '.join(found['rejected'])}.",
-            "Give the server's interpreter with --python.",
+            "Give the server's interpreter to `servedeck probe --python`.",
         )
     if backend == "gloo":
         return Part(node, found["python"], env, [], options.ranks or (2 if alone else 1))
@@ -223,11 +230,10 @@ async def _measure(plan: ProbePlan, extra_env: dict[str, str], say: Say) -> Json
     }
 
     def tell(update: Json) -> None:
-        say(
-            f"ranks started: {update['pids']}"
-            if "pids" in update
-            else f"{update['phase']} {update.get('bytes', '')}".strip()
-        )
+        if "pids" in update:
+            say(f"ranks started: {update['pids']}")
+        else:
+            say(PHASES[update["phase"]].format(update.get("bytes")))
 
     def call(part: Part, first_rank: int) -> Any:
         limits = {"start_s": plan.options.start_s, "size_s": plan.options.size_s}
@@ -284,7 +290,7 @@ async def _variants(plan: ProbePlan, base: Json, say: Say) -> Json:
             break
     timed = [(latency, variant["env"]) for variant in tried if (latency := _lead_latency(variant))]
     best = min(timed, key=lambda entry: entry[0], default=None)
-    wins = best and best[0] < WINNING_MARGIN * (_lead_latency(base) or float("inf"))
+    wins = plan.backend == "nccl" and best and best[0] < WINNING_MARGIN * (_lead_latency(base) or float("inf"))
     return {"variants": tried, "winner": best[1] if best and wins else None}
 
 
@@ -321,6 +327,7 @@ async def run_probe(plan: ProbePlan, say: Say) -> Json:
     }
     if plan.options.variants and not result["unsafe"]:
         result |= await _variants(plan, result, say)
+        result["notes"] += ["gloo does not use NCCL's settings, so no variant can win."] * (plan.backend == "gloo")
     if plan.options.pairs and not result["unsafe"]:
         result |= await _pairs(plan, topology, say)
     speeds = [speed for speed in (topology or {}).get("memory_gb_s", []) if speed]

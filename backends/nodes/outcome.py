@@ -46,7 +46,8 @@ def judge(log: Report, seen: Json) -> tuple[Report, str]:
     if seen.get("suspended"):
         return replace(log, state="unknown", failure=None), "its process is suspended; `kill -CONT` resumes it"
     if status.get("ready_at"):
-        return replace(log, state="ready", failure=log.failure if log.state == "ready" else None), ""
+        refused = f"{stop['user']} could not stop it. {stop.get('error', '')}" if stop.get("failed") else ""
+        return replace(log, state="ready", failure=log.failure if log.state == "ready" else None), refused
     waiting = f"no real answer yet: {status['unanswered']}" if status.get("unanswered") else ""
     if seen["record"].get("found") and (log.phase == "serving" or (log.phase is None and seen.get("listening"))):
         return replace(log, state="unknown", failure=None), waiting or "waiting for its answer to one request"

@@ -105,7 +105,7 @@ class Server:
     """Whether all that there is to read about its present state has been read."""
     phase_s: dict[str, float | None] = field(default_factory=dict)
     elapsed_s: float | None = None
-    """Since it became ready, or else how long it has been, or was, starting."""
+    """Since it became ready or its stop began, or else how long it has been, or was, starting."""
     quiet_s: float | None = None
     work: Json | None = None
     history: tuple[tuple[float | None, float | None], ...] = ()
@@ -131,6 +131,17 @@ class Server:
     @property
     def role(self) -> str:
         return self.engine.role_of(self.settings)
+
+    @property
+    def deployment(self) -> str | None:
+        """The id that it shares with the servers that were launched together with it."""
+        return self.record.get("deployment", {}).get("id") or None
+
+    @property
+    def places(self) -> list[tuple[str, int]]:
+        """The nodes and ports of its deployment."""
+        members = self.record.get("deployment", {}).get("members", ())
+        return [(member["node"], member["port"]) for member in members] if members[1:] else [(self.node, self.port)]
 
     @property
     def present(self) -> bool:

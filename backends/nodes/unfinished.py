@@ -10,7 +10,7 @@ def unfinished(fleet: Fleet) -> dict[str, str]:
     for server in servers:
         record = (server.stop.get("next") if server.stop else server.record) or {}
         deployment = record.get("deployment", {"members": []})
-        started = [s for s in servers if s.record.get("deployment", {}).get("id") == deployment.get("id")]
+        started = [s for s in servers if s.deployment == deployment.get("id")]
         missing = [
             f"{member['node']} {member['role']}".strip()
             for member in deployment["members"]

@@ -145,6 +145,8 @@ class Watch:
             self.history.append((traffic.total_tok_s, traffic.per_request_tok_s) if traffic else (None, None))
         began = status.get("launched") or seen["record"]["started"]
         since = began if report.state != "ready" or seen["record"].get("found") else status["ready_at"]
+        if report.state == "stopping":
+            since = (seen.get("stop") or {}).get("time")
         return Server(
             self.node,
             seen["id"],
@@ -164,7 +166,7 @@ class Watch:
             settled=self.attached
             and (ended or not report.failure or (quiet or SETTLE_S) >= SETTLE_S or report.cause != "unknown"),
             phase_s=outcome.timeline(self.log(), seen, now),
-            elapsed_s=max(0, (status.get("ended") or now) - since),
+            elapsed_s=max(0, (status.get("ended") or now) - since) if since else None,
             quiet_s=quiet,
             work=seen.get("work"),
             history=tuple(self.history),

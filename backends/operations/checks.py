@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from servedeck.backends.agent.gpus import MISMATCH
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.remedies import text_config
@@ -148,11 +149,14 @@ class Checks:
         count = shape.gpus and max(1, shape.gpus // nodes)
         if count == 0 and not self.member.gpus:
             return
+        sure = self.member.gpus or (count and (self.install.transparent or shape.tensor_parallel > 1))
+        severity = error if sure else warning
+        if self.node.gpu_note == MISMATCH:
+            yield severity("broken_install", f"{MISMATCH} Running servers go on, but a new one cannot use the GPUs.")
+            return
         if not self.node.gpus or any(gpu.mig for gpu in self.node.gpus):
             yield warning(None, f"The GPUs could not be checked. {self.node.gpu_note or 'They are split by MIG.'}")
             return
-        sure = self.member.gpus or (count and (self.install.transparent or shape.tensor_parallel > 1))
-        severity = error if sure else warning
         gpus, absent = self._wanted_gpus(count or None)
         if absent:
             yield error(
@@ -172,9 +176,12 @@ class Checks:
             doubtful = unowned > held / 2 and any(
                 server.alive and not self.node.gpus_of(server) for server in self.replaced
             )
-            if gpu.problem:
-                yield severity("cuda_fault", f"GPU {gpu.index}: {gpu.problem}.")
-            elif held > 2048:
+            if gpu.problem or gpu.age_s or gpu.xid or gpu.ecc_errors:
+                # An Xid can be no more than the last server's own fault.
+                yield (severity if gpu.problem or gpu.age_s else warning)(
+                    "cuda_fault", f"GPU {gpu.index}: {gpu.trouble}."
+                )
+            if held > 2048:
                 level = severity if share > TOLERATED_SHARE and not (fits or doubtful) else warning
                 occupied.setdefault((level, names), []).append((gpu.index, held))
         for (level, names), entries in occupied.items():

@@ -15,7 +15,7 @@ from servedeck.backends.nodes.state import NodeState, Server
 from servedeck.backends.operations.draft import Draft, draft_of_record
 from servedeck.backends.operations.plans import Launch, Plan, plan_launch
 from servedeck.backends.runs.history import Run, read_history, store_flags
-from servedeck.profiles.errors import RefusedError, ServedeckError
+from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableError
 from servedeck.profiles.values import change_text
 
 Json = dict[str, Any]
@@ -214,13 +214,18 @@ async def stop(fleet: Fleet, plan: Plan, say: Say) -> Outcome:
     for place in places:
         with contextlib.suppress(TimeoutError):
             await fleet.node(place[0]).until(functools.partial(_has_ended, place[1]), 8)
+    if plan.unreached:
+        raise UnreachableError(
+            f"The members on {', '.join(plan.unreached)} are out of reach and may still run. The others are stopped.",
+            "Stop them once the node is back.",
+        )
     return Outcome(find(fleet, places) or plan.stops)
 
 
 def displaced(plan: Plan) -> list[Server]:
     """One server for each working deployment that a plan stops, its own first."""
     working = [server for server in plan.stops if server.state == "ready" and server.run]
-    distinct = {server.record.get("deployment", {}).get("id") or server.id: server for server in reversed(working)}
+    distinct = {server.deployment or server.id: server for server in reversed(working)}
     return sorted(distinct.values(), key=lambda server: server.name != plan.name)
 
 

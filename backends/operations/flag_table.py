@@ -40,7 +40,7 @@ def settings_table(draft: Draft, server: Server | None, model: Json | None, ever
         reason = engine.reason(field, server.report, model) if server else None
         if Edit("flags", draft.canonical(name), None, place).key in staged:
             origin = "staged"
-        elif server is None or place not in ("", role):
+        elif server is None or place not in ("", role) or (role == "router" and not place and value is not None):
             origin, running = "profile", None
         elif field in asked and not _agrees(asked[field], running):
             origin = "overridden"

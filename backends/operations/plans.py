@@ -48,6 +48,8 @@ class Plan:
     drain_s: float = DRAIN_S
     refusal: str = ""
     """A safety rule that stands against it, which nothing overrides."""
+    unreached: list[str] = field(default_factory=list)
+    """Nodes whose members a stop has to leave."""
 
     @property
     def errors(self) -> list[Problem]:
@@ -79,11 +81,18 @@ def require_shell(node: Node) -> Node:
 
 async def deployment_of(fleet: Fleet, servers: list[Server]) -> list[Server]:
     """These servers with the other members of their deployments, in the order of stopping."""
-    deployments = [server.record["deployment"] for server in servers if "deployment" in server.record]
-    ids = {deployment["id"] for deployment in deployments}
-    await fleet.connect_all([m["node"] for d in deployments if len(d["members"]) > 1 for m in d["members"]])
+    await fleet.connect_all(_nodes_of(servers))
+    return _known_members(fleet, servers)
+
+
+def _nodes_of(servers: list[Server]) -> list[str]:
+    return list(dict.fromkeys(node for server in servers for node, _ in server.places))
+
+
+def _known_members(fleet: Fleet, servers: list[Server]) -> list[Server]:
+    ids = {server.deployment for server in servers if server.deployment}
     chosen = {(server.node, server.id) for server in servers}
-    found = [s for s in fleet.servers() if (s.node, s.id) in chosen or s.record.get("deployment", {}).get("id") in ids]
+    found = [s for s in fleet.servers() if (s.node, s.id) in chosen or s.deployment in ids]
     # One machine can be open under two names.
     unique = {
         (fleet.node(s.node).hello.get("state_dir"), fleet.node(s.node).hello.get("hostname"), s.id, s.pid): s
@@ -109,11 +118,17 @@ def _about_stopping(stops: list[Server], stop_command: list[str]) -> tuple[list[
 async def plan_stop(
     fleet: Fleet, servers: list[Server], profile: Profile | None = None, drain_s: float = DRAIN_S
 ) -> Plan:
-    for server in servers:
-        require_shell(fleet.node(server.node))
-    stops, command = await deployment_of(fleet, servers), profile.stop_command if profile else []
+    """A member that is out of reach does not keep the others running."""
+    for node in await fleet.connect_all([server.node for server in servers]):
+        require_shell(node)
+    names = _nodes_of(servers)
+    reached = await asyncio.gather(*map(fleet.connect, names), return_exceptions=True)
+    unreached = [name for name, node in zip(names, reached, strict=True) if not isinstance(node, Node)]
+    stops = [server for server in _known_members(fleet, servers) if server.node not in unreached]
+    command = profile.stop_command if profile else []
     problems, refusal = _about_stopping(stops, command)
-    return Plan(servers[0].name, stops, problems=problems, stop_command=command, drain_s=drain_s, refusal=refusal)
+    problems += [warning(None, f"{name} is out of reach, so its members are not stopped.") for name in unreached]
+    return Plan(servers[0].name, stops, [], problems, [], command, drain_s, refusal, unreached)
 
 
 async def address_of(node: Node, profile: Profile | None = None) -> str:

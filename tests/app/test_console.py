@@ -40,7 +40,8 @@ async def test_a_failed_restart_goes_back_with_one_key(console):
         await operator.see("likely to fail")
         await operator.confirm("in spite of the errors", "F")
         await operator.see("FAILED", "kv_budget_too_small", "G go back")
-        await operator.press("G")
+        await operator.press("2", "a", *"env.MINE=1", "enter", "G")
+        await operator.see("This drops the staged edits of MINE;")
         await operator.confirm("gpu-memory-utilization 0.2 → unset")
         await operator.see("run 3 READY")
 

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from servedeck.backends.agent import procs
+from tests.benchmarks.measuring import Terminal
 from tests.support.box import SCRIPTED, SERVEDECK, is_alive
 from tests.support.waiting import until, wait_for
 
@@ -198,6 +199,19 @@ def test_what_is_painted_cell_by_cell_equals_a_whole_repaint(box, tmux):
     tmux.see("Everywhere")
     tmux.press("Escape")
     wait_for(lambda: tmux.screen("-e") == painted, 20, lambda: painted + tmux.screen("-e"))
+
+
+def test_the_console_ends_although_its_terminal_has_closed(box):
+    flood = "def freeze(self):\n    os.kill(os.getpid(), signal.SIGHUP)\n"
+    flood += "    for _ in range(10_000): self._driver.write('x' * 100)\n"
+    imports = "import os, signal\nfrom servedeck.tui.app import Console\nfrom servedeck.tui.cli.main import main\n"
+    script = box.write("flood.py", f"{imports}{flood}Console.freeze = freeze\nmain()")
+    terminal = Terminal(box, [sys.executable, script])
+    terminal.see("No server here")
+    os.write(terminal.master, b"f")
+    terminal.see("xxxx")
+    os.close(terminal.master)
+    wait_for(lambda: terminal.process.poll() is not None)
 
 
 def test_the_console_without_a_terminal_says_so(box):

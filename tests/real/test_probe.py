@@ -15,15 +15,13 @@ from tests.support.box import is_alive
 from tests.support.sshd import Sshd
 from tests.support.waiting import wait_for
 
-WRONG_SUM = """import sys, torch.distributed as dist
+WRONG_SUM = """import torch.distributed as dist
 real = dist.all_reduce
 def all_reduce(tensor):
     real(tensor)
     if dist.get_rank() == 1 and tensor.numel() > 1000:
         tensor[-1] += 1
 dist.all_reduce = all_reduce
-script, sys.argv = sys.argv[2], ["-c", sys.argv[3]]
-exec(script)
 """
 
 
@@ -49,6 +47,16 @@ def torch():
     return f"--python={rigs.torch_python()}"
 
 
+def patched_torch(box, patch):
+    """The option for an interpreter whose ranks run `patch` first."""
+    script = box.write(
+        "patch.py", f"{patch}import sys\nscript, sys.argv = sys.argv[2], ['-c', sys.argv[3]]\nexec(script)"
+    )
+    wrapper = f'#!/bin/sh\n[ $# = 3 ] && exec {rigs.torch_python()} {script} "$@"\nexit 0'
+    box.write("python", wrapper).chmod(0o755)
+    return f"--python={box.root}/python"
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_sums_are_verified_and_bandwidths_follow_the_nccl_tests_formulas(box, torch, ranks):
     result = box.json("probe", torch, f"--ranks={ranks}", "--sizes=14KiB,1MiB", "--export=probe.csv")
@@ -62,6 +70,14 @@ def test_sums_are_verified_and_bandwidths_follow_the_nccl_tests_formulas(box, to
     box.wait_until_empty()
 
 
+def test_no_nccl_setting_wins_under_gloo(box):
+    slow = "import os, time, torch.distributed as dist\nreal = dist.all_reduce\n"
+    slow += "dist.all_reduce = lambda tensor: (real(tensor), time.sleep(0.03 * ('NCCL_PROTO' not in os.environ)))\n"
+    result = box.json("probe", patched_torch(box, slow), "--sizes=14KiB", "--variant=NCCL_PROTO=LL")
+    assert result["variants"][0]["sizes"][0]["latency_us"] < 0.9 * result["sizes"][0]["latency_us"]
+    assert result["winner"] is None and "no variant can win" in " ".join(result["notes"])
+
+
 def test_two_nodes_over_ssh(box, torch):
     nodes = [Sshd(box, name, {"GLOO_SOCKET_IFNAME": "lo"}) for name in ("box1", "box2")]
     box.configure(nodes={"box1": {"address": "127.0.0.1"}})
@@ -71,10 +87,7 @@ def test_two_nodes_over_ssh(box, torch):
 
 
 def test_a_wrong_sum_outranks_any_speed(box):
-    script = box.write("wrong_sum.py", WRONG_SUM)
-    wrapper = f'#!/bin/sh\n[ $# = 3 ] && exec {rigs.torch_python()} {script} "$@"\nexit 0'
-    box.write("python", wrapper).chmod(0o755)
-    result = box.json("probe", f"--python={box.root}/python", "--sizes=1KiB,14KiB", status=1)
+    result = box.json("probe", patched_torch(box, WRONG_SUM), "--sizes=1KiB,14KiB", status=1)
     assert [(row["correct"], row["wrong_ranks"]) for row in result["sizes"]] == [(True, []), (False, [1])]
     assert result["interpretation"]["sentence"].startswith("WRONG SUMS")
 
@@ -99,7 +112,7 @@ def measuring(box, torch, *options):
     sizes = ",".join(f"{size}MiB" for size in range(8, 64))
     probe = box.start("probe", torch, f"--sizes={sizes}", "--json", *options)
     ranks = json.loads(re.search(r"\[.*\]", next(line for line in probe.stderr if "ranks started" in line))[0])
-    next(line for line in probe.stderr if line.startswith("measure"))
+    next(line for line in probe.stderr if line.startswith("timing"))
     return probe, ranks
 
 

@@ -268,6 +268,15 @@ done
         assert box.up(options=["--replace"])["state"] == "ready"
         assert not is_alive(pid) and (box.root / "asked").exists()
 
+    async def test_a_stop_that_failed_stays_in_view(self, box, control, open_fleet):
+        box.profile(**{**control, "stop_command": ["sh", "-c", "echo not allowed; exit 1"]})
+        pid = box.up()["pid"]
+        box.run("down", "--yes", status=1)
+        (server,) = box.servers()
+        assert (server["state"], server["pid"]) == ("ready", pid)
+        assert server["note"] == "ops could not stop it. stop_command failed, and nothing was signalled: not allowed"
+        assert "FAILED to stop" in (await open_fleet().connect("local")).state.activity[-1]["text"]
+
     def test_it_is_restarted_and_followed_through_its_commands(self, box, control):
         box.profile(**control)
         first, second = box.up(), box.up("max-running-requests=5")

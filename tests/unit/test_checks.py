@@ -3,6 +3,7 @@
 import pytest
 
 from servedeck.backends.agent.discovery import supervisor_in_cgroup
+from servedeck.backends.agent.gpus import MISMATCH
 from servedeck.backends.agent.masking import mask_text, split_argv, split_env
 from servedeck.backends.nodes.state import Gpu, NodeState
 from servedeck.backends.operations.checks import Checks
@@ -17,10 +18,11 @@ SEEN = {"cwd_exists": True, "program": "/python3", "python": "/python3", "secret
 SEEN |= {"models": MODELS, "env": {}, "state_writable": True, "state_dir": "/s", "disk_free": 2**40, "shm_free": 2**34}
 
 
-def problems(flags, seen):
+def problems(flags, seen, gpu_note=None, **trouble):
     profile = Profile(engine="sglang", flags={"model-path": "/m", "tp-size": 2, **flags})
     (member,) = members_of(profile, None, {})
-    node = NodeState("n", "ssh", gpus=tuple(Gpu(index, used_mib=0, total_mib=80000) for index in range(8)))
+    gpus = () if gpu_note else tuple(Gpu(index, used_mib=0, total_mib=80000, **trouble) for index in range(8))
+    node = NodeState("n", "ssh", gpus=gpus, gpu_note=gpu_note)
     found = Checks(member, profile, node, Install(SEEN | seen, member.settings, True, no_catalog="slow"), []).all()
     return [(problem.severity, problem.cause) for problem in found]
 
@@ -48,6 +50,20 @@ def test_a_check(flags, seen, expected):
     found = problems(flags, seen)
     found.remove(("warning", None))  # the flags could not be checked, and it says so
     assert found == [expected] * bool(expected)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "expected"),
+    [
+        ({"problem": "needs a reset"}, ("error", "cuda_fault")),
+        ({"age_s": 20}, ("error", "cuda_fault")),
+        ({"xid": 79}, ("warning", "cuda_fault")),
+        ({"ecc_errors": 2}, ("warning", "cuda_fault")),
+        ({"gpu_note": MISMATCH}, ("error", "broken_install")),
+    ],
+)
+def test_a_gpu_in_trouble_does_not_pass(trouble, expected):
+    assert set(problems({}, {}, **trouble)) == {("warning", None), expected}
 
 
 @pytest.mark.parametrize(

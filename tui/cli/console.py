@@ -1,6 +1,7 @@
 """The two commands that open the console."""
 
 import gc
+import io
 import signal
 import sys
 from typing import Any
@@ -27,10 +28,22 @@ def _require_terminal(names: tuple[str, ...]) -> None:
         raise InputError("The console needs a terminal.", advice)
 
 
+class _Terminal(io.FileIO):
+    """Textual's writer dies of a terminal that has closed, and the app then waits for it for ever."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
 def _open(fleet: Fleet, names: list[str], no_mouse: bool, **options: Any) -> None:
     look = terminal_look(sys.stdout)
     from servedeck.tui.app import Console
 
+    screen = io.BufferedWriter(_Terminal(sys.stderr.fileno(), "w", closefd=False))
+    sys.__stderr__ = io.TextIOWrapper(screen, sys.stderr.encoding, "replace")  # type: ignore[misc]
     app = Console(fleet, names, look, **options)
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda *_: app.exit())

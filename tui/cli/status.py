@@ -50,7 +50,7 @@ def _node_lines(node: NodeState, width: int) -> "list[Line]":
             line(
                 f" {server.label}  ",
                 (server.state.upper(), STATE_STYLES[server.state]),
-                f" {duration(server.elapsed_s)}" * bool(server.pid),
+                f" {duration(server.elapsed_s)}" * bool(server.pid and server.elapsed_s is not None),
                 dim(f"  pid {server.pid}" * bool(server.pid) + f"  {server.note}"),
             ),
         ]

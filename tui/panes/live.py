@@ -19,6 +19,12 @@ LEFT, RIGHT = 29, 42
 MANY_NODES = 4
 
 
+def _peer_failure(peer: Server, in_view: Server) -> str:
+    summary = peer.report.failure.summary if peer.report.failure else ""
+    key = "s" if peer.node == in_view.node else "]"
+    return f"The {peer.record.get('role') or 'member'} on {peer.node}:{peer.port} failed. {summary} {key} leads to it."
+
+
 class LivePane(Pane):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -36,7 +42,7 @@ class LivePane(Pane):
 
     @property
     def has_failure(self) -> bool:
-        return bool(self.session.server and self.session.server.report.failure)
+        return self.session.failed_member is not None
 
     @property
     def has_fix(self) -> bool:
@@ -122,9 +128,7 @@ class LivePane(Pane):
             left = ", ".join(f"{member['title']} ({member['pid']})" for member in server.members[:4])
             note = wrapped(f"Left over: {left}. X ends them.", width, "warn")
         peers = [m for m in self.session.members if m.state == "failed" and (m.node, m.id) != (server.node, server.id)]
-        note += [
-            row for peer in peers for row in wrapped(f"Member {peer.label} failed: {peer.report.cause}.", width, "bad")
-        ]
+        note += [row for peer in peers for row in wrapped(_peer_failure(peer, server), width, "bad")]
         if report.failure:
             self.cursor = min(self.cursor, max(0, len(report.fixes) - 1))
             still = note if server.present else []
@@ -172,7 +176,7 @@ class LivePane(Pane):
         return [rule(f"Since run {earlier.number}", width, outcome(earlier)), *wrapped(text, width)[:2]]
 
     def _log(self, width: int, height: int) -> list[Line]:
-        members = [member for member in self.session.members if member.has_log]
+        members = self.session.logged_members
         if height < 2 or not self.session.server or self.session.node.spec.url:
             return []
         if not members:
@@ -180,7 +184,7 @@ class LivePane(Pane):
                 rule("Log", width),
                 *wrapped("Its output goes to no file. After a restart from here, it does.", width, "dim"),
             ]
-        watches = {m.record.get("role") or m.node: self.session.fleet.node(m.node).watches[m.id] for m in members}
+        watches = {name: self.session.fleet.node(m.node).watches[m.id] for name, m in members.items()}
         rows = merged({source: watch.rows.current() for source, watch in watches.items()}, height - 1)
         return [rule("Log", width, dim("ranks folded")), *(log_line(row, source) for source, row in rows)]
 

@@ -1,17 +1,25 @@
 """The Log pane. Only the visible rows are drawn, so its cost does not grow with the log."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from servedeck.backends.engines.report import Report
 from servedeck.backends.nodes.logbook import Logbook, Row, Rows
+from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations import logs
 from servedeck.backends.runs.history import Run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import Pane
-from servedeck.tui.views.logs import log_line
+from servedeck.tui.views.logs import log_line, merged
 from servedeck.tui.views.text import Line, dim, rule, selected, window, wrapped
+
+
+class Source(NamedTuple):
+    node: Node
+    book: Logbook
+    target: dict[str, Any]
+    report: Report
 
 
 class LogPane(Pane):
@@ -21,29 +29,47 @@ class LogPane(Pane):
         self.search_text = ""
         self.columns = 0
         self.past: Run | None = None
-        self._rows: Rows | None = None
+        self._rows: dict[str, Rows] = {}
+        self._merged: list[Row] = []
+        self._labels: list[str] = []
+        """Whose each merged row is. Empty for one server."""
+        self._merged_from: object = None
         self._list_starts = 1
 
-    def _source(self) -> tuple[Logbook, dict[str, Any], Report] | None:
+    def _sources(self) -> dict[str, Source]:
         self.past = self.past if self.past and self.past.node == self.session.node.name else None
         if self.past and self.past.book and self.past.report:
-            return self.past.book, {"server": None, "run": self.past.number}, self.past.report
-        server = self.session.server
-        if server is None or not server.has_log:
-            return None
-        return self.session.node.watches[server.id].book, {"server": server.id, "run": server.run}, server.report
+            target: dict[str, Any] = {"server": None, "run": self.past.number}
+            return {"": Source(self.session.node, self.past.book, target, self.past.report)}
+        sources = {}
+        for name, server in self.session.logged_members.items():
+            node = self.session.fleet.node(server.node)
+            target = {"server": server.id, "run": server.run}
+            sources[name] = Source(node, node.watches[server.id].book, target, server.report)
+        return sources
 
     def _current(self) -> list[Row]:
-        source = self._source()
-        if source is None:
-            return []
-        if self._rows is None or self._rows.book is not source[0] or self._rows.everything != self.everything:
-            self.following = self.following or (self._rows is not None and self._rows.book is not source[0])
-            self._rows = Rows(source[0], fold=not self.everything, everything=self.everything)
-        return self._rows.current()
+        books = {name: source.book for name, source in self._sources().items()}
+        other_logs = books != {name: rows.book for name, rows in self._rows.items()}
+        if other_logs or any(rows.everything != self.everything for rows in self._rows.values()):
+            self.following = self.following or (other_logs and bool(self._rows))
+            self._rows = {name: Rows(book, not self.everything, self.everything) for name, book in books.items()}
+        parts = {name: rows.current() for name, rows in self._rows.items()}
+        if len(parts) < 2:
+            self._labels, self._merged_from = [], None
+            return next(iter(parts.values()), [])
+        signs = [(rows, rows.book.edition, len(rows.book.pieces)) for rows in self._rows.values()]
+        if signs != self._merged_from:
+            ordered = merged(parts, sum(map(len, parts.values())))
+            self._labels, self._merged = [label for label, _ in ordered], [row for _, row in ordered]
+            self._merged_from = signs
+        return self._merged
+
+    def _name_at(self, number: int) -> str:
+        return self._labels[number].strip() if self._labels else next(iter(self._rows))
 
     def draw(self, width: int, height: int) -> list[Line]:
-        if self._source() is None:
+        if not self._sources():
             server = self.session.server
             return self.empty(
                 "This server's output goes to no file. After a restart from here, it does."
@@ -66,7 +92,7 @@ class LogPane(Pane):
             )
         ]
         for number, row in enumerate(rows[self.top : self.top + room], self.top):
-            drawn = log_line(row, search=self.search_text, shift=self.columns, numbered=True)
+            drawn = log_line(row, self._labels[number] if self._labels else "", self.search_text, self.columns, True)
             lines.append(
                 selected([(text, style.partition("+")[0]) for text, style in drawn], width)
                 if number == self.cursor and not self.following
@@ -95,31 +121,36 @@ class LogPane(Pane):
     def show_all(self) -> None:
         rows = self._current()
         number = rows[self.cursor].line if self.cursor < len(rows) and not self.following else None
+        name = self._name_at(self.cursor) if number else None
         self.everything = not self.everything
         if number:
-            self._go_to(lambda row: (row.line or 0) >= number, 0, 1)
+            self._go_to(lambda row: (row.line or 0) >= number, 0, 1, name)
 
     def show_run(self, run: Run) -> None:
         self.past, self.search_text, self.following = run, "", True
         if run.report and run.report.failure:
             self.first_error()
 
-    def _go_to(self, wanted: Callable[[Row], bool], start: int, step: int) -> bool:
+    def _go_to(self, wanted: Callable[[Row], bool], start: int, step: int, name: str | None = None) -> bool:
         rows = self._current()
         order = ((start + step * n) % len(rows) for n in range(len(rows)))
-        found = next((number for number in order if wanted(rows[number])), None)
+        found = next(
+            (number for number in order if wanted(rows[number]) and name in (None, self._name_at(number))), None
+        )
         if found is not None:
             self.cursor, self.top, self.following = found, max(0, found - 6), False
         return found is not None
 
     def first_error(self) -> None:
-        source = self._source()
-        failure = source[2].failure if source else None
+        failures = {name: source.report.failure for name, source in self._sources().items() if source.report.failure}
+        in_view = (name for name, member in self.session.logged_members.items() if member is self.session.server)
+        name = next((name for name in [*in_view, *failures] if name in failures), "")
+        failure = failures.get(name)
         quoted = (
             failure
             and failure.quote
             and self._go_to(
-                lambda row: row.line == failure.line if failure.line else failure.quote[:60] in row.text, 0, 1
+                lambda row: row.line == failure.line if failure.line else failure.quote[:60] in row.text, 0, 1, name
             )
         )
         if not quoted and not self._go_to(lambda row: row.kind == "error", 0, 1):
@@ -141,20 +172,22 @@ class LogPane(Pane):
 
     async def search(self) -> None:
         self.search_text = await self.host.ask_text("Search the log", self.search_text, rows=0) or ""
-        source = self._source()
-        if self.search_text and source:
-            if source[0].gaps:
-                with self.host.working("searching on the node", cancellable=True):
-                    await logs.load_matches(self.session.node, source[1], source[0], self.search_text)
+        sources = self._sources().values()
+        if self.search_text and sources:
+            for source in sources:
+                if source.book.gaps:
+                    with self.host.working("searching on the node", cancellable=True):
+                        await logs.load_matches(source.node, source.target, source.book, self.search_text)
             self.next_match()
 
     async def open_row(self) -> None:
-        rows, source = self._current(), self._source()
-        if not rows or not source:
+        rows = self._current()
+        if not rows:
             return
-        row = rows[min(self.cursor, len(rows) - 1)]
+        number = min(self.cursor, len(rows) - 1)
+        row, source = rows[number], self._sources()[self._name_at(number)]
         if row.gap:
-            await logs.load_gap(self.session.node, source[1], source[0], row.gap)
+            await logs.load_gap(source.node, source.target, source.book, row.gap)
         else:
             await self.host.show(
                 f"Line {row.line or ''} {' '.join(row.ranks)}", lambda width: wrapped(row.text[:40000], width)

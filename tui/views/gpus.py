@@ -1,6 +1,6 @@
 """GPUs: a row each, or a cell each where there are many nodes."""
 
-from servedeck.backends.nodes.state import Gpu, NodeState
+from servedeck.backends.nodes.state import Gpu, NodeState, Server
 from servedeck.tui.views.text import (
     STATE_STYLES,
     Cell,
@@ -110,13 +110,15 @@ def node_status(node: NodeState) -> Span:
         return f"STALE {duration(node.age_s)}", "warn"
     if node.age_s is None:
         return ("UNREACHABLE", "bad") if node.error else ("connecting", "dim")
-    if not node.servers:
-        return dim("no server")
-    worst = min(
-        node.servers,
-        key=lambda s: (not s.alive and any(o.alive for o in node.servers), s.state != "failed", s.state == "ready"),
-    )
-    return worst.state.upper(), STATE_STYLES[worst.state]
+    worst = _worst_server(node)
+    return (worst.state.upper(), STATE_STYLES[worst.state]) if worst else dim("no server")
+
+
+def _worst_server(node: NodeState) -> Server | None:
+    """One that has ended counts only while its deployment runs on, or where nothing runs."""
+    running = {server.deployment or server.id for server in node.servers if server.alive}
+    current = [server for server in node.servers if (server.deployment or server.id) in running] or node.servers
+    return min(current, key=lambda s: (s.state != "failed", s.state == "ready", -(s.run or 0)), default=None)
 
 
 def has_trouble(node: NodeState) -> bool:
@@ -134,14 +136,17 @@ def node_row(node: NodeState, name_width: int) -> Line:
             min(6, gpu.used_mib * 7 // gpu.total_mib)
         ], "dim" if node.stale else "accent" if ours else "warn" if gpu.holders else "rule"
 
-    server = next(iter(node.servers), None)
+    server = _worst_server(node)
     rate = sum(s.report.traffic.total_tok_s or 0 for s in node.servers if s.report.traffic) if not node.stale else 0
     detail = (
         (server.report.cause or server.report.phase or "").replace("_", " ")
         if server and server.state in ("failed", "starting")
         else ""
     )
-    about = f"{server.name or server.engine.title}  {detail or figure(rate, ' tok/s') * bool(rate)}" if server else ""
+    role = f" {server.record['role']}" if server and server.record.get("role") and server.state != "ready" else ""
+    about = (
+        f"{server.name or server.engine.title}{role}  {detail or figure(rate, ' tok/s') * bool(rate)}" if server else ""
+    )
     about = node.error.split("\n")[0].partition(": ")[2] if node.error else about
     return [
         *fit(line(f" {node.name}"), name_width + 2),

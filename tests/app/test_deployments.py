@@ -1,0 +1,49 @@
+"""The console on a deployment of prefill, decode and router."""
+
+import os
+import signal
+
+from servedeck.tui.views.gpus import node_row
+from servedeck.tui.views.text import as_text
+from tests.support.waiting import until
+
+
+async def serving(operator):
+    session = operator.app.session
+    await until(lambda: [member.state for member in session.members] == ["ready"] * 3 and not operator.app.job)
+    return {member.record["role"]: member for member in session.members}
+
+
+async def test_staged_edits_belong_to_all_members_and_quitting_half_way_asks_again(console):
+    async with console("pair") as operator:
+        await serving(operator)
+        await operator.press("2", "a", *"env.KEEP=1", "enter", "]")
+        await operator.see("pair decode", "staged edits: 1")
+        left = []
+        operator.app.exit = lambda: left.append(True)
+        await operator.press("R")
+        await operator.confirm("env.KEEP unset → 1")
+        await operator.see("restarting on")
+        await operator.press("q")
+        await operator.see("leaves that half done")
+        assert not left
+        assert {member.env["KEEP"] for member in (await serving(operator)).values()} == {"1"}
+
+
+async def test_the_log_pane_merges_and_searches_all_members(console):
+    async with console("pair", (160, 47)) as operator:
+        await serving(operator)
+        await operator.press("3", "/", *"Load weight begin", "enter")
+        await operator.see("/Load weight begin")
+        pane, owners = operator.app.pane, set()
+        for _ in range(2):
+            owners.add(pane._name_at(pane.cursor))
+            await operator.press("n")
+        assert owners == {"prefill", "decode"}
+
+
+async def test_a_dead_router_shows_on_its_node_and_its_peers_can_go_back(console):
+    async with console("pair") as operator:
+        os.kill((await serving(operator))["router"].pid, signal.SIGKILL)
+        await operator.see("The router on prefill:", "s leads to it", "G go back")
+        assert "FAILED" in (row := as_text([node_row(operator.app.session.node.state, 8)])) and "pair router" in row
