@@ -218,6 +218,8 @@ class Checks:
                 f"{proxies[0]} is set and no_proxy lacks 127.0.0.1: the warm-up may go to the proxy.",
             )
         for server in self.replaced:
+            if self.member.role and server.record.get("role") not in (None, "", self.member.role):
+                continue  # another role on the same node has its own successor
             same_command = list(server.record["argv"][: len(self.member.command)]) == self.member.masked_command
             old = (server.record.get("env") if same_command else server.env) or {}
             lacking = sorted(set(old) - set(env), key=lambda name: (not TUNING_VARIABLE.fullmatch(name), name))

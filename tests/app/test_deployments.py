@@ -22,6 +22,7 @@ async def test_staged_edits_belong_to_all_members_and_quitting_half_way_asks_aga
         left = []
         operator.app.exit = lambda: left.append(True)
         await operator.press("R")
+        await operator.see("Restart pair", absent="would lack")
         await operator.confirm("env.KEEP unset → 1")
         await operator.see("restarting on")
         await operator.press("q")
