@@ -29,6 +29,11 @@ class Archive:
     loaded: bool = False
 
 
+def _draft_place(server: Server) -> tuple[str, int]:
+    """A deployment's members share one draft, unless it was launched under names that mean other nodes here."""
+    return server.places[0] if server.node in dict(server.places) else (server.node, server.port)
+
+
 class Session:
     def __init__(self, fleet: Fleet, names: list[str]) -> None:
         self.fleet = fleet
@@ -153,7 +158,7 @@ class Session:
     def existing_draft(self) -> "Draft | None":
         """The draft, if one has been made. Making one loads pydantic, which the first frame does not wait for."""
         server = self.server
-        made = self._drafts.get(server.places[0]) if server else None
+        made = self._drafts.get(_draft_place(server)) if server else None
         return self._picked.get(self.node.name) or (made[2] if made else None)
 
     @property
@@ -174,7 +179,7 @@ class Session:
         server = self.server
         if self.node.name in self._picked or server is None or self.node.spec.url:
             return self._picked.get(self.node.name)
-        place, launch = server.places[0], server.deployment or server.id
+        place, launch = _draft_place(server), server.deployment or server.id
         made_for, as_made, draft = self._drafts.get(place, ("", None, None))
         if draft is None or (made_for != launch and draft.profile == as_made):  # somebody else has restarted it
             draft = draft_for(self.fleet, server)
