@@ -16,7 +16,9 @@ for calls in (20, 350):
     began = time.perf_counter()
     for _ in range(calls):
         dist.all_reduce(tensor)
-print((time.perf_counter() - began) / calls * 1e6)
+print((time.perf_counter() - began) / calls * 1e6, flush=True)
+dist.barrier()
+dist.destroy_process_group()
 """
 
 
