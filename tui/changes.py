@@ -48,17 +48,16 @@ class Changes:
 
         with self.host.working("checking the launch", cancellable=True):
             plan = plan or await plan_launch(self.session.fleet, draft)
-        places = [(launch.member.node, launch.member.port) for launch in plan.launches]
-        if dropped := self.session.edits_dropped_by(draft, places):
+        if dropped := self.session.edits_dropped_by(draft, plan.places):
             lost = warning(None, f"This drops the staged edits of {', '.join(dropped)}; w would write them first.")
             plan = replace(plan, problems=[*plan.problems, lost])
         if key := await self.confirm(plan):
             self.host.show_pane("Live")
-            self.session.look_at(places)
+            self.session.look_at(plan.places)
             with self.host.working(f"{plan.verb}ing") as job:
                 job.outlives_console = plan.is_one_step
                 await deploy.carry_out(self.session.fleet, plan, self.host.progress, force=key == "F")
-            self.session.launched(draft, places)
+            self.session.launched(draft, plan.places)
 
     async def restart(self) -> None:
         if self.session.node.spec.url:

@@ -179,7 +179,7 @@ class Session:
         server = self.server
         if self.node.name in self._picked or server is None or self.node.spec.url:
             return self._picked.get(self.node.name)
-        place, launch = _draft_place(server), server.deployment or server.id
+        place, launch = _draft_place(server), server.launch_id
         made_for, as_made, draft = self._drafts.get(place, ("", None, None))
         if draft is None or (made_for != launch and draft.profile == as_made):  # somebody else has restarted it
             draft = draft_for(self.fleet, server)

@@ -138,6 +138,11 @@ class Server:
         return self.record.get("deployment", {}).get("id") or None
 
     @property
+    def launch_id(self) -> str:
+        """The same, or its own id for a server that was found running."""
+        return self.deployment or self.id
+
+    @property
     def places(self) -> list[tuple[str, int]]:
         """The nodes and ports of its deployment."""
         members = self.record.get("deployment", {}).get("members", ())

@@ -176,11 +176,10 @@ class Checks:
             doubtful = unowned > held / 2 and any(
                 server.alive and not self.node.gpus_of(server) for server in self.replaced
             )
-            if gpu.problem or gpu.age_s or gpu.xid or gpu.ecc_errors:
-                # An Xid can be no more than the last server's own fault.
-                yield (severity if gpu.problem or gpu.age_s else warning)(
-                    "cuda_fault", f"GPU {gpu.index}: {gpu.trouble}."
-                )
+            if gpu.problem or gpu.age_s:
+                yield severity("cuda_fault", f"GPU {gpu.index}: {gpu.trouble}.")
+            elif gpu.xid or gpu.ecc_errors:  # an Xid can be no more than the last server's own fault
+                yield warning("cuda_fault", f"GPU {gpu.index}: {gpu.trouble}.")
             if held > 2048:
                 level = severity if share > TOLERATED_SHARE and not (fits or doubtful) else warning
                 occupied.setdefault((level, names), []).append((gpu.index, held))

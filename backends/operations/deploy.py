@@ -225,7 +225,7 @@ async def stop(fleet: Fleet, plan: Plan, say: Say) -> Outcome:
 def displaced(plan: Plan) -> list[Server]:
     """One server for each working deployment that a plan stops, its own first."""
     working = [server for server in plan.stops if server.state == "ready" and server.run]
-    distinct = {server.deployment or server.id: server for server in reversed(working)}
+    distinct = {server.launch_id: server for server in reversed(working)}
     return sorted(distinct.values(), key=lambda server: server.name != plan.name)
 
 

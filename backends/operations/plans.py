@@ -56,6 +56,11 @@ class Plan:
         return [problem for problem in self.problems if problem.severity == "error"]
 
     @property
+    def places(self) -> list[tuple[str, int]]:
+        """The nodes and ports of its launches."""
+        return [(launch.member.node, launch.member.port) for launch in self.launches]
+
+    @property
     def verb(self) -> str:
         return "stop" if not self.launches else "restart" if any(server.alive for server in self.stops) else "start"
 
@@ -128,7 +133,15 @@ async def plan_stop(
     command = profile.stop_command if profile else []
     problems, refusal = _about_stopping(stops, command)
     problems += [warning(None, f"{name} is out of reach, so its members are not stopped.") for name in unreached]
-    return Plan(servers[0].name, stops, [], problems, [], command, drain_s, refusal, unreached)
+    return Plan(
+        servers[0].name,
+        stops,
+        problems=problems,
+        stop_command=command,
+        drain_s=drain_s,
+        refusal=refusal,
+        unreached=unreached,
+    )
 
 
 async def address_of(node: Node, profile: Profile | None = None) -> str:

@@ -189,7 +189,7 @@ async def matching_servers(fleet: Fleet, name: str | None, port: int | None, pro
         server for server in present if not server.stop or server.stop.get("failed")
     ]  # in a restart, the new one
     found = staying or present or sorted(servers, key=lambda server: server.run or 0)[-1:]
-    if len({server.record.get("deployment", {}).get("id") or server.id for server in found}) > 1:
+    if len({server.launch_id for server in found}) > 1:
         raise InputError(
             "Several servers are there: " + "; ".join(server.label for server in found) + ".",
             "Choose with --port or --profile.",

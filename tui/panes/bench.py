@@ -173,9 +173,7 @@ class BenchPane(Pane):
                 self._latest[node], self.cursor = await ab.compare(fleet, planned, self._progress, force=key == "F"), 0
             self.experiment = experiment
             if self.session.existing_draft:
-                self.session.launched(
-                    self.session.existing_draft, [(n.member.node, n.member.port) for n in planned.plans[1].launches]
-                )
+                self.session.launched(self.session.existing_draft, planned.plans[1].places)
 
     async def keep(self) -> None:
         assert self.experiment

@@ -1,4 +1,4 @@
-"""The Log pane. Only the visible rows are drawn, so its cost does not grow with the log."""
+"""The Log pane. Only the visible rows are drawn, and a deployment's logs are merged only when one has changed."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -116,8 +116,8 @@ def node_status(node: NodeState) -> Span:
 
 def _worst_server(node: NodeState) -> Server | None:
     """One that has ended counts only while its deployment runs on, or where nothing runs."""
-    running = {server.deployment or server.id for server in node.servers if server.alive}
-    current = [server for server in node.servers if (server.deployment or server.id) in running] or node.servers
+    running = {server.launch_id for server in node.servers if server.alive}
+    current = [server for server in node.servers if server.launch_id in running] or node.servers
     return min(current, key=lambda s: (s.state != "failed", s.state == "ready", -(s.run or 0)), default=None)
 
 
