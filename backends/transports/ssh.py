@@ -10,7 +10,7 @@ from typing import Any
 with warnings.catch_warnings(action="ignore"):  # its import warns about DSA, over the screen
     import asyncssh
 
-from servedeck.backends.transports import host_keys
+from servedeck.backends.transports.host_keys import HostKeys, is_refusal
 from servedeck.backends.transports.pipe import Pipe, Prompter, open_command, shell_command
 from servedeck.backends.transports.ssh_config import Host, resolve, run_ssh, ssh_arguments
 from servedeck.profiles.errors import LoginError, UnreachableError
@@ -22,14 +22,12 @@ MAX_HOPS = 6
 
 
 class _Client(asyncssh.SSHClient):
-    def __init__(self, host: Host, prompter: Prompter | None, deadline: asyncio.Timeout, slot: "_Slot") -> None:
-        self.host, self.prompter, self.deadline, self.slot = host, prompter, deadline, slot
-        self.offered: asyncssh.SSHKey | None = None
+    def __init__(self, keys: HostKeys, prompter: Prompter | None, deadline: asyncio.Timeout, slot: "_Slot") -> None:
+        self.keys, self.host, self.prompter, self.deadline, self.slot = keys, keys.host, prompter, deadline, slot
         self.asked_password = self.asked_interactive = False
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
-        self.offered = key
-        return False
+        return self.keys.trusts(key)
 
     async def ask(self, prompt: str, secret: bool = True) -> str | None:
         if self.prompter is None:
@@ -85,6 +83,7 @@ class Ssh:
                 ["ssh", "-T", "-a", "-oBatchMode=yes", "-oRemoteCommand=none", *arguments], python
             )
         connection = await self._connect(host, await self._tunnel_to(host, 0))
+        process: asyncssh.SSHClientProcess[bytes]  # its types cannot tell that encoding=None means bytes
         try:
             process = await connection.create_process(shell_command(python), encoding=None, request_pty=False)
         except asyncssh.Error as error:
@@ -147,28 +146,27 @@ class Ssh:
         return options
 
     async def _connect(self, host: Host, tunnel: asyncssh.SSHClientConnection | None) -> asyncssh.SSHClientConnection:
-        known = host_keys.known_keys(host) if host.resolved else None
-        for _ in range(2):
+        keys = HostKeys(host)
+        for _ in range(3):  # with what is known, with the host's plain key, and once that has been accepted
             logins = self._logins.setdefault(host.key_name, asyncio.Semaphore(LOGINS_AT_ONCE))
             await logins.acquire()
             deadline = asyncio.timeout(int(host.get("connecttimeout") or CONNECT_S))
-            client = _Client(host, self.prompter, deadline, _Slot(logins))
+            client = _Client(keys, self.prompter, deadline, _Slot(logins))
             try:
                 async with deadline:
                     return await asyncssh.connect(
                         host.get("hostname"),
                         host.port if host.get("port") else (),
                         tunnel=tunnel or (),
-                        known_hosts=known or (),  # () is the default files; None would turn checking off
                         client_factory=lambda client=client: client,
+                        **keys.options(),
                         **self._options(host, client),
                     )
-            except asyncssh.HostKeyNotVerifiable:
-                client.slot.release()
-                known = known or ([], [], [])
-                await host_keys.accept_new(host, client.offered, known, self.prompter)
-                known[0].append(client.offered)
             except (OSError, ValueError, asyncssh.Error) as error:
+                if is_refusal(error):
+                    client.slot.release()
+                    await keys.refused(error, self.prompter)
+                    continue
                 if isinstance(error, ValueError | asyncssh.PermissionDenied):
                     self._passphrases.clear()
                 raise _explained(error, host) from None

@@ -13,9 +13,9 @@ from tests.support.box import free_port
 from tests.support.waiting import wait_for
 
 
-def make_key(path, passphrase=""):
+def make_key(path, passphrase="", kind="ed25519"):
     if not path.exists():
-        subprocess.run([rigs.program("ssh-keygen"), "-q", "-t", "ed25519", "-N", passphrase, "-f", path], check=True)
+        subprocess.run([rigs.program("ssh-keygen"), "-q", "-t", kind, "-N", passphrase, "-f", path], check=True)
     return path.with_suffix(".pub").read_text()
 
 
