@@ -1,15 +1,13 @@
 """Edits to a profile: FLAG=VALUE, env.NAME=VALUE, and the same behind roles.ROLE."""
 
-import json
 import re
-import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import FLAG_NAME, VARIABLE_NAME, Profile, Role
-from servedeck.profiles.values import flag_name, flag_value, is_reference, same_value
+from servedeck.profiles.values import flag_name, flag_value, read_value, same_value, value_text
 
 Canonical = Callable[[str], str]
 """Maps each spelling of a flag to one name."""
@@ -32,30 +30,6 @@ class Edit:
         return f"{self.key}={value_text(self.value, self.table)}"
 
 
-def value_text(value: Any, table: str = "flags") -> str:
-    """A value as it is typed after the `=`."""
-    if value is None:
-        return ""
-    if isinstance(value, str) and value and _read_value(value, table) == value:
-        return value
-    if is_reference(value):
-        kind, source = next(iter(value.items()))
-        return f"{{ {kind} = {json.dumps(source)} }}"
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _read_value(text: str, table: str) -> Any:
-    try:
-        document = tomllib.loads(f"value = {text}")
-    except (ValueError, RecursionError):
-        return text
-    value = document["value"]
-    if table == "env":
-        return value if isinstance(value, str) or is_reference(value) else text
-    usable = len(document) == 1 and isinstance(value, str | int | float | list | dict)
-    return flag_value(value) if usable else text
-
-
 def parse_edit(text: str) -> Edit:
     key, equals, typed = text.partition("=")
     parts = re.fullmatch(r"(?:roles\.(prefill|decode|router)\.)?(?:(env|flags)\.)?(.*)", key.strip(), re.DOTALL)
@@ -64,7 +38,7 @@ def parse_edit(text: str) -> Edit:
     name = parts[3] if table == "env" else flag_name(parts[3])
     if not equals or "\0" in text or not (VARIABLE_NAME if table == "env" else FLAG_NAME).fullmatch(name):
         raise InputError(f"{key!r} is not an edit.", "Write FLAG=VALUE or env.NAME=VALUE; nothing after = unsets.")
-    value = _read_value(typed.strip(), table) if typed.strip() else None
+    value = read_value(typed.strip(), table) if typed.strip() else None
     return Edit(table, name, flag_value(value) if table == "flags" else value, parts[1] or "")
 
 

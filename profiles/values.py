@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import tomllib
 from typing import Any
 
 Flags = dict[str, Any]
@@ -43,6 +44,30 @@ def flag_value(value: Any) -> Any:
 def is_reference(value: Any) -> bool:
     """Whether a value names a secret on the node instead of holding one."""
     return isinstance(value, dict) and len(value) == 1 and next(iter(value)) in ("env", "file", "keep")
+
+
+def value_text(value: Any, table: str = "flags") -> str:
+    """A value as it is typed after the `=`."""
+    if value is None:
+        return ""
+    if isinstance(value, str) and value and read_value(value, table) == value:
+        return value
+    if is_reference(value):
+        kind, source = next(iter(value.items()))
+        return f"{{ {kind} = {json.dumps(source)} }}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def read_value(text: str, table: str) -> Any:
+    try:
+        document = tomllib.loads(f"value = {text}")
+    except (ValueError, RecursionError):
+        return text
+    value = document["value"]
+    if table == "env":
+        return value if isinstance(value, str) or is_reference(value) else text
+    usable = len(document) == 1 and isinstance(value, str | int | float | list | dict)
+    return flag_value(value) if usable else text
 
 
 def number(value: Any) -> float | None:

@@ -1,12 +1,11 @@
 """Fixes and reasons that several engines work out in the same way."""
 
-import json
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from servedeck.backends.engines.report import Fix, Problem, Reason, Report
-from servedeck.profiles.values import flag_name, number, same_value, scalar, snake, whole
+from servedeck.profiles.values import flag_name, number, same_value, scalar, snake, value_text, whole
 
 
 def refused_flag(text: str, renames: dict[str, str], given: dict[str, Any]) -> list[Fix]:
@@ -26,14 +25,10 @@ def refused_flag(text: str, renames: dict[str, str], given: dict[str, Any]) -> l
         if name in renames:
             fixes.append(_renamed(name, renames[name], value))
         elif "_" in typed:
-            fixes.append(Fix((f"{name}={_typed(value) or 'true'}",), f"Write it with hyphens: --{name}."))
+            fixes.append(Fix((f"{name}={value_text(value) or 'true'}",), f"Write it with hyphens: --{name}."))
         else:
             fixes.append(Fix((f"{name}=",), f"Remove {typed}; this version does not take it as given."))
     return fixes
-
-
-def _typed(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
 def _renamed(old: str, new: str, value: Any) -> Fix:
@@ -44,7 +39,7 @@ def _renamed(old: str, new: str, value: Any) -> Fix:
         if "=" in word or is_switch:
             edits.append(word if "=" in word else f"{word}=true")
         elif value is not None and value is not True:
-            edits.append(f"{word}={_typed(value)}")
+            edits.append(f"{word}={value_text(value)}")
     lacking = "" if edits else " Add that with its value."
     return Fix((f"{old}=", *edits), f"This version calls it --{new}.{lacking}")
 

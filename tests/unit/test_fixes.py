@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 
 from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.engines.remedies import refused_flag
+from servedeck.profiles.edits import parse_edit
 from tests.support.loglines import (
     AT,
     LLAMA,
@@ -72,6 +74,14 @@ def test_a_fix_that_is_already_in_force_is_not_offered(eager):
     log = logged(V_INFO, f"non-default args: {{'enforce_eager': {eager}}}", "Capturing cudagraphs for decoding")
     report = read(log + traceback(OOM))
     assert report.cause == "oom_graph_capture" and ("enforce-eager=true" in edits(report)) != eager
+
+
+@pytest.mark.parametrize("flag", ["old-name", "new_name"])
+@pytest.mark.parametrize("value", ["3.10", "1e5", "007", "[1]"])
+def test_a_value_carried_to_another_spelling_stays_as_it_was_typed(flag, value):
+    (fix,) = refused_flag(f"error: unrecognized arguments: --{flag} {value}", {"old-name": "new-name"}, {})
+    edit = parse_edit(fix.edits[-1])
+    assert (edit.name, edit.value) == ("new-name", value)
 
 
 def test_a_chunk_size_is_halved_as_it_was_typed_under_dp_attention():

@@ -11,11 +11,11 @@ from servedeck.backends.operations.importing import from_shell
 from servedeck.backends.operations.members import nodes_of
 from servedeck.backends.operations.plans import resolve_members
 from servedeck.backends.runs.history import read_history
-from servedeck.profiles.edits import Edit, apply_edits, parse_edit, value_text
+from servedeck.profiles.edits import Edit, apply_edits, parse_edit
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import examples
-from servedeck.profiles.values import flag_name, show_value
+from servedeck.profiles.values import flag_name, show_value, value_text
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import Pane
 from servedeck.tui.views.settings import explanation, settings_lines
