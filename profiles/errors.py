@@ -32,3 +32,9 @@ class RefusedError(ServedeckError):
     """Locked, busy, not ours, or read-only."""
 
     status = 4
+
+
+class InterruptError(ServedeckError):
+    """Ctrl-C, where a command has more to say than that."""
+
+    status = 130

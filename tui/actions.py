@@ -47,6 +47,7 @@ ACTIONS = [
     _in("Live", "enter", "open_node", "open", "Open the chosen node", when="overview"),
     _in("Live", "enter", "stage_fix", "stage fix", "Stage the chosen fix", True, "has_fix"),
     _in("Live", "l", "show_error", "log here", "Show the failure's first line in the log", when="has_failure"),
+    _in("Live", "escape", "close_failure", "close", "Close the failure that was rolled back", when="has_rolled_back"),
     Action("d", "Runs.diff_last_good", "diff", "Compare with the last good run", "", ("Live",)),
     Action("G", "changes.roll_back", "go back", "Restart as the last good run", "", ("Live",), True, "has_failed"),
     _in(
@@ -101,7 +102,7 @@ ACTIONS = [
     _in("Probe", "P", "pairs", "pairs", "Probe every pair of GPUs", True),
     Action("R", "changes.restart", "restart", "Start or restart, after a plan", "", ("Live", "Profile", "Runs"), True),
     Action("e", "Profile.show", "edit", "Edit the profile's flags", "", ("Live",), True),
-    Action("X", "changes.stop", "stop", "Stop, after a plan", "", ("Live",), True),
+    Action("X", "changes.stop", "stop", "Stop, after a plan; dismiss a server that has failed", "", ("Live",), True),
     Action("b", "Bench.run", "bench", "Run the benchmark", "", ("Live", "Bench"), True),
     Action("B", "Bench.quick", "A/B", "Quick A/B of the staged edits", "", ("Profile", "Bench"), True),
     Action("p", "Probe.run", "probe", "Run the allreduce probe", "", ("Live", "Probe"), True),

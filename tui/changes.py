@@ -1,24 +1,35 @@
 """The keys that start and stop servers. Each shows a plan first, and only `y` confirms it."""
 
+import asyncio
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from servedeck.backends.nodes.state import Server
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.host import Host
+from servedeck.tui.session import RolledBack
 
 if TYPE_CHECKING:
+    from servedeck.backends.operations.deploy import Place
     from servedeck.backends.operations.draft import Draft
     from servedeck.backends.operations.plans import Plan
+    from servedeck.backends.operations.rollback import Rollback
 
 
 def confirming_keys(verb: str, refused: bool, errors: bool) -> dict[str, str]:
     return {} if refused else {"F": f"{verb} in spite of the errors"} if errors else {"y": verb}
 
 
+def rollback_key(enabled: bool) -> dict[str, str]:
+    return {"r": "do not roll back" if enabled else "roll back"}
+
+
 class Changes:
     def __init__(self, host: Host) -> None:
         self.host, self.session = host, host.session
+        self.guarded_launches = 0
+        """Those that this console would roll back if they failed."""
+        self._rolling_back = asyncio.Lock()
 
     @property
     def has_failed(self) -> bool:
@@ -37,27 +48,69 @@ class Changes:
         )
         title = f"{plan.verb.capitalize()} {plan.name or 'the server'} on {', '.join(nodes)}?"
         keys = confirming_keys(plan.verb, bool(plan.refusal), bool(plan.errors))
+        if keys and plan.launches and plan.working_stops:
+            keys |= rollback_key(plan.way_back.enabled)
         return await self.host.show(
             title, lambda width: plan_lines(plan, width, self.session.node.now()), keys, guarded=True
         )
 
+    async def _confirm_launch(self, plan: "Plan") -> "tuple[str | None, Plan]":
+        from servedeck.backends.operations.rollback import turned_off
+
+        shown = plan
+        while (key := await self.confirm(shown)) == "r":
+            shown = turned_off(plan) if shown is plan else plan
+        return key, shown
+
     async def launch(self, draft: "Draft", plan: "Plan | None" = None) -> None:
-        from servedeck.backends.operations import deploy
         from servedeck.backends.operations.checks import warning
         from servedeck.backends.operations.plans import plan_launch
+        from servedeck.backends.operations.rollback import Rollback, start_guarded
 
+        async with self._rolling_back:  # a plan made now would not know of the server that is being brought back
+            pass
         with self.host.working("checking the launch", cancellable=True):
             plan = plan or await plan_launch(self.session.fleet, draft)
         if dropped := self.session.edits_dropped_by(draft, plan.places):
             lost = warning(None, f"This drops the staged edits of {', '.join(dropped)}; w would write them first.")
             plan = replace(plan, problems=[*plan.problems, lost])
-        if key := await self.confirm(plan):
-            self.host.show_pane("Live")
-            self.session.look_at(plan.places)
-            with self.host.working(f"{plan.verb}ing") as job:
-                job.outlives_console = plan.is_one_step
-                await deploy.carry_out(self.session.fleet, plan, self.host.progress, force=key == "F")
-            self.session.launched(draft, plan.places)
+        key, plan = await self._confirm_launch(plan)
+        if not key:
+            return
+        self.host.show_pane("Live")
+        self.session.look_at(plan.places)
+        rollback = Rollback.of_plans(self.session.fleet, [plan], draft.profile)
+        with self.host.working(f"{plan.verb}ing") as job:
+            job.outlives_console = plan.is_one_step and not rollback.runs
+            places = await start_guarded(self.session.fleet, plan, rollback, self.host.progress, force=key == "F")
+        self.session.launched(draft, plan.places)
+        if rollback.runs:
+            self.guarded_launches += 1
+            try:
+                await self._guard(draft, places, rollback)
+            finally:
+                self.guarded_launches -= 1
+
+    async def _guard(self, draft: "Draft", places: "list[Place]", rollback: "Rollback") -> None:
+        from servedeck.backends.operations import deploy
+
+        fleet = self.session.fleet
+        try:
+            outcome = await deploy.settled(fleet, places)
+        except ServedeckError:  # a newer launch has replaced this one
+            return
+        failed = outcome.lead
+        if outcome.ready:
+            await rollback.finish()
+        if failed.state != "failed" or not failed.run:
+            return
+        async with self._rolling_back:
+            self.session.note_failure(RolledBack(failed.node, failed.run, failed.record, failed.report))
+            returning = await rollback.start(lambda step: self.host.say(step, "warn"), failed)
+        if returning and (servers := deploy.find(fleet, returning[0])):
+            self.session.came_back(servers[0], failed, draft)
+        if rollback.problems:
+            raise ServedeckError(" ".join(rollback.problems))
 
     async def restart(self) -> None:
         if self.session.node.spec.url:
@@ -71,22 +124,29 @@ class Changes:
         await self.launch(draft)
 
     async def roll_back(self) -> None:
-        from servedeck.backends.operations.deploy import plan_rollback
+        from servedeck.backends.operations.rollback import plan_last_good
 
         draft = self.session.draft
         assert draft
         with self.host.working("checking the last good launch", cancellable=True):
-            back, plan = await plan_rollback(self.session.fleet, draft, self.session.failed_member or self._server())
+            back, plan = await plan_last_good(self.session.fleet, self.session.members, draft.profile)
         await self.launch(back, plan)
 
     async def stop(self) -> None:
         from servedeck.backends.operations import deploy
         from servedeck.backends.operations.plans import plan_stop
 
-        server, draft = self._server(), self.session.draft
-        if not any(member.present for member in self.session.members):
+        async with self._rolling_back:
+            server, draft, members = self._server(), self.session.draft, self.session.members
+        is_running = any(member.present for member in members)
+        if not (is_running or any(member.awaits_dismissal for member in members)):
             raise ServedeckError(f"{server.label} is not running.")
         plan = await plan_stop(self.session.fleet, [server], draft.profile if draft else None)
+        if not any(member.present for member in plan.stops):
+            await deploy.stop(self.session.fleet, plan, lambda step: None)
+            self.session.look_away()
+            self.host.say(f"Dismissed {server.label}. Its run stays on the Runs pane.")
+            return
         if await self.confirm(plan):
             with self.host.working("stopping") as job:
                 job.outlives_console = len(plan.stops) == 1

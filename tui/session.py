@@ -4,10 +4,11 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from servedeck.backends.engines.report import Report
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Server
-from servedeck.backends.runs.history import PAGE, History, Run, open_run, read_history
+from servedeck.backends.runs.history import PAGE, History, Run, last_good_before, open_run, read_history
 from servedeck.profiles.errors import ServedeckError
 
 if TYPE_CHECKING:
@@ -24,9 +25,21 @@ class Archive:
     history: History = field(default_factory=History)
     comparisons: list[Json] = field(default_factory=list)
     probes: list[Json] = field(default_factory=list)
+    last_good: dict[str, Run | None] = field(default_factory=dict)
+    """By the server's id."""
     limit: int = PAGE
     read_for: object = None
     loaded: bool = False
+
+
+@dataclass(frozen=True)
+class RolledBack:
+    """A failed launch whose place the old server has taken again."""
+
+    node: str
+    run: int
+    record: Json
+    report: Report
 
 
 def _draft_place(server: Server) -> tuple[str, int]:
@@ -43,6 +56,9 @@ class Session:
         self._ports: dict[str, int] = {}
         self._picked: dict[str, Draft] = {}
         self._drafts: dict[tuple[str, int], tuple[str, Profile, Draft]] = {}
+        self._held: dict[tuple[str, int], Draft] = {}
+        self._failures: dict[tuple[str, int], RolledBack] = {}
+        self._closed_failures: set[tuple[str, int]] = set()
 
     @property
     def server(self) -> Server | None:
@@ -50,9 +66,17 @@ class Session:
         chosen = [server for server in servers if server.port == self._ports.get(self.node.name)]
         ordered = sorted(
             chosen or servers,
-            key=lambda s: (not s.alive, s.record.get("role") == "router", -(s.run or 0) * bool(chosen or not s.alive)),
+            key=lambda s: (
+                not s.alive,
+                not (s.alive or s.awaits_dismissal),
+                s.record.get("role") == "router",
+                -(s.run or 0) * bool(chosen or not s.alive),
+            ),
         )
         return next(iter(ordered), None)
+
+    def look_away(self) -> None:
+        self._ports.pop(self.node.name, None)
 
     def show(self, node: Node, port: int | None = None) -> None:
         self.nodes += [node] * (node not in self.nodes)
@@ -115,12 +139,12 @@ class Session:
     @property
     def last_good(self) -> Run | None:
         server = self.server
-        return self.archive.history.last_good(server.name, server.port, server.run) if server else None
+        return self.archive.last_good.get(server.id) if server else None
 
     @property
     def run(self) -> Run | None:
         server = self.server
-        return next((run for run in self.archive.history.runs if server and run.number == server.run), None)
+        return self.archive.history.get(server.run) if server else None
 
     @property
     def model_config(self) -> Json | None:
@@ -144,22 +168,71 @@ class Session:
         node, archive = self.node, self.archive
         with contextlib.suppress(ServedeckError):
             if node.spec.url:
-                archive.history = History(benchmarks=tuple(await stored(node, "bench")))
+                archive.history = History(benchmarks=tuple(await stored(node, "bench", PAGE)))
                 return
             archive.history, archive.loaded = await read_history(node, archive.limit), True
             archive.comparisons, archive.probes = await stored(node, "ab", 1), await stored(node, "probe", 1)
             for server in node.state.servers:
-                good = archive.history.last_good(server.name, server.port, server.run)
+                good = archive.last_good[server.id] = await last_good_before(node, server)
                 if server.state == "failed" and good:
                     report = (await open_run(node, good.number)).report
                     node.compare_with(server, report)
+                await self._recall_failure(server, good)
+
+    async def _recall_failure(self, server: Server, good: Run | None) -> None:
+        """The launch that a rollback follows, which may have been another console's."""
+        cause = server.record.get("rollback_of")
+        if not cause or server.state != "starting" or cause["node"] not in self.fleet.nodes:
+            return
+        failed = await open_run(self.fleet.node(cause["node"]), cause["run"])
+        if failed.engine and failed.report and failed.report.failure:
+            good_report = (await open_run(self.fleet.node(server.node), good.number)).report if good else None
+            report = failed.engine.advise(failed.report, good_report)
+            self.note_failure(RolledBack(failed.node, failed.number, failed.record, report))
+
+    def note_failure(self, failure: RolledBack) -> None:
+        if (failure.node, failure.run) not in self._closed_failures:
+            self._failures[failure.node, failure.run] = failure
+
+    @property
+    def rolled_back(self) -> RolledBack | None:
+        """The failure that the server in view was brought back after, until the operator closes it."""
+        server = self.server
+        cause = server.record.get("rollback_of") if server and server.alive and not server.report.failure else None
+        return self._failures.get((cause["node"], cause["run"])) if cause else None
+
+    def close_failure(self) -> None:
+        if failure := self.rolled_back:
+            self._closed_failures.add((failure.node, failure.run))
+            del self._failures[failure.node, failure.run]
+
+    def came_back(self, server: Server, failed: Server, draft: "Draft") -> None:
+        """A failed launch's edits stay staged beside the server that came back, so that a fix goes on top of them."""
+        if self._ports.get(failed.node) == failed.port and server.node == failed.node:
+            self._ports[server.node] = server.port
+        self._hold(server, draft)
+
+    def _hold(self, server: Server, draft: "Draft") -> None:
+        if server.name in ("", draft.name):
+            draft.replaces = (server.node, server.port)
+        self._held[_draft_place(server)] = draft
+
+    def draft_of_failure(self, failure: RolledBack) -> "Draft":
+        from servedeck.backends.operations.draft import draft_of_record
+
+        assert self.server
+        place = _draft_place(self.server)
+        if place not in self._held:
+            self._hold(self.server, draft_of_record(self.fleet, failure.record, failure.node))
+        return self._held[place]
 
     @property
     def existing_draft(self) -> "Draft | None":
         """The draft, if one has been made. Making one loads pydantic, which the first frame does not wait for."""
         server = self.server
         made = self._drafts.get(_draft_place(server)) if server else None
-        return self._picked.get(self.node.name) or (made[2] if made else None)
+        held = self._held.get(_draft_place(server)) if server else None
+        return self._picked.get(self.node.name) or held or (made[2] if made else None)
 
     @property
     def staged_count(self) -> int:
@@ -170,7 +243,7 @@ class Session:
     def has_unkept_edits(self) -> bool:
         """Whether a draft holds edits that are neither in its file nor in a run's record."""
         edited = [draft for _, as_made, draft in self._drafts.values() if draft.profile != as_made]
-        return any(draft.staged for draft in (*edited, *self._picked.values()))
+        return any(draft.staged for draft in (*edited, *self._picked.values(), *self._held.values()))
 
     @property
     def draft(self) -> "Draft | None":
@@ -180,6 +253,8 @@ class Session:
         if self.node.name in self._picked or server is None or self.node.spec.url:
             return self._picked.get(self.node.name)
         place, launch = _draft_place(server), server.launch_id
+        if place in self._held:
+            return self._held[place]
         made_for, as_made, draft = self._drafts.get(place, ("", None, None))
         if draft is None or (made_for != launch and draft.profile == as_made):  # somebody else has restarted it
             draft = draft_for(self.fleet, server)
@@ -204,6 +279,7 @@ class Session:
     def launched(self, draft: "Draft", places: list[tuple[str, int]]) -> None:
         """From now on the new run's own record says what its profile is."""
         self._picked = {name: picked for name, picked in self._picked.items() if picked is not draft}
+        self._held = {place: held for place, held in self._held.items() if place not in places and held is not draft}
         self._drafts = {
             place: made for place, made in self._drafts.items() if place not in places and made[2] is not draft
         }

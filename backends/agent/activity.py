@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 import json
 import os
 import time
@@ -43,4 +44,5 @@ def _is_sound(entry: Json) -> bool:
 def recent(records: Records) -> list[Json]:
     own = _tail(records.path(OWN))
     others = [e for e in _tail(locks.shared_path(POSTED)) if e.get("uid") != os.getuid() and e not in own]
-    return sorted(own + others, key=lambda entry: entry["time"])[-SHOWN:]
+    # Each file is in the order of events already, whatever the clock did meanwhile.
+    return list(heapq.merge(own, others, key=lambda entry: entry["time"]))[-SHOWN:]

@@ -15,11 +15,15 @@ MAX_MESSAGE_BYTES = 32 << 20
 MAX_RESPONSE_BYTES = 8 << 20
 SCOPE_VARIABLE = "SERVEDECK_SCOPE"
 """An agent sees only the servers that have its own value of this variable. It keeps simulated nodes apart."""
-CHANGING = {"change", "annotate", "set_baseline", "prune", "save_result", "load", "probe"}
+CHANGING = {
+    *("change", "load", "probe"),
+    *("annotate", "set_baseline", "prune", "save_result", "mark_imported", "forget_inherited"),
+}
 """The requests that a read-only console may not make."""
 
 
 PAUSED = "stopped; it starts again after the probe"
+WITHHELD = "its log is withheld, since it may hold secrets that only its owner can mask"
 
 
 class AgentError(Exception):

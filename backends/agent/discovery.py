@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import time
+from typing import Container
 
 from . import masking, procs
 from .common import SCOPE_VARIABLE, Json
@@ -13,11 +14,6 @@ from .common import SCOPE_VARIABLE, Json
 YOUNG_S = 8
 """A new process may still exec into a server, so its command line is read again for this long."""
 RESCAN_S = 30
-LOGIN_VARIABLES = re.compile(
-    r"(SSH_|XDG_|LC_|TMUX|TERM|DBUS_|BASH_|SERVEDECK_|LESS|VSCODE_|SUDO_|MOTD_|_)\w*"
-    r"|PWD|OLDPWD|SHLVL|SHELL|LS_COLORS|LOGNAME|USER|MAIL|DISPLAY|COLORTERM|PS1|LINES|COLUMNS|STY|WINDOW"
-    r"|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|VIRTUAL_ENV_PROMPT"
-)
 SUPERVISING_PROGRAMS = {
     "containerd-shim": "a container runtime",
     "conmon": "a container runtime",
@@ -42,15 +38,17 @@ class Finder:
             return None
         return engine
 
-    def scan(self) -> dict[int, str]:
-        """Each server's top process, with its engine."""
+    def scan(self, suspects: Container[int] = ()) -> dict[int, str]:
+        """Each server's top process, with its engine. `suspects` may become one at any age."""
         now = time.monotonic()
         everything = now - self.scanned_at > RESCAN_S
         self.scanned_at = now if everything else self.scanned_at
         current = {}
         for pid in procs.pids():
             first_seen, engine = self.seen.get(pid, (now, None))
-            current[pid] = (first_seen, self._engine_of(pid) if everything or now - first_seen < YOUNG_S else engine)
+            if everything or pid in suspects or now - first_seen < YOUNG_S:
+                engine = self._engine_of(pid)
+            current[pid] = (first_seen, engine)
         self.changed, self.seen = current != self.seen, current
         found = {pid: engine for pid, (_, engine) in current.items() if engine}
         return {pid: engine for pid, engine in found.items() if not any(a.pid in found for a in procs.ancestors(pid))}
@@ -61,7 +59,7 @@ def options(argv: list[str], name: str) -> list[str]:
     values = []
     for word, following in zip(argv, [*argv[1:], ""]):
         flag, equals, attached = word.partition("=")
-        if flag.replace("_", "-") == f"--{name}":
+        if flag.startswith("--") and masking.full_flag(flag[2:]).replace("_", "-") == name:
             values.append(attached if equals else following)
     return values
 
@@ -85,27 +83,22 @@ def port_of(pid: int, engine: Json) -> int:
     return int(typed) if typed.isdigit() else int(engine["port"])
 
 
-def secrets_of(pid: int, engine: Json) -> dict[str, str]:
-    """Every secret that a process was started with. Each key that it accepts, however given, is an `accepted-key`."""
+def keys_of(pid: int, engine: Json) -> dict[str, str]:
+    """Each key that a process accepts, however it was given, as an `accepted-key`."""
     argv, env, separator = procs.argv(pid), procs.environ(pid) or {}, engine["key_separator"]
-    secrets = {**masking.split_argv(argv)[1], **masking.split_env(env)[1]}
     given = separator.join(options(argv, "api-key")) if separator else _configured(pid, argv, "api-key")
     given = given or env.get(engine["key_variable"], "")
     key_file = option(argv, "api-key-file")
     rows = procs.read(os.path.join(f"/proc/{pid}/cwd", key_file)).splitlines() if key_file else []
     keys = [*(given.split(separator) if separator else [given]), *(row for row in rows if not row.startswith("#"))]
     accepted = {f"accepted-key#{n}": key for n, key in enumerate(filter(None, map(str.strip, keys)), 1)}
-    return {**secrets, **accepted, **({"api-key": given} if given else {})}
+    return {**accepted, **({"api-key": given} if given else {})}
 
 
 def access(pid: int, engine: Json, secrets: dict[str, str]) -> Json:
     """What a request to a server needs besides its address."""
     prefix = engine["prefix_flag"] and option(procs.argv(pid), engine["prefix_flag"])
     return {"key": secrets.get("accepted-key#1") or secrets.get("api-key", ""), "prefix": prefix or ""}
-
-
-def relevant_env(env: dict[str, str]) -> dict[str, str]:
-    return {name: value for name, value in masking.split_env(env)[0].items() if not LOGIN_VARIABLES.fullmatch(name)}
 
 
 def _regular_file(pid: int, fd: int) -> str | None:

@@ -1,16 +1,18 @@
-"""Past runs and stored results, as the console asks for them."""
+"""Past runs, as the console asks for them."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import hmac
+import itertools
 import os
 import shutil
+from typing import Any, Callable
 
-from . import logs, masking, procs
+from . import logs, masking, run_secrets
 from .common import AgentError, Json
-from .records import Records, read_json
+from .listing import Listing
+from .masking import Mask
+from .records import Records
 
 WRITABLE_PARTS = ("summary", "notes", "effective")
 
@@ -21,58 +23,94 @@ def require_run(records: Records, run: int) -> None:
 
 
 def describe(records: Records, run: int, salt: str) -> Json:
-    """A run with its secrets as fingerprints, which compare only within one console's salt."""
     require_run(records, run)
     parts = {part: records.read(run, part) for part in ("status", "stop", "process", "facts", *WRITABLE_PARTS)}
-    prints = {
-        name: hmac.new(salt.encode(), os.fsencode(value), hashlib.sha256).hexdigest()[:12]
-        for name, value in records.secrets(run).items()
-    }
+    record, active = records.launch(run), os.path.exists(records.path("active", run))
+    if record and parts["process"]:
+        parts["process"] = run_secrets.public_process(parts["process"], record)
     log_bytes = 0
     with contextlib.suppress(OSError):
         log_bytes = os.stat(records.log_path(run)).st_blocks * 512
-    own = {"run": run, "record": records.launch(run), "active": os.path.exists(records.path("active", run))}
-    return {**own, **parts, "secrets": prints, "log_bytes": log_bytes}
+    return {
+        **parts,
+        "run": run,
+        "record": record and run_secrets.public_record(record, run_secrets.load(records, run), active),
+        "active": active,
+        "secrets": run_secrets.comparable_prints(records, run, salt),
+        "log_bytes": log_bytes,
+        "withheld": run_secrets.is_withheld(records, run),
+        "status_skipped": records.is_skipped(run, "status"),
+    }
 
 
-def listing(records: Records, salt: str, limit: int, before: int | None) -> Json:
+def _matches(records: Records, run: int, where: Json) -> bool:
+    record = records.launch(run)
+    if not where or record is None:
+        return not where
+    argv = (records.read(run, "process") or record)["argv"]
+    tests: dict[str, Callable[[Any], object]] = {
+        "name": lambda name: record.get("name") == name,
+        "role": lambda role: record.get("role", "") == role,
+        "engine": lambda engine: record["engine"] == engine,
+        "deployment": lambda wanted: record.get("deployment", {}).get("id") == wanted,
+        "port": lambda port: records.port(run) == port,
+        "command": lambda command: record["argv"][: len(command)] == command,
+        "argument": lambda value: any(value in (word, word.partition("=")[2]) for word in argv),
+        "came_up": lambda _: (records.read(run, "status") or {}).get("ready_at"),
+        "has": lambda part: records.read(run, part),
+    }
+    return all(tests[key](value) for key, value in where.items())
+
+
+def find(records: Records, salt: str, limit: int, before: int | None, where: Json) -> Json:
+    """The newest runs that meet every condition, out of all that the node has."""
     numbers = records.numbers()
-    page = [run for run in numbers if before is None or run < before][:limit]
-    baseline = (read_json(records.path("baseline.json")) or {}).get("run")
-    return {"runs": [describe(records, run, salt) for run in page], "total": len(numbers), "baseline": baseline}
+    matching = (run for run in numbers if (before is None or run < before) and _matches(records, run, where))
+    runs = [describe(records, run, salt) for run in itertools.islice(matching, limit)]
+    return {"runs": runs, "total": len(numbers), "baseline": records.baseline()}
 
 
 def digest(records: Records, engines: Json, run: int) -> list[Json]:
     """The launch and the end of a run's log."""
     record = records.launch(run)
-    if not record or record["engine"] not in engines:
+    if not record or record["engine"] not in engines or run_secrets.is_withheld(records, run):
         return []
     follower = logs.Follower(
         log_path(records, run) or "", engines[record["engine"]], appended=bool(record.get("found"))
     )
     with contextlib.closing(follower):
-        return masked(records, run, follower.read(finished=True))
+        return masked(follower.read(finished=True), run_secrets.load(records, run).masks)
 
 
 def log_path(records: Records, run: int) -> str | None:
-    own, record = records.log_path(run), records.launch(run) or {}
-    lost = (records.read(run, "status") or {}).get("log_lost")
-    return record.get("log") if record.get("found") and not (lost or os.path.exists(own)) else own
+    """A server that was started by hand writes to its own file, of which the record has a copy once it has ended."""
+    record, status = records.launch(run) or {}, records.read(run, "status") or {}
+    own = records.log_path(run)
+    copied = status.get("ended") and (status.get("log_lost") or os.path.exists(own))
+    return record.get("log") if record.get("found") and not copied else own
 
 
-def masked(records: Records, run: int | None, pieces: list[Json], more: dict[str, str] | None = None) -> list[Json]:
-    secrets = [*records.secrets(run).values(), *(more or {}).values()]
-    return [{**p, "text": masking.mask_text(p["text"], secrets)} if "text" in p else p for p in pieces]
+def masked(pieces: list[Json], masks: list[Mask]) -> list[Json]:
+    return [{**p, "text": masking.mask_text(p["text"], masks)} if "text" in p else p for p in pieces]
 
 
 def annotate(records: Records, run: int, part: str, fields: Json) -> None:
     assert part in WRITABLE_PARTS
     require_run(records, run)
+    if part == "notes" and records.is_skipped(run, part):
+        raise AgentError(f"{records.path('runs', run, 'notes.json')} cannot be read, and is not written over.")
     if fields.get("cap_bytes"):
         if (records.launch(run) or {}).get("found"):
             raise AgentError("That server was started by hand, and its log is not ours to cut.", "refused")
         logs.cap(records.log_path(run), fields["cap_bytes"])
     records.write(run, part, {**(records.read(run, part) or {}), **fields})
+
+
+def mark_imported(records: Records, run: int, name: str) -> None:
+    """From now on the profile of that name gets its secrets from this run, wherever it is launched on the node."""
+    names = (records.read(run, "notes") or {}).get("imported_as", [])
+    annotate(records, run, "notes", {"imported_as": sorted({*names, name})})
+    run_secrets.keep_for_relaunch(records, run)
 
 
 def disk_use(records: Records) -> int:
@@ -84,20 +122,45 @@ def disk_use(records: Records) -> int:
     return total
 
 
+def _duties(records: Records, run: int) -> set[object]:
+    """What a run is needed for, unless a newer one does the same."""
+    record = records.launch(run) or {}
+    port = records.port(run)
+    owner = (record.get("name") or port, record.get("role") or "")
+    duties: set[object] = set()
+    if (records.read(run, "status") or {}).get("ready_at"):
+        duties.add(("came up", owner))
+        if (records.read(run, "summary") or {}).get("state") != "failed":
+            duties.add(("good", owner))
+        if (records.read(run, "stop") or {}).get("was") == "ready":
+            duties.add(("stopped while ready", owner))
+    secrets = run_secrets.load(records, run)
+    names = {*secrets.values, *(f"env.{name}" for name in secrets.kept)}
+    importers = [(name, "") for name in (records.read(run, "notes") or {}).get("imported_as", [])]
+    return duties | {(name, profile) for name in names for profile in (owner, *importers)}
+
+
+def _needed(records: Records) -> set[int | None]:
+    listing = Listing(records, readonly=True)
+    needed = {*records.active(), records.baseline()}
+    needed.update(run for run in listing.latest() if not listing.is_dismissed(run))
+    done: set[object] = set()
+    for run in records.numbers():
+        duties = _duties(records, run)
+        has_note = (records.read(run, "notes") or {}).get("note") or records.is_skipped(run, "notes")
+        unreadable = records.skipped.get(records.path("runs", run, "run.json"), "").endswith("newer servedeck")
+        if duties - done or has_note or unreadable or run_secrets.is_withheld(records, run):
+            needed.add(run)
+        done |= duties
+    return needed
+
+
 def prune(records: Records, keep: int, confirmed: list[int] | None) -> list[int]:
-    """The runs that may go, removed once confirmed. Running, baseline, noted and last good runs always stay."""
-    numbers = records.numbers()
-    good = next((run for run in numbers if (records.read(run, "status") or {}).get("ready_at")), None)
-    protected = {*records.active(), good, (read_json(records.path("baseline.json")) or {}).get("run")}
-    old = [run for run in numbers[keep:] if run not in protected and not (records.read(run, "notes") or {}).get("note")]
+    """The runs that may go, removed once confirmed."""
+    needed = _needed(records)
+    old = [run for run in records.numbers()[keep:] if run not in needed]
     if confirmed is not None:
         old = sorted(set(old) & set(confirmed))
         for run in old:
             shutil.rmtree(records.path("runs", run))
     return old
-
-
-def results(records: Records, kind: str, limit: int) -> list[Json]:
-    names = sorted(name for name in procs.listing(records.path("results")) if name.startswith(f"{kind}-"))
-    found = (read_json(records.path("results", name)) for name in reversed(names[-limit:]) if name.endswith(".json"))
-    return [document for document in found if document]

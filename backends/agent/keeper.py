@@ -14,14 +14,16 @@ import sys
 import threading
 import time
 
-from . import activity, api, discovery, facts, locks, logs, masking, ownership, procs
+from . import activity, api, discovery, facts, locks, logs, masking, ownership, procs, run_secrets, variables
 from .common import PAUSED, AgentError, Json, in_background
 from .gpus import Gpus
+from .log_growth import Growth
+from .readiness import Reach, Readiness
 from .records import Records
 from .stopping import Stop
 
-APPEAR_S = 60
-"""How long a supervisor may take to start the server after its own command has returned."""
+APPEAR_S, WRAPPER_APPEAR_S = 60, 2
+"""How long a supervisor, or a wrapper, may take to start the server after its own command has returned."""
 
 
 def tell(message: Json) -> None:
@@ -40,14 +42,37 @@ class Keeper:
         self.helpers: list[subprocess.Popen[bytes]] = []
         self.answer: Json = {}
         self.exited = threading.Event()
+        self.exited_at = 0.0
+        self.identified = False
+        self.secrets = run_secrets.load(self.records, self.run or 0)
+        self._unwritten: dict[tuple[int, str], Json] = {}
+        self._writing = threading.Lock()
+
+    def write(self, run: int | None, part: str, document: Json) -> None:
+        """What a full disk refuses is written once it has room again."""
+        if run is not None:
+            with self._writing:
+                self._unwritten[run, part] = document
+            self.catch_up()
+
+    def catch_up(self) -> bool:
+        with self._writing:
+            for (run, part), document in list(self._unwritten.items()):
+                if self.records.try_write(run, part, document):
+                    del self._unwritten[run, part]
+            return not self._unwritten
 
     def update(self, **fields: object) -> None:
         if any(self.status.get(key) != value for key, value in fields.items()):
             self.status.update(fields)
-            self.records.try_write(self.run, "status", self.status)
+            self.write(self.run, "status", dict(self.status))
+
+    def masked(self, text: str) -> str:
+        runs = filter(None, [self.run, *(target["run"] for target in self.job["stop"])])
+        return masking.mask_text(text, [mask for run in runs for mask in run_secrets.load(self.records, run).masks])
 
     def step(self, text: str) -> None:
-        text = masking.mask_text(text, self.job["secrets"])
+        text = self.masked(text)
         self.update(steps=[*self.status.get("steps", []), text])
         tell({"step": text})
 
@@ -56,17 +81,15 @@ class Keeper:
         assert me
         for target in self.job["stop"]:
             mark = {"user": self.job["user"], "time": time.time(), "keeper": [me.pid, me.start], **target["mark"]}
-            self.records.try_write(target["run"], "stop", mark)
+            self.write(target["run"], "stop", mark)
             try:
                 Stop(target, self.gpus, self.step).run()
             except (AgentError, OSError) as error:
-                reason = masking.mask_text(
-                    str(error), [*self.job["secrets"], *self.records.secrets(target["run"]).values()]
-                )
-                self.records.try_write(target["run"], "stop", {**mark, "failed": True, "error": reason})
+                reason = self.masked(str(error))
+                self.write(target["run"], "stop", {**mark, "failed": True, "error": reason})
                 activity.log(self.records, self.job["user"], f"FAILED to stop the server on port {target['port']}")
                 raise AgentError(f"The stop failed. {reason}") from None
-            self.records.try_write(target["run"], "stop", {**mark, "done": True})
+            self.write(target["run"], "stop", {**mark, "done": True})
 
     def require_port(self) -> None:
         """An engine finds out only after loading the whole model, and some then share the port or hang."""
@@ -78,7 +101,7 @@ class Keeper:
     def start_server(self) -> subprocess.Popen[bytes]:
         assert self.run
         self.require_port()
-        log = self.records.open_file(self.records.log_path(self.run), os.O_WRONLY | os.O_APPEND)
+        log = self.records.open_log(self.run, os.O_WRONLY | os.O_APPEND)
         env = {**self.launch["env"], ownership.RUN_VARIABLE: self.status["token"]}
 
         def detach(argv: list[str]) -> subprocess.Popen[bytes]:
@@ -108,23 +131,31 @@ class Keeper:
         engine = self.job["engines"][self.launch["engine"]]
         finder = discovery.Finder({self.launch["engine"]: engine})
         follower = logs.Follower(self.records.log_path(self.run), engine, {"end": 0})
-        found = False
+        readiness = Readiness(self.launch["ready"], engine)
+        in_background(self._await_exit, child)
+        in_background(self._await_readiness, readiness, engine)
+        in_background(self._guard_the_disk)
         self._enter("init")
-        while self._is_running(child, found):
+        outlived_command = False
+        while self._is_running(child):
+            outlived_command = outlived_command or (self.exited.is_set() and time.time() - self.exited_at > 1)
             members = ownership.members(self.status, procs.table())
             workers = ownership.workers(self.status.get("workers", {}), members, engine["worker"])
             self.update(members=ownership.identities(members), workers=workers, **self.answer)
-            if not found:
-                found = self._identify(finder, members, engine)
+            if not self.identified:
+                self._identify(finder, members, engine)
             if not self.status.get("ready_at"):
-                self._note_phases("".join(piece.get("text", "") for piece in follower.read()), engine)
+                text = "".join(piece.get("text", "") for piece in follower.read())
+                readiness.read(text)
+                self._note_phases(text, engine)
             elif self.status["phases"][-1]["name"] != "serving":
                 self._enter("serving")
             self._cap_log()
-            self._pause(5 if self.status.get("ready_at") else 0.2)
-        own_exit = None if self.launch["supervised"] and child.returncode == 0 else child.poll()
+            self._pause(5 if self.catch_up() and self.status.get("ready_at") else 0.2)
+        # The status of a command that only started the server says nothing of how the server ended.
+        only_started_it = child.returncode == 0 and (self.launch["supervised"] or outlived_command)
         self._note_phases("".join(piece.get("text", "") for piece in follower.read(finished=True)), engine)
-        self.update(ended=time.time(), exit=own_exit)
+        self.update(**self.answer, ended=time.time(), exit=None if only_started_it else child.poll())
 
     def _pause(self, seconds: float) -> None:
         if self.exited.is_set():
@@ -134,34 +165,59 @@ class Keeper:
 
     def _await_exit(self, child: subprocess.Popen[bytes]) -> None:
         child.wait()
+        self.exited_at = time.time()
         self.exited.set()
 
-    def _is_running(self, child: subprocess.Popen[bytes], found: bool) -> bool:
-        if child.poll() is None or (found and procs.is_running(self.status["pid"], self.status["start"])):
+    def _is_running(self, child: subprocess.Popen[bytes]) -> bool:
+        if not self.exited.is_set():
             return True
+        if self.identified:
+            return procs.is_running(self.status["pid"], self.status["start"])
+        if child.returncode != 0:
+            return False
         # A wrapper that put the server in the background, or a supervisor that is still starting it.
-        patience = APPEAR_S if self.launch["supervised"] else 2
-        return not found and child.returncode == 0 and time.time() - self.status["launched"] < patience
+        patience = APPEAR_S if self.launch["supervised"] else WRAPPER_APPEAR_S
+        helpers = {helper.pid for helper in self.helpers}
+        table = procs.table()
+        left = set(ownership.members(self.status, table)) - procs.descendants(helpers, table)
+        return any(table[pid].alive for pid in left) or time.time() - self.exited_at < patience
 
-    def _identify(self, finder: discovery.Finder, members: dict[int, procs.Process], engine: Json) -> bool:
+    def _identify(self, finder: discovery.Finder, members: dict[int, procs.Process], engine: Json) -> None:
         """Find the engine's own process, behind a wrapper or under a supervisor."""
-        for pid in finder.scan():
+        for pid in finder.scan(members):
             process, port = procs.process(pid), discovery.port_of(pid, engine)
-            ours = pid in members or (self.launch["supervised"] and port == self.status["port"])
-            if process and ours:
-                env = procs.environ(pid)
-                argv = masking.split_argv(procs.argv(pid))[0]
-                secrets = {**discovery.secrets_of(pid, engine), **self.records.secrets(self.run)}
-                self.records.try_write(self.run, "secrets", {"values": secrets})
-                self.records.try_write(self.run, "process", {"argv": argv, "env": env and discovery.relevant_env(env)})
+            if process is None:
+                continue
+            # An older process with the same port number is another container's.
+            started_for_us = port == self.status["port"] and process.start >= self.status["start"]
+            if pid in members or (self.launch["supervised"] and started_for_us):
+                self._record_process(pid, engine)
                 self.update(pid=pid, start=process.start, port=port)
+                self.identified = True
                 in_background(self._write_facts, pid, engine)
-                return True
-        return False
+                return
+
+    def _record_process(self, pid: int, engine: Json) -> None:
+        """A wrapper may have added flags, variables and keys."""
+        assert self.run
+        record, argv, env = self.records.launch(self.run) or {}, procs.argv(pid), procs.environ(pid)
+        shown = variables.shown(env or {}, run_secrets.written_variables(record))
+        shown.update({name: masking.MASK for name in shown if (record.get("env") or {}).get(name) == masking.MASK})
+        own = run_secrets.collect(discovery.keys_of(pid, engine), argv, env or {}, shown)
+        stored = run_secrets.load(self.records, self.run)
+        self.secrets = stored.over(own._replace(kept={}, digests={}))
+        parts = self.secrets.parts()
+        parts["variables"]["process_digests"] = own.digests
+        for part, document in parts.items():
+            self.write(self.run, part, document)
+        with contextlib.suppress(OSError):
+            os.close(self.records.open_log(self.run, os.O_WRONLY))  # which makes it private if it must be now
+        masked = [masking.MASK if word in stored.values.values() else word for word in argv]
+        self.write(self.run, "process", {"argv": masking.split_argv(masked)[0], "env": env and shown})
 
     def _write_facts(self, pid: int, engine: Json) -> None:
         self.gpus.wait_for_readings(5)
-        self.records.try_write(self.run, "facts", facts.of_process(pid, engine, self.gpus.readings(), self.gpus.driver))
+        self.write(self.run, "facts", facts.of_process(pid, engine, self.gpus.readings(), self.gpus.driver))
 
     def _note_phases(self, text: str, engine: Json) -> None:
         if self.status.get("ready_at"):
@@ -170,9 +226,6 @@ class Keeper:
         for _, phase in sorted(marks):
             if phase != "serving":
                 self._enter(phase)
-        marker = self.launch["ready"].get("marker")
-        if marker and any(needle in text for needle in marker):
-            self.answer = {"ready_at": time.time()}
 
     def _enter(self, phase: str) -> None:
         phases = self.status.get("phases", [])
@@ -180,22 +233,34 @@ class Keeper:
             used = {gpu["uuid"]: gpu.get("used_mib") for gpu in self.gpus.readings() if gpu.get("uuid")}
             self.update(phases=[*phases, {"name": phase, "time": time.time(), "used_mib": used}])
 
-    def verify_readiness(self) -> None:
-        """Ready means that a socket of this very server answered one real request."""
-        pause, engine = 0.25, self.job["engines"][self.launch["engine"]]
-        while self.launch["ready"].get("requests") and not self.status.get("ready_at"):
-            members = None if self.launch["supervised"] else [pid for pid, _ in self.status["members"]]
-            access = discovery.access(self.status["pid"], engine, self.records.secrets(self.run))
-            endpoint = api.own_endpoint(self.status["pid"], members, self.status["port"], access)
-            if endpoint:
-                try:
-                    api.verify(endpoint, self.launch["ready"])
-                    self.answer = {"ready_at": time.time(), "unanswered": None}
-                    return
-                except AgentError as error:
-                    self.answer = {"unanswered": str(error)}
-                    pause = min(pause * 1.3, 15)  # each attempt costs the server a log line
+    def _reach(self, engine: Json) -> Reach:
+        pid, port = self.status["pid"], self.status["port"]
+        members = [member for member, _ in self.status["members"]]
+        endpoint = api.own_endpoint(pid, members, port, discovery.access(pid, engine, self.secrets.values))
+        if endpoint:
+            unproved = None
+        elif self.identified:
+            unproved = api.why_unproved(pid, members, port)
+        else:
+            unproved = "its process cannot be seen from here"
+        return Reach(endpoint, unproved, bool(self.status.get("workers")))
+
+    def _await_readiness(self, readiness: Readiness, engine: Json) -> None:
+        pause = 0.25
+        while not self.answer.get("ready_at"):
+            # A ready line can come a moment before the port opens, so the port is looked at after a pause.
+            was_logged = readiness.logged_ready
             time.sleep(pause)
+            reach = self._reach(engine)
+            self.answer = readiness.attempt(reach if was_logged else reach._replace(unproved=None)) or self.answer
+            if reach.endpoint and self.answer.get("unanswered"):
+                pause = min(pause * 1.3, 15)  # each attempt costs the server a log line
+
+    def _guard_the_disk(self) -> None:
+        assert self.run
+        growth = Growth(self.records.log_path(self.run))
+        while True:
+            time.sleep(growth.make_room())
 
     def _cap_log(self) -> None:
         assert self.run
@@ -214,8 +279,8 @@ class Keeper:
                 self.step(PAUSED)
                 sys.stdin.buffer.read()  # until the agent closes it, or dies
             child = self.start_server() if self.run else None
-        except (AgentError, OSError) as error:
-            message = masking.mask_text(str(error), self.job["secrets"])
+        except (AgentError, OSError, ValueError) as error:
+            message = self.masked(str(error))
             self.update(error=message, ended=time.time())
             locks.release(self.job["locks"])
             tell({"error": message})
@@ -223,8 +288,6 @@ class Keeper:
         locks.release(self.job["locks"])
         tell({"done": True})
         if child:
-            in_background(self._await_exit, child)
-            in_background(self.verify_readiness)
             self.record_until_end(child)
 
 

@@ -6,69 +6,21 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
 import time
-from typing import Any
 
-from . import activity, boot, discovery, facts, locks, masking, ownership, procs
+from . import activity, boot, facts, locks, masking, ownership, procs, run_secrets
 from .common import PAUSED, AgentError, Call, Json, run_command
+from .log_growth import free_bytes
 from .records import Records, read_json
+from .resolving import Resolver, whole_command
 from .servers import Servers
 
 CATALOG_S, CONFIG_BYTES = 180, 1 << 20
-
-
-class Resolver:
-    """Turns a launch's references to secrets into their values, which never leave the node."""
-
-    def __init__(self, records: Records, launch: Json, extra: dict[str, str] | None = None) -> None:
-        self.launch = launch
-        self.kept = dict(extra or {})
-        for run in reversed(launch.get("secrets_from", [])):
-            self.kept.update(records.secrets(run))
-        self.used: dict[str, str] = {}
-        self.problems: list[str] = []
-        self.cwd = os.path.expanduser(launch.get("cwd") or "~")
-        self.own_env = {name: self.values(value)[0] for name, value in launch["env"].items()}
-        self.env = {**os.environ, **self.own_env}
-        self.argv = [value for word in launch["argv"] for value in self.values(word)]
-
-    def values(self, item: Any) -> list[str]:
-        if isinstance(item, str):
-            return [os.path.expanduser(item) if item.startswith("~/") else item]
-        name = item["secret"]
-        if "env" in item:
-            found, missing = [os.environ.get(item["env"], "")], f"${item['env']} is not set on the node"
-        elif "file" in item:
-            found, missing = [procs.read(os.path.expanduser(item["file"])).strip()], f"{item['file']} cannot be read"
-        elif "value" in item:
-            found, missing = [item["value"]], "it is empty"
-        else:
-            found = [value for key, value in self.kept.items() if key.partition("#")[0] == name] or [""]
-            missing = "no earlier run of yours on this node holds it"
-        if not found[0]:
-            self.problems.append(f"The secret {name} has no value: {missing}.")
-        self.used.update({name if i == 0 else f"{name}#{i + 1}": value for i, value in enumerate(found)})
-        return [item.get("prefix", "") + value for value in found]
-
-    def masked(self, words: list[str]) -> list[str]:
-        hidden = set(self.used.values()) - {""}
-        return masking.split_argv([masking.MASK if word in hidden else word for word in words])[0]
-
-    def recorded_env(self) -> dict[str, str]:
-        own = masking.split_env(self.own_env)[0]
-        hidden = {name: masking.MASK for name in self.own_env if f"env.{name}" in self.used}
-        return {**discovery.relevant_env(self.env), **own, **hidden}
-
-
-def _free_bytes(path: str) -> int | None:
-    try:
-        return shutil.disk_usage(path).free
-    except OSError:
-        return None
+LONGEST_WORD_BYTES = 128 << 10
+"""Linux starts no program with a longer argument or variable."""
 
 
 def _space(records: Records) -> Json:
@@ -76,7 +28,7 @@ def _space(records: Records) -> Json:
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
     writable = os.path.isdir(existing) and os.access(existing, os.W_OK)
-    free = {"shm_free": _free_bytes("/dev/shm"), "disk_free": _free_bytes(existing)}
+    free = {"shm_free": free_bytes("/dev/shm"), "disk_free": free_bytes(existing)}
     return {**free, "state_writable": writable, "state_dir": records.root}
 
 
@@ -113,6 +65,19 @@ def own_address() -> str:
     return next((address for address in local if not address.startswith(("127.", "172.17."))), socket.gethostname())
 
 
+def _why_it_cannot_start(resolved: Resolver) -> list[str]:
+    env, cwd = resolved.env, resolved.cwd
+    problems = [facts.why_not_runnable(resolved.argv, env, cwd)]
+    for name, words in resolved.commands.items():
+        if words and not facts.find_program(words[0], env, cwd):
+            problems.append(f"The program of {name}, {words[0]}, was not found or is not executable.")
+        elif words and os.path.isabs(words[0]):
+            problems.append(facts.why_not_runnable(words[:1], env, cwd))
+    if any(len(word.encode(errors="replace")) >= LONGEST_WORD_BYTES for word in [*resolved.argv, *env.values()]):
+        problems.append("A flag or a variable is longer than the 128 KiB that Linux can pass. Put it in a file.")
+    return list(filter(None, problems))
+
+
 def inspect(records: Records, launch: Json) -> Json:
     resolved = Resolver(records, launch)
     env, cwd = resolved.env, resolved.cwd
@@ -126,6 +91,7 @@ def inspect(records: Records, launch: Json) -> Json:
         "python": python,
         "cwd_exists": os.path.isdir(cwd),
         "secret_problems": resolved.problems,
+        "start_problems": _why_it_cannot_start(resolved),
         "env": resolved.recorded_env(),
         "port_holder": port_holder(launch["port"]),
         "models": {role: facts.model(name, env, cwd) for role, name in launch["models"].items()},
@@ -168,12 +134,17 @@ def _stop_target(servers: Servers, wanted: Json) -> Json:
     if server is None or (server["alive"] and not wanted["alive"]):
         raise AgentError("The server changed after the plan was made. Look again, then repeat.", "refused")
     command = wanted["stop_command"] or server["record"].get("stop_command") or []
+    if server["alive"]:
+        command = whole_command(servers.records, servers.records.numbers(), "stop_command", command)
     if server["alive"] and server["supervisor"] and not command:
         raise AgentError(f"The server belongs to {server['supervisor']}; its profile needs a stop_command.", "refused")
     strangers = {member["owner"] for member in server["members"]} - {procs.owner(os.getpid()), None}
     if strangers and os.geteuid() and not command:
         raise AgentError(f"The server's processes belong to {', '.join(sorted(strangers))}.", "refused")
-    servers.copy_log(server)
+    if server["run"] and (wanted["may_return"] or server["record"].get("found")):
+        with contextlib.suppress(OSError):
+            run_secrets.keep_for_relaunch(servers.records, server["run"])
+    servers.save_log(server)
     return {
         **wanted,
         "stop_command": command if server["alive"] else [],
@@ -189,23 +160,20 @@ def _check_unchanged(servers: Servers, request: Json) -> None:
     launch, planned = request["launch"]["record"], {target["server"] for target in request["stop"]}
     for server in servers.current.values():
         record = server["record"]
-        same = server["port"] == launch["port"] or (record.get("name"), record.get("role")) == (
-            launch["name"],
-            launch["role"],
-        )
+        same_profile = launch["name"] and (record.get("name"), record.get("role")) == (launch["name"], launch["role"])
+        same = same_profile or server["port"] == launch["port"]
         if same and server["alive"] and server["id"] not in planned:
             raise AgentError(f"{record.get('user')} started run {server['run']} after the plan was made.", "refused")
 
 
-def _prepare_run(servers: Servers, request: Json, user: str, targets: list[Json]) -> Json:
+def _prepare_run(servers: Servers, request: Json, user: str) -> Json:
     launch, records = request["launch"], servers.records
-    running = {k: v for t in targets for k, v in servers.secrets(servers.current[t["server"]]).items()}
-    resolved = Resolver(records, launch, running)
+    resolved = Resolver(records, launch)
     if resolved.problems:
         raise AgentError(" ".join(resolved.problems))
     record = {
         **launch["record"],
-        "argv": resolved.masked(resolved.argv),
+        "argv": resolved.masked_argv(),
         "env": resolved.recorded_env(),
         "cwd": resolved.cwd,
         "user": user,
@@ -220,10 +188,9 @@ def _prepare_run(servers: Servers, request: Json, user: str, targets: list[Json]
         "token": os.urandom(8).hex(),
         "keeper": [me.pid, me.start],
     }
-    secrets = {**masking.split_argv(resolved.argv)[1], **masking.split_env(resolved.env)[1], **resolved.used}
     try:
         with records.numbering():
-            run = records.create(record, status, secrets)
+            run = records.create(record, {"status": status, **resolved.secrets().parts()})
     except OSError as error:
         raise AgentError(
             f"Cannot write a run record in {records.root}: {error.strerror}. Nothing was stopped."
@@ -237,6 +204,7 @@ def _prepare_run(servers: Servers, request: Json, user: str, targets: list[Json]
         "argv": resolved.argv,
         "env": resolved.env,
         "cwd": resolved.cwd,
+        "log_command": resolved.commands["log_command"],
     }
 
 
@@ -252,16 +220,8 @@ def hand_over(
             targets = [_stop_target(servers, wanted) for wanted in request["stop"]]
             if request["launch"]:
                 _check_unchanged(servers, request)
-            launch = _prepare_run(servers, request, user, targets) if request["launch"] else None
-        secrets = list(servers.records.secrets(launch["run"] if launch else None).values())
-        job = {
-            **settings,
-            "locks": held,
-            "stop": targets,
-            "launch": launch,
-            "secrets": secrets,
-            "pause": request["pause"],
-        }
+            launch = _prepare_run(servers, request, user) if request["launch"] else None
+        job = {**settings, "locks": held, "stop": targets, "launch": launch, "pause": request["pause"]}
         keeper = subprocess.Popen(
             [sys.executable, *boot.PYTHON_ARGUMENTS],
             stdin=subprocess.PIPE,

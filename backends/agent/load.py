@@ -23,14 +23,18 @@ class _Connection(asyncio.BufferedProtocol):
         self.stream = stream
         self.done = done
         self.buffer = memoryview(bytearray(16384))  # a plain protocol allocates 256 KiB for every read
-        self.heard_at = time.perf_counter()
+        self.opened_at = time.perf_counter()
+
+    @property
+    def heard_at(self) -> float:
+        """Only a token counts. A proxy can send keep-alive comments for ever."""
+        return self.stream.times[-1] if self.stream.times else self.opened_at
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self.buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self.heard_at = time.perf_counter()
-        self.stream.feed(self.buffer[:nbytes].tobytes(), self.heard_at)
+        self.stream.feed(self.buffer[:nbytes].tobytes(), time.perf_counter())
         if self.stream.ended and not self.done.done():
             self.done.set_result(None)
 
@@ -49,6 +53,8 @@ class Load:
         self.call = call
         self.endpoint = endpoint
         self.request = request
+        if api.is_resting(endpoint, request.get("asleep", [])):
+            raise AgentError("The server is asleep, and a request could crash it. Wake it first.", "refused")
         self.model = request.get("model") or api.served_model(endpoint)
         self.tls = endpoint.tls_context()
         self.words = [f"KX{n}" for n in random.sample(range(100000, 1000000), request["conversations"])]
@@ -59,6 +65,7 @@ class Load:
         self.gaps: list[float] = []
         self.sample = ""
         self.lag = 0.0
+        self.stalled = 0
 
     async def run(self) -> Json:
         began, cpu = time.perf_counter(), time.thread_time()
@@ -75,6 +82,7 @@ class Load:
         return {
             "model": self.model,
             "seconds": seconds,
+            "stalled": self.stalled,
             "requests": self.results,
             "events": len(self.gaps) + len(self.results),
             "gaps_ms": self.gaps[:: max(1, len(self.gaps) // 2000)],
@@ -94,14 +102,18 @@ class Load:
                 if now - connection.heard_at > self.request["stall_s"] and not connection.done.done():
                     connection.stream.fail(f"stalled for {self.request['stall_s']:.0f} s")
                     connection.done.set_result(None)
+                    self.stalled += 1
             if ticks % 4 == 0:
                 errors = sum(1 for result in self.results if result["error"])
-                self.call.progress({"done": len(self.results), "errors": errors, "open": len(self.open)})
+                quiet = min((now - connection.heard_at for connection in self.open), default=0)
+                self.call.progress({"done": len(self.results), "errors": errors, "quiet_s": quiet})
         workers.cancel()
 
     async def _work(self, worker: int) -> None:
         await asyncio.sleep(worker * STAGGER_S)
         for number in self.waiting:
+            if self.results and self.stalled == len(self.results):  # each further request would only stall too
+                return
             prompt = self.request["prompts"][number % len(self.request["prompts"])]
             word = self.words[number]
             # At the very start, the fresh word defeats the prefix cache; in another answer, it shows a leak.
@@ -125,6 +137,8 @@ class Load:
         connection = _Connection(stream, loop.create_future())
         sent = time.perf_counter()
         try:
+            if not self.endpoint.is_still_proved():
+                raise ConnectionError("the server has closed its port")
             opening = loop.create_connection(lambda: connection, host, port, ssl=self.tls)
             transport = (await asyncio.wait_for(opening, 30))[0]
             sent = time.perf_counter()

@@ -52,7 +52,7 @@ def acquire(names: list[str], holder: str) -> list[int]:
                 raise AgentError(f"{name} is locked by {other}. Try again when that is done.", "refused") from None
             with contextlib.suppress(OSError):
                 os.ftruncate(handles[-1], 0)
-                os.pwrite(handles[-1], f"{holder} since {time.strftime('%H:%M:%S')}".encode(), 0)
+                os.pwrite(handles[-1], f"{holder} since {time.strftime('%H:%M:%S')}".encode(errors="replace"), 0)
     except BaseException:
         release(handles)
         raise

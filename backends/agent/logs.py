@@ -17,6 +17,9 @@ TAIL_BYTES = 128 << 10
 BURST_BYTES = 512 << 10
 SCAN_BYTES = 32 << 20
 MAX_LINE_BYTES = 1 << 20
+COMPARED_BYTES = 4096
+HOLE = bytes(64)
+"""What a freed range reads as. A log has shorter runs of NUL by itself."""
 TROUBLE = [b"Error", b"Traceback", b"Exception", b"timeout (", b"SIGTERM", b"sigquit", b"SIGQUIT"]
 _FRAME_END = re.compile(rb"(?:it/s|s/it)\]\s*$")
 
@@ -94,6 +97,17 @@ def _gap(handle: int, start: int, end: int, needles: list[bytes]) -> Iterator[Js
         start = offset + len(line)
 
 
+def bytes_before(handle: int, offset: int) -> bytes:
+    return os.pread(handle, min(offset, COMPARED_BYTES), max(0, offset - COMPARED_BYTES))
+
+
+def _continues(handle: int, offset: int, last: bytes) -> bool:
+    if not last:
+        return True
+    now = bytes_before(handle, offset)
+    return now == last or b"\0" in now  # a cap has freed that part
+
+
 class Follower:
     """Follows a file through truncation, rotation and deletion. Each call gives the pieces since the last."""
 
@@ -105,6 +119,8 @@ class Follower:
         self.resume = resume
         self.handle: int | None = None
         self.offset = 0
+        self._last = b""
+        """The bytes before the offset, which show a file that was written over and has grown past it."""
 
     def close(self) -> None:
         if self.handle is not None:
@@ -116,7 +132,7 @@ class Follower:
         if self.handle is None:
             return []
         status = os.fstat(self.handle)
-        if status.st_size < self.offset:
+        if status.st_size < self.offset or not _continues(self.handle, self.offset, self._last):
             self.offset = 0
             pieces.append({"restarted": "truncated", "start": 0, "end": 0})
         if status.st_size > self.offset:
@@ -125,6 +141,8 @@ class Follower:
             self.close()
             self.offset, self.resume = 0, {"end": 0}
             pieces.append({"restarted": "rotated", "start": 0, "end": 0})
+        if pieces:
+            self._last = b"" if self.handle is None else bytes_before(self.handle, self.offset)
         return [{**piece, "inode": status.st_ino} for piece in pieces]
 
     def _was_replaced(self, status: os.stat_result) -> bool:
@@ -191,13 +209,42 @@ def read_range(path: str | None, start: int, end: int | None, backwards: bool, f
         end = size if end is None else min(end, size)
         start = 0 if start > size else start
         if backwards and end - start > LAUNCH_BYTES:
-            start = _next_line(handle, end - LAUNCH_BYTES)
-        with contextlib.suppress(OSError, AttributeError):
-            start = min(end, os.lseek(handle, start, os.SEEK_DATA))
+            start = _window_start(handle, start, end)
         data = os.pread(handle, min(end - start, LAUNCH_BYTES), start)
+        if data.startswith(HOLE):
+            return _missing(handle, start, end)
+        data, hole, _ = data.partition(HOLE)
         cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        whole = (finished and start + len(data) == size) or (not cut and len(data) == LAUNCH_BYTES)
+        whole = hole or (finished and start + len(data) == size) or (not cut and len(data) == LAUNCH_BYTES)
         return _piece(data if whole else data[:cut], start)
+
+
+def _window_start(handle: int, start: int, end: int) -> int:
+    """Where the last megabyte of a range begins. A hole is taken whole, and by itself."""
+    window = os.pread(handle, LAUNCH_BYTES, end - LAUNCH_BYTES)
+    if window.endswith(HOLE):
+        hole = os.lseek(handle, start, os.SEEK_HOLE)
+        before = bytes_before(handle, hole)
+        return max(start, hole - len(before) + len(before.rstrip(b"\0"))) if hole < end else end - LAUNCH_BYTES
+    if HOLE in window:
+        return end - LAUNCH_BYTES + window.rfind(HOLE) + len(HOLE)
+    return _next_line(handle, end - LAUNCH_BYTES)
+
+
+def _missing(handle: int, start: int, end: int) -> Json:
+    """A line that stands for the range that was freed, or never copied."""
+    position = start
+    while position < end:
+        with contextlib.suppress(OSError, AttributeError):
+            position = os.lseek(handle, position, os.SEEK_DATA)
+        data = os.pread(handle, 65536, position)
+        text = data.lstrip(b"\0")
+        position += len(data) - len(text)
+        if text or not data:
+            break
+    end = min(end, position)
+    mark = f"[servedeck: {(end - start) / 1e6:,.1f} MB of the log are missing here]\n"
+    return {"text": mark, "start": start, "end": end}
 
 
 def search(path: str | None, text: str, start: int, end: int) -> list[Json]:

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 
-from . import activity, boot, discovery, masking, procs
+from . import activity, boot, log_growth, masking, procs, variables
 from .common import MAX_MESSAGE_BYTES, AgentError, Call, Json, in_background
 from .requests import Requests
 
@@ -54,7 +54,7 @@ class Agent:
     def _answer(self, request: Json, call: Call) -> None:
         try:
             result = self.requests.dispatch(request["op"], call, request["args"])
-            if request["op"] in ("change", "refresh"):
+            if request["op"] in ("change", "refresh", "recall"):
                 self.report()  # the caller sees the new state before it sees the reply
             self.send({"id": request["id"], "result": result})
         except Exception as error:
@@ -84,6 +84,7 @@ class Agent:
             node = {
                 "gpu_note": gpus.note,
                 "driver": gpus.driver,
+                "disk_full": log_growth.is_full(records.root),
                 "activity": activity.recent(records),
                 "holders": {pid: known[pid] if pid in known else _holder(int(pid)) for pid in holders},
             }
@@ -155,7 +156,7 @@ def main(sources: dict[str, str], settings: Json) -> None:
             "utc_offset": time.localtime().tm_gmtoff,
             "has_proc": os.path.exists("/proc/self/stat"),
             "state_dir": agent.requests.records.root,
-            "env": discovery.relevant_env(dict(os.environ)),
+            "env": variables.shown(dict(os.environ)),
         }
     )
     in_background(agent.keep_ticking if settings["url_only"] else agent.keep_reporting)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
-from typing import Any, Iterable
+from typing import Any, Iterable, NamedTuple, Union
 
 MASK = "<secret>"
 ENGINE_MASK = "<redacted>"
@@ -18,28 +19,89 @@ _WORDS = (
     r"|(?:backend[-_]extra|linker)[-_]config"
 )
 _FLAG = re.compile(rf"(?:{_WORDS}|^-*hft)$", re.IGNORECASE)
-_VARIABLE = re.compile(r"(?:^|_)(?:TOKEN|(?:API)?KEY|SECRET|PASS(?:WORD|WD)?|CREDENTIALS?|COOKIE|PAT|AUTH)(?:_|$)")
+_ABBREVIATED = {"api-key": "ap", "admin-api-key": "adm", "hf-token": "hf-t", "ssl-keyfile-password": "ssl-keyfile-"}
+"""argparse takes any prefix of a flag. Each stands here with the shortest one that is no other flag's name."""
+_VARIABLE = re.compile(
+    r"(?:TOKEN|APIKEYS?|ACCESSKEY|SECRETKEY|SECRETS?|PASSW(?:OR)?D|PASSPHRASE|CREDENTIALS?|WEBHOOK|AUTHORIZATION)(?:_|$)"
+    r"|(?:^|_)(?:KEYS?|PASS|COOKIE|PAT|AUTH|DSN)(?:_|$)|_PWD$|(?:API|AUTH|ACCESS)_TOKENS"
+)
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _ASSIGNED = re.compile(
     rf"""((?:{_WORDS})\\?['"]?[ \t]?[=:][ \t]?|(?:api-key|hf-token|password|\s-hft)(?:[ \t]+(?!-)|['"], ))"""
     rf"""(\[[^\]\n]*\]|\{{[^}}\n]*\}}|{_QUOTED}|[^\s,)}}'"]+)""",
     re.IGNORECASE,
 )
-_SHAPED = re.compile(
-    r"(?<=Bearer )[\w.~+/=-]{6,}|\bhf_[A-Za-z0-9]{20,}|\bsk-[\w-]{16,}|(?<=://)[^\s/@:]+:[^\s/@]+(?=@)"
+_QUERY_NAME = r"(?:token|key|secret|password|pwd|signature|sig|credential|auth)"
+_SHAPES = (
+    r"(?<=Bearer )[\w.~+/=-]{6,}",
+    r"\bhf_[A-Za-z0-9]{20,}|\bsk-[\w-]{16,}|\bgh[ps]_\w{30,}|\bxox[abp]-[\w-]{10,}|\beyJ[\w-]{8,}\.[\w.-]{16,}",
+    r"(?<=://)[^\s/@:]*:[^\s/@]+(?=@)",  # a URL's password
+    r"""(?<=://)[^\s/@:'"]{0,200}:[^\s@'",]{1,200}(?=@)""",  # one with a slash in it
+    r"""(?<=://)(?<!ssh://)[^\s/@:'"]{1,500}(?=@)""",  # a token in a user's place
 )
+_SHAPED = re.compile("|".join(_SHAPES))
+_AFTER_LEAD = re.compile(
+    rf"([?&][\w.-]{{0,40}}?{_QUERY_NAME}="
+    r"""|authorization\\?['"]?[=:] ?\\?['"]?(?:basic|token|bearer)(?: |%20)"""
+    r"""|://hooks\.[\w.-]+/|://[\w.-]+(?:/[\w.-]+){0,3}/webhook\w*/|://api\.telegram\.org/bot)[^\s&'"\\,]+""",
+    re.IGNORECASE,
+)
+"""What follows a signed URL's parameter, an HTTP authorization scheme, or the start of a webhook's address."""
+_CREDENTIAL = re.compile(r"(?<!\S)(?:(?:-u|--user)[ =](?!\d+:\d)\S+:|--(?:token|oauth2-bearer)[ =])\S+")
+"""As curl and kubectl take one. `docker exec -u 1000:1000` is none."""
 ASSIGNMENT = re.compile(r"((?:--env=|-e)?([A-Z_][A-Z\d_]*)=)(.+)", re.DOTALL)
 """A variable among a command's words, as `env` and `docker run` take it."""
-_CLUES = ("key", "_token", "-token", "password", "secret", "config", "bearer ", "hf_", "-hft", "sk-", "@")
+_CLUES = (
+    *("key", "_token", "-token", "password", "secret", "config", "bearer "),
+    *("hf_", "-hft", "sk-", "@", "ghp_", "ghs_", "xox", "eyj"),
+)
+_LEAD_CLUES = ("?", "authorization", "hook", "telegram")
 _UNSET = ("none", "null", "false", "true", "''", '""', "[]", "{}")
 
 
+def digest(value: str) -> str:
+    return hashlib.sha256(value.encode(errors="surrogateescape")).hexdigest()
+
+
+class Fingerprint(NamedTuple):
+    """Finds a secret in text, so that it can be masked without being stored."""
+
+    start: str
+    length: int
+    digest: str
+
+    @classmethod
+    def of(cls, secret: str) -> Fingerprint:
+        return cls(secret[:2], len(secret), digest(secret))
+
+    def find_in(self, text: str) -> str:
+        position = text.find(self.start)
+        while position >= 0:
+            candidate = text[position : position + self.length]
+            if digest(candidate) == self.digest:
+                return candidate
+            position = text.find(self.start, position + 1)
+        return ""
+
+
+Mask = Union[str, Fingerprint]
+
+
+def full_flag(name: str) -> str:
+    """The secret flag that a name abbreviates, or else the name itself."""
+    spelled = name.replace("_", "-")
+    for flag, shortest in _ABBREVIATED.items():
+        if flag.startswith(spelled) and spelled.startswith(shortest):
+            return flag
+    return name
+
+
 def is_secret_flag(name: str) -> bool:
-    return bool(_FLAG.search(name))
+    return bool(_FLAG.search(full_flag(name)))
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    if _SHAPED.search(value):
+    if mask_text(value) != value:
         return True
     setting = re.fullmatch(r"\d{0,3}|true|false", value, re.IGNORECASE)
     return bool(_VARIABLE.search(name.upper())) and not setting and not name.endswith(("_FILE", "_PATH", "_SOCK"))
@@ -59,17 +121,20 @@ def _is_prose(match: re.Match[str]) -> bool:
     return not re.search(r"(?:--[\w-]*|\s-hft)$", before)
 
 
-def mask_text(text: str, secrets: Iterable[str] = ()) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
+def mask_text(text: str, secrets: Iterable[Mask] = ()) -> str:
+    known = [secret if isinstance(secret, str) else secret.find_in(text) for secret in secrets]
+    for secret in sorted(known, key=len, reverse=True):
         if len(secret) >= SHORTEST_BARE_SECRET:
             text = text.replace(secret, MASK)
     lower = text.lower()
-    if not any(clue in lower for clue in _CLUES):
-        return text
-    return _SHAPED.sub(MASK, _ASSIGNED.sub(_mask_assigned, text))
+    if any(clue in lower for clue in _LEAD_CLUES):
+        text = _AFTER_LEAD.sub(rf"\1{MASK}", text)
+    if any(clue in lower for clue in _CLUES):
+        text = _SHAPED.sub(MASK, _ASSIGNED.sub(_mask_assigned, text))
+    return text
 
 
-def mask_json(value: Any, secrets: Iterable[str] = ()) -> Any:
+def mask_json(value: Any, secrets: Iterable[Mask] = ()) -> Any:
     if isinstance(value, dict):
         return {
             key: MASK if item and item != "{}" and is_secret_flag(str(key)) else mask_json(item, secrets)
@@ -91,7 +156,7 @@ def split_argv(argv: list[str]) -> tuple[list[str], dict[str, str]]:
         if variable and is_secret_variable(variable[2], variable[3]):
             secrets[f"env.{variable[2]}"], word = variable[3], variable[1] + MASK
         elif word.startswith("-"):
-            name, count = flag.lstrip("-").replace("_", "-"), 0
+            name, count = full_flag(flag.lstrip("-").replace("_", "-")), 0
             if equals and (is_secret_flag(name) or mask_text(value) != value):
                 secrets[name], word = value, f"{flag}={MASK}"
         elif is_secret_flag(name) or mask_text(word) != word:
@@ -101,7 +166,11 @@ def split_argv(argv: list[str]) -> tuple[list[str], dict[str, str]]:
     return masked, secrets
 
 
-def split_env(env: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """An environment with its secrets masked, and those secrets as `env.NAME`."""
-    secrets = {f"env.{name}": value for name, value in env.items() if is_secret_variable(name, value)}
-    return {name: MASK if f"env.{name}" in secrets else value for name, value in env.items()}, secrets
+def mask_command(words: list[str]) -> list[str]:
+    """A stop_command or log_command, which can be any program and can hold a whole shell line."""
+    masked = split_argv(words)[0]
+    for position, word in enumerate(words):
+        follows_flag = position > 0 and _CREDENTIAL.fullmatch(f"{words[position - 1]} {word}")
+        if follows_flag or _CREDENTIAL.search(word):
+            masked[position] = MASK
+    return masked

@@ -53,22 +53,31 @@ def _total(value: Any, names: list[str], counted: bool = False) -> float:
 
 
 class Poller:
-    """Uses the first of an engine's routes that the server has, and never asks for a missing one again."""
+    """Uses the first of an engine's routes that the server has, and never asks for a missing one again.
+
+    A route with a `pattern` shows a condition in which the later routes must not be asked, such as sleep. It is
+    passed over while its answer does not match, and for good if it is marked `lasting`.
+    """
 
     def __init__(self, routes: list[Json]) -> None:
         self.routes = list(routes)
 
     def poll(self, endpoint: api.Endpoint) -> Json | None:
-        while self.routes:
-            route = self.routes[0]
+        for route in list(self.routes):
             status, content = api.request(endpoint, route["path"], timeout=3)
             if status in (404, 501):
-                self.routes.pop(0)
+                self.routes.remove(route)
                 continue
             if status != 200:
                 raise AgentError(f"{route['path']} answered HTTP {status}")
-            data = self._filtered(route, content.decode(errors="replace"))
-            return {"path": route["path"], "data": data, "busy": _total(data, route["busy"])}
+            text = content.decode(errors="replace")
+            if "pattern" not in route:
+                data = self._filtered(route, text)
+                return {"path": route["path"], "data": data, "busy": _total(data, route["busy"])}
+            if re.search(route["pattern"], text):
+                return {"path": route["path"], "condition": self._filtered(route, text), "busy": 0}
+            if route.get("lasting"):
+                self.routes.remove(route)
         return None
 
     def _filtered(self, route: Json, text: str) -> Any:

@@ -18,8 +18,8 @@ from typing import IO
 from . import facts, masking, procs
 from .common import Call, Json, in_background, run_command
 from .gpus import Gpus
-from .launching import Resolver
 from .records import Records
+from .resolving import Resolver
 
 MARK = "@probe "
 _CONNECTION = re.compile(r"Channel \S+ : (\d+)\[\w+\] -> (\d+)\[\w+\](?: \[\w+\])? via (P2P/[\w ]*\w|SHM|NET/\w+)")

@@ -12,6 +12,7 @@ import time
 from typing import Iterable, NamedTuple
 
 TICKS = os.sysconf("SC_CLK_TCK")
+ESTABLISHED, LISTENING = "01", "0A"
 
 
 class Process(NamedTuple):
@@ -161,27 +162,37 @@ def send_signal(pid: int, start: int, number: int) -> None:
             os.close(handle)
 
 
-class Listener(NamedTuple):
+class Socket(NamedTuple):
     host: str
     port: int
     link: str
 
 
-def listeners() -> list[Listener]:
+def _sockets(pid: int | None, state: str) -> list[Socket]:
     found = []
     for name, family in (("tcp", socket.AF_INET), ("tcp6", socket.AF_INET6)):
-        for row in read(f"/proc/net/{name}").splitlines()[1:]:
+        for row in read(f"/proc/{pid or 'self'}/net/{name}").splitlines()[1:]:
             fields = row.split()
-            if fields[3] == "0A":
+            if fields[3] == state:
                 address, port = fields[1].split(":")
                 packed = b"".join(struct.pack("=I", int(address[i : i + 8], 16)) for i in range(0, len(address), 8))
-                found.append(Listener(socket.inet_ntop(family, packed), int(port, 16), f"socket:[{fields[9]}]"))
+                found.append(Socket(socket.inet_ntop(family, packed), int(port, 16), f"socket:[{fields[9]}]"))
     return found
 
 
-def listeners_of(members: Iterable[int]) -> list[Listener]:
-    links = {target for pid in members for target in open_files(pid).values()}
-    return [listener for listener in listeners() if listener.link in links]
+def listeners(pid: int | None = None) -> list[Socket]:
+    """In this node's network, or in the one that a process is in."""
+    return _sockets(pid, LISTENING)
+
+
+def connections(port: int) -> list[Socket]:
+    """The server's ends of the clients' open connections."""
+    return [found for found in _sockets(None, ESTABLISHED) if found.port == port]
+
+
+def handles_of(members: Iterable[int]) -> dict[str, str]:
+    """For each file or socket that these processes hold, a path in /proc that leads to it."""
+    return {target: f"/proc/{pid}/fd/{fd}" for pid in members for fd, target in open_files(pid).items()}
 
 
 def port_holder(port: int) -> int | None:

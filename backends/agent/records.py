@@ -6,24 +6,23 @@ import contextlib
 import fcntl
 import json
 import os
-import re
 import socket
 import threading
 import time
 from typing import Iterator
 
-from . import procs
-from .common import AgentError, Json
+from . import procs, shapes
+from .common import Json
 
-FORMAT = 1
+PRIVATE_PARTS = ("secrets", "variables")
 
 
 def read_json(path: str) -> Json | None:
     """None where the file is missing or damaged."""
     try:
         with open(path, "rb") as file:
-            document = json.load(file)
-    except (OSError, ValueError):
+            document = json.load(file, parse_constant=lambda _: None)
+    except (OSError, ValueError, RecursionError):
         return None
     return document if isinstance(document, dict) else None
 
@@ -37,6 +36,8 @@ class Records:
         self.root = os.path.join(base, "machines", socket.gethostname())
         self._cache: dict[str, tuple[tuple[int, int], Json | None]] = {}
         self._numbers: tuple[tuple[int, int], list[int]] = ((0, 0), [])
+        self.skipped: dict[str, str] = {}
+        """The files that could not be used, each with the reason."""
 
     def path(self, *parts: object) -> str:
         return os.path.join(self.root, *map(str, parts))
@@ -63,7 +64,7 @@ class Records:
         scratch = f"{path}.{os.getpid()}-{threading.get_ident()}.tmp"
         try:
             with os.fdopen(self.open_file(scratch, os.O_WRONLY | os.O_TRUNC, private), "w") as file:
-                json.dump({**document, "format": FORMAT}, file)
+                json.dump({**document, "format": shapes.FORMAT}, file)
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(scratch, path)
@@ -72,13 +73,24 @@ class Records:
                 os.unlink(scratch)
 
     def write(self, run: int, part: str, document: Json) -> None:
-        self.save(self.path("runs", run, f"{part}.json"), document, private=part == "secrets")
+        self.save(self.path("runs", run, f"{part}.json"), document, private=part in PRIVATE_PARTS)
 
-    def try_write(self, run: int | None, part: str, document: Json) -> None:
+    def try_write(self, run: int | None, part: str, document: Json) -> bool:
         """For bookkeeping that must not stop the work when the disk is full."""
-        if run is not None:
-            with contextlib.suppress(OSError):
+        try:
+            if run is not None:
                 self.write(run, part, document)
+        except OSError:
+            return False
+        return True
+
+    def read_checked(self, path: str, shape: Json) -> Json | None:
+        document = read_json(path)
+        problem = shapes.why_unusable(document, shape)
+        self.skipped.pop(path, None)
+        if problem and os.access(path, os.R_OK):  # another user's private file is not damaged
+            self.skipped[path] = problem
+        return None if problem else document
 
     def read(self, run: int, part: str) -> Json | None:
         path = self.path("runs", run, f"{part}.json")
@@ -90,17 +102,30 @@ class Records:
         if cached is None or cached[0] != stamp:
             if len(self._cache) > 500:
                 self._cache = {}
-            cached = self._cache[path] = (stamp, read_json(path))
+            cached = self._cache[path] = (stamp, self.read_checked(path, shapes.PARTS[part]))
         return cached[1]
+
+    def is_skipped(self, run: int, part: str) -> bool:
+        return self.read(run, part) is None and self.path("runs", run, f"{part}.json") in self.skipped
 
     def launch(self, run: int) -> Json | None:
         """What a run was asked to be; None where that part is damaged or from a newer format."""
-        record = self.read(run, "run")
-        usable = record and record.get("format") == FORMAT and {"engine", "port", "argv", "started"} <= set(record)
-        return record if usable else None
+        return self.read(run, "run")
 
-    def secrets(self, run: int | None) -> dict[str, str]:
-        return dict((self.read(run, "secrets") or {}).get("values", {})) if run else {}
+    def port(self, run: int) -> int | None:
+        """A wrapper may have moved it from the port that was asked for."""
+        port: int | None = (self.read(run, "status") or {}).get("port") or (self.launch(run) or {}).get("port")
+        return port
+
+    def baseline(self) -> int | None:
+        return (self.read_checked(self.path("baseline.json"), {"run": shapes.Nullable(int)}) or {}).get("run")
+
+    def has_secrets(self, run: int) -> bool:
+        return os.path.exists(self.path("runs", run, "secrets.json"))
+
+    def open_log(self, run: int, flags: int) -> int:
+        """A server may log its secrets, so a team's folder does not share the log of a run that has any."""
+        return self.open_file(self.log_path(run), flags, private=self.has_secrets(run))
 
     def numbers(self) -> list[int]:
         """All runs, newest first."""
@@ -131,25 +156,19 @@ class Records:
         finally:
             os.close(handle)
 
-    def create(self, record: Json, status: Json, secrets: dict[str, str]) -> int:
+    def create(self, record: Json, parts: dict[str, Json]) -> int:
         """Call it inside `numbering`. The folder appears whole or not at all, and a number is never used twice."""
         import shutil
 
-        run = max([(read_json(self.path("last.json")) or {}).get("run", 0), *self.numbers()[:1]]) + 1
+        last = self.read_checked(self.path("last.json"), {"run": int}) or {}
+        run = max([last.get("run", 0), *self.numbers()[:1]]) + 1
         scratch = self.path("runs", f".{run}.new")
         try:
-            self.save(os.path.join(scratch, "run.json"), {**record, "run": run})
-            self.save(os.path.join(scratch, "status.json"), status)
-            if secrets:
-                self.save(os.path.join(scratch, "secrets.json"), {"values": secrets}, private=True)
+            for part, document in {"run": {**record, "run": run}, **parts}.items():
+                self.save(os.path.join(scratch, f"{part}.json"), document, private=part in PRIVATE_PARTS)
             self.save(self.path("last.json"), {"run": run})
             os.close(self.open_file(self.path("active", run), os.O_WRONLY))
             os.rename(scratch, self.path("runs", run))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
         return run
-
-    def result_path(self, name: str) -> str:
-        if not re.fullmatch(r"\w[\w.-]*", name):
-            raise AgentError(f"{name!r} cannot name a result.", "input")
-        return self.path("results", f"{name}.json")

@@ -10,10 +10,12 @@ import threading
 import time
 from typing import Any, Callable, Iterator
 
-from . import activity, api, facts, history, logs, masking, procs
-from .common import CHANGING, AgentError, Call, Json, run_command
+from . import activity, api, facts, history, logs, masking, procs, run_secrets
+from .common import CHANGING, WITHHELD, AgentError, Call, Json, run_command
 from .gpus import Gpus
+from .masking import Mask
 from .records import Records
+from .results import Results
 from .servers import Servers
 from .watching import Watch
 
@@ -24,6 +26,7 @@ class Requests:
         self.settings = settings
         self.send = send
         self.records = Records(settings["state_dir"])
+        self.results = Results(self.records)
         self.gpus = Gpus()
         self.servers = Servers(settings["engines"], self.records, self.gpus, settings["readonly"])
         self.watches: dict[str, Watch] = {}
@@ -57,18 +60,28 @@ class Requests:
         if "url" in target:
             return api.Endpoint(**target["url"])
         server = self.servers.get(target["server"])
-        endpoint = self.servers.endpoint(server)
-        if endpoint is None:
+        reach = self.servers.reach(server)
+        if reach.unproved:
+            raise AgentError(
+                f"No request is sent to port {server['port']}, which cannot be proved to be this server's: "
+                f"{reach.unproved}. To measure it, give its URL in place of the node.",
+                "refused",
+            )
+        if reach.endpoint is None:
             raise AgentError(f"The server is not listening on port {server['port']}.")
-        return endpoint
+        return reach.endpoint
 
-    def _secrets(self, target: Json) -> list[str]:
+    def _secrets(self, target: Json) -> list[Mask]:
         if "url" in target:
             return [target["url"]["key"]]
-        return list(self.servers.secrets(self.servers.get(target["server"])).values())
+        return self.servers.secrets(self.servers.get(target["server"])).masks
 
     def op_refresh(self, call: Call) -> None:
         return None
+
+    def op_recall(self, call: Call, name: str | None, port: int | None) -> None:
+        with self.servers.lock:
+            self.servers.listing.recall(name, port)
 
     def op_watch(self, call: Call, **request: Any) -> None:
         previous = self.watches.pop(request["server"], None)
@@ -86,30 +99,37 @@ class Requests:
             text = masking.mask_text(text, secrets)
         return {"status": status, "text": text}
 
-    def op_verify(self, call: Call, target: Json, check: Json) -> None:
-        api.verify(self._endpoint(target), check)
+    def op_verify(self, call: Call, target: Json, check: Json, timeout: float) -> str | None:
+        """Says so if the server is only slow; any other failure is an error."""
+        try:
+            api.verify(self._endpoint(target), check, timeout)
+        except api.NoAnswerError as error:
+            return str(error)
+        return None
 
     def op_poll(self, call: Call, target: Json, routes: list[Json]) -> Json | None:
         from .polling import Poller
 
         return Poller(routes).poll(self._endpoint(target))
 
-    def _log(self, server: str | None, run: int | None) -> tuple[str | None, dict[str, str], bool]:
+    def _log(self, server: str | None, run: int | None) -> tuple[str | None, list[Mask], bool]:
+        if run is not None and run_secrets.is_withheld(self.records, run):
+            raise AgentError(f"Run {run} is another user's: {WITHHELD}.", "refused")
         if server is None and run is not None:
             history.require_run(self.records, run)
-            return history.log_path(self.records, run), self.records.secrets(run), True
+            return history.log_path(self.records, run), run_secrets.load(self.records, run).masks, True
         found, watch = self.servers.get(server or ""), self.watches.get(server or "")
-        return found["log"] or (watch.log if watch else None), self.servers.secrets(found), not found["alive"]
+        return found["log"] or (watch.log if watch else None), self.servers.secrets(found).masks, not found["alive"]
 
     def op_log_range(
         self, call: Call, server: str | None, run: int | None, start: int, end: int | None, backwards: bool
     ) -> Json:
-        path, secrets, finished = self._log(server, run)
-        return history.masked(self.records, run, [logs.read_range(path, start, end, backwards, finished)], secrets)[0]
+        path, masks, finished = self._log(server, run)
+        return history.masked([logs.read_range(path, start, end, backwards, finished)], masks)[0]
 
     def op_log_search(self, call: Call, server: str | None, run: int | None, text: str, start: int, end: int) -> Any:
-        path, secrets, _ = self._log(server, run)
-        found = history.masked(self.records, run, logs.search(path, text, start, end), secrets)
+        path, masks, _ = self._log(server, run)
+        found = history.masked(logs.search(path, text, start, end), masks)
         return [piece for piece in found if text.lower() in piece["text"].lower()]
 
     def op_log_digest(self, call: Call, run: int) -> list[Json]:
@@ -123,11 +143,20 @@ class Requests:
         pattern = self.settings["engines"][found["record"]["engine"]]["worker"]
         ranks = [m for m in found["members"] if pattern and re.match(pattern, m["title"])] or found["members"][:1]
         dumps = [run_command([spy, "dump", "--nonblocking", "--pid", str(rank["pid"])], 15)[1] for rank in ranks]
-        secrets = self.servers.secrets(found).values()
+        secrets = self.servers.secrets(found).masks
         return [{**rank, "stack": masking.mask_text(dump, secrets)} for rank, dump in zip(ranks, dumps)]
 
-    def op_runs(self, call: Call, salt: str, limit: int, before: int | None) -> Json:
-        return history.listing(self.records, salt, limit, before)
+    def op_runs(self, call: Call, salt: str, limit: int, before: int | None, where: Json) -> Json:
+        return history.find(self.records, salt, limit, before, where)
+
+    def op_skipped_files(self, call: Call) -> dict[str, str]:
+        return dict(self.records.skipped)
+
+    def op_mark_imported(self, call: Call, run: int, name: str) -> None:
+        history.mark_imported(self.records, run, name)
+
+    def op_forget_inherited(self, call: Call, run: int) -> None:
+        run_secrets.forget_inherited(self.records, run)
 
     def op_run(self, call: Call, run: int, salt: str) -> Json:
         server = self.servers.current.get(f"run-{run}")
@@ -145,15 +174,18 @@ class Requests:
         return history.disk_use(self.records)
 
     def op_prune(self, call: Call, keep: int, confirmed: list[int] | None) -> list[int]:
-        return history.prune(self.records, keep, confirmed)
+        old = history.prune(self.records, keep, confirmed)
+        if old and confirmed:
+            activity.log(self.records, self.settings["user"], f"pruned {len(old)} of the runs {old[0]} to {old[-1]}")
+        return old
 
     def op_save_result(self, call: Call, name: str, document: Json, summary: str) -> None:
-        self.records.save(self.records.result_path(name), document)
+        self.results.save(name, document)
         if summary:
             activity.log(self.records, self.settings["user"], summary)
 
-    def op_results(self, call: Call, kind: str, limit: int) -> list[Json]:
-        return history.results(self.records, kind, limit)
+    def op_results(self, call: Call, kind: str, where: Json, limit: int | None, distinct: bool) -> list[Json]:
+        return self.results.find(kind, where, limit, distinct)
 
     def op_inspect(self, call: Call, launch: Json) -> Json:
         from . import launching

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import threading
 import time
 
-from . import api, discovery, facts, found_logs, masking, ownership, procs
+from . import api, discovery, facts, found_logs, log_growth, masking, ownership, procs, run_secrets, variables
 from .common import AgentError, Json, in_background
 from .gpus import Gpus
+from .listing import Listing
+from .readiness import Reach
 from .records import Records
+from .run_secrets import Secrets
 
-RECENT_RUNS = 8
 COMPILERS = {"nvcc", "ptxas", "cicc", "cc1plus", "ninja", "cc1", "ld"}
 
 
@@ -30,14 +33,19 @@ class Servers:
         self.gpus = gpus
         self.readonly = readonly
         self.finder = discovery.Finder(engines)
+        self.listing = Listing(records, readonly)
         self.current: dict[str, Json] = {}
         self.lock = threading.RLock()
-        self._unrecorded: dict[str, tuple[Json, Json, dict[str, str]]] = {}
+        self._unrecorded: dict[str, tuple[Json, Json, Secrets]] = {}
         self._changes: dict[int, Json] = {}
         self._members: dict[str, dict[int, procs.Process]] = {}
         self._workers: dict[str, dict[str, str]] = {}
         self._titles: dict[tuple[int, str], Json] = {}
         self._work: dict[str, tuple[float, int, int, int]] = {}
+        self._growth: dict[str, log_growth.Growth] = {}
+        self._copies: dict[str, found_logs.LiveCopy] = {}
+        self._endpoints: dict[str, api.Endpoint] = {}
+        self._public: dict[str, tuple[object, Json]] = {}
 
     def refresh(self) -> dict[str, Json]:
         with self.lock:
@@ -45,13 +53,20 @@ class Servers:
             runs = self._runs()
             settled = not self.finder.changed and set(runs) <= set(self._members)
             table = None if settled else procs.table()
+            if not settled:  # a new process may share a port
+                self._endpoints = {}
             servers = {key: self._describe(key, record, status, table) for key, (record, status) in runs.items()}
             owned = {pid for key in servers for pid in self._members[key]}
-            awaited = {s["port"] for s in servers.values() if s["alive"] and s["record"].get("stop_command")}
+            # The keeper of a supervised launch is looking for its process, and knows it by the port.
+            awaited = {
+                s["port"]
+                for s in servers.values()
+                if s["alive"] and s["record"].get("stop_command") and not self.records.read(s["run"], "process")
+            }
             for pid, engine in found.items():
                 if pid not in owned and discovery.port_of(pid, self.engines[engine]) not in awaited:
                     servers.update(self._adopt(pid, engine))
-            for known in (self._members, self._workers, self._work):
+            for known in (self._members, self._workers, self._work, self._growth, self._copies, self._public):
                 for key in set(known) - set(servers):
                     del known[key]
             self.current = servers
@@ -63,46 +78,68 @@ class Servers:
             raise AgentError("That server is no longer there.")
         return server
 
-    def secrets(self, server: Json) -> dict[str, str]:
+    def secrets(self, server: Json) -> Secrets:
         stored = self._unrecorded.get(server["id"])
-        return stored[2] if stored else self.records.secrets(server["run"])
+        return stored[2] if stored else run_secrets.load(self.records, server["run"])
 
-    def endpoint(self, server: Json) -> api.Endpoint | None:
-        pid = server["status"].get("pid") or 0
-        visible = procs.open_files(pid) and not (server["supervisor"] or server["record"].get("stop_command"))
-        members = [member["pid"] for member in server["members"]] if visible else None
-        return api.own_endpoint(pid, members, server["port"], self.access(server))
+    def reach(self, server: Json) -> Reach:
+        pid, members = server["status"].get("pid") or 0, [member["pid"] for member in server["members"]]
+        has_workers = bool(self._workers.get(server["id"]))
+        endpoint = self._endpoints.get(server["id"])
+        if not (endpoint and endpoint.is_still_proved() and server["status"].get("ready_at")):
+            endpoint = api.own_endpoint(pid, members, server["port"], self.access(server))
+        if endpoint is None:
+            was_unproved = server["kept"] and server["status"].get("unproved")
+            unproved = api.why_unproved(pid, members, server["port"]) or was_unproved or None
+            return Reach(None, unproved, has_workers)
+        self._endpoints[server["id"]] = endpoint
+        return Reach(endpoint, None, has_workers)
 
     def access(self, server: Json) -> Json:
         engine = self.engines[server["record"]["engine"]]
-        return discovery.access(server["status"].get("pid") or 0, engine, self.secrets(server))
+        return discovery.access(server["status"].get("pid") or 0, engine, self.secrets(server).values)
 
     def update(self, server: Json, **fields: object) -> None:
         """Add to the status of a run that has no keeper; in memory where it cannot be written."""
         with self.lock:
-            if server["run"] is None:
+            run = server["run"]
+            if run is None:
                 self._unrecorded[server["id"]][1].update(fields)
                 return
-            self._changes.setdefault(server["run"], {}).update(fields)
-            if not self.readonly:
-                stored = self.records.read(server["run"], "status") or {}
+            self._changes.setdefault(run, {}).update(fields)
+            if not self.readonly and not self.records.is_skipped(run, "status"):
+                stored = self.records.read(run, "status") or {}
                 # The next agent asks the server again, so it must not find this one's failed attempt.
-                self.records.try_write(server["run"], "status", {**stored, **fields, "unanswered": None})
+                self.records.try_write(run, "status", {**stored, **self._changes[run], "unanswered": None})
 
     def _runs(self) -> dict[str, tuple[Json, Json]]:
-        """Every run that has not ended or has processes left, and the last run of each port and profile."""
         runs = {key: (record, status) for key, (record, status, _) in self._unrecorded.items()}
-        active = set(self.records.active())
-        taken: set[object] = set()
-        for run in sorted({*active, *self.records.numbers()[:RECENT_RUNS]}, reverse=True):
+        for run in self.listing.shown():
             record = self.records.launch(run)
             if record:
-                status = {**(self.records.read(run, "status") or {}), **self._changes.get(run, {})}
-                places = {status.get("port", record["port"]), (record.get("name") or run, record.get("role"))}
-                if run in active or not places & taken:
-                    runs[f"run-{run}"] = (record, status)
-                taken |= places
+                runs[f"run-{run}"] = (
+                    record,
+                    {**(self.records.read(run, "status") or {}), **self._changes.get(run, {})},
+                )
         return runs
+
+    def _public_parts(self, key: str, record: Json, alive: bool) -> Json:
+        """What may leave the node of a run's record. It is worked out again only when that changes."""
+        run = record.get("run")
+        process = self.records.read(run, "process") if run else None
+        sources = (record, process, alive, run and self.records.read(run, "variables"))
+        if key not in self._public or self._public[key][0] != sources:
+            secrets = self.secrets({"id": key, "run": run})
+            actual = run_secrets.public_process(process or record, record)
+            parts = {
+                "record": run_secrets.public_record(record, secrets, alive),
+                "argv": actual["argv"],
+                "env": actual["env"],
+                "has_key": "accepted-key#1" in secrets.values or "api-key" in secrets.values,
+                "withheld": bool(run and run_secrets.is_withheld(self.records, run)),
+            }
+            self._public[key] = (sources, parts)
+        return self._public[key][1]
 
     def _describe(self, key: str, record: Json, status: Json, table: dict[int, procs.Process] | None) -> Json:
         run = record.get("run")
@@ -118,16 +155,15 @@ class Servers:
         kept = same_boot and procs.is_running(*status.get("keeper", (None, None)))
         running = same_boot and procs.is_running(status.get("pid"), status.get("start"))
         stop = (self.records.read(run, "stop") if run else None) or {}
-        actual = (self.records.read(run, "process") if run else None) or record
+        alive = running or (kept and not status.get("ended"))
         server = {
+            **self._public_parts(key, record, alive),
             "id": key,
             "run": run,
-            "record": record,
-            "argv": actual["argv"],
-            "env": actual.get("env"),
             "status": {**status, "members": ownership.identities(members)},
+            "status_skipped": bool(run and self.records.is_skipped(run, "status")),
             "port": status.get("port", record["port"]),
-            "alive": running or (kept and not status.get("ended")),
+            "alive": alive,
             "kept": kept,
             "suspended": any(p.state == "T" for p in members.values() if p.pid == status.get("pid")),
             "rebooted": not same_boot and not status.get("ended"),
@@ -141,9 +177,17 @@ class Servers:
             self._keep_books(server, status)
         server["log"] = self._log(server)
         awaited = running and not kept and not status.get("ready_at")
-        server["listening"] = bool(awaited and any(listener.port == server["port"] for listener in procs.listeners()))
-        server["log_bytes"] = None if server["alive"] else _size(server["log"])
+        listeners = procs.listeners(status["pid"]) if awaited else []
+        server["listening"] = any(listener.port == server["port"] for listener in listeners)
+        server["log_bytes"] = None if alive else _size(server["log"])
+        server["log_growth"] = self._log_growth(server) if alive and server["log"] else None
         return server
+
+    def _log_growth(self, server: Json) -> Json | None:
+        growth = self._growth.setdefault(server["id"], log_growth.Growth(server["log"]))
+        if not (server["kept"] or server["record"].get("found") or self.readonly):
+            growth.make_room()
+        return growth.warning()
 
     def _titled(self, process: procs.Process) -> Json:
         key = (process.pid, process.name)
@@ -154,28 +198,60 @@ class Servers:
         return self._titles[key]
 
     def _log(self, server: Json) -> str | None:
+        if server["withheld"]:
+            return None
         own = self.records.log_path(server["run"]) if server["run"] else None
         if not server["record"].get("found"):
             return own
-        kept = not server["alive"] and (server["status"].get("log_lost") or os.path.exists(own or ""))
-        return own if own and kept else server["record"].get("log")
+        status = server["status"]
+        copied = not server["alive"] and (status.get("log_lost") or os.path.exists(own or ""))
+        return own if own and copied and not status.get("log_in_place") else server["record"].get("log")
 
     def _keep_books(self, server: Json, status: Json) -> None:
         """What a keeper would do, for a server that was started by hand or has lost its keeper."""
-        if server["alive"] and server["status"]["members"] != status.get("members"):
-            self.update(server, members=server["status"]["members"])
-        elif not server["alive"] and not status.get("ended"):
-            watched = bool(self.current.get(server["id"], {}).get("alive"))
-            lost = bool(server["record"].get("found")) and not (self.copy_log(server, watched) or watched)
-            self.update(server, ended=time.time(), rebooted=server["rebooted"], log_lost=lost)
-            server["status"]["log_lost"] = lost
-        elif not server["alive"] and not server["members"] and server["run"] and not self.readonly:
-            self.records.deactivate(server["run"])
+        if server["alive"]:
+            self._follow_log(server)
+            if server["status"]["members"] != status.get("members"):
+                self.update(server, members=server["status"]["members"])
+        elif not status.get("ended"):
+            ending = self._finish_log(server) if server["record"].get("found") else {}
+            self.update(server, ended=time.time(), rebooted=server["rebooted"], **ending)
+            server["status"].update(ending)
+        elif not server["members"] and server["run"] and not self.readonly:
+            stored = self.records.read(server["run"], "status") or {}
+            if stored.get("ended") or server["status_skipped"]:
+                self.records.deactivate(server["run"])
+            else:  # the disk was full
+                self.update(server)
 
-    def copy_log(self, server: Json, watched: bool = True) -> bool:
-        if not server["record"].get("log") or server["run"] is None or self.readonly:
-            return False
-        return found_logs.copy(self.records, server, self.engines[server["record"]["engine"]], watched)
+    def _may_copy_log(self, server: Json) -> bool:
+        return bool(server["record"].get("log") and server["run"] and not self.readonly and not server["withheld"])
+
+    def _follow_log(self, server: Json) -> None:
+        if server["id"] not in self._copies and self._may_copy_log(server):
+            with contextlib.suppress(OSError):
+                copy = found_logs.LiveCopy(self.records, server, self.engines[server["record"]["engine"]])
+                self._copies[server["id"]] = copy
+                in_background(copy.follow)
+
+    def _finish_log(self, server: Json) -> Json:
+        engine = self.engines[server["record"]["engine"]]
+        if server["id"] in self._copies:
+            self._copies[server["id"]].step()
+            return {"log_lost": False}
+        if self._may_copy_log(server):
+            return {"log_lost": not found_logs.copy_after_end(self.records, server, engine)}
+        intact = found_logs.is_intact(server, engine)
+        return {"log_lost": not intact, "log_in_place": intact and self.readonly}
+
+    def has_copy(self, server: Json) -> bool:
+        return server["id"] in self._copies
+
+    def save_log(self, server: Json) -> None:
+        copy = self._copies.get(server["id"])
+        if copy:
+            copy.step()
+            copy.save()
 
     def _lost_worker(self, key: str, record: Json, status: Json, members: dict[int, procs.Process]) -> Json | None:
         known = {**status.get("workers", {}), **self._workers.get(key, {})}
@@ -213,6 +289,7 @@ class Servers:
         argv, log = procs.argv(pid), discovery.log_of(pid)
         if not process or not process.alive or not argv or self._is_being_launched(env):
             return {}
+        shown = variables.shown(env or {})
         record = {
             "engine": engine_name,
             "found": True,
@@ -220,7 +297,7 @@ class Servers:
             "argv": masking.split_argv(argv)[0],
             "program": facts.find_program(argv[0], env or {}, procs.link(f"/proc/{pid}/cwd")),
             "cwd": procs.link(f"/proc/{pid}/cwd") or None,
-            "env": env and discovery.relevant_env(env),
+            "env": env and shown,
             "user": procs.owner(pid),
             "started": procs.started_at(process.start),
             "log": log,
@@ -228,7 +305,7 @@ class Servers:
         }
         status = {"pid": pid, "start": process.start, "boot": procs.boot_id(), "launched": record["started"]}
         status["log_mark"] = found_logs.mark(log)
-        secrets = discovery.secrets_of(pid, engine)
+        secrets = run_secrets.collect(discovery.keys_of(pid, engine), argv, env or {}, shown)
         run = None if self.readonly else self._record(record, status, secrets)
         key = f"run-{run}" if run else f"pid-{pid}"
         if run is None:
@@ -241,14 +318,14 @@ class Servers:
         statuses = (self.records.read(run, "status") or {} for run in self.records.active())
         return bool(token) and any(s.get("token") == token and not s.get("ended") for s in statuses)
 
-    def _record(self, record: Json, status: Json, secrets: dict[str, str]) -> int | None:
+    def _record(self, record: Json, status: Json, secrets: Secrets) -> int | None:
         try:
             with self.records.numbering():
                 for run in self.records.active():  # another console may have found it first
                     other = self.records.read(run, "status") or {}
                     if all(other.get(key) == status[key] for key in ("pid", "start", "boot")):
                         return run if self.records.launch(run) else None
-                return self.records.create(record, status, secrets)
+                return self.records.create(record, {"status": status, **secrets.parts()})
         except OSError:
             return None
 
@@ -266,4 +343,4 @@ class Servers:
     def complete_record(self, server: Json) -> None:
         self.update(server, log_mark=found_logs.mark(server["record"].get("log")))
         in_background(self.facts, server)
-        in_background(self.copy_log, server)
+        self.save_log(server)

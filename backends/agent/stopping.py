@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import signal
 import time
 from typing import Callable
@@ -74,7 +73,7 @@ class Stop:
         if top and start and procs.is_running(top, start):
             if not self.target["drains_on_term"]:
                 self._wait_for_requests(top, drain)
-            patience = drain if self.target["drains_on_term"] else min(drain, TERM_S)
+            patience = drain if self.target["drains_on_term"] and self._takes_requests(top) else min(drain, TERM_S)
             self.step(f"TERM to {top}; it has {patience:.0f} s to finish its requests and exit")
             procs.send_signal(top, start, signal.SIGTERM)
             _wait(lambda: top not in self.remaining(), patience)
@@ -97,18 +96,31 @@ class Stop:
 
         _wait(gone, seconds)
 
+    def _takes_requests(self, top: int) -> bool:
+        """Whether it could have any in flight. A server that is still loading may ignore TERM."""
+        listening = any(listener.port == self.target["port"] for listener in procs.listeners(top))
+        return bool(self.status.get("ready_at") or listening or procs.connections(self.target["port"]))
+
     def _wait_for_requests(self, top: int, seconds: float) -> None:
-        endpoint = api.own_endpoint(top, self.remaining(), self.target["port"], self.target["access"])
-        poller, deadline, announced = Poller(self.target["routes"]), time.monotonic() + seconds, False
-        with contextlib.suppress(AgentError):
-            while endpoint and time.monotonic() < deadline:
-                busy = (poller.poll(endpoint) or {}).get("busy")
-                if not busy:
-                    return
-                if not announced:
-                    self.step(f"draining for up to {seconds:.0f} s; requests in flight: {busy:.0f}")
-                announced = True
-                time.sleep(0.5)
+        """A server in a long prefill may not answer a poll, or count the request yet. Its connection is open."""
+        port, poller = self.target["port"], Poller(self.target["routes"])
+        endpoint = api.own_endpoint(top, self.remaining(), port, self.target["access"])
+        deadline, announced = time.monotonic() + seconds, False
+        while time.monotonic() < deadline and procs.is_running(top, self.status["start"]):
+            busy, unanswered = 0, False
+            try:
+                busy = (poller.poll(endpoint) or {}).get("busy", 0) if endpoint else 0
+            except AgentError as error:
+                unanswered = isinstance(error, api.NoAnswerError)
+            own = procs.handles_of(self.remaining())
+            clients = sum(connection.link in own for connection in procs.connections(port))
+            if not (busy or clients or unanswered):
+                return
+            if not announced:
+                count = f"requests in flight: {busy:.0f}" if busy else f"open connections: {clients}"
+                self.step(f"draining for up to {seconds:.0f} s; {count}")
+            announced = True
+            time.sleep(0.5)
 
     def _confirm_port(self) -> None:
         port = self.target["port"]

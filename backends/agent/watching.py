@@ -10,9 +10,10 @@ import threading
 import time
 from typing import Callable
 
-from . import api, logs, masking
+from . import api, history, logs, procs
 from .common import AgentError, Json, in_background
 from .polling import Poller
+from .readiness import Readiness
 from .servers import Servers
 
 # Every poll writes a line to the server's log, so an idle server is polled seldom and its log wakes us instead.
@@ -31,15 +32,19 @@ class Watch:
         self.traffic = threading.Event()
         self.helper: subprocess.Popen[bytes] | None = None
         self.log: str | None = self.server.get("log")
+        self.readiness: Readiness | None = None
+        self.overwritten = False
 
     def send(self, event: str, **fields: object) -> None:
         self._send({"event": event, "server": self.request["server"], **fields})
 
     def start(self) -> None:
-        if not self.log and self.request.get("log_command"):
+        if not self.log and self.request.get("log_command") and not self.server["withheld"]:
             self._run_log_command()
-        if self.log:
+        if self.server:
             engine = self.servers.engines[self.server["record"]["engine"]]
+            self.readiness = Readiness(self.request["ready"], engine)
+        if self.log:
             found = bool(self.server["record"].get("found"))
             follower = logs.Follower(self.log, engine, self.request.get("resume"), appended=found)
             self._forward(follower, engine)  # before the reply, so that the caller has the current state
@@ -53,9 +58,12 @@ class Watch:
             self.helper.terminate()
 
     def _run_log_command(self) -> None:
+        from .resolving import whole_command
+
         with tempfile.TemporaryFile() as output:
             try:
-                command = self.request["log_command"]
+                records = self.servers.records
+                command = whole_command(records, records.numbers(), "log_command", self.request["log_command"])
                 self.helper = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
             except OSError as error:
                 raise AgentError(f"log_command: {error.strerror}") from None
@@ -65,56 +73,74 @@ class Watch:
         self.server = self.servers.current.get(self.request["server"], self.server)
         return self.server
 
-    def _forward(self, follower: logs.Follower, engine: Json) -> bool:
+    def _forward(self, follower: logs.Follower, engine: Json) -> None:
         pieces = follower.read(finished=not self._current()["alive"])
-        for piece in pieces:
-            if "text" in piece:
-                piece["text"] = masking.mask_text(piece["text"], self.servers.secrets(self.server).values())
-                if any(sign in piece["text"] for sign in engine["traffic_markers"]):
-                    self.traffic.set()
-        if pieces:
-            with contextlib.suppress(OSError):
-                self.send("log", pieces=pieces, written=os.fstat(follower.handle or -1).st_mtime)
-        return bool(pieces)
+        if not pieces or self._is_next_launchs(follower, pieces):
+            return
+        pieces = history.masked(pieces, self.servers.secrets(self.server).masks)
+        text = "".join(piece.get("text", "") for piece in pieces)
+        if any(sign in text for sign in engine["traffic_markers"]):
+            self.traffic.set()
+        if self.readiness and not self.server["status"].get("ready_at"):
+            self.readiness.read(text)
+        with contextlib.suppress(OSError):
+            self.send("log", pieces=pieces, written=os.fstat(follower.handle or -1).st_mtime)
+
+    def _is_next_launchs(self, follower: logs.Follower, pieces: list[Json]) -> bool:
+        """The file of a hand-started server that has ended may be another launch's by now."""
+        status = self.server["status"]
+        if follower.path != self.server["record"].get("log") or procs.is_running(status["pid"], status["start"]):
+            return False
+        self.overwritten = self.overwritten or any(piece.get("restarted") for piece in pieces)
+        return self.overwritten or self.servers.has_copy(self.server)
 
     def _follow(self, follower: logs.Follower, engine: Json) -> None:
         while True:
             launching = self.server["alive"] and not self.server["status"].get("ready_at")
             if self.stopped.wait(0.08 if launching else 1 - time.monotonic() % 1):
                 return follower.close()
+            path = self._current()["log"]
+            if path and path != follower.path:  # it has ended, and its record has the copy
+                follower.close()
+                follower = logs.Follower(path, engine)
             self._forward(follower, engine)
 
-    def _confirm(self) -> None:
-        """Ask a server that no keeper looks after for one real answer."""
-        check, pause = self.request["ready"], 0.5
+    def _confirm(self, readiness: Readiness) -> None:
+        """Find out whether a server that no keeper looks after is ready."""
+        pause = 0.5
         while self._current()["alive"] and not self.server["status"].get("ready_at"):
-            endpoint = None if self.server["kept"] else self.servers.endpoint(self.server)
-            if endpoint and (check.get("requests") or check.get("marker")):
-                try:
-                    if check.get("requests"):
-                        api.verify(endpoint, check)
-                    self.servers.update(self.server, ready_at=time.time(), unanswered=None)
-                    self.servers.complete_record(self.server)
-                    return self.wake.set()
-                except AgentError as error:
-                    self.servers.update(self.server, unanswered=str(error))
+            if not self.server["kept"]:
+                reach = self.servers.reach(self.server)
+                fields = readiness.attempt(reach) or {"unproved": reach.unproved}
+                if any(self.server["status"].get(name) != value for name, value in fields.items()):
+                    self.servers.update(self.server, **fields)
+                    self.wake.set()
+                if fields.get("ready_at"):
+                    return self.servers.complete_record(self.server)
+                if fields.get("unanswered"):
                     pause = min(pause * 1.5, 30)
-                self.wake.set()
             if self.stopped.wait(pause):
                 return
 
+    def _poll_once(self, poller: Poller) -> Json | None:
+        if self.endpoint:
+            return poller.poll(self.endpoint)
+        reach = self.servers.reach(self.server)
+        if reach.endpoint:
+            return poller.poll(reach.endpoint)
+        if reach.unproved:
+            return None
+        raise AgentError("its port is closed")
+
     def _poll(self) -> None:
-        if self.server:
-            self._confirm()
+        if self.readiness:
+            self._confirm(self.readiness)
         poller, was_busy = Poller(self.request["routes"]), False
         while poller.routes and not self.stopped.is_set() and (not self.server or self._current()["alive"]):
             self.traffic.clear()
-            self.endpoint = self.endpoint or self.servers.endpoint(self.server)
             busy = False
             try:
-                if self.endpoint is None:
-                    raise AgentError("its port is closed")
-                sample = poller.poll(self.endpoint)
+                sample = self._poll_once(poller)
                 busy = bool(sample and sample["busy"])
                 self.send("poll", time=time.monotonic(), sample=sample)
             except AgentError as error:

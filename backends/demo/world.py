@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any, Self
 
-from servedeck.backends.agent import boot, discovery, facts, locks, procs
+from servedeck.backends.agent import boot, facts, locks, procs, variables
 from servedeck.backends.agent.records import Records
 from servedeck.backends.demo import sglang_launch
 from servedeck.backends.demo.scenes import MODELS, SCENES, Scene
@@ -167,7 +167,7 @@ class World:
             {"exit": 1, "ended": now[0]} if launch.failed else {"exit": 0, "ready_at": now[0], "ended": now[0] + 200}
         )
         parts: dict[str, Json] = {
-            "run": {**record, "run": number, "env": discovery.relevant_env(self._env(node))},
+            "run": {**record, "run": number, "env": variables.shown(self._env(node))},
             "status": {"port": member.port, "boot": procs.boot_id(), "launched": began, **ending},
             "facts": {"code": self._code, "models": {"model": model}, "hardware": hardware},
         }

@@ -20,6 +20,8 @@ PYTHON = r"(?:[^\x00]*/)?python[\d.]*t?\x00(?:-[a-ln-zA-Z]+\x00)*"
 """The start of a Python command line in /proc, where NUL ends each word."""
 COMPLETION = {"path": "/v1/completions", "body": {"prompt": "Hello", "max_tokens": 1}, "expect": '"choices"'}
 EMBEDDING = {"path": "/v1/embeddings", "body": {"input": "Hello"}, "expect": '"embedding"'}
+MODEL_LIST = {"path": "/v1/models", "expect": '"data"'}
+SLEEPING = r'"is_sleeping": ?true'
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,21 @@ class Counters:
     finished: float | None = None
 
 
+@dataclass(frozen=True)
+class Condition:
+    """A state in which a server is ready, but must not be asked for a token or for its counters."""
+
+    asleep: bool = False
+    models: tuple[tuple[str, str], ...] = ()
+    """A router's models, each with its status."""
+
+    @property
+    def note(self) -> str:
+        if self.asleep:
+            return "asleep, and left so"
+        return "a router: " + ", ".join(f"{name} is {status}" for name, status in self.models)
+
+
 def series(data: Json, name: str, **labels: str) -> list[float]:
     """One value of a metric for each data-parallel rank. Other ranks repeat it, where they report at all."""
     values: dict[Any, float] = {}
@@ -71,6 +88,7 @@ class Engine(ABC):
     entry: ClassVar[re.Pattern[str]]
     """Matches the words before the flags, joined by NUL as in /proc."""
     port: ClassVar[int]
+    host: ClassVar[str] = "127.0.0.1"
     package: ClassVar[str] = ""
     reader: ClassVar[type[LogReader]]
     signature: ClassVar[re.Pattern[str]]
@@ -82,6 +100,7 @@ class Engine(ABC):
     worker: ClassVar[str] = ""
     """Matches the first 15 characters of the processes that it cannot serve without."""
     port_variable: ClassVar[str] = ""
+    host_variable: ClassVar[str] = ""
     key_variable: ClassVar[str] = ""
     key_separator: ClassVar[str] = ""
     """Parts several API keys in one value. Repeating the flag then adds keys."""
@@ -115,6 +134,8 @@ class Engine(ABC):
     rate_lifetime_s: ClassVar[float]
     """How long a rate from the log stays true when no further line follows."""
     request_fields: ClassVar[Json] = {}
+    harmful_sleep: ClassVar[list[Json]] = []
+    """Routes that show a sleep which a request does not end, and in which one can crash the server."""
 
     def agent_data(self) -> Json:
         """All that the agent knows of this engine."""
@@ -160,7 +181,15 @@ class Engine(ABC):
         return " ".join(re.findall(r"(?<=_)[A-Z]+\d+", title))
 
     def ready_check(self, settings: Json) -> Json:
-        return {"requests": [COMPLETION, EMBEDDING]}
+        return {"resting": self.harmful_sleep, "requests": [COMPLETION, EMBEDDING], "otherwise": "/health"}
+
+    def watch_check(self, settings: Json) -> Json:
+        """The same for a server that may have run for long, and that asking must not wake or keep awake."""
+        return self.ready_check(settings)
+
+    def read_condition(self, path: str, data: Any) -> Condition:
+        """What a route with a `pattern` has shown."""
+        return Condition(asleep=True)
 
     def role_of(self, settings: Json) -> str:
         """`prefill`, `decode`, `router`, `follower`, or nothing for a server that takes requests alone."""
@@ -244,7 +273,7 @@ class Engine(ABC):
     def shape(self, settings: Json) -> Shape: ...
 
     @abstractmethod
-    def routes(self, has_log: bool) -> list[Json]:
+    def routes(self, settings: Json, has_log: bool) -> list[Json]:
         """What the agent may poll, best first."""
 
     @abstractmethod

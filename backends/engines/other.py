@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from servedeck.backends.engines.base import Counters, Engine, Json, Shape
+from servedeck.backends.engines.base import MODEL_LIST, Counters, Engine, Json, Shape
 from servedeck.backends.engines.causes import Rules
 from servedeck.backends.engines.faults import Signs
 from servedeck.backends.engines.reader import LogReader
@@ -36,8 +36,8 @@ class OpenAICompatible(Engine):
     request_fields = {"stream_options": {"include_usage": True}}
 
     def ready_check(self, settings: Json) -> Json:
-        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-        return {"requests": [{"path": "/v1/chat/completions", "body": body, "expect": '"choices"'}]}
+        """Ollama and llama-swap load whichever model a request names, and a hosted one charges for it."""
+        return {"requests": [MODEL_LIST]}
 
     def remedies(self, report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
         return [], []
@@ -51,7 +51,7 @@ class OpenAICompatible(Engine):
     def shape(self, settings: Json) -> Shape:
         return Shape(gpus=None)
 
-    def routes(self, has_log: bool) -> list[Json]:
+    def routes(self, settings: Json, has_log: bool) -> list[Json]:
         return []
 
     def read_poll(self, path: str, data: Any) -> Counters:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from servedeck.backends.agent.masking import is_secret_flag
+from servedeck.backends.agent.masking import full_flag, is_secret_flag
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.profiles.values import Flags, flag_name, is_reference, scalar
 
@@ -38,7 +38,7 @@ class Syntax:
 
     def canonical(self, name: str, catalog: Catalog | None = None) -> str:
         name, dot, key = flag_name(name).partition(".")
-        name = self.aliases.get(name, name)
+        name = self.aliases.get(name) or full_flag(name)
         flag = catalog.find(name) if catalog and not name.startswith(("no-", "disable-")) else None
         return (self.aliases.get(flag.name, flag.name) if flag else name) + dot + key
 

@@ -21,6 +21,7 @@ from servedeck.profiles.errors import RefusedError, ServedeckError
 
 Json = dict[str, Any]
 STALL_S, WARM_UP_TOKENS = 120, 16
+QUIET_S = 15
 P99_SAMPLES = 100
 CLIENT_LIMIT = 0.6
 
@@ -76,9 +77,10 @@ def reduce_level(concurrency: int, load: Json) -> Json:
 
 
 async def _counters(node: Node, server: Server) -> Counters | None:
+    routes = server.engine.routes(server.settings, has_log=True)
     with contextlib.suppress(ServedeckError, AttributeError, TypeError, LookupError):
-        sample = await node.call("poll", target=node.target(server), routes=server.engine.routes(has_log=True))
-        return server.engine.read_poll(sample["path"], sample["data"]) if sample else None
+        sample = await node.call("poll", target=node.target(server), routes=routes)
+        return server.engine.read_poll(sample["path"], sample["data"]) if sample and "data" in sample else None
     return None
 
 
@@ -93,6 +95,7 @@ class _Benchmark:
         self.levels: list[Json] = []
         self.notes: dict[str, None] = {}
         self.accepted: list[float] = []
+        self.has_stalled = False
 
     async def _load(self, concurrency: int, conversations: int, warm_up: bool) -> Json:
         workload = self.workload
@@ -105,22 +108,33 @@ class _Benchmark:
 
         def on_progress(update: Json) -> None:
             self._observe()
-            errors = f", {update['errors']} errors" * bool(update["errors"])
-            self.progress(BenchProgress(text + errors, update["done"], total, tuple(self.levels)))
+            parts = [text]
+            if update["errors"]:
+                parts.append(f"{update['errors']} errors")
+            if quiet := int(update["quiet_s"] // QUIET_S) * QUIET_S:
+                parts.append(f"no token for {quiet} s of the {STALL_S} s allowed")
+            self.progress(BenchProgress(", ".join(parts), update["done"], total, tuple(self.levels)))
 
-        on_progress({"done": 0, "errors": 0})
+        on_progress({"done": 0, "errors": 0, "quiet_s": 0})
         body = {
             "max_tokens": min(workload.max_tokens, WARM_UP_TOKENS) if warm_up else workload.max_tokens,
             "temperature": workload.temperature,
             **({"ignore_eos": True} if workload.ignore_eos else {}),
             **self.server.engine.request_fields,
         }
-        sizes = {"concurrency": concurrency, "conversations": conversations, "stall_s": STALL_S}
-        return dict(
-            await self.node.call(
-                "load", on_progress, target=self.node.target(self.server), prompts=prompts, body=body, **sizes
-            )
+        load = await self.node.call(
+            "load",
+            on_progress,
+            target=self.node.target(self.server),
+            prompts=prompts,
+            body=body,
+            concurrency=concurrency,
+            conversations=conversations,
+            stall_s=STALL_S,
+            asleep=self.server.engine.harmful_sleep,
         )
+        self.has_stalled = load["stalled"] == len(load["requests"])
+        return dict(load)
 
     def _observe(self) -> None:
         state = self.decode_node.state
@@ -135,7 +149,9 @@ class _Benchmark:
         conversations = self.workload.conversations(concurrency)
         if conversations < concurrency:
             self.notes[f"There were too few requests to reach concurrency {concurrency}."] = None
-        await self._load(concurrency, min(concurrency, conversations), warm_up=True)
+        warm_up = await self._load(concurrency, min(concurrency, conversations), warm_up=True)
+        if self.has_stalled:
+            return {**reduce_level(concurrency, warm_up), "accept_length": None}
         before, self.accepted = await _counters(self.decode_node, self.decoder), []
         load = await self._load(concurrency, conversations, warm_up=False)
         after, level = await _counters(self.decode_node, self.decoder), reduce_level(concurrency, load)
@@ -157,6 +173,9 @@ class _Benchmark:
             self.notes["The server had other traffic when the run began."] = None
         for concurrency in self.workload.concurrency:
             self.levels.append(await self._level(concurrency))
+            if self.has_stalled:
+                self.notes["Every request stalled, so the benchmark was ended."] = None
+                break
         return {
             "levels": self.levels,
             "workload": self.workload.document(),

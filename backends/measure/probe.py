@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from servedeck.backends.agent.variables import ENGINE_VARIABLES
 from servedeck.backends.measure import probe_report, results
 from servedeck.backends.measure.probe_report import Step
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Gpu
-from servedeck.backends.operations.importing import TUNING_VARIABLE
 from servedeck.backends.operations.plans import address_of, require_shell
-from servedeck.backends.runs.history import Run, open_run, read_history
+from servedeck.backends.runs.history import PAGE, Run, find_runs, open_run
 from servedeck.profiles.errors import InputError, RefusedError, ServedeckError
 
 Json = dict[str, Any]
@@ -105,23 +105,23 @@ def parse_variant(text: str) -> dict[str, str]:
 
 async def _reference(node: Node) -> tuple[Run | None, float | None]:
     """The run whose set-up is measured, and its time for one step on one stream."""
-    history = await read_history(node, 10)
-    live = {server.run for server in node.state.servers if server.alive}
-    runs = sorted(
-        (run for run in history.runs if run.engine and run.record.get("role") != "router"),
-        key=lambda run: run.number not in live,
-    )
-    if not runs:
+    alive = [server for server in node.state.servers if server.alive and server.role != "router"]
+    number = max((server.run for server in alive if server.run), default=None)
+    latest = [run for run in await find_runs(node, 3) if run.engine and run.record.get("role") != "router"]
+    number = number or (latest[0].number if latest else None)
+    if number is None:
         return None, None
-    alike = {run.number for run in runs if run.requested == runs[0].requested}
-    levels = [level for result in history.benchmarks if result.get("run") in alike for level in result["levels"]]
+    run = await open_run(node, number)
+    alike = {other.number for other in await find_runs(node, PAGE, command=run.record["argv"])}
+    benchmarks = await node.call("results", kind="bench", where={"run": sorted(alike)}, limit=None, distinct=True)
+    levels = [level for result in benchmarks for level in result["levels"]]
     single = next((level for level in levels if level["concurrency"] == 1 and level["tpot_ms"]), None)
-    return await open_run(node, runs[0].number), single and single["tpot_ms"] * (single.get("accept_length") or 1)
+    return run, single and single["tpot_ms"] * (single.get("accept_length") or 1)
 
 
 async def _part(node: Node, run: Run | None, options: Options, backend: str, alone: bool) -> Part:
     recorded = (run.process.get("env") or {}) if run else {}
-    env = {name: value for name, value in recorded.items() if TUNING_VARIABLE.fullmatch(name)}
+    env = {name: value for name, value in recorded.items() if ENGINE_VARIABLES.fullmatch(name)}
     env = {**(run.engine.collective_env() if run and run.engine and backend == "nccl" else {}), **env}
     if alone and backend == "gloo":
         env["GLOO_SOCKET_IFNAME"] = "lo"
@@ -334,7 +334,8 @@ async def run_probe(plan: ProbePlan, say: Say) -> Json:
     result["interpretation"] = probe_report.interpret(
         plan.backend, result["sizes"], plan.step, min(speeds, default=None)
     )
-    history = probe_report.against_history(result, await results.stored(node, "probe"))
+    alike = {key: result[key] for key in ("backend", "world_size", "hardware")}
+    history = probe_report.against_history(result, await results.stored(node, "probe", **alike))
     result["notes"] += [f"Measured beside a running process, with sizes capped. {plan.busy}"] * bool(plan.busy) + [
         history
     ] * bool(history)

@@ -1,15 +1,14 @@
 """Stop a server, probe its GPUs, and start it again as it was."""
 
 import contextlib
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
 from servedeck.backends.measure.probe import Options, ProbePlan, Say, guarded, plan_unguarded, run_probe
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations import deploy
-from servedeck.backends.operations.draft import Draft, draft_for
-from servedeck.backends.operations.plans import Plan, plan_launch, plan_stop
+from servedeck.backends.operations.plans import Plan
+from servedeck.backends.operations.rollback import plan_relaunch
 from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import RefusedError, ServedeckError
 
@@ -17,7 +16,6 @@ from servedeck.profiles.errors import RefusedError, ServedeckError
 @dataclass(frozen=True)
 class Pause:
     probe: ProbePlan
-    draft: Draft
     restart: Plan
 
 
@@ -33,25 +31,13 @@ async def plan_pause(fleet: Fleet, names: list[str], options: Options) -> Pause:
     for part in probe.parts:
         if not await part.node.call("has_nccl", python=part.python, env=part.env):
             raise ServedeckError(f"{part.node.name}: the torch of {part.python} has no NCCL. Nothing was stopped.")
-    node, draft = fleet.node(serving[0].node), draft_for(fleet, serving[0])
-    draft.stage_run(await open_run(node, serving[0].run), node.hello["env"])
-    return Pause(probe, draft, await plan_launch(fleet, draft))
-
-
-@contextlib.asynccontextmanager
-async def _several_stopped(fleet: Fleet, pause: Pause, say: Say) -> AsyncIterator[None]:
-    """No one keeper can bring a whole deployment back, so this needs the console to the end."""
-    await deploy.stop(fleet, await plan_stop(fleet, pause.restart.stops, pause.draft.profile), say)
-    try:
-        yield
-    finally:
-        await deploy.carry_out(fleet, await plan_launch(fleet, pause.draft), say, force=True)
+    run = await open_run(fleet.node(serving[0].node), serving[0].run)
+    return Pause(probe, (await plan_relaunch(fleet, run, serving))[1])
 
 
 async def probe_in_pause(fleet: Fleet, pause: Pause, say: Say) -> dict[str, Any]:
     deploy.require_sound(pause.restart, force=False)
-    one = pause.restart.is_one_step
-    async with deploy.paused(fleet, pause.restart, say) if one else _several_stopped(fleet, pause, say):
+    async with deploy.paused(fleet, pause.restart, say):
         for part in pause.probe.parts:
             with contextlib.suppress(TimeoutError):
                 await part.node.until(lambda state: not any(gpu.holders for gpu in state.gpus), 3)

@@ -172,11 +172,7 @@ def slow_pairs(pairs: list[Json], topology: Json | None) -> str:
 def against_history(result: Json, history: list[Json]) -> str | None:
     keys = ("backend", "world_size", "hardware", "env", "busy")
     for earlier in history:
-        if (
-            earlier["time"] < result["time"]
-            and not earlier.get("error")
-            and all(earlier.get(k) == result.get(k) for k in keys)
-        ):
+        if not earlier.get("error") and all(earlier.get(k) == result.get(k) for k in keys):
             then = {row["bytes"]: row["latency_us"] for row in earlier["sizes"]}
             ratios = [row["latency_us"] / then[row["bytes"]] for row in result["sizes"] if row["bytes"] in then]
             if ratios:

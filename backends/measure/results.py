@@ -26,10 +26,12 @@ async def store(node: Node, kind: str, result: Json, activity: str = "") -> None
         result["notes"] = [*result.get("notes", []), f"This result could not be stored: {error.problem}"]
 
 
-async def stored(node: Node, kind: str, limit: int = 50) -> list[Json]:
-    """Newest first."""
-    found = await node.call("results", kind=kind, limit=limit)
-    return [result for result in found if not node.spec.url or result.get("node") == node.name]
+async def stored(node: Node, kind: str, limit: int | None = None, **where: Any) -> list[Json]:
+    """Newest first, out of all the node's results that have these values."""
+    if node.spec.url:  # its agent runs here, beside this machine's own results
+        where["node"] = node.name
+    wanted = {key: [value] for key, value in where.items()}
+    return list(await node.call("results", kind=kind, where=wanted, limit=limit, distinct=False))
 
 
 def comparable(a: Json, b: Json) -> str | None:

@@ -206,8 +206,14 @@ class Node:
                 servers=tuple(servers),
                 activity=tuple(self.facts.get("activity", ())),
                 utc_offset=self.hello.get("utc_offset", 0),
+                disk_note=self._disk_note(),
             )
         return replace(self._state, age_s=age)
+
+    def _disk_note(self) -> str | None:
+        if not self.facts.get("disk_full"):
+            return None
+        return f"The disk of {self.hello['state_dir']} is full. Logs and run records stand still until it has room."
 
     def _read_gpus(self, servers: list[Server]) -> tuple[Gpu, ...]:
         ours = {member["pid"]: (server, member) for server in servers for member in server.members}
@@ -241,6 +247,11 @@ class Node:
         if self.error:
             raise self.error
         return self.state
+
+    async def recall(self, name: str | None, port: int | None) -> None:
+        """List a server again that was stopped long ago."""
+        await self.call("recall", name=name, port=port)
+        await self.connected()
 
     def target(self, server: Server) -> Json:
         return {"server": server.id}

@@ -110,6 +110,11 @@ class Server:
     work: Json | None = None
     history: tuple[tuple[float | None, float | None], ...] = ()
     """Total and per-request tok/s, a pair a second."""
+    models: tuple[tuple[str, str], ...] = ()
+    """A router's models, each with its status."""
+    has_key: bool = False
+    unproved: str | None = None
+    """Why no request is sent to it."""
 
     @property
     def engine(self) -> Engine:
@@ -154,6 +159,11 @@ class Server:
         return self.alive or bool(self.members)
 
     @property
+    def awaits_dismissal(self) -> bool:
+        """Whether it has failed, and nobody has acknowledged that with a stop."""
+        return self.state == "failed" and not self.stop
+
+    @property
     def label(self) -> str:
         what = self.name or self.engine.title
         place = self.node if self.id == "url" else f"{self.node}:{self.port}"
@@ -161,7 +171,9 @@ class Server:
 
     def document(self) -> Json:
         place = {"pid": self.pid, "port": self.port, "run": self.run}
-        return {**self.report.document(), **place, "profile": self.name or None, "note": self.note or None}
+        models = [{"name": name, "status": status} for name, status in self.models] or None
+        own = {"profile": self.name or None, "note": self.note or None, "models": models}
+        return {**self.report.document(), **place, **own}
 
 
 @dataclass(frozen=True)
@@ -179,6 +191,7 @@ class NodeState:
     servers: tuple[Server, ...] = ()
     activity: tuple[Json, ...] = ()
     utc_offset: int = 0
+    disk_note: str | None = None
 
     @property
     def stale(self) -> bool:
@@ -203,10 +216,10 @@ class NodeState:
 
     @property
     def shown_servers(self) -> list[Server]:
-        """Those with processes, and failures that nobody has acknowledged with a stop."""
-        return [s for s in self.servers if s.present or (s.state == "failed" and not s.stop)]
+        return [server for server in self.servers if server.present or server.awaits_dismissal]
 
     def document(self) -> Json:
         servers = [{**s.document(), "gpus": [gpu.index for gpu in self.gpus_of(s)]} for s in self.shown_servers]
         gpus = [gpu.document() for gpu in self.gpus]
-        return {"name": self.name, "error": self.error, "gpus": gpus, "gpu_note": self.gpu_note, "servers": servers}
+        notes = {"gpu_note": self.gpu_note, "disk_note": self.disk_note}
+        return {"name": self.name, "error": self.error, "gpus": gpus, **notes, "servers": servers}

@@ -15,12 +15,16 @@ from servedeck.profiles.errors import ServedeckError, UnreachableError
 
 Json = dict[str, Any]
 CHECK_S = 15
+FIRST_ANSWER_S, LATER_ANSWER_S = 5, 120
 WITHOUT_SHELL = ("verify", "watch", "poll", "load", "results", "save_result")
 """Any other request would act on this machine, in the URL's name."""
 
 
 class UrlNode(Node):
     """Its agent runs on this machine, so that polling and load are the same code as on any node."""
+
+    async def recall(self, name: str | None, port: int | None) -> None:
+        """A URL has no past servers."""
 
     def target(self, server: Server) -> Json:
         return {"url": self.spec.endpoint()}
@@ -55,19 +59,26 @@ class UrlNode(Node):
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _keep_checking(self, client: Any, watch: Watch) -> None:
-        await self._greeted.wait()
-        target = {"url": self.spec.endpoint()}
+    async def _ask(self, watch: Watch, seconds: float) -> None:
+        """A server that is slow to answer may only be busy, so it is shown, and asked again."""
+        target, check = {"url": self.spec.endpoint()}, watch.request()["ready"]
         try:
-            await self.call("verify", target=target, check=watch.engine.ready_check(watch.info.get("flags", {})))
+            unanswered = await self.call("verify", target=target, check=check, timeout=seconds)
         except ServedeckError as error:  # some servers list their models without a key
             advice = f"Put its API key in ${KEY_VARIABLE}." * error.problem.endswith(("401", "403"))
             raise UnreachableError(f"{error.problem.removeprefix(self.name + ': ')}.", advice) from None
-        watch.update({"status": {"ready_at": time.time()}})
+        status = {"unanswered": unanswered} if unanswered else {"ready_at": time.time()}
+        watch.update({"status": status, "listening": True})
+
+    async def _keep_checking(self, client: Any, watch: Watch) -> None:
+        await self._greeted.wait()
+        await self._ask(watch, FIRST_ANSWER_S)
         self.watches, watch.attached = {"url": watch}, True
-        await self.call("watch", **watch.request(), **target)
+        await self.call("watch", **watch.request(), url=self.spec.endpoint())
         self.facts, self._fresh, self.error = {"gpu_note": "A URL has no shell: no GPUs, log or restart."}, True, None
         self._on_event({"event": "tick"})
+        while not watch.seen["status"].get("ready_at"):
+            await self._ask(watch, LATER_ANSWER_S)
         while True:
             await asyncio.sleep(1 if watch.meter.error else CHECK_S)
             await http.owner_of(client)

@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from servedeck.backends.engines.base import Engine
+from servedeck.backends.engines.base import Condition, Engine
 from servedeck.backends.engines.reader import LogReader
-from servedeck.backends.engines.report import Report
+from servedeck.backends.engines.report import Report, Traffic
 from servedeck.backends.nodes import outcome
 from servedeck.backends.nodes.logbook import Logbook, Rows
 from servedeck.backends.nodes.state import Server
@@ -58,6 +58,7 @@ class Watch:
         self.meter = TrafficMeter(engine.rate_lifetime_s)
         self.history: deque[tuple[float | None, float | None]] = deque(maxlen=HISTORY_S)
         self.info: Json = {}
+        self.condition: Condition | None = None
         self.resume: Json | None = None
         self.attached = self.requested = self.asked_info = self.info_read = False
         self.log_command: list[str] = []
@@ -68,13 +69,21 @@ class Watch:
         self._recorded_second = 0
 
     @property
+    def is_being_asked(self) -> bool:
+        """Whether a server with no keeper is about to be known as ready. One that is still loading is not."""
+        status = self.seen["status"]
+        has_answered = status.get("ready_at") or status.get("unanswered") or status.get("unproved")
+        return bool(self.seen.get("listening") and not has_answered)
+
+    @property
     def has_log(self) -> bool:
         return bool(self.seen.get("log") or self.log_command)
 
     def request(self) -> Json:
-        settings = self.engine.settings(self.engine.requested(self.seen["argv"]))
-        routes = self.engine.routes(self.has_log) if self.engine.role_of(settings) not in ("follower", "router") else []
-        asks = {"ready": self.engine.ready_check(settings), "routes": routes, "log_command": self.log_command}
+        settings = {**self.info.get("flags", {}), **self.engine.settings(self.engine.requested(self.seen["argv"]))}
+        has_counters = self.engine.role_of(settings) not in ("follower", "router")
+        routes = self.engine.routes(settings, self.has_log) if has_counters else []
+        asks = {"ready": self.engine.watch_check(settings), "routes": routes, "log_command": self.log_command}
         return {"server": self.seen["id"], "resume": self.resume, **asks}
 
     def update(self, changes: Json) -> None:
@@ -105,10 +114,14 @@ class Watch:
 
     def on_poll(self, event: Json) -> None:
         sample, error = event.get("sample"), event.get("error")
+        counters, self.condition = None, None
         try:
-            counters = sample and self.engine.read_poll(sample["path"], sample["data"])
+            if sample and "condition" in sample:
+                self.condition = self.engine.read_condition(sample["path"], sample["condition"])
+            elif sample:
+                counters = self.engine.read_poll(sample["path"], sample["data"])
         except (AttributeError, TypeError, LookupError, ValueError):
-            counters, error = None, "its API answered with something unexpected"
+            error = "its API answered with something unexpected"
         self.meter.polled(counters, event.get("time", 0), time.monotonic(), error)
 
     def log(self) -> Report:
@@ -139,6 +152,10 @@ class Watch:
         if not self.attached and report.state != "ready":
             report, note = replace(report, state="unknown", failure=None), "reading its log"
         traffic = self.meter.current(time.monotonic(), self.has_log) if report.state in ("ready", "stopping") else None
+        condition = self.condition if report.state == "ready" else None
+        if condition:
+            note = note or condition.note
+            traffic = Traffic(0.0, 0) if condition.asleep else None  # a router's own log has no rate
         report = self._with_advice(replace(report, traffic=traffic, hints=self._hints(report)))
         if report.state == "ready" and int(now) != self._recorded_second:
             self._recorded_second = int(now)
@@ -170,10 +187,24 @@ class Watch:
             quiet_s=quiet,
             work=seen.get("work"),
             history=tuple(self.history),
+            models=condition.models if condition else (),
+            has_key=bool(seen.get("has_key")),
+            unproved=status.get("unproved"),
         )
 
     def _hints(self, report: Report) -> tuple[str, ...]:
         stalled = self.meter.stalled_s(time.monotonic())
         own = [f"Requests are running, but no token has come for {stalled:.0f} s."] if stalled else []
         own += [f"Its counters cannot be read: {self.meter.error}."] if self.meter.error else []
-        return (*own, *report.hints) if report.state == "ready" else report.hints
+        return (*self._log_warning(), *(own if report.state == "ready" else ()), *report.hints)
+
+    def _log_warning(self) -> list[str]:
+        growth = self.seen.get("log_growth")
+        if not growth or growth["bytes_s"] is None:
+            return []
+        minutes = max(1, growth["full_in_s"] / 60)
+        time_left = f"{minutes / 60:.1f} h" if minutes >= 60 else f"{minutes:.0f} min"
+        warning = f"Its log grows by {growth['bytes_s'] / 1e6:g} MB/s, and would fill the disk in {time_left}."
+        if self.seen["record"].get("found"):
+            return [f"{warning} That file is yours, and servedeck never cuts it."]
+        return [f"{warning} Just before that, its middle is freed."]

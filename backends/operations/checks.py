@@ -10,7 +10,6 @@ from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.remedies import text_config
 from servedeck.backends.engines.report import Problem
 from servedeck.backends.nodes.state import Gpu, NodeState, Server
-from servedeck.backends.operations.importing import TUNING_VARIABLE
 from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.members import Member
 from servedeck.profiles.model import Profile
@@ -78,6 +77,7 @@ class Checks:
             yield error("broken_install", f"{self.install.no_catalog}. Name the right interpreter in `command`.")
         if self.profile.python and not seen["python"]:
             yield error("broken_install", f"The interpreter {self.profile.python} was not found. Correct `python`.")
+        yield from (error("broken_install", problem) for problem in seen["start_problems"])
         yield from (error(None, problem) for problem in seen["secret_problems"])
 
     def _flags(self) -> Iterator[Problem]:
@@ -216,18 +216,6 @@ class Checks:
                 "warmup_unreachable",
                 f"{proxies[0]} is set and no_proxy lacks 127.0.0.1: the warm-up may go to the proxy.",
             )
-        for server in self.replaced:
-            if self.member.role and server.record.get("role") not in (None, "", self.member.role):
-                continue  # another role on the same node has its own successor
-            same_command = list(server.record["argv"][: len(self.member.command)]) == self.member.masked_command
-            old = (server.record.get("env") if same_command else server.env) or {}
-            lacking = sorted(set(old) - set(env), key=lambda name: (not TUNING_VARIABLE.fullmatch(name), name))
-            if lacking and server.alive and (same_command or self.member.is_direct):
-                more = f" and {len(lacking) - 6} more" if len(lacking) > 6 else ""
-                yield warning(
-                    None,
-                    f"The running server has variables that the new one would lack: {', '.join(lacking[:6])}{more}.",
-                )
 
     def _space(self) -> Iterator[Problem]:
         seen = self.install.seen

@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import functools
 import os
+import re
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from servedeck.backends.agent.common import PAUSED
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import NodeState, Server
-from servedeck.backends.operations.draft import Draft, draft_of_record
-from servedeck.backends.operations.plans import Launch, Plan, plan_launch
-from servedeck.backends.runs.history import Run, read_history, store_flags
+from servedeck.backends.operations.plans import Launch, Plan
+from servedeck.backends.runs.history import store_flags
 from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableError
 from servedeck.profiles.values import change_text
 
@@ -49,19 +49,34 @@ class Outcome:
         }
 
 
+def public_change(name: str, old: Any, new: Any) -> str:
+    """For the activity line. Every user of the node can read that, as they can a command line but no environment."""
+    return name if re.match(r"(roles\.\w+\.)?env\.", name) else change_text(name, old, new)[:60]
+
+
 def _summary(plan: Plan, launch: Launch | None) -> str:
-    name = plan.name or plan.stops[0].engine.title if plan.stops else plan.name or "a server"
+    name = plan.name or (plan.stops[0].engine.title if plan.stops else "a server")
+    if launch is None and plan.launches:
+        return f"stopped {name} to restart it"
     if launch is None:
-        return f"stopped {name}" + " to restart it" * bool(plan.launches)
-    # Every user of the node can read it, as they can a command line but not an environment.
-    changes = [change[0] if change[0].startswith("env.") else change_text(*change)[:60] for change in launch.changes]
-    return f"{plan.verb}ed {name}" + (
-        f" with {len(changes)} changes" if changes[2:] else f": {', '.join(changes)}" * bool(changes)
-    )
+        return f"stopped {name}" if any(server.present for server in plan.stops) else f"dismissed {name}"
+    if launch.request["record"].get("rollback_of"):
+        return f"rolled back to {name}"
+    changes = [public_change(*change) for change in launch.changes]
+    if len(changes) > 2:
+        return f"{plan.verb}ed {name} with {len(changes)} changes"
+    return f"{plan.verb}ed {name}: {', '.join(changes)}" if changes else f"{plan.verb}ed {name}"
 
 
 async def _change(
-    fleet: Fleet, plan: Plan, node: str, stops: list[Server], launch: Launch | None, say: Say, pause: bool = False
+    fleet: Fleet,
+    plan: Plan,
+    node: str,
+    stops: list[Server],
+    launch: Launch | None,
+    say: Say,
+    pause: bool = False,
+    locks_profile: bool = True,
 ) -> Place:
     several = len(plan.launches) > 1
     targets = [
@@ -71,15 +86,16 @@ async def _change(
             "stop_command": plan.stop_command
             if server.record.get("found") or not server.record.get("stop_command")
             else [],
-            "drain_s": plan.drain_s if server.state == "ready" else min(plan.drain_s, 5),
+            "drain_s": plan.drain_s,
+            "may_return": bool(plan.launches) and plan.way_back.enabled,
             "drains_on_term": server.engine.drains_on_term,
-            "routes": server.engine.routes(has_log=False),
+            "routes": server.engine.routes(server.settings, has_log=False),
             "mark": {"was": server.state, "next": plan.launches[0].request["record"] if several else None},
         }
         for server in stops
     ]
     ports = {server.port for server in stops} | ({launch.member.port} if launch else set())
-    locks = [f"Port {port}" for port in ports] + [f"Profile {plan.name}"] * bool(plan.name)
+    locks = [f"Port {port}" for port in ports] + ([f"Profile {plan.name}"] if plan.name and locks_profile else [])
     answer = await fleet.node(node).call(
         "change",
         lambda progress: say(f"{node}: {progress['step']}"),
@@ -102,14 +118,17 @@ def require_sound(plan: Plan, force: bool) -> None:
         raise ServedeckError("\n".join(problem.message for problem in plan.errors), "Nothing was changed.")
 
 
-async def carry_out(fleet: Fleet, plan: Plan, say: Say, force: bool = False) -> list[Place]:
-    """Returns once every server has been started."""
+async def carry_out(
+    fleet: Fleet, plan: Plan, say: Say, force: bool = False, started: list[Place] | None = None
+) -> list[Place]:
+    """Returns once every server has been started. `started` is filled as it goes, for a caller that sees it fail."""
     require_sound(plan, force)
+    started = [] if started is None else started
     if plan.is_one_step:
-        return [await _change(fleet, plan, plan.launches[0].member.node, plan.stops, plan.launches[0], say)]
+        started.append(await _change(fleet, plan, plan.launches[0].member.node, plan.stops, plan.launches[0], say))
+        return started
     for server in plan.stops:
         await _change(fleet, plan, server.node, [server], None, say)
-    started: list[Place] = []
     for launch in plan.launches:
         if launch.member.role == "router":
             say("waiting for prefill and decode before starting the router")
@@ -120,16 +139,18 @@ async def carry_out(fleet: Fleet, plan: Plan, say: Say, force: bool = False) -> 
 
 
 @contextlib.asynccontextmanager
-async def paused(fleet: Fleet, plan: Plan, say: Say) -> AsyncIterator[None]:
-    """A restart that waits between its stop and its start. The keeper goes on by itself if the console is lost."""
-    (launch,), stopped = plan.launches, asyncio.Event()
+async def _member_paused(
+    fleet: Fleet, plan: Plan, launch: Launch, stops: list[Server], say: Say
+) -> AsyncIterator[None]:
+    stopped, node = asyncio.Event(), launch.member.node
 
     def note(text: str) -> None:
         say(text)
         if text.endswith(PAUSED):
             stopped.set()
 
-    change = asyncio.create_task(_change(fleet, plan, launch.member.node, plan.stops, launch, note, pause=True))
+    first_on_node = next(other for other in plan.launches if other.member.node == node) is launch
+    change = asyncio.create_task(_change(fleet, plan, node, stops, launch, note, True, first_on_node))
     change.add_done_callback(lambda _: stopped.set())
     try:
         await stopped.wait()
@@ -139,6 +160,17 @@ async def paused(fleet: Fleet, plan: Plan, say: Say) -> AsyncIterator[None]:
         yield
     finally:
         change.cancel()  # which lets the keeper go on
+
+
+@contextlib.asynccontextmanager
+async def paused(fleet: Fleet, plan: Plan, say: Say) -> AsyncIterator[None]:
+    """A restart that waits between its stops and its starts. Each member's keeper goes on if the console is lost."""
+    async with contextlib.AsyncExitStack() as pauses:
+        for launch in sorted(plan.launches, key=lambda launch: launch.member.role != "router"):
+            place = (launch.member.node, launch.member.role)
+            stops = [server for server in plan.stops if (server.node, server.record.get("role", "")) == place]
+            await pauses.enter_async_context(_member_paused(fleet, plan, launch, stops, say))
+        yield
 
 
 def find(fleet: Fleet, places: list[Place]) -> list[Server]:
@@ -156,6 +188,7 @@ async def settled(fleet: Fleet, places: list[Place], watch: Callable[[list[Serve
         if watch:
             watch(servers)
         ended = any(server.state in ("failed", "stopped") and server.settled for server in servers)
+        ended = ended or any(server.state == "unknown" and server.unproved and not server.has_log for server in servers)
         return Outcome(servers) if ended or Outcome(servers).ready else None
 
     waits = [asyncio.create_task(fleet.node(name).until(decided)) for name in {node for node, _ in places}]
@@ -209,6 +242,11 @@ def _has_ended(server_id: str, node: NodeState) -> bool:
 
 
 async def stop(fleet: Fleet, plan: Plan, say: Say) -> Outcome:
+    """Stop what runs, and dismiss what has failed."""
+    pending = [server for server in plan.stops if server.present or server.awaits_dismissal]
+    if not pending:
+        return Outcome(plan.stops)
+    plan = replace(plan, stops=pending)
     await carry_out(fleet, plan, say)
     places = [(server.node, server.id) for server in plan.stops]
     for place in places:
@@ -220,33 +258,6 @@ async def stop(fleet: Fleet, plan: Plan, say: Say) -> Outcome:
             "Stop them once the node is back.",
         )
     return Outcome(find(fleet, places) or plan.stops)
-
-
-def displaced(plan: Plan) -> list[Server]:
-    """One server for each working deployment that a plan stops, its own first."""
-    working = [server for server in plan.stops if server.state == "ready" and server.run]
-    distinct = {server.launch_id: server for server in reversed(working)}
-    return sorted(distinct.values(), key=lambda server: server.name != plan.name)
-
-
-async def plan_return(fleet: Fleet, draft: Draft, good: Run, in_place_of: Server | None) -> tuple[Draft, Plan]:
-    """A past run again, exactly as it was requested. Another profile's run comes back under its own name."""
-    if good.name == draft.name or (in_place_of and not good.name):
-        back = draft.copy()
-    else:
-        back = draft_of_record(fleet, good.record, good.node)
-    back.stage_run(good, fleet.node(good.node).hello["env"])
-    back.replaces = (in_place_of.node, in_place_of.port) if in_place_of else None
-    return back, await plan_launch(fleet, back)
-
-
-async def plan_rollback(fleet: Fleet, draft: Draft, failed: Server) -> tuple[Draft, Plan]:
-    """The last good launch in a failed one's place."""
-    node = fleet.node(failed.node)
-    good = (await read_history(node, 200)).last_good(draft.name, failed.port, other_than=failed.run)
-    if good is None:
-        raise ServedeckError(f"{node.name} has no earlier good run of this server to go back to.")
-    return await plan_return(fleet, draft, good, failed)
 
 
 async def run_hook(fleet: Fleet, server: Server) -> str | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.runs.history import read_history
+from servedeck.backends.runs.history import interpreters
 
 Json = dict[str, Any]
 
@@ -22,8 +22,7 @@ async def examine(node: Node) -> list[Json]:
     )
     findings.append(("GPUs", bool(state.gpus) and not troubles, "; ".join([cards, *troubles])))
     if not node.spec.url:
-        runs = (await read_history(node, 10)).runs
-        pythons = list(dict.fromkeys(python for run in runs if (python := (run.facts.get("code") or {}).get("python"))))
+        pythons = [python for engine in ENGINES.values() for python in await interpreters(node, engine)]
         seen = await node.call(
             "survey", pythons=pythons, engines={name: [e.package, e.command[0]] for name, e in ENGINES.items()}
         )

@@ -28,6 +28,8 @@ class Draft:
     """The node and port of a server with another name that this stands for."""
     secrets_from: list[int] = field(default_factory=list)
     catalog: Catalog | None = None
+    relaunches: dict[tuple[str, str], Run] = field(default_factory=dict)
+    """By node and role, the runs to start again with exactly their command line and environment."""
     _versions: list[Profile] = field(default_factory=list)
 
     @classmethod
@@ -59,6 +61,7 @@ class Draft:
     def become(self, profile: Profile) -> None:
         if profile != self.profile:
             self._versions.append(profile)
+            self.relaunches = {}
 
     def undo(self) -> bool:
         return bool(self._versions and self._versions.pop())
@@ -66,6 +69,7 @@ class Draft:
     def copy(self, profile: Profile | None = None) -> "Draft":
         other = Draft(self.name, self.saved, self.file, self.on, self.replaces, list(self.secrets_from), self.catalog)
         other.become(profile or self.profile)
+        other.relaunches = dict(self.relaunches)
         return other
 
     def stage_run(self, run: Run, login_env: dict[str, str]) -> None:
@@ -123,4 +127,19 @@ def draft_of_record(fleet: Fleet, record: dict[str, Any], node: str) -> Draft:
 def draft_for(fleet: Fleet, server: Server) -> Draft:
     draft = draft_of_record(fleet, (server.stop or {}).get("next") or server.record, server.node)
     draft.replaces, draft.secrets_from = (server.node, server.port), [server.run] if server.run else []
+    return draft
+
+
+def draft_to_relaunch(fleet: Fleet, runs: list[Run], supervised_by: Profile | None = None) -> Draft:
+    """The members of one past launch again, under their own name and exactly as they ran."""
+    first = runs[0]
+    draft = draft_of_record(fleet, first.record, first.node)
+    past = from_record(first.record, first.node, fleet.node(first.node).hello["env"]).profile
+    draft.secrets_from = [first.number]
+    if first.record.get("supervisor") and supervised_by:
+        # Its own command line means something only inside the supervisor, so the profile's command gets its flags.
+        draft.become(supervised_by.model_copy(update={"flags": past.flags}))
+    else:
+        draft.become(past)
+        draft.relaunches = {(run.node, run.record.get("role", "")): run for run in runs}
     return draft

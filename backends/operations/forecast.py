@@ -6,7 +6,7 @@ from typing import Any
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.report import Prediction, Report
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.runs.history import History, open_run
+from servedeck.backends.runs.history import find_runs, open_run
 from servedeck.profiles.values import same_value
 
 Json = dict[str, Any]
@@ -21,14 +21,16 @@ class Precedent:
     gpus: str | None
 
 
-async def precedents(node: Node, history: History, engine: Engine, settings: Json) -> list[Precedent]:
-    """Recent launches of the same model that got as far as its memory, those that came up first."""
+async def precedents(node: Node, engine: Engine, settings: Json) -> list[Precedent]:
+    """The latest launches of the same model that got as far as its memory, those that came up first."""
     model = engine.models(settings).get("model")
-    runs = [
-        run
-        for run in history.runs
-        if run.engine is engine and engine.models(engine.settings(run.requested)).get("model") == model
+    where: Json = {"engine": engine.name, **({"argument": model} if model else {})}
+    latest = [
+        *await find_runs(node, RUNS_CONSIDERED, came_up=True, **where),
+        *await find_runs(node, RUNS_CONSIDERED, **where),
     ]
+    distinct = {run.number: run for run in latest}.values()
+    runs = [run for run in distinct if engine.models(engine.settings(run.requested)).get("model") == model]
     found = []
     for run in sorted(runs, key=lambda run: not run.is_good)[:RUNS_CONSIDERED]:
         report = (await open_run(node, run.number)).report

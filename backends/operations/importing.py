@@ -1,5 +1,6 @@
 """Profiles from what people already have. Nothing is executed, and what cannot be resolved is named."""
 
+import json
 import posixpath
 import re
 import shlex
@@ -14,9 +15,11 @@ from servedeck.backends.agent.masking import (
     MASK,
     is_secret_flag,
     is_secret_variable,
+    mask_command,
     mask_text,
     split_argv,
 )
+from servedeck.backends.agent.variables import ENGINE_VARIABLES
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.registry import ENGINES
@@ -30,11 +33,6 @@ from servedeck.profiles.values import KEEP, flag_name, is_reference, snake
 
 Json = dict[str, Any]
 Part = TypeVar("Part", bound=Role)
-TUNING_VARIABLE = re.compile(
-    r"(SGL|SGLANG|VLLM|LLAMA|GGML|NCCL|CUDA|TORCH|PYTORCH|TRITON|FLASHINFER|HF|OMP|GLOO|UCX|MC|NIXL|NVSHMEM|LD)(_|DYNAMO)\w*"
-    r"|PYTHONPATH|(?i:\w+_proxy)"
-)
-"""Variables that can change how an engine behaves."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,9 @@ def without_secrets(part: Part) -> Part:
     """The profile with each secret that it spells out replaced by "keep the one on the node"."""
 
     def hide(value: Any, secret: bool) -> Any:
-        masked = isinstance(value, str) and (MASK in mask_text(value) or value == ENGINE_MASK)
+        # A table or a list can hold a signed URL or a key as well as plain text can.
+        text = value if isinstance(value, str) else json.dumps(value, default=str)
+        masked = MASK in mask_text(text) or value == ENGINE_MASK
         return KEEP if (secret or masked) and value is not False and not is_reference(value) else value
 
     update: Json = {
@@ -57,6 +57,8 @@ def without_secrets(part: Part) -> Part:
     }
     if isinstance(part, Profile):
         update["roles"] = {name: without_secrets(role) for name, role in part.roles.items()}
+        update["stop_command"] = mask_command(part.stop_command)
+        update["log_command"] = mask_command(part.log_command)
     return part.model_copy(update=update)
 
 
@@ -67,43 +69,50 @@ def _imported(keys: Json, notes: list[str]) -> Imported:
         problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors(include_input=False)]
         raise InputError("It cannot be made into a profile: " + "; ".join(problems)) from None
     kept = [name for name, value in {**profile.flags, **profile.env}.items() if value == KEEP]
-    advice = (
-        "is a secret and was not copied. The node keeps the last one; otherwise "
-        'write { env = "NAME" } or { file = "/path" }'
-    )
-    notes += [f"{name} {advice}." for name in kept]
-    if any(MASK in word for word in profile.command):
-        notes += ["A secret in the command was not copied. The node keeps the last one; otherwise move it to [env]."]
+    if kept:
+        notes.append(
+            f"Not copied, since they may be secrets: {', '.join(kept)}. The node keeps their values for this profile. "
+            'To launch it elsewhere, write each as text, { env = "NAME" } or { file = "/path" }.'
+        )
+    if any(MASK in word for word in (*profile.command, *profile.stop_command, *profile.log_command)):
+        notes += ["A secret in a command was not copied. The node keeps it for this profile."]
     return Imported(profile, tuple(map(mask_text, notes)))
 
 
+def _beyond_login(record: Json, login_env: dict[str, str]) -> dict[str, str]:
+    """The variables of a run that a launch from this login would not get by itself."""
+    beyond = {}
+    for name, value in (record.get("env") or {}).items():
+        is_inherited = record.get("hidden", {}).get(name) == "login" if value == MASK else login_env.get(name) == value
+        if VARIABLE_NAME.fullmatch(name) and not is_inherited:
+            beyond[name] = value
+    return beyond
+
+
 def from_record(record: Json, node: str, login_env: dict[str, str], exact: bool = False) -> Imported:
-    """A run as it was requested. With `exact`, also the variables that it inherited from its login."""
-    env = {name: value for name, value in (record.get("env") or {}).items() if VARIABLE_NAME.fullmatch(name)}
+    """A run as it was requested. With `exact`, also the engine's variables that it inherited from its login."""
+    lost = [name for name, source in record.get("hidden", {}).items() if source == "lost"]
+    env = {name: value for name, value in _beyond_login(record, login_env).items() if name not in lost}
     if "profile" in record:
-        inherited = {
-            name: value
-            for name, value in env.items()
-            if TUNING_VARIABLE.fullmatch(name) and login_env.get(name) != value
-        }
+        inherited = {name: value for name, value in env.items() if ENGINE_VARIABLES.fullmatch(name)}
         keys = dict(record["profile"])
         return _imported({**keys, "env": {**(inherited if exact and not keys.get("roles") else {}), **keys["env"]}}, [])
     engine = ENGINES[record["engine"]]
     command, words = engine.split(record["argv"])
     flags, stray = engine.syntax.parse(words)
     notes = [f"The words {shlex.join(stray)} belong to no flag."] if stray else []
-    notes += ["Its environment belongs to another user and could not be read."] * (record.get("env") is None)
+    if record.get("env") is None:
+        notes.append("Its environment belongs to another user and could not be read.")
+    if lost:
+        notes.append(f"Left out, since their hidden values ended with the server: {', '.join(lost)}.")
+    own = {name: value for name, value in (record.get("env") or {}).items() if ENGINE_VARIABLES.fullmatch(name)}
     keys = {
         "engine": engine.name,
         "command": [record.get("program") or command[0], *command[1:]],
         "nodes": [] if node == "local" else [node],
         "cwd": record.get("cwd") or "",
         "flags": flags,
-        "env": {
-            name: value
-            for name, value in env.items()
-            if TUNING_VARIABLE.fullmatch(name) or login_env.get(name) != value
-        },
+        "env": {**own, **env},
     }
     return _imported(keys, notes)
 

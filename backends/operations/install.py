@@ -6,7 +6,7 @@ from typing import Any
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations.members import Member
-from servedeck.backends.runs.history import History, Run
+from servedeck.backends.runs.history import Run, find_runs
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile
 
@@ -26,18 +26,13 @@ class Install:
     engine_missing: bool = False
 
 
-def earlier_runs(history: History, member: Member) -> list[Run]:
-    """The runs that were started by the same command, newest first."""
-    command = member.masked_command
-    return [run for run in history.runs if run.record.get("argv", [])[: len(command)] == command]
+def launch_request(member: Member, profile: Profile, sources: Json, catalog: Catalog | None = None) -> Json:
+    """`sources` tells the node which earlier runs hold the launch's secrets."""
+    commands = {"stop_command": profile.stop_command, "log_command": profile.log_command}
+    return {"argv": member.argv(catalog), "env": member.variables(), "cwd": profile.cwd, **commands, **sources}
 
 
-def launch_request(member: Member, profile: Profile, secrets_from: list[int], catalog: Catalog | None = None) -> Json:
-    return {"argv": member.argv(catalog), "env": member.variables(), "cwd": profile.cwd, "secrets_from": secrets_from}
-
-
-def _wrapper_settings(member: Member, runs: list[Run]) -> Json | None:
-    run = next((run for run in runs if run.stored.get("process")), None)
+def _wrapper_settings(member: Member, run: Run | None) -> Json | None:
     if run is None:
         return None
     words, ours = member.engine.split(run.process["argv"])[1], run.record["argv"][len(member.command) :]
@@ -45,19 +40,26 @@ def _wrapper_settings(member: Member, runs: list[Run]) -> Json | None:
     return None if added is None else member.engine.settings(member.engine.syntax.parse(added)[0])
 
 
-async def look(node: Node, member: Member, profile: Profile, history: History, secrets_from: list[int]) -> Install:
-    engine, runs = member.engine, earlier_runs(history, member)
-    added = {} if member.is_direct else _wrapper_settings(member, runs)
+def _wrapper_variables(run: Run | None) -> dict[str, str]:
+    given, got = (run.record.get("env") or {}, run.process.get("env") or {}) if run else ({}, {})
+    return {name: value for name, value in got.items() if given.get(name) != value}
+
+
+async def look(node: Node, member: Member, profile: Profile, sources: Json) -> Install:
+    engine, command = member.engine, member.masked_command
+    wrapped = None if member.is_direct else next(iter(await find_runs(node, command=command, has="process")), None)
+    added = {} if member.is_direct else _wrapper_settings(member, wrapped)
     settings = {**(added or {}), **member.settings}
+    runs = await find_runs(node, 5, command=command, has="facts")
     pythons = [python for run in runs if (python := (run.facts.get("code") or {}).get("python"))]
     request = {
-        **launch_request(member, profile, secrets_from),
+        **launch_request(member, profile, sources),
         "python": profile.python,
         "earlier_python": pythons[0] if pythons and not profile.stop_command else "",
         "port": member.port,
         "models": engine.models(settings),
     }
-    seen = await node.call("inspect", launch=request)
+    seen = {**await node.call("inspect", launch=request), "wrapper_env": _wrapper_variables(wrapped)}
     transparent = added is not None
     if engine.catalog_script:
         argv = [seen["python"], "-c", engine.catalog_script]

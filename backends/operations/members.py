@@ -59,7 +59,7 @@ class Member:
         syntax = self.engine.syntax
         if syntax.writes_positional and self.command[-1].endswith("api_server"):  # that entry point has no positional
             syntax = replace(syntax, writes_positional=False)
-        return [*_with_references(self.command), *syntax.words(self.flags, catalog)]
+        return [*with_references(self.command), *syntax.words(self.flags, catalog)]
 
     def variables(self) -> dict[str, Word]:
         def word(name: str, value: Any) -> Word:
@@ -72,7 +72,7 @@ class Member:
         return {name: word(name, value) for name, value in (self.env | (chosen if self.gpus else {})).items()}
 
 
-def _with_references(command: list[str]) -> list[Word]:
+def with_references(command: list[str]) -> list[Word]:
     """A word that was masked gets the secret that the node has kept for it."""
     words: list[Word] = []
     flag = UNNAMED

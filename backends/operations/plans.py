@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,19 +11,19 @@ from servedeck.backends.agent.masking import MASK, is_secret_flag, split_argv
 from servedeck.backends.engines.report import Problem
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.state import Server
-from servedeck.backends.operations import forecast, install
+from servedeck.backends.nodes.state import NodeState, Server
+from servedeck.backends.operations import exposure, forecast, inheritance, install
 from servedeck.backends.operations.checks import Checks, error, warning
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.importing import read_yaml, without_secrets
-from servedeck.backends.operations.members import Member, members_of, nodes_of
-from servedeck.backends.runs.history import read_history, same_place
+from servedeck.backends.operations.members import Member, members_of, nodes_of, with_references
+from servedeck.backends.runs.history import Run, last_good
 from servedeck.profiles.errors import InputError, UnreachableError
 from servedeck.profiles.model import Profile
-from servedeck.profiles.values import counted, same_value
+from servedeck.profiles.values import counted, is_reference, same_value
 
 Json = dict[str, Any]
-DRAIN_S, RELEASE_S = 30, 2.5
+DRAIN_S, RELEASE_S, ANSWER_S = 30, 2.5, 4
 _STOP_ORDER = {"router": 0, "follower": 2}
 
 
@@ -34,6 +35,18 @@ class Launch:
     """Against the server that it replaces: name, then, now."""
     outlook: str = ""
     expected_s: float | None = None
+    reach: str = ""
+    """Who can send it requests."""
+
+
+@dataclass(frozen=True)
+class WayBack:
+    """What a plan does if its launch fails."""
+
+    enabled: bool = True
+    last_good: Run | None = None
+    """Started where the plan stops no working server. Only `--rollback` asks for that."""
+    why_not: str = "rolling back is turned off"
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,30 @@ class Plan:
     """A safety rule that stands against it, which nothing overrides."""
     unreached: list[str] = field(default_factory=list)
     """Nodes whose members a stop has to leave."""
+    way_back: WayBack = WayBack()
+
+    @property
+    def working_stops(self) -> list[list[Server]]:
+        """The working deployments that it stops, its own first."""
+        deployments: dict[str, list[Server]] = {}
+        for server in self.stops:
+            deployments.setdefault(server.launch_id, []).append(server)
+        working = [members for members in deployments.values() if any(map(_is_working, members))]
+        return sorted(working, key=lambda members: members[0].name != self.name)
+
+    @property
+    def rollback_text(self) -> str:
+        labels = ", ".join(members[0].label for members in self.working_stops)
+        good = self.way_back.last_good
+        if not self.way_back.enabled:
+            return f"{self.way_back.why_not}, so {labels} stays down" if labels else self.way_back.why_not
+        if labels:
+            return f"rolls back to {labels}"
+        return (
+            f"rolls back to the last good launch, run {good.number}"
+            if good
+            else "no working server is stopped, so none comes back"
+        )
 
     @property
     def errors(self) -> list[Problem]:
@@ -73,7 +110,26 @@ class Plan:
         problems = [vars(problem) for problem in self.problems] + [vars(error(None, self.refusal))] * bool(self.refusal)
         stops = [{"node": s.node, "port": s.port, "run": s.run, "pid": s.pid} for s in self.stops]
         starts = [{"node": n.member.node, "port": n.member.port, "role": n.member.role or None} for n in self.launches]
-        return {"problems": problems, "stops": stops, "starts": starts}
+        reach = [launch.reach or None for launch in self.launches]
+        return {"problems": problems, "stops": stops, "starts": starts, "reach": reach, "rollback": self.rollback_text}
+
+
+def _is_working(server: Server) -> bool:
+    """One that was found may be too busy to answer, and a rollback that is still starting worked a moment ago."""
+    expected_to_work = server.record.get("found") or server.record.get("rollback_of")
+    working = server.state in ("ready", "unknown") or (server.state == "starting" and expected_to_work)
+    return bool(server.alive and server.run and working)
+
+
+async def _let_servers_answer(nodes: list[Node]) -> None:
+    """So that a plan shows the state of a server that was found only now."""
+    for node in nodes:
+        with contextlib.suppress(TimeoutError):
+            await node.until(functools.partial(_all_have_answered, node), ANSWER_S)
+
+
+def _all_have_answered(node: Node, state: NodeState) -> bool:
+    return not any(watch.is_being_asked for watch in node.watches.values())
 
 
 def require_shell(node: Node) -> Node:
@@ -124,8 +180,7 @@ async def plan_stop(
     fleet: Fleet, servers: list[Server], profile: Profile | None = None, drain_s: float = DRAIN_S
 ) -> Plan:
     """A member that is out of reach does not keep the others running."""
-    for node in await fleet.connect_all([server.node for server in servers]):
-        require_shell(node)
+    await _let_servers_answer([require_shell(node) for node in await fleet.connect_all([s.node for s in servers])])
     names = _nodes_of(servers)
     reached = await asyncio.gather(*map(fleet.connect, names), return_exceptions=True)
     unreached = [name for name, node in zip(names, reached, strict=True) if not isinstance(node, Node)]
@@ -155,7 +210,25 @@ async def resolve_members(fleet: Fleet, draft: Draft) -> list[Member]:
     several = len(nodes) > 1
     addresses = {node.name: await address_of(node, draft.profile) if several else "127.0.0.1" for node in nodes}
     members = members_of(draft.profile, draft.on, addresses)
+    _refuse_nul(draft.profile, members)
     return [await _with_config(fleet.node(member.node), member, draft.profile.cwd) for member in members]
+
+
+def _refuse_nul(profile: Profile, members: list[Member]) -> None:
+    parts: Json = {"cwd": profile.cwd, "python": profile.python}
+    parts |= {"stop_command": profile.stop_command, "log_command": profile.log_command}
+    for member in members:
+        parts |= {"command": member.command, **member.flags, **member.env}
+    for name, value in parts.items():
+        if _holds_nul(value):
+            raise InputError(f"{name} holds a NUL character, which no program can be given.", "Nothing was changed.")
+
+
+def _holds_nul(value: Any) -> bool:
+    """A table is passed as JSON, which escapes it."""
+    if is_reference(value):
+        return _holds_nul(list(value.values()))
+    return any(map(_holds_nul, value)) if isinstance(value, list) else isinstance(value, str) and "\0" in value
 
 
 async def _with_config(node: Node, member: Member, cwd: str) -> Member:
@@ -189,22 +262,22 @@ async def _plan_member(
     fleet: Fleet, draft: Draft, member: Member, stops: list[Server], record: Json
 ) -> tuple[Launch, list[Problem]]:
     node, profile = fleet.node(member.node), draft.profile
-    history = await read_history(node, 20)
     replaced = [server for server in stops if server.node == node.name]
-    own_runs = [run for run in history.runs if same_place(run, draft.name, member.port)]
-    secrets_from = [
-        *(draft.secrets_from if record["deployment"]["members"][1:] == [] else []),
-        *(run.number for run in own_runs),
-    ]
-    found = await install.look(node, member, profile, history, secrets_from)
+    again = draft.relaunches.get((member.node, member.role))
+    sources = {
+        "secrets_from": draft.secrets_from if len(record["deployment"]["members"]) == 1 else [],
+        "secrets_of": {"name": draft.name, "role": member.role, "port": member.port},
+        "relaunch": again.number if again else None,
+    }
+    found = await install.look(node, member, profile, sources)
 
     def checks() -> list[Problem]:
         return Checks(member, profile, node.state, found, replaced).all()
 
     with contextlib.suppress(TimeoutError):  # the last reading can still list a launch that has just ended
         await node.until(lambda _: all((p.severity, p.cause) != ("error", "gpu_occupied") for p in checks()), RELEASE_S)
-    problems = checks()
-    earlier = await forecast.precedents(node, history, member.engine, found.settings) if member.role != "router" else []
+    problems = [*checks(), *inheritance.problems(member, found.seen["env"], replaced)]
+    earlier = await forecast.precedents(node, member.engine, found.settings) if member.role != "router" else []
     predicted = forecast.forecast(member.engine, earlier, found.settings, found.seen["env"].get("CUDA_VISIBLE_DEVICES"))
     outlook = predicted[1].describe(predicted[0]) if predicted else ""
     if predicted and predicted[1].verdict not in ("fits", "unknown"):
@@ -213,27 +286,45 @@ async def _plan_member(
         problems.append(level(predicted[1].verdict, f"This launch is likely to fail. {outlook}"))
         outlook = ""
     request = {
-        **install.launch_request(member, profile, secrets_from, found.catalog),
+        **install.launch_request(member, profile, sources, found.catalog),
         "record": {**record, "role": member.role, "port": member.port},
         "ready": member.engine.ready_check(found.settings),
-        "log_command": profile.log_command,
         "needs_port": member.rank == 0,
     }
-    previous = [
-        s
-        for s in node.state.servers
-        if s.port == member.port or (s.name, s.record.get("role")) == (draft.name, member.role)
-    ]
-    good = history.last_good(draft.name, member.port)
-    return Launch(
-        member, request, _changes(member, next(iter(previous), None)), outlook, good.seconds_to_ready if good else None
-    ), problems
+    if again and again.record.get("found"):  # reading its words as flags and writing them again could lose one
+        program, *words = again.record["argv"]
+        request["argv"] = with_references([again.record.get("program") or program, *words])
+    previous = _previous(node, draft.name, member)
+    reach = exposure.of_launch(member, found)
+    if previous and member.rank == 0 and (previous.present or previous.name == draft.name):
+        problems += exposure.problems(previous, reach)
+    good = await last_good(node, draft.name, member.role, member.port)
+    launch = Launch(
+        member,
+        request,
+        _changes(member, previous),
+        outlook,
+        expected_s=good.seconds_to_ready if good else None,
+        reach=str(reach) if member.rank == 0 else "",
+    )
+    return launch, problems
+
+
+def _previous(node: Node, name: str, member: Member) -> Server | None:
+    """The server whose place a member takes; one that runs comes first."""
+    for server in node.state.servers:
+        if server.port == member.port or (name and (server.name, server.record.get("role")) == (name, member.role)):
+            return server
+    return None
 
 
 async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> Plan:
     """Every node is checked before any is touched."""
     members, profile = await resolve_members(fleet, draft), draft.profile
     nodes, places = {member.node for member in members}, {(member.node, member.port) for member in members}
+    for member in members:
+        await fleet.node(member.node).recall(draft.name, member.port)
+    await _let_servers_answer([fleet.node(name) for name in nodes])
     present = [server for server in fleet.servers() if server.present and server.node in nodes]
     own = [s for s in present if (draft.name and s.name == draft.name) or (s.node, s.port) == draft.replaces]
     strangers = [
@@ -251,7 +342,7 @@ async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> P
         "path": str(draft.file.path) if draft.file else None,
         "profile": without_secrets(profile).document(),
         "edits": [str(edit) for edit, _ in draft.staged] if draft.file else [],
-        "stop_command": profile.stop_command,
+        "stop_command": without_secrets(profile).stop_command,
         "deployment": {
             "id": os.urandom(6).hex(),
             "members": [{"node": m.node, "role": m.role, "port": m.port} for m in members],

@@ -17,6 +17,7 @@ from servedeck.profiles.values import same_value, snake
 
 Json = dict[str, Any]
 SECTIONS = ("flags", "env", "code", "model", "hardware")
+HIDDEN = (MASK, ENGINE_MASK)
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,19 @@ def _remark(section: str, name: str, a: Side, b: Side) -> str:
     return ""
 
 
+def _are_equal(section: str, name: str, left: Any, right: Any, a: Side, b: Side) -> bool | None:
+    """Hidden values compare by their fingerprints, and are not known to agree or differ without those."""
+    both_hidden = left in HIDDEN and right in HIDDEN
+    one_hidden = section == "env" and MASK in (left, right) and None not in (left, right)
+    if not (both_hidden or one_hidden):
+        return same_value(left, right) if section == "flags" else bool(left == right)
+    prints = [side.secrets.get(f"env.{name}" if section == "env" else name) for side in (a, b)]
+    if all(prints):
+        return prints[0] == prints[1]
+    unset = section == "flags" and all(side.requested is not None and name not in side.requested for side in (a, b))
+    return True if unset else None
+
+
 def compare(a: Side, b: Side, ignored_variables: list[str]) -> Diff:
     differences, folded = [], []
     same: list[str] = []
@@ -165,23 +179,18 @@ def compare(a: Side, b: Side, ignored_variables: list[str]) -> Diff:
         found, doubtful = [], section == "code" and "local edits" in {**one, **two}
         for name in {**one, **two}:
             left, right = one.get(name), two.get(name)
-            hidden = [value in (MASK, ENGINE_MASK) for value in (left, right)]
             if section == "flags" and any(name not in flags and _is_partial(s) for flags, s in ((one, a), (two, b))):
                 doubtful = True
-            elif all(hidden):
-                prints = [side.secrets.get(f"env.{name}" if section == "env" else name) for side in (a, b)]
-                unset = section == "flags" and all(s.requested is not None and name not in s.requested for s in (a, b))
-                doubtful = doubtful or not (all(prints) or unset)
-                found += [Difference(section, name, MASK, MASK, "different secrets")] * (
-                    all(prints) and len(set(prints)) > 1
-                )
-            elif same_value(left, right) if section == "flags" else left == right:
                 continue
-            elif name in a.engine.volatile or (
-                section == "env" and any(fnmatch.fnmatchcase(name, p) for p in ignored_variables)
-            ):
+            equal = _are_equal(section, name, left, right, a, b)
+            ignored = section == "env" and any(fnmatch.fnmatchcase(name, pattern) for pattern in ignored_variables)
+            if equal is None:
+                doubtful = True
+            elif not equal and (ignored or name in a.engine.volatile):
                 folded.append(name)
-            else:
+            elif not equal and left in HIDDEN and right in HIDDEN:
+                found.append(Difference(section, name, MASK, MASK, "the hidden values differ"))
+            elif not equal:
                 found.append(Difference(section, name, left, right, _remark(section, name, a, b)))
         differences += sorted(
             found, key=lambda d: (d.remark != "MUST AGREE", d.remark.startswith(("expected", "chosen")))
@@ -209,6 +218,8 @@ async def _locate(fleet: Fleet, text: str, here: str) -> Run | Path:
         return Path(text)
     place = re.fullmatch(r"([^:]+):(\d+)", text)
     node = await fleet.connect(place[1] if place else text)
+    if place:
+        await node.recall(None, int(place[2]))
     servers = [s for s in node.state.servers if s.run and (not place or s.port == int(place[2]))]
     servers = [server for server in servers if server.alive] or servers[:1]
     if len(servers) != 1:

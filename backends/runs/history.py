@@ -17,6 +17,7 @@ from servedeck.profiles.values import Flags, same_value
 
 Json = dict[str, Any]
 PAGE = 40
+LATEST_BENCHMARKS = 12
 
 
 @dataclass(frozen=True)
@@ -106,22 +107,22 @@ class Run:
 
 @dataclass(frozen=True)
 class History:
+    """A page of a node's runs, with the older ones that it and the node's servers refer to."""
+
     runs: tuple[Run, ...] = ()
     """Newest first."""
     total: int = 0
     baseline: int | None = None
     benchmarks: tuple[Json, ...] = ()
+    older: tuple[Run, ...] = ()
+
+    def get(self, number: int | None) -> Run | None:
+        return next((run for run in (*self.runs, *self.older) if run.number == number), None)
 
     def before(self, run: Run) -> Run | None:
         """The previous launch in the same place."""
-        return next(
-            (other for other in self.runs if other.number < run.number and same_place(other, run.name, run.port)), None
-        )
-
-    def last_good(self, name: str, port: int | None, other_than: int | None = None) -> Run | None:
-        runs = [run for run in self.runs if run.number != other_than and same_place(run, name, port)]
-        came_up = [run for run in runs if run.status.get("ready_at")]
-        return next((run for run in came_up if run.is_good), came_up[0] if came_up else None)
+        earlier = (other for other in (*self.runs, *self.older) if other.number < run.number)
+        return next((other for other in earlier if same_place(other, run.name, run.port)), None)
 
     def speed(self, number: int) -> float | None:
         """Decode tok/s at the lowest concurrency of a run's last benchmark."""
@@ -160,7 +161,7 @@ async def _opened(node: Node, stored: Json) -> Run:
     seen = {**stored, "status": run.status, "alive": stored["active"] and not run.status.get("ended")}
     report = run.engine.advise(outcome.judge(log, seen)[0])
     summary = _summary(report, outcome.timeline(log, seen, node.now()))
-    if run.status.get("ended") and not stored.get("summary") and not node.readonly:
+    if run.status.get("ended") and not (stored.get("summary") or stored["withheld"] or node.readonly):
         with contextlib.suppress(ServedeckError):  # only a cache, so a full disk does no harm
             await node.call("annotate", run=run.number, part="summary", fields=summary)
     return replace(run, summary=summary, report=report, book=book)
@@ -174,19 +175,87 @@ async def open_run(node: Node, number: int) -> Run:
     return run
 
 
+async def _listed(node: Node, stored: Json) -> Run:
+    if stored["record"] and stored["summary"]:
+        return Run(node.name, stored["run"], stored, stored["summary"])
+    return await _opened(node, stored)
+
+
+async def _page(node: Node, limit: int, before: int | None, where: Json) -> tuple[list[Run], Json]:
+    page = await node.call("runs", salt=node.salt, limit=limit, before=before, where=where)
+    return [await _listed(node, stored) for stored in page["runs"]], page
+
+
+async def find_runs(node: Node, limit: int = 1, before: int | None = None, **where: Any) -> list[Run]:
+    """The newest of all the node's runs that meet the conditions, which the agent's `history` module names."""
+    return (await _page(node, limit, before, where))[0]
+
+
+async def _newest_good(node: Node, other_than: int | None, **where: Any) -> Run | None:
+    """A run that came up and crashed later counts only where none did better."""
+    came_up: list[Run] = []
+    while page := await find_runs(node, 4, came_up[-1].number if came_up else None, came_up=True, **where):
+        came_up += page
+        if good := next((run for run in page if run.is_good and run.number != other_than), None):
+            return good
+    return next((run for run in came_up if run.number != other_than), None)
+
+
+async def last_good(node: Node, name: str, role: str, port: int | None, other_than: int | None = None) -> Run | None:
+    """The profile's own, or else the last one on its port."""
+    own = await _newest_good(node, other_than, name=name, role=role) if name else None
+    return own or await _newest_good(node, other_than, port=port)
+
+
+async def last_good_before(node: Node, server: Server) -> Run | None:
+    return await last_good(node, server.name, server.record.get("role", ""), server.port, server.run)
+
+
+async def interpreters(node: Node, engine: Engine) -> list[str]:
+    """The Pythons that this engine last ran under."""
+    runs = await find_runs(node, 5, engine=engine.name, has="facts")
+    return list(dict.fromkeys(python for run in runs if (python := (run.facts.get("code") or {}).get("python"))))
+
+
+async def _referred_to(node: Node, runs: list[Run]) -> list[Run]:
+    """The listed servers' own runs, and the launch before each, where they lie beyond the page."""
+    shown = {run.number for run in runs}
+    found: dict[int, Run] = {}
+    for number in {server.run for server in node.state.servers if server.run} - shown:
+        found |= {run.number: run for run in await find_runs(node, before=number + 1)}
+    oldest_of_place = {(run.name, run.port): run for run in runs if run.record}
+    for run in [*oldest_of_place.values(), *found.values()]:
+        earlier = await find_runs(node, before=run.number, port=run.port)
+        earlier += await find_runs(node, before=run.number, name=run.name, role="") if run.name else []
+        found |= {other.number: other for other in earlier if other.number not in shown}
+    return sorted(found.values(), key=lambda run: -run.number)
+
+
 async def read_history(node: Node, limit: int = PAGE) -> History:
     runs: list[Run] = []
     while True:
-        before = runs[-1].number if runs else None
-        page = await node.call("runs", salt=node.salt, limit=min(PAGE, limit - len(runs)), before=before)
-        for stored in page["runs"]:
-            cached = stored["record"] and "state" in (stored.get("summary") or {})
-            runs.append(
-                Run(node.name, stored["run"], stored, stored["summary"]) if cached else await _opened(node, stored)
-            )
-        if len(page["runs"]) < PAGE or len(runs) >= limit:
-            benchmarks = await node.call("results", kind="bench", limit=100)
-            return History(tuple(runs), page["total"], page["baseline"], tuple(benchmarks))
+        more, page = await _page(node, min(PAGE, limit - len(runs)), runs[-1].number if runs else None, {})
+        runs += more
+        if len(more) < PAGE or len(runs) >= limit:
+            break
+    older = await _referred_to(node, runs) if page["total"] > len(runs) else []
+    numbers = [page["baseline"], *(run.number for run in (*runs, *older))]
+    latest = await node.call("results", kind="bench", where={}, limit=LATEST_BENCHMARKS, distinct=False)
+    own = await node.call("results", kind="bench", where={"run": numbers}, limit=None, distinct=True)
+    benchmarks = (*latest, *(result for result in own if result not in latest))
+    return History(tuple(runs), page["total"], page["baseline"], benchmarks, tuple(older))
+
+
+async def skipped_files(node: Node) -> list[str]:
+    """A note for each stored file that this connection has come upon and could not use."""
+    skipped = await node.call("skipped_files")
+    return [f"{path} was skipped: {reason}." for path, reason in sorted(skipped.items())]
+
+
+async def mark_imported(node: Node, server: Server, name: str) -> None:
+    """Have the node keep, for the new profile, the secrets and hidden variables that were not copied into it."""
+    if server.run:
+        await node.call("mark_imported", run=server.run, name=name)
 
 
 async def store_flags(node: Node, server: Server) -> None:

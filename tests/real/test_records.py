@@ -59,7 +59,7 @@ def test_a_damaged_record_hides_no_other_and_pruning_keeps_what_matters(box):
     for _ in range(2):
         box.up()
     for _ in range(3):
-        box.up("faults=crash", status=1)
+        box.up("faults=crash", options=["--no-rollback"], status=1)
     (box.record(3) / "run.json").write_text('{"engine": "sgl')
     (box.record(4) / "status.json").write_text("[]")
     runs = box.json("runs", "--note", "1", "keep me")["runs"]

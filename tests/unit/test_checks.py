@@ -4,7 +4,7 @@ import pytest
 
 from servedeck.backends.agent.discovery import supervisor_in_cgroup
 from servedeck.backends.agent.gpus import MISMATCH
-from servedeck.backends.agent.masking import mask_text, split_argv, split_env
+from servedeck.backends.agent.masking import is_secret_variable, mask_text, split_argv
 from servedeck.backends.nodes.state import Gpu, NodeState
 from servedeck.backends.operations.checks import Checks
 from servedeck.backends.operations.install import Install
@@ -14,7 +14,14 @@ from servedeck.profiles.model import Profile
 CONFIG = {"num_attention_heads": 28, "num_key_value_heads": 4, "max_position_embeddings": 262144}
 DRAFT = {"draft": {"name": "/d", "where": "local", "config": {"max_position_embeddings": 131072}}}
 MODELS = {"model": {"name": "/m", "where": "local", "config": CONFIG}}
-SEEN = {"cwd_exists": True, "program": "/python3", "python": "/python3", "secret_problems": [], "port_holder": None}
+SEEN = {
+    "cwd_exists": True,
+    "program": "/python3",
+    "python": "/python3",
+    "secret_problems": [],
+    "start_problems": [],
+    "port_holder": None,
+}
 SEEN |= {"models": MODELS, "env": {}, "state_writable": True, "state_dir": "/s", "disk_free": 2**40, "shm_free": 2**34}
 
 
@@ -105,4 +112,4 @@ def test_what_is_no_secret_is_left_alone():
         ["--api-key", "<secret>", "<secret>", "--port", "1"],
         {"api-key": "a", "api-key#2": "b"},
     )
-    assert split_env({"HF_TOKEN": "abcd", "TOKENIZERS_PARALLELISM": "false"})[1] == {"env.HF_TOKEN": "abcd"}
+    assert is_secret_variable("HF_TOKEN", "abcd") and not is_secret_variable("TOKENIZERS_PARALLELISM", "false")

@@ -85,7 +85,7 @@ def test_its_command_is_found_and_imported_and_a_mention_of_it_is_not(engine):
 
 
 def test_its_poll_gives_the_running_requests(engine):
-    sample, route = SAMPLES[engine.name], engine.routes(has_log=True)[0]
+    sample, route = SAMPLES[engine.name], next(r for r in engine.routes({}, has_log=True) if "pattern" not in r)
     data = Poller([])._filtered(route, (FIXTURES / sample.poll).read_text())
     counters = engine.read_poll(route["path"], data)
     assert counters.gauges.running == sample.running and counters.tokens is not None

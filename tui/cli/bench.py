@@ -1,8 +1,10 @@
 """`bench` and `ab`."""
 
+import asyncio
 import contextlib
 import functools
 import re
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,14 @@ import click
 
 from servedeck.backends.measure import ab as comparing
 from servedeck.backends.measure.bench import BenchProgress, against, baseline_result, benchmark
+from servedeck.backends.measure.comparison import Comparison, TakenOverError
 from servedeck.backends.measure.workload import PRESETS, PROMPT_SETS, Workload, make_workload
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.deploy import require_sound
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.runs.history import History, read_history
 from servedeck.profiles.edits import parse_edit
-from servedeck.profiles.errors import InputError, RefusedError
+from servedeck.profiles.errors import InputError, InterruptError, RefusedError, ServedeckError
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit, say, show, with_fleet
 from servedeck.tui.cli.exporting import export_option, write_export
@@ -116,6 +119,25 @@ def _sweep_sides(base: Draft, sweep: str) -> list[Draft]:
     return sides
 
 
+async def _compare(comparison: Comparison) -> dict[str, Any]:
+    """Ctrl-C, TERM and a closed terminal all end it in order. A second Ctrl-C only stops the waiting."""
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        return await comparison.run()
+    except TakenOverError:
+        raise
+    except (ServedeckError, asyncio.CancelledError) as error:
+        with contextlib.suppress(ServedeckError):
+            await asyncio.create_task(comparison.follow_rollback())
+        say(comparison.closing_words)
+        if isinstance(error, asyncio.CancelledError):
+            raise InterruptError("Interrupted.", "Run the same comparison again to resume it.") from None
+        raise
+
+
 @click.command(short_help="Compare two set-ups over several launches each.")
 @common.profile_argument()
 @common.profile_argument("profile_b", required=False)
@@ -132,6 +154,7 @@ def _sweep_sides(base: Draft, sweep: str) -> list[Draft]:
 )
 @common.on_option
 @click.option("--replace", "may_replace", is_flag=True, help="Stop another engine server that is on the port.")
+@click.option("--no-rollback", is_flag=True, help="If it ends badly or is interrupted, leave the server as it is.")
 @common.force_option
 @common.yes_option
 @export_option
@@ -149,6 +172,7 @@ async def ab(
     metric: str | None,
     on: str | None,
     may_replace: bool,
+    no_rollback: bool,
     force: bool,
     yes: bool,
     workload: Workload,
@@ -166,6 +190,8 @@ async def ab(
     planned = await comparing.schedule(
         fleet, comparing.Experiment([a, *(_sweep_sides(b, sweep) if sweep else [b])], workload, launches, metric)
     )
+    if no_rollback:
+        planned = planned.without_rollback()
     show(lambda width: schedule_lines(planned, width), err=True)
     strangers = [server for plan in planned.plans for server in plan.strangers if server.name not in (a.name, b.name)]
     if strangers and yes and not may_replace:
@@ -173,7 +199,7 @@ async def ab(
     for plan in planned.plans:
         require_sound(plan, force)
     await common.confirm("Compare?", yes)
-    result = await comparing.compare(fleet, planned, _narrator(), force)
+    result = await _compare(Comparison(fleet, planned, _narrator(), force))
     emit(as_json, result, lambda width: comparison_lines(result, width))
     write_export(export, result)
     return int(result["verdict"] == "invalid")

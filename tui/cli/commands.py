@@ -5,7 +5,7 @@ COMMANDS = {
     "demo": "console",
     "status": "status",
     "doctor": "status",
-    "up": "servers",
+    "up": "up",
     "check": "servers",
     "down": "servers",
     "wait": "servers",

@@ -1,6 +1,7 @@
 """What all commands share: options, output, confirmation and running against a fleet."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import os
@@ -73,7 +74,8 @@ def show(draw: Draw, err: bool = False) -> None:
 
 
 def say(text: str) -> None:
-    click.echo("\n".join(map(plain, text.split("\n"))), err=True)
+    with contextlib.suppress(OSError):  # the terminal may have closed under a restart that must be seen through
+        click.echo("\n".join(map(plain, text.split("\n"))), err=True)
 
 
 def emit(as_json: bool, document: dict[str, Any], draw: Draw) -> None:
@@ -177,6 +179,8 @@ async def matching_servers(fleet: Fleet, name: str | None, port: int | None, pro
         nodes = await fleet.connect_all(nodes_of(saved.profile))
     else:
         nodes = [await one_node(fleet, name)]
+    if port or profile:
+        await asyncio.gather(*(node.recall(saved.name if saved else profile, port) for node in nodes))
     servers = [server for node in nodes for server in node.state.servers if port in (None, server.port)]
     if profile:
         # A supervised server has no record of its profile, so the profile's port stands for it.
@@ -188,7 +192,7 @@ async def matching_servers(fleet: Fleet, name: str | None, port: int | None, pro
     staying = [
         server for server in present if not server.stop or server.stop.get("failed")
     ]  # in a restart, the new one
-    found = staying or present or sorted(servers, key=lambda server: server.run or 0)[-1:]
+    found = staying or present or sorted(servers, key=lambda server: (server.awaits_dismissal, server.run or 0))[-1:]
     if len({server.launch_id for server in found}) > 1:
         raise InputError(
             "Several servers are there: " + "; ".join(server.label for server in found) + ".",

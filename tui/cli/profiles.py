@@ -13,7 +13,7 @@ from servedeck.backends.operations import desk, importing, install
 from servedeck.backends.operations.members import members_of
 from servedeck.backends.operations.plans import require_shell
 from servedeck.backends.runs.diff import side_of_log
-from servedeck.backends.runs.history import read_history
+from servedeck.backends.runs.history import interpreters, mark_imported
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.files import write_text
 from servedeck.profiles.model import Profile
@@ -108,12 +108,9 @@ async def _catalog_on(fleet: Fleet, node: str | None, engine: str) -> Catalog | 
     """The installed engine's defaults tell which of a log's hundreds of values were given."""
     with contextlib.suppress(ServedeckError):
         source = await common.one_node(fleet, node)
-        history = await read_history(source, 20)
-        pythons = [
-            (run.facts.get("code") or {}).get("python") for run in history.runs if run.record.get("engine") == engine
-        ]
-        blank = Profile.model_validate({"engine": engine, "python": next(filter(None, pythons), "")})
-        return (await install.look(source, members_of(blank, source.name, {})[0], blank, history, [])).catalog
+        pythons = await interpreters(source, ENGINES[engine])
+        blank = Profile.model_validate({"engine": engine, "python": pythons[0] if pythons else ""})
+        return (await install.look(source, members_of(blank, source.name, {})[0], blank, {})).catalog
     return None
 
 
@@ -167,6 +164,7 @@ async def import_profile(
             server = await common.chosen_server(fleet, node, port, None)
             source = require_shell(fleet.node(server.node))
             imported = importing.from_record(server.record, source.name, source.hello["env"])
+            await mark_imported(source, server, name)
         write_profile(path, imported.profile)
         notes = imported.notes
     for note in notes:

@@ -8,7 +8,7 @@ from servedeck.backends.runs.diff import diff_named
 from servedeck.profiles.values import counted
 from servedeck.tui.cli.common import confirm, emit, json_option, one_node, say, with_fleet, yes_option
 from servedeck.tui.views.runs import diff_lines, runs_table
-from servedeck.tui.views.text import Line, dim, line, size_text
+from servedeck.tui.views.text import Line, dim, line, size_text, wrapped
 
 
 @click.command(short_help="List a node's launches.")
@@ -43,6 +43,7 @@ async def runs(
     if cap_log:
         await history.cap_log(source, cap_log[0], cap_log[1] << 20)
     past, used = await history.read_history(source, limit), await history.disk_use(source)
+    notes = await history.skipped_files(source)
     documents = [
         {**run.document(), "bench_tok_s": past.speed(run.number), "baseline": run.number == past.baseline}
         for run in past.runs
@@ -50,9 +51,10 @@ async def runs(
 
     def draw(width: int) -> list[Line]:
         rows = runs_table(past, width, source.state.utc_offset) if past.runs else []
+        rows += [row for note in notes for row in wrapped(note, width, "warn")]
         return [*rows, [dim(f" {counted(past.total, 'run')}, {size_text(used)} in {source.hello['state_dir']}")]]
 
-    emit(as_json, {"runs": documents, "total": past.total, "disk_bytes": used}, draw)
+    emit(as_json, {"runs": documents, "total": past.total, "disk_bytes": used, "notes": notes}, draw)
 
 
 @click.command(short_help="Say what differs between two launches.")
@@ -78,7 +80,8 @@ async def diff(fleet: Fleet, a: str, b: str, as_json: bool) -> None:
 @json_option
 @with_fleet
 async def prune(fleet: Fleet, node: str | None, keep: int, yes: bool, as_json: bool) -> None:
-    """Remove old runs and their logs. Running ones, the baseline, the last good one and those with a note stay.
+    """Remove old runs and their logs. These stay: listed servers, the baseline, runs with a note, and each profile's
+    last good run and the runs that hold its secrets.
 
     \b
       servedeck prune box1 --keep 50

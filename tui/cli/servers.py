@@ -1,10 +1,8 @@
-"""`up`, `check`, `down`, `wait` and `logs`."""
+"""`check`, `down`, `wait` and `logs`."""
 
 import asyncio
 import contextlib
-import functools
 import sys
-from dataclasses import replace
 
 import click
 
@@ -16,7 +14,6 @@ from servedeck.backends.operations import deploy
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.logs import whole_log
 from servedeck.backends.operations.plans import DRAIN_S, Plan, deployment_of, plan_launch, plan_stop
-from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import RefusedError, ServedeckError
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import chosen_server, confirm, emit, say, show, with_fleet
@@ -57,6 +54,8 @@ class Narrator(common.Changing):
             )
             text += f" {bar.done}/{bar.total} {bar.size}".rstrip() if bar and server.state == "starting" else ""
             minutes = int((server.quiet_s or 0) // 60) if server.state == "starting" else 0
+            if node.disk_note:
+                self(f"{server.node}: {node.disk_note}", (server.node, "disk"))
             if node.stale:
                 self(
                     f"{server.label}: the link is lost; the launch goes on, and so does this once it is back", server.id
@@ -100,100 +99,6 @@ async def approve(plan: Plan, yes: bool, force: bool, may_replace: bool) -> None
     if plan.errors and not force:
         raise ServedeckError("A check failed. Nothing was changed.", "Correct it, or add --force.")
     await confirm(f"{plan.verb.capitalize()}?", yes)
-
-
-def _unlaunched(plan: Plan) -> dict[str, object]:
-    cause = plan.errors[0].cause or "unknown"
-    report = Report(plan.launches[0].member.engine.name, state="failed").document()
-    return {
-        **report,
-        "cause": cause,
-        "pid": None,
-        "port": plan.launches[0].member.port,
-        "run": None,
-        "members": [],
-        **plan.document(),
-    }
-
-
-@click.command(short_help="Start or restart a profile's servers.")
-@common.profile_argument()
-@common.on_option
-@common.set_option
-@click.option("--rollback", is_flag=True, help="If this launch fails, bring the last good one back.")
-@click.option("--replace", "may_replace", is_flag=True, help="Stop another engine server that is on the port.")
-@common.force_option
-@click.option("--detach", is_flag=True, help="Return once it has been started, without waiting for ready.")
-@drain_option
-@common.yes_option
-@common.json_option
-@with_fleet
-async def up(
-    fleet: Fleet,
-    profile: str,
-    on: str | None,
-    edits: tuple[str, ...],
-    rollback: bool,
-    may_replace: bool,
-    force: bool,
-    detach: bool,
-    drain: float,
-    yes: bool,
-    as_json: bool,
-) -> int:
-    """Check PROFILE, show the plan, then start or restart it and follow it until it is ready or has failed.
-
-    \b
-      servedeck up big --on box1 --set mem-fraction-static=0.88
-      servedeck up ./big.toml --rollback --yes --json
-    """
-    if rollback and detach:
-        raise click.UsageError("--rollback needs to see the launch end, so it cannot go with --detach.")
-    draft = Draft.of_file(fleet.profiles.load(profile), on, list(edits))
-    plan, narrator = await plan_launch(fleet, draft, drain), Narrator(fleet)
-    try:
-        await approve(plan, yes, force, may_replace)
-    except ServedeckError as error:
-        if as_json and error.status == 1:
-            emit(True, _unlaunched(plan), lambda width: [])
-        raise
-    places = await deploy.carry_out(fleet, plan, say, force)
-    if detach:
-        await asyncio.gather(*(fleet.node(name).connected() for name, _ in places))
-    outcome = (
-        deploy.Outcome(deploy.find(fleet, places)) if detach else await deploy.settled(fleet, places, narrator.watch)
-    )
-    document, failed = outcome.document(), outcome.lead.state in ("failed", "stopped")
-    if not as_json or failed:
-        show(lambda width: outcome_lines(outcome, width), err=as_json)
-    if problem := await deploy.run_hook(fleet, outcome.lead):
-        say(problem)
-    if outcome.lead.state == "failed" and rollback:
-        document["rolled_back"] = await _roll_back(fleet, draft, outcome.lead, deploy.displaced(plan), narrator)
-    if as_json:
-        emit(True, document, lambda width: [])
-    return int(failed)
-
-
-async def _roll_back(
-    fleet: Fleet, draft: Draft, failed: Server, displaced: list[Server], narrator: Narrator
-) -> dict[str, object] | None:
-    """Brings back all that was working and was stopped for this launch; else the last good launch."""
-    restored: list[deploy.Outcome] = []
-    for server in displaced or [failed]:
-        try:
-            if server is failed:
-                _, plan = await deploy.plan_rollback(fleet, draft, failed)
-            else:
-                good = await open_run(fleet.node(server.node), server.run or 0)
-                _, plan = await deploy.plan_return(fleet, draft, good, None if restored else failed)
-            say("Rolling back to the last good launch.")
-            show(functools.partial(plan_lines, plan), err=True)
-            restored.append(await deploy.launch_and_wait(fleet, plan, say, force=True, watch=narrator.watch))
-            say(f"Rolled back: {restored[-1].lead.label} is {restored[-1].lead.state}.")
-        except ServedeckError as error:
-            say(f"No rollback: {error}")
-    return restored[0].document() if restored else None
 
 
 @click.command(short_help="Show a profile's plan and checks; change nothing.")
@@ -252,12 +157,10 @@ async def down(
     plan = await plan_stop(fleet, servers, saved.profile if saved else None, drain)
     if any(server.present for server in plan.stops):
         await approve(plan, yes, False, True)
-    # A failure that is only acknowledged needs no confirmation; `status` then stops listing it.
-    pending = replace(
-        plan,
-        stops=[server for server in plan.stops if server.present or (server.state == "failed" and not server.stop)],
-    )
-    outcome = await deploy.stop(fleet, pending, say) if pending.stops else deploy.Outcome(plan.stops)
+    dismissed = [server for server in plan.stops if server.awaits_dismissal and not server.present]
+    outcome = await deploy.stop(fleet, plan, say)
+    for server in dismissed:
+        say(f"Dismissed {server.label}, which `status` no longer lists.")
     emit(as_json, outcome.document(), lambda width: outcome_lines(outcome, width))
 
 
@@ -287,7 +190,9 @@ async def wait(
             await deploy.settled(fleet, places, Narrator(fleet).watch)
     outcome = deploy.Outcome(deploy.find(fleet, places) or [await chosen_server(fleet, node, port, profile)])
     emit(as_json, outcome.document(), lambda width: outcome_lines(outcome, width))
-    if outcome.lead.state in ("starting", "unknown"):
+    if outcome.lead.state == "unknown" and outcome.lead.unproved:
+        say(f"servedeck: whether it is ready cannot be known: {outcome.lead.note}.")
+    elif outcome.lead.state in ("starting", "unknown"):
         say(f"servedeck: not ready after {timeout or 0:g} s. The launch goes on.")
     return int(not outcome.ready)
 

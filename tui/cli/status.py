@@ -20,13 +20,14 @@ PATIENCE_S = 4
 
 def _is_known(node: Node, server: Server) -> bool:
     watch = node.watches[server.id]
+    growth = watch.seen.get("log_growth")
+    if growth and growth["bytes_s"] is None:
+        return False
     if server.state == "ready":
         traffic = server.report.traffic
         polled = watch.meter.polls or not watch.request()["routes"]
         return bool(watch.info_read and polled and not (traffic and traffic.total_tok_s is None))
-    # A server with no keeper is asked for an answer now, unless it is plainly still loading.
-    asking = watch.seen.get("listening") and not watch.seen["status"].get("unanswered")
-    return server.settled and not (asking and server.state in ("unknown", "starting"))
+    return server.settled and not (watch.is_being_asked and server.state in ("unknown", "starting"))
 
 
 async def _look(node: Node) -> NodeState:
@@ -43,6 +44,7 @@ def _node_lines(node: NodeState, width: int) -> "list[Line]":
     rows = [line((node.name, "strong"))]
     if node.error:
         return [*rows, line((" unreachable", "bad"))]
+    rows += wrapped(node.disk_note or "", width, "bad")
     rows += gpus.gpu_section([node], width)
     for server in node.shown_servers:
         rows += [

@@ -1,18 +1,20 @@
 """The Bench pane: the benchmark, and the A/B of the staged edits."""
 
+import asyncio
 import re
 from dataclasses import replace
 from typing import Any
 
 from servedeck.backends.measure import ab
 from servedeck.backends.measure.bench import BenchProgress, against, baseline_result, benchmark
+from servedeck.backends.measure.comparison import Comparison, TakenOverError
 from servedeck.backends.measure.workload import PRESETS, Workload, make_workload
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations.draft import draft_for
 from servedeck.backends.operations.plans import require_shell
 from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import InputError, ServedeckError
-from servedeck.tui.changes import confirming_keys
+from servedeck.tui.changes import confirming_keys, rollback_key
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
 from servedeck.tui.views.bench import bench_lines, comparison_lines, levels_table
@@ -46,11 +48,9 @@ class BenchPane(Pane):
     def _results(self) -> list[Json]:
         archive, own = self.session.archive, self._latest.get(self.session.node.name)
         comparisons = [result for result in archive.comparisons if result["launches"]]
-        return (
-            [own]
-            if own
-            else sorted([*archive.history.benchmarks[:1], *comparisons], key=lambda r: -r.get("updated", r["time"]))[:1]
-        )
+        stored = [*archive.history.benchmarks[:1], *comparisons]
+        stored.sort(key=lambda result: (result.get("sequence", 0), result.get("updated", result["time"])))
+        return [own] if own else stored[-1:]
 
     def _lines(self, width: int) -> list[Line]:
         past, rows = self.session.archive.history, []
@@ -165,23 +165,40 @@ class BenchPane(Pane):
         keys = confirming_keys(
             "compare", any(plan.refusal for plan in planned.plans), any(plan.errors for plan in planned.plans)
         )
-        if key := await self.host.show(
-            f"Compare on {node}?", lambda width: schedule_lines(planned, width), keys, guarded=True
-        ):
-            self.host.show_pane("Bench")
+        shown = planned
+        while (key := await self._confirm(node, shown, keys)) == "r":
+            shown = planned.without_rollback() if shown is planned else planned
+        if not key:
+            return
+        self.host.show_pane("Bench")
+        comparison = Comparison(fleet, shown, self._progress, force=key == "F")
+        try:
             with self.host.working("comparing", cancellable=True):
-                self._latest[node], self.cursor = await ab.compare(fleet, planned, self._progress, force=key == "F"), 0
-            self.experiment = experiment
-            if self.session.existing_draft:
-                self.session.launched(self.session.existing_draft, planned.plans[1].places)
+                self._latest[node], self.cursor = await comparison.run(), 0
+        except asyncio.CancelledError:
+            self.host.say(f"Cancelled comparing. {comparison.closing_words}", "warn")
+            raise
+        except TakenOverError:
+            raise
+        except ServedeckError as error:
+            raise ServedeckError(f"{error.problem} {comparison.closing_words}", error.next_step) from None
+        self.experiment = experiment
+        if self.session.existing_draft and not comparison.returning:
+            self.session.launched(self.session.existing_draft, planned.plans[1].places)
+
+    async def _confirm(self, node: str, planned: ab.Schedule, keys: dict[str, str]) -> str | None:
+        offered = keys | rollback_key(planned.plans[0].way_back.enabled) if keys else {}
+        return await self.host.show(
+            f"Compare on {node}?", lambda width: schedule_lines(planned, width), offered, guarded=True
+        )
 
     async def keep(self) -> None:
         assert self.experiment
         experiment, self.experiment = self.experiment, None
-        if experiment.order[-1] != 1 or self._results()[0].get("failure"):
-            self.host.perform("changes.launch", experiment.sides[1])
-        else:
+        if self._results()[0].get("running_side") == 1:
             self.host.perform("Profile.write")
+        else:
+            self.host.perform("changes.launch", experiment.sides[1])
 
     def go_back(self) -> None:
         assert self.experiment

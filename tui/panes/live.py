@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from servedeck.backends.engines.report import Fix
 from servedeck.backends.nodes.state import NodeState, Server
 from servedeck.backends.nodes.unfinished import unfinished
+from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.chrome import activity_line
 from servedeck.tui.host import Host
@@ -42,11 +44,20 @@ class LivePane(Pane):
 
     @property
     def has_failure(self) -> bool:
-        return self.session.failed_member is not None
+        return self.session.failed_member is not None or self.has_rolled_back
+
+    @property
+    def has_rolled_back(self) -> bool:
+        return self.session.rolled_back is not None
+
+    @property
+    def _fixes(self) -> tuple[Fix, ...]:
+        source = self.session.rolled_back or self.session.server
+        return source.report.fixes if source else ()
 
     @property
     def has_fix(self) -> bool:
-        return bool(self.session.server and any(fix.edits for fix in self.session.server.report.fixes))
+        return any(fix.edits for fix in self._fixes)
 
     def _ordered(self) -> list[NodeState]:
         return sorted((node.state for node in self.session.nodes), key=lambda node: not gpus.has_trouble(node))
@@ -67,8 +78,9 @@ class LivePane(Pane):
             return self.scrolled(gpus.gpu_section([node], width) + gpus.gpu_details(node, width), width, height)
         if width >= WIDE and height >= TALL:
             return self._wide(node, server, width, height)
-        top, cards = self._trouble(node, width) + self._state(node, server, width, 1), self._gpus([node], width)
-        if server and server.report.failure and len(top) + len(cards) > height:
+        top = self._trouble(node, width) + self._state(node, server, width, 1) + self._rolled_back(width)
+        cards = self._gpus([node], width)
+        if server and (server.report.failure or self.has_rolled_back) and len(top) + len(cards) > height:
             cards = self._released(node, server, width)
         rows = top + cards
         rows += live_sides.key_flags(server, width) if server and server.state == "ready" and len(rows) < height else []
@@ -84,7 +96,7 @@ class LivePane(Pane):
         middle = width - LEFT - RIGHT - 6
         together = {member.node for member in self.session.members} | {node.name}
         nodes = [n.state for n in self.session.nodes if n.name in together or len(self.session.nodes) == 2][:2]
-        centre = self._trouble(node, middle) + self._state(node, server, middle, 4)
+        centre = self._trouble(node, middle) + self._state(node, server, middle, 4) + self._rolled_back(middle)
         centre += self._gpus(nodes if node.name in [n.name for n in nodes] else [node], middle) + self._since(
             server, middle
         )
@@ -113,6 +125,7 @@ class LivePane(Pane):
 
     def _trouble(self, node: NodeState, width: int) -> list[Line]:
         rows = [rule("Connection", width), *wrapped(node.error.replace("\n", " "), width, "bad")] if node.error else []
+        rows += wrapped(node.disk_note or "", width, "bad")
         server = self.session.server
         half_done = unfinished(self.session.fleet).get(server.name) if server and not self.host.job else None
         return rows + wrapped(f"{half_done} R goes on." if half_done else "", width, "warn")
@@ -161,6 +174,18 @@ class LivePane(Pane):
             *figures,
             *note,
             *launch.hints(report, width, hints),
+        ]
+
+    def _rolled_back(self, width: int) -> list[Line]:
+        failure, server = self.session.rolled_back, self.session.server
+        if failure is None or server is None:
+            return []
+        self.cursor = min(self.cursor, max(0, len(failure.report.fixes) - 1))
+        progress = "is back" if server.state == "ready" else "is coming back"
+        return [
+            *wrapped(f"Run {failure.run} failed, and the server that it stopped {progress}.", width, "warn"),
+            *launch.cause(failure.report, width),
+            *launch.fixes(failure.report, width, self.cursor),
         ]
 
     def _released(self, node: NodeState, server: Server, width: int) -> list[Line]:
@@ -223,17 +248,27 @@ class LivePane(Pane):
     def stage_fix(self) -> None:
         from servedeck.profiles.edits import parse_edit
 
-        server, draft = self.session.server, self.session.draft
-        assert server and draft
-        fix = server.report.fixes[min(self.cursor, len(server.report.fixes) - 1)]
+        failure = self.session.rolled_back
+        failed = failure or self.session.server
+        draft = self.session.draft_of_failure(failure) if failure else self.session.draft
+        assert failed and draft
+        fix = self._fixes[min(self.cursor, len(self._fixes) - 1)]
         if not fix.edits:
             raise ServedeckError("That fix lies outside the profile. j and k choose another.")
-        role = server.record.get("role")
+        role = failed.record.get("role")
         draft.stage([parse_edit(f"roles.{role}.{edit}" if role else edit) for edit in fix.edits])
         self.host.say(f"Staged {', '.join(fix.edits)}. R restarts with it.", "good")
 
-    def show_error(self) -> None:
-        self.host.show_pane("Log").first_error()
+    def close_failure(self) -> None:
+        self.session.close_failure()
+
+    async def show_error(self) -> None:
+        if failure := self.session.rolled_back:
+            run = await open_run(self.session.fleet.node(failure.node), failure.run)
+            self.session.show(self.session.fleet.node(failure.node))
+            self.host.show_pane("Log").show_run(run)
+        else:
+            self.host.show_pane("Log").first_error()
 
     async def show_stacks(self) -> None:
         from servedeck.backends.operations.logs import stacks

@@ -10,7 +10,7 @@ from servedeck.backends.operations.flag_table import Setting, settings_table
 from servedeck.backends.operations.importing import from_shell
 from servedeck.backends.operations.members import nodes_of
 from servedeck.backends.operations.plans import resolve_members
-from servedeck.backends.runs.history import read_history
+from servedeck.backends.runs.history import mark_imported
 from servedeck.profiles.edits import Edit, apply_edits, parse_edit
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.model import Profile
@@ -93,11 +93,10 @@ class ProfilePane(Pane):
         try:
             member = (await resolve_members(self.session.fleet, draft))[0]
             node = self.session.fleet.node(member.node)
-            history = await read_history(node, 20)
-            earlier = await forecast.precedents(node, history, member.engine, member.settings)
+            earlier = await forecast.precedents(node, member.engine, member.settings)
             self._earlier, self._hidden_settings = earlier, {}
-            found = await install.look(node, member, draft.profile, history, [])
-            earlier = earlier or await forecast.precedents(node, history, member.engine, found.settings)
+            found = await install.look(node, member, draft.profile, {})
+            earlier = earlier or await forecast.precedents(node, member.engine, found.settings)
         except ServedeckError as error:
             self._catalog_note = error.problem
             return
@@ -246,6 +245,9 @@ class ProfilePane(Pane):
             ):
                 return
             draft.reload()
+        server = self.session.server
+        if name and server and not draft.file and server.run in draft.secrets_from:
+            await mark_imported(self.session.node, server, name)
         if name:
             self.host.say(f"Wrote {draft.save(self.session.fleet.profiles, name).path}", "good")
 

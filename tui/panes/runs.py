@@ -148,7 +148,10 @@ class RunsPane(Pane):
         await self._compare(other, run.number)
 
     async def diff_last_good(self) -> None:
-        good, server = self._last_good(), self.session.server
+        good, server, failure = self._last_good(), self.session.server, self.session.rolled_back
+        if failure and failure.node == good.node:
+            await self._compare(good.number, failure.run)
+            return
         await self._compare(good.number, server.run if server and server.run else good.number)
 
     async def diff_servers(self) -> None:
@@ -189,7 +192,7 @@ class RunsPane(Pane):
             raise ServedeckError(f"Nothing to prune: the last {KEPT_RUNS} runs always stay.")
         text = (
             f"Remove {counted(len(old), 'run')}, {min(old)} to {max(old)}, with their logs? The last {KEPT_RUNS}, "
-            "the baseline, the last good run and runs with a note stay."
+            "the baseline, runs with a note, and each profile's last good run and secrets stay."
         )
         if await self.host.show(
             f"Prune {node.name}?", lambda width: wrapped(text, width), {"y": "remove them"}, guarded=True

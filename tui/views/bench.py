@@ -118,10 +118,11 @@ def comparison_lines(result: Json, width: int) -> list[Line]:
             dim(f"{result['metric']} at concurrency {result['concurrency']}" + " · SIMULATED" * result["simulated"]),
         )
     ]
+    closing = wrapped(result.get("left_running", ""), width, "strong")
     if len(values) > 2:
-        return rows + bars(
-            [(label, side[0] if side else None) for label, side in zip(result["sides"], values, strict=True)], "", width
-        )
+        entries = [(label, side[0] if side else None) for label, side in zip(result["sides"], values, strict=True)]
+        verdict = wrapped(result["sentence"], width, "bad") if result.get("verdict") == "invalid" else []
+        return rows + bars(entries, "", width) + verdict + closing
     rows += wrapped(
         result.get("sentence") or "Interrupted; the same comparison resumes where it stopped.",
         width,
@@ -141,4 +142,5 @@ def comparison_lines(result: Json, width: int) -> list[Line]:
         rows
         + _interval(result, size)
         + [row for note in result.get("notes", []) for row in wrapped(note, width, "warn")]
+        + closing
     )

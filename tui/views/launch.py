@@ -138,7 +138,7 @@ def serving(server: Server, width: int, stale: bool = False) -> list[Line]:
                 dim(
                     " No current figures: the node is stale."
                     if stale
-                    else " No rate: it has neither a log file nor counters that can be read."
+                    else " No rate can be read from its log or its counters."
                 )
             ]
         ]

@@ -26,7 +26,11 @@ def problem_lines(plan: Plan, width: int) -> list[Line]:
     return rows
 
 
-def plan_lines(plan: Plan, width: int, now: float | None = None) -> list[Line]:
+def _rollback_lines(text: str, enabled: bool, width: int) -> list[Line]:
+    return wrapped(f"if it fails: {text}", width, "" if enabled else "warn", _label("then"))
+
+
+def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: bool = True) -> list[Line]:
     rows = problem_lines(plan, width) if plan.errors or plan.refusal else []
     for server in plan.stops:
         who = f"started by {server.record.get('user')}" + " by hand" * bool(server.record.get("found"))
@@ -69,6 +73,9 @@ def plan_lines(plan: Plan, width: int, now: float | None = None) -> list[Line]:
             len(launch.changes) > MOST_CHANGES
         )
         rows += wrapped(launch.outlook, width, "", _label("memory"))
+        rows += wrapped(launch.reach, width, "", _label("open to"))
+    if plan.launches and with_rollback:
+        rows += _rollback_lines(plan.rollback_text, plan.way_back.enabled, width)
     if plan.errors or plan.refusal:
         return rows
     return rows + (problem_lines(plan, width) or [[_label("checks"), ("all passed", "good")]] * bool(plan.launches))
@@ -101,12 +108,21 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
         for server in {(s.node, s.id): s for plan in planned.plans for s in plan.stops}.values()
         for row in wrapped(f"{server.label}, {server.state}", width, "", _label("stop", "warn"))
     ]
+    if dropped := planned.dropped_changes:
+        changes = ", ".join(change_text(*change) for change in dropped)
+        rows += wrapped(f"what the running server has beyond A: {changes}", width, "warn", _label("drops", "warn"))
+    for reach in dict.fromkeys(launch.reach for plan in planned.plans for launch in plan.launches):
+        rows += wrapped(reach, width, "", _label("open to"))
+    way_back = planned.plans[0].way_back
+    before = ", ".join(dict.fromkeys(members[0].label for plan in planned.plans for members in plan.working_stops))
+    text = f"rolls back to {before or 'A'}" if way_back.enabled else way_back.why_not
+    rows += wrapped(f"if it ends badly or is interrupted: {text}", width, "", _label("then"))
     problems = [row for plan in planned.plans for row in problem_lines(plan, width)]
     return rows + [row for n, row in enumerate(problems) if row not in problems[:n]]
 
 
 def pause_lines(pause: Pause, width: int) -> list[Line]:
-    return probe_plan_lines(pause.probe, width) + plan_lines(pause.restart, width)
+    return probe_plan_lines(pause.probe, width) + plan_lines(pause.restart, width, with_rollback=False)
 
 
 def probe_plan_lines(plan: ProbePlan, width: int) -> list[Line]:

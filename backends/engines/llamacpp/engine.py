@@ -2,7 +2,7 @@ import re
 from typing import Any
 
 from servedeck.backends.engines import remedies
-from servedeck.backends.engines.base import Counters, Engine, Json, Shape, series, total
+from servedeck.backends.engines.base import SLEEPING, Condition, Counters, Engine, Json, Shape, series, total
 from servedeck.backends.engines.catalog import Catalog, Flag
 from servedeck.backends.engines.llamacpp.reader import LlamaCppReader
 from servedeck.backends.engines.remedies import Override
@@ -62,6 +62,13 @@ _NEGATABLE = (
     "|log-timestamps|mmap|mmproj-offload|op-offload|perf|prefill-assistant|repack|slots|ui|webui|warmup"
 )
 _HELP_COLUMN = 40
+_ROUTER = {
+    "path": "/v1/models",
+    "pattern": r'"status": ?\{',
+    "keys": ["data", "id", "status", "value"],
+    "lasting": True,
+}
+_ASLEEP = {"path": "/props", "pattern": SLEEPING, "keys": ["is_sleeping"]}
 _RESHAPING = re.compile(r"model|hf_repo|cache_type_[kv]|gpu_layers|split_mode|tensor_split|device|n_cpu_moe|gpus")
 OVERRIDES = [
     Override("ctx_size", "rounding down|capping|context size reduced", "From the model, cut to fit the GPU."),
@@ -95,6 +102,10 @@ def _entry(row: str, more: str) -> Flag:
     )
 
 
+def _may_sleep(settings: Json) -> bool:
+    return whole(settings.get("sleep_idle_seconds"), -1) > 0
+
+
 class LlamaCpp(Engine):
     name = "llamacpp"
     title = "llama.cpp"
@@ -113,8 +124,9 @@ class LlamaCpp(Engine):
         "warmup": ("warming up the model", "initializing slots"),
         "serving": ("listening on http",),
     }
-    traffic_markers = ("processing task", "n_decoded")
+    traffic_markers = ("processing task", "n_decoded", "sleeping state", "instance name=", "child_to_router")
     port_variable = "LLAMA_ARG_PORT"
+    host_variable = "LLAMA_ARG_HOST"
     key_variable = "LLAMA_API_KEY"
     key_separator = ","
     prefix_flag = "api-prefix"
@@ -150,7 +162,21 @@ class LlamaCpp(Engine):
         entries = re.findall(r"^(-{1,2}[A-Za-z].*)((?:\n(?: .*)?(?=\n|$))*)", output, re.MULTILINE)
         return Catalog([_entry(row, more) for row, more in entries], prefixes=False)
 
+    def ready_check(self, settings: Json) -> Json:
+        resting = {"path": "/props", "pattern": rf'{SLEEPING}|"role": ?"router"'}
+        return {**super().ready_check(settings), "resting": [resting]}
+
+    def watch_check(self, settings: Json) -> Json:
+        return {"requests": [{"path": "/health"}]} if _may_sleep(settings) else self.ready_check(settings)
+
+    def read_condition(self, path: str, data: Any) -> Condition:
+        if path == _ASLEEP["path"]:
+            return Condition(asleep=True)
+        return Condition(models=tuple((str(model["id"]), str(model["status"]["value"])) for model in data["data"]))
+
     def read_info(self, route: str, document: Any) -> Json:
+        if document.get("role") == "router":
+            return {"version": document.get("build_info")}
         flags = {"model": document.get("model_path"), "parallel": document.get("total_slots")}
         return {"flags": flags, "version": document.get("build_info")}
 
@@ -182,6 +208,12 @@ class LlamaCpp(Engine):
             case "port_in_use":
                 taken = re.search(r"port: (\d{1,5})", text)
                 return [], [remedies.next_port(report, int(taken[1]) if taken else self.port)]
+            case "bad_flag" if "MTP" in text:
+                return [], [Fix(("spec-type=",), "This model has no MTP layers to draft with.")]
+            case "model_unsupported" | "model_unavailable" if re.search("CLIP|clip_init|multimodal", text):
+                return [], [
+                    Fix(("mmproj=",), "Serves text only. Else give this model's own projector, or a newer build.")
+                ]
             case "bad_flag" if "flash_attn" in text:
                 return [], [Fix(("flash-attn=on",), "A quantized V cache needs it.")]
             case "bad_flag" if glued := re.search(r"invalid argument: --?([\w-]+)=(\S+)", text):
@@ -215,9 +247,13 @@ class LlamaCpp(Engine):
             gpus=None, context=whole(settings.get("ctx_size")) or None, batch=whole(settings.get("parallel"), 4)
         )
 
-    def routes(self, has_log: bool) -> list[Json]:
+    def routes(self, settings: Json, has_log: bool) -> list[Json]:
+        if _may_sleep(settings):  # each poll of its slots or metrics would start its idle time again
+            return [_ROUTER, _ASLEEP]
         names = ["llamacpp:requests_processing", "llamacpp:requests_deferred"]
         return [
+            _ROUTER,
+            _ASLEEP,
             {
                 "path": "/slots",
                 "keys": ["is_processing", "id_task", "next_token", "n_decoded"],

@@ -10,14 +10,15 @@ from servedeck.backends.engines.report import Memory, Traffic
 SIGNS = Signs(
     rules=Rules(
         ("port_in_use", r"couldn't bind HTTP server socket"),
-        ("bad_flag", r"error: invalid argument|error while handling argument|requires flash_attn"),
+        ("bad_flag", r"error: invalid argument|error while handling argument|requires flash_attn|create MTP context"),
         ("model_unsupported", r"unknown (model architecture|pre-tokenizer)|wrong number of tensors|missing tensor"),
-        ("model_unsupported", r"key not found in model|has wrong shape|has invalid ggml type"),
+        ("model_unsupported", r"key not found in model|has wrong shape|has invalid ggml type|unknown projector type"),
         (
             "model_unavailable",
             r"failed to open GGUF|invalid magic|not within the file bounds|failed to download|--model is required"
             r"|llama_model_loader: failed to load model|error loading model: failed to open|error from HF API",
         ),
+        ("model_unsupported", r"[Ff]ailed to load (CLIP|multimodal) model"),
         ("context_exceeds_kv", r"failed to allocate buffer for kv cache|kv_cache_init\(\) failed"),
         ("oom_weights", r"unable to allocate \S+ buffer"),
         ("oom_runtime", r"failed to allocate compute|CUDA error: out of memory"),
@@ -28,8 +29,9 @@ SIGNS = Signs(
         r"|failed to initialize the context(?!.*normal during memory fitting)"
         r"|cudaMalloc failed|CUDA error|GGML_ASSERT|failed to create context|llama_\w+: failed to allocate compute"
         r"|ErrorOutOfDeviceMemory|(: error|load_model): failed to load model|failed to allocate buffer for kv cache"
+        r"|clip_init: failed|Failed to load CLIP|load_model: failed to "
     ),
-    consequence=re.compile(r"exiting due to|failed to (load model|create context)"),
+    consequence=re.compile(r"exiting due to|(?<!clip_init: )failed to (load model|create context)"),
     harmless=re.compile(r"(?!)"),
 )
 HINTS = Rules(
@@ -41,6 +43,7 @@ HINTS = Rules(
 )
 _SETTINGS = {"n_ctx": "ctx_size", "n_batch": "batch_size", "n_ubatch": "ubatch_size", "n_seq_max": "parallel"}
 _SOURCE = r"(?:\w+ +)?[\w()]+: +"
+_CHILD = re.compile(r"(?:^|\| |Z |\]: )\[[ \d]\d{4}\]( |$)")
 SAME_MOMENT_S = 4
 
 
@@ -65,6 +68,11 @@ class LlamaCppReader(LogReader):
         self.last_request: float | None = None
         self.last_request_line = 0
         self.released: dict[float | None, int] = {}
+
+    def _take(self, record: Record, segment: str) -> None:
+        """A router's children come and go, and their lines say nothing of the router's own state."""
+        if not _CHILD.search(segment, 0, 200):
+            super()._take(record, segment)
 
     @classmethod
     def record(cls, header: re.Match[str], text: str, process: str) -> Record:
@@ -141,7 +149,7 @@ class LlamaCppReader(LogReader):
             self.kv_tokens = int(match[1]) * (1 if shared else self.flags.get("parallel", 1))
             self.set_flags({"ctx_size": self.kv_tokens})
 
-    @on(_SOURCE + r"(?:server is )?listening on \w+://(.+):(\d{1,5})")
+    @on(_SOURCE + r"(?:(?:router )?server is )?listening on \w+://(.+):(\d{1,5})")
     def _ready(self, match: re.Match[str], rank: str) -> None:
         self.set_flags({"host": match[1], "port": int(match[2])})
         self.faults = Faults(self.signs)  # whatever failed before was a trial, such as the fit step's
@@ -155,7 +163,12 @@ class LlamaCppReader(LogReader):
 
     @on(r".*cleaning up before exit|Received second interrupt", progress=False)
     def _leaving(self, match: re.Match[str], rank: str) -> None:
-        self.state = "stopped"
+        if self.phase == "serving":  # a load that has failed cleans up too
+            self.state = "stopped"
+
+    @on(_SOURCE + r"instance name=(.+) exited with status ([1-9]\d*)", progress=False)
+    def _model_failed(self, match: re.Match[str], rank: str) -> None:
+        self.hints[f"The router's model {match[1][:200]} ended with status {match[2]}; the log says why."] = None
 
     def memory(self) -> Memory:
         def largest(purpose: str) -> float | None:

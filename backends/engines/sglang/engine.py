@@ -2,7 +2,18 @@ import re
 from typing import Any
 
 from servedeck.backends.engines import remedies
-from servedeck.backends.engines.base import COMPLETION, EMBEDDING, PYTHON, Counters, Engine, Json, Shape, series, total
+from servedeck.backends.engines.base import (
+    COMPLETION,
+    EMBEDDING,
+    MODEL_LIST,
+    PYTHON,
+    Counters,
+    Engine,
+    Json,
+    Shape,
+    series,
+    total,
+)
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER
 from servedeck.backends.engines.report import Fix, Prediction, Problem, Reason, Report, Traffic
 from servedeck.backends.engines.sglang import fixes, flags, memory
@@ -120,11 +131,17 @@ class SGLang(Engine):
 
     def ready_check(self, settings: Json) -> Json:
         role = self.role_of(settings)
-        if role == "follower":  # it has no API, and its health route answers 200 whatever happens
-            return {"marker": _FOLLOWER_READY}
+        if role == "follower":  # it has no API, and opens its port for a health route once it has joined
+            return {"marker": _FOLLOWER_READY, "listens": True}
         if role in ("prefill", "decode"):  # a direct request is refused; this one runs a token with a fake transfer
             return {"requests": [{"path": "/health_generate"}]}
         return {"gate": "/ready", "requests": [COMPLETION, EMBEDDING, {"path": "/health_generate"}][: 1 if role else 3]}
+
+    def watch_check(self, settings: Json) -> Json:
+        if settings.get("enable_memory_saver") and not self.role_of(settings):
+            # It may have released its memory, which no route shows. A request would then crash it.
+            return {"gate": "/ready", "requests": [MODEL_LIST]}
+        return self.ready_check(settings)
 
     def across_nodes(self, rank: int, count: int, address: str, port: int) -> Flags:
         return {"nnodes": count, "node-rank": rank, "dist-init-addr": f"{address}:{port}"}
@@ -220,7 +237,7 @@ class SGLang(Engine):
             memory_share=number(settings.get(memory.FRACTION)),
         )
 
-    def routes(self, has_log: bool) -> list[Json]:
+    def routes(self, settings: Json, has_log: bool) -> list[Json]:
         return [_METRICS] if has_log else [_METRICS, _LOADS]
 
     def read_poll(self, path: str, data: Any) -> Counters:

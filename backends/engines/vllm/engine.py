@@ -3,7 +3,7 @@ import re
 from typing import Any
 
 from servedeck.backends.engines import remedies
-from servedeck.backends.engines.base import PYTHON, Counters, Engine, Json, Shape, series, total
+from servedeck.backends.engines.base import PYTHON, SLEEPING, Counters, Engine, Json, Shape, series, total
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER
 from servedeck.backends.engines.remedies import Override
 from servedeck.backends.engines.report import Fix, Prediction, Problem, Reason, Report, Traffic
@@ -61,6 +61,7 @@ class Vllm(Engine):
         rf"|{PYTHON}-m\x00vllm\.entrypoints\.(?:openai\.api_server|cli\.main\x00serve)\x00"
     )
     port = 8000
+    host = "0.0.0.0"
     package = "vllm"
     reader = VllmReader
     signature = re.compile(
@@ -120,6 +121,7 @@ class Vllm(Engine):
     owner = "vllm"
     rate_lifetime_s = 15
     request_fields = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+    harmful_sleep = [{"path": "/is_sleeping", "pattern": SLEEPING}]
 
     def models(self, settings: Json) -> dict[str, str]:
         draft = _speculation(settings).get("model")
@@ -130,7 +132,8 @@ class Vllm(Engine):
 
     def ready_check(self, settings: Json) -> Json:
         if self.role_of(settings):
-            return {"marker": ("headless multiproc executor",)}
+            joined = ("headless multiproc executor", "init engine (profile")
+            return {"marker": joined, "announced": ("in headless mode", "non-default args")}
         return super().ready_check(settings)
 
     def across_nodes(self, rank: int, count: int, address: str, port: int) -> Flags:
@@ -180,9 +183,12 @@ class Vllm(Engine):
             memory_share=number(settings.get(fixes.SHARE)),
         )
 
-    def routes(self, has_log: bool) -> list[Json]:
+    def routes(self, settings: Json, has_log: bool) -> list[Json]:
         names = [f"vllm:{name}" for name in _SERIES]
-        return [{"path": "/metrics", "series": names, "labels": ["engine", "finished_reason"], "busy": names[:2]}]
+        metrics = {"path": "/metrics", "series": names, "labels": ["engine", "finished_reason"], "busy": names[:2]}
+        if settings.get("enable_sleep_mode"):
+            return [{**self.harmful_sleep[0], "keys": ["is_sleeping"]}, metrics]
+        return [metrics]
 
     def read_poll(self, path: str, data: Any) -> Counters:
         running, waiting, usage, old_usage, tokens, drafts, accepted, done = (

@@ -1,0 +1,222 @@
+"""Carries out a confirmed comparison, and leaves a working server behind however it ends."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from servedeck.backends.measure import ab, results
+from servedeck.backends.measure.bench import BenchProgress, benchmark
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.state import Server
+from servedeck.backends.operations import deploy
+from servedeck.backends.operations.deploy import Outcome, Place
+from servedeck.backends.operations.plans import plan_launch
+from servedeck.backends.operations.rollback import RECONNECT_S, Rollback, settled_all
+from servedeck.profiles.errors import ServedeckError, UnreachableError
+
+Json = dict[str, Any]
+Progress = Callable[[BenchProgress], None]
+STOP_S = 120
+
+
+class TakenOverError(ServedeckError):
+    """Somebody else has restarted the server, so it is no longer ours to restore."""
+
+
+class Comparison:
+    def __init__(self, fleet: Fleet, planned: ab.Schedule, progress: Progress, force: bool = False) -> None:
+        self.fleet = fleet
+        self.planned = planned
+        self.progress = progress
+        self.force = force
+        self.node = fleet.node(planned.plans[0].launches[0].member.node)
+        self.way_back = planned.plans[0].way_back
+        self.rollback = Rollback.of_plans(fleet, planned.plans, planned.experiment.sides[0].profile)
+        self.originals = [server for plan in planned.plans for members in plan.working_stops for server in members]
+        self.confirmed = {(server.node, server.id) for plan in planned.plans for server in plan.stops}
+        self.current: Server | None = planned.experiment.running
+        self.current_side = 0
+        self.last_of_a: Server | None = None
+        self.returning: list[list[Place]] = []
+        """What a rollback has started."""
+        self._deployment = ""
+        self._heading = ""
+        self._starting: asyncio.Task[list[Place]] | None = None
+
+    def _say(self, text: str) -> None:
+        done, total = len(self.planned.result["launches"]), len(self.planned.experiment.order)
+        self.progress(BenchProgress(f"{self._heading}: {text}", done, total))
+
+    def _watch(self, servers: list[Server]) -> None:
+        self._say(servers[0].report.phase or "starting")
+
+    def _side_name(self, side: int) -> str:
+        if side == 0:
+            return "A"
+        return f"value {side}" if len(self.planned.experiment.sides) > 2 else "B"
+
+    async def _launch(self, side: int) -> Outcome:
+        draft = self.planned.experiment.sides[side].copy()
+        draft.replaces = (self.current.node, self.current.port) if self.current else draft.replaces
+        plan = await plan_launch(self.fleet, draft)
+        if any(server.alive and (server.node, server.id) not in self.confirmed for server in plan.stops):
+            raise TakenOverError(
+                "Somebody else restarted the server, so the comparison was ended.", "Run it again to resume."
+            )
+        # The other side's own server would share the node with this one.
+        nodes, stopped = {launch.member.node for launch in plan.launches}, {(s.node, s.id) for s in plan.stops}
+        others = [s for s in self.fleet.servers() if s.alive and (s.node, s.id) in self.confirmed - stopped]
+        stops = [*plan.stops, *(server for server in others if server.node in nodes)]
+        plan = replace(plan, stops=stops, way_back=self.way_back)
+        deploy.require_sound(plan, self.force)
+        self.current_side, self.rollback.started = side, []
+        self._deployment = plan.launches[0].request["record"]["deployment"]["id"]
+        # A keeper goes on whatever becomes of us, so an interruption waits to learn what it has started.
+        self._starting = asyncio.create_task(
+            deploy.carry_out(self.fleet, plan, self._say, self.force, self.rollback.started)
+        )
+        places = await asyncio.shield(self._starting)
+        self.confirmed.update(places)
+        outcome = await deploy.settled(self.fleet, places, self._watch)
+        self.current = outcome.lead
+        if side == 0 and outcome.ready:
+            self.last_of_a = outcome.lead
+        return outcome
+
+    async def _measure(self, side: int, server: Server) -> None:
+        experiment, result = self.planned.experiment, self.planned.result
+        measured = await benchmark(
+            self.fleet, server, experiment.workload, lambda step: self._say(f"{step.text}, {step.done}/{step.total}")
+        )
+        levels = measured["levels"]
+        level = next((level for level in levels if level["concurrency"] == experiment.concurrency), levels[-1])
+        value = level["ttft_ms"]["p50"] if experiment.metric == "ttft_ms" else level[experiment.metric]
+        flaws = {key: sum(level[key] for level in levels) for key in ("errors", "suspect")}
+        result["launches"].append(
+            {"side": side, "run": server.run, "value": value, "accept_length": level["accept_length"], **flaws}
+        )
+        result["notes"] = list(dict.fromkeys([*result.get("notes", []), *measured["notes"]]))
+        await results.store(self.node, "ab", result)
+
+    async def _run_schedule(self) -> Json:
+        experiment, result = self.planned.experiment, self.planned.result
+        is_sweep = len(experiment.sides) > 2
+        for position, side in enumerate(self.planned.remaining, len(result["launches"])):
+            name = self._side_name(side)
+            self._heading = f"launch {position + 1} of {len(experiment.order)} ({name})"
+            running = experiment.running if position == 0 else None
+            outcome = Outcome([running]) if running else await self._launch(side)
+            if outcome.ready:
+                await self._measure(side, outcome.lead)
+                continue
+            if outcome.lead.state == "stopped":
+                raise TakenOverError(
+                    "Somebody stopped the server, so the comparison was ended.", "Run it again to resume."
+                )
+            failure = outcome.lead.report.failure
+            problem = f"{name} failed to launch ({outcome.lead.report.cause}): {failure.summary if failure else ''}"
+            if not (is_sweep and side):
+                result["failure"] = problem
+                break
+            result["launches"].append({"side": side, "run": outcome.lead.run, "value": None, "errors": 0, "suspect": 0})
+            result["notes"] = [*result.get("notes", []), problem]
+        result.update(ab.judge(result), finished=True, updated=self.node.now())
+        label = experiment.labels(deploy.public_change)[-1]
+        await results.store(self.node, "ab", result, f"compared {label}: {result['verdict']}"[:160])
+        return result
+
+    async def _run_all(self) -> Json:
+        """A sweep's winner is then compared with the baseline on fresh launches."""
+        result, experiment = await self._run_schedule(), self.planned.experiment
+        if len(experiment.sides) == 2 or result["verdict"] == "invalid":
+            return result
+        final = replace(experiment, sides=[experiment.sides[0], experiment.sides[result["best"]]], running=None)
+        self.planned = await ab.schedule(self.fleet, final)
+        return {**await self._run_schedule(), "sweep": result}
+
+    def _ours(self) -> list[Server]:
+        """The servers of the latest launch, whose start a lost link may have kept from us."""
+        if self._starting is None:
+            return deploy.find(self.fleet, [(self.current.node, self.current.id)] if self.current else [])
+        return [server for server in self.fleet.servers() if server.deployment == self._deployment]
+
+    def _is_mid_restart(self) -> bool:
+        """Whether a keeper still holds the lock, having lost the agent that reported its steps."""
+        return any(server.alive and server.pid is None for server in self._ours())
+
+    def _is_as_before(self, ours: list[Server]) -> bool:
+        if not ours or any(server.state != "ready" for server in ours):
+            return False
+        if not self.originals:
+            return self.current_side == 0
+        keys = ("name", "argv", "env", "cwd")
+        before = {(s.node, s.port): [s.record.get(key) for key in keys] for s in self.originals}
+        return before == {(s.node, s.port): [s.record.get(key) for key in keys] for s in ours}
+
+    async def _roll_back(self) -> None:
+        """Start what ran before the comparison, or side A where nothing did."""
+        if self._starting:
+            with contextlib.suppress(ServedeckError):
+                await self._starting
+        with contextlib.suppress(ServedeckError, TimeoutError):
+            await self.node.until(lambda state: not state.error, RECONNECT_S)
+            await self.node.connected()
+            await self.node.until(lambda _: not self._is_mid_restart(), STOP_S)
+        ours = self._ours()
+        if not self.way_back.enabled or self._starting is None or self._is_as_before(ours):
+            return
+        self._heading = "rolling back"
+        if not self.originals and self.last_of_a and self.last_of_a.run:
+            self.rollback.runs = [(self.last_of_a.node, self.last_of_a.run)]
+        self.rollback.started = [(server.node, server.id) for server in ours]
+        failed = next((server for server in ours if server.state == "failed"), None)
+        self.returning = await self.rollback.start(self._say, failed)
+
+    async def follow_rollback(self) -> None:
+        await settled_all(self.fleet, self.returning, self._watch)
+
+    @property
+    def running_side(self) -> int | None:
+        ours = [] if self.returning else self._ours()
+        return self.current_side if ours and all(s.alive and s.state != "failed" for s in ours) else None
+
+    @property
+    def closing_words(self) -> str:
+        """What runs now."""
+        if self.node.error:
+            return f"{self.node.name} is out of reach, so what runs there is not known."
+        back = [Outcome(servers).lead for places in self.returning if (servers := deploy.find(self.fleet, places))]
+        what = "what ran before the comparison" if self.originals else "A"
+        sentences = [f"Rolled back to {what}: {server.label} is {server.state}." for server in back]
+        if self.running_side is not None:
+            server = Outcome(self._ours()).lead
+            sentences.append(f"{self._side_name(self.running_side)} is left running: {server.label} is {server.state}.")
+        elif self._starting is None:
+            sentences.append("Nothing was restarted.")
+        elif not back:
+            sentences.append("Neither side is running.")
+        return " ".join([*sentences, *self.rollback.problems])
+
+    async def run(self) -> Json:
+        """If this raises or is cancelled, the rollback has been started, and `closing_words` says how things stand."""
+        for plan in self.planned.plans:
+            deploy.require_sound(plan, self.force)
+        try:
+            result = await self._run_all()
+        except TakenOverError:
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            await asyncio.create_task(self._roll_back())  # in a task of its own, which has not been cancelled
+            if isinstance(error, UnreachableError):
+                raise UnreachableError(error.problem, "Run the same comparison again to resume it.") from None
+            raise
+        if result["verdict"] == "invalid":
+            await self._roll_back()
+            await self.follow_rollback()
+        elif not self.planned.experiment.running:  # after a quick comparison, one key goes back
+            await self.rollback.finish()
+        result.update(running_side=self.running_side, left_running=self.closing_words)
+        await results.store(self.node, "ab", result)
+        return result

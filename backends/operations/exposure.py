@@ -1,0 +1,72 @@
+"""Who can reach a server, and whether a restart would open one that is protected."""
+
+import ipaddress
+from dataclasses import dataclass
+from typing import Any
+
+from servedeck.backends.engines.base import Engine
+from servedeck.backends.engines.report import Problem
+from servedeck.backends.nodes.state import Server
+from servedeck.backends.operations.install import Install
+from servedeck.backends.operations.members import Member
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Exposure:
+    host: str
+    has_key: bool
+    certain: bool = True
+    """False behind a wrapper that has not run yet, which may set either."""
+
+    @property
+    def is_local(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
+        except ValueError:
+            return self.host == "localhost" or self.host.endswith(".sock")
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.is_local or self.has_key)
+
+    def __str__(self) -> str:
+        who = "any user of the node" if self.is_local else "anyone who can reach the node"
+        key = "who has its API key" if self.has_key else "with no API key"
+        text = f"{who} ({self.host}), {key}"
+        return text if self.certain else f"{text}, unless its command changes that"
+
+
+def _exposure(engine: Engine, settings: Json, env: dict[str, str]) -> Exposure:
+    host = settings.get("host") or env.get(engine.host_variable) or engine.host
+    has_key = settings.get("api_key") or settings.get("api_key_file") or env.get(engine.key_variable)
+    return Exposure("localhost" if settings.get("uds") else str(host), bool(has_key))
+
+
+def of_launch(member: Member, install: Install) -> Exposure:
+    settings = member.engine.settings(install.settings, install.catalog)
+    found = _exposure(member.engine, settings, {**install.seen["env"], **install.seen["wrapper_env"]})
+    return Exposure(found.host, found.has_key, install.transparent)
+
+
+def of_server(server: Server) -> Exposure:
+    """Some engines log a masked key whether or not they have one, so that comes from the command line and the node."""
+    settings = {
+        **server.engine.settings(server.engine.requested(list(server.argv))),
+        "host": server.settings.get("host"),
+    }
+    found = _exposure(server.engine, settings, server.env or {})
+    return Exposure(found.host, found.has_key or server.has_key)
+
+
+def problems(old: Server, new: Exposure) -> list[Problem]:
+    before = of_server(old)
+    if before.has_key and new.is_open:
+        message = f"{old.label} has an API key and the new server has none, so it would be open to {new}."
+        return [Problem("error", None, f"{message} Give it api-key, or host=127.0.0.1.")]
+    if before.has_key and not new.has_key:
+        return [Problem("warning", None, f"{old.label} has an API key, and the new server has none.")]
+    if before.is_local and new.is_open:
+        return [Problem("warning", None, f"{old.label} listens on loopback, and the new server is open to {new}.")]
+    return []
