@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import parse_toml, read_text
+from servedeck.profiles.misplaced import is_valid, table_keys
 from servedeck.profiles.model import Command, Names, Version
 from servedeck.profiles.problems import describe
 
@@ -34,9 +35,18 @@ class Config(BaseModel):
 
 
 def read_config(path: Path) -> Config:
-    text = read_text(path)
+    # TOML is UTF-8. Every command reads this file first, and none should wait for the detection of an encoding.
+    text = read_text(path, "utf-8-sig")
+    document = parse_toml(text, path)
+    misplaced = [
+        key.problem(path)
+        for key in table_keys(text, document)
+        if key.name not in document and is_valid(Config, {key.name: key.value})
+    ]
+    if misplaced:
+        raise InputError("\n".join(misplaced), "Correct the file. A group or node of that name needs quotes.")
     try:
-        return Config.model_validate(parse_toml(text, path))
+        return Config.model_validate(document)
     except ValidationError as error:
         problems = describe(error, path, text, [*Config.model_fields, *NodeConfig.model_fields])
         raise InputError("\n".join(problems), "Correct the file.") from None

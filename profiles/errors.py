@@ -18,6 +18,10 @@ class InputError(ServedeckError):
     status = 2
 
 
+class ExistsError(InputError):
+    """A file that was to be made is there already."""
+
+
 class UnreachableError(ServedeckError):
     """A node cannot be reached."""
 

@@ -1,6 +1,6 @@
 """Reading text files as people save them, and writing without losing anything."""
 
-import codecs
+import itertools
 import os
 import re
 import tempfile
@@ -8,25 +8,26 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from servedeck.profiles.errors import InputError
+from servedeck.profiles.errors import ExistsError, InputError
+from servedeck.profiles.text import invalid_text_at
+from servedeck.profiles.values import MAX_DEPTH, TypedFloat, is_too_deep
 
 MAX_FILE_BYTES = 16 << 20
+# With a code page among these, one stray byte would turn all of a UTF-8 file into it. With ASCII, a log's later
+# UTF-8 would be lost.
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+SAVE_AS_UTF8 = "Save the file as UTF-8."
 
 
-def encoding_of(start: bytes) -> str:
-    """The encoding that a file's first bytes show. PowerShell writes UTF-16, with or without a mark."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    sample = start[:512]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) // 3 and min(even, odd) <= len(sample) // 16:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"
+def encoding_of(data: bytes) -> str:
+    import chardet  # takes longer than a local `status`
+
+    found = chardet.detect(data, include_encodings=ENCODINGS, no_match_encoding="utf-8", compat_names=False)
+    return found["encoding"] or "utf-8"  # it names none for binary data
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Bytes that are not UTF-8 are kept as surrogates: they do no harm in a comment, and `write_text` restores them."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -35,22 +36,36 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
     try:
-        text = data.decode(encoding_of(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: not UTF-8 text.", "Save the file as UTF-8.") from None
+        text = data.decode(encoding or encoding_of(data), "surrogateescape")
+    except UnicodeError as error:
+        raise InputError(f"{path}: damaged text: {error}.", SAVE_AS_UTF8) from None
+    if "\0" in text:
+        raise InputError(f"{path}: not UTF-8 text: it holds a NUL byte.", SAVE_AS_UTF8)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def nesting_error(place: Path | str) -> InputError:
+    return InputError(f"{place}: nested too deeply.", f"Lists and tables can be nested {MAX_DEPTH} deep.")
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(text)
+        document = tomllib.loads(text, parse_float=TypedFloat)
     except tomllib.TOMLDecodeError as error:
         place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", str(error))
         lines = text.split("\n")
         number = int(place[1]) if place and place[1] else len(lines)
         reason = str(error).replace(place[0], "") if place else str(error)
         raise InputError(f"{path}:{number}: {reason}.", _toml_advice(lines[number - 1], reason)) from None
+    except ValueError:
+        raise InputError(f"{path}: a number has too many digits.", "Put it in quotes.") from None
+    except RecursionError:
+        raise nesting_error(path) from None
+    if is_too_deep(document):
+        raise nesting_error(path)
+    if key := invalid_text_at(document):
+        raise InputError(f"{path}:{line_of(text, tuple(key.split('.')))}: {key}: not UTF-8 text.", SAVE_AS_UTF8)
+    return document
 
 
 def pasting_advice(line: str) -> str:
@@ -65,6 +80,8 @@ def pasting_advice(line: str) -> str:
 
 
 def _toml_advice(line: str, reason: str) -> str:
+    if invalid_text_at(line) is not None:
+        return f"The line is not UTF-8 text. {SAVE_AS_UTF8}"
     if advice := pasting_advice(line):
         return advice
     if "overwrite" in reason or "twice" in reason:
@@ -82,6 +99,49 @@ def line_of(text: str, keys: tuple[str, ...]) -> int:
     return found + 1
 
 
+def _fill(handle: int, text: str) -> None:
+    with os.fdopen(handle, "wb") as file:
+        file.write(text.encode(errors="surrogateescape"))
+        file.flush()
+        os.fsync(handle)
+
+
+def _write_error(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path}: cannot write: {error.strerror}.", "Nothing was changed.")
+
+
+def create_text(path: Path, text: str) -> None:
+    """Make a new file. Whatever has that name stays as it is, even a link that leads nowhere."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _write_error(path, error) from None
+    try:
+        handle = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise ExistsError(f"{path} exists already.", "Choose another name.") from None
+    except OSError as error:
+        raise _write_error(path, error) from None
+    try:
+        _fill(handle, text)
+    except OSError as error:
+        path.unlink(missing_ok=True)
+        raise _write_error(path, error) from None
+
+
+def create_numbered(path: Path, text: str) -> Path:
+    """Make a new file under this name, or else under the first free one of NAME-2, NAME-3 and so on."""
+    candidate = path
+    numbers = itertools.count(2)
+    while True:
+        try:
+            create_text(candidate, text)
+        except ExistsError:
+            candidate = path.with_stem(f"{path.stem}-{next(numbers)}")
+        else:
+            return candidate
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace a file in one step, keeping its permissions and any link that points to it."""
     target = path.resolve()
@@ -89,14 +149,11 @@ def write_text(path: Path, text: str) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         handle, scratch = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
         try:
-            with os.fdopen(handle, "w", encoding="utf-8", newline="") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(handle)
+            _fill(handle, text)
             if target.exists():
                 os.chmod(scratch, target.stat().st_mode)
             os.replace(scratch, target)
         finally:
             Path(scratch).unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"{path}: cannot write: {error.strerror}.", "Nothing was changed.") from None
+        raise _write_error(path, error) from None

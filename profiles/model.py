@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from servedeck.profiles.values import flag_name, flag_value, is_reference
+from servedeck.profiles.values import TypedFloat, flag_name, flag_value, is_reference
 
 FLAG_NAME = re.compile(r"[A-Za-z0-9][\w.+-]*")
 VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -38,7 +38,15 @@ def _variable_key(key: str) -> str:
     return key
 
 
+def _checked_reference(value: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(value.get("env", value.get("file", "")), str):
+        raise ValueError('a reference names a variable or a file in quotes, as in { file = "/path" }')
+    return value
+
+
 def _checked_flag(value: Any) -> Any:
+    if is_reference(value):
+        return _checked_reference(value)
     if isinstance(value, list):
         return [_checked_flag(item) for item in value]
     if not isinstance(value, str | int | float | dict):
@@ -50,7 +58,9 @@ def _checked_flag(value: Any) -> Any:
 
 def variable_value(value: Any) -> Any:
     if is_reference(value):
-        return value
+        return _checked_reference(value)
+    if isinstance(value, TypedFloat):
+        return value.text
     if isinstance(value, bool):
         return "1" if value else "0"
     if not isinstance(value, str | int | float) or "\0" in str(value):
@@ -93,3 +103,8 @@ class Profile(Role):
         """The keys that are set, as they stand in a file."""
         keys = self.model_dump(exclude_defaults=True)
         return {"engine": self.engine, **keys, "flags": dict(self.flags), "env": dict(self.env)}
+
+
+LINKING_KEYS = ("extends", "unset")
+PROFILE_KEYS = (*Profile.model_fields, *LINKING_KEYS)
+"""All that can stand at the top of a file."""

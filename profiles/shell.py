@@ -17,6 +17,8 @@ _TOKEN = re.compile(
 )
 _PIECE = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)|((?:\$\{[^}]*\}|\$\([^)]*\)|[^'"\\])+)""", re.DOTALL)
 _EXPANSION = re.compile(r"\\([$`\"\\\n])|\$\{(\w+)(?::?[-=]([^}]*))?\}|\$(\w+|[@*])|\$\{[^}]*\}|\$\([^)]*\)|`[^`]*`")
+_PRINTED_BYTES = re.compile(r"\$\(printf '((?:\\[0-3][0-7]{2})+)'\)")
+"""How `profile show --command` writes control characters."""
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PROMPT = re.compile(r"^[ \t]*(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[\w.-]+[: ][^\n$#]*[$#]|[$%❯]) +", re.MULTILINE)
 _PREFIXES = {"nohup", "exec", "setsid", "time", "env", "then", "do", "else", "{", "command"}
@@ -43,6 +45,8 @@ class _Shell:
         escaped, name, default = match[1], match[2] or match[4], match[3]
         if escaped:
             return "" if escaped == "\n" else escaped
+        if printed := _PRINTED_BYTES.fullmatch(match[0]):
+            return bytes(int(octal, 8) for octal in printed[1].split("\\")[1:]).decode(errors="surrogateescape")
         if name in self.variables:
             return self.variables[name][:65536]
         if default is not None:

@@ -9,14 +9,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.files import line_of, parse_toml, read_text, write_text
+from servedeck.profiles.files import create_text, line_of, parse_toml, read_text, write_text
 from servedeck.profiles.locations import EXAMPLES
-from servedeck.profiles.model import Profile
+from servedeck.profiles.misplaced import misplaced_in_profile
+from servedeck.profiles.model import LINKING_KEYS, PROFILE_KEYS, Profile
 from servedeck.profiles.problems import describe
+from servedeck.profiles.text import invalid_text_at
 from servedeck.profiles.values import flag_name
 
 PROFILE_NAME = re.compile(r"\w[\w.+-]{0,63}")
-LINKING_KEYS = ("extends", "unset")
 
 
 @dataclass(frozen=True)
@@ -78,18 +79,44 @@ def read_profile(path: Path, extending: tuple[Path, ...] = ()) -> ProfileFile:
         raise InputError(f"{path}: extends: the profile extends itself.", "Remove one link of the circle.")
     text = read_text(path)
     own = parse_toml(text, path)
+    _respell_variables(own, text)
     problems = _repeated_flags(own, path, text)
     inherited = _parent(own, path, text, extending)
     keys = {key: value for key, value in own.items() if key not in LINKING_KEYS}
     kept, unmatched = _kept(inherited, own.get("unset", []))
     problems += [f"{path}:{line_of(text, ('unset',))}: unset: nothing inherited is spelled {key}" for key in unmatched]
+    merged = _merged(kept, keys)
+    if misplaced := misplaced_in_profile(path, text, own, merged):
+        # What validation would say about these keys only follows from their place.
+        raise InputError("\n".join([*misplaced, *problems]), "Correct the file.")
     try:
-        profile = Profile.model_validate(_merged(kept, keys))
+        profile = Profile.model_validate(merged)
     except ValidationError as error:
-        problems += describe(error, path, text, [*Profile.model_fields, *LINKING_KEYS])
+        problems += describe(error, path, text, PROFILE_KEYS)
     if problems:
         raise InputError("\n".join(problems), "Correct the file. The engine's flags belong under [flags].")
     return ProfileFile(path.absolute(), text, profile, inherited)
+
+
+def _env_tables(document: dict[str, Any]) -> list[dict[str, Any]]:
+    roles = document.get("roles")
+    parts = [document]
+    if isinstance(roles, dict):
+        parts += [roles[name] for name in sorted(roles)]
+    return [part["env"] for part in parts if isinstance(part, dict) and isinstance(part.get("env"), dict)]
+
+
+def _respell_variables(own: dict[str, Any], text: str) -> None:
+    """A variable is text, so `0x10` must not become 16. tomllib does not keep the spelling of an integer."""
+    tables = _env_tables(own)
+    if not any(type(value) is int for table in tables for value in table.values()):
+        return
+    import tomlkit
+
+    for table, typed in zip(tables, _env_tables(tomlkit.parse(text)), strict=True):
+        for name, value in table.items():
+            if type(value) is int:
+                table[name] = typed[name].as_string()
 
 
 def _parent(own: dict[str, Any], path: Path, text: str, extending: tuple[Path, ...]) -> Profile | None:
@@ -140,8 +167,11 @@ def write_profile(path: Path, profile: Profile, opened: ProfileFile | None = Non
     """Save a profile. Given the file as it was opened, only what changed is touched."""
     import tomlkit
 
-    if opened is None and path.exists():
-        raise InputError(f"{path} exists already.", "Choose another name.")
+    if key := invalid_text_at(profile.document()):
+        raise InputError(
+            f"{key} holds a byte that is not UTF-8, which a profile cannot store. Nothing was written.",
+            "Change that value, or set it in a wrapper script.",
+        )
     if opened and path.exists() and read_text(path) != opened.text:
         raise InputError(f"{path} changed on disk since it was opened; nothing was written.")
     document = tomlkit.parse(opened.text if opened else "")
@@ -150,8 +180,20 @@ def write_profile(path: Path, profile: Profile, opened: ProfileFile | None = Non
     _update(document, opened.profile.document() if opened else {}, profile.document(), inherited, "", unset)
     if unset:
         document["unset"] = sorted({*document.get("unset", []), *unset})
-    write_text(path, tomlkit.dumps(document))
+    if opened:
+        write_text(path, tomlkit.dumps(document))
+    else:
+        create_text(path, tomlkit.dumps(document))
     return read_profile(path)
+
+
+def profile_text(profile: Profile) -> str:
+    """The profile as a new file would hold it."""
+    import tomlkit
+
+    document = tomlkit.document()
+    _update(document, {}, profile.document(), {}, "", [])
+    return tomlkit.dumps(document)
 
 
 def _update(
@@ -163,10 +205,12 @@ def _update(
     for key in {**old, **new}:
         if repr(old.get(key)) == repr(new.get(key)):
             continue
-        spelling = next((typed for typed in table if in_flags and flag_name(typed) == key), key)
+        spelling: Any = next((typed for typed in table if in_flags and flag_name(typed) == key), key)
         value = new.get(key)
+        if (in_flags or in_env) and key in PROFILE_KEYS and spelling not in table:
+            spelling, _ = tomlkit.key_value(f'"{key}" = 0')  # without quotes it would read as a misplaced key
         if not (in_flags or in_env) and isinstance(new.get(key, old.get(key)), dict):
-            if value or key in old:
+            if value or key in old or place == "roles.":  # a role counts even when it is empty
                 child = table.setdefault(key, tomlkit.table(is_super_table=key == "roles"))
                 _update(child, old.get(key, {}), value or {}, inherited.get(key, {}), f"{place}{key}.", unset)
         elif value is None:

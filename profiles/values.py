@@ -6,10 +6,35 @@ import re
 import tomllib
 from typing import Any
 
+from servedeck.profiles.text import visible
+
 Flags = dict[str, Any]
 
 KEEP = {"keep": True}
 """A secret that stays on the node: the next launch gets the value that the last one had."""
+
+MAX_DEPTH = 64
+"""Far more than any flag or tool schema needs, and far less than the libraries' recursion takes."""
+
+
+class TypedFloat(float):
+    """A TOML float that remembers its text, since `3.10` may be a version."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def is_too_deep(document: Any) -> bool:
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        # YAML's aliases can put one list in many places, and inside itself.
+        containers = {id(value): value for value in level if isinstance(value, list | tuple | dict)}
+        if not containers:
+            return False
+        level = []
+        for container in containers.values():
+            level.extend(container.values() if isinstance(container, dict) else container)
+    return True
 
 
 def flag_name(typed: str) -> str:
@@ -34,6 +59,8 @@ def scalar(text: str) -> Any:
 
 
 def flag_value(value: Any) -> Any:
+    if isinstance(value, TypedFloat):
+        return scalar(value.text.replace("_", ""))  # llama.cpp would stop reading at an underscore
     if isinstance(value, str):
         return scalar(value)
     if isinstance(value, list):
@@ -60,10 +87,12 @@ def value_text(value: Any, table: str = "flags") -> str:
 
 def read_value(text: str, table: str) -> Any:
     try:
-        document = tomllib.loads(f"value = {text}")
+        document = tomllib.loads(f"value = {text}", parse_float=TypedFloat)
     except (ValueError, RecursionError):
         return text
     value = document["value"]
+    if is_too_deep(value):
+        return text
     if table == "env":
         return value if isinstance(value, str) or is_reference(value) else text
     usable = len(document) == 1 and isinstance(value, str | int | float | list | dict)
@@ -117,4 +146,4 @@ def show_value(value: Any) -> str:
     if is_reference(value):
         kind, source = next(iter(value.items()))
         return {"env": f"<from ${source}>", "file": f"<from {source}>"}.get(kind, "<secret>")
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return visible(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))

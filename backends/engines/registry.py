@@ -1,27 +1,22 @@
 """The engines, and telling them from a log."""
 
-import codecs
-import itertools
-import zlib
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.llamacpp.engine import LlamaCpp
+from servedeck.backends.engines.log_text import LogText
 from servedeck.backends.engines.other import OpenAICompatible
 from servedeck.backends.engines.reader import LogReader
 from servedeck.backends.engines.report import Prediction, Report
 from servedeck.backends.engines.sglang.engine import SGLang
 from servedeck.backends.engines.vllm.engine import Vllm
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.files import encoding_of
 
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in (SGLang(), Vllm(), LlamaCpp())}
 OTHER = OpenAICompatible()
 """Stands for whatever else serves a URL."""
-CHUNK = 1 << 20
 UNDECIDED_CHUNKS = 4
-GZIP = 31
 WHOLE_DUMP = 100
 """A log with this many settings lists all that its engine has."""
 
@@ -36,38 +31,13 @@ def engine_of(text: str) -> Engine | None:
     return best if counts[best] else None
 
 
-def _unpacked(stream: BinaryIO) -> Iterator[bytes]:
-    """A file's bytes, through gzip where it needs that. One that was cut off gives what it has."""
-    data = stream.read(CHUNK)
-    unpacker = zlib.decompressobj(GZIP) if data.startswith(b"\x1f\x8b") else None
-    while data:
-        if unpacker is None:
-            yield data
-            data = stream.read(CHUNK)
-            continue
-        try:
-            yield unpacker.decompress(data, CHUNK)
-        except zlib.error:
-            return
-        data = unpacker.unused_data or unpacker.unconsumed_tail or stream.read(CHUNK)
-        unpacker = zlib.decompressobj(GZIP) if unpacker.eof else unpacker
-
-
-def _decoded(stream: BinaryIO, name: str) -> Iterator[str]:
-    chunks = filter(None, _unpacked(stream))
-    first = next(chunks, b"")
-    if not first.strip():
-        raise InputError(f"{name} is empty.", "Capture both streams: server > file 2>&1.")
-    decoder = codecs.getincrementaldecoder(encoding_of(first))(errors="replace")
-    return map(decoder.decode, itertools.chain([first], chunks))
-
-
 def read_log(stream: BinaryIO, name: str) -> Report:
     """Read a whole log of any engine, in constant memory."""
     reader: LogReader | None = None
     held: list[str] = []
     lines_before, binary = 0, False
-    for text in _decoded(stream, name):
+    log = LogText(stream)
+    for text in log:
         binary = binary or text[:4096].count("\0") + text[:4096].count("\ufffd") > min(len(text), 4096) // 10
         if len(held) == (UNDECIDED_CHUNKS if reader is None else 1):
             lines_before += held.pop(0).count("\n")
@@ -81,12 +51,17 @@ def read_log(stream: BinaryIO, name: str) -> Report:
             del held[:-1]
         if reader:
             reader.feed(text)
+    if reader is None and not any(text.strip() for text in held):
+        raise InputError(f"{name} is empty.", log.damage or "Capture both streams: server > file 2>&1.")
     if reader is None:
         titles = ", ".join(engine.title for engine in ENGINES.values())
         problem = "is binary, not a log" if binary else f"is not a log of a known engine ({titles})"
-        raise InputError(f"{name} {problem}.", "Give the server's own output, from its start if possible.")
+        raise InputError(
+            f"{name} {problem}.", log.damage or "Give the server's own output, from its start if possible."
+        )
     reader.finish()
-    return ENGINES[reader.engine].advise(reader.report())
+    report = ENGINES[reader.engine].advise(reader.report())
+    return replace(report, hints=(log.damage, *report.hints)) if log.damage else report
 
 
 def predict_from_log(report: Report, changed: dict[str, Any]) -> Prediction:

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.files import pasting_advice, read_text
+from servedeck.profiles.files import SAVE_AS_UTF8, nesting_error, pasting_advice, read_text
+from servedeck.profiles.text import invalid_text_at
+from servedeck.profiles.values import is_too_deep
 
 Json = dict[str, Any]
 MAX_CONCURRENCY, MAX_REQUESTS = 4096, 100_000
@@ -64,11 +66,37 @@ def _shipped(name: str) -> tuple[str, list[Json]]:
     return f"{name} v{sets['version']}", [{**_asked(text), **extras} for text in chosen["prompts"]]
 
 
+def _is_function_tool(tool: Any) -> bool:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def _parse_json(text: str, path: Path, first_line: int) -> Any:
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}:{first_line + error.lineno - 1}: not JSON: {error.msg}.",
+            pasting_advice(text.split("\n")[error.lineno - 1]) or "Write one JSON object a line.",
+        ) from None
+    except ValueError:
+        raise InputError(f"{path}:{first_line}: a number has too many digits.") from None
+    except RecursionError:
+        raise nesting_error(f"{path}:{first_line}") from None
+    if is_too_deep(document):
+        raise nesting_error(f"{path}:{first_line}")
+    return document
+
+
 def _from_json(entry: Any, place: str) -> Json:
-    entry = {"prompt": entry} if isinstance(entry, str) else entry if isinstance(entry, dict) else {}
-    text, messages, tools = entry.get("prompt") or entry.get("text"), entry.get("messages"), entry.get("tools", [])
-    named = isinstance(tools, list) and all(isinstance(t, dict) and "name" in (t.get("function") or {}) for t in tools)
-    if not named:
+    if isinstance(entry, str):
+        entry = {"prompt": entry}
+    elif not isinstance(entry, dict):
+        entry = {}
+    text = entry.get("prompt") or entry.get("text")
+    messages = entry.get("messages")
+    tools = entry.get("tools") or []
+    if not (isinstance(tools, list) and all(map(_is_function_tool, tools))):
         raise InputError(f"{place}: `tools` must be a list of OpenAI function tools.")
     if isinstance(text, str):
         messages = _asked(text)["messages"]
@@ -88,21 +116,15 @@ def read_prompts(path: Path) -> list[Json]:
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise InputError(f"{path} has no prompts.")
+    for number, line in lines:
+        if invalid_text_at(line) is not None:
+            raise InputError(f"{path}:{number}: not UTF-8 text.", SAVE_AS_UTF8)
     if path.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not lines[0][1].startswith('{"'):
         return [_asked(line) for _, line in lines]
-    number = 1
-    try:
-        if lines[0][1].startswith("["):
-            return [_from_json(entry, f"{path}: item {n}") for n, entry in enumerate(json.loads(text) or [None], 1)]
-        prompts = []
-        for number, line in lines:
-            prompts.append(_from_json(json.loads(line), f"{path}:{number}"))
-        return prompts
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}:{number + error.lineno - 1}: not JSON: {error.msg}.",
-            pasting_advice(error.doc.split("\n")[error.lineno - 1]) or "Write one JSON object a line.",
-        ) from None
+    if lines[0][1].startswith("["):
+        entries = _parse_json(text, path, 1) or [None]
+        return [_from_json(entry, f"{path}: item {number}") for number, entry in enumerate(entries, 1)]
+    return [_from_json(_parse_json(line, path, number), f"{path}:{number}") for number, line in lines]
 
 
 def make_workload(

@@ -1,5 +1,6 @@
 """Profiles from what people already have. Nothing is executed, and what cannot be resolved is named."""
 
+import itertools
 import json
 import posixpath
 import re
@@ -26,10 +27,11 @@ from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.engines.report import Report
 from servedeck.backends.engines.syntax import Word
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.files import pasting_advice, read_text
+from servedeck.profiles.files import SAVE_AS_UTF8, nesting_error, pasting_advice, read_text
 from servedeck.profiles.model import VARIABLE_NAME, Profile, Role
 from servedeck.profiles.shell import ShellCommand, read_commands
-from servedeck.profiles.values import KEEP, flag_name, is_reference, snake
+from servedeck.profiles.text import visible
+from servedeck.profiles.values import KEEP, flag_name, is_reference, is_too_deep, snake
 
 Json = dict[str, Any]
 Part = TypeVar("Part", bound=Role)
@@ -168,13 +170,23 @@ def read_yaml(text: str, path: Path | str) -> Json:
     """An engine's file of flags. A key with no value is None."""
     import yaml
 
+    # PyYAML refuses a byte that is not UTF-8 even in a comment, where it does no harm.
+    readable = text.encode(errors="surrogateescape").decode(errors="replace")
     try:
-        document = yaml.safe_load(text)
+        document = yaml.safe_load(readable)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line if mark else 0
         advice = next(filter(None, map(pasting_advice, text.split("\n")[: line + 1])), "")
         raise InputError(f"{path}:{line + 1}: {getattr(error, 'problem', 'not YAML')}.", advice) from None
+    except ValueError as error:
+        raise InputError(f"{path}: a date or number cannot be read: {error}.", "Put it in quotes.") from None
+    except RecursionError:
+        raise nesting_error(path) from None
+    if is_too_deep(document):
+        raise nesting_error(path)
+    if readable != text and "\ufffd" in str(document):
+        raise InputError(f"{path}: a value is not UTF-8 text.", SAVE_AS_UTF8)
     if not isinstance(document, dict) or not document:
         raise InputError(f"{path}: an engine's config is a mapping of flag names to values.")
     return {flag_name(str(key)): value for key, value in document.items()}
@@ -206,13 +218,33 @@ def from_file(path: Path, engine_name: str | None = None) -> Imported:
         raise InputError(f"{path}: {error.problem}", error.next_step) from None
 
 
+def _is_printable(character: str) -> bool:
+    return visible(character) == character and character != "\t"  # a pasted tab would start a completion
+
+
+def _shell_quote(text: str) -> str:
+    """What a terminal would act on is written by printf, since not every POSIX shell has $'...'."""
+    pieces = []
+    for printable, characters in itertools.groupby(text, _is_printable):
+        piece = "".join(characters)
+        if printable:
+            pieces.append(shlex.quote(piece))
+        else:
+            octal = "".join(f"\\{byte:03o}" for byte in piece.encode(errors="surrogateescape"))
+            pieces.append(f"\"$(printf '{octal}')\"")
+    return "".join(pieces) or "''"
+
+
 def _shell_word(word: Word) -> str:
     if isinstance(word, str):
-        return f"~/{shlex.quote(word[2:])}" if word.startswith("~/") and len(word) > 2 else shlex.quote(word)
+        return f"~/{_shell_quote(word[2:])}" if word.startswith("~/") and len(word) > 2 else _shell_quote(word)
     if "file" in word:
         return f'"$(cat {_shell_word(word["file"])})"'
+    prefix = _shell_quote(word["prefix"]) if word.get("prefix") else ""
     name = word.get("env") or snake(word["secret"].removeprefix("env.")).upper()
-    return f'{word.get("prefix", "")}"${name}"'
+    if VARIABLE_NAME.fullmatch(name):
+        return f'{prefix}"${name}"'
+    return f'{prefix}"$(printenv {_shell_quote(name)})"'
 
 
 def command_line(cwd: str, env: dict[str, Word], argv: list[Word]) -> str:

@@ -202,6 +202,6 @@ def _speculation(settings: Json) -> Json:
     config = settings.get("speculative_config")
     try:
         config = json.loads(config) if isinstance(config, str) else config
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return config if isinstance(config, dict) else {}
