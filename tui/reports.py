@@ -11,13 +11,15 @@ from servedeck.backends.agent.masking import mask_text
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.profiles import locations
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.files import write_text
+from servedeck.profiles.files import create_numbered
+from servedeck.profiles.text import visible
 from servedeck.tui.views.text import Line, as_text
 
 
 def markdown(title: str, lines: list[Line], simulated: bool) -> str:
     body = as_text(lines).strip("\n").replace("```", "'''")
-    return mask_text(f"### servedeck{' (SIMULATED)' * simulated}: `{title.replace('`', '')}`\n\n```text\n{body}\n```\n")
+    source = "servedeck (SIMULATED)" if simulated else "servedeck"
+    return visible(mask_text(f"### {source}: `{title.replace('`', '')}`\n\n```text\n{body}\n```\n"))
 
 
 async def save_report(
@@ -28,13 +30,16 @@ async def save_report(
     from servedeck.backends.operations.desk import copy_through_tmux
 
     folder = (fleet.config_dir.parent if fleet.simulated else locations.state_dir()) / "reports"
-    path, text = folder / f"{time.strftime('%Y%m%d-%H%M%S')}.md", markdown(title, lines, fleet.simulated)
-    write_text(path, text)
-    for suffix in (".json", ".csv") if result else ():
-        write_text(path.with_suffix(suffix), export(result or {}, suffix))
+    text = markdown(title, lines, fleet.simulated)
+    path = create_numbered(folder / f"{time.strftime('%Y%m%d-%H%M%S')}.md", text)
+    saved = str(path)
+    if result:
+        for suffix in (".json", ".csv"):
+            create_numbered(path.with_suffix(suffix), export(result, suffix))
+        saved += " (and .json, .csv)"
     if not await copy_through_tmux(text):
         copy(text)
-    return f"Saved {path}{' (and .json, .csv)' * bool(result)}; also offered to the clipboard."
+    return f"Saved {saved}; also offered to the clipboard."
 
 
 def crash_message(error: BaseException) -> str:
@@ -45,7 +50,7 @@ def crash_message(error: BaseException) -> str:
     report = mask_text(report + "".join(traceback.format_exception(error)).replace(str(Path.home()), "~"))
     path = locations.state_dir() / "crashes" / f"{time.strftime('%Y%m%d-%H%M%S')}.txt"
     try:
-        write_text(path, report)
+        path = create_numbered(path, visible(report))
     except InputError:
         return report
     return (

@@ -1,18 +1,25 @@
 """The --export option of the measuring commands."""
 
+import os
 from pathlib import Path
-from typing import Any
 
 import click
 
-from servedeck.backends.measure.export import FORMATS, export
-from servedeck.profiles.files import write_text
+from servedeck.backends.measure.export import FORMATS, check_destination, write_export
+
+__all__ = ["export_option", "write_export"]
 
 
 def _checked(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
     """Before the measurement, not after it."""
-    if path and (path.suffix not in FORMATS or not path.absolute().parent.is_dir()):
+    if path is None:
+        return None
+    folder = Path(os.path.realpath(path)).parent
+    if path.suffix not in FORMATS or not os.path.isdir(path.parent):
         raise click.BadParameter(f"name a file in an existing folder that ends in {', '.join(FORMATS)}")
+    check_destination(path)
+    if not os.access(folder, os.W_OK):
+        raise click.BadParameter(f"cannot write in {folder}")
     return path
 
 
@@ -22,8 +29,3 @@ export_option = click.option(
     callback=_checked,
     help="Also write a .json, .csv or .md file.",
 )
-
-
-def write_export(path: Path | None, result: dict[str, Any]) -> None:
-    if path:
-        write_text(path, export(result, path.suffix))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from pathlib import Path
 
 import click
@@ -15,9 +16,10 @@ from servedeck.backends.operations.plans import require_shell
 from servedeck.backends.runs.diff import side_of_log
 from servedeck.backends.runs.history import interpreters, mark_imported
 from servedeck.profiles.errors import InputError, ServedeckError
-from servedeck.profiles.files import write_text
+from servedeck.profiles.files import create_text
 from servedeck.profiles.model import Profile
-from servedeck.profiles.store import examples, read_profile, write_profile
+from servedeck.profiles.store import examples, profile_text, read_profile, write_profile
+from servedeck.profiles.text import visible
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit, json_option, say, with_fleet
 from servedeck.tui.views.text import Cell, Line, dim, line, table
@@ -74,17 +76,14 @@ def list_profiles(as_json: bool) -> None:
 @json_option
 def show_profile(name: str, as_command: bool, as_json: bool) -> None:
     """Show a profile with what it extends filled in. Secrets are left out."""
-    import tomlkit
-
     found = importing.without_secrets(Fleet().profiles.load(name).profile)
     if not as_command:
-        emit(
-            as_json, found.document(), lambda width: [line(row) for row in tomlkit.dumps(found.document()).splitlines()]
-        )
+        emit(as_json, found.document(), lambda width: [line(row) for row in profile_text(found).splitlines()])
         return
     members = members_of(found, None, found.addresses)
     commands = [importing.command_line(found.cwd, member.variables(), member.argv()) for member in members]
-    several = [f"# {member.label}\n{command}" for member, command in zip(members, commands, strict=True)]
+    labels = [visible(member.label).replace("\n", " ") for member in members]
+    several = [f"# {label}\n{command}" for label, command in zip(labels, commands, strict=True)]
     if as_json:
         emit(
             True,
@@ -146,14 +145,14 @@ async def import_profile(
     if sum(source is not None for source in (file, log, node, example)) != 1:
         raise click.UsageError("Give exactly one of --file, --log, --from and --example.")
     path = fleet.profiles.path_of(name)
-    if path.exists():
+    if os.path.lexists(path):
         raise InputError(f"{path} exists already.", "Choose another name.")
     notes: tuple[str, ...] = ()
     if example:
         texts = {shipped.name: shipped.text for shipped in examples()}
         if example not in texts:
             raise InputError(f"There is no example {example}.", f"Choose from {', '.join(texts)}.")
-        write_text(path, texts[example])
+        create_text(path, texts[example])
     else:
         if file:
             imported = importing.from_file(Path("/dev/stdin") if str(file) == "-" else file, engine)
