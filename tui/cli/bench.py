@@ -24,6 +24,7 @@ from servedeck.profiles.errors import InputError, InterruptError, RefusedError, 
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit, say, show, with_fleet
 from servedeck.tui.cli.exporting import export_option, write_export
+from servedeck.tui.cli.numbers import FiniteRange
 from servedeck.tui.views.bench import bench_lines, comparison_lines
 from servedeck.tui.views.plans import schedule_lines
 
@@ -68,7 +69,9 @@ def _narrator() -> Callable[[BenchProgress], None]:
 @click.argument("node", required=False)
 @common.port_option
 @common.profile_option
-@click.option("--fail-below", type=float, metavar="TOK_S", help="Exit 1 if the last level's total tok/s is lower.")
+@click.option(
+    "--fail-below", type=FiniteRange(0), metavar="TOK_S", help="Exit 1 if the last level's total tok/s is lower."
+)
 @export_option
 @common.json_option
 @workload_options

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 import os
 import shutil
 import sys
@@ -12,11 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from servedeck.backends.engines.lines import plain
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Server
 from servedeck.profiles.errors import InputError, RefusedError, ServedeckError
+from servedeck.profiles.text import json_text, visible
 
 if TYPE_CHECKING:
     from servedeck.tui.views.look import Look
@@ -46,7 +45,7 @@ profile_option = click.option("--profile", metavar="NAME", help="The server's pr
 
 
 def _complete_profiles(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    return [name for name in Fleet().profiles.names() if name.startswith(typed)]
+    return [name for name in Fleet().profiles.names() if name.startswith(typed) and name.isprintable()]
 
 
 def profile_argument(name: str = "profile", required: bool = True) -> Callable[[F], F]:
@@ -68,19 +67,21 @@ def show(draw: Draw, err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
     look = terminal_look(stream)
     for row in draw(min(140, shutil.get_terminal_size((120, 24)).columns)):
-        spans = [(look.glyphs(plain(text.replace("\n", " ")), style), style) for text, style in row]
+        spans = [
+            (look.glyphs(visible(text.replace("\n", " ").replace("\t", "    ")), style), style) for text, style in row
+        ]
         text = "".join(look.style(style, None).render(text) if look.colour else text for text, style in spans)
         click.echo(text.rstrip(), err=err)
 
 
 def say(text: str) -> None:
     with contextlib.suppress(OSError):  # the terminal may have closed under a restart that must be seen through
-        click.echo("\n".join(map(plain, text.split("\n"))), err=True)
+        click.echo(visible(text), err=True)
 
 
 def emit(as_json: bool, document: dict[str, Any], draw: Draw) -> None:
     if as_json:
-        click.echo(json.dumps(document, indent=2, default=str))
+        click.echo(json_text(document))
     else:
         show(draw)
 
@@ -120,7 +121,7 @@ async def confirm(question: str, yes: bool) -> None:
         return
     if not sys.stdin.isatty():
         raise InputError("There is no terminal to confirm the plan on. Nothing was changed.", "Add --yes.")
-    if not await _in_thread(lambda: click.confirm(question, err=True)):
+    if not await _in_thread(lambda: click.confirm(visible(question), err=True)):
         raise RefusedError("Not confirmed. Nothing was changed.")
 
 
@@ -129,17 +130,14 @@ class TerminalPrompter:
         self.turn = asyncio.Lock()
 
     async def trust_host(self, host: str, fingerprint: str) -> bool:
+        question = visible(f"The key of {host} is not known: {fingerprint}\nTrust it?")
         async with self.turn:
-            return bool(
-                await _in_thread(
-                    lambda: click.confirm(f"The key of {host} is not known: {fingerprint}\nTrust it?", err=True)
-                )
-            )
+            return bool(await _in_thread(lambda: click.confirm(question, err=True)))
 
     async def ask(self, host: str, prompt: str, secret: bool) -> str | None:
         async with self.turn:
             answer = await _in_thread(
-                lambda: click.prompt(f"({host}) {plain(prompt)}", hide_input=secret, prompt_suffix=" ", err=True)
+                lambda: click.prompt(visible(f"({host}) {prompt}"), hide_input=secret, prompt_suffix=" ", err=True)
             )
         return None if answer is None else str(answer)
 

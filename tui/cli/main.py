@@ -9,6 +9,7 @@ import sys
 import click
 
 from servedeck.profiles.errors import ServedeckError
+from servedeck.profiles.text import visible
 from servedeck.tui.cli.commands import COMMANDS
 
 
@@ -46,6 +47,22 @@ def servedeck() -> None:
     """
 
 
+def _complain(message: str) -> None:
+    from servedeck.backends.agent.masking import mask_text
+
+    click.echo(visible(mask_text(message)), err=True)
+
+
+def _usage_message(error: click.ClickException) -> str:
+    """As click would print it. Its own printing passes on whatever a file's name holds."""
+    if isinstance(error, click.exceptions.NoArgsIsHelpError):
+        return error.format_message()
+    message = f"Error: {error.format_message()}"
+    if isinstance(error, click.UsageError) and error.ctx:
+        return f"{error.ctx.get_usage()}\nTry '{error.ctx.command_path} --help' for help.\n\n{message}"
+    return message
+
+
 def main() -> None:
     gc.set_threshold(20_000)  # imports make many objects and no garbage
     for stream in (sys.stdout, sys.stderr):
@@ -54,13 +71,10 @@ def main() -> None:
     try:
         servedeck.main(prog_name="servedeck", standalone_mode=False)
     except ServedeckError as error:
-        from servedeck.backends.agent.masking import mask_text
-        from servedeck.backends.engines.lines import plain
-
-        click.echo("servedeck: " + "\n".join(map(plain, mask_text(str(error)).split("\n"))), err=True)
+        _complain(f"servedeck: {error}")
         sys.exit(error.status)
     except click.ClickException as error:
-        error.show()
+        _complain(_usage_message(error))
         sys.exit(2)
     except (click.Abort, KeyboardInterrupt):
         click.echo("Interrupted. A confirmed restart goes on by itself, and servers keep running.", err=True)
@@ -69,5 +83,5 @@ def main() -> None:
     except Exception as error:
         from servedeck.tui.reports import crash_message
 
-        click.echo(crash_message(error), err=True)
+        _complain(crash_message(error))
         sys.exit(1)

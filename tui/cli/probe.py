@@ -10,6 +10,7 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import confirm, emit, say, show, with_fleet
 from servedeck.tui.cli.exporting import export_option, write_export
+from servedeck.tui.cli.numbers import LONGEST_WAIT_S, FiniteRange
 from servedeck.tui.views.plans import pause_lines, probe_plan_lines
 from servedeck.tui.views.probe import probe_lines
 
@@ -26,7 +27,10 @@ from servedeck.tui.views.probe import probe_lines
 @click.option("--restart", is_flag=True, help="Stop the server on the GPUs, probe, and start it again.")
 @click.option("--force", is_flag=True, help="Probe beside a running server, with sizes capped.")
 @click.option(
-    "--timeout", type=click.FloatRange(1), metavar="SECONDS", help="For each step.  [default: 120 to start, 30 a size]"
+    "--timeout",
+    type=FiniteRange(1, LONGEST_WAIT_S),
+    metavar="SECONDS",
+    help="For each step.  [default: 120 to start, 30 a size]",
 )
 @common.yes_option
 @export_option

@@ -17,13 +17,14 @@ from servedeck.backends.operations.plans import DRAIN_S, Plan, deployment_of, pl
 from servedeck.profiles.errors import RefusedError, ServedeckError
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import chosen_server, confirm, emit, say, show, with_fleet
+from servedeck.tui.cli.numbers import LONGEST_WAIT_S, FiniteRange
 from servedeck.tui.views import launch
 from servedeck.tui.views.plans import plan_lines
 from servedeck.tui.views.text import STATE_STYLES, Line, as_text, dim, line
 
 drain_option = click.option(
     "--drain",
-    type=click.FloatRange(0),
+    type=FiniteRange(0, LONGEST_WAIT_S),
     default=DRAIN_S,
     show_default=True,
     metavar="SECONDS",
@@ -168,7 +169,7 @@ async def down(
 @node_argument
 @common.port_option
 @common.profile_option
-@click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Give up waiting; the launch goes on.")
+@click.option("--timeout", type=FiniteRange(0), metavar="SECONDS", help="Give up waiting; the launch goes on.")
 @common.json_option
 @with_fleet
 async def wait(
