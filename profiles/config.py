@@ -35,8 +35,7 @@ class Config(BaseModel):
 
 
 def read_config(path: Path) -> Config:
-    # TOML is UTF-8. Every command reads this file first, and none should wait for the detection of an encoding.
-    text = read_text(path, "utf-8-sig")
+    text = read_text(path)
     document = parse_toml(text, path)
     misplaced = [
         key.problem(path)

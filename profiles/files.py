@@ -26,7 +26,7 @@ def encoding_of(data: bytes) -> str:
     return found["encoding"] or "utf-8"  # it names none for binary data
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path) -> str:
     """Bytes that are not UTF-8 are kept as surrogates: they do no harm in a comment, and `write_text` restores them."""
     try:
         with path.open("rb") as file:
@@ -36,7 +36,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
     try:
-        text = data.decode(encoding or encoding_of(data), "surrogateescape")
+        text = data.decode(encoding_of(data), "surrogateescape")
     except UnicodeError as error:
         raise InputError(f"{path}: damaged text: {error}.", SAVE_AS_UTF8) from None
     if "\0" in text:

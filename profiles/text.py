@@ -10,6 +10,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+class DecimalText(str):
+    """A decimal such as `0.90`, which is passed on as it was typed, and is a number in JSON."""
+
+
 def _escaped(match: re.Match[str]) -> str:
     code = ord(match[0])
     if 0xDC80 <= code <= 0xDCFF:
@@ -43,6 +47,8 @@ def _strict(value: Any) -> Any:
         return {_strict(key): _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_strict(item) for item in value]
+    if isinstance(value, DecimalText):
+        return _strict(float(value))
     if isinstance(value, float) and not math.isfinite(value):
         return None
     if isinstance(value, str):

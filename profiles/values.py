@@ -6,7 +6,7 @@ import re
 import tomllib
 from typing import Any
 
-from servedeck.profiles.text import visible
+from servedeck.profiles.text import DecimalText, visible
 
 Flags = dict[str, Any]
 
@@ -60,7 +60,8 @@ def scalar(text: str) -> Any:
 
 def flag_value(value: Any) -> Any:
     if isinstance(value, TypedFloat):
-        return scalar(value.text.replace("_", ""))  # llama.cpp would stop reading at an underscore
+        typed = scalar(value.text.replace("_", ""))  # llama.cpp would stop reading at an underscore
+        return DecimalText(typed) if isinstance(typed, str) else typed
     if isinstance(value, str):
         return scalar(value)
     if isinstance(value, list):

@@ -128,12 +128,13 @@ def _duties(records: Records, run: int) -> set[object]:
     port = records.port(run)
     owner = (record.get("name") or port, record.get("role") or "")
     duties: set[object] = set()
-    if (records.read(run, "status") or {}).get("ready_at"):
+    status = records.read(run, "status") or {}
+    if status.get("ready_at"):
         duties.add(("came up", owner))
-        if (records.read(run, "summary") or {}).get("state") != "failed":
+        stopped_while_ready = (records.read(run, "stop") or {}).get("was") == "ready"
+        ended_well = stopped_while_ready or (records.read(run, "summary") or {}).get("state") == "stopped"
+        if ended_well or not status.get("ended"):
             duties.add(("good", owner))
-        if (records.read(run, "stop") or {}).get("was") == "ready":
-            duties.add(("stopped while ready", owner))
     secrets = run_secrets.load(records, run)
     names = {*secrets.values, *(f"env.{name}" for name in secrets.kept)}
     importers = [(name, "") for name in (records.read(run, "notes") or {}).get("imported_as", [])]

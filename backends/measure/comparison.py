@@ -13,7 +13,7 @@ from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations import deploy
 from servedeck.backends.operations.deploy import Outcome, Place
 from servedeck.backends.operations.plans import plan_launch
-from servedeck.backends.operations.rollback import RECONNECT_S, Rollback, settled_all
+from servedeck.backends.operations.rollback import Rollback, reconnected, settled_all
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 
 Json = dict[str, Any]
@@ -161,8 +161,7 @@ class Comparison:
             with contextlib.suppress(ServedeckError):
                 await self._starting
         with contextlib.suppress(ServedeckError, TimeoutError):
-            await self.node.until(lambda state: not state.error, RECONNECT_S)
-            await self.node.connected()
+            await reconnected(self.node)
             await self.node.until(lambda _: not self._is_mid_restart(), STOP_S)
         ours = self._ours()
         if not self.way_back.enabled or self._starting is None or self._is_as_before(ours):

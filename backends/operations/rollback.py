@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations import deploy
 from servedeck.backends.operations.deploy import Outcome, Place, Say
 from servedeck.backends.operations.draft import Draft, draft_to_relaunch
 from servedeck.backends.operations.plans import Plan, WayBack, plan_launch
 from servedeck.backends.runs.history import Run, find_runs, last_good, last_good_before, open_run
-from servedeck.profiles.errors import RefusedError, ServedeckError
+from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile
 
 Watch = Callable[[list[Server]], None]
@@ -28,6 +30,20 @@ async def with_last_good(fleet: Fleet, plan: Plan) -> Plan:
     member = plan.launches[0].member
     good = await last_good(fleet.node(member.node), plan.name, member.role, member.port)
     return replace(plan, way_back=WayBack(last_good=good))
+
+
+async def reconnected(node: Node) -> None:
+    """Returns once the node's state is current. A link that has just been lost gets some time to come back."""
+    deadline = time.monotonic() + RECONNECT_S
+    while True:
+        try:
+            await node.call("refresh")
+            await node.connected()
+            return
+        except UnreachableError:
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.2)
 
 
 async def _members_of(fleet: Fleet, run: Run) -> list[Run]:
@@ -95,10 +111,7 @@ class Rollback:
 
     async def _start_one(self, name: str, number: int, say: Say, failed: Server | None) -> list[Place]:
         node = self.fleet.node(name)
-        with contextlib.suppress(TimeoutError):
-            await node.until(lambda state: not state.error, RECONNECT_S)
-        await node.connected()
-        await node.call("refresh")
+        await reconnected(node)
         run = await open_run(node, number)
         old = [server for server in self.fleet.servers() if _is_member(server, run)]
         members = len(run.record.get("deployment", {}).get("members", ())) or 1

@@ -116,7 +116,7 @@ def test_the_configured_commands_run_on_ready_and_on_failed(box):
     box.profile()
     box.up()
     box.up("faults=crash", status=1)
-    assert (box.root / "told").read_text().split("\n") == ["ready 1 ", "failed 2 oom_weights", ""]
+    assert (box.root / "told").read_text().split("\n") == ["ready 1 ", "failed 2 oom_weights", "ready 3 ", ""]
 
 
 def test_each_server_of_a_node_gets_its_own_gpus(box):

@@ -1,5 +1,6 @@
 """Real llama-server on the CPU."""
 
+import concurrent.futures
 import subprocess
 
 import httpx
@@ -12,7 +13,7 @@ from tests.support.waiting import wait_for
 
 @pytest.fixture
 def llama(box):
-    program, model = rigs.rig("llama/env/bin/llama-server"), rigs.rig("llama/models/smollm2-135m-instruct-q8_0.gguf")
+    program, model = rigs.llama()
     flags = {"m": model, "host": "127.0.0.1", "c": 4096, "t": 1, "lv": 4}
     box.profile(flags=flags, engine="llamacpp", command=[program])
     return [program, "-m", model, "--host", "127.0.0.1", "--port", box.port, "-t", 1]
@@ -95,3 +96,25 @@ def test_several_keys_a_key_file_a_prefix_and_a_worded_switch(box, llama):
     assert accepted() == [True, True] and (flags["flash_attn"], flags["threads"]) == ("off", 1)
     keys = box.write("keys", "# ours\nfirst-long-key\n")
     assert box.up("api-key=", f"api-key-file={keys}", "api-prefix=/llm", name="found")["state"] == "ready"
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause", "fix"),
+    [("spec-type=draft-mtp", "bad_flag", "spec-type="), ("mmproj={model}", "model_unsupported", "mmproj=")],
+)
+def test_a_failed_load_that_cleans_up_has_failed_and_is_rolled_back(box, llama, edit, cause, fix):
+    box.up()
+    failed = box.up(edit.format(model=rigs.llama()[1]), options=["--rollback"], status=1)
+    assert (failed["state"], failed["cause"], failed["fixes"][0]["edits"]) == ("failed", cause, [fix])
+    assert failed["rolled_back"]["state"] == "ready"
+
+
+def test_a_long_prefill_is_drained_although_no_poll_is_answered(box, llama):
+    box.up()
+    body = {"prompt": "one two three four five " * 120, "max_tokens": 2}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        url = f"http://127.0.0.1:{box.port}/v1/completions"
+        answer = pool.submit(httpx.post, url, json=body, trust_env=False, timeout=240)
+        wait_for(lambda: (box.record(1) / "log").read_text().count("processing task") == 2)
+        box.run("down", "--drain=240", "--yes")
+        assert answer.result().json()["usage"]["completion_tokens"] == 2

@@ -86,6 +86,7 @@ def test_a_cap_frees_the_middle_of_a_log_and_keeps_the_launch_and_the_end(box):
     assert log.stat().st_blocks * 512 < 6 << 20
     text = box.run("logs").stdout
     assert "server_args" in text and "the last line" in text and "\0" not in text
+    assert text.count("MB of the log are missing here]") == 1
     assert box.servers()[0]["state"] == "ready"
 
 

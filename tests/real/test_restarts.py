@@ -13,13 +13,6 @@ from tests.support.box import SCRIPTED, is_alive
 from tests.support.waiting import wait_for
 
 
-def by_hand(box, *flags, shell="exec {} > hand.log 2>&1", env=None):
-    words = [*SCRIPTED, "--model-path", box.root / "model", "--port", box.port, *flags]
-    process = box.spawn(["sh", "-c", shell.format(" ".join(map(str, words)))], env)
-    wait_for(lambda: procs.port_holder(box.port))
-    return process
-
-
 def test_a_server_outlives_the_command_and_a_stop_leaves_nothing(box):
     box.profile(flags={"faults": ["fork", "ignore-term"]})
     started = box.up()
@@ -144,7 +137,7 @@ def test_up_replaces_its_own_deployment_on_any_port_and_another_only_when_told(b
 
 @pytest.mark.parametrize("output", ["> hand.log 2>&1", "2>&1 | tee hand.log > /dev/null"])
 def test_a_server_started_by_hand_is_found_with_its_log_and_stopped_without_its_shell(box, output):
-    shell = by_hand(box, "--max-running-requests", 3, shell=f"sleep 600 & {{}} {output}; wait")
+    shell = box.by_hand("--max-running-requests", 3, shell=f"sleep 600 & {{}} {output}; wait")
     (server,) = box.servers()
     assert (server["state"], server["port"], server["flags"]["max_running_requests"]) == ("ready", box.port, 3)
     assert "fired up" in box.run("logs").stdout
@@ -153,12 +146,12 @@ def test_a_server_started_by_hand_is_found_with_its_log_and_stopped_without_its_
 
 
 def test_a_server_with_no_log_gives_its_flags_through_its_api(box):
-    by_hand(box, shell="exec {} > /dev/null 2>&1")
+    box.by_hand(shell="exec {} > /dev/null 2>&1")
     assert box.servers()[0]["flags"]["mem_fraction_static"] == 0.85
 
 
 def test_the_plan_names_variables_that_the_new_server_would_lack(box):
-    by_hand(box, env={"SGLANG_ENABLE_SPEC_V2": "1"})
+    box.by_hand(env={"SGLANG_ENABLE_SPEC_V2": "1"})
     box.profile()
     assert any("would lack: SGLANG_ENABLE_SPEC_V2" in p["message"] for p in box.json("check", "llm")["problems"])
 

@@ -5,6 +5,7 @@ import glob
 import itertools
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -26,6 +27,7 @@ SITE = {
     "scripted.py": Path(__file__).with_name("scripted.py").read_text(),
 }
 SCRIPTED = [sys.executable, "-S", "-m", "sglang.launch_server"]
+SCRIPTED_VLLM = [sys.executable, "-S", "-m", "vllm.entrypoints.cli.main", "serve"]
 # Below the kernel's own range, and apart for each worker process.
 _PORTS = itertools.cycle(range(first := 10000 + os.getpid() % 30 * 300, first + 300))
 
@@ -117,6 +119,19 @@ class Box:
         options = {"stdin": subprocess.DEVNULL, "cwd": self.root, "start_new_session": True, **options}
         self.children.append(subprocess.Popen(list(map(str, argv)), env={**self.env, **(env or {})}, **options))
         return self.children[-1]
+
+    def by_hand(self, *flags, shell="exec {} > hand.log 2>&1", env=None, port=None):
+        """The scripted server as an operator would start it. Returns once it listens."""
+        port = port or self.port
+        words = [*SCRIPTED, "--model-path", self.root / "model", "--port", port, *flags]
+        process = self.spawn(["sh", "-c", shell.format(shlex.join(map(str, words)))], env)
+        wait_for(lambda: procs.port_holder(port))
+        return process
+
+    def stored_text(self, node="local"):
+        """All that the node's records hold, apart from the servers' own logs."""
+        files = [path for path in self.record(1, node).parents[1].rglob("*") if path.is_file() and path.name != "log"]
+        return "\n".join(path.read_text() for path in files)
 
     def start(self, *words, **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -41,6 +41,15 @@ def sglang(version="1.0.1"):
     return rig(f"sglang-{version}/bin/serve-cpu")
 
 
+def vllm():
+    return rig("vllm-0.16.0/bin/serve-cpu")
+
+
+def llama():
+    """The program and its model."""
+    return rig("llama/env/bin/llama-server"), rig("llama/models/smollm2-135m-instruct-q8_0.gguf")
+
+
 def torch_python():
     return rig("sglang-1.0.1/bin/python")
 

@@ -12,10 +12,21 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 FAULTS = ["crash", "die-silently", "ignore-term", "fork", "hang", "401", "garbage", "endless", "cut", "error-in-200"]
-FAULTS += ["never-answer", "corrupt", "mute"]
+FAULTS += [
+    "never-answer",
+    "corrupt",
+    "mute",
+    "pings",
+    "hang-completions",
+    "reranker",
+    "asleep",
+    "flood",
+    "no-ready-line",
+]
 
 
 class ServerArgs:
@@ -33,12 +44,15 @@ class ServerArgs:
         parser.add_argument("--exit-gate", help="After TERM, it stays until this file exists.")
         parser.add_argument("--replay", help="Write this log in pieces of any size, and do nothing else.")
         parser.add_argument("--tok-s", type=float, default=4000, help="The rate of each stream.")
+        parser.add_argument("--requests-file", help="Append each request's path and key to this file.")
+        parser.add_argument("--headless", action="store_true", help="Act as a data-parallel follower of vLLM.")
         parser.add_argument("--owned-by", default="sglang")
         parser.add_argument("--chunk-tokens", type=int, default=4)
 
 
 def log(text):
-    os.write(1, f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}\n".encode())
+    with contextlib.suppress(OSError):  # as Python's logging goes on when the disk is full
+        os.write(1, f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}\n".encode())
 
 
 def replay(path):
@@ -68,6 +82,9 @@ class Server:
         """Reasoning first, several tokens a chunk, on a fixed schedule, and every third event in two packets."""
         flags, began = self.flags, time.monotonic()
         writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + self.event({"role": "assistant"}, 0))
+        while "pings" in flags.faults and not writer.is_closing():
+            writer.write(chunk(b": ping\n\n"))
+            await asyncio.sleep(0.2)
         for number, tokens in enumerate(range(flags.chunk_tokens, wanted + 1, flags.chunk_tokens)):
             await asyncio.sleep(began + tokens / flags.tok_s - time.monotonic())
             if writer.is_closing() or (number == 2 and "cut" in flags.faults):
@@ -93,6 +110,10 @@ class Server:
             "/v1/completions": None if "never-answer" in self.flags.faults else {"choices": [{"text": "Hi"}]},
             "/server_info": vars(self.flags),
         }
+        if "reranker" in self.flags.faults:
+            documents |= {"/v1/completions": None, "/health": {"ok": True}}
+        if "asleep" in self.flags.faults:
+            documents["/is_sleeping"] = {"is_sleeping": True}
         return documents.get(path) and json.dumps(documents[path])
 
     async def misbehave(self, writer):
@@ -110,6 +131,11 @@ class Server:
             headers = {name.lower(): value.strip() for name, _, value in (row.partition(":") for row in rows)}
             body, path = await reader.readexactly(int(headers.get("content-length", 0))), first.split()[1]
             log(f'INFO:     127.0.0.1:1 - "{first}" 200 OK')
+            if self.flags.requests_file:
+                with open(self.flags.requests_file, "a") as file:
+                    print(path, headers.get("authorization", ""), file=file)
+            if path == "/v1/completions" and "hang-completions" in self.flags.faults:
+                await asyncio.sleep(3600)
             if self.flags.api_key and headers.get("authorization") != f"Bearer {self.flags.api_key}":
                 writer.write(b"HTTP/1.1 401 Unauthorized\r\n\r\n")
             elif path == "/metrics" and {"hang", "401", "garbage", "endless"} & set(self.flags.faults):
@@ -133,11 +159,22 @@ async def serve(flags):
     if "ignore-term" not in flags.faults:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leaving.set)
     await asyncio.start_server(Server(flags).serve, "127.0.0.1", flags.port, backlog=1024)
-    log("Dummy health check server started" if flags.node_rank else "The server is fired up and ready to roll!")
+    if "no-ready-line" not in flags.faults:
+        log("Dummy health check server started" if flags.node_rank else "The server is fired up and ready to roll!")
+    if "flood" in flags.faults:
+        threading.Thread(target=flood, daemon=True).start()
     await leaving.wait()
     log("SIGTERM received. Draining requests and shutting down...")
     pass_gate(flags.exit_gate)
     os._exit(0)
+
+
+def flood():
+    """About 20 MB a second, up to 400 MB."""
+    for _ in range(400):
+        with contextlib.suppress(OSError):
+            os.write(1, (b"[2026-01-01 00:00:00] Receive: obj=" + b"x" * 964 + b"\n") * 1000)
+        time.sleep(0.05)
 
 
 def pass_gate(path):
@@ -151,6 +188,12 @@ def main(words):
     flags = parser.parse_args(words)
     if flags.replay:
         replay(flags.replay)
+    if flags.headless:
+        print("INFO 01-01 00:00:00 [serve.py:1] Launching 1 data parallel engine(s) in headless mode", flush=True)
+        pass_gate(flags.gate)
+        print("INFO 01-01 00:00:09 [core.py:1] init engine (profile, create kv cache, warmup model) took 9 seconds")
+        sys.stdout.flush()
+        signal.pause()
     if "ignore-term" in flags.faults:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # its children inherit this
     if "fork" in flags.faults:

@@ -101,3 +101,8 @@ def test_a_roles_numbers_are_launched_as_they_were_typed(box):
     roles = "[roles.prefill]\nenv.V = 0x10\n[roles.decode.flags]\nport = 1\nv = 3.10\n[roles.router.flags]\nport = 2\n"
     box.write("p.toml", f'engine = "sglang"\n{roles}')
     assert {"V=0x10", "3.10"} <= set(launch_words(box, "p.toml"))
+
+
+def test_a_decimal_with_a_trailing_zero_is_still_a_number_in_json(box):
+    box.write("p.toml", 'engine = "sglang"\n[flags]\nmem-fraction-static = 0.90\n')
+    assert box.json("profile", "show", "p.toml")["flags"] == {"mem-fraction-static": 0.9}

@@ -1,0 +1,203 @@
+"""A restart or a comparison that goes wrong leaves a working server behind."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from servedeck.backends.agent import procs
+from tests.support.box import SCRIPTED, free_port, is_alive
+from tests.support.waiting import wait_for
+
+SMALL = ["--requests=1", "--max-tokens=16", "--yes"]
+
+
+def running(box, node="local"):
+    (server,) = [server for server in box.servers(node) if server["state"] == "ready"]
+    return server
+
+
+def test_a_failed_restart_brings_the_working_server_back_and_ends_with_the_cause(box):
+    box.profile()
+    box.up("max-running-requests=7")
+    told = box.run("up", "llm", "--set=faults=crash", "--yes", status=1).stderr
+    assert f"if it fails: rolls back to llm on local:{box.port} (run 1)" in told
+    assert "Run 2 failed (oom_weights)" in told.splitlines()[-2] and "(run 3) is ready" in told.splitlines()[-1]
+    assert [(s["run"], s["flags"]["max_running_requests"]) for s in box.servers()] == [(3, 7)]
+    assert box.json("diff", "1", "3")["differences"] == []
+
+
+def test_no_rollback_leaves_the_failure_and_names_the_way_back(box):
+    box.profile()
+    box.up()
+    told = box.run("up", "llm", "--set=faults=crash", "--yes", "--no-rollback", status=1).stderr
+    assert "rolling back is turned off" in told and "The last good launch is run 1" in told
+    assert [server["state"] for server in box.servers()] == ["failed"]
+
+
+def test_only_an_explicit_rollback_starts_what_this_restart_did_not_stop(box):
+    box.profile()
+    box.up()
+    box.run("down", "--yes")
+    assert box.up("faults=crash", status=1)["rolled_back"] is None
+    assert box.up("faults=crash", options=["--rollback"], status=1)["rolled_back"]["state"] == "ready"
+
+
+def test_a_detached_restart_says_that_it_cannot_roll_back(box):
+    box.profile()
+    box.up()
+    assert "with --detach it cannot roll back" in box.run("up", "llm", "--detach", "--yes").stderr
+
+
+def test_a_server_started_by_hand_comes_back_with_its_own_words_and_variables(box):
+    mine = {"PLUGIN_LICENCE": "not-for-any-screen", "NCCL_DEBUG": "WARN"}
+    old = box.by_hand("--api-key", "a-long-enough-key", "--owned-by", "one", "--owned-by", "two", env=mine)
+    argv = procs.argv(old.pid)
+    box.profile(flags={"faults": "crash", "api-key": "another-long-key"})
+    shell = {"CUDA_VISIBLE_DEVICES": "3"}
+    back = box.json("up", "llm", "--replace", "--yes", env=shell, status=1)["rolled_back"]
+    env = procs.environ(back["pid"])
+    assert (back["state"], procs.argv(back["pid"])) == ("ready", argv)
+    assert mine.items() <= env.items() and "CUDA_VISIBLE_DEVICES" not in env
+
+
+def test_a_rollback_uses_the_key_that_the_server_had(box):
+    key = box.write("key", "the-first-key")
+    box.profile(flags={"api-key": {"file": str(key)}})
+    box.up()
+    key.write_text("the-second-key")
+    assert "the-first-key" in procs.argv(box.up("faults=crash", status=1)["rolled_back"]["pid"])
+
+
+def test_a_new_restart_replaces_a_rollback_at_once_and_can_roll_back_again(box):
+    gate = box.write("gate", "")
+    box.profile(flags={"gate": str(gate), "max-running-requests": 7})
+    box.up()
+    gate.unlink()
+    first = box.start("up", "llm", "--set=gate=", "--set=faults=crash", "--yes")
+    next(line for line in first.stderr if "started run 3" in line)
+    second = box.start("up", "llm", "--set=gate=", "--set=faults=crash", "--yes")
+    next(line for line in second.stderr if "started run 5" in line)
+    gate.touch()
+    assert (first.wait(), second.wait()) == (1, 1)
+    assert (running(box)["run"], running(box)["flags"]["max_running_requests"]) == (5, 7)
+
+
+def test_a_launch_that_somebody_stops_is_not_rolled_back(box):
+    box.profile()
+    box.up()
+    restart = box.start("up", "llm", f"--set=gate={box.root}/never", "--yes")
+    next(line for line in restart.stderr if "weights" in line)
+    box.run("down", "--yes")
+    assert restart.wait() == 1 and box.servers() == []
+
+
+def test_a_launch_that_is_ended_from_outside_before_it_is_ready_has_failed(box):
+    box.profile()
+    box.up()
+    restart = box.start("up", "llm", f"--set=gate={box.root}/never", "--yes", "--json")
+    next(line for line in restart.stderr if "weights" in line)
+    os.kill(box.servers()[0]["pid"], signal.SIGTERM)
+    report = json.loads(restart.communicate()[0])
+    assert (report["state"], report["rolled_back"]["state"]) == ("failed", "ready")
+
+
+def test_a_closed_terminal_does_not_cost_the_rollback(box):
+    gate = box.root / "gate"
+    box.profile()
+    box.up()
+    restart = box.start("up", "llm", f"--set=gate={gate}", "--set=faults=crash", "--yes")
+    next(line for line in restart.stderr if "weights" in line)
+    restart.stderr.close()
+    restart.stdout.close()
+    restart.send_signal(signal.SIGHUP)
+    gate.touch()
+    restart.wait()
+    assert running(box)["run"] == 3
+
+
+def test_every_node_of_a_deployment_comes_back(box):
+    for name in ("a", "b"):
+        box.add_node(name, address="127.0.0.1")
+    box.write("a/extra", "")
+    box.write("b/extra", f"--port {free_port()}")
+    box.write("serve", f'#!/bin/sh\nexec {" ".join(SCRIPTED)} "$@" $(cat ~/extra)').chmod(0o755)
+    box.profile(flags={"tp-size": 2}, command=[str(box.root / "serve")], nodes=["a", "b"])
+    box.up("max-running-requests=7")
+    members = box.up("faults=crash", status=1)["rolled_back"]["members"]
+    assert [(m["node"], m["state"], m["flags"]["max_running_requests"]) for m in members] == [
+        ("a", "ready", 7),
+        ("b", "ready", 7),
+    ]
+
+
+def test_in_the_console_the_cause_stays_while_the_server_comes_back(box, tmux):
+    gate = box.write("gate", "")
+    box.profile(flags={"gate": str(gate)})
+    box.up()
+    gate.unlink()
+    tmux.open()
+    tmux.see("run 1  READY")
+    tmux.type("2agate=\rafaults=crash\rR")
+    tmux.see("rolls back to llm")
+    tmux.confirm("Restart llm")
+    tmux.see(r"(?s)run 3  STARTING.*Run 2 failed.*oom_weights.*Fixes")
+    tmux.press("R")
+    tmux.see(r"(?s)Restart llm.*\(run 3\): starting.*r do not roll back")
+    wait_for(lambda: "turned off" in tmux.screen() or tmux.press("r"), explain=tmux.screen)
+    tmux.press("Escape")
+    gate.touch()
+    tmux.see(r"(?s)run 3  READY.*staged edits: 2.*is back.*oom_weights")
+    tmux.press("Escape")
+    wait_for(lambda: "Fixes" not in tmux.screen(), explain=tmux.screen)
+
+
+def test_a_comparison_says_what_it_drops_and_which_side_it_leaves(box):
+    box.profile(flags={"tok-s": 20})
+    box.up("max-running-requests=7")
+    result = box.run("ab", "llm", "--b=tok-s=30", "--launches=1", *SMALL)
+    assert "drops what the running server has beyond A: max-running-requests 7 → unset" in result.stderr
+    assert f"B is left running: llm on local:{box.port} (run 3) is ready" in result.stdout
+
+
+def test_a_comparison_that_ends_badly_brings_back_what_ran_before_it(box):
+    box.profile()
+    box.up("max-running-requests=7")
+    result = box.json("ab", "llm", "--b=faults=crash", *SMALL, status=1)
+    assert running(box)["flags"]["max_running_requests"] == 7
+    assert "Rolled back to what ran before the comparison" in result["left_running"]
+
+
+@pytest.mark.parametrize(
+    ("moment", "number"),
+    [("(B): local: TERM to", signal.SIGINT), ("(B): measuring", signal.SIGINT), ("(B): measuring", signal.SIGTERM)],
+)
+def test_an_interrupted_comparison_brings_back_what_ran_before_it(box, moment, number):
+    box.profile()
+    box.up("max-running-requests=7")
+    comparison = box.start("ab", "llm", "--b=tok-s=4", *SMALL)
+    next(line for line in comparison.stderr if moment in line)
+    comparison.send_signal(number)
+    told = comparison.stderr.read()
+    assert comparison.wait() == 130 and "Rolled back to what ran before the comparison" in told, told
+    assert running(box)["flags"]["max_running_requests"] == 7
+
+
+def test_a_comparison_that_loses_its_agent_rolls_back_and_exits_3(box):
+    box.profile()
+    box.up("max-running-requests=7")
+    comparison = box.start("ab", "llm", "--b=tok-s=4", *SMALL)
+    next(line for line in comparison.stderr if "(B): measuring" in line)
+    (agent,) = procs.descendants([comparison.pid], procs.table()) - {comparison.pid}
+    os.kill(agent, signal.SIGKILL)
+    told = comparison.stderr.read()
+    assert comparison.wait() == 3, told
+    assert running(box)["flags"]["max_running_requests"] == 7
+
+
+def test_a_comparison_with_no_rollback_leaves_the_failure(box):
+    box.profile()
+    pid = box.up()["pid"]
+    result = box.json("ab", "llm", "--b=faults=crash", "--no-rollback", *SMALL, status=1)
+    assert result["left_running"] == "Neither side is running." and not is_alive(pid)
