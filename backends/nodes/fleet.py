@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.spec import NodeSpec, spec_for
+from servedeck.backends.nodes.spec import (
+    NodeSpec,
+    grouped_url_spec,
+    is_url,
+    require_one_server_for_key,
+    spec_for,
+    typed_url_spec,
+)
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.transports.pipe import Pipe, Prompter, open_command
 from servedeck.profiles import locations
@@ -16,6 +23,7 @@ from servedeck.profiles.errors import InputError
 
 if TYPE_CHECKING:
     from servedeck.backends.transports.ssh import Ssh
+    from servedeck.backends.transports.system_ssh import SystemSsh
     from servedeck.profiles.config import Config
     from servedeck.profiles.store import ProfileStore
 
@@ -40,6 +48,9 @@ class Fleet:
         self.on_change: Callable[[Node], None] = lambda node: None
         self.config: Config | None = None
         self._ssh: Ssh | None = None
+        self._system_ssh: SystemSsh | None = None
+        self._urls: dict[str, NodeSpec] = {}
+        """The bare URLs that `expand` has met, as they were written and under their nodes' names."""
         self._salt = os.urandom(16).hex()
         if (self.config_dir / "config.toml").exists():
             from servedeck.profiles.config import read_config
@@ -57,18 +68,35 @@ class Fleet:
         return ProfileStore(self.config_dir / "profiles")
 
     def expand(self, names: list[str]) -> list[str]:
-        """Groups as their nodes. No name means the configured nodes, else this machine."""
+        """The nodes for a command line's NODE arguments: groups as their nodes; by default the configured ones.
+
+        A bare URL becomes a node only here, so that one from elsewhere is never sent $SERVEDECK_API_KEY.
+        """
         groups = self.config.groups if self.config else {}
         for name in names:
             if name in groups and self.config and name in self.config.nodes:
                 raise InputError(f"{name} is both a node and a group.", "Rename one in config.toml.")
         named = [node for name in names for node in groups.get(name, [name])]
-        return list(dict.fromkeys(named or self.specs or (self.config and self.config.nodes) or ["local"]))
+        configured = self.config.nodes if self.config else {}
+        for name in named:
+            if is_url(name) and name not in configured:
+                spec = typed_url_spec(name) if name in names else grouped_url_spec(name)
+                self._urls[name] = spec
+                self._urls.setdefault(spec.name, spec)
+        require_one_server_for_key(list(self._urls.values()))
+        return list(dict.fromkeys(named or self.specs or configured or ["local"]))
+
+    def _spec(self, name: str) -> NodeSpec:
+        if self.specs is not None:
+            if name not in self.specs:
+                raise InputError(f"There is no simulated node {name}.", f"The demo has {', '.join(self.specs)}.")
+            return self.specs[name]
+        if name in self._urls:
+            return self._urls[name]
+        return spec_for(name, self.config.nodes.get(name) if self.config else None)
 
     def node(self, name: str) -> Node:
-        if self.specs is not None and name not in self.specs:
-            raise InputError(f"There is no simulated node {name}.", f"The demo has {', '.join(self.specs)}.")
-        spec = self.specs[name] if self.specs else spec_for(name, self.config.nodes.get(name) if self.config else None)
+        spec = self._spec(name)
         if spec.name not in self.nodes:
             kind = Node
             if spec.url:
@@ -91,15 +119,28 @@ class Fleet:
         return [server for node in self.nodes.values() for server in node.state.servers]
 
     async def _open_pipe(self, spec: NodeSpec) -> Pipe:
-        if not spec.ssh:
-            return await open_command(
-                list(spec.command), spec.python or ("python3" if spec.command else sys.executable)
-            )
+        python = spec.python or "python3"
+        if spec.ssh:
+            return await self._ssh_transport().open(spec.ssh, python)
+        if not spec.command:
+            return await open_command([], spec.python or sys.executable)
+        if os.path.basename(spec.command[0]) == "ssh":
+            return await self._system_ssh_transport().open_command(list(spec.command), spec.name, python)
+        return await open_command(list(spec.command), python)
+
+    def _ssh_transport(self) -> "Ssh":
         if self._ssh is None:
             from servedeck.backends.transports.ssh import Ssh
 
-            self._ssh = Ssh(self.ssh_config, self.prompter)
-        return await self._ssh.open(spec.ssh, spec.python or "python3")
+            self._ssh = Ssh(self.ssh_config, self.prompter, self._system_ssh_transport())
+        return self._ssh
+
+    def _system_ssh_transport(self) -> "SystemSsh":
+        if self._system_ssh is None:
+            from servedeck.backends.transports.system_ssh import SystemSsh
+
+            self._system_ssh = SystemSsh(self.prompter)
+        return self._system_ssh
 
     async def __aenter__(self) -> Self:
         return self

@@ -10,7 +10,7 @@ import httpx
 from servedeck.backends.agent.common import MAX_RESPONSE_BYTES
 from servedeck.backends.agent.masking import mask_json
 from servedeck.backends.engines.base import Engine
-from servedeck.backends.nodes.spec import KEY_VARIABLE, NodeSpec
+from servedeck.backends.nodes.spec import NodeSpec
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 
 Json = dict[str, Any]
@@ -59,12 +59,12 @@ async def read_info(client: httpx.AsyncClient, engine: Engine, key: str = "") ->
     return {}
 
 
-async def owner_of(client: httpx.AsyncClient) -> str:
+async def owner_of(client: httpx.AsyncClient, key_advice: str) -> str:
     """Who serves a URL, by its list of models."""
     try:
         status, document = await _get(client, "/v1/models")
         if status in (401, 403):
-            raise UnreachableError(f"it refused the API key (HTTP {status}).", f"Put the key in ${KEY_VARIABLE}.")
+            raise UnreachableError(f"it refused the API key (HTTP {status}).", key_advice)
         if status != 200:
             raise UnreachableError(f"/v1/models answered HTTP {status}.")
         return str(document["data"][0].get("owned_by"))

@@ -1,7 +1,7 @@
 """From what an operator types for a node to how it is reached."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -24,6 +24,8 @@ class NodeSpec:
     command: tuple[str, ...] = ()
     url: str = ""
     api_key: str = field(default="", repr=False)
+    key_advice: str = ""
+    """What to do where a URL's server refuses the key."""
     python: str = ""
     state_dir: str = ""
     address: str = ""
@@ -49,14 +51,18 @@ class NodeSpec:
         return {**place, "key": self.api_key, "tls": tls, "prefix": parts.path, "verify": True}
 
 
-def _url(text: str) -> str:
+def is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def _url(text: str, advice: str) -> str:
     try:
         parts = urlsplit(text)
         if parts.hostname and parts.port != 0 and not parts.username and not parts.query:
             return text.rstrip("/").removesuffix("/v1")
     except ValueError:
         pass
-    raise InputError("That is not a server's URL.", f"Write http://host:port, and put any key in ${KEY_VARIABLE}.")
+    raise InputError("That is not a server's URL.", f"Write http://host:port. {advice}")
 
 
 def _key(variable: str) -> str:
@@ -67,9 +73,49 @@ def _key(variable: str) -> str:
     return key
 
 
+def _url_spec(name: str, url: str, key_variable: str, key_advice: str) -> NodeSpec:
+    url = _url(url, key_advice)
+    key = _key(key_variable) if key_variable else ""
+    return NodeSpec(name or url, url=url, api_key=key, key_advice=key_advice)
+
+
+def typed_url_spec(url: str) -> NodeSpec:
+    """A URL on the command line. No other node gets the key in $SERVEDECK_API_KEY."""
+    return _url_spec("", url, KEY_VARIABLE, f"Put its API key in ${KEY_VARIABLE}.")
+
+
+def grouped_url_spec(url: str) -> NodeSpec:
+    """A bare URL in a group of config.toml, which has no way to name a key."""
+    return _url_spec("", url, "", "To send it a key, make it a node in config.toml with `url` and `api_key_env`.")
+
+
+def require_one_server_for_key(specs: list[NodeSpec]) -> None:
+    """Refuses typed URLs that would take the one key to different servers."""
+    endpoints = [spec.endpoint() for spec in specs if spec.api_key]
+    origins = {(endpoint["tls"], endpoint["host"], endpoint["port"]) for endpoint in endpoints}
+    if len(origins) > 1:
+        raise InputError(
+            f"${KEY_VARIABLE} holds one key, and these URLs are {len(origins)} servers. Nothing was sent.",
+            "Make each a node in config.toml with `url` and its own `api_key_env`, or unset the variable.",
+        )
+
+
+def _configured_url_spec(name: str, configured: "NodeConfig") -> NodeSpec:
+    variable = configured.api_key_env
+    if not variable:
+        advice = "Put its API key in a variable, and name that in the node's `api_key_env` in config.toml."
+    elif variable.isidentifier():
+        advice = f"Put its API key in ${variable}, which the node's `api_key_env` names."
+    else:  # it may be the key itself, so it is not quoted
+        raise InputError(f"config.toml: nodes.{name}: api_key_env takes the name of a variable, not a key.")
+    spec = _url_spec(name, configured.url, variable, advice)
+    return replace(spec, python=configured.python, state_dir=configured.state_dir)
+
+
 def spec_for(name: str, configured: "NodeConfig | None" = None) -> NodeSpec:
-    if name.startswith(("http://", "https://")):
-        return NodeSpec(_url(name), url=_url(name), api_key=_key(KEY_VARIABLE))
+    """A node by its name. A bare URL here stands where a shell is needed, as in `diff` or a profile's nodes."""
+    if configured is None and is_url(name):
+        raise grouped_url_spec(name).no_shell()
     if configured is None:
         if name != "local":
             split_target(name)
@@ -77,12 +123,12 @@ def spec_for(name: str, configured: "NodeConfig | None" = None) -> NodeSpec:
     ways = [configured.ssh, configured.command, configured.url]
     if sum(map(bool, ways)) > 1:
         raise InputError(f"config.toml: nodes.{name}: give only one of ssh, command and url.")
+    if configured.url:
+        return _configured_url_spec(name, configured)
     return NodeSpec(
         name,
         ssh=configured.ssh or ("" if any(ways) or name == "local" else name),
         command=tuple(configured.command),
-        url=configured.url and _url(configured.url),
-        api_key=_key(configured.api_key_env or KEY_VARIABLE) if configured.url else "",
         python=configured.python,
         state_dir=configured.state_dir,
         address=configured.address,

@@ -8,7 +8,6 @@ from typing import Any
 from servedeck.backends.engines.registry import ENGINES, OTHER
 from servedeck.backends.nodes import http
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.spec import KEY_VARIABLE
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.nodes.watch import Watch
 from servedeck.profiles.errors import ServedeckError, UnreachableError
@@ -36,7 +35,7 @@ class UrlNode(Node):
 
     async def _session(self) -> None:
         async with http.direct(self.spec) as client:
-            owner = await http.owner_of(client)
+            owner = await http.owner_of(client, self.spec.key_advice)
             engine = next((engine for engine in ENGINES.values() if engine.owner == owner), OTHER)
             record = {"engine": engine.name, "found": True, "started": time.time()}
             seen = {
@@ -65,7 +64,7 @@ class UrlNode(Node):
         try:
             unanswered = await self.call("verify", target=target, check=check, timeout=seconds)
         except ServedeckError as error:  # some servers list their models without a key
-            advice = f"Put its API key in ${KEY_VARIABLE}." * error.problem.endswith(("401", "403"))
+            advice = self.spec.key_advice if error.problem.endswith(("401", "403")) else ""
             raise UnreachableError(f"{error.problem.removeprefix(self.name + ': ')}.", advice) from None
         status = {"unanswered": unanswered} if unanswered else {"ready_at": time.time()}
         watch.update({"status": status, "listening": True})
@@ -81,7 +80,7 @@ class UrlNode(Node):
             await self._ask(watch, LATER_ANSWER_S)
         while True:
             await asyncio.sleep(1 if watch.meter.error else CHECK_S)
-            await http.owner_of(client)
+            await http.owner_of(client, self.spec.key_advice)
 
     def _on_event(self, event: Json) -> None:
         self._greeted.set()

@@ -1,39 +1,53 @@
-"""The SSH transport: one connection a node, and one for each jump host that nodes share."""
+"""SSH by asyncssh: one connection a node, and one for each jump host that nodes share.
+
+It takes known hosts with ordinary settings, and hands all others to the system ssh.
+"""
 
 import asyncio
 import contextlib
 import os
+import shutil
 import socket
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 with warnings.catch_warnings(action="ignore"):  # its import warns about DSA, over the screen
     import asyncssh
 
-from servedeck.backends.transports.host_keys import HostKeys, is_refusal
-from servedeck.backends.transports.pipe import Pipe, Prompter, open_command, shell_command
-from servedeck.backends.transports.ssh_config import Host, resolve, run_ssh, ssh_arguments
+from servedeck.backends.transports.host_keys import KnownKeys, known_keys
+from servedeck.backends.transports.logins import CONNECT_S, LoginSlots, changed_key_error, revoked_key_error
+from servedeck.backends.transports.pipe import Pipe, Prompter, shell_command
+from servedeck.backends.transports.ssh_choice import needs_system_ssh
+from servedeck.backends.transports.ssh_config import Host, resolve, resolve_route, run_ssh, ssh_arguments
+from servedeck.backends.transports.system_ssh import SystemSsh
 from servedeck.profiles.errors import LoginError, UnreachableError
 
-CONNECT_S, LOGIN_S = 15, 120
-LOGINS_AT_ONCE = 8
-"""sshd's default MaxStartups drops connections beyond ten."""
-MAX_HOPS = 6
+LOGIN_S = 120
 
 
 class _Client(asyncssh.SSHClient):
-    def __init__(self, keys: HostKeys, prompter: Prompter | None, deadline: asyncio.Timeout, slot: "_Slot") -> None:
-        self.keys, self.host, self.prompter, self.deadline, self.slot = keys, keys.host, prompter, deadline, slot
-        self.asked_password = self.asked_interactive = False
+    """Answers asyncssh's questions during one login."""
+
+    def __init__(
+        self, host: Host, prompter: Prompter | None, deadline: asyncio.Timeout, free_slot: Callable[[], None]
+    ) -> None:
+        self.host = host
+        self.keys: KnownKeys = known_keys(host)
+        self.prompter = prompter
+        self.deadline = deadline
+        self.free_slot = free_slot
+        self.asked_password = False
+        self.asked_interactive = False
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
-        return self.keys.trusts(key)
+        return key in self.keys.trusted
 
     async def ask(self, prompt: str, secret: bool = True) -> str | None:
         if self.prompter is None:
             return None
         self.deadline.reschedule(asyncio.get_running_loop().time() + LOGIN_S)  # typing is not connecting
-        self.slot.release()
+        self.free_slot()
         return await self.prompter.ask(self.host.alias, prompt, secret)
 
     async def password_auth_requested(self) -> str | None:
@@ -53,36 +67,26 @@ class _Client(asyncssh.SSHClient):
         return None if None in answers else [answer or "" for answer in answers]
 
 
-class _Slot:
-    """A place among the logins in progress, given up early by one that waits for a person."""
-
-    def __init__(self, logins: asyncio.Semaphore) -> None:
-        self.logins: asyncio.Semaphore | None = logins
-
-    def release(self) -> None:
-        if self.logins:
-            self.logins.release()
-        self.logins = None
-
-
 class Ssh:
-    def __init__(self, config_file: str | None, prompter: Prompter | None) -> None:
+    """Opens pipes to SSH hosts."""
+
+    def __init__(self, config_file: str | None, prompter: Prompter | None, system_ssh: SystemSsh) -> None:
         self.config_file = config_file
         self.prompter = prompter
+        self.system_ssh = system_ssh
+        self._defaults: Host | None = None
+        self._defaults_lock = asyncio.Lock()
         self._jumps: dict[tuple[str, ...], asyncssh.SSHClientConnection] = {}
         self._jump_locks: dict[tuple[str, ...], asyncio.Lock] = {}
-        self._logins: dict[str, asyncio.Semaphore] = {}
+        self._slots = LoginSlots()
         self._passphrases: dict[str, str] = {}
 
     async def open(self, target: str, python: str) -> Pipe:
-        host = await resolve(target, self.config_file)
+        route = await resolve_route(target, self.config_file)
         arguments = ssh_arguments(target, self.config_file)
-        if host.get("controlpath") and (await run_ssh("-O", "check", *arguments))[0] == 0:
-            # A login that is already open spares the operator a second prompt.
-            return await open_command(
-                ["ssh", "-T", "-a", "-oBatchMode=yes", "-oRemoteCommand=none", *arguments], python
-            )
-        connection = await self._connect(host, await self._tunnel_to(host, 0))
+        if await self._is_for_system_ssh(route, arguments):
+            return await self.system_ssh.open_route(route, arguments, python)
+        connection = await self._connect(route[-1], await self._tunnel_through(route[:-1]))
         process: asyncssh.SSHClientProcess[bytes]  # its types cannot tell that encoding=None means bytes
         try:
             process = await connection.create_process(shell_command(python), encoding=None, request_pty=False)
@@ -103,18 +107,26 @@ class Ssh:
         for connection in self._jumps.values():
             connection.close()
 
-    async def _tunnel_to(self, host: Host, depth: int) -> asyncssh.SSHClientConnection | None:
-        tunnel, hops = None, tuple(filter(None, host.get("proxyjump").split(",")))
-        if depth > MAX_HOPS:
-            raise LoginError("its ProxyJump hosts lead in a circle.", "Exclude the jump host from that Host block.")
-        for count, hop in enumerate(hops, 1):
-            jump = await resolve(hop, self.config_file)
-            tunnel = tunnel or await self._tunnel_to(jump, depth + 1)
-            route = hops[:count]
-            async with self._jump_locks.setdefault(route, asyncio.Lock()):
-                if route not in self._jumps or self._jumps[route].is_closed():
-                    self._jumps[route] = await self._connect(jump, tunnel)
-            tunnel = self._jumps[route]
+    async def _is_for_system_ssh(self, route: list[Host], arguments: list[str]) -> bool:
+        if not shutil.which("ssh"):
+            return False
+        async with self._defaults_lock:
+            if self._defaults is None:
+                self._defaults = await resolve("localhost", os.devnull)
+        if any(needs_system_ssh(host, self._defaults) for host in route):
+            return True
+        # A login that is already open spares the operator a second prompt.
+        return bool(route[-1].get("controlpath")) and (await run_ssh("-O", "check", *arguments))[0] == 0
+
+    async def _tunnel_through(self, jumps: list[Host]) -> asyncssh.SSHClientConnection | None:
+        tunnel = None
+        path: tuple[str, ...] = ()
+        for jump in jumps:
+            path += (f"{jump.get('user')}@{jump.alias}:{jump.port}",)
+            async with self._jump_locks.setdefault(path, asyncio.Lock()):
+                if path not in self._jumps or self._jumps[path].is_closed():
+                    self._jumps[path] = await self._connect(jump, tunnel)
+            tunnel = self._jumps[path]
         return tunnel
 
     def _options(self, host: Host, client: _Client) -> dict[str, Any]:
@@ -130,49 +142,38 @@ class Ssh:
             "compression_algs": ["none", "zlib@openssh.com"],
         }
         options |= {"passphrase": passphrase} if self.prompter else {"ignore_encrypted": True}
-        if not host.resolved:
-            return {**options, "config": [self.config_file] if self.config_file else ()}
         files = [path for path in host.paths("identityfile") if os.path.isfile(path)]
         agent = host.options.get("identityagent", ["SSH_AUTH_SOCK"])[0]
         socket_path = (
             os.environ.get("SSH_AUTH_SOCK", "") if agent == "SSH_AUTH_SOCK" else "".join(host.paths("identityagent"))
         )
         options |= {"config": None, "client_keys": files or (), "agent_path": socket_path or None}
-        options |= {"client_certs": [path for path in host.paths("certificatefile") if os.path.isfile(path)]}
         if host.get("identitiesonly") == "yes":
             options["agent_identities"] = _public_halves(files) or None
-        if host.get("proxycommand"):
-            options["proxy_command"] = ["sh", "-c", host.expand(host.get("proxycommand"))]
         return options
 
     async def _connect(self, host: Host, tunnel: asyncssh.SSHClientConnection | None) -> asyncssh.SSHClientConnection:
-        keys = HostKeys(host)
-        for _ in range(3):  # with what is known, with the host's plain key, and once that has been accepted
-            logins = self._logins.setdefault(host.key_name, asyncio.Semaphore(LOGINS_AT_ONCE))
-            await logins.acquire()
-            deadline = asyncio.timeout(int(host.get("connecttimeout") or CONNECT_S))
-            client = _Client(keys, self.prompter, deadline, _Slot(logins))
+        async with self._slots.take(host.key_name) as free_slot:
+            deadline = asyncio.timeout(int(host.get("connecttimeout") or 0) or CONNECT_S)
+            client = _Client(host, self.prompter, deadline, free_slot)
             try:
                 async with deadline:
                     return await asyncssh.connect(
                         host.get("hostname"),
-                        host.port if host.get("port") else (),
+                        host.port,
                         tunnel=tunnel or (),
-                        client_factory=lambda client=client: client,
-                        **keys.options(),
+                        client_factory=lambda: client,
+                        # Told of a trusted key, asyncssh asks for no other kind; so the client is left to decide.
+                        known_hosts=([], [], client.keys.revoked),
+                        server_host_key_algs=client.keys.algorithms(),
                         **self._options(host, client),
                     )
+            except asyncssh.HostKeyNotVerifiable as error:
+                raise _untrusted(error, host, client.keys) from None
             except (OSError, ValueError, asyncssh.Error) as error:
-                if is_refusal(error):
-                    client.slot.release()
-                    await keys.refused(error, self.prompter)
-                    continue
                 if isinstance(error, ValueError | asyncssh.PermissionDenied):
                     self._passphrases.clear()
                 raise _explained(error, host) from None
-            finally:
-                client.slot.release()
-        raise LoginError(f"{host.key_name} offered another host key at each attempt.")
 
 
 def _public_halves(files: list[str]) -> list[asyncssh.SSHKey]:
@@ -183,6 +184,16 @@ def _public_halves(files: list[str]) -> list[asyncssh.SSHKey]:
     return keys
 
 
+def _untrusted(error: Exception, host: Host, keys: KnownKeys) -> LoginError:
+    if "is revoked" in str(error):
+        return revoked_key_error(host.key_name)
+    if keys.trusted:
+        return changed_key_error(host.key_name)
+    return LoginError(
+        f"the host key of {host.key_name} is not known.", "Install OpenSSH's client, which checks and records new keys."
+    )
+
+
 def _explained(error: Exception, host: Host) -> UnreachableError:
     place, retry = f"{host.get('hostname')} port {host.port}", f"Try `ssh {host.alias}`."
     if isinstance(error, asyncssh.PermissionDenied) or "authentication failures" in str(error):
@@ -191,15 +202,15 @@ def _explained(error: Exception, host: Host) -> UnreachableError:
         )
     if isinstance(error, ValueError):
         return LoginError(f"an SSH key or setting cannot be used: {error}.", retry)
+    if isinstance(error, asyncssh.KeyExchangeFailed):
+        return LoginError(f"SSH to {place} failed: {error}.", retry)
     if isinstance(error, socket.gaierror):
         return UnreachableError(f"unknown host {host.get('hostname')}.", "Check the name, or add it to ~/.ssh/config.")
-    reason = (
-        "no answer"
-        if isinstance(error, TimeoutError)
-        else os.strerror(error.errno)
-        if isinstance(error, OSError) and error.errno
-        else str(error)
-    )
+    reason = str(error)
+    if isinstance(error, TimeoutError):
+        reason = "no answer"
+    elif isinstance(error, OSError) and error.errno:
+        reason = os.strerror(error.errno)
     return UnreachableError(f"SSH to {place} failed: {reason}.", retry)
 
 

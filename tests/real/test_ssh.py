@@ -14,7 +14,7 @@ import pytest
 from servedeck.profiles.errors import LoginError
 from tests.support import rigs
 from tests.support.box import free_port
-from tests.support.sshd import Link, Sshd, make_key
+from tests.support.sshd import Link, Sshd, key_agent, make_key
 from tests.support.waiting import until, wait_for
 
 
@@ -64,11 +64,8 @@ def test_a_proxy_command(box, sshd):
 @pytest.fixture
 def ssh_agent(box, sshd):
     """The variable of an agent that holds the box's key."""
-    agent = {"SSH_AUTH_SOCK": f"/tmp/servedeck-test-agent-{box.port}"}
-    box.spawn([rigs.program("ssh-agent"), "-D", "-a", agent["SSH_AUTH_SOCK"]], stdout=subprocess.DEVNULL)
-    wait_for(lambda: box.spawn(["ssh-add", "-q", box.root / "id"], agent, stderr=subprocess.DEVNULL).wait() == 0)
-    yield agent
-    os.unlink(agent["SSH_AUTH_SOCK"])
+    with key_agent(box, box.root / "id") as agent:
+        yield agent
 
 
 def test_a_key_in_an_agent(box, sshd, ssh_agent):
@@ -103,7 +100,7 @@ def test_noisy_login_shells(box, shell):
 
 def test_an_unknown_host_shows_its_fingerprint_and_asks(box, tmux):
     sshd = Sshd(box, "new", known=False)
-    assert "is not known (ssh-ed25519 SHA256:" in box.run("status", "new", sshd.option, status=3).stderr
+    assert "is not known (ED25519 SHA256:" in box.run("status", "new", sshd.option, status=3).stderr
     tmux.open("new", sshd.option)
     tmux.confirm(r"(?s)Trust new\?.*SHA256:")
     tmux.see("ssh ok")

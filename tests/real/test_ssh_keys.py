@@ -94,7 +94,7 @@ def test_a_host_certificate_with_a_revoked_part(box, revoked):
 def test_a_host_without_a_certificate_where_an_authority_is_trusted_is_just_unknown(box):
     sshd = Sshd(box, "box1", known=False)
     box.write("known_hosts", f"@cert-authority * {make_key(box.root / 'authority')}")
-    assert "is not known (ssh-ed25519 SHA256:" in agree(box, sshd, "box1", False)
+    assert "is not known (ED25519 SHA256:" in agree(box, sshd, "box1", False)
 
 
 def test_a_new_host_with_the_certificate_of_an_unknown_authority_is_accepted_by_its_key(box):

@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import os
+import re
 import socket
 import subprocess
 import threading
@@ -17,6 +18,18 @@ def make_key(path, passphrase="", kind="ed25519"):
     if not path.exists():
         subprocess.run([rigs.program("ssh-keygen"), "-q", "-t", kind, "-N", passphrase, "-f", path], check=True)
     return path.with_suffix(".pub").read_text()
+
+
+@contextlib.contextmanager
+def key_agent(box, key):
+    """An ssh-agent that holds one key. Yields the variable that names it."""
+    agent = {"SSH_AUTH_SOCK": f"/tmp/servedeck-test-agent-{box.port}"}
+    box.spawn([rigs.program("ssh-agent"), "-D", "-a", agent["SSH_AUTH_SOCK"]], stdout=subprocess.DEVNULL)
+    wait_for(lambda: box.spawn(["ssh-add", "-q", key], agent, stderr=subprocess.DEVNULL).wait() == 0)
+    try:
+        yield agent
+    finally:
+        os.unlink(agent["SSH_AUTH_SOCK"])
 
 
 class Sshd:
@@ -60,8 +73,11 @@ class Sshd:
     def option(self):
         return f"--ssh-config={self.ssh_config}"
 
+    def log(self):
+        return (self.box.root / self.name / "sshd.log").read_text()
+
     def logins(self):
-        return (self.box.root / self.name / "sshd.log").read_text().count("Accepted ")
+        return len(re.findall(r"Accepted \S+ for ", self.log()))
 
 
 class Link:
