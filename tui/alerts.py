@@ -35,7 +35,7 @@ class Alerts:
             self.host.background(self._run_hook(server))
 
     async def _run_hook(self, server: Server) -> None:
-        from servedeck.backends.operations.deploy import run_hook
+        from servedeck.backends.operations.hooks import run_hook
 
         if problem := await run_hook(self.host.session.fleet, server):
             self.host.say(problem, "warn")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import os
 import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
@@ -258,25 +257,3 @@ async def stop(fleet: Fleet, plan: Plan, say: Say) -> Outcome:
             "Stop them once the node is back.",
         )
     return Outcome(find(fleet, places) or plan.stops)
-
-
-async def run_hook(fleet: Fleet, server: Server) -> str | None:
-    """Run the configured on_ready or on_failed command on the operator's machine. Returns what went wrong."""
-    command = getattr(fleet.config, f"on_{server.state}", None) if fleet.config else None
-    if not command:
-        return None
-    facts = {
-        "STATE": server.state,
-        "NODE": server.node,
-        "PROFILE": server.name,
-        "RUN": server.run,
-        "CAUSE": server.report.cause,
-    }
-    env = {**os.environ, **{f"SERVEDECK_{name}": str(value or "") for name, value in facts.items()}}
-    quiet = asyncio.subprocess.DEVNULL
-    try:
-        process = await asyncio.create_subprocess_exec(*command, env=env, stdin=quiet, stdout=quiet, stderr=quiet)
-        status = await asyncio.wait_for(process.wait(), 60)
-    except (OSError, TimeoutError) as error:
-        return f"on_{server.state} did not run: {getattr(error, 'strerror', None) or 'it took over 60 s'}"
-    return f"on_{server.state} exited with status {status}" if status else None

@@ -11,8 +11,9 @@ import click
 from servedeck.backends.engines.report import Report
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations import deploy, rollback
-from servedeck.backends.operations.deploy import Outcome, run_hook
+from servedeck.backends.operations.deploy import Outcome
 from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.hooks import run_hook
 from servedeck.backends.operations.plans import Plan, plan_launch
 from servedeck.backends.operations.rollback import Rollback
 from servedeck.backends.runs.history import last_good_before
