@@ -38,14 +38,31 @@ class Agent:
                 view = view[os.write(1, view) :]
 
     def serve(self) -> None:
-        for line in iter(lambda: sys.stdin.buffer.readline(MAX_MESSAGE_BYTES), b""):
+        line = bytearray()
+        # In pieces, so that a long request on a slow link does not count as silence.
+        for piece in iter(lambda: sys.stdin.buffer.readline(65536), b""):
             self.heard_at = time.monotonic()
+            if len(line) <= MAX_MESSAGE_BYTES:
+                line += piece
+            if piece.endswith(b"\n"):
+                if len(line) <= MAX_MESSAGE_BYTES:
+                    self._handle(line)
+                line = bytearray()
+
+    def _handle(self, line: bytearray) -> None:
+        """A line that is no request is skipped: it has no id to answer to."""
+        try:
             request = json.loads(line)
-            cancelled = self.calls.get(request.get("cancel"))
-            if cancelled:
-                cancelled.cancelled.set()
-            elif "op" in request:
-                self._accept(request)
+        except (ValueError, RecursionError):
+            return
+        if not isinstance(request, dict):
+            return
+        if isinstance(request.get("cancel"), int):
+            call = self.calls.get(request["cancel"])
+            if call:
+                call.cancelled.set()
+        elif isinstance(request.get("id"), int) and "op" in request:
+            self._accept(request)
 
     def _accept(self, request: Json) -> None:
         call = self.calls[request["id"]] = Call(lambda data: self.send({"id": request["id"], "progress": data}))

@@ -51,6 +51,7 @@ class Node:
         self._changed = asyncio.Event()
         self._retry = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._closing = False
 
     def start(self) -> None:
         if not self._tasks:
@@ -62,9 +63,13 @@ class Node:
         task.add_done_callback(self._tasks.discard)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._closing = True
+        while self._tasks:  # a task may start another as it ends
+            tasks = list(self._tasks)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self._tasks.difference_update(tasks)
 
     def reconnect(self) -> None:
         self._retry.set()
@@ -75,20 +80,29 @@ class Node:
             began = time.monotonic()
             try:
                 await self._session()
-            except ServedeckError as error:
-                self.error = type(error)(f"{self.name}: {error.problem}", error.next_step)
             except Exception as error:  # a fault in reading one node must not end the others
-                self.error = UnreachableError(f"{self.name}: servedeck failed to read it: {error!r}")
-            self._client, self._fresh = None, False
-            self.touch()
+                self._disconnect(error)
+            if self._closing:  # a library can turn the cancellation into an error of its own
+                return
             pause = 0.5 if time.monotonic() - began > 30 else min(LONGEST_PAUSE_S, pause * 1.6)
             self._retry.clear()
             final = isinstance(self.error, LoginError | InputError)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._retry.wait(), None if final else pause * random.uniform(0.8, 1.2))
+                async with asyncio.timeout(None if final else pause * random.uniform(0.8, 1.2)):
+                    await self._retry.wait()
+
+    def _disconnect(self, error: Exception) -> None:
+        if isinstance(error, ServedeckError):
+            self.error = type(error)(f"{self.name}: {error.problem}", error.next_step)
+        else:
+            self.error = UnreachableError(f"{self.name}: servedeck failed to read it: {error!r}")
+        self._client = None
+        self._fresh = False
+        self.touch()
 
     async def _session(self) -> None:
-        self._client = AgentClient(self.name, await self._open_pipe(self.spec), self._on_event)
+        pipe = await self._open_pipe(self.spec)
+        self._client = AgentClient(self.name, pipe, self._on_event)
         settings = {
             "engines": {name: engine.agent_data() for name, engine in ENGINES.items()},
             "state_dir": self.spec.state_dir,
@@ -97,7 +111,13 @@ class Node:
             "env": self.spec.env,
             "url_only": bool(self.spec.url),
         }
-        await self._client.run(payload(self.spec.replaced_modules, self.spec.link in ("local", "url")), settings)
+        try:
+            await self._client.run(payload(self.spec.replaced_modules, self.spec.link in ("local", "url")), settings)
+        except UnreachableError as error:
+            self._disconnect(error)  # now, since closing takes a while and callers would retry on a dead link
+            raise
+        finally:
+            await pipe.close()
 
     def _on_event(self, event: Json) -> None:
         watch = self.watches.get(event.get("server", ""))

@@ -33,6 +33,11 @@ def payload(replaced: tuple[tuple[str, Path], ...] = (), on_this_machine: bool =
     return boot.pack(sources, "main", {name: str(path) for name, path in files.items() if on_this_machine})
 
 
+def _encode(message: Json) -> bytes:
+    """As UTF-8, since JSON's escapes triple the size of most scripts. Only a lone surrogate is escaped."""
+    return json.dumps(message, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
 class AgentClient:
     def __init__(self, node: str, pipe: Pipe, on_event: Callable[[Json], None]) -> None:
         self.node = node
@@ -46,7 +51,7 @@ class AgentClient:
         self._errors = b""
 
     async def run(self, program: bytes, settings: Json) -> None:
-        """Start the agent and serve its messages. It ends only by raising, with the reason that the link is gone."""
+        """Start the agent and serve its messages, until it raises why the link is gone. The caller closes the pipe."""
         self.pipe.write(program)
         self._send(settings)
         tasks = [asyncio.create_task(work) for work in (self._read(), self._keep_alive(), self._drain_errors())]
@@ -64,7 +69,6 @@ class AgentClient:
                     future.set_exception(
                         UnreachableError(f"{self.node}: the connection was lost.", "Servers keep running.")
                     )
-            await self.pipe.close()
 
     def _start_failure(self, reason: str) -> UnreachableError:
         said = self._errors.decode(errors="replace").strip()
@@ -96,22 +100,24 @@ class AgentClient:
         pending = bytearray()
         while data := await self.pipe.output.read(1 << 18):
             pending += data
-            if len(pending) > MAX_MESSAGE_BYTES:
-                return "the node sent a message without end."
             if b"\n" in data:
                 *lines, pending = pending.split(b"\n")
                 for line in lines:
                     if self.greeted:
                         self._receive(line)
                     self.greeted = self.greeted or line.strip() == boot.GREETING
+            elif pending.startswith(b'{"'):  # a long message on a slow link is not silence
+                self.heard_at = time.monotonic()
+            if len(pending) > MAX_MESSAGE_BYTES:
+                return "the node sent a message without end."
         return "the connection closed."
 
     def _receive(self, line: bytearray) -> None:
         try:
             message = json.loads(line)
-        except ValueError:  # a login script's background job may write to the same stream
+        except (ValueError, RecursionError):  # a login script's background job may write to the same stream
             return
-        if not isinstance(message, dict):
+        if not isinstance(message, dict) or not isinstance(message.get("id", 0), int):
             return
         self.heard_at = time.monotonic()
         future, on_progress = self._calls.get(message.get("id", 0), (None, None))
@@ -125,17 +131,24 @@ class AgentClient:
             future.set_result(message["result"])
 
     def _send(self, message: Json) -> None:
+        line = _encode(message)
+        if len(line) > MAX_MESSAGE_BYTES:
+            raise InputError(
+                f"{self.node}: a request of {len(line) / (1 << 20):.1f} MiB is over the limit of "
+                f"{MAX_MESSAGE_BYTES >> 20} MiB, and was not sent.",
+                "For a benchmark, use fewer or shorter prompts.",
+            )
         if not self.closed:
             with contextlib.suppress(OSError, RuntimeError):
-                self.pipe.write(json.dumps(message).encode() + b"\n")
+                self.pipe.write(line)
 
     async def call(self, op: str, arguments: Json, on_progress: Callable[[Json], None] | None = None) -> Any:
         if self.closed:
             raise UnreachableError(f"{self.node}: the connection was lost.")
         number, future = next(self._ids), asyncio.get_running_loop().create_future()
         self._calls[number] = (future, on_progress)
-        self._send({"id": number, "op": op, "args": arguments})
         try:
+            self._send({"id": number, "op": op, "args": arguments})
             return await future
         except asyncio.CancelledError:
             self._send({"cancel": number})
