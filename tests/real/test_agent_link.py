@@ -89,6 +89,7 @@ def test_a_command_whose_agent_is_killed_exits_3(box, command):
         kill_agent(process)
         errors = process.communicate(timeout=30)[1]
         assert process.returncode == 3, errors
+        assert "Traceback" not in errors, errors
 
 
 def test_following_a_launch_goes_on_when_the_agent_is_killed(box):
