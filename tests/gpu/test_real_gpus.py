@@ -1,15 +1,14 @@
 """What only a real NVIDIA GPU can show. SERVEDECK_TORCH names a Python with a CUDA torch; by default, this one."""
 
-import csv
 import inspect
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from servedeck.backends.agent import probe_rank
+from tests.gpu.nvidia_smi import read_gpus
 from tests.support.waiting import wait_for
 
 TORCH = os.environ.get("SERVEDECK_TORCH", sys.executable)
@@ -18,13 +17,11 @@ HOLD += "    held.append(torch.ones(1 << 30, dtype=torch.uint8, device='cuda'))\
 HOLD += "    torch.cuda.synchronize()\n    print(flush=True)"
 
 
-def nvidia_smi():
-    query = ["nvidia-smi", "--query-gpu=uuid,name,memory.used,memory.total", "--format=csv,noheader,nounits"]
-    found = shutil.which("nvidia-smi") and subprocess.run(query, capture_output=True, text=True)
-    return list(csv.reader(found.stdout.splitlines(), skipinitialspace=True)) if found and not found.returncode else []
-
-
-pytestmark = pytest.mark.skipif(not nvidia_smi(), reason="there is no NVIDIA GPU")
+pytestmark = [
+    pytest.mark.skipif(not read_gpus(), reason="there is no NVIDIA GPU"),
+    # On one worker with test_engine.py, whose server would upset these readings.
+    pytest.mark.xdist_group("gpu"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -45,9 +42,10 @@ def gpus(box):
 
 
 def test_the_readings_agree_with_nvidia_smi(box):
-    for ours, (uuid, name, used, total) in zip(gpus(box), nvidia_smi(), strict=True):
-        assert (ours["uuid"], ours["name"]) == (uuid, name)
-        assert [ours["memory_used_mib"], ours["memory_total_mib"]] == pytest.approx([int(used), int(total)], abs=64)
+    for ours, theirs in zip(gpus(box), read_gpus(), strict=True):
+        assert (ours["uuid"], ours["name"]) == (theirs.uuid, theirs.name)
+        assert ours["memory_used_mib"] == pytest.approx(theirs.used_mib, abs=64)
+        assert ours["memory_total_mib"] == pytest.approx(theirs.total_mib, abs=64)
 
 
 def test_a_known_allocation_shows_and_goes(box, torch):
@@ -71,7 +69,7 @@ def test_one_rank_takes_the_cuda_path_with_events_and_a_graph(box, torch):
     assert '"correct": true' in output and '"graph_us"' in output and '"phase": "done"' in output
 
 
-@pytest.mark.skipif(len(nvidia_smi()) < 2, reason="an allreduce takes two GPUs")
+@pytest.mark.skipif(len(read_gpus()) < 2, reason="an allreduce takes two GPUs")
 def test_an_allreduce_across_gpus(box, torch):
     result = box.json("probe", f"--python={torch}", "--ranks=2", "--sizes=14KiB,64MiB", "--variant=NCCL_P2P_DISABLE=1")
     small, large = result["sizes"]
