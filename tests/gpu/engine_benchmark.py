@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-# About the length of servedeck's prose prompts.
-PROMPT_TOKENS = 80
+# About the length of servedeck's prose prompts before the chat template, so that both tools cause the same prefill.
+PROMPT_TOKENS = 48
 # Finds the package without importing it, which would take many seconds.
 FIND_SGLANG = "import importlib.util; print(importlib.util.find_spec('sglang').submodule_search_locations[0])"
 PRINT_VERSION = "import importlib.metadata; print(importlib.metadata.version('sglang'))"
