@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from servedeck.backends.nodes.state import Server
-from servedeck.profiles.errors import ServedeckError
+from servedeck.profiles.errors import LoginError, ServedeckError
 from servedeck.tui.host import Host
 from servedeck.tui.session import RolledBack
 
@@ -95,10 +95,14 @@ class Changes:
         from servedeck.backends.operations import deploy
 
         fleet = self.session.fleet
-        try:
-            outcome = await deploy.settled(fleet, places)
-        except ServedeckError:  # a newer launch has replaced this one
-            return
+        outcome = None
+        while outcome is None:
+            try:
+                outcome = await deploy.settled(fleet, places)
+            except LoginError:  # until the operator logs in again
+                await asyncio.sleep(1)
+            except ServedeckError:  # a newer launch has replaced this one
+                return
         failed = outcome.lead
         if outcome.ready:
             await rollback.finish()

@@ -253,9 +253,11 @@ class Node:
         )
 
     async def until(self, look: Callable[[NodeState], T | None], timeout: float | None = None) -> T:
-        """The first result of `look` that is not None or False. It goes on waiting through a lost link."""
+        """The first true result of `look`. A lost link only delays it; a refused login ends it."""
         async with asyncio.timeout(timeout):
             while (found := look(self.state)) is None or found is False:
+                if isinstance(self.error, LoginError):
+                    raise self.error
                 self._changed.clear()
                 await self._changed.wait()
         return found

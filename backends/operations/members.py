@@ -55,11 +55,22 @@ class Member:
         """Whether the command is the engine itself. A wrapper may add flags and variables that we cannot see."""
         return bool(self.engine.entry.match("\0".join(self.command) + "\0"))
 
+    @property
+    def _private_key_flag(self) -> str | None:
+        """The flag of a key from a file or a variable, which must not end up on a command line that all can read."""
+        if not (self.engine.key_variable and self.is_direct) or self.filed:
+            return None
+        for name, value in self.flags.items():
+            if self.engine.syntax.canonical(name) == "api-key" and is_reference(value) and value != KEEP:
+                return name
+        return None
+
     def argv(self, catalog: Catalog | None = None) -> list[Word]:
         syntax = self.engine.syntax
         if syntax.writes_positional and self.command[-1].endswith("api_server"):  # that entry point has no positional
             syntax = replace(syntax, writes_positional=False)
-        return [*with_references(self.command), *syntax.words(self.flags, catalog)]
+        flags = {name: value for name, value in self.flags.items() if name != self._private_key_flag}
+        return [*with_references(self.command), *syntax.words(flags, catalog)]
 
     def variables(self) -> dict[str, Word]:
         def word(name: str, value: Any) -> Word:
@@ -69,7 +80,10 @@ class Member:
 
         # NVML numbers GPUs by bus, and CUDA by speed unless it is told otherwise.
         chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, self.gpus))}
-        return {name: word(name, value) for name, value in (self.env | (chosen if self.gpus else {})).items()}
+        env = self.env | (chosen if self.gpus else {})
+        if key_flag := self._private_key_flag:
+            env[self.engine.key_variable] = self.flags[key_flag]
+        return {name: word(name, value) for name, value in env.items()}
 
 
 def with_references(command: list[str]) -> list[Word]:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import subprocess
+from pathlib import Path
 
 import httpx
 import pytest
@@ -118,3 +119,11 @@ def test_a_long_prefill_is_drained_although_no_poll_is_answered(box, llama):
         wait_for(lambda: (box.record(1) / "log").read_text().count("processing task") == 2)
         box.run("down", "--drain=240", "--yes")
         assert answer.result().json()["usage"]["completion_tokens"] == 2
+
+
+def test_a_key_from_a_file_protects_the_server_and_is_not_on_its_command_line(box, llama):
+    pid = box.up(f'api-key={{ file = "{box.write("key", "a-key-from-a-file")}" }}')["pid"]
+    assert "a-key-from-a-file" not in Path(f"/proc/{pid}/cmdline").read_text()
+    url = f"http://127.0.0.1:{box.port}/props"
+    assert httpx.get(url, trust_env=False).status_code == 401
+    assert httpx.get(url, headers={"Authorization": "Bearer a-key-from-a-file"}, trust_env=False).is_success

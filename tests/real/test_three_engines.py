@@ -17,7 +17,8 @@ def sglang():
 
 
 def vllm():
-    return [rigs.vllm()], {"PYTHONPATH": ""}, "max-num-seqs=4", "model={empty}"
+    env = {"PYTHONPATH": "", "VLLM_RPC_BASE_PATH": "/tmp"}  # the test's own folder is too long for a socket's name
+    return [rigs.vllm()], env, "max-num-seqs=4", "model={empty}"
 
 
 def llamacpp():
