@@ -36,7 +36,7 @@ class Row:
 
 
 class Rehearsal:
-    """The stand-in driver with an nvidia-smi over it. Its GPU holds memory while the engine's process lives."""
+    """The stand-in driver with an nvidia-smi over it. GPU 0 holds memory while the engine's process lives."""
 
     def __init__(self, box):
         self.box = box
@@ -44,7 +44,8 @@ class Rehearsal:
         self.pid_file = box.root / "engine.pid"
         self.holder = None
         self.env = {
-            **box.gpu_env(1),
+            # The CPU budget is set on 8 stand-in GPUs. On one, whose driver costs nothing, nvitop and the console tie.
+            **box.gpu_env(8),
             **rigs.SGLANG_ENV,
             "SGLANG_USE_CPU_ENGINE": "1",
             "PATH": f"{box.root / 'bin'}:{os.environ['PATH']}",
