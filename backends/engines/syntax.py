@@ -16,7 +16,7 @@ _SWITCH = re.compile("(enable|disable|no|trust|enforce|skip)-")
 
 
 def _is_flag(word: str) -> bool:
-    return bool(re.match(r"--?[A-Za-z][\w.-]*(=|$)", word))
+    return bool(re.match(r"--?[A-Za-z][\w.-]*\+?(=|$)", word))  # vLLM's `-cc.custom_ops+` appends to a list
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Syntax:
             values, full = [scalar(text) for text in texts], self.canonical(name, catalog)
             if not values and name.startswith("no-") and self.negatable and self.negatable.fullmatch(name[3:]):
                 flags[self.canonical(name[3:], catalog)] = False
-            elif full in self.repeatable:
+            elif full in self.repeatable or full.endswith("+"):
                 flags.setdefault(full, []).append(values)
             else:
                 flags[full] = True if not values else values[0] if len(values) == 1 else values

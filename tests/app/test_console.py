@@ -33,11 +33,27 @@ async def test_typing_never_confirms_a_plan_and_a_stop_is_seen_through(console, 
         await operator.see("Stopped: stopped by", "processes gone, port free", absent="TP0")
 
 
-async def test_a_failed_restart_goes_back_with_one_key(console):
+async def test_a_fix_goes_on_top_of_the_edits_of_a_launch_that_was_rolled_back(console):
+    async with console("dense-vllm") as operator:
+        await operator.see("READY")
+        await operator.press("2", "a", *"gpu-memory-utilization=0.2", "enter", "a", *"env.MINE=1", "enter", "R")
+        await operator.confirm("in spite of the errors", "F")
+        await operator.see("run 3 READY", "Run 2 failed", "kv_budget_too_small", "staged edits: 2")
+        await operator.press("d")
+        await operator.see("box5/1 against box5/2")
+        await operator.press("escape", "enter", "R")
+        await operator.see("gpu-memory-utilization unset → 0.", absent="ERROR")
+        await operator.confirm("env.MINE unset → 1")
+        await operator.see("run 4 READY", absent="kv_budget_too_small")
+
+
+async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_key(console):
     async with console("dense-vllm") as operator:
         await operator.see("READY")
         await operator.press("2", "a", *"gpu-memory-utilization=0.2", "enter", "R")
-        await operator.see("likely to fail")
+        await operator.see("likely to fail", "rolls back to dense-vllm")
+        await operator.confirm("do not roll back", "r")
+        await operator.see("rolling back is turned off")
         await operator.confirm("in spite of the errors", "F")
         await operator.see("FAILED", "kv_budget_too_small", "G go back")
         await operator.press("2", "a", *"env.MINE=1", "enter", "G")

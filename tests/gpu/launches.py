@@ -9,7 +9,7 @@ from tests.support.waiting import wait_for
 
 PROFILE = "llm"
 # What `up` needs to carry out a launch that its own checks advise against, and to leave it failed.
-EXPECTED_TO_FAIL = ["--force"]
+EXPECTED_TO_FAIL = ["--force", "--no-rollback"]
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ def test_utf_8_late_in_a_log_is_read(box, padding):
     assert box.json("explain", "log")["flags"]["model_path"] == "模型"
 
 
-def test_status_does_not_load_the_detector(box):
-    box.add_node("box1")
+def test_status_loads_the_detector_only_for_a_config_which_may_be_utf_16(box):
     assert "chardet" not in box.run("status", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    box.write("config/servedeck/config.toml", "").write_text("[nodes.local]\n", encoding="utf-16")
+    assert box.json("status")["nodes"][0]["name"] == "local"

@@ -20,6 +20,9 @@ from tests.support.rigs import FIXTURES
 
 RECORDINGS = FIXTURES / "recordings"
 CAUSES = {
+    "draft-context-too-short": "context_exceeds_model",
+    "draft-graphs-then-missing-library": "broken_install",
+    "fraction-0.995-fails": "oom_runtime",
     "bad-model-path": "model_unavailable",
     "context-too-long": "context_exceeds_model",
     "mem-fraction-too-small": "kv_budget_too_small",

@@ -142,7 +142,7 @@ def test_ranks_roles_and_the_router_are_filled_in():
     ]
     prefill, decode, router = members_of(profiles["prefill-decode"], None, addresses)
     assert (prefill.flags["disaggregation-mode"], "enable-hierarchical-cache" in decode.flags) == ("prefill", False)
-    assert "--prefill http://192.0.2.1:30000 8998 --decode http://192.0.2.2:30000" in " ".join(router.argv())
+    assert "--prefill http://192.0.2.1:30000 8998 --decode http://192.0.2.2:30000" in " ".join(map(str, router.argv()))
 
 
 SCRIPT = """#!/bin/bash
