@@ -33,14 +33,13 @@ async def test_out_of_memory_in_graph_capture(console):
         await operator.press("enter", "R")
         await operator.see("This launch is likely to fail")
         await operator.confirm("Restart giant")
-        await operator.see(
-            "run 4 FAILED", "Out of GPU memory in graph capture", "TP4", "mem-fraction-static 0.95 → 0.8"
-        )
+        await operator.see("Run 4 failed", "Out of GPU memory in graph capture", "mem-fraction-static 0.95 → 0.8")
+        await operator.see("run 5", "TP4")
         await operator.press("l")
         await operator.see("torch.OutOfMemoryError")
         await operator.press("1", "enter", "R")
-        await operator.confirm("mem-fraction-static 0.95 → 0.8")
-        await operator.see("run 5 READY")
+        await operator.confirm("mem-fraction-static 0.88 → 0.8")
+        await operator.see("run 6 READY")
 
 
 async def test_a_draft_model_that_is_too_short_is_caught_before_anything_stops(console):
