@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from servedeck.backends.engines.base import Condition, Engine
+from servedeck.backends.engines.base import MODEL_LIST, Condition, Engine
 from servedeck.backends.engines.reader import LogReader
 from servedeck.backends.engines.report import Report, Traffic
 from servedeck.backends.nodes import outcome
@@ -67,6 +67,7 @@ class Watch:
         self._log: Report | None = None
         self._advised: tuple[object, Report] | None = None
         self._recorded_second = 0
+        self._only_lists_models = False
 
     @property
     def is_being_asked(self) -> bool:
@@ -83,7 +84,9 @@ class Watch:
         settings = {**self.info.get("flags", {}), **self.engine.settings(self.engine.requested(self.seen["argv"]))}
         has_counters = self.engine.role_of(settings) not in ("follower", "router")
         routes = self.engine.routes(settings, self.has_log) if has_counters else []
-        asks = {"ready": self.engine.watch_check(settings), "routes": routes, "log_command": self.log_command}
+        check = self.engine.watch_check(settings)
+        self._only_lists_models = check.get("requests") == [MODEL_LIST]
+        asks = {"ready": check, "routes": routes, "log_command": self.log_command}
         return {"server": self.seen["id"], "resume": self.resume, **asks}
 
     def update(self, changes: Json) -> None:
@@ -152,6 +155,8 @@ class Watch:
         if not self.attached and report.state != "ready":
             report, note = replace(report, state="unknown", failure=None), "reading its log"
         traffic = self.meter.current(time.monotonic(), self.has_log) if report.state in ("ready", "stopping") else None
+        if report.state == "ready" and self._only_lists_models and seen["record"].get("found"):
+            note = note or "it lists its models, and is not asked for a token"
         condition = self.condition if report.state == "ready" else None
         if condition:
             note = note or condition.note

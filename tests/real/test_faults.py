@@ -127,7 +127,7 @@ def test_escapes_and_markup_in_a_log_a_flag_and_a_process_name_stay_text(box, tm
     tmux.open(env=" ".join(f"{name}={value}" for name, value in box.env.items() if "NVML" in name or "LD_" in name))
     tmux.see(r"(?s)root: \[red\]name.*said \[bold red\]x\[/nope\] \[/srv/model\]".replace("root", ".*"))
     tmux.press("2")
-    tmux.see(r"host +\[bold red\]x")
+    tmux.see(r"host +\\x1b\]0;owned\\x07\\x1b\[2J\[bol")
     assert "owned" not in tmux("display", "-p", "#{pane_title}")
 
 

@@ -14,6 +14,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         key = self.headers.get("Authorization", "").removeprefix("Bearer ")
         self.server.keys.add(key)
+        self.server.methods.add(self.command)
         if self.server.redirect and self.command in self.server.redirected_methods:
             self.send_response(307)
             self.send_header("Location", self.server.redirect + self.path)
@@ -22,7 +23,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         else:
             self.send_response(401)
         self.end_headers()
-        self.wfile.write(json.dumps({"data": [{"id": "model"}], "choices": [{"text": "Hi"}]}).encode())
+        models = [{"id": "model", "owned_by": self.server.owner}]
+        self.wfile.write(json.dumps({"data": models, "choices": [{"text": "Hi"}]}).encode())
 
     do_POST = do_GET
 
@@ -36,7 +38,9 @@ class Recorder(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.owner = "vllm"
         self.keys = set()
+        self.methods = set()
         self.required_key = None
         self.open_paths = ()
         self.redirect = None
@@ -77,6 +81,14 @@ def test_the_advice_for_a_configured_node_names_api_key_env(box, servers, open_p
     errors = box.run("status", status=3).stderr
     assert "api_key_env" in errors
     assert "SERVEDECK_API_KEY" not in errors
+
+
+def test_a_server_of_an_unknown_kind_is_not_asked_for_a_token_and_says_so(box, servers):
+    first = servers[0]
+    first.owner = "library"
+    (server,) = box.servers(first.url)
+    assert (server["state"], first.methods) == ("ready", {"GET"})
+    assert "not asked for a token" in server["note"]
 
 
 def test_a_key_written_in_place_of_its_variable_is_not_shown(box, servers):
