@@ -112,7 +112,7 @@ def test_a_failed_load_that_cleans_up_has_failed_and_is_rolled_back(box, llama, 
 
 def test_a_long_prefill_is_drained_although_no_poll_is_answered(box, llama):
     box.up()
-    body = {"prompt": "one two three four five " * 120, "max_tokens": 2}
+    body = {"prompt": "one two three four five " * 600, "max_tokens": 2}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         url = f"http://127.0.0.1:{box.port}/v1/completions"
         answer = pool.submit(httpx.post, url, json=body, trust_env=False, timeout=240)
