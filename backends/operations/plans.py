@@ -296,7 +296,8 @@ async def _plan_member(
         request["argv"] = with_references([again.record.get("program") or program, *words])
     previous = _previous(node, draft.name, member)
     reach = exposure.of_launch(member, found)
-    if previous and member.rank == 0 and (previous.present or previous.name == draft.name):
+    takes_requests = member.engine.role_of(found.settings) != "follower"
+    if previous and takes_requests and (previous.present or previous.name == draft.name):
         problems += exposure.problems(previous, reach)
     good = await last_good(node, draft.name, member.role, member.port)
     launch = Launch(
@@ -305,7 +306,7 @@ async def _plan_member(
         _changes(member, previous),
         outlook,
         expected_s=good.seconds_to_ready if good else None,
-        reach=str(reach) if member.rank == 0 else "",
+        reach=str(reach) if takes_requests else "",
     )
     return launch, problems
 

@@ -141,3 +141,8 @@ def test_a_server_that_completes_no_text_becomes_ready(box, command, engine, fla
     box.profile(flags=flags, engine=engine, command=command)
     box.up(options=["--detach"])
     assert box.json("wait", "--timeout=30")["state"] == "ready"
+
+
+def test_the_plan_of_a_follower_does_not_say_that_it_can_be_reached(box):
+    box.profile(flags={"headless": True}, engine="vllm", command=SCRIPTED_VLLM)
+    assert box.json("check", "llm")["reach"] == [None]

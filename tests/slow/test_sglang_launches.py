@@ -69,7 +69,8 @@ def test_an_edited_file_of_the_install_is_the_only_difference(box):
     assert [d["name"] for d in box.json("diff", "1", "2")["differences"]] == ["edited sglang/launch_server.py"]
 
 
-def test_tensor_parallel_across_two_nodes(box):
+@pytest.mark.parametrize("log_level", ["info", "warning"])
+def test_tensor_parallel_across_two_nodes(box, log_level):
     """Two sshd processes on loopback are the nodes. A CPU install needs its ranks to meet in a file."""
     nodes = [Sshd(box, name) for name in ("box1", "box2")]
     store = f"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://{box.root}/store #"
@@ -80,7 +81,8 @@ def test_tensor_parallel_across_two_nodes(box):
     box.write("box2/extra", f"--port {free_port()}")
     env = {**rigs.SGLANG_ENV, "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     keys = {"nodes": ["box1", "box2"], "addresses": {"box1": "127.0.0.1"}, "python": rigs.torch_python()}
-    box.profile(flags={"tp-size": 2, "sleep-on-idle": True}, command=[str(box.root / "serve")], env=env, **keys)
+    flags = {"tp-size": 2, "sleep-on-idle": True, "log-level": log_level}
+    box.profile(flags=flags, command=[str(box.root / "serve")], env=env, **keys)
     assert [member["state"] for member in box.up(options=[nodes[0].option])["members"]] == ["ready", "ready"]
     (level,) = box.json("bench", "box1", nodes[0].option, "--requests=1", "--max-tokens=8")["levels"]
     assert (level["errors"], level["output_tokens"]) == (0, 8)
