@@ -188,7 +188,8 @@ class Comparison:
             return f"{self.node.name} is out of reach, so what runs there is not known."
         back = [Outcome(servers).lead for places in self.returning if (servers := deploy.find(self.fleet, places))]
         what = "what ran before the comparison" if self.originals else "A"
-        sentences = [f"Rolled back to {what}: {server.label} is {server.state}." for server in back]
+        states = ", and ".join(f"{server.label} is {server.state}" for server in back)
+        sentences = [f"Rolled back to {what}: {states}."] if back else []
         if self.running_side is not None:
             server = Outcome(self._ours()).lead
             sentences.append(f"{self._side_name(self.running_side)} is left running: {server.label} is {server.state}.")

@@ -43,7 +43,7 @@ class ServerArgs:
         parser.add_argument("--gate", help="It stays in the weights phase until this file exists.")
         parser.add_argument("--exit-gate", help="After TERM, it stays until this file exists.")
         parser.add_argument("--replay", help="Write this log in pieces of any size, and do nothing else.")
-        parser.add_argument("--tok-s", type=float, default=4000, help="The rate of each stream.")
+        parser.add_argument("--tok-s", type=float, help="The rate of each stream.")
         parser.add_argument("--requests-file", help="Append each request's path and key to this file.")
         parser.add_argument("--headless", action="store_true", help="Act as a data-parallel follower of vLLM.")
         parser.add_argument("--owned-by", default="sglang")
@@ -69,6 +69,11 @@ def chunk(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
+def default_rate(tokens):
+    """Fast, but an answer that is long enough to be timed must not reach a busy client all at once."""
+    return 4000 if tokens < 16 else min(4000, tokens / 0.4)
+
+
 class Server:
     def __init__(self, flags):
         self.flags = flags
@@ -81,12 +86,13 @@ class Server:
     async def stream(self, writer, wanted):
         """Reasoning first, several tokens a chunk, on a fixed schedule, and every third event in two packets."""
         flags, began = self.flags, time.monotonic()
+        tok_s = flags.tok_s or default_rate(wanted)
         writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + self.event({"role": "assistant"}, 0))
         while "pings" in flags.faults and not writer.is_closing():
             writer.write(chunk(b": ping\n\n"))
             await asyncio.sleep(0.2)
         for number, tokens in enumerate(range(flags.chunk_tokens, wanted + 1, flags.chunk_tokens)):
-            await asyncio.sleep(began + tokens / flags.tok_s - time.monotonic())
+            await asyncio.sleep(began + tokens / tok_s - time.monotonic())
             if writer.is_closing() or (number == 2 and "cut" in flags.faults):
                 return
             if number == 2 and "error-in-200" in flags.faults:
