@@ -1,6 +1,7 @@
 """The keys that start and stop servers. Each shows a plan first, and only `y` confirms it."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,7 @@ class Changes:
         )
         title = f"{plan.verb.capitalize()} {plan.name or 'the server'} on {', '.join(nodes)}?"
         keys = confirming_keys(plan.verb, bool(plan.refusal), bool(plan.errors))
-        if keys and plan.launches and plan.working_stops:
+        if keys and plan.launches and plan.fallbacks:
             keys |= rollback_key(plan.way_back.enabled)
         return await self.host.show(
             title, lambda width: plan_lines(plan, width, self.session.node.now()), keys, guarded=True
@@ -65,7 +66,7 @@ class Changes:
     async def launch(self, draft: "Draft", plan: "Plan | None" = None) -> None:
         from servedeck.backends.operations.checks import warning
         from servedeck.backends.operations.plans import plan_launch
-        from servedeck.backends.operations.rollback import Rollback, start_guarded
+        from servedeck.backends.operations.rollback import Rollback, settled_all, start_guarded
 
         async with self._rolling_back:  # a plan made now would not know of the server that is being brought back
             pass
@@ -87,11 +88,14 @@ class Changes:
         if rollback.runs:
             self.guarded_launches += 1
             try:
-                await self._guard(draft, places, rollback)
+                returning = await self._guard(draft, places, rollback)
             finally:
                 self.guarded_launches -= 1
+            with contextlib.suppress(ServedeckError):  # a newer launch has replaced it
+                await rollback.finish_if_back(await settled_all(self.session.fleet, returning))
 
-    async def _guard(self, draft: "Draft", places: "list[Place]", rollback: "Rollback") -> None:
+    async def _guard(self, draft: "Draft", places: "list[Place]", rollback: "Rollback") -> "list[list[Place]]":
+        """Returns the launches that it has started in a failed one's place."""
         from servedeck.backends.operations import deploy
 
         fleet = self.session.fleet
@@ -102,19 +106,22 @@ class Changes:
             except LoginError:  # until the operator logs in again
                 await asyncio.sleep(1)
             except ServedeckError:  # a newer launch has replaced this one
-                return
+                return []
         failed = outcome.lead
         if outcome.ready:
             await rollback.finish()
         if failed.state != "failed" or not failed.run:
-            return
+            return []
         async with self._rolling_back:
             self.session.note_failure(RolledBack(failed.node, failed.run, failed.record, failed.report))
+            self.session.keep_edits(failed, draft)
+            self.host.say(f"Run {failed.run} has failed. Rolling back.", "warn")
             returning = await rollback.start(lambda step: self.host.say(step, "warn"), failed)
-        if returning and (servers := deploy.find(fleet, returning[0])):
-            self.session.came_back(servers[0], failed, draft)
+            if returning and (servers := deploy.find(fleet, returning[0])):
+                self.session.came_back(servers[0], failed)
         if rollback.problems:
             raise ServedeckError(" ".join(rollback.problems))
+        return returning
 
     async def restart(self) -> None:
         if self.session.node.spec.url:

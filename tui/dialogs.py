@@ -21,6 +21,8 @@ from servedeck.tui.views.text import Line, dim, ends, line, padded, wrapped
 
 GUARD_S = 0.5
 """On a shared keyboard, a key meant for something else must not confirm a plan that has just appeared."""
+TOGGLE_KEY = "r"
+"""It confirms nothing: the plan is changed and shown again. So it need not wait."""
 MOVES = {"j": 1, "down": 1, "k": -1, "up": -1, "pagedown": 15, "pageup": -15, "end": 10**9, "home": -(10**9)}
 
 
@@ -109,7 +111,7 @@ class TextDialog(Dialog):
             self.close(None)
         elif key in MOVES:
             self._scroll_by(MOVES[key])
-        elif key in self.keys and (not self.guarded or self.is_armed):
+        elif key in self.keys and (not self.guarded or self.is_armed or key == TOGGLE_KEY):
             self.close(key)
         elif key not in self.keys:  # somebody is typing, or pasting into a terminal that does not mark a paste
             self.armed_at = time.monotonic() + GUARD_S

@@ -206,11 +206,17 @@ class Session:
             self._closed_failures.add((failure.node, failure.run))
             del self._failures[failure.node, failure.run]
 
-    def came_back(self, server: Server, failed: Server, draft: "Draft") -> None:
-        """A failed launch's edits stay staged beside the server that came back, so that a fix goes on top of them."""
+    def keep_edits(self, failed: Server, launched: "Draft") -> None:
+        """A failed launch's edits stay staged, with any that were made since, so that a fix goes on top of them."""
+        made_for, as_made, draft = self._drafts.get(_draft_place(failed), ("", None, None))
+        is_edited = draft and made_for == failed.launch_id and draft.profile != as_made
+        self._held[_draft_place(failed)] = draft if draft and is_edited else launched
+
+    def came_back(self, server: Server, failed: Server) -> None:
         if self._ports.get(failed.node) == failed.port and server.node == failed.node:
             self._ports[server.node] = server.port
-        self._hold(server, draft)
+        if draft := self._held.pop(_draft_place(failed), None):
+            self._hold(server, draft)
 
     def _hold(self, server: Server, draft: "Draft") -> None:
         if server.name in ("", draft.name):

@@ -68,28 +68,33 @@ def option(argv: list[str], name: str) -> str | None:
     return next(reversed(options(argv, name)), None)
 
 
-def _configured(pid: int, argv: list[str], name: str) -> str | None:
+def _configured(cwd: str, argv: list[str], name: str) -> str | None:
     """A flag's value from the command line, else from the engine's YAML file."""
     value, config = option(argv, name), option(argv, "config")
     if value is None and config:
-        text = procs.read(os.path.join(f"/proc/{pid}/cwd", config))
+        text = procs.read(os.path.join(cwd, config))
         entry = re.search(rf"""^{name.replace("-", "[-_]")}:\s*['"]?([^\s'"]+)""", text, re.MULTILINE)
         value = entry[1] if entry else None
     return value
 
 
 def port_of(pid: int, engine: Json) -> int:
-    typed = _configured(pid, procs.argv(pid), "port") or (procs.environ(pid) or {}).get(engine["port_variable"], "")
+    configured = _configured(f"/proc/{pid}/cwd", procs.argv(pid), "port")
+    typed = configured or (procs.environ(pid) or {}).get(engine["port_variable"], "")
     return int(typed) if typed.isdigit() else int(engine["port"])
 
 
 def keys_of(pid: int, engine: Json) -> dict[str, str]:
-    """Each key that a process accepts, however it was given, as an `accepted-key`."""
-    argv, env, separator = procs.argv(pid), procs.environ(pid) or {}, engine["key_separator"]
-    given = separator.join(options(argv, "api-key")) if separator else _configured(pid, argv, "api-key")
+    return keys_in(procs.argv(pid), procs.environ(pid) or {}, f"/proc/{pid}/cwd", engine)
+
+
+def keys_in(argv: list[str], env: dict[str, str], cwd: str, engine: Json) -> dict[str, str]:
+    """Each key that a server accepts, however it was given, as an `accepted-key`."""
+    separator = engine["key_separator"]
+    given = separator.join(options(argv, "api-key")) if separator else _configured(cwd, argv, "api-key")
     given = given or env.get(engine["key_variable"], "")
     key_file = option(argv, "api-key-file")
-    rows = procs.read(os.path.join(f"/proc/{pid}/cwd", key_file)).splitlines() if key_file else []
+    rows = procs.read(os.path.join(cwd, key_file)).splitlines() if key_file else []
     keys = [*(given.split(separator) if separator else [given]), *(row for row in rows if not row.startswith("#"))]
     accepted = {f"accepted-key#{n}": key for n, key in enumerate(filter(None, map(str.strip, keys)), 1)}
     return {**accepted, **({"api-key": given} if given else {})}

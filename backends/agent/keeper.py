@@ -6,6 +6,7 @@ The server never depends on it. It holds the lock until the new server has been 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -14,7 +15,7 @@ import sys
 import threading
 import time
 
-from . import activity, api, discovery, facts, locks, logs, masking, ownership, procs, run_secrets, variables
+from . import activity, api, discovery, facts, locks, logs, masking, ownership, procs, run_secrets, snapshots, variables
 from .common import PAUSED, AgentError, Json, in_background
 from .gpus import Gpus
 from .log_growth import Growth
@@ -103,6 +104,7 @@ class Keeper:
         self.require_port()
         log = self.records.open_log(self.run, os.O_WRONLY | os.O_APPEND)
         env = {**self.launch["env"], ownership.RUN_VARIABLE: self.status["token"]}
+        snapshot = self.launch["snapshot"]
 
         def detach(argv: list[str]) -> subprocess.Popen[bytes]:
             return subprocess.Popen(
@@ -113,6 +115,7 @@ class Keeper:
                 env=env,
                 cwd=self.launch["cwd"],
                 start_new_session=True,
+                preexec_fn=functools.partial(snapshots.apply_to_this_process, snapshot) if snapshot else None,
             )
 
         if self.launch["log_command"]:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-from . import activity, boot, facts, locks, masking, ownership, procs, run_secrets
+from . import activity, boot, discovery, facts, locks, masking, ownership, procs, run_secrets, snapshots
 from .common import PAUSED, AgentError, Call, Json, run_command
 from .log_growth import free_bytes
 from .records import Records, read_json
@@ -78,7 +78,11 @@ def _why_it_cannot_start(resolved: Resolver) -> list[str]:
     return list(filter(None, problems))
 
 
-def inspect(records: Records, launch: Json) -> Json:
+def _has_key(resolved: Resolver, engine: Json) -> bool:
+    return "accepted-key#1" in discovery.keys_in(resolved.argv, resolved.env, resolved.cwd, engine)
+
+
+def inspect(records: Records, engines: Json, launch: Json) -> Json:
     resolved = Resolver(records, launch)
     env, cwd = resolved.env, resolved.cwd
     program = facts.find_program(resolved.argv[0], env, cwd)
@@ -91,6 +95,8 @@ def inspect(records: Records, launch: Json) -> Json:
         "python": python,
         "cwd_exists": os.path.isdir(cwd),
         "secret_problems": resolved.problems,
+        "changed_secrets": resolved.secrets_changed_since(launch.get("replaced_run")),
+        "has_key": _has_key(resolved, engines[launch["engine"]]),
         "start_problems": _why_it_cannot_start(resolved),
         "env": resolved.recorded_env(),
         "port_holder": port_holder(launch["port"]),
@@ -144,6 +150,9 @@ def _stop_target(servers: Servers, wanted: Json) -> Json:
     if server["run"] and (wanted["may_return"] or server["record"].get("found")):
         with contextlib.suppress(OSError):
             run_secrets.keep_for_relaunch(servers.records, server["run"])
+    if server["run"] and wanted["may_return"]:
+        with contextlib.suppress(OSError):
+            snapshots.take(servers.records, server)
     servers.save_log(server)
     return {
         **wanted,
@@ -179,6 +188,10 @@ def _prepare_run(servers: Servers, request: Json, user: str) -> Json:
         "user": user,
         "started": time.time(),
     }
+    snapshot = records.read(launch["relaunch"], "snapshot") if launch["relaunch"] else None
+    engines_own_command = (snapshot or {}).get("command") or {}
+    if engines_own_command:
+        record["without_wrapper"] = True
     me = procs.process(os.getpid())
     assert me
     # Until the keeper takes over, the agent stands in for it, so that nobody takes the run for abandoned.
@@ -204,6 +217,8 @@ def _prepare_run(servers: Servers, request: Json, user: str) -> Json:
         "argv": resolved.argv,
         "env": resolved.env,
         "cwd": resolved.cwd,
+        **engines_own_command,
+        "snapshot": snapshot,
         "log_command": resolved.commands["log_command"],
     }
 

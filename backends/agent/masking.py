@@ -22,8 +22,9 @@ _FLAG = re.compile(rf"(?:{_WORDS}|^-*hft)$", re.IGNORECASE)
 _ABBREVIATED = {"api-key": "ap", "admin-api-key": "adm", "hf-token": "hf-t", "ssl-keyfile-password": "ssl-keyfile-"}
 """argparse takes any prefix of a flag. Each stands here with the shortest one that is no other flag's name."""
 _VARIABLE = re.compile(
-    r"(?:TOKEN|APIKEYS?|ACCESSKEY|SECRETKEY|SECRETS?|PASSW(?:OR)?D|PASSPHRASE|CREDENTIALS?|WEBHOOK|AUTHORIZATION)(?:_|$)"
-    r"|(?:^|_)(?:KEYS?|PASS|COOKIE|PAT|AUTH|DSN)(?:_|$)|_PWD$|(?:API|AUTH|ACCESS)_TOKENS"
+    r"(?:(?<!TIK)TOKEN|APIKEYS?|ACCESSKEY|SECRETKEY|SECRETS?|PASSW(?:OR)?D|PASSPHRASE|CREDENTIALS?)(?:_|$)"
+    r"|(?:WEBHOOK|AUTHORIZATION)(?:_|$)"
+    r"|(?:^|_)(?:KEYS?|PASS|PW|COOKIE|PAT|AUTH|DSN|HEADERS|LICEN[CS]E)(?:_|$)|_PWD$|(?:API|AUTH|ACCESS)_TOKENS"
 )
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _ASSIGNED = re.compile(
@@ -42,11 +43,12 @@ _SHAPES = (
 _SHAPED = re.compile("|".join(_SHAPES))
 _AFTER_LEAD = re.compile(
     rf"([?&][\w.-]{{0,40}}?{_QUERY_NAME}="
+    r"|(?:Account|SharedAccess)Key="
     r"""|authorization\\?['"]?[=:] ?\\?['"]?(?:basic|token|bearer)(?: |%20)"""
     r"""|://hooks\.[\w.-]+/|://[\w.-]+(?:/[\w.-]+){0,3}/webhook\w*/|://api\.telegram\.org/bot)[^\s&'"\\,]+""",
     re.IGNORECASE,
 )
-"""What follows a signed URL's parameter, an HTTP authorization scheme, or the start of a webhook's address."""
+"""What follows a signed URL's parameter, a storage key's name, an HTTP authorization scheme, or a webhook's host."""
 _CREDENTIAL = re.compile(r"(?<!\S)(?:(?:-u|--user)[ =](?!\d+:\d)\S+:|--(?:token|oauth2-bearer)[ =])\S+")
 """As curl and kubectl take one. `docker exec -u 1000:1000` is none."""
 ASSIGNMENT = re.compile(r"((?:--env=|-e)?([A-Z_][A-Z\d_]*)=)(.+)", re.DOTALL)
@@ -55,7 +57,7 @@ _CLUES = (
     *("key", "_token", "-token", "password", "secret", "config", "bearer "),
     *("hf_", "-hft", "sk-", "@", "ghp_", "ghs_", "xox", "eyj"),
 )
-_LEAD_CLUES = ("?", "authorization", "hook", "telegram")
+_LEAD_CLUES = ("?", "authorization", "hook", "telegram", "accountkey=", "accesskey=")
 _UNSET = ("none", "null", "false", "true", "''", '""', "[]", "{}")
 
 

@@ -14,7 +14,7 @@ from typing import Iterator
 from . import procs, shapes
 from .common import Json
 
-PRIVATE_PARTS = ("secrets", "variables")
+PRIVATE_PARTS = ("secrets", "variables", "snapshot")
 
 
 def read_json(path: str) -> Json | None:

@@ -156,7 +156,10 @@ class Requests:
         history.mark_imported(self.records, run, name)
 
     def op_forget_inherited(self, call: Call, run: int) -> None:
+        from . import snapshots
+
         run_secrets.forget_inherited(self.records, run)
+        snapshots.discard(self.records, run)
 
     def op_run(self, call: Call, run: int, salt: str) -> Json:
         server = self.servers.current.get(f"run-{run}")
@@ -190,7 +193,7 @@ class Requests:
     def op_inspect(self, call: Call, launch: Json) -> Json:
         from . import launching
 
-        return launching.inspect(self.records, launch)
+        return launching.inspect(self.records, self.settings["engines"], launch)
 
     def op_read_config(self, call: Call, path: str, cwd: str) -> Json:
         from . import launching

@@ -53,9 +53,18 @@ class Resolver:
 
     def _source_runs(self) -> list[int]:
         if self._sources is None:
-            ranked = [(rank, -run) for run in self.records.numbers() if (rank := self._closeness(run)) is not None]
-            self._sources = [*self.launch.get("secrets_from", []), *(-run for _, run in sorted(ranked))]
+            ranked = []
+            for run in self.records.numbers():
+                closeness = self._closeness(run)
+                if closeness is not None:
+                    ranked.append((closeness, self._never_worked(run), -run))
+            self._sources = [*self.launch.get("secrets_from", []), *(-run for *_, run in sorted(ranked))]
         return self._sources
+
+    def _never_worked(self, run: int) -> bool:
+        """What was typed for a launch that failed must not replace the value that worked."""
+        was_found = (self.records.launch(run) or {}).get("found")
+        return not (was_found or (self.records.read(run, "status") or {}).get("ready_at"))
 
     def _held_by(self, run: int, name: str) -> list[str]:
         secrets = run_secrets.load(self.records, run)
@@ -81,7 +90,10 @@ class Resolver:
         elif "env" in item:
             found, missing = [os.environ.get(item["env"], "")], f"${item['env']} is not set on the node"
         elif "file" in item:
-            found, missing = [procs.read(os.path.expanduser(item["file"])).strip()], f"{item['file']} cannot be read"
+            path = os.path.expanduser(item["file"])
+            is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+            found = [procs.read(path).strip()]
+            missing = f"{item['file']} is empty" if is_readable else f"{item['file']} cannot be read"
         elif "value" in item:
             found, missing = [item["value"]], "it is empty"
         else:
@@ -103,6 +115,17 @@ class Resolver:
             except AgentError as error:
                 self.problems.append(str(error))
         return words
+
+    def secrets_changed_since(self, run: int | None) -> list[str]:
+        """The names of those that an earlier run had with another value."""
+        if run is None:
+            return []
+        earlier = run_secrets.load(self.records, run)
+        digests = {name: masking.digest(value) for name, value in earlier.values.items()}
+        digests.update({f"env.{name}": digest for name, digest in earlier.digests.items()})
+        own = {**self.used, **{f"env.{name}": value for name, value in self.kept.items()}}
+        changed = [name for name, value in own.items() if name in digests and digests[name] != masking.digest(value)]
+        return list(dict.fromkeys(name.partition("#")[0] for name in changed))
 
     def masked_argv(self) -> list[str]:
         hidden = set(self.used.values()) - {""}

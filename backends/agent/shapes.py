@@ -38,6 +38,7 @@ _RUN = {
     "stop_command": [str],
     "deployment": {"id": str, "members": Required([_MEMBER])},
     "rollback_of": {"node": Required(str), "run": Required(int)},
+    "falls_back_to": [{"run": Required(int), "label": Required(str)}],
     **dict.fromkeys(("path", "log", "cwd", "user", "program", "supervisor"), Nullable(str)),
 }
 _COMMAND = {"argv": Required([str]), "env": Nullable(_TEXTS)}
@@ -66,6 +67,12 @@ PARTS: Json = {
     "summary": {**_REPORT, "state": Required(str), "cause": Nullable(str), "phase_s": {ANY_KEY: _FIGURE}},
     "notes": {"note": str, "cap_bytes": int, "imported_as": [str]},
     "secrets": {"values": _TEXTS, "fingerprints": [(str, int, str)]},
+    "snapshot": {
+        "command": Nullable({"argv": Required([str]), "env": Required(_TEXTS), "cwd": Required(str)}),
+        "cpus": Required([int]),
+        "nice": Required(int),
+        "limits": Required({ANY_KEY: (int, int)}),
+    },
     "variables": {"kept": Required(_TEXTS), "digests": _TEXTS, "process_digests": _TEXTS},
 }
 

@@ -25,6 +25,13 @@ class TakenOverError(ServedeckError):
     """Somebody else has restarted the server, so it is no longer ours to restore."""
 
 
+async def _to_its_end(task: asyncio.Task[None]) -> None:
+    """A second Ctrl-C must not cost the rollback."""
+    while not task.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.shield(task)
+
+
 class Comparison:
     def __init__(self, fleet: Fleet, planned: ab.Schedule, progress: Progress, force: bool = False) -> None:
         self.fleet = fleet
@@ -174,12 +181,19 @@ class Comparison:
         self.returning = await self.rollback.start(self._say, failed)
 
     async def follow_rollback(self) -> None:
-        await settled_all(self.fleet, self.returning, self._watch)
+        await self.rollback.finish_if_back(await settled_all(self.fleet, self.returning, self._watch))
 
     @property
     def running_side(self) -> int | None:
         ours = [] if self.returning else self._ours()
         return self.current_side if ours and all(s.alive and s.state != "failed" for s in ours) else None
+
+    def _left_down(self) -> list[str]:
+        """The servers that ran before, where nothing has taken their port or their profile."""
+        alive = [server for server in self.fleet.servers() if server.alive]
+        places, names = {(s.node, s.port) for s in alive}, {(s.node, s.name) for s in alive if s.name}
+        down = [s for s in self.originals if (s.node, s.port) not in places and (s.node, s.name) not in names]
+        return list(dict.fromkeys(server.label for server in down))
 
     @property
     def closing_words(self) -> str:
@@ -193,6 +207,7 @@ class Comparison:
         if self.running_side is not None:
             server = Outcome(self._ours()).lead
             sentences.append(f"{self._side_name(self.running_side)} is left running: {server.label} is {server.state}.")
+            sentences += [f"{label} stays stopped." for label in self._left_down()]
         elif self._starting is None:
             sentences.append("Nothing was restarted.")
         elif not back:
@@ -208,7 +223,7 @@ class Comparison:
         except TakenOverError:
             raise
         except (Exception, asyncio.CancelledError) as error:
-            await asyncio.create_task(self._roll_back())  # in a task of its own, which has not been cancelled
+            await _to_its_end(asyncio.create_task(self._roll_back()))
             if isinstance(error, UnreachableError):
                 raise UnreachableError(error.problem, "Run the same comparison again to resume it.") from None
             raise

@@ -1,6 +1,6 @@
 """A profile being edited: what is saved, what is staged, and the way back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from servedeck.backends.engines.base import Engine
@@ -15,6 +15,7 @@ from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import read_text
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import ProfileFile, ProfileStore, read_profile, write_profile
+from servedeck.profiles.values import KEEP
 
 
 @dataclass
@@ -52,8 +53,17 @@ class Draft:
     @property
     def staged(self) -> list[tuple[Edit, Any]]:
         """Each edit with the saved value, secrets hidden."""
+        if not self._versions:
+            return []
         hidden = changes(without_secrets(self.saved), without_secrets(self.profile), self.canonical)
-        return hidden if self._versions else []
+        listed = {edit.key for edit, _ in hidden}
+        other_secrets = [edit for edit in self._edits if edit.key not in listed]
+        return hidden + [(replace(edit, value=KEEP), KEEP) for edit in other_secrets]
+
+    @property
+    def _edits(self) -> list[Edit]:
+        """With secrets as they were typed."""
+        return [edit for edit, _ in changes(self.saved, self.profile, self.canonical)]
 
     def stage(self, edits: list[Edit]) -> None:
         self.become(apply_edits(self.profile, edits, self.canonical))
@@ -86,26 +96,25 @@ class Draft:
     def reload(self) -> None:
         """Take the file as it is now, and stage the same edits on top of it."""
         if self.file:
-            edits = [edit for edit, _ in changes(self.saved, self.profile, self.canonical)]
+            edits = self._edits
             self.file = read_profile(self.file.path)
             self.saved, self._versions = self.file.profile, []
             self.stage(edits)
 
     def save(self, store: ProfileStore, name: str | None = None) -> ProfileFile:
-        """Write the staged edits. A secret that was typed in is not written; one already in the file is left alone."""
-        typed = [edit for edit, _ in changes(self.saved, self.profile, self.canonical)]
-        hidden = {
-            edit.key: edit
-            for edit, _ in changes(Profile(engine=self.profile.engine), without_secrets(self.profile), self.canonical)
-        }
-        profile = apply_edits(self.profile, [hidden.get(edit.key, edit) for edit in typed], self.canonical)
+        """Write the staged edits. A secret that is in the file already is left alone."""
+        hidden = {edit.key: edit for edit, _ in self.staged}
+        if typed := [edit.key for edit in self._edits if edit.value != hidden[edit.key].value]:
+            raise InputError(
+                f"Nothing was written, since {', '.join(typed)} would put a secret into the file.",
+                'Restart with it first, so that the node keeps it, or give it as { file = "/path" }.',
+            )
+        profile = self.profile
         if self.file is None:
             nodes = [self.on] if self.on and self.on != "local" and not profile.roles else profile.nodes
             profile = without_secrets(profile).model_copy(update={"nodes": nodes})
-        current = self.profile
         self.file = write_profile(self.file.path if self.file else store.path_of(name or self.name), profile, self.file)
         self.name, self.saved, self._versions = self.file.name, self.file.profile, []
-        self.become(self.saved.model_copy(update={"flags": current.flags, "env": current.env, "roles": current.roles}))
         return self.file
 
 

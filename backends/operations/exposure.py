@@ -47,7 +47,10 @@ def _exposure(engine: Engine, settings: Json, env: dict[str, str]) -> Exposure:
 def of_launch(member: Member, install: Install) -> Exposure:
     settings = member.engine.settings(install.settings, install.catalog)
     found = _exposure(member.engine, settings, {**install.seen["env"], **install.seen["wrapper_env"]})
-    return Exposure(found.host, found.has_key, install.transparent)
+    # A key file can be empty, which only the node sees. It does not see a key that a wrapper adds.
+    gives_key_itself = "api_key" in member.settings or "api_key_file" in member.settings
+    has_key = install.seen["has_key"] if gives_key_itself else found.has_key
+    return Exposure(found.host, has_key, install.transparent)
 
 
 def of_server(server: Server) -> Exposure:

@@ -64,20 +64,26 @@ def without_secrets(part: Part) -> Part:
     return part.model_copy(update=update)
 
 
-def _imported(keys: Json, notes: list[str]) -> Imported:
+def _imported(keys: Json, notes: list[str], node_has_secrets: bool = False) -> Imported:
     try:
         profile = without_secrets(Profile.model_validate(keys))
     except ValidationError as error:
         problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors(include_input=False)]
         raise InputError("It cannot be made into a profile: " + "; ".join(problems)) from None
     kept = [name for name, value in {**profile.flags, **profile.env}.items() if value == KEEP]
+    where = (
+        "The node keeps their values for this profile. To launch it elsewhere,"
+        if node_has_secrets
+        else ("Unless a server on its port has had them,")
+    )
     if kept:
         notes.append(
-            f"Not copied, since they may be secrets: {', '.join(kept)}. The node keeps their values for this profile. "
-            'To launch it elsewhere, write each as text, { env = "NAME" } or { file = "/path" }.'
+            f"Not copied, since they may be secrets: {', '.join(kept)}. "
+            f'{where} write each as text, {{ env = "NAME" }} or {{ file = "/path" }}.'
         )
     if any(MASK in word for word in (*profile.command, *profile.stop_command, *profile.log_command)):
-        notes += ["A secret in a command was not copied. The node keeps it for this profile."]
+        advice = "The node keeps it for this profile." if node_has_secrets else "Move it to [env], or write it again."
+        notes.append(f"A secret in a command was not copied. {advice}")
     return Imported(profile, tuple(map(mask_text, notes)))
 
 
@@ -98,7 +104,8 @@ def from_record(record: Json, node: str, login_env: dict[str, str], exact: bool 
     if "profile" in record:
         inherited = {name: value for name, value in env.items() if ENGINE_VARIABLES.fullmatch(name)}
         keys = dict(record["profile"])
-        return _imported({**keys, "env": {**(inherited if exact and not keys.get("roles") else {}), **keys["env"]}}, [])
+        keys["env"] = {**(inherited if exact and not keys.get("roles") else {}), **keys["env"]}
+        return _imported(keys, [], node_has_secrets=True)
     engine = ENGINES[record["engine"]]
     command, words = engine.split(record["argv"])
     flags, stray = engine.syntax.parse(words)
@@ -116,7 +123,7 @@ def from_record(record: Json, node: str, login_env: dict[str, str], exact: bool 
         "flags": flags,
         "env": {**own, **env},
     }
-    return _imported(keys, notes)
+    return _imported(keys, notes, node_has_secrets=True)
 
 
 def from_log(report: Report, catalog: Catalog | None) -> Imported:

@@ -56,6 +56,7 @@ async def look(node: Node, member: Member, profile: Profile, sources: Json) -> I
         **launch_request(member, profile, sources),
         "python": profile.python,
         "earlier_python": pythons[0] if pythons and not profile.stop_command else "",
+        "engine": engine.name,
         "port": member.port,
         "models": engine.models(settings),
     }

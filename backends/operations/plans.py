@@ -12,7 +12,7 @@ from servedeck.backends.engines.report import Problem
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import NodeState, Server
-from servedeck.backends.operations import exposure, forecast, inheritance, install
+from servedeck.backends.operations import exposure, forecast, inheritance, install, typed_values
 from servedeck.backends.operations.checks import Checks, error, warning
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.importing import read_yaml, without_secrets
@@ -20,7 +20,7 @@ from servedeck.backends.operations.members import Member, members_of, nodes_of, 
 from servedeck.backends.runs.history import Run, last_good
 from servedeck.profiles.errors import InputError, UnreachableError
 from servedeck.profiles.model import Profile
-from servedeck.profiles.values import counted, is_reference, same_value
+from servedeck.profiles.values import counted, same_value
 
 Json = dict[str, Any]
 DRAIN_S, RELEASE_S, ANSWER_S = 30, 2.5, 4
@@ -37,6 +37,15 @@ class Launch:
     expected_s: float | None = None
     reach: str = ""
     """Who can send it requests."""
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A launch that comes back if a restart fails, by the run of one of its members."""
+
+    node: str
+    run: int
+    label: str
 
 
 @dataclass(frozen=True)
@@ -72,11 +81,20 @@ class Plan:
         for server in self.stops:
             deployments.setdefault(server.launch_id, []).append(server)
         working = [members for members in deployments.values() if any(map(_is_working, members))]
-        return sorted(working, key=lambda members: members[0].name != self.name)
+        finished = [members for members in working if not any(map(_pending_fallbacks, members))]
+        return sorted(finished, key=lambda members: members[0].name != self.name)
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """The working launches that it stops, and those that were stopped for a launch that it cuts short."""
+        leads = [members[0] for members in self.working_stops]
+        own = [Fallback(lead.node, lead.run, lead.label) for lead in leads if lead.run]
+        inherited = [fallback for server in self.stops for fallback in _pending_fallbacks(server)]
+        return list(dict.fromkeys([*own, *inherited]))
 
     @property
     def rollback_text(self) -> str:
-        labels = ", ".join(members[0].label for members in self.working_stops)
+        labels = ", ".join(fallback.label for fallback in self.fallbacks)
         good = self.way_back.last_good
         if not self.way_back.enabled:
             return f"{self.way_back.why_not}, so {labels} stays down" if labels else self.way_back.why_not
@@ -119,6 +137,11 @@ def _is_working(server: Server) -> bool:
     expected_to_work = server.record.get("found") or server.record.get("rollback_of")
     working = server.state in ("ready", "unknown") or (server.state == "starting" and expected_to_work)
     return bool(server.alive and server.run and working)
+
+
+def _pending_fallbacks(server: Server) -> list[Fallback]:
+    entries = server.record.get("falls_back_to", []) if server.alive and server.state == "starting" else []
+    return [Fallback(server.node, entry["run"], entry["label"]) for entry in entries]
 
 
 async def _let_servers_answer(nodes: list[Node]) -> None:
@@ -210,25 +233,8 @@ async def resolve_members(fleet: Fleet, draft: Draft) -> list[Member]:
     several = len(nodes) > 1
     addresses = {node.name: await address_of(node, draft.profile) if several else "127.0.0.1" for node in nodes}
     members = members_of(draft.profile, draft.on, addresses)
-    _refuse_nul(draft.profile, members)
+    typed_values.refuse_unusable(draft.profile, members)
     return [await _with_config(fleet.node(member.node), member, draft.profile.cwd) for member in members]
-
-
-def _refuse_nul(profile: Profile, members: list[Member]) -> None:
-    parts: Json = {"cwd": profile.cwd, "python": profile.python}
-    parts |= {"stop_command": profile.stop_command, "log_command": profile.log_command}
-    for member in members:
-        parts |= {"command": member.command, **member.flags, **member.env}
-    for name, value in parts.items():
-        if _holds_nul(value):
-            raise InputError(f"{name} holds a NUL character, which no program can be given.", "Nothing was changed.")
-
-
-def _holds_nul(value: Any) -> bool:
-    """A table is passed as JSON, which escapes it."""
-    if is_reference(value):
-        return _holds_nul(list(value.values()))
-    return any(map(_holds_nul, value)) if isinstance(value, list) else isinstance(value, str) and "\0" in value
 
 
 async def _with_config(node: Node, member: Member, cwd: str) -> Member:
@@ -244,7 +250,7 @@ async def _with_config(node: Node, member: Member, cwd: str) -> Member:
         return replace(member, file_problem=problem.problem)
 
 
-def _changes(member: Member, old: Server | None) -> list[tuple[str, Any, Any]]:
+def _changes(member: Member, old: Server | None, changed_secrets: list[str]) -> list[tuple[str, Any, Any]]:
     if old is None or old.engine is not member.engine:
         return []
     masked = split_argv([word if isinstance(word, str) else MASK for word in member.argv()])[0]
@@ -253,9 +259,11 @@ def _changes(member: Member, old: Server | None) -> list[tuple[str, Any, Any]]:
     own = {name: value if isinstance(value, str) else MASK for name, value in member.variables().items()}
     for name in {*old.record.get("profile", {}).get("env", {}), *own}:
         before[f"env.{name}"], after[f"env.{name}"] = (old.record.get("env") or {}).get(name), own.get(name)
-    return [
+    changes = [
         (n, before.get(n), after.get(n)) for n in {**before, **after} if not same_value(before.get(n), after.get(n))
     ]
+    listed = {name for name, _, _ in changes}
+    return changes + [(name, MASK, "<another secret>") for name in changed_secrets if name not in listed]
 
 
 async def _plan_member(
@@ -269,7 +277,8 @@ async def _plan_member(
         "secrets_of": {"name": draft.name, "role": member.role, "port": member.port},
         "relaunch": again.number if again else None,
     }
-    found = await install.look(node, member, profile, sources)
+    previous = _previous(node, draft.name, member)
+    found = await install.look(node, member, profile, {**sources, "replaced_run": previous.run if previous else None})
 
     def checks() -> list[Problem]:
         return Checks(member, profile, node.state, found, replaced).all()
@@ -294,7 +303,6 @@ async def _plan_member(
     if again and again.record.get("found"):  # reading its words as flags and writing them again could lose one
         program, *words = again.record["argv"]
         request["argv"] = with_references([again.record.get("program") or program, *words])
-    previous = _previous(node, draft.name, member)
     reach = exposure.of_launch(member, found)
     takes_requests = member.engine.role_of(found.settings) != "follower"
     if previous and takes_requests and (previous.present or previous.name == draft.name):
@@ -303,7 +311,7 @@ async def _plan_member(
     launch = Launch(
         member,
         request,
-        _changes(member, previous),
+        _changes(member, previous, found.seen["changed_secrets"]),
         outlook,
         expected_s=good.seconds_to_ready if good else None,
         reach=str(reach) if takes_requests else "",

@@ -93,8 +93,7 @@ class Rollback:
     def of_plans(cls, fleet: Fleet, plans: list[Plan], profile: Profile) -> "Rollback":
         if not plans[0].way_back.enabled:
             return cls(fleet, [], profile)
-        stopped = {members[0].launch_id: members[0] for plan in plans for members in plan.working_stops}
-        runs = [(server.node, server.run) for server in stopped.values() if server.run]
+        runs = list(dict.fromkeys((fallback.node, fallback.run) for plan in plans for fallback in plan.fallbacks))
         good = plans[0].way_back.last_good
         return cls(fleet, runs or ([(good.node, good.number)] if good else []), profile)
 
@@ -129,6 +128,10 @@ class Rollback:
         # It worked until a moment ago, so no check stands in its way.
         return await deploy.carry_out(self.fleet, turned_off(plan), say, force=True)
 
+    async def finish_if_back(self, restored: list[Outcome]) -> None:
+        if not self.problems and restored and all(outcome.ready for outcome in restored):
+            await self.finish()
+
     async def finish(self) -> None:
         """Once nothing has to come back, the node need not keep what the old servers had inherited."""
         for name, number in self.runs:
@@ -141,8 +144,17 @@ def _is_member(server: Server, run: Run) -> bool:
     return (server.node, server.run) == (run.node, run.number) or bool(deployment and server.deployment == deployment)
 
 
+def _record_fallbacks(plan: Plan) -> None:
+    """A restart that cuts this launch short takes its way back over, whichever console makes it."""
+    for launch in plan.launches:
+        here = [fallback for fallback in plan.fallbacks if fallback.node == launch.member.node]
+        launch.request["record"]["falls_back_to"] = [{"run": one.run, "label": one.label} for one in here]
+
+
 async def start_guarded(fleet: Fleet, plan: Plan, rollback: Rollback, say: Say, force: bool) -> list[Place]:
     """Carry a plan out. If it breaks off between its stops and its last start, what it stopped is started again."""
+    if plan.way_back.enabled:
+        _record_fallbacks(plan)
     try:
         return await deploy.carry_out(fleet, plan, say, force, rollback.started)
     except ServedeckError as error:

@@ -25,11 +25,16 @@ SECRET_BY_NAME_OR_SHAPE = {
     "HFTOKEN": f"{PLANTED}-b",
     "VLLM_API_KEYS": f"{PLANTED}-c",
     "OTEL_HEADERS": f"Authorization=Basic {PLANTED}",
+    "SGLANG_REDIS_PW": f"{PLANTED}-f",
+    "VLLM_LICENSE": f"{PLANTED}-g",
+    "STORAGE": f"AccountName=a;AccountKey={PLANTED}==",
+    "OTEL_EXPORTER_OTLP_HEADERS": f"x-team={PLANTED}",
     "CHAT": f"https://hooks.chat.example/services/T0/B0/{PLANTED}",
     "ALERTS": f"https://chat.example/api/webhooks/1/{PLANTED}",
 }
-INNOCENT = {"PLUGIN_LICENCE": f"{PLANTED}-d", "ODD": f"/{PLANTED}/e", "NCCL_ODD": f"user:{PLANTED}@h"}
+INNOCENT = {"PLUGIN_SERIAL": f"{PLANTED}-d", "ODD": f"/{PLANTED}/e", "NCCL_ODD": f"user:{PLANTED}@h"}
 HARMLESS = {"NCCL_DEBUG": "WARN", "CUDA_HOME": "/opt/cuda", "MY_SWITCH": "1", "MY_MODELS": "/usr"}
+HARMLESS |= {"RUST_LOG": "debug", "MASTER_ADDR": "10.0.0.5", "TIKTOKEN_CACHE_DIR": "/tmp/tk"}
 
 
 def outputs(box, *commands):
@@ -68,11 +73,11 @@ def test_what_the_user_wrote_is_shown_unless_it_is_secret_by_name_or_shape(box):
 def test_hidden_variables_compare_as_same_or_different(box):
     box.profile()
     for licence in ("one-licence", "one-licence", "another-licence"):
-        box.json("up", "llm", "--yes", env={"PLUGIN_LICENCE": licence})
-    box.up("env.PLUGIN_LICENCE=another-licence")
+        box.json("up", "llm", "--yes", env={"PLUGIN_SERIAL": licence})
+    box.up("env.PLUGIN_SERIAL=another-licence")
     assert "env" in box.json("diff", "1", "2")["same"] and "env" in box.json("diff", "3", "4")["same"]
     (difference,) = box.json("diff", "2", "3")["differences"]
-    assert (difference["name"], difference["a"], difference["b"]) == ("PLUGIN_LICENCE", "<secret>", "<secret>")
+    assert (difference["name"], difference["a"], difference["b"]) == ("PLUGIN_SERIAL", "<secret>", "<secret>")
 
 
 def test_a_key_behind_an_abbreviated_flag_is_masked_and_used(box):
@@ -96,10 +101,8 @@ def test_a_secret_in_stop_command_is_masked_and_still_used(box, words):
 
 
 def test_a_secret_that_no_relaunch_needs_is_not_stored_and_is_still_masked_in_the_log(box):
-    shell = {"AWS_SECRET_ACCESS_KEY": f"{PLANTED}-aws", "PLUGIN_LICENCE": f"{PLANTED}-licence"}
-    box.write(
-        "serve", f'#!/bin/sh\necho using $AWS_SECRET_ACCESS_KEY $PLUGIN_LICENCE\nexec {" ".join(SCRIPTED)} "$@"\n'
-    )
+    shell = {"AWS_SECRET_ACCESS_KEY": f"{PLANTED}-aws", "PLUGIN_SERIAL": f"{PLANTED}-licence"}
+    box.write("serve", f'#!/bin/sh\necho using $AWS_SECRET_ACCESS_KEY $PLUGIN_SERIAL\nexec {" ".join(SCRIPTED)} "$@"\n')
     box.profile(command=["sh", str(box.root / "serve")])
     box.json("up", "llm", "--yes", env=shell)
     box.by_hand(env=shell, port=free_port())
@@ -110,12 +113,12 @@ def test_a_secret_that_no_relaunch_needs_is_not_stored_and_is_still_masked_in_th
 
 
 def test_an_import_after_a_crash_names_the_variables_that_are_gone(box):
-    server = box.by_hand(env={"PLUGIN_LICENCE": PLANTED, "HF_TOKEN": "a-hub-token"})
+    server = box.by_hand(env={"PLUGIN_SERIAL": PLANTED, "HF_TOKEN": "a-hub-token"})
     box.run("wait")
     server.send_signal(signal.SIGKILL)
     server.wait()
     imported = box.json("profile", "import", "llm", "--from=local")
-    assert "ended with the server: PLUGIN_LICENCE" in " ".join(imported["notes"])
+    assert "ended with the server: PLUGIN_SERIAL" in " ".join(imported["notes"])
     assert procs.environ(box.up()["pid"])["HF_TOKEN"] == "a-hub-token"
 
 
@@ -136,7 +139,7 @@ def test_what_an_earlier_release_recorded_in_clear_is_hidden_and_can_be_launched
             record["profile"]["env"] |= env
         (box.record(2) / name).write_text(json.dumps(record))
     seen = outputs(box, "diff 1 2", "runs") + box.run("profile", "import", "old", "--from=local", "--json").stdout
-    assert "PLUGIN_LICENCE" in seen and PLANTED not in seen
+    assert "PLUGIN_SERIAL" in seen and PLANTED not in seen
     box.profile("old", env={"PGPASSWORD": {"keep": True}})
     assert procs.environ(box.up(name="old")["pid"])["PGPASSWORD"] == PLANTED
 
@@ -166,3 +169,26 @@ def shared_folder():
     with tempfile.TemporaryDirectory() as name:
         os.chmod(name, 0o2770)
         yield Path(name)
+
+
+def test_a_kept_secret_is_the_one_that_worked_and_a_plan_says_when_it_changes(box):
+    box.by_hand("--api-key", "the-key-that-works")
+    box.run("profile", "import", "llm", "--from=local")
+    edits = ["--set=api-key=a-mistyped-key", "--set=faults=crash"]
+    told = box.run("up", "llm", *edits, "--replace", "--no-rollback", "--yes", status=1).stderr
+    assert "api-key <secret> → <another secret>" in told
+    assert "the-key-that-works" in procs.argv(box.up()["pid"])
+    assert "another secret" not in box.run("check", "llm").stdout
+
+
+def test_an_inherited_secret_is_forgotten_once_the_rollback_is_ready(box):
+    box.profile()
+    box.run("up", "llm", "--yes", env={"AWS_SECRET_ACCESS_KEY": PLANTED})
+    back = box.up("faults=crash", status=1)["rolled_back"]
+    assert procs.environ(back["pid"])["AWS_SECRET_ACCESS_KEY"] == PLANTED
+    assert PLANTED not in box.stored_text()
+
+
+def test_showing_a_profile_says_which_secrets_its_file_holds(box):
+    box.profile(env={"PGPASSWORD": PLANTED, "HF_TOKEN": {"env": "HF_TOKEN"}})
+    assert "do not share it as it is: env.PGPASSWORD." in box.run("profile", "show", "llm").stderr

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from tests.support import rigs
 from tests.support.box import SCRIPTED, SCRIPTED_VLLM, is_alive
 from tests.support.waiting import wait_for
 
@@ -146,3 +147,18 @@ def test_a_server_that_completes_no_text_becomes_ready(box, command, engine, fla
 def test_the_plan_of_a_follower_does_not_say_that_it_can_be_reached(box):
     box.profile(flags={"headless": True}, engine="vllm", command=SCRIPTED_VLLM)
     assert box.json("check", "llm")["reach"] == [None]
+
+
+@pytest.mark.parametrize("edits", [["api-key=", "api-key-file=~/no-keys"], ['api-key=","']], ids=["file", "list"])
+def test_an_empty_set_of_keys_counts_as_no_key(box, edits):
+    program, model = rigs.llama()
+    box.write("local/no-keys", "# none yet\n")
+    box.profile(flags={"m": model, "t": 1, "api-key": "a-long-enough-key"}, engine="llamacpp", command=[program])
+    box.up()
+    words = [f"--set={edit}" for edit in [*edits, "host=0.0.0.0"]]
+    assert "the new server has none" in box.run("check", "llm", *words, status=1).stdout
+
+
+def test_a_mistyped_reference_does_not_become_the_key(box):
+    box.profile(flags={"api-key": {"path": "/etc/key"}})
+    assert "not a reference to a secret" in box.run("up", "llm", "--yes", status=2).stderr

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 
 import pytest
@@ -51,7 +52,7 @@ def test_a_detached_restart_says_that_it_cannot_roll_back(box):
 
 
 def test_a_server_started_by_hand_comes_back_with_its_own_words_and_variables(box):
-    mine = {"PLUGIN_LICENCE": "not-for-any-screen", "NCCL_DEBUG": "WARN"}
+    mine = {"PLUGIN_SERIAL": "not-for-any-screen", "NCCL_DEBUG": "WARN"}
     old = box.by_hand("--api-key", "a-long-enough-key", "--owned-by", "one", "--owned-by", "two", env=mine)
     argv = procs.argv(old.pid)
     box.profile(flags={"faults": "crash", "api-key": "another-long-key"})
@@ -82,6 +83,61 @@ def test_a_new_restart_replaces_a_rollback_at_once_and_can_roll_back_again(box):
     gate.touch()
     assert (first.wait(), second.wait()) == (1, 1)
     assert (running(box)["run"], running(box)["flags"]["max_running_requests"]) == (5, 7)
+
+
+def test_a_restart_that_cuts_another_short_takes_over_its_way_back(box):
+    box.profile()
+    box.up("max-running-requests=7")
+    first = box.start("up", "llm", f"--set=gate={box.root}/never", "--yes")
+    next(line for line in first.stderr if "weights" in line)
+    told = box.run("up", "llm", "--set=faults=crash", "--yes", status=1).stderr
+    assert f"if it fails: rolls back to llm on local:{box.port} (run 1)" in told
+    assert (first.wait(), running(box)["flags"]["max_running_requests"]) == (1, 7)
+
+
+def test_a_server_whose_wrapper_was_edited_comes_back_as_it_ran(box):
+    def write_wrapper(flags):
+        script = f'#!/bin/sh\nexport PLUGIN_SERIAL=from-the-wrapper\nexec {" ".join(SCRIPTED)} {flags} "$@"\n'
+        box.write("serve", script).chmod(0o755)
+
+    write_wrapper("--api-key a-key-in-the-wrapper")
+    box.profile(command=[str(box.root / "serve")])
+    argv = procs.argv(box.up()["pid"])
+    write_wrapper("--faults crash")
+    for _ in range(2):
+        back = box.up(status=1)["rolled_back"]
+        assert (back["state"], procs.argv(back["pid"])) == ("ready", argv)
+        assert procs.environ(back["pid"])["PLUGIN_SERIAL"] == "from-the-wrapper"
+    assert "from-the-wrapper" not in box.stored_text()
+    assert "a-key-in-the-wrapper" not in box.run("logs").stdout + box.run("runs", "--json").stdout
+
+
+def test_a_server_started_by_hand_comes_back_with_its_cpus_priority_and_limits(box):
+    cpu = max(os.sched_getaffinity(0))
+    old = box.by_hand(shell=f"ulimit -n 900; exec nice -n 5 taskset -c {cpu} {{}} > hand.log 2>&1")
+    priority = os.getpriority(os.PRIO_PROCESS, old.pid)
+    box.profile(flags={"faults": "crash"})
+    pid = box.up(options=["--replace"], status=1)["rolled_back"]["pid"]
+    assert (os.sched_getaffinity(pid), os.getpriority(os.PRIO_PROCESS, pid)) == ({cpu}, priority)
+    assert resource.prlimit(pid, resource.RLIMIT_NOFILE) == (900, 900)
+
+
+def test_a_rollback_that_fails_too_says_so(box):
+    config = box.write("model/config.json", '{"hidden_size": 576}')
+    box.write("serve", f'#!/bin/sh\ntest -f {config} || exit 1\nexec {" ".join(SCRIPTED)} "$@"\n').chmod(0o755)
+    box.profile(command=[str(box.root / "serve")])
+    box.up()
+    config.unlink()
+    assert "The rollback did not work either" in box.run("up", "llm", "--yes", status=1).stderr
+
+
+def test_a_terminated_restart_says_that_nothing_rolls_it_back(box):
+    box.profile()
+    box.up()
+    restart = box.start("up", "llm", f"--set=gate={box.root}/never", "--yes")
+    next(line for line in restart.stderr if "weights" in line)
+    restart.terminate()
+    assert "nothing rolls it back now" in restart.stderr.read() and restart.wait() == 130
 
 
 def test_a_launch_that_somebody_stops_is_not_rolled_back(box):
@@ -145,12 +201,57 @@ def test_in_the_console_the_cause_stays_while_the_server_comes_back(box, tmux):
     tmux.see(r"(?s)run 3  STARTING.*Run 2 failed.*oom_weights.*Fixes")
     tmux.press("R")
     tmux.see(r"(?s)Restart llm.*\(run 3\): starting.*r do not roll back")
-    wait_for(lambda: "turned off" in tmux.screen() or tmux.press("r"), explain=tmux.screen)
+    tmux.press("r")
+    tmux.see("turned off")
+    tmux.press("r")
+    tmux.see("r do not roll back")
     tmux.press("Escape")
     gate.touch()
     tmux.see(r"(?s)run 3  READY.*staged edits: 2.*is back.*oom_weights")
     tmux.press("Escape")
     wait_for(lambda: "Fixes" not in tmux.screen(), explain=tmux.screen)
+
+
+def test_an_edit_that_is_staged_during_a_launch_outlasts_its_rollback(box, tmux):
+    gate = box.root / "gate"
+    box.profile()
+    box.up()
+    tmux.open()
+    tmux.see("run 1  READY")
+    tmux.type(f"2agate={gate}\rafaults=crash\rR")
+    tmux.confirm("Restart llm")
+    tmux.see("run 2  STARTING")
+    tmux.type("2afaults=\r")
+    tmux.see("staged edits: 1")
+    gate.touch()
+    tmux.see("run 3  READY")
+    tmux.press("R")
+    tmux.see(r"(?s)Restart llm.*change +gate")
+    assert "crash" not in tmux.screen().partition("Restart llm")[2].partition("esc cancel")[0]
+
+
+def test_a_comparison_of_two_running_servers_says_which_stays_stopped(box):
+    box.profile("one")
+    box.profile("two", {"port": free_port()})
+    box.up(name="one"), box.up(name="two")
+    result = box.json("ab", "one", "two", "--launches=1", *SMALL)
+    assert f"one on local:{box.port} (run 1) stays stopped" in result["left_running"]
+
+
+def test_a_second_ctrl_c_does_not_cost_a_comparison_its_rollback(box):
+    may_exit = box.write("may-exit", "")
+    box.profile(flags={"exit-gate": str(may_exit)})
+    box.up("max-running-requests=7")
+    comparison = box.start("ab", "llm", "--b=tok-s=4", *SMALL)
+    next(line for line in comparison.stderr if "(B): measuring" in line)
+    may_exit.unlink()
+    comparison.send_signal(signal.SIGINT)
+    next(line for line in comparison.stderr if "rolling back: local: TERM" in line)
+    comparison.send_signal(signal.SIGINT)
+    may_exit.touch()
+    told = comparison.stderr.read()
+    assert comparison.wait() == 130 and "Rolled back" in told and "Traceback" not in told, told
+    assert box.json("wait")["flags"]["max_running_requests"] == 7
 
 
 def test_a_comparison_says_what_it_drops_and_which_side_it_leaves(box):

@@ -111,9 +111,17 @@ def test_a_variant_stores_only_what_differs_from_what_it_extends(store):
 
 def test_a_secret_that_was_typed_in_is_used_but_never_saved(store):
     draft = Draft.of_file(store.load("clean"), edits=["api-key=typed-secret", "env.HF_TOKEN=typed-token"])
-    assert (
-        "typed" not in draft.save(store).text + str(draft.staged) and draft.profile.flags["api-key"] == "typed-secret"
-    )
+    with pytest.raises(InputError, match=r"api-key, env\.HF_TOKEN would put a secret into the file"):
+        draft.save(store)
+    assert store.load("clean").text == CLEAN
+    assert "typed" not in str(draft.staged) and draft.profile.flags["api-key"] == "typed-secret"
+
+
+def test_a_secret_in_the_file_stays_and_another_one_counts_as_staged(store):
+    (store.folder / "keyed.toml").write_text(f'{CLEAN.partition("[flags]")[0]}[flags]\napi-key = "the-first-key"\n')
+    assert "the-first-key" in Draft.of_file(store.load("keyed"), edits=["tp=2"]).save(store).text
+    rotated = Draft.of_file(store.load("keyed"), edits=["api-key=the-second-key"])
+    assert [str(edit) for edit, _ in rotated.staged] == ["api-key={ keep = true }"]
 
 
 @pytest.mark.parametrize(

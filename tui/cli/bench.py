@@ -124,16 +124,13 @@ def _sweep_sides(base: Draft, sweep: str) -> list[Draft]:
 
 async def _compare(comparison: Comparison) -> dict[str, Any]:
     """Ctrl-C, TERM and a closed terminal all end it in order. A second Ctrl-C only stops the waiting."""
-    task = asyncio.current_task()
-    assert task
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    common.cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     try:
         return await comparison.run()
     except TakenOverError:
         raise
     except (ServedeckError, asyncio.CancelledError) as error:
-        with contextlib.suppress(ServedeckError):
+        with contextlib.suppress(ServedeckError, asyncio.CancelledError):
             await asyncio.create_task(comparison.follow_rollback())
         say(comparison.closing_words)
         if isinstance(error, asyncio.CancelledError):

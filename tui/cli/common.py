@@ -142,6 +142,14 @@ class TerminalPrompter:
         return None if answer is None else str(answer)
 
 
+def cancel_on(*signals: int) -> None:
+    """Have these signals end the running command in order, as Ctrl-C does."""
+    task = asyncio.current_task()
+    assert task
+    for number in signals:
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+
+
 def with_fleet(command: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
     """Makes an async function of a fleet into a command's body. What it returns is the exit status."""
 
@@ -154,7 +162,10 @@ def with_fleet(command: Callable[..., Awaitable[int | None]]) -> Callable[..., N
                 fleet.prompter = TerminalPrompter() if sys.stdin.isatty() else None
                 return await command(fleet, **options)
 
-        sys.exit(asyncio.run(main()) or 0)
+        try:
+            sys.exit(asyncio.run(main()) or 0)
+        except asyncio.CancelledError:  # by one of the signals of `cancel_on`
+            raise KeyboardInterrupt from None
 
     return run
 
@@ -191,12 +202,20 @@ async def matching_servers(fleet: Fleet, name: str | None, port: int | None, pro
         server for server in present if not server.stop or server.stop.get("failed")
     ]  # in a restart, the new one
     found = staying or present or sorted(servers, key=lambda server: (server.awaits_dismissal, server.run or 0))[-1:]
-    if len({server.launch_id for server in found}) > 1:
-        raise InputError(
-            "Several servers are there: " + "; ".join(server.label for server in found) + ".",
-            "Choose with --port or --profile.",
-        )
+    require_one_launch(found)
     return found
+
+
+def require_one_launch(servers: list[Server]) -> None:
+    if len({server.launch_id for server in servers}) > 1:
+        labels = "; ".join(f"{server.label}, {server.state}" for server in servers)
+        raise InputError(f"Several servers are there: {labels}.", "Choose with --port or --profile.")
+
+
+def failures_beside(fleet: Fleet, servers: list[Server]) -> list[Server]:
+    """The other servers that `status` lists on their nodes, as failed."""
+    nodes = {server.node for server in servers if server.present}
+    return [s for s in fleet.servers() if s.node in nodes and s.awaits_dismissal and s not in servers]
 
 
 async def chosen_server(fleet: Fleet, name: str | None, port: int | None, profile: str | None) -> Server:

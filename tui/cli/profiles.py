@@ -15,6 +15,7 @@ from servedeck.backends.operations.members import members_of
 from servedeck.backends.operations.plans import require_shell
 from servedeck.backends.runs.diff import side_of_log
 from servedeck.backends.runs.history import interpreters, mark_imported
+from servedeck.profiles.edits import changes
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.files import create_text
 from servedeck.profiles.model import Profile
@@ -76,7 +77,10 @@ def list_profiles(as_json: bool) -> None:
 @json_option
 def show_profile(name: str, as_command: bool, as_json: bool) -> None:
     """Show a profile with what it extends filled in. Secrets are left out."""
-    found = importing.without_secrets(Fleet().profiles.load(name).profile)
+    written = Fleet().profiles.load(name).profile
+    found = importing.without_secrets(written)
+    if in_clear := [edit.key for edit, _ in changes(written, found)]:
+        say(f"note: The file holds these in clear, so do not share it as it is: {', '.join(in_clear)}.")
     if not as_command:
         emit(as_json, found.document(), lambda width: [line(row) for row in profile_text(found).splitlines()])
         return

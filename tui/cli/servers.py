@@ -137,7 +137,9 @@ async def down(
       servedeck down --profile big --yes
     """
     servers = await common.matching_servers(fleet, node, port, profile)
-    if not any(server.present for server in servers):
+    if not (port or profile):  # it may be the failed one that is meant
+        common.require_one_launch([*servers, *common.failures_beside(fleet, servers)])
+    if not any(server.present or server.awaits_dismissal for server in servers):
         await deploy.refuse_stranger(await common.one_node(fleet, node), port)
         others = "; ".join(server.label for server in fleet.servers() if server.alive)
         say("Nothing is running there." + f" Left running: {others}." * bool(others))
@@ -156,13 +158,15 @@ async def down(
         return
     saved = fleet.profiles.find(profile) if profile else None
     plan = await plan_stop(fleet, servers, saved.profile if saved else None, drain)
-    if any(server.present for server in plan.stops):
+    is_running = any(server.present for server in plan.stops)
+    if is_running:
         await approve(plan, yes, False, True)
     dismissed = [server for server in plan.stops if server.awaits_dismissal and not server.present]
-    outcome = await deploy.stop(fleet, plan, say)
+    outcome = await deploy.stop(fleet, plan, say if is_running else lambda step: None)
     for server in dismissed:
         say(f"Dismissed {server.label}, which `status` no longer lists.")
-    emit(as_json, outcome.document(), lambda width: outcome_lines(outcome, width))
+    is_news = is_running or outcome.lead.state != "failed"
+    emit(as_json, outcome.document(), lambda width: outcome_lines(outcome, width) if is_news else [])
 
 
 @click.command(short_help="Wait until a server is ready.")
@@ -186,7 +190,11 @@ async def wait(
         async with asyncio.timeout(timeout):
             while timeout and not await common.matching_servers(fleet, node, port, profile):
                 await asyncio.sleep(0.3)
-            members = await deployment_of(fleet, [await chosen_server(fleet, node, port, profile)])
+            chosen = await chosen_server(fleet, node, port, profile)
+            if not (port or profile):  # a later launch that has failed at once may be the one that is awaited
+                later = [s for s in common.failures_beside(fleet, [chosen]) if (s.run or 0) > (chosen.run or 0)]
+                common.require_one_launch([chosen, *later])
+            members = await deployment_of(fleet, [chosen])
             places = [(server.node, server.id) for server in members]
             await deploy.settled(fleet, places, Narrator(fleet).watch)
     outcome = deploy.Outcome(deploy.find(fleet, places) or [await chosen_server(fleet, node, port, profile)])

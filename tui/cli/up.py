@@ -87,11 +87,12 @@ async def up(
         raise
     way_back = Rollback.of_plans(fleet, [plan], draft.profile)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closed terminal must not cost the rollback
+    common.cancel_on(signal.SIGTERM)
     try:
         outcome = await _launch(fleet, plan, way_back, force, detach)
     except asyncio.CancelledError:
         if not way_back.runs:
-            raise
+            raise InterruptError("Interrupted. The launch goes on by itself.") from None
         raise InterruptError(
             "Interrupted. The restart goes on by itself, but nothing rolls it back now.",
             f"If it fails, `servedeck up {profile} --rollback` or G in the console brings a working server back.",
@@ -105,6 +106,8 @@ async def up(
         document["rolled_back"] = await _roll_back(way_back, outcome, hook, profile)
     elif outcome.ready:
         await way_back.finish()
+    elif outcome.lead.state == "stopped" and way_back.runs:
+        say("Somebody stopped or replaced this launch, so this command rolls nothing back.")
     await hook
     if as_json:
         emit(True, document, lambda width: [])
@@ -129,6 +132,7 @@ async def _roll_back(way_back: Rollback, outcome: Outcome, hook: asyncio.Task[No
     fleet, failed = way_back.fleet, outcome.lead
     returning = await way_back.start(say, failed)
     restored = await rollback.settled_all(fleet, returning, Narrator(fleet).watch)
+    await way_back.finish_if_back(restored)
     await hook
     for back in restored:
         if not back.ready:
@@ -137,7 +141,10 @@ async def _roll_back(way_back: Rollback, outcome: Outcome, hook: asyncio.Task[No
     if restored and failed.report.failure:
         say(f"Run {failed.run} failed ({failed.report.cause}): {failed.report.failure.summary}")
     for back in restored:
-        say(f"Rolled back: {back.lead.label} is {back.lead.state}.")
+        if back.ready:
+            say(f"Rolled back: {back.lead.label} is ready.")
+        else:
+            say(f"The rollback did not work either: {back.lead.label} is {back.lead.state}, and does not serve.")
     node = fleet.node(failed.node)
     is_served = any(server.state == "ready" and server.port == failed.port for server in node.state.servers)
     good = None if restored or is_served else await last_good_before(node, failed)

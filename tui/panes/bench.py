@@ -182,7 +182,7 @@ class BenchPane(Pane):
             raise
         except ServedeckError as error:
             raise ServedeckError(f"{error.problem} {comparison.closing_words}", error.next_step) from None
-        self.experiment = experiment
+        self.experiment = None if self._latest[node].get("failure") else experiment
         if self.session.existing_draft and not comparison.returning:
             self.session.launched(self.session.existing_draft, planned.plans[1].places)
 

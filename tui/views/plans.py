@@ -26,8 +26,10 @@ def problem_lines(plan: Plan, width: int) -> list[Line]:
     return rows
 
 
-def _rollback_lines(text: str, enabled: bool, width: int) -> list[Line]:
-    return wrapped(f"if it fails: {text}", width, "" if enabled else "warn", _label("then"))
+def _rollback_lines(plan: Plan, width: int) -> list[Line]:
+    enabled = plan.way_back.enabled
+    condition = ", as long as servedeck stays open" if enabled and plan.fallbacks else ""
+    return wrapped(f"if it fails: {plan.rollback_text}{condition}", width, "" if enabled else "warn", _label("then"))
 
 
 def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: bool = True) -> list[Line]:
@@ -75,7 +77,7 @@ def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: 
         rows += wrapped(launch.outlook, width, "", _label("memory"))
         rows += wrapped(launch.reach, width, "", _label("open to"))
     if plan.launches and with_rollback:
-        rows += _rollback_lines(plan.rollback_text, plan.way_back.enabled, width)
+        rows += _rollback_lines(plan, width)
     if plan.errors or plan.refusal:
         return rows
     return rows + (problem_lines(plan, width) or [[_label("checks"), ("all passed", "good")]] * bool(plan.launches))
@@ -93,7 +95,7 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
     time = f", about {duration(planned.expected_s)}" if planned.expected_s else ""
     rows += wrapped(f"{order}: {counted(planned.restarts, 'restart')}{time}", width, "", _label("order"))
     after = (
-        f"The best value is then compared with A, {experiment.launches} launches a side."
+        f"The best value is then compared with A, in {2 * experiment.launches} more restarts."
         if sweep
         else f"{names[experiment.order[-1]]} stays up."
     )
@@ -114,7 +116,7 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
     for reach in dict.fromkeys(launch.reach for plan in planned.plans for launch in plan.launches):
         rows += wrapped(reach, width, "", _label("open to"))
     way_back = planned.plans[0].way_back
-    before = ", ".join(dict.fromkeys(members[0].label for plan in planned.plans for members in plan.working_stops))
+    before = ", ".join(dict.fromkeys(fallback.label for plan in planned.plans for fallback in plan.fallbacks))
     text = f"rolls back to {before or 'A'}" if way_back.enabled else way_back.why_not
     rows += wrapped(f"if it ends badly or is interrupted: {text}", width, "", _label("then"))
     problems = [row for plan in planned.plans for row in problem_lines(plan, width)]
