@@ -7,6 +7,7 @@ import re
 from typing import Any, Iterable, NamedTuple, Union
 
 MASK = "<secret>"
+OTHER_MASK = "<another secret>"
 ENGINE_MASK = "<redacted>"
 """SGLang 1.0 prints this itself, for some settings even when they are unset."""
 UNNAMED = "argument"

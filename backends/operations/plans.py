@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from servedeck.backends.agent.masking import MASK, is_secret_flag, split_argv
+from servedeck.backends.agent.masking import MASK, OTHER_MASK, is_secret_flag, split_argv
 from servedeck.backends.engines.report import Problem
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
@@ -263,7 +263,7 @@ def _changes(member: Member, old: Server | None, changed_secrets: list[str]) -> 
         (n, before.get(n), after.get(n)) for n in {**before, **after} if not same_value(before.get(n), after.get(n))
     ]
     listed = {name for name, _, _ in changes}
-    return changes + [(name, MASK, "<another secret>") for name in changed_secrets if name not in listed]
+    return changes + [(name, MASK, OTHER_MASK) for name in changed_secrets if name not in listed]
 
 
 async def _plan_member(

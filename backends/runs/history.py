@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
+from servedeck.backends.agent.masking import MASK, OTHER_MASK
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.engines.report import Report
@@ -86,9 +87,14 @@ class Run:
         before, after = ({**run.requested, **run.own_variables()} for run in (earlier, self))
         if earlier.record.get("found") or self.record.get("found"):  # it has no list of its own variables
             before, after = earlier.requested, self.requested
-        return [
-            (n, before.get(n), after.get(n)) for n in {**before, **after} if not same_value(before.get(n), after.get(n))
-        ]
+        changes = []
+        for name in {**before, **after}:
+            then, now = (run.stored.get("secrets", {}).get(name) for run in (earlier, self))
+            if not same_value(before.get(name), after.get(name)):
+                changes.append((name, before.get(name), after.get(name)))
+            elif then and now and then != now:
+                changes.append((name, MASK, OTHER_MASK))
+        return changes
 
     def own_variables(self) -> Json:
         return {f"env.{name}": value for name, value in self.record.get("profile", {}).get("env", {}).items()}

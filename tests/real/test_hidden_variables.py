@@ -179,6 +179,8 @@ def test_a_kept_secret_is_the_one_that_worked_and_a_plan_says_when_it_changes(bo
     assert "api-key <secret> → <another secret>" in told
     assert "the-key-that-works" in procs.argv(box.up()["pid"])
     assert "another secret" not in box.run("check", "llm").stdout
+    box.up("api-key=a-rotated-key")
+    assert "api-key <secret> → <another secret>" in box.run("runs", env={"COLUMNS": "140"}).stdout.splitlines()[1]
 
 
 def test_an_inherited_secret_is_forgotten_once_the_rollback_is_ready(box):
