@@ -106,6 +106,9 @@ class Console(DialogApp):
         await asyncio.sleep(1)
         for name in PANES:
             await asyncio.to_thread(_pane_class, name)
+        from servedeck.profiles.files import encoding_of
+
+        await asyncio.to_thread(encoding_of, b"a")  # its first call loads its tables, which would delay a key
 
     @property
     def pane(self) -> Pane:

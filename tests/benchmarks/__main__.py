@@ -7,8 +7,9 @@ import tempfile
 from tests.benchmarks import console, load, logs
 from tests.support.box import Box
 
-BENCHMARKS = [console.live, console.start, console.latency, console.nodes, console.runs, console.day]
+BENCHMARKS = [console.live, console.start, console.latency, console.nodes, console.runs]
 BENCHMARKS += [logs.explain, logs.attach, load.generator]
+BENCHMARKS += [console.day]  # last: it grows this process, and a child's peak memory starts at its parent's
 
 missed = 0
 for benchmark in BENCHMARKS:

@@ -156,6 +156,7 @@ async def _day(box):
     node = fleet.nodes["box1"] = node_in("ready")
     app, position, node._fresh = Console(fleet, ["box1"]), 10**6, True
     async with app.run_test(size=(160, 47)):
+        await app._load_panes()  # which would else go on for simulated hours
         for second in range(86_400):
             stamp = time.strftime("[%Y-%m-%d %H:%M:%S]", time.gmtime(NOW + second))
             text = f"{stamp} Decode batch, #running-req: 9, gen throughput (token/s): {second}.5, #queue-req: 0\n"
