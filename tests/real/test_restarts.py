@@ -108,6 +108,9 @@ def test_a_stranger_on_the_port_is_never_touched(box):
     assert f"pid {stranger.pid}" in box.json("check", "llm", status=1)["problems"][0]["message"]
     assert box.up(options=["--force", "--replace"], status=1)["cause"] == "port_in_use"
     box.run("down", f"--port={box.port}", "--yes", status=4)
+    assert [server["state"] for server in box.servers()] == ["failed"]
+    box.run("down", "--profile=llm", "--yes")
+    assert box.servers() == []
     assert stranger.poll() is None
 
 

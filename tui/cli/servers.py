@@ -139,8 +139,9 @@ async def down(
     servers = await common.matching_servers(fleet, node, port, profile)
     if not (port or profile):  # it may be the failed one that is meant
         common.require_one_launch([*servers, *common.failures_beside(fleet, servers)])
-    if not any(server.present or server.awaits_dismissal for server in servers):
+    if port and not any(server.present for server in servers):  # success would say that the port is free
         await deploy.refuse_stranger(await common.one_node(fleet, node), port)
+    if not any(server.present or server.awaits_dismissal for server in servers):
         others = "; ".join(server.label for server in fleet.servers() if server.alive)
         say("Nothing is running there." + f" Left running: {others}." * bool(others))
         if profile and not servers:
