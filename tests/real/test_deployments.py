@@ -15,20 +15,13 @@ from servedeck.backends.operations import deploy
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.plans import plan_launch
 from servedeck.profiles.errors import RefusedError
-from tests.support.box import SCRIPTED, free_port, is_alive
+from tests.support.box import free_port, is_alive
 from tests.support.waiting import until, wait_for
 
 
 @pytest.fixture
 def pair(box):
-    """Both nodes are this machine, so the second one's wrapper moves its port and adds what its file says."""
-    for name in ("a", "b"):
-        box.add_node(name, address="127.0.0.1")
-    box.write("a/extra", "")
-    box.write("b/extra", f"--port {free_port()}")
-    box.write("serve", f'#!/bin/sh\nexec {" ".join(SCRIPTED)} "$@" $(cat ~/extra)').chmod(0o755)
-    flags = {"model-path": str(box.root / "model"), "tp-size": 2, "exit-gate": str(box.write("may-exit", ""))}
-    box.profile(flags=flags, command=[str(box.root / "serve")], nodes=["a", "b"])
+    box.two_node_profile({"exit-gate": str(box.write("may-exit", ""))})
 
 
 def test_ranks_are_filled_in_and_one_stop_ends_all(box, pair):

@@ -11,7 +11,7 @@ import pytest
 
 from servedeck.backends.agent import probe_rank
 from tests.support import rigs
-from tests.support.box import SCRIPTED, free_port, is_alive
+from tests.support.box import is_alive
 from tests.support.sshd import Sshd
 from tests.support.waiting import wait_for
 
@@ -160,14 +160,7 @@ def test_a_server_that_was_stopped_for_a_probe_comes_back_although_the_console_i
 
 
 def test_both_members_of_a_deployment_come_back_from_a_probe_although_the_console_is_lost(box):
-    gpus = box.gpu_env(1)
-    for name in ("a", "b"):
-        box.add_node(name, gpus, address="127.0.0.1")
-    box.write("a/extra", "")
-    box.write("b/extra", f"--port {free_port()}")  # both nodes are this machine
-    box.write("serve", f'#!/bin/sh\nexec {" ".join(SCRIPTED)} "$@" $(cat ~/extra)').chmod(0o755)
-    flags = {"model-path": str(box.root / "model"), "tp-size": 2}
-    box.profile(flags=flags, command=[str(box.root / "serve")], nodes=["a", "b"])
+    box.two_node_profile(env=box.gpu_env(1))
     pids = [member["pid"] for member in box.up()["members"]]
     box.gpu_state(*(f"* proc {pid} 100" for pid in pids))
 

@@ -174,12 +174,7 @@ def test_a_closed_terminal_does_not_cost_the_rollback(box):
 
 
 def test_every_node_of_a_deployment_comes_back(box):
-    for name in ("a", "b"):
-        box.add_node(name, address="127.0.0.1")
-    box.write("a/extra", "")
-    box.write("b/extra", f"--port {free_port()}")
-    box.write("serve", f'#!/bin/sh\nexec {" ".join(SCRIPTED)} "$@" $(cat ~/extra)').chmod(0o755)
-    box.profile(flags={"tp-size": 2}, command=[str(box.root / "serve")], nodes=["a", "b"])
+    box.two_node_profile()
     box.up("max-running-requests=7")
     members = box.up("faults=crash", status=1)["rolled_back"]["members"]
     assert [(m["node"], m["state"], m["flags"]["max_running_requests"]) for m in members] == [

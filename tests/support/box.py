@@ -111,6 +111,17 @@ class Box:
         document = {"engine": "sglang", **own, **keys, "flags": {**model, "port": self.port, **(flags or {})}}
         return self.write(f"config/servedeck/profiles/{name}.toml", tomlkit.dumps(document))
 
+    def two_node_profile(self, flags=None, env=None):
+        """Nodes a and b are both this machine, so a wrapper adds each one's file `extra`, which moves b's port."""
+        for name in ("a", "b"):
+            self.add_node(name, env, address="127.0.0.1")
+        self.write("a/extra", "")
+        self.write("b/extra", f"--port {free_port()}")
+        wrapper = self.write("serve", f'#!/bin/sh\nexec {" ".join(SCRIPTED)} "$@" $(cat ~/extra)')
+        wrapper.chmod(0o755)
+        flags = {"model-path": str(self.root / "model"), "tp-size": 2, **(flags or {})}
+        return self.profile(flags=flags, command=[str(wrapper)], nodes=["a", "b"])
+
     def sglang_profile(self, name="llm", flags=None, version="1.0.1", env=None, **keys):
         flags = {"sleep-on-idle": True, "decode-log-interval": 5, **(flags or {})}
         return self.profile(name, flags, command=[rigs.sglang(version)], env={**rigs.SGLANG_ENV, **(env or {})}, **keys)
