@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from servedeck.backends.nodes.state import Server
 from servedeck.profiles.errors import LoginError, ServedeckError
+from servedeck.tui.dialogs import TOGGLE_KEY
 from servedeck.tui.host import Host
 from servedeck.tui.session import RolledBack
 
@@ -22,7 +23,7 @@ def confirming_keys(verb: str, refused: bool, errors: bool) -> dict[str, str]:
 
 
 def rollback_key(enabled: bool) -> dict[str, str]:
-    return {"r": "do not roll back" if enabled else "roll back"}
+    return {TOGGLE_KEY: "do not roll back" if enabled else "roll back"}
 
 
 class Changes:
@@ -59,7 +60,7 @@ class Changes:
         from servedeck.backends.operations.rollback import turned_off
 
         shown = plan
-        while (key := await self.confirm(shown)) == "r":
+        while (key := await self.confirm(shown)) == TOGGLE_KEY:
             shown = turned_off(plan) if shown is plan else plan
         return key, shown
 

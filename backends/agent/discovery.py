@@ -22,6 +22,8 @@ SUPERVISING_PROGRAMS = {
     "runsv": "runit",
 }
 LOGIN_UNITS = re.compile(r"(sshd?|crond?|user@\d+|[\w-]*getty|tailscaled|[\w-]*terminal[\w-]*)(@.*)?\.service")
+FIRST_KEY = "accepted-key#1"
+"""The name that `keys_in` gives to the first key that a server accepts."""
 
 
 class Finder:
@@ -103,7 +105,7 @@ def keys_in(argv: list[str], env: dict[str, str], cwd: str, engine: Json) -> dic
 def access(pid: int, engine: Json, secrets: dict[str, str]) -> Json:
     """What a request to a server needs besides its address."""
     prefix = engine["prefix_flag"] and option(procs.argv(pid), engine["prefix_flag"])
-    return {"key": secrets.get("accepted-key#1") or secrets.get("api-key", ""), "prefix": prefix or ""}
+    return {"key": secrets.get(FIRST_KEY) or secrets.get("api-key", ""), "prefix": prefix or ""}
 
 
 def _regular_file(pid: int, fd: int) -> str | None:

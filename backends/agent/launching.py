@@ -79,7 +79,7 @@ def _why_it_cannot_start(resolved: Resolver) -> list[str]:
 
 
 def _has_key(resolved: Resolver, engine: Json) -> bool:
-    return "accepted-key#1" in discovery.keys_in(resolved.argv, resolved.env, resolved.cwd, engine)
+    return discovery.FIRST_KEY in discovery.keys_in(resolved.argv, resolved.env, resolved.cwd, engine)
 
 
 def inspect(records: Records, engines: Json, launch: Json) -> Json:

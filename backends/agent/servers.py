@@ -135,7 +135,7 @@ class Servers:
                 "record": run_secrets.public_record(record, secrets, alive),
                 "argv": actual["argv"],
                 "env": actual["env"],
-                "has_key": "accepted-key#1" in secrets.values or "api-key" in secrets.values,
+                "has_key": discovery.FIRST_KEY in secrets.values or "api-key" in secrets.values,
                 "withheld": bool(run and run_secrets.is_withheld(self.records, run)),
             }
             self._public[key] = (sources, parts)

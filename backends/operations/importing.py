@@ -71,12 +71,11 @@ def _imported(keys: Json, notes: list[str], node_has_secrets: bool = False) -> I
         problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors(include_input=False)]
         raise InputError("It cannot be made into a profile: " + "; ".join(problems)) from None
     kept = [name for name, value in {**profile.flags, **profile.env}.items() if value == KEEP]
-    where = (
-        "The node keeps their values for this profile. To launch it elsewhere,"
-        if node_has_secrets
-        else ("Unless a server on its port has had them,")
-    )
     if kept:
+        if node_has_secrets:
+            where = "The node keeps their values for this profile. To launch it elsewhere,"
+        else:
+            where = "Unless a server on its port has had them,"
         notes.append(
             f"Not copied, since they may be secrets: {', '.join(kept)}. "
             f'{where} write each as text, {{ env = "NAME" }} or {{ file = "/path" }}.'

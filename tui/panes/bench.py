@@ -15,6 +15,7 @@ from servedeck.backends.operations.plans import require_shell
 from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.tui.changes import confirming_keys, rollback_key
+from servedeck.tui.dialogs import TOGGLE_KEY
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
 from servedeck.tui.views.bench import bench_lines, comparison_lines, levels_table
@@ -166,7 +167,7 @@ class BenchPane(Pane):
             "compare", any(plan.refusal for plan in planned.plans), any(plan.errors for plan in planned.plans)
         )
         shown = planned
-        while (key := await self._confirm(node, shown, keys)) == "r":
+        while (key := await self._confirm(node, shown, keys)) == TOGGLE_KEY:
             shown = planned.without_rollback() if shown is planned else planned
         if not key:
             return
