@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from servedeck.backends.agent.masking import mask_text
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.protocol.masking import mask_text
 from servedeck.profiles import locations
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import create_numbered

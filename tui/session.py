@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from servedeck.backends.engines.report import Report
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Server
+from servedeck.backends.protocol.report import Report
 from servedeck.backends.runs.history import PAGE, History, Run, last_good_before, open_run, read_history
 from servedeck.profiles.errors import ServedeckError
 

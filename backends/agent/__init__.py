@@ -1,1 +1,1 @@
-"""Runs on the node: standard library only, Python 3.8, relative imports only."""
+"""Runs on the node, with the standard library of Python 3.8 alone."""

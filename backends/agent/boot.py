@@ -14,27 +14,42 @@ from typing import Any
 # This exact shape passes through bash, zsh, fish and tcsh: no newline, `!`, backslash or single quote.
 BOOT = "import sys,zlib;b=sys.stdin.buffer;exec(zlib.decompress(b.read(int(b.readline()))))"
 PYTHON_ARGUMENTS = ["-I", "-S", "-u", "-c", BOOT]
-PACKAGE = "servedeck_agent"
 GREETING = b"servedeck-agent-1"
+BOOT_MODULE = "servedeck.backends.agent.boot"
+AGENT_MODULE = "servedeck.backends.agent.main"
+KEEPER_MODULE = "servedeck.backends.agent.launchers.keeper"
 
 
-def pack(sources: dict[str, str], entry: str, files: dict[str, str] | None = None) -> bytes:
-    """`files` says where the sources lie on the node itself, whose cached bytecode then spares compiling them."""
-    program = sources[f"{PACKAGE}.boot"] + f"\nstart({json.dumps([sources, files or {}])!r}, {entry!r})\n"
-    body = zlib.compress(program.encode(), 3)
-    return b"%d\n" % len(body) + body
+class Bundle:
+    """The modules that run on a node, and the importer that finds them there.
 
+    A module comes as its text, or as its path where the node is the operator's own machine. Python's cached bytecode
+    then spares compiling it.
+    """
 
-class _MemoryImporter:
     def __init__(self, sources: dict[str, str], files: dict[str, str]) -> None:
         self.sources = sources
         self.files = files
+        self._packages = {name.rpartition(".")[0] for name in [*sources, *files]}
+
+    def source_of(self, name: str) -> str:
+        if name in self.sources:
+            return self.sources[name]
+        with open(self.files[name], encoding="utf-8") as file:
+            return file.read()
+
+    def pack(self, entry: str) -> bytes:
+        """What `BOOT` reads from stdin. The entry module's `main` gets this bundle and the next line."""
+        modules = json.dumps([self.sources, self.files])
+        program = f"{self.source_of(BOOT_MODULE)}\nstart({modules!r}, {entry!r})\n"
+        body = zlib.compress(program.encode(), 3)
+        return b"%d\n" % len(body) + body
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self.sources and name not in self.files:
+            return None
         loader: Any = self
-        return (
-            importlib.util.spec_from_loader(name, loader, is_package=name == PACKAGE) if name in self.sources else None
-        )
+        return importlib.util.spec_from_loader(name, loader, is_package=name in self._packages)
 
     def create_module(self, spec: Any) -> None:
         return None
@@ -42,7 +57,7 @@ class _MemoryImporter:
     def exec_module(self, module: Any) -> None:
         name = module.__name__
         cached = SourceFileLoader(name, self.files[name]).get_code(name) if name in self.files else None
-        exec(cached or compile(self.sources[name], name, "exec"), module.__dict__)
+        exec(cached or compile(self.sources[name], name, "exec", dont_inherit=True), module.__dict__)
         if not cached:
             _return_memory()
 
@@ -55,7 +70,7 @@ def _return_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def start(packed_sources: str, entry: str) -> None:
-    sources, files = json.loads(packed_sources)
-    sys.meta_path.insert(0, _MemoryImporter(sources, files))
-    importlib.import_module(f"{PACKAGE}.{entry}").main(sources, json.loads(sys.stdin.buffer.readline()))
+def start(modules: str, entry: str) -> None:
+    bundle = Bundle(*json.loads(modules))
+    sys.meta_path.insert(0, bundle)
+    importlib.import_module(entry).main(bundle, sys.stdin.buffer.readline())

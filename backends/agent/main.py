@@ -10,9 +10,17 @@ import sys
 import threading
 import time
 
-from . import activity, boot, log_growth, masking, procs, variables
-from .common import MAX_MESSAGE_BYTES, AgentError, Call, Json, in_background
-from .requests import Requests
+from servedeck.backends.agent import boot
+from servedeck.backends.agent.background import in_background
+from servedeck.backends.agent.calls import Call
+from servedeck.backends.agent.common import Json
+from servedeck.backends.agent.logs import growth as log_growth
+from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.requests import Requests
+from servedeck.backends.agent.store import activity
+from servedeck.backends.protocol import masking, variables
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.limits import MAX_MESSAGE_BYTES
 
 CANCEL_AFTER_S = 20
 """sshd does not notice a dead link, so silence from the console ends any load or probe."""
@@ -20,9 +28,9 @@ EXIT_AFTER_S = 90
 
 
 class Agent:
-    def __init__(self, sources: dict[str, str], settings: Json) -> None:
+    def __init__(self, sources: boot.Bundle, settings: Json) -> None:
         self.requests = Requests(sources, settings, self.send)
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, Call[Json]] = {}
         self.heard_at = time.monotonic()
         self.writing = threading.Lock()
         self.reporting = threading.Lock()
@@ -68,7 +76,7 @@ class Agent:
         call = self.calls[request["id"]] = Call(lambda data: self.send({"id": request["id"], "progress": data}))
         in_background(self._answer, request, call)
 
-    def _answer(self, request: Json, call: Call) -> None:
+    def _answer(self, request: Json, call: Call[Json]) -> None:
         try:
             result = self.requests.dispatch(request["op"], call, request["args"])
             if request["op"] in ("change", "refresh", "recall"):
@@ -158,7 +166,8 @@ def _holder(pid: int) -> Json | None:
     return {"title": procs.title(pid), "owner": owner} if owner else None
 
 
-def main(sources: dict[str, str], settings: Json) -> None:
+def main(sources: boot.Bundle, line: bytes) -> None:
+    settings = json.loads(line)
     os.environ.update(settings.pop("env"))
     os.write(1, b"\n" + boot.GREETING + b"\n")  # a login shell may have printed anything before this
     agent = Agent(sources, settings)

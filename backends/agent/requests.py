@@ -10,18 +10,30 @@ import threading
 import time
 from typing import Any, Callable, Iterator
 
-from . import activity, api, facts, history, logs, masking, procs, run_secrets
-from .common import CHANGING, WITHHELD, AgentError, Call, Json, run_command
-from .gpus import Gpus
-from .masking import Mask
-from .records import Records
-from .results import Results
-from .servers import Servers
-from .watching import Watch
+from servedeck.backends.agent.background import run_command
+from servedeck.backends.agent.boot import Bundle
+from servedeck.backends.agent.calls import Call
+from servedeck.backends.agent.common import CHANGING, WITHHELD, Json
+from servedeck.backends.agent.context import Context
+from servedeck.backends.agent.gpus.nvml import Gpus
+from servedeck.backends.agent.handlers import table
+from servedeck.backends.agent.installs import facts
+from servedeck.backends.agent.logs import files as logs
+from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.server_api import client as api
+from servedeck.backends.agent.servers.tracker import Servers
+from servedeck.backends.agent.servers.watching import Watch
+from servedeck.backends.agent.store import activity, history, run_secrets
+from servedeck.backends.agent.store.records import Records
+from servedeck.backends.agent.store.results import Results
+from servedeck.backends.protocol import masking
+from servedeck.backends.protocol.codec import decode, encode
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.masking import Mask
 
 
 class Requests:
-    def __init__(self, sources: dict[str, str], settings: Json, send: Callable[[Json], None]) -> None:
+    def __init__(self, sources: Bundle, settings: Json, send: Callable[[Json], None]) -> None:
         self.sources = sources
         self.settings = settings
         self.send = send
@@ -33,7 +45,15 @@ class Requests:
         self.wake = threading.Event()
         self._with_children: list[object] = []
 
-    def dispatch(self, op: str, call: Call, arguments: Json) -> Any:
+    def dispatch(self, op: str, call: Call[Json], arguments: Json) -> Any:
+        if op[0].isupper():
+            handler = table.find(op)
+            if self.settings["readonly"] and handler.operation.changes:
+                raise AgentError("This console is read-only.", "refused")
+            context = Context(self.records, self.gpus, self.sources, self.settings["user"], self)
+            typed_call: Call[Any] = Call(lambda progress: call.progress(encode(progress)))
+            typed_call.cancelled = call.cancelled
+            return encode(handler.function(context, decode(handler.operation, arguments), typed_call))
         if self.settings["readonly"] and op in CHANGING:
             raise AgentError("This console is read-only.", "refused")
         return getattr(self, f"op_{op}")(call, **arguments)
@@ -76,21 +96,21 @@ class Requests:
             return [target["url"]["key"]]
         return self.servers.secrets(self.servers.get(target["server"])).masks
 
-    def op_refresh(self, call: Call) -> None:
+    def op_refresh(self, call: Call[Json]) -> None:
         return None
 
-    def op_recall(self, call: Call, name: str | None, port: int | None) -> None:
+    def op_recall(self, call: Call[Json], name: str | None, port: int | None) -> None:
         with self.servers.lock:
             self.servers.listing.recall(name, port)
 
-    def op_watch(self, call: Call, **request: Any) -> None:
+    def op_watch(self, call: Call[Json], **request: Any) -> None:
         previous = self.watches.pop(request["server"], None)
         if previous:
             previous.stop()
         watch = self.watches[request["server"]] = Watch(self.servers, request, self.send, self.wake)
         watch.start()
 
-    def op_http(self, call: Call, target: Json, path: str, timeout: float) -> Json:
+    def op_http(self, call: Call[Json], target: Json, path: str, timeout: float) -> Json:
         status, content = api.request(self._endpoint(target), path, timeout=timeout)
         text, secrets = content.decode(errors="replace"), self._secrets(target)
         try:
@@ -99,7 +119,7 @@ class Requests:
             text = masking.mask_text(text, secrets)
         return {"status": status, "text": text}
 
-    def op_verify(self, call: Call, target: Json, check: Json, timeout: float) -> str | None:
+    def op_verify(self, call: Call[Json], target: Json, check: Json, timeout: float) -> str | None:
         """Says so if the server is only slow; any other failure is an error."""
         try:
             api.verify(self._endpoint(target), check, timeout)
@@ -107,8 +127,8 @@ class Requests:
             return str(error)
         return None
 
-    def op_poll(self, call: Call, target: Json, routes: list[Json]) -> Json | None:
-        from .polling import Poller
+    def op_poll(self, call: Call[Json], target: Json, routes: list[Json]) -> Json | None:
+        from servedeck.backends.agent.server_api.polling import Poller
 
         return Poller(routes).poll(self._endpoint(target))
 
@@ -122,20 +142,22 @@ class Requests:
         return found["log"] or (watch.log if watch else None), self.servers.secrets(found).masks, not found["alive"]
 
     def op_log_range(
-        self, call: Call, server: str | None, run: int | None, start: int, end: int | None, backwards: bool
+        self, call: Call[Json], server: str | None, run: int | None, start: int, end: int | None, backwards: bool
     ) -> Json:
         path, masks, finished = self._log(server, run)
         return history.masked([logs.read_range(path, start, end, backwards, finished)], masks)[0]
 
-    def op_log_search(self, call: Call, server: str | None, run: int | None, text: str, start: int, end: int) -> Any:
+    def op_log_search(
+        self, call: Call[Json], server: str | None, run: int | None, text: str, start: int, end: int
+    ) -> Any:
         path, masks, _ = self._log(server, run)
         found = history.masked(logs.search(path, text, start, end), masks)
         return [piece for piece in found if text.lower() in piece["text"].lower()]
 
-    def op_log_digest(self, call: Call, run: int) -> list[Json]:
+    def op_log_digest(self, call: Call[Json], run: int) -> list[Json]:
         return history.digest(self.records, self.settings["engines"], run)
 
-    def op_stacks(self, call: Call, server: str, python: str) -> list[Json]:
+    def op_stacks(self, call: Call[Json], server: str, python: str) -> list[Json]:
         found = self.servers.get(server)
         spy = facts.find_py_spy([python])
         if not spy:
@@ -146,113 +168,115 @@ class Requests:
         secrets = self.servers.secrets(found).masks
         return [{**rank, "stack": masking.mask_text(dump, secrets)} for rank, dump in zip(ranks, dumps)]
 
-    def op_runs(self, call: Call, salt: str, limit: int, before: int | None, where: Json) -> Json:
+    def op_runs(self, call: Call[Json], salt: str, limit: int, before: int | None, where: Json) -> Json:
         return history.find(self.records, salt, limit, before, where)
 
-    def op_skipped_files(self, call: Call) -> dict[str, str]:
+    def op_skipped_files(self, call: Call[Json]) -> dict[str, str]:
         return dict(self.records.skipped)
 
-    def op_mark_imported(self, call: Call, run: int, name: str) -> None:
+    def op_mark_imported(self, call: Call[Json], run: int, name: str) -> None:
         history.mark_imported(self.records, run, name)
 
-    def op_forget_inherited(self, call: Call, run: int) -> None:
-        from . import snapshots
+    def op_forget_inherited(self, call: Call[Json], run: int) -> None:
+        from servedeck.backends.agent.launchers import snapshots
 
         run_secrets.forget_inherited(self.records, run)
         snapshots.discard(self.records, run)
 
-    def op_run(self, call: Call, run: int, salt: str) -> Json:
+    def op_run(self, call: Call[Json], run: int, salt: str) -> Json:
         server = self.servers.current.get(f"run-{run}")
         facts = self.servers.facts(server) if server else None
         described = history.describe(self.records, run, salt)
         return {**described, "facts": described["facts"] or facts}
 
-    def op_annotate(self, call: Call, run: int, part: str, fields: Json) -> None:
+    def op_annotate(self, call: Call[Json], run: int, part: str, fields: Json) -> None:
         history.annotate(self.records, run, part, fields)
 
-    def op_set_baseline(self, call: Call, run: int | None) -> None:
+    def op_set_baseline(self, call: Call[Json], run: int | None) -> None:
         self.records.save(self.records.path("baseline.json"), {"run": run})
 
-    def op_disk_use(self, call: Call) -> int:
+    def op_disk_use(self, call: Call[Json]) -> int:
         return history.disk_use(self.records)
 
-    def op_prune(self, call: Call, keep: int, confirmed: list[int] | None) -> list[int]:
+    def op_prune(self, call: Call[Json], keep: int, confirmed: list[int] | None) -> list[int]:
         old = history.prune(self.records, keep, confirmed)
         if old and confirmed:
             activity.log(self.records, self.settings["user"], f"pruned {len(old)} of the runs {old[0]} to {old[-1]}")
         return old
 
-    def op_save_result(self, call: Call, name: str, document: Json, summary: str) -> None:
+    def op_save_result(self, call: Call[Json], name: str, document: Json, summary: str) -> None:
         self.results.save(name, document)
         if summary:
             activity.log(self.records, self.settings["user"], summary)
 
-    def op_results(self, call: Call, kind: str, where: Json, limit: int | None, distinct: bool) -> list[Json]:
+    def op_results(self, call: Call[Json], kind: str, where: Json, limit: int | None, distinct: bool) -> list[Json]:
         return self.results.find(kind, where, limit, distinct)
 
-    def op_inspect(self, call: Call, launch: Json) -> Json:
-        from . import launching
+    def op_inspect(self, call: Call[Json], launch: Json) -> Json:
+        from servedeck.backends.agent.launchers import launching
 
         return launching.inspect(self.records, self.settings["engines"], launch)
 
-    def op_read_config(self, call: Call, path: str, cwd: str) -> Json:
-        from . import launching
+    def op_read_config(self, call: Call[Json], path: str, cwd: str) -> Json:
+        from servedeck.backends.agent.launchers import launching
 
         return launching.read_config(path, cwd)
 
-    def op_catalog(self, call: Call, **request: Any) -> Json:
-        from . import launching
+    def op_catalog(self, call: Call[Json], **request: Any) -> Json:
+        from servedeck.backends.agent.launchers import launching
 
         return launching.catalog_output(self.records, request)
 
-    def op_port_holder(self, call: Call, port: int) -> Json | None:
-        from . import launching
+    def op_port_holder(self, call: Call[Json], port: int) -> Json | None:
+        from servedeck.backends.agent.launchers import launching
 
         return launching.port_holder(port)
 
-    def op_survey(self, call: Call, pythons: list[str], engines: Json) -> Json:
-        from . import launching
+    def op_survey(self, call: Call[Json], pythons: list[str], engines: Json) -> Json:
+        from servedeck.backends.agent.launchers import launching
 
         return launching.survey(self.records, pythons, engines)
 
-    def op_address(self, call: Call) -> str:
-        from . import launching
+    def op_address(self, call: Call[Json]) -> str:
+        from servedeck.backends.agent.launchers import launching
 
         return launching.own_address()
 
-    def op_free_port(self, call: Call) -> int:
+    def op_free_port(self, call: Call[Json]) -> int:
         taken = {listener.port for listener in procs.listeners()}
         first = 20000 + int.from_bytes(os.urandom(2), "big") % 9000  # below the kernel's own range
         return next(port for port in range(first, 32768) if port not in taken)
 
-    def op_change(self, call: Call, **request: Any) -> Json:
+    def op_change(self, call: Call[Json], **request: Any) -> Json:
         with self._children():
-            from . import launching
+            from servedeck.backends.agent.launchers import launching
 
             keeper, run = launching.hand_over(self.servers, self.sources, self.settings, request)
         return launching.follow(call, keeper, run)
 
-    def op_load(self, call: Call, target: Json, **request: Any) -> Json:
-        from . import load
+    def op_load(self, call: Call[Json], target: Json, **request: Any) -> Json:
+        from servedeck.backends.agent.load import generator as load
 
         result: Json = masking.mask_json(load.run(call, self._endpoint(target), request), self._secrets(target))
         return result
 
-    def op_topology(self, call: Call) -> Json:
+    def op_topology(self, call: Call[Json]) -> Json:
         return self.gpus.topology()
 
-    def op_probe(self, call: Call, **request: Any) -> Json:
-        from . import probe
+    def op_probe(self, call: Call[Json], **request: Any) -> Json:
+        from servedeck.backends.agent.probe import supervisor as probe
 
         with self._children():
-            return probe.run(call, self.records, self.gpus, self.sources[f"{__package__}.probe_rank"], request)
+            return probe.run(
+                call, self.records, self.gpus, self.sources.source_of("servedeck.backends.agent.probe.rank"), request
+            )
 
-    def op_has_nccl(self, call: Call, **request: Any) -> bool:
-        from . import probe
+    def op_has_nccl(self, call: Call[Json], **request: Any) -> bool:
+        from servedeck.backends.agent.probe import supervisor as probe
 
         return probe.has_nccl(self.records, request)
 
-    def op_torch(self, call: Call, **request: Any) -> Json:
-        from . import probe
+    def op_torch(self, call: Call[Json], **request: Any) -> Json:
+        from servedeck.backends.agent.probe import supervisor as probe
 
         return probe.find_torch(self.records, request)

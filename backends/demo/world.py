@@ -16,8 +16,10 @@ import time
 from pathlib import Path
 from typing import Any, Self
 
-from servedeck.backends.agent import boot, facts, locks, procs, variables
-from servedeck.backends.agent.records import Records
+from servedeck.backends.agent.installs import facts
+from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.store import locks
+from servedeck.backends.agent.store.records import Records
 from servedeck.backends.demo import sglang_launch
 from servedeck.backends.demo.scenes import MODELS, SCENES, Scene
 from servedeck.backends.nodes.fleet import Fleet
@@ -26,6 +28,7 @@ from servedeck.backends.operations import deploy
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.members import members_of
 from servedeck.backends.operations.plans import plan_launch
+from servedeck.backends.protocol import variables
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import write_profile
@@ -109,7 +112,7 @@ class World:
             "PYTHONPATH": str(self.root / "site"),
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.defpath]),
         }
-        replaced = (("pynvml", HERE / "nvml.py"), (f"{boot.PACKAGE}.probe_rank", HERE / "probe_rank.py"))
+        replaced = (("pynvml", HERE / "nvml.py"), ("servedeck.backends.agent.probe.rank", HERE / "probe_rank.py"))
         # `env -i` keeps the operator's own variables and secrets out of the simulated records.
         clean = ("env", "-i", f"HOME={self.root}")
         state = str(self.root / name / "state")

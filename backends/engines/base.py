@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from servedeck.backends.agent.masking import ENGINE_MASK
 from servedeck.backends.engines import causes
 from servedeck.backends.engines.catalog import Catalog, from_argparse
+from servedeck.backends.engines.findings import Prediction, Problem, Reason
 from servedeck.backends.engines.reader import LogReader
-from servedeck.backends.engines.report import Fix, Prediction, Problem, Reason, Report, Traffic
 from servedeck.backends.engines.syntax import Syntax
+from servedeck.backends.protocol.masking import ENGINE_MASK
+from servedeck.backends.protocol.report import Fix, Report, Traffic
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.values import Flags, same_value, scalar, snake
 

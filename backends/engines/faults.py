@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from servedeck.backends.agent.masking import mask_text
 from servedeck.backends.engines import causes
-from servedeck.backends.engines.report import Failure
+from servedeck.backends.protocol.masking import mask_text
+from servedeck.backends.protocol.report import Failure
 
 MAX_EVIDENCE, MAX_CONTEXT, MAX_TEXT = 60, 30, 2000
 _EXCEPTION = re.compile(r"(?:\w+\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception)(?:: ?.*)?$")

@@ -6,9 +6,10 @@ from typing import Any
 from servedeck.backends.engines.base import MODEL_LIST, Counters, Engine, Json, Shape
 from servedeck.backends.engines.causes import Rules
 from servedeck.backends.engines.faults import Signs
+from servedeck.backends.engines.findings import Prediction, Reason
 from servedeck.backends.engines.reader import LogReader
-from servedeck.backends.engines.report import Fix, Memory, Prediction, Reason, Report, Traffic
 from servedeck.backends.engines.syntax import Syntax
+from servedeck.backends.protocol.report import Fix, Memory, Report, Traffic
 
 NEVER = re.compile("(?!)")
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
-from servedeck.backends.agent.masking import mask_json, mask_text
 from servedeck.backends.engines import causes
 from servedeck.backends.engines.faults import Evidence, Faults, Signs
 from servedeck.backends.engines.lines import Lines, plain, unwrap
-from servedeck.backends.engines.report import Failure, Memory, Progress, Report, Traffic
+from servedeck.backends.protocol.masking import mask_json, mask_text
+from servedeck.backends.protocol.report import Failure, Memory, Progress, Report, Traffic
 
 FIGURE = r"(-?\d{1,12}(?:\.\d{1,20})?)"
 FRAME = re.compile(

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from servedeck.backends.engines.report import Fix, Problem, Reason, Report
+from servedeck.backends.engines.findings import Problem, Reason
+from servedeck.backends.protocol.report import Fix, Report
 from servedeck.profiles.values import flag_name, number, same_value, scalar, snake, value_text, whole
 
 

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from servedeck.backends.agent.masking import full_flag, is_secret_flag
 from servedeck.backends.engines.catalog import Catalog
+from servedeck.backends.protocol.masking import full_flag, is_secret_flag
 from servedeck.profiles.values import Flags, flag_name, is_reference, scalar
 
 Word = str | dict[str, Any]

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from servedeck.backends.agent.variables import ENGINE_VARIABLES
 from servedeck.backends.measure import probe_report, results
 from servedeck.backends.measure.probe_report import Step
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Gpu
 from servedeck.backends.operations.plans import address_of, require_shell
+from servedeck.backends.protocol.variables import ENGINE_VARIABLES
 from servedeck.backends.runs.history import PAGE, Run, find_runs, open_run
 from servedeck.profiles.errors import InputError, RefusedError, ServedeckError
 

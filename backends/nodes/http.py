@@ -7,10 +7,10 @@ from typing import Any
 
 import httpx
 
-from servedeck.backends.agent.common import MAX_RESPONSE_BYTES
-from servedeck.backends.agent.masking import mask_json
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.nodes.spec import NodeSpec
+from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
+from servedeck.backends.protocol.masking import mask_json
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 
 Json = dict[str, Any]

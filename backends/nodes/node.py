@@ -12,11 +12,21 @@ from typing import Any, TypeVar
 
 from servedeck.backends.agent.common import CHANGING
 from servedeck.backends.engines.registry import ENGINES
-from servedeck.backends.engines.report import Report
 from servedeck.backends.nodes.spec import NodeSpec
 from servedeck.backends.nodes.state import Gpu, Holder, NodeState, Server
 from servedeck.backends.nodes.watch import Watch
-from servedeck.backends.transports.client import AgentClient, payload
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.operations.base import (
+    Operation,
+    Progress,
+    Result,
+    Target,
+    progress_decoder,
+    result_decoder,
+)
+from servedeck.backends.protocol.report import Report
+from servedeck.backends.transports.client import AgentClient
+from servedeck.backends.transports.payload import payload
 from servedeck.backends.transports.pipe import Pipe
 from servedeck.profiles.errors import InputError, LoginError, RefusedError, ServedeckError, UnreachableError
 
@@ -277,6 +287,23 @@ class Node:
 
     def target(self, server: Server) -> Json:
         return {"server": server.id}
+
+    def target_of(self, server: Server) -> Target:
+        return Target(server.id)
+
+    async def ask(
+        self, operation: Operation[Result, Progress], on_progress: Callable[[Progress], None] | None = None
+    ) -> Result:
+        if self.readonly and operation.changes:
+            raise RefusedError("This console is read-only.", "Open one without --readonly.")
+        if self.spec.url and operation.needs_shell:
+            raise self.spec.no_shell()
+        if self._client is None:
+            raise self.error or UnreachableError(f"{self.name}: not connected yet.")
+        kind: type = type(operation)
+        tell = (lambda data: on_progress(progress_decoder(kind)(data))) if on_progress else None
+        result: Result = result_decoder(kind)(await self._client.call(kind.__name__, encode(operation), tell))
+        return result
 
     async def call(self, op: str, on_progress: Callable[[Json], None] | None = None, /, **arguments: Any) -> Any:
         if self.readonly and op in CHANGING:

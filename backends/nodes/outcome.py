@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from servedeck.backends.agent.common import WITHHELD
-from servedeck.backends.engines.report import Failure, Report, phase_seconds
+from servedeck.backends.protocol.report import Failure, Report, phase_seconds
 
 Json = dict[str, Any]
 _ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT)

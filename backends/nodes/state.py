@@ -5,7 +5,7 @@ from typing import Any
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.registry import ENGINES, OTHER
-from servedeck.backends.engines.report import Report
+from servedeck.backends.protocol.report import Report
 
 Json = dict[str, Any]
 STALE_S = 3

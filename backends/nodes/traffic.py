@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from servedeck.backends.engines.base import Counters
-from servedeck.backends.engines.report import Traffic
+from servedeck.backends.protocol.report import Traffic
 
 ADJACENT_POLLS_S = 8
 STALE_GAUGES_S = 40

@@ -10,6 +10,7 @@ from servedeck.backends.nodes import http
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.nodes.watch import Watch
+from servedeck.backends.protocol.operations.base import Target, UrlEndpoint
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 
 Json = dict[str, Any]
@@ -27,6 +28,11 @@ class UrlNode(Node):
 
     def target(self, server: Server) -> Json:
         return {"url": self.spec.endpoint()}
+
+    def target_of(self, server: Server) -> Target:
+        endpoint = self.spec.endpoint()
+        del endpoint["verify"]
+        return Target(url=UrlEndpoint(**endpoint))
 
     async def call(self, op: str, on_progress: Callable[[Json], None] | None = None, /, **arguments: Any) -> Any:
         if op not in WITHOUT_SHELL:

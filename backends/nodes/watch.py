@@ -7,11 +7,11 @@ from typing import Any
 
 from servedeck.backends.engines.base import MODEL_LIST, Condition, Engine
 from servedeck.backends.engines.reader import LogReader
-from servedeck.backends.engines.report import Report, Traffic
 from servedeck.backends.nodes import outcome
 from servedeck.backends.nodes.logbook import Logbook, Rows
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.nodes.traffic import TrafficMeter
+from servedeck.backends.protocol.report import Report, Traffic
 
 Json = dict[str, Any]
 HISTORY_S = 120

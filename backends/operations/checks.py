@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from servedeck.backends.agent.gpus import MISMATCH
+from servedeck.backends.agent.gpus.nvml import MISMATCH
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import Catalog
+from servedeck.backends.engines.findings import Problem
 from servedeck.backends.engines.remedies import text_config
-from servedeck.backends.engines.report import Problem
 from servedeck.backends.nodes.state import Gpu, NodeState, Server
 from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.members import Member

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from servedeck.backends.engines.base import Engine
-from servedeck.backends.engines.report import Problem
+from servedeck.backends.engines.findings import Problem
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.members import Member

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from servedeck.backends.engines.report import Reason
+from servedeck.backends.engines.findings import Reason
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.importing import without_secrets

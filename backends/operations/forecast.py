@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from servedeck.backends.engines.base import Engine
-from servedeck.backends.engines.report import Prediction, Report
+from servedeck.backends.engines.findings import Prediction
 from servedeck.backends.nodes.node import Node
+from servedeck.backends.protocol.report import Report
 from servedeck.backends.runs.history import find_runs, open_run
 from servedeck.profiles.values import same_value
 

@@ -11,7 +11,11 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from servedeck.backends.agent.masking import (
+from servedeck.backends.engines.base import Engine
+from servedeck.backends.engines.catalog import Catalog
+from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.engines.syntax import Word
+from servedeck.backends.protocol.masking import (
     ENGINE_MASK,
     MASK,
     is_secret_flag,
@@ -20,12 +24,8 @@ from servedeck.backends.agent.masking import (
     mask_text,
     split_argv,
 )
-from servedeck.backends.agent.variables import ENGINE_VARIABLES
-from servedeck.backends.engines.base import Engine
-from servedeck.backends.engines.catalog import Catalog
-from servedeck.backends.engines.registry import ENGINES
-from servedeck.backends.engines.report import Report
-from servedeck.backends.engines.syntax import Word
+from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.variables import ENGINE_VARIABLES
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import SAVE_AS_UTF8, nesting_error, pasting_advice, read_text
 from servedeck.profiles.model import VARIABLE_NAME, Profile, Role

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from servedeck.backends.agent.masking import MASK
-from servedeck.backends.agent.variables import ENGINE_VARIABLES
-from servedeck.backends.engines.report import Problem
+from servedeck.backends.engines.findings import Problem
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations.members import Member
+from servedeck.backends.protocol.masking import MASK
+from servedeck.backends.protocol.variables import ENGINE_VARIABLES
 
 MOST_NAMED = 6
 _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from servedeck.backends.agent.masking import ASSIGNMENT, MASK, UNNAMED, is_secret_variable, split_argv
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.engines.syntax import Word
+from servedeck.backends.protocol.masking import ASSIGNMENT, MASK, UNNAMED, is_secret_variable, split_argv
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile, Role
 from servedeck.profiles.values import KEEP, Flags, flag_name, is_reference, whole

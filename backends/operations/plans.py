@@ -7,8 +7,7 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from servedeck.backends.agent.masking import MASK, OTHER_MASK, is_secret_flag, split_argv
-from servedeck.backends.engines.report import Problem
+from servedeck.backends.engines.findings import Problem
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import NodeState, Server
@@ -17,6 +16,7 @@ from servedeck.backends.operations.checks import Checks, error, warning
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.importing import read_yaml, without_secrets
 from servedeck.backends.operations.members import Member, members_of, nodes_of, with_references
+from servedeck.backends.protocol.masking import MASK, OTHER_MASK, is_secret_flag, split_argv
 from servedeck.backends.runs.history import Run, last_good
 from servedeck.profiles.errors import InputError, UnreachableError
 from servedeck.profiles.model import Profile

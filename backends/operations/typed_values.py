@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from servedeck.backends.agent.masking import is_secret_flag
 from servedeck.backends.operations.members import Member
+from servedeck.backends.protocol.masking import is_secret_flag
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile
 from servedeck.profiles.values import is_reference

@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from servedeck.backends.agent.masking import ENGINE_MASK, MASK
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.registry import ENGINES, read_log
-from servedeck.backends.engines.report import Report, phase_seconds
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.protocol.masking import ENGINE_MASK, MASK
+from servedeck.backends.protocol.report import Report, phase_seconds
 from servedeck.backends.runs.history import Run, open_run
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.values import same_value, snake

@@ -4,15 +4,15 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any
 
-from servedeck.backends.agent.masking import MASK, OTHER_MASK
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.registry import ENGINES
-from servedeck.backends.engines.report import Report
 from servedeck.backends.nodes import outcome
 from servedeck.backends.nodes.logbook import Logbook
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.nodes.watch import take_piece, with_info
+from servedeck.backends.protocol.masking import MASK, OTHER_MASK
+from servedeck.backends.protocol.report import Report
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.values import Flags, same_value
 

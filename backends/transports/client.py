@@ -2,17 +2,15 @@
 
 import asyncio
 import contextlib
-import functools
-import importlib.util
 import itertools
 import json
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from servedeck.backends.agent import boot
-from servedeck.backends.agent.common import MAX_MESSAGE_BYTES
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.limits import MAX_MESSAGE_BYTES
 from servedeck.backends.transports.pipe import Pipe
 from servedeck.profiles.errors import InputError, RefusedError, ServedeckError, UnreachableError
 
@@ -21,21 +19,9 @@ HEARTBEAT_S, SILENT_S, GREETING_S = 4, 20, 60
 _ERRORS: dict[str, type[ServedeckError]] = {"input": InputError, "refused": RefusedError}
 
 
-@functools.cache
-def payload(replaced: tuple[tuple[str, Path], ...] = (), on_this_machine: bool = False) -> bytes:
-    """The agent and pynvml, whose licence notice travels with it. The demo replaces some modules."""
-    files = {f"{boot.PACKAGE}.{path.stem}": path for path in Path(boot.__file__).parent.glob("*.py")}
-    files[boot.PACKAGE] = files.pop(f"{boot.PACKAGE}.__init__")
-    pynvml = importlib.util.find_spec("pynvml")
-    assert pynvml and pynvml.origin
-    files |= {"pynvml": Path(pynvml.origin), **dict(replaced)}
-    sources = {name: path.read_text(encoding="utf-8") for name, path in files.items()}
-    return boot.pack(sources, "main", {name: str(path) for name, path in files.items() if on_this_machine})
-
-
 def _encode(message: Json) -> bytes:
     """As UTF-8, since JSON's escapes triple the size of most scripts. Only a lone surrogate is escaped."""
-    return json.dumps(message, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+    return json.dumps(encode(message, compact=True), ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
 class AgentClient:

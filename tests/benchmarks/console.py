@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from servedeck.backends.agent import procs
+from servedeck.backends.agent.processes import procs
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.tui.app import Console
 from tests.benchmarks.measuring import (

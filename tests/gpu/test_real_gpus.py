@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from servedeck.backends.agent import probe_rank
+from servedeck.backends.agent.probe import rank as probe_rank
 from tests.gpu.nvidia_smi import read_gpus
 from tests.support.waiting import wait_for
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from servedeck.backends.agent import procs
+from servedeck.backends.agent.processes import procs
 from tests.support.waiting import wait_for
 
 ENDLESS = ["--requests=2", "--max-tokens=100000"]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from servedeck.backends.agent import activity, locks, procs
+from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.store import activity, locks
 from servedeck.backends.nodes.unfinished import unfinished
 from servedeck.backends.operations import deploy
 from servedeck.backends.operations.draft import Draft

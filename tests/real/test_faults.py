@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from servedeck.backends.agent import procs
+from servedeck.backends.agent.processes import procs
 from tests.benchmarks.measuring import Terminal
 from tests.support.box import SCRIPTED, SERVEDECK, is_alive
 from tests.support.waiting import until, wait_for

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from servedeck.backends.agent import locks, procs
+from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.store import locks
 from tests.support import rigs
 from tests.support.box import SCRIPTED, free_port
 

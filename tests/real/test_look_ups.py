@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from servedeck.backends.agent import procs
+from servedeck.backends.agent.processes import procs
 from tests.support.box import SCRIPTED, free_port
 
 BENCH = ["bench", "--requests=1", "--max-tokens=16"]

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from servedeck.backends.agent import probe_rank
+from servedeck.backends.agent.probe import rank as probe_rank
 from tests.support import rigs
 from tests.support.box import is_alive
 from tests.support.sshd import Sshd

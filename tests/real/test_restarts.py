@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from servedeck.backends.agent import procs
+from servedeck.backends.agent.processes import procs
 from tests.support.box import SCRIPTED, is_alive
 from tests.support.waiting import wait_for
 

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from servedeck.backends.agent import procs
+from servedeck.backends.agent.processes import procs
 from tests.support.box import SCRIPTED, free_port, is_alive
 from tests.support.waiting import wait_for
 

@@ -8,7 +8,7 @@ import sys
 import httpx
 import pytest
 
-from servedeck.backends.agent import procs
+from servedeck.backends.agent.processes import procs
 from tests.support import rigs
 from tests.support.box import SCRIPTED, SCRIPTED_VLLM
 from tests.support.waiting import wait_for

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import tomlkit
 
-from servedeck.backends.agent import locks, procs
+from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.store import locks
 from tests.support import rigs
 from tests.support.waiting import wait_for
 

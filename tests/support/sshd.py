@@ -8,7 +8,7 @@ import socket
 import subprocess
 import threading
 
-from servedeck.backends.agent import procs
+from servedeck.backends.agent.processes import procs
 from tests.support import rigs
 from tests.support.box import free_port
 from tests.support.waiting import wait_for

@@ -2,13 +2,13 @@
 
 import pytest
 
-from servedeck.backends.agent.discovery import supervisor_in_cgroup
-from servedeck.backends.agent.gpus import MISMATCH
-from servedeck.backends.agent.masking import is_secret_variable, mask_text, split_argv
+from servedeck.backends.agent.gpus.nvml import MISMATCH
+from servedeck.backends.agent.processes.discovery import supervisor_in_cgroup
 from servedeck.backends.nodes.state import Gpu, NodeState
 from servedeck.backends.operations.checks import Checks
 from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.members import members_of
+from servedeck.backends.protocol.masking import is_secret_variable, mask_text, split_argv
 from servedeck.profiles.model import Profile
 
 CONFIG = {"num_attention_heads": 28, "num_key_value_heads": 4, "max_position_embeddings": 262144}

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from servedeck.backends.agent.polling import Poller
+from servedeck.backends.agent.server_api.polling import Poller
 from servedeck.backends.engines import causes
 from servedeck.backends.engines.registry import ENGINES, read_log
-from servedeck.backends.engines.report import PHASES, Failure, Report
 from servedeck.backends.operations.importing import command_line, from_log, from_shell
 from servedeck.backends.operations.members import members_of
+from servedeck.backends.protocol.report import PHASES, Failure, Report
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import examples

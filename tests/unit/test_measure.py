@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from servedeck.backends.agent.output_checks import suspicion
-from servedeck.backends.agent.polling import pick_series
-from servedeck.backends.agent.streams import Stream
+from servedeck.backends.agent.load.output_checks import suspicion
+from servedeck.backends.agent.load.streams import Stream
+from servedeck.backends.agent.server_api.polling import pick_series
 from servedeck.backends.engines.base import Counters
-from servedeck.backends.engines.report import Traffic
 from servedeck.backends.measure import stats
 from servedeck.backends.measure.bench import decode_rate
 from servedeck.backends.measure.export import export
 from servedeck.backends.measure.workload import PROMPT_SETS, make_workload, read_prompts
 from servedeck.backends.nodes.traffic import TrafficMeter
+from servedeck.backends.protocol.report import Traffic
 from servedeck.profiles.errors import InputError
 from tests.support.rigs import FIXTURES
 from tests.support.scripted import chunk

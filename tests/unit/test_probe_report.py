@@ -1,6 +1,6 @@
 import pytest
 
-from servedeck.backends.agent.probe import transports
+from servedeck.backends.agent.probe.supervisor import transports
 from servedeck.backends.engines.base import Shape
 from servedeck.backends.measure import probe_report
 from servedeck.backends.measure.probe import parse_size, parse_variant

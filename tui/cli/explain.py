@@ -5,7 +5,7 @@ from typing import BinaryIO
 import click
 
 from servedeck.backends.engines.registry import ENGINES, predict_from_log, read_log
-from servedeck.backends.engines.report import phase_seconds
+from servedeck.backends.protocol.report import phase_seconds
 from servedeck.profiles.errors import InputError
 from servedeck.tui.cli.common import emit, json_option, set_option
 from servedeck.tui.views.launch import report_lines

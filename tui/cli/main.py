@@ -48,7 +48,7 @@ def servedeck() -> None:
 
 
 def _complain(message: str) -> None:
-    from servedeck.backends.agent.masking import mask_text
+    from servedeck.backends.protocol.masking import mask_text
 
     click.echo(visible(mask_text(message)), err=True)
 

@@ -7,13 +7,13 @@ import sys
 import click
 
 from servedeck.backends.engines.lines import plain
-from servedeck.backends.engines.report import Report
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations import deploy
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.logs import whole_log
 from servedeck.backends.operations.plans import DRAIN_S, Plan, deployment_of, plan_launch, plan_stop
+from servedeck.backends.protocol.report import Report
 from servedeck.profiles.errors import RefusedError, ServedeckError
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import chosen_server, confirm, emit, say, show, with_fleet

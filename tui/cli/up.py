@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from servedeck.backends.engines.report import Report
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations import deploy, rollback
 from servedeck.backends.operations.deploy import Outcome
@@ -16,6 +15,7 @@ from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.hooks import run_hook
 from servedeck.backends.operations.plans import Plan, plan_launch
 from servedeck.backends.operations.rollback import Rollback
+from servedeck.backends.protocol.report import Report
 from servedeck.backends.runs.history import last_good_before
 from servedeck.profiles.errors import InterruptError, ServedeckError
 from servedeck.tui.cli import common

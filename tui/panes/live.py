@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from servedeck.backends.engines.report import Fix
 from servedeck.backends.nodes.state import NodeState, Server
 from servedeck.backends.nodes.unfinished import unfinished
+from servedeck.backends.protocol.report import Fix
 from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.chrome import activity_line

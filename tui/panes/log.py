@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from servedeck.backends.engines.report import Report
 from servedeck.backends.nodes.logbook import Logbook, Row, Rows
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations import logs
+from servedeck.backends.protocol.report import Report
 from servedeck.backends.runs.history import Run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.host import Host

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from servedeck.backends.agent.masking import is_secret_flag
 from servedeck.backends.operations import desk, forecast, install
 from servedeck.backends.operations.checks import flag_objection
 from servedeck.backends.operations.draft import Draft, draft_for
@@ -10,6 +9,7 @@ from servedeck.backends.operations.flag_table import Setting, settings_table
 from servedeck.backends.operations.importing import from_shell
 from servedeck.backends.operations.members import nodes_of
 from servedeck.backends.operations.plans import resolve_members
+from servedeck.backends.protocol.masking import is_secret_flag
 from servedeck.backends.runs.history import mark_imported
 from servedeck.profiles.edits import Edit, apply_edits, parse_edit
 from servedeck.profiles.errors import InputError, ServedeckError

@@ -4,10 +4,11 @@ from typing import Any
 from servedeck.backends.engines import remedies
 from servedeck.backends.engines.base import SLEEPING, Condition, Counters, Engine, Json, Shape, series, total
 from servedeck.backends.engines.catalog import Catalog, Flag
+from servedeck.backends.engines.findings import Prediction, Problem, Reason
 from servedeck.backends.engines.llamacpp.reader import LlamaCppReader
 from servedeck.backends.engines.remedies import Override
-from servedeck.backends.engines.report import Fix, Prediction, Problem, Reason, Report, Traffic
 from servedeck.backends.engines.syntax import Syntax
+from servedeck.backends.protocol.report import Fix, Report, Traffic
 from servedeck.profiles.values import same_value, whole
 
 _SHORT = {

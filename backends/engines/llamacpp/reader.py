@@ -5,7 +5,7 @@ import re
 from servedeck.backends.engines.causes import Rules
 from servedeck.backends.engines.faults import Faults, Signs
 from servedeck.backends.engines.reader import FIGURE, LogReader, Record, figure, on
-from servedeck.backends.engines.report import Memory, Traffic
+from servedeck.backends.protocol.report import Memory, Traffic
 
 SIGNS = Signs(
     rules=Rules(

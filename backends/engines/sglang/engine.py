@@ -15,9 +15,10 @@ from servedeck.backends.engines.base import (
     total,
 )
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER
-from servedeck.backends.engines.report import Fix, Prediction, Problem, Reason, Report, Traffic
+from servedeck.backends.engines.findings import Prediction, Problem, Reason
 from servedeck.backends.engines.sglang import fixes, flags, memory
 from servedeck.backends.engines.sglang.reader import SGLangReader, graph_settings
+from servedeck.backends.protocol.report import Fix, Report, Traffic
 from servedeck.profiles.values import Flags, number, whole
 
 _GAUGES = ("num_running_reqs", "num_queue_reqs", "token_usage", "spec_accept_length")

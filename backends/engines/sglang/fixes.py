@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 
 from servedeck.backends.engines import remedies
-from servedeck.backends.engines.report import Fix, Report
 from servedeck.backends.engines.sglang.flags import RENAMES, divisor_of_chunks
 from servedeck.backends.engines.sglang.memory import FRACTION, Model, predict
+from servedeck.backends.protocol.report import Fix, Report
 from servedeck.profiles.values import number, whole
 
 Remedy = tuple[list[str], list[Fix]]

@@ -9,7 +9,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from servedeck.backends.engines.report import Prediction, Report
+from servedeck.backends.engines.findings import Prediction
+from servedeck.backends.protocol.report import Report
 from servedeck.profiles.values import number, same_value, whole
 
 FRACTION = "mem_fraction_static"

@@ -7,7 +7,7 @@ from servedeck.backends.engines.causes import USAGE_ERROR, Rules
 from servedeck.backends.engines.dumps import parse_dump
 from servedeck.backends.engines.faults import Signs
 from servedeck.backends.engines.reader import FIGURE, LogReader, Record, figure, on, pairs
-from servedeck.backends.engines.report import Memory, Progress, Traffic
+from servedeck.backends.protocol.report import Memory, Progress, Traffic
 from servedeck.profiles.values import number
 
 LOW_HEADROOM_GIB = 1.5

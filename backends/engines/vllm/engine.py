@@ -5,11 +5,12 @@ from typing import Any
 from servedeck.backends.engines import remedies
 from servedeck.backends.engines.base import PYTHON, SLEEPING, Counters, Engine, Json, Shape, series, total
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER
+from servedeck.backends.engines.findings import Prediction, Problem, Reason
 from servedeck.backends.engines.remedies import Override
-from servedeck.backends.engines.report import Fix, Prediction, Problem, Reason, Report, Traffic
 from servedeck.backends.engines.syntax import Syntax
 from servedeck.backends.engines.vllm import fixes
 from servedeck.backends.engines.vllm.reader import VllmReader
+from servedeck.backends.protocol.report import Fix, Report, Traffic
 from servedeck.profiles.values import Flags, number, whole
 
 _SHORT = {

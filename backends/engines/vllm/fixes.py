@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from servedeck.backends.engines import remedies
+from servedeck.backends.engines.findings import Prediction
 from servedeck.backends.engines.reader import figure
-from servedeck.backends.engines.report import Fix, Prediction, Report
+from servedeck.backends.protocol.report import Fix, Report
 from servedeck.profiles.values import number, same_value, whole
 
 SHARE = "gpu_memory_utilization"

@@ -1,0 +1,1 @@
+"""Answers the operations for benchmarks, probes and their results."""

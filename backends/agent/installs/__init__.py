@@ -1,0 +1,1 @@
+"""What is installed on a node: programs, code and models."""

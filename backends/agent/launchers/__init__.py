@@ -1,0 +1,1 @@
+"""Starting and stopping servers, and the keeper that sees a change through."""

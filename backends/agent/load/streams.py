@@ -1,0 +1,129 @@
+"""One streamed chat response, from raw HTTP bytes to its timings and text."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from servedeck.backends.agent.common import Json
+from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
+
+MAX_STREAM_BYTES = 256 << 20
+_decode = json.JSONDecoder().decode
+
+
+class Stream:
+    """Fed in pieces of any size. Nothing that a server sends makes it raise: trouble ends up in `error`."""
+
+    def __init__(self) -> None:
+        self.status: int | None = None
+        self.error: str | None = None
+        self.ended = False
+        self.times: list[float] = []
+        self.text: list[str] = []
+        self.calls: dict[Any, dict[str, str]] = {}
+        self.usage: Json = {}
+        self.first_tokens: int | None = None
+        self.finish: str | None = None
+        self._raw = b""
+        self._body = b""
+        self._chunked = False
+        self._chunk_left = 0
+        self._length: int | None = None
+        self._received = 0
+
+    def feed(self, data: bytes, now: float) -> None:
+        if self.ended:
+            return
+        self._received += len(data)
+        self._raw += data
+        try:
+            if self.status is not None or self._read_head():
+                self._read_body(now)
+        except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
+            self.fail("the response is not an OpenAI event stream")
+        if len(self._raw) + len(self._body) > MAX_RESPONSE_BYTES or self._received > MAX_STREAM_BYTES:
+            self.fail("the response does not end")
+
+    def fail(self, reason: str) -> None:
+        self.error, self.ended = self.error or reason[:300], True
+
+    def close(self) -> None:
+        if self.status not in (None, 200):
+            self.fail(f"HTTP {self.status}: {self._body[:250].decode(errors='replace')}")
+        elif self.finish is None:
+            self.fail("the stream ended with no finish reason")
+        self.ended = True
+
+    def _read_head(self) -> bool:
+        head, found, rest = self._raw.partition(b"\r\n\r\n")
+        if found:
+            first, *rows = head.lower().split(b"\r\n")
+            headers = {name: value.strip() for name, _, value in (row.partition(b":") for row in rows)}
+            self._chunked = b"chunked" in headers.get(b"transfer-encoding", b"")
+            self._length = int(headers[b"content-length"]) if b"content-length" in headers else None
+            self.status, self._raw = int(first.split()[1]), rest
+        return bool(found)
+
+    def _read_body(self, now: float) -> None:
+        if self._chunked:
+            complete = self._unchunk()
+        else:
+            self._length = None if self._length is None else self._length - len(self._raw)
+            self._body, self._raw = self._body + self._raw, b""
+            complete = self._length is not None and self._length <= 0
+        if self.status == 200:
+            # Split on newlines only: U+2028 and its kin may stand raw inside JSON.
+            *lines, self._body = self._body.split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and not self.ended:
+                    self._event(line[5:].decode(errors="replace").strip(), now)
+        if complete:
+            self.close()
+
+    def _unchunk(self) -> bool:
+        raw, position = self._raw, 0
+        while position < len(raw):
+            if self._chunk_left:
+                part = raw[position : position + self._chunk_left]
+                self._body += part
+                self._chunk_left -= len(part)
+                position += len(part)
+                continue
+            end = raw.find(b"\n", position)
+            if end < 0:
+                break
+            size, position = raw[position:end].partition(b";")[0].strip(), end + 1
+            if size:
+                self._chunk_left = abs(int(size, 16))
+                if not self._chunk_left:
+                    return True
+        self._raw = raw[position:]
+        return False
+
+    def _event(self, payload: str, now: float) -> None:
+        if payload == "[DONE]":
+            return self.close()
+        event = _decode(payload)
+        error = event.get("error") or (event if event.get("object") == "error" else None)
+        if error:
+            return self.fail(str(error.get("message", error) if isinstance(error, dict) else error))
+        if event.get("usage"):
+            self.usage = dict(event["usage"])
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {}
+            # Some servers send the same reasoning under both names.
+            text = (delta.get("reasoning_content") or delta.get("reasoning") or "") + (delta.get("content") or "")
+            calls = delta.get("tool_calls")
+            for call in calls or ():
+                entry = self.calls.setdefault(call.get("index"), {"name": "", "arguments": ""})
+                for key in entry:
+                    entry[key] += (call.get("function") or {}).get(key) or ""
+            if text or calls:
+                if not self.times:
+                    self.first_tokens = self.usage.get("completion_tokens")
+                self.times.append(now)
+                self.text.append(text)
+            self.finish = choice.get("finish_reason") or self.finish
+        if self.finish in ("abort", "error"):
+            self.fail(f"the server ended the request with `{self.finish}`")

@@ -1,0 +1,1 @@
+"""Processes and sockets, and which of them are a server's."""

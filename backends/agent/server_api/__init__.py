@@ -1,0 +1,1 @@
+"""Requests to a server from its own node."""

@@ -1,0 +1,172 @@
+"""HTTP to a server from its own node. Proxy variables play no part."""
+
+from __future__ import annotations
+
+import json
+import re
+import socket
+import time
+from typing import Any, Iterable, NamedTuple
+
+from servedeck.backends.agent.common import Json
+from servedeck.backends.agent.processes import procs
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    key: str = ""
+    tls: bool = False
+    prefix: str = ""
+    verify: bool = False
+    proof: tuple[str, str] | None = None
+    """The server's handle in /proc and the listening socket behind it. A URL that the operator typed needs none."""
+
+    def is_still_proved(self) -> bool:
+        """Once a server has closed its port, anybody may take it."""
+        return self.proof is None or procs.link(self.proof[0]) == self.proof[1]
+
+    def headers(self) -> dict[str, str]:
+        return {"Content-Type": "application/json", **({"Authorization": f"Bearer {self.key}"} if self.key else {})}
+
+    def tls_context(self) -> Any:
+        if not self.tls:
+            return None
+        import ssl
+
+        context = ssl.create_default_context()
+        if not self.verify:
+            # The socket is proved to be the server's own, and its certificate never names the loopback address.
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+
+class NoAnswerError(AgentError):
+    """A request ran out of time."""
+
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_UNSUPPORTED = (400, 404, 405, 501)
+
+
+def _own_listener(members: Iterable[int], port: int) -> tuple[procs.Socket, str, bool] | None:
+    """The socket, its handle, and whether a stranger could get the connections that are meant for it."""
+    sockets = [listener for listener in procs.listeners() if listener.port == port]
+    handles = procs.handles_of(members) if sockets else {}
+    own = next((listener for listener in sockets if listener.link in handles), None)
+    if own is None:
+        return None
+    hosts = (own.host, _LOOPBACK.get(own.host), f"::ffff:{_LOOPBACK.get(own.host, own.host)}")
+    shared = any(other.link not in handles and other.host in hosts for other in sockets)
+    return own, handles[own.link], shared
+
+
+def own_endpoint(pid: int, members: Iterable[int], port: int, access: Json) -> Endpoint | None:
+    """Where a server listens; None unless the socket is proved to be its own."""
+    found = _own_listener(members, port)
+    if found is None:
+        return None
+    own, handle, shared = found
+    if shared:
+        return None
+    tls = any(word.replace("_", "-").startswith("--ssl-cert") for word in procs.argv(pid))
+    return Endpoint(_LOOPBACK.get(own.host, own.host), port, tls=tls, proof=(handle, own.link), **access)
+
+
+def why_unproved(pid: int, members: Iterable[int], port: int) -> str | None:
+    """Why a server has no endpoint even while it serves. None where it only has not opened its port."""
+    network = procs.link(f"/proc/{pid}/ns/net")
+    if procs.owner(pid) and procs.environ(pid) is None:
+        return f"its process belongs to {procs.owner(pid)}"
+    if network and network != procs.link("/proc/self/ns/net"):
+        return "it has a network of its own, as in a container"
+    if any(word.startswith("--uds") or word.endswith(".sock") for word in procs.argv(pid)):
+        return "it listens on a Unix socket"
+    found = _own_listener(members, port)
+    return "another process listens on the same address" if found and found[2] else None
+
+
+def request(endpoint: Endpoint, path: str, body: Any = None, timeout: float = 5) -> tuple[int, bytes]:
+    import http.client
+
+    if not endpoint.is_still_proved():
+        raise AgentError("its port is closed")
+    deadline = time.monotonic() + timeout
+    host, port, context = endpoint.host, endpoint.port, endpoint.tls_context()
+    connection = (
+        http.client.HTTPSConnection(host, port, timeout=timeout, context=context)
+        if context
+        else http.client.HTTPConnection(host, port, timeout=timeout)
+    )
+    try:
+        data = None if body is None else json.dumps(body).encode()
+        connection.request("GET" if body is None else "POST", endpoint.prefix + path, data, endpoint.headers())
+        response, content = connection.getresponse(), bytearray()
+        for piece in iter(lambda: response.read1(1 << 18), b""):
+            content += piece
+            if len(content) > MAX_RESPONSE_BYTES:
+                raise AgentError(f"{path} answered with more than {MAX_RESPONSE_BYTES >> 20} MiB")
+            if time.monotonic() > deadline:
+                raise socket.timeout
+        return response.status, bytes(content)
+    except socket.timeout:
+        raise NoAnswerError(f"{path} did not answer in {timeout:.0f} s") from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise AgentError(f"{path}: {getattr(error, 'strerror', None) or type(error).__name__}") from None
+    finally:
+        connection.close()
+
+
+def served_model(endpoint: Endpoint) -> str:
+    """A router lists models that it has not loaded, and a request for one of those would unload another."""
+    status, content = request(endpoint, "/v1/models")
+    if status in (401, 403):
+        raise AgentError(f"the server refused the API key (HTTP {status})")
+    try:
+        models = json.loads(content)["data"]
+        states = {str(model["id"]): _state_of(model) for model in models}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        states = {}
+    if not states:
+        raise AgentError(f"/v1/models named no model (HTTP {status})")
+    for name, state in states.items():
+        if state == "loaded":
+            return name
+    raise AgentError("none of its models is loaded, and servedeck loads none")
+
+
+def _state_of(model: Json) -> object:
+    status = model.get("status")
+    return status.get("value") if isinstance(status, dict) else "loaded"
+
+
+def is_resting(endpoint: Endpoint, signs: list[Json]) -> bool:
+    """Whether a request for a token would load or wake a model."""
+    for sign in signs:
+        status, content = request(endpoint, sign["path"])
+        if status == 200 and re.search(sign["pattern"], content.decode(errors="replace")):
+            return True
+        if status not in (200, *_UNSUPPORTED):
+            raise AgentError(f"{sign['path']} answered HTTP {status}")
+    return False
+
+
+def verify(endpoint: Endpoint, check: Json, timeout: float = 600) -> None:
+    """Returns once the server has answered one of the engine's real requests; raises with the reason otherwise."""
+    if check.get("gate") and request(endpoint, check["gate"], timeout=min(timeout, 30))[0] == 503:
+        raise AgentError("it is still warming up")
+    if is_resting(endpoint, check.get("resting", [])):
+        return
+    statuses = []
+    for attempt in check["requests"]:
+        body = attempt.get("body") and {**attempt["body"], "model": served_model(endpoint)}
+        status, content = request(endpoint, attempt["path"], body, timeout)
+        if status == 200 and attempt.get("expect", "").encode() in content:
+            return
+        statuses.append(status)
+    # A reranker, a classifier or a speech model takes none of these. Some servers say so inside a 200.
+    takes_none = all(status in (200, *_UNSUPPORTED) for status in statuses)
+    if not (takes_none and check.get("otherwise") and request(endpoint, check["otherwise"])[0] == 200):
+        raise AgentError(f"{check['requests'][0]['path']} answered HTTP {statuses[0]}")

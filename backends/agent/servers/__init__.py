@@ -1,0 +1,1 @@
+"""The node's servers, and the state of each."""

@@ -1,0 +1,1 @@
+"""What a node stores: run records, results, activity and locks."""

@@ -1,0 +1,100 @@
+"""What an agent is told about an engine, and what it reads from that engine's API."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Dict
+
+from servedeck.backends.protocol.codec import unknown_keys
+from servedeck.backends.protocol.states import Phase
+
+Settings = Dict[str, Any]
+"""An engine's own flags, by the names that it gives them."""
+
+
+@dataclass(frozen=True)
+class EngineTraits:
+    """All that an agent knows of an engine, beside its log reader."""
+
+    process: str
+    """A pattern for the words before the flags, joined by NUL as in /proc."""
+    port: int
+    package: str
+    launch_markers: tuple[str, ...]
+    landmarks: dict[Phase, tuple[str, ...]]
+    """The phases that it has, in order, each with the text that begins it."""
+    traffic_markers: tuple[str, ...]
+    worker: str
+    """A pattern for the first 15 characters of the processes that it cannot serve without."""
+    port_variable: str
+    key_variable: str
+    key_separator: str
+    prefix_flag: str
+    model_flags: dict[str, tuple[str, ...]]
+    drains_on_term: bool
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    """A request whose answer proves that a server works. With no body it is a GET."""
+
+    path: str
+    body: dict[str, Any] | None = None
+    expect: str = ""
+
+
+@dataclass(frozen=True)
+class Route:
+    """A route to poll, and what to keep of its answer: Prometheus `series` with their `labels`, or else JSON `keys`."""
+
+    path: str
+    series: tuple[str, ...] | None = None
+    labels: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    busy: tuple[str, ...] = ()
+    """The series or keys that count requests in flight."""
+    pattern: str | None = None
+    """Matches an answer that shows a condition, such as sleep, in which later routes must not be asked."""
+    lasting: bool = False
+    """Whether a server that does not show the condition now never will."""
+
+
+@dataclass(frozen=True)
+class ReadyCheck:
+    """How to tell that a server is ready. One with no `requests` is a follower, which takes none."""
+
+    requests: tuple[TrialRequest, ...] = ()
+    """It is enough that one of them is answered."""
+    gate: str = ""
+    """A route that answers 503 during the warm-up."""
+    resting: tuple[Route, ...] = ()
+    """Conditions in which it counts as ready, since a request would load or wake a model."""
+    otherwise: str = ""
+    """A route for a model that takes none of the requests."""
+    markers: tuple[str, ...] = ()
+    """Log text that shows a follower has joined."""
+    announced: tuple[str, ...] = ()
+    """Log text that shows a follower logs enough to write one of its `markers`."""
+    listens: bool = False
+    """Whether a follower opens its port once it has joined."""
+
+
+@dataclass(frozen=True)
+class Poll:
+    """What was kept of one route's answer."""
+
+    path: str
+    data: Any
+    busy: float = 0
+    is_condition: bool = False
+
+
+@dataclass(frozen=True)
+class EffectiveSettings:
+    """What a server runs with, from its API or its log. A run's record keeps it as effective.json."""
+
+    flags: Settings = field(default_factory=dict)
+    derived: Settings = field(default_factory=dict)
+    kv_tokens: int | None = None
+    version: str | None = None
+    unknown: dict[str, Any] = unknown_keys()

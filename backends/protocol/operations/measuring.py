@@ -1,0 +1,3 @@
+"""Operations for benchmarks and probes, and for their stored results."""
+
+from __future__ import annotations

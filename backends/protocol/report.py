@@ -1,0 +1,149 @@
+"""What is known about one launch. Unknown is None, never 0."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+PHASES = ("init", "weights", "compile", "kv_cache", "graph_capture", "warmup", "serving")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One progress bar: the weights' shards, or a kind of graph capture."""
+
+    kind: str
+    done: int | None = None
+    total: int | None = None
+    size: str = ""
+    free_gib: float | None = None
+    first_free_gib: float | None = None
+    left_s: int | None = None
+
+
+@dataclass(frozen=True)
+class Memory:
+    """GiB on one GPU; a free figure is the lowest of all ranks."""
+
+    free_before: float | None = None
+    free_after_weights: float | None = None
+    free_at_capture: float | None = None
+    free_at_ready: float | None = None
+    total: float | None = None
+    weights: float | None = None
+    kv: float | None = None
+    graphs: float | None = None
+
+
+@dataclass(frozen=True)
+class Traffic:
+    total_tok_s: float | None = None
+    running: int | None = None
+    queued: int | None = None
+    kv_usage: float | None = None
+    accept_length: float | None = None
+    graphs: bool | None = None
+    source: str = "log"
+    at: float | None = None
+    """When it was logged, on the log's own clock."""
+
+    @property
+    def per_request_tok_s(self) -> float | None:
+        return self.total_tok_s / self.running if self.total_tok_s is not None and self.running else None
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    quote: str
+    """The first line that shows it."""
+    text: str = ""
+    """That line with the lines that belong to it."""
+    line: int | None = None
+    rank: str = ""
+    stage: str = ""
+    folded: int = 0
+    certain: bool = True
+    """False for an exception that ends the log, which a process that is still alive has survived."""
+    summary: str = ""
+    details: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fix:
+    edits: tuple[str, ...]
+    why: str
+
+
+@dataclass(frozen=True)
+class Report:
+    engine: str
+    state: str = "unknown"
+    phase: str | None = None
+    version: str | None = None
+    flags: dict[str, Any] = field(default_factory=dict)
+    derived: dict[str, Any] = field(default_factory=dict)
+    """Settings that the engine resolved only after it printed its flags."""
+    given: dict[str, Any] = field(default_factory=dict)
+    """What the operator typed, where the log tells that apart."""
+    kv_tokens: int | None = None
+    shards: Progress | None = None
+    captures: tuple[Progress, ...] = ()
+    memory: Memory = Memory()
+    traffic: Traffic | None = None
+    failure: Failure | None = None
+    fixes: tuple[Fix, ...] = ()
+    hints: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Log lines in which the engine says why it changed a setting."""
+    phases: tuple[tuple[str, float | None], ...] = ()
+    """Each phase entered, with its time on the log's own clock."""
+    last_time: float | None = None
+    ranks: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def cause(self) -> str | None:
+        return self.failure.cause if self.failure else None
+
+    @property
+    def effective(self) -> dict[str, Any]:
+        return {**self.flags, **self.derived}
+
+    @property
+    def capture(self) -> Progress | None:
+        return next((bar for bar in reversed(self.captures) if bar.total is not None), None)
+
+    def document(self) -> dict[str, Any]:
+        """The launch report of the JSON interface."""
+        failure = self.failure
+        return {
+            "engine": self.engine,
+            "state": self.state,
+            "phase": self.phase,
+            "kv_tokens": self.kv_tokens,
+            "decode_tok_s": self.traffic.total_tok_s if self.traffic else None,
+            "graph_capture": self.capture and {"done": self.capture.done, "total": self.capture.total},
+            "flags": self.flags,
+            "cause": self.cause,
+            "fixes": [{"edits": list(fix.edits), "why": fix.why} for fix in self.fixes],
+            "error": failure
+            and {
+                "summary": " ".join([failure.summary, *failure.details]),
+                "quote": failure.quote,
+                "line": failure.line,
+                "rank": failure.rank or None,
+            },
+            "hints": list(self.hints),
+        }
+
+
+def phase_seconds(phases: tuple[tuple[str, float | None], ...], end: float | None) -> dict[str, float | None]:
+    """Time in each phase before serving. A draft model makes phases repeat, so they are added up."""
+    seconds: dict[str, float | None] = {}
+    for (name, began), (_, ended) in zip(phases, [*phases[1:], ("", end)]):
+        if name != "serving":
+            known = began is not None and ended is not None
+            seconds[name] = (
+                (seconds.get(name) or 0) + max(0, (ended or 0) - (began or 0)) if known else seconds.get(name)
+            )
+    return seconds
