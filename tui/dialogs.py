@@ -13,7 +13,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList
 from textual.widgets.option_list import Option
 
-from servedeck.backends.engines.lines import plain
+from servedeck.backends.engines.reading.lines import plain
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.lines_view import LinesView
 from servedeck.tui.views.look import Look

@@ -3,17 +3,20 @@
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from servedeck.backends.engines import causes
 from servedeck.backends.engines.catalog import Catalog, from_argparse
 from servedeck.backends.engines.findings import Prediction, Problem, Reason
-from servedeck.backends.engines.reader import LogReader
+from servedeck.backends.engines.reading.registry import reader_for
 from servedeck.backends.engines.syntax import Syntax
 from servedeck.backends.protocol.masking import ENGINE_MASK
 from servedeck.backends.protocol.report import Fix, Report, Traffic
+from servedeck.backends.protocol.states import Phase
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.values import Flags, same_value, scalar, snake
+
+if TYPE_CHECKING:
+    from servedeck.backends.engines.reading.reader import LogReader
 
 Json = dict[str, Any]
 
@@ -91,11 +94,10 @@ class Engine(ABC):
     port: ClassVar[int]
     host: ClassVar[str] = "127.0.0.1"
     package: ClassVar[str] = ""
-    reader: ClassVar[type[LogReader]]
     signature: ClassVar[re.Pattern[str]]
     """Text that only this engine's log has."""
     launch_markers: ClassVar[tuple[str, ...]]
-    landmarks: ClassVar[dict[str, tuple[str, ...]]]
+    landmarks: ClassVar[dict[Phase, tuple[str, ...]]]
     """The phases that it has, in order, each with the text that begins it."""
     traffic_markers: ClassVar[tuple[str, ...]]
     worker: ClassVar[str] = ""
@@ -137,6 +139,12 @@ class Engine(ABC):
     request_fields: ClassVar[Json] = {}
     harmful_sleep: ClassVar[list[Json]] = []
     """Routes that show a sleep which a request does not end, and in which one can crash the server."""
+
+    @property
+    def reader(self) -> "type[LogReader]":
+        from servedeck.backends.engines.no_log import NoLogReader
+
+        return reader_for(self.name) or NoLogReader
 
     def agent_data(self) -> Json:
         """All that the agent knows of this engine."""
@@ -247,6 +255,8 @@ class Engine(ABC):
         """Put a failure into words and add its fixes. `good` is the last launch that came up."""
         if report.failure is None:
             return report
+        from servedeck.backends.engines.reading import causes
+
         details, fixes = self.remedies(report, good)
         general = [Fix(edits, why) for edits, why in causes.ADVICE.get(report.failure.cause, [])]
         summary = report.failure.summary or causes.SUMMARIES[report.failure.cause]

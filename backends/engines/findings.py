@@ -1,12 +1,18 @@
 """What an engine can say of a launch before it happens, or of a setting that nobody asked for."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+from servedeck.backends.protocol.states import CauseId
+
+Severity = Literal["error", "warning"]
+Verdict = Literal["fits", CauseId]
+"""That a launch will fit, why it will not, or `unknown`."""
 
 
 @dataclass(frozen=True)
 class Prediction:
-    verdict: str = "unknown"
+    verdict: Verdict = "unknown"
     why: str = ""
     kv_tokens: int | None = None
     capture_free_gib: float | None = None
@@ -29,8 +35,8 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Problem:
-    severity: str
-    cause: str | None
+    severity: Severity
+    cause: CauseId | None
     message: str
 
 

@@ -4,32 +4,17 @@ import re
 from typing import Any
 
 from servedeck.backends.engines.base import MODEL_LIST, Counters, Engine, Json, Shape
-from servedeck.backends.engines.causes import Rules
-from servedeck.backends.engines.faults import Signs
 from servedeck.backends.engines.findings import Prediction, Reason
-from servedeck.backends.engines.reader import LogReader
 from servedeck.backends.engines.syntax import Syntax
-from servedeck.backends.protocol.report import Fix, Memory, Report, Traffic
+from servedeck.backends.protocol.report import Fix, Report, Traffic
 
 NEVER = re.compile("(?!)")
-
-
-class _NoLog(LogReader):
-    engine = "other"
-    signs = Signs(Rules(), NEVER, NEVER, NEVER)
-
-    def memory(self) -> Memory:
-        return Memory()
-
-    def traffic(self) -> Traffic | None:
-        return None
 
 
 class OpenAICompatible(Engine):
     name = "other"
     title = "OpenAI-compatible"
     entry = NEVER
-    reader = _NoLog
     landmarks = {}
     syntax = Syntax()
     key_flags = ()

@@ -1,18 +1,20 @@
 """The engines, and telling them from a log."""
 
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.findings import Prediction
 from servedeck.backends.engines.llamacpp.engine import LlamaCpp
 from servedeck.backends.engines.log_text import LogText
 from servedeck.backends.engines.other import OpenAICompatible
-from servedeck.backends.engines.reader import LogReader
 from servedeck.backends.engines.sglang.engine import SGLang
 from servedeck.backends.engines.vllm.engine import Vllm
 from servedeck.backends.protocol.report import Report
 from servedeck.profiles.errors import InputError
+
+if TYPE_CHECKING:
+    from servedeck.backends.engines.reading.reader import LogReader
 
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in (SGLang(), Vllm(), LlamaCpp())}
 OTHER = OpenAICompatible()

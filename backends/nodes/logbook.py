@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from servedeck.backends.engines.lines import Lines
-from servedeck.backends.engines.reader import FRAME, LogReader
+from servedeck.backends.engines.reading.lines import Lines
+from servedeck.backends.engines.reading.reader import FRAME, LogReader
 
 LAUNCH_CHARACTERS = 512 << 10
 TAIL_CHARACTERS = 512 << 10

@@ -6,6 +6,7 @@ from typing import Any
 
 from servedeck.backends.agent.common import WITHHELD
 from servedeck.backends.protocol.report import Failure, Report, phase_seconds
+from servedeck.backends.protocol.states import CauseId
 
 Json = dict[str, Any]
 _ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT)
@@ -18,7 +19,7 @@ def _ending(number: int | None) -> str:
     return f"it was ended by {known[number]}" if number in known else f"its exit status was {number}"
 
 
-def _failed(log: Report, cause: str, summary: str) -> Report:
+def _failed(log: Report, cause: CauseId, summary: str) -> Report:
     return replace(log, state="failed", failure=Failure(cause, "", summary=summary))
 
 
@@ -39,7 +40,7 @@ def judge(log: Report, seen: Json) -> tuple[Report, str]:
     if log.state in ("stopping", "stopped"):
         return replace(log, state="stopping"), ""
     if lost := seen.get("lost_worker"):
-        cause = "host_oom_killed" if lost["signal"] == signal.SIGKILL else "unknown"
+        cause: CauseId = "host_oom_killed" if lost["signal"] == signal.SIGKILL else "unknown"
         how = _ending(-lost["signal"] if lost["signal"] else None)
         return _failed(
             log, cause, f"{lost['title']} (pid {lost['pid']}) has died: {how}. The port may still answer."

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from servedeck.backends.engines.base import MODEL_LIST, Condition, Engine
-from servedeck.backends.engines.reader import LogReader
+from servedeck.backends.engines.reading.reader import LogReader
 from servedeck.backends.nodes import outcome
 from servedeck.backends.nodes.logbook import Logbook, Rows
 from servedeck.backends.nodes.state import Server

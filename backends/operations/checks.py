@@ -12,6 +12,7 @@ from servedeck.backends.engines.remedies import text_config
 from servedeck.backends.nodes.state import Gpu, NodeState, Server
 from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.members import Member
+from servedeck.backends.protocol.states import CauseId
 from servedeck.profiles.model import Profile
 from servedeck.profiles.values import whole
 
@@ -20,11 +21,11 @@ TOLERATED_SHARE = 0.1
 """SGLang refuses GPUs whose free memory differs by more than this."""
 
 
-def error(cause: str | None, message: str) -> Problem:
+def error(cause: CauseId | None, message: str) -> Problem:
     return Problem("error", cause, message)
 
 
-def warning(cause: str | None, message: str) -> Problem:
+def warning(cause: CauseId | None, message: str) -> Problem:
     return Problem("warning", cause, message)
 
 
@@ -61,7 +62,7 @@ class Checks:
             groups += [self._flags(), self._models(), self._gpus(), self._parallelism()]
         return [problem for group in groups for problem in group]
 
-    def _path_severity(self, cause: str, message: str) -> Problem:
+    def _path_severity(self, cause: CauseId, message: str) -> Problem:
         """A container's paths differ from the node's."""
         return (warning if self.profile.stop_command and not self.member.is_direct else error)(cause, message)
 

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, Union, get_args
 
-PHASES = ("init", "weights", "compile", "kv_cache", "graph_capture", "warmup", "serving")
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.states import CauseId, Phase, State
+
+PHASES: tuple[Phase, ...] = get_args(Phase)
+Stage = Union[Phase, Literal["", "arguments", "joined", "loaded", "captured"]]
+"""How far one rank has come: a phase, or a point between two. Empty if that is not known."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Traffic:
     kv_usage: float | None = None
     accept_length: float | None = None
     graphs: bool | None = None
-    source: str = "log"
+    source: Literal["log", "API", "counters"] = "log"
     at: float | None = None
     """When it was logged, on the log's own clock."""
 
@@ -54,14 +59,14 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Failure:
-    cause: str
+    cause: CauseId
     quote: str
     """The first line that shows it."""
     text: str = ""
     """That line with the lines that belong to it."""
     line: int | None = None
     rank: str = ""
-    stage: str = ""
+    stage: Stage = ""
     folded: int = 0
     certain: bool = True
     """False for an exception that ends the log, which a process that is still alive has survived."""
@@ -78,13 +83,13 @@ class Fix:
 @dataclass(frozen=True)
 class Report:
     engine: str
-    state: str = "unknown"
-    phase: str | None = None
+    state: State = "unknown"
+    phase: Phase | None = None
     version: str | None = None
-    flags: dict[str, Any] = field(default_factory=dict)
-    derived: dict[str, Any] = field(default_factory=dict)
+    flags: Settings = field(default_factory=dict)
+    derived: Settings = field(default_factory=dict)
     """Settings that the engine resolved only after it printed its flags."""
-    given: dict[str, Any] = field(default_factory=dict)
+    given: Settings = field(default_factory=dict)
     """What the operator typed, where the log tells that apart."""
     kv_tokens: int | None = None
     shards: Progress | None = None
@@ -96,17 +101,17 @@ class Report:
     hints: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """Log lines in which the engine says why it changed a setting."""
-    phases: tuple[tuple[str, float | None], ...] = ()
+    phases: tuple[tuple[Phase, float | None], ...] = ()
     """Each phase entered, with its time on the log's own clock."""
     last_time: float | None = None
-    ranks: dict[str, str] = field(default_factory=dict)
+    ranks: dict[str, Stage] = field(default_factory=dict)
 
     @property
-    def cause(self) -> str | None:
+    def cause(self) -> CauseId | None:
         return self.failure.cause if self.failure else None
 
     @property
-    def effective(self) -> dict[str, Any]:
+    def effective(self) -> Settings:
         return {**self.flags, **self.derived}
 
     @property
@@ -137,13 +142,15 @@ class Report:
         }
 
 
-def phase_seconds(phases: tuple[tuple[str, float | None], ...], end: float | None) -> dict[str, float | None]:
+def phase_seconds(phases: tuple[tuple[Phase, float | None], ...], end: float | None) -> dict[str, float | None]:
     """Time in each phase before serving. A draft model makes phases repeat, so they are added up."""
     seconds: dict[str, float | None] = {}
-    for (name, began), (_, ended) in zip(phases, [*phases[1:], ("", end)]):
-        if name != "serving":
-            known = began is not None and ended is not None
-            seconds[name] = (
-                (seconds.get(name) or 0) + max(0, (ended or 0) - (began or 0)) if known else seconds.get(name)
-            )
+    ends = [*(began for _, began in phases[1:]), end]
+    for (name, began), ended in zip(phases, ends):
+        if name == "serving":
+            continue
+        if began is None or ended is None:
+            seconds.setdefault(name, None)
+        else:
+            seconds[name] = (seconds.get(name) or 0) + max(0, ended - began)
     return seconds

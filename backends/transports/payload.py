@@ -7,7 +7,16 @@ from pathlib import Path
 from servedeck.backends.agent import boot
 
 BACKENDS = Path(__file__).parent.parent
-SHIPPED = ("__init__.py", "protocol/**/*.py", "agent/**/*.py")
+SHIPPED = (
+    "__init__.py",
+    "protocol/**/*.py",
+    "agent/**/*.py",
+    "engines/**/__init__.py",
+    "engines/reading/**/*.py",
+    "engines/*/reader.py",
+    "engines/*/log_patterns.py",
+    "engines/sglang/graphs.py",
+)
 """The files of `backends` that travel. They use the standard library of Python 3.8 alone."""
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from servedeck.backends.engines import causes
+from servedeck.backends.engines.reading import causes
 from tests.support.loglines import (
     AT,
     LLAMA,

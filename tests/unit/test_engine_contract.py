@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servedeck.backends.agent.server_api.polling import Poller
-from servedeck.backends.engines import causes
+from servedeck.backends.engines.reading import causes
 from servedeck.backends.engines.registry import ENGINES, read_log
 from servedeck.backends.operations.importing import command_line, from_log, from_shell
 from servedeck.backends.operations.members import members_of

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from servedeck.backends.engines.dumps import parse_dump
-from servedeck.backends.engines.lines import MAX_LINE
+from servedeck.backends.engines.reading.dumps import parse_dump
+from servedeck.backends.engines.reading.lines import MAX_LINE
 from servedeck.backends.engines.registry import ENGINES, read_log
 from servedeck.profiles.errors import InputError
 from tests.support.cases import CASES, check_case

@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from servedeck.backends.engines.lines import plain
+from servedeck.backends.engines.reading.lines import plain
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations import deploy

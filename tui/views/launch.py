@@ -1,6 +1,6 @@
 """A launch: its phases, its progress, its speed once it serves, and its failure."""
 
-from servedeck.backends.engines.causes import SUSPECTS
+from servedeck.backends.engines.slow_phases import SUSPECTS
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.protocol.report import Fix, Progress, Report
 from servedeck.profiles.values import counted, show_value, snake

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from servedeck.backends.engines.lines import plain
+from servedeck.backends.engines.reading.lines import plain
 
 Span = tuple[str, str]
 Line = list[Span]

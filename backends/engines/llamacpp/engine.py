@@ -5,7 +5,6 @@ from servedeck.backends.engines import remedies
 from servedeck.backends.engines.base import SLEEPING, Condition, Counters, Engine, Json, Shape, series, total
 from servedeck.backends.engines.catalog import Catalog, Flag
 from servedeck.backends.engines.findings import Prediction, Problem, Reason
-from servedeck.backends.engines.llamacpp.reader import LlamaCppReader
 from servedeck.backends.engines.remedies import Override
 from servedeck.backends.engines.syntax import Syntax
 from servedeck.backends.protocol.report import Fix, Report, Traffic
@@ -113,7 +112,6 @@ class LlamaCpp(Engine):
     command = ("llama-server",)
     entry = re.compile(r"(?:[^\x00]*/)?llama-server\x00(?!--help|--version)")
     port = 8080
-    reader = LlamaCppReader
     signature = re.compile(
         r"llama_(model|context|kv|init)|ggml_|gguf_init|common_init|update_slots|print_timing|srv +\w+: |llama-server"
         r"|error: invalid argument: -|error while handling argument|couldn't bind HTTP server socket"

@@ -1,13 +1,16 @@
 """Reads llama-server's log. Buffer sizes appear only from verbosity 4."""
 
+from __future__ import annotations
+
 import re
 
-from servedeck.backends.engines.causes import Rules
-from servedeck.backends.engines.faults import Faults, Signs
-from servedeck.backends.engines.reader import FIGURE, LogReader, Record, figure, on
+from servedeck.backends.engines.reading.causes import Rules
+from servedeck.backends.engines.reading.faults import FailurePatterns, Faults
+from servedeck.backends.engines.reading.numbers import NUMBER, parse_number
+from servedeck.backends.engines.reading.reader import LogEntry, LogReader, on
 from servedeck.backends.protocol.report import Memory, Traffic
 
-SIGNS = Signs(
+FAILURE_PATTERNS = FailurePatterns(
     rules=Rules(
         ("port_in_use", r"couldn't bind HTTP server socket"),
         ("bad_flag", r"error: invalid argument|error while handling argument|requires flash_attn|create MTP context"),
@@ -49,7 +52,7 @@ SAME_MOMENT_S = 4
 
 class LlamaCppReader(LogReader):
     engine = "llamacpp"
-    signs = SIGNS
+    failure_patterns = FAILURE_PATTERNS
     header = re.compile(r"(\d{1,9}\.\d\d\.\d{3})\.\d{3} ([IWED]) ")
     launch = re.compile(
         r"log_info: verbosity|build: \d+ \(\w+\)|error: invalid argument|error while handling argument"
@@ -69,14 +72,14 @@ class LlamaCppReader(LogReader):
         self.last_request_line = 0
         self.released: dict[float | None, int] = {}
 
-    def _take(self, record: Record, segment: str) -> None:
+    def _take(self, record: LogEntry, segment: str) -> None:
         """A router's children come and go, and their lines say nothing of the router's own state."""
         if not _CHILD.search(segment, 0, 200):
             super()._take(record, segment)
 
     @classmethod
-    def record(cls, header: re.Match[str], text: str, process: str) -> Record:
-        return Record(text, "", header[1], ordinary=header[2] != "E")
+    def record(cls, header: re.Match[str], text: str, process: str) -> LogEntry:
+        return LogEntry(text, "", header[1], ordinary=header[2] != "E")
 
     def seconds(self, clock: str) -> float | None:
         minutes, _, rest = clock.partition(".")
@@ -100,7 +103,7 @@ class LlamaCppReader(LogReader):
             self.set_flags({"model": match[1]})
         self.enter("weights")
 
-    @on(_SOURCE + rf"(\S+) +(model|KV|compute) buffer size = +{FIGURE} MiB")
+    @on(_SOURCE + rf"(\S+) +(model|KV|compute) buffer size = +{NUMBER} MiB")
     def _buffer(self, match: re.Match[str], rank: str) -> None:
         # The fit step logs a dry run first, so the last figure of each buffer counts.
         if len(self.buffers) < 200:
@@ -134,7 +137,7 @@ class LlamaCppReader(LogReader):
 
     @on(_SOURCE + r"compute buffer allocation failed, retrying")
     def _retrying(self, match: re.Match[str], rank: str) -> None:
-        self.faults = Faults(self.signs)
+        self.faults = Faults(self.failure_patterns)
 
     @on(_SOURCE + r"(?:warming up the model|initializing slots, n_slots = (\d{1,6}))")
     def _warming(self, match: re.Match[str], rank: str) -> None:
@@ -152,10 +155,10 @@ class LlamaCppReader(LogReader):
     @on(_SOURCE + r"(?:(?:router )?server is )?listening on \w+://(.+):(\d{1,5})")
     def _ready(self, match: re.Match[str], rank: str) -> None:
         self.set_flags({"host": match[1], "port": int(match[2])})
-        self.faults = Faults(self.signs)  # whatever failed before was a trial, such as the fit step's
+        self.faults = Faults(self.failure_patterns)  # whatever failed before was a trial, such as the fit step's
         self.become_ready()
 
-    @on(rf" +eval time = .*/ +(?!1 )\d+ tokens .* {FIGURE} tokens per second")  # one token has no rate
+    @on(rf" +eval time = .*/ +(?!1 )\d+ tokens .* {NUMBER} tokens per second")  # one token has no rate
     def _request_done(self, match: re.Match[str], rank: str) -> None:
         self.last_request, self.last_request_line = float(match[1]), self.count
         if self.phase is None:
@@ -191,9 +194,9 @@ class LlamaCppReader(LogReader):
             newest = moment if newest is None else newest
             if newest - moment > SAME_MOMENT_S:
                 break
-            slot = figure(record.text, "id +")
+            slot = parse_number(record.text, "id +")
             if line > self.released.get(slot, 0):
-                rates.setdefault(slot, figure(record.text, "tg = +") or 0)
+                rates.setdefault(slot, parse_number(record.text, "tg = +") or 0)
         ended_since = self.rate_lines and self.last_request_line > self.rate_lines[-1][0]
         if rates and not (ended_since and (self.seconds(self.clock) or 0) - (newest or 0) > SAME_MOMENT_S):
             return Traffic(round(sum(rates.values()), 2), len(rates), at=newest)

@@ -17,7 +17,7 @@ from servedeck.backends.engines.base import (
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER
 from servedeck.backends.engines.findings import Prediction, Problem, Reason
 from servedeck.backends.engines.sglang import fixes, flags, memory
-from servedeck.backends.engines.sglang.reader import SGLangReader, graph_settings
+from servedeck.backends.engines.sglang.graphs import graph_settings
 from servedeck.backends.protocol.report import Fix, Report, Traffic
 from servedeck.profiles.values import Flags, number, whole
 
@@ -64,7 +64,6 @@ class SGLang(Engine):
     )
     port = 30000
     package = "sglang"
-    reader = SGLangReader
     signature = re.compile(
         r"sglang[/.:_]|launch_server|sglang serve|#running-req|Load weight (begin"
         r"|end)|Init (torch distributed|parallel)"

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from servedeck.backends.engines.findings import Prediction
+from servedeck.backends.engines.findings import Prediction, Verdict
 from servedeck.backends.protocol.report import Report
 from servedeck.profiles.values import number, same_value, whole
 
@@ -118,7 +118,7 @@ def predict(report: Report, changed: dict[str, Any]) -> Prediction:
         return Prediction("kv_budget_too_small", why, workable=model.workable)
     repeated = {"kv_budget_too_small": fraction <= model.fraction, "oom_weights": fraction >= model.fraction}
     if repeated.get(report.cause or ""):
-        verdict = "unknown" if changed.keys() - {FRACTION} else report.cause or ""
+        verdict: Verdict = "unknown" if changed.keys() - {FRACTION} else report.cause or "unknown"
         return Prediction(verdict, f"The earlier launch failed at {model.fraction:g}, and this is no better.")
     tokens, sized = None, fraction
     if model.has_pool and report.kv_tokens:
@@ -137,7 +137,7 @@ def predict(report: Report, changed: dict[str, Any]) -> Prediction:
     return Prediction(verdict, why, tokens, free, model.workable)
 
 
-def _verdict(model: Model, free: float, graphs_change: bool) -> tuple[str, str]:
+def _verdict(model: Model, free: float, graphs_change: bool) -> tuple[Verdict, str]:
     failed_with = model.report.memory.free_at_capture if model.report.cause == "oom_graph_capture" else None
     needed = model.measured_cost if failed_with is None else failed_with + 0.01
     if free <= 0:

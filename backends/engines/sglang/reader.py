@@ -1,20 +1,23 @@
 """Reads SGLang's log, 0.4 to 1.0. Versions are told by the shape of their lines."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import replace
 
-from servedeck.backends.engines.causes import USAGE_ERROR, Rules
-from servedeck.backends.engines.dumps import parse_dump
-from servedeck.backends.engines.faults import Signs
-from servedeck.backends.engines.reader import FIGURE, LogReader, Record, figure, on, pairs
+from servedeck.backends.engines.reading.causes import USAGE_ERROR, Rules
+from servedeck.backends.engines.reading.dumps import parse_dump
+from servedeck.backends.engines.reading.faults import FailurePatterns
+from servedeck.backends.engines.reading.numbers import NUMBER, finite_number, parse_number
+from servedeck.backends.engines.reading.reader import LogEntry, LogReader, on, pairs
+from servedeck.backends.engines.sglang.graphs import graph_settings
 from servedeck.backends.protocol.report import Memory, Progress, Traffic
-from servedeck.profiles.values import number
 
 LOW_HEADROOM_GIB = 1.5
 SAME_MOMENT_S = 10
 """A data-parallel rank whose last line is older than this, against the newest, has gone idle."""
 
-SIGNS = Signs(
+FAILURE_PATTERNS = FailurePatterns(
     rules=Rules(
         (
             "kv_budget_too_small",
@@ -70,7 +73,7 @@ HINTS = Rules(
 
 class SGLangReader(LogReader):
     engine = "sglang"
-    signs = SIGNS
+    failure_patterns = FAILURE_PATTERNS
     header = re.compile(r"\[((?:\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d)(?:[.,]\d+)?((?: [A-Z_]+\d+)*)\] ?")
     launch = re.compile(r"server_args=(?:ServerArgs\(|\{)")
     rate_marks = ("#queue-req", " batch")
@@ -88,9 +91,9 @@ class SGLangReader(LogReader):
         self.captured: set[str] = set()
 
     @classmethod
-    def record(cls, header: re.Match[str], text: str, process: str) -> Record:
+    def record(cls, header: re.Match[str], text: str, process: str) -> LogEntry:
         rank = " ".join(tag for tag in header[2].split() if not tag.startswith("PID"))
-        return Record(text, rank, header[1], ordinary=True)
+        return LogEntry(text, rank, header[1], ordinary=True)
 
     def _lower(self, name: str, value: float | None) -> None:
         if value is not None:
@@ -114,16 +117,16 @@ class SGLangReader(LogReader):
     @on(r"Load weight begin")
     def _loading(self, match: re.Match[str], rank: str) -> None:
         if rank not in self.after_weights and not self.used["kv"]:
-            self._lower("before", figure(match.string, "avail mem="))
+            self._lower("before", parse_number(match.string, "avail mem="))
         self.enter("weights", rank)
 
     @on(r"Load weight end")
     def _loaded(self, match: re.Match[str], rank: str) -> None:
-        free = figure(match.string, "avail mem=")
+        free = parse_number(match.string, "avail mem=")
         # Up to 0.5.11 a draft loads after the pool is sized, later before it. Only what came before counts.
         if free is not None and rank not in self.used["kv"] and len(self.after_weights) < 4096:
             self.after_weights[rank] = free
-        self._add("weights", rank, figure(match.string, "mem usage="))
+        self._add("weights", rank, parse_number(match.string, "mem usage="))
         self.stages[rank] = "loaded"
 
     @on(r"Using KV cache dtype")
@@ -132,10 +135,10 @@ class SGLangReader(LogReader):
 
     @on(r".{0,40}(?:Cache is allocated|KV cache allocated)")
     def _allocated(self, match: re.Match[str], rank: str) -> None:
-        tokens = figure(match.string, "#tokens: ")
+        tokens = parse_number(match.string, "#tokens: ")
         if tokens and (self.kv_tokens is None or match.string.startswith("Post-capture")):
             self.kv_tokens = int(tokens)
-        self._add("kv", rank, sum(map(float, re.findall(rf"size: {FIGURE} ?GB", match.string))))
+        self._add("kv", rank, sum(map(float, re.findall(rf"size: {NUMBER} ?GB", match.string))))
         if match.string.startswith("Post-capture"):
             self.derived["post_capture_kv_sizing"] = True
         self.enter("kv_cache", rank)
@@ -152,13 +155,13 @@ class SGLangReader(LogReader):
     @on(r"Memory pool end")
     def _pooled(self, match: re.Match[str], rank: str) -> None:
         if rank not in self.captured:
-            self._lower("pool", figure(match.string, "avail mem="))
+            self._lower("pool", parse_number(match.string, "avail mem="))
         self.enter("kv_cache", rank)
 
     @on(r"(?i)Capture ([\w ]{0,30}?) ?(?:cuda|cpu) graph begin")
     def _capturing(self, match: re.Match[str], rank: str) -> None:
         words = match[1].lower().replace("target", "").replace("piecewise", "prefill").strip()
-        kind, free = {"": "decode", "draft decode": "draft"}.get(words, words), figure(match.string, "avail mem=")
+        kind, free = {"": "decode", "draft decode": "draft"}.get(words, words), parse_number(match.string, "avail mem=")
         if rank not in self.captured and len(self.captured) < 4096:
             self.captured.add(rank)
             self._lower("capture", free)
@@ -168,16 +171,16 @@ class SGLangReader(LogReader):
 
     @on(r"(?i)Capture [\w ]{0,30}?(?:cuda|cpu) graph end")
     def _captured(self, match: re.Match[str], rank: str) -> None:
-        self._add("graphs", rank, figure(match.string, "mem usage="))
-        self._lower("ready", figure(match.string, "avail mem="))
+        self._add("graphs", rank, parse_number(match.string, "mem usage="))
+        self._lower("ready", parse_number(match.string, "avail mem="))
         self.stages[rank] = "captured"
 
     @on(r"max_total_num_tokens=(\d{1,12})")
     def _summary(self, match: re.Match[str], rank: str) -> None:
         self.kv_tokens = int(match[1])
-        self._lower("ready", figure(match.string, "available_[gc]pu_mem="))
+        self._lower("ready", parse_number(match.string, "available_[gc]pu_mem="))
         for field, logged in (("max_running_requests", "max_running_requests"), ("context_length", "context_len")):
-            if value := figure(match.string, f" {logged}="):
+            if value := parse_number(match.string, f" {logged}="):
                 self.derived[field] = int(value)
 
     @on(r"INFO: +(?:Started server process|Uvicorn running)")
@@ -215,7 +218,7 @@ class SGLangReader(LogReader):
             size = re.search(r"(bs|num_tokens)=\d+", label)
             kind = self.captures[-1].kind if self.captures else "decode"
             self.show_capture(
-                replace(bar, kind=kind, size=size[0] if size else "", free_gib=figure(label, "avail_mem="))
+                replace(bar, kind=kind, size=size[0] if size else "", free_gib=parse_number(label, "avail_mem="))
             )
             if self.phase is None:
                 self.enter("graph_capture")
@@ -250,7 +253,7 @@ class SGLangReader(LogReader):
             return None
 
         def column(*names: str) -> list[float]:
-            values = (number(next((row[name] for name in names if name in row), None)) for row in latest.values())
+            values = (finite_number(next((row[name] for name in names if name in row), "")) for row in latest.values())
             return [value for value in values if value is not None]
 
         rates, accepted = column("gen throughput (token/s)"), column("accept len")
@@ -287,14 +290,3 @@ class SGLangReader(LogReader):
         ):
             hints.append(f"Capture began with only {headroom:.2f} GiB free and may run out of memory.")
         return hints
-
-
-def graph_settings(flags: dict[str, object]) -> dict[str, object]:
-    """From 0.5.23 the resolved graph settings are nested, and the flat ones are only inputs."""
-    config = flags.get("cuda_graph_config")
-    return {
-        f"cuda_graph_{key}_{phase}": settings[key]
-        for phase, settings in (config.items() if isinstance(config, dict) else ())
-        for key in ("backend", "max_bs")
-        if isinstance(settings, dict) and key in settings
-    }

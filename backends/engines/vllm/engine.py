@@ -5,11 +5,10 @@ from typing import Any
 from servedeck.backends.engines import remedies
 from servedeck.backends.engines.base import PYTHON, SLEEPING, Counters, Engine, Json, Shape, series, total
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER
-from servedeck.backends.engines.findings import Prediction, Problem, Reason
+from servedeck.backends.engines.findings import Prediction, Problem, Reason, Severity
 from servedeck.backends.engines.remedies import Override
 from servedeck.backends.engines.syntax import Syntax
 from servedeck.backends.engines.vllm import fixes
-from servedeck.backends.engines.vllm.reader import VllmReader
 from servedeck.backends.protocol.report import Fix, Report, Traffic
 from servedeck.profiles.values import Flags, number, whole
 
@@ -64,7 +63,6 @@ class Vllm(Engine):
     port = 8000
     host = "0.0.0.0"
     package = "vllm"
-    reader = VllmReader
     signature = re.compile(
         r"vllm[/:.]|vllm serve|vLLM|EngineCore|APIServer|VllmWorker|Avg generation throughput"
         r"|Capturing CUDA graph|GPU KV cache|api_server\.py"
@@ -152,7 +150,7 @@ class Vllm(Engine):
         problems = remedies.out_of_range(settings, sizes, fixes.SHARE)
         if not (limit and wanted and wanted > limit) or settings.get("hf_overrides") or settings.get("rope_scaling"):
             return problems
-        severity = "warning" if env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1" else "error"
+        severity: Severity = "warning" if env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1" else "error"
         message = f"The model allows {limit:,} positions, but max-model-len is {wanted:,}."
         return [*problems, Problem(severity, "context_exceeds_model", message)]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from servedeck.backends.engines import remedies
 from servedeck.backends.engines.findings import Prediction
-from servedeck.backends.engines.reader import figure
+from servedeck.backends.engines.reading.numbers import parse_number
 from servedeck.backends.protocol.report import Fix, Report
 from servedeck.profiles.values import number, same_value, whole
 
@@ -61,7 +61,7 @@ def _step_up(report: Report) -> float:
 
 
 def _fitting_length(text: str) -> int | None:
-    found = figure(text, r"estimated maximum model length is ") or figure(text, r"stored in KV cache \(")
+    found = parse_number(text, r"estimated maximum model length is ") or parse_number(text, r"stored in KV cache \(")
     return int(found) if found else None
 
 
@@ -71,7 +71,7 @@ def remedy(report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
     spread = Fix(
         (f"tensor-parallel-size={size * 2}",), f"Halves the weights on each GPU, if there are {size * 2} GPUs."
     )
-    sequences = figure(text, "sampler with ") or whole(report.flags.get("max_num_seqs"), 512)
+    sequences = parse_number(text, "sampler with ") or whole(report.flags.get("max_num_seqs"), 512)
     fewer = Fix((f"max-num-seqs={max(1, min(128, int(sequences) // 4))}",), "Lowers the batch limit.")
     lower = _moved_share(report, -0.05, "Leaves more room outside the KV cache.")
     higher = _moved_share(report, _step_up(report), "Gives the KV cache more of the GPU.")
@@ -82,7 +82,7 @@ def remedy(report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
             shorter = [Fix((f"max-model-len={fits}",), "The longest context that the cache holds.")] if fits else []
             return [], [*shorter, Fix(("kv-cache-dtype=fp8",), "Doubles the tokens in the cache."), *higher]
         case "kv_budget_too_small":
-            if blocks := figure(text, r"Mamba cache blocks \("):
+            if blocks := parse_number(text, r"Mamba cache blocks \("):
                 return [], [Fix((f"max-num-seqs={int(blocks)}",), "As many as the state cache holds.")]
             budget = [] if report.memory.kv is None else [f"The KV budget was {report.memory.kv:.2f} GiB."]
             shrinks = whole(report.flags.get("max_num_batched_tokens"), 8192) > 2048
@@ -99,7 +99,7 @@ def remedy(report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
         case "oom_runtime":
             return oom, [fewer, *lower] if "warming up" in text else [*lower, fewer]
         case "context_exceeds_model":
-            limit = figure(text, r"derived max_model_len \(\w+=")
+            limit = parse_number(text, r"derived max_model_len \(\w+=")
             return [], [Fix((f"max-model-len={int(limit)}",), "The model's own limit.")] if limit else []
         case "parallelism_mismatch":
             experts = [Fix(("enable-expert-parallel=true",), "For a MoE model: keeps each expert whole.")]

@@ -1,16 +1,19 @@
 """Reads vLLM's log, 0.11 to 0.35, and older ones as far as their lines are the same."""
 
+from __future__ import annotations
+
 import re
 import time
 from dataclasses import replace
 
-from servedeck.backends.engines.causes import USAGE_ERROR, Rules
-from servedeck.backends.engines.dumps import parse_dump
-from servedeck.backends.engines.faults import Signs
-from servedeck.backends.engines.reader import FIGURE, LogReader, Record, figure, on, wall_clock
+from servedeck.backends.engines.reading.causes import USAGE_ERROR, Rules
+from servedeck.backends.engines.reading.dumps import parse_dump
+from servedeck.backends.engines.reading.faults import FailurePatterns
+from servedeck.backends.engines.reading.numbers import NUMBER, parse_number
+from servedeck.backends.engines.reading.reader import LogEntry, LogReader, on, wall_clock
 from servedeck.backends.protocol.report import Memory, Progress, Traffic
 
-SIGNS = Signs(
+FAILURE_PATTERNS = FailurePatterns(
     rules=Rules(
         ("gpu_occupied", r"on startup is less than desired GPU memory|Error in memory profiling"),
         (
@@ -88,7 +91,7 @@ _BANNER = r"vLLM (?:API )?server version ([\w.+]+)|[ █▄▀]{8,}version ([\w.
 
 class VllmReader(LogReader):
     engine = "vllm"
-    signs = SIGNS
+    failure_patterns = FAILURE_PATTERNS
     header = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) (\d\d-\d\d \d\d:\d\d:\d\d)[.\d]* \[?[\w./-]+:\d+\] ?")
     launch = re.compile(_BANNER + r"|Launching vLLM \(v")
     rate_marks = ("throughput: ", " tokens/s")
@@ -104,8 +107,8 @@ class VllmReader(LogReader):
         self.figures = Memory()
 
     @classmethod
-    def record(cls, header: re.Match[str], text: str, process: str) -> Record:
-        return Record(text, process, header[2], ordinary=header[1] not in ("ERROR", "CRITICAL"))
+    def record(cls, header: re.Match[str], text: str, process: str) -> LogEntry:
+        return LogEntry(text, process, header[2], ordinary=header[1] not in ("ERROR", "CRITICAL"))
 
     def age(self, at: float, local_now: float, uptime: float) -> float:
         """Its lines carry no year."""
@@ -131,7 +134,7 @@ class VllmReader(LogReader):
         config = parse_dump(match[2] + ",")
         found = {name: config[key] for key, name in _EFFECTIVE.items() if key in config}
         if isinstance(found.get("dtype"), str):
-            found["dtype"] = found["dtype"].removeprefix("torch.")
+            found["dtype"] = re.sub(r"^torch\.", "", found["dtype"])
         self.set_flags(found)
         self.version = match[1]
         self.enter("init")
@@ -151,7 +154,7 @@ class VllmReader(LogReader):
     def _loading(self, match: re.Match[str], rank: str) -> None:
         self.enter("weights")
 
-    @on(rf"(?:Model loading|Loading model weights) took {FIGURE} ?Gi?B")
+    @on(rf"(?:Model loading|Loading model weights) took {NUMBER} ?Gi?B")
     def _loaded(self, match: re.Match[str], rank: str) -> None:
         self.figures = replace(self.figures, weights=float(match[1]))
         self.stages[rank] = "loaded"
@@ -162,7 +165,7 @@ class VllmReader(LogReader):
         if self.phase in (None, "init", "weights"):
             self.enter("compile")
 
-    @on(rf"Available KV cache memory: {FIGURE}|Extended KV cache to \d+ blocks \({FIGURE}")
+    @on(rf"Available KV cache memory: {NUMBER}|Extended KV cache to \d+ blocks \({NUMBER}")
     def _budget(self, match: re.Match[str], rank: str) -> None:
         self.figures = replace(self.figures, kv=float(match[1] or match[2]))
         self.stages.clear()
@@ -177,7 +180,7 @@ class VllmReader(LogReader):
         self.stages.clear()
         self.enter("kv_cache")
 
-    @on(rf"Free memory on device (?:\S+ )?\({FIGURE}/{FIGURE} GiB\) on startup\. Desired")
+    @on(rf"Free memory on device (?:\S+ )?\({NUMBER}/{NUMBER} GiB\) on startup\. Desired")
     def _breakdown(self, match: re.Match[str], rank: str) -> None:
         self.figures = replace(self.figures, free_before=float(match[1]), total=float(match[2]))
 
@@ -187,7 +190,7 @@ class VllmReader(LogReader):
 
     @on(r"Graph capturing finished")
     def _captured(self, match: re.Match[str], rank: str) -> None:
-        self.figures = replace(self.figures, graphs=figure(match.string, "took "))
+        self.figures = replace(self.figures, graphs=parse_number(match.string, "took "))
         self.stages[rank] = "captured"
 
     @on(r"init engine \(profile|Starting vLLM (?:API )?server(?: \d+)? on")
@@ -216,7 +219,7 @@ class VllmReader(LogReader):
         self.transfer_failed(match.string, rank, r"cmpl-[\w-]+")
 
     def generated(self, text: str) -> bool:
-        return bool(figure(text, "generation throughput: "))
+        return bool(parse_number(text, "generation throughput: "))
 
     def on_frame(self, label: str, bar: Progress) -> None:
         kind = re.search(r"Capturing (.{0,30}?) ?CUDA graph\w*(?: shapes)?(?: \((.*)\))?", label)
@@ -241,10 +244,10 @@ class VllmReader(LogReader):
                 break
             if "Avg generation" in record.text:
                 lines[name] = record.text
-            accepted = accepted or figure(record.text, "Mean acceptance length: ")
+            accepted = accepted or parse_number(record.text, "Mean acceptance length: ")
 
         def column(before: str) -> list[float]:
-            return [figure(line, before) or 0 for line in lines.values()]
+            return [parse_number(line, before) or 0 for line in lines.values()]
 
         if not lines:
             return None

@@ -1,5 +1,7 @@
 """From a log's text, in pieces of any size, to its lines as the engine wrote them."""
 
+from __future__ import annotations
+
 import json
 import re
 

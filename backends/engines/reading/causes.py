@@ -1,26 +1,34 @@
 """Diagnosis rules that hold for every engine built on Python and CUDA. The first row that matches wins."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Final, Generic, Literal, TypeVar, Union
 
-OOM = "oom"
+from servedeck.backends.protocol.report import Stage
+from servedeck.backends.protocol.states import CauseId
+
+Name = TypeVar("Name", bound=str)
+Finding = Union[CauseId, Literal["oom"]]
+OOM: Final = "oom"
 """Not a cause yet: the stage in which memory ran out decides."""
 
 USAGE_ERROR = r"(?:\S+\.py|sglang|vllm|\S*python[\d.]* -m \S+)(?: serve)?: error: "
 
 
-class Rules:
+class Rules(Generic[Name]):
     """Named patterns. Compiling them all would delay the first screen, so that waits for their first use."""
 
-    def __init__(self, *rows: tuple[str, str]) -> None:
+    def __init__(self, *rows: tuple[Name, str]) -> None:
         self._rows = rows
 
     @cached_property
-    def _compiled(self) -> list[tuple[str, re.Pattern[str]]]:
+    def _compiled(self) -> list[tuple[Name, re.Pattern[str]]]:
         return [(name, re.compile(pattern, re.IGNORECASE)) for name, pattern in self._rows]
 
-    def __iter__(self) -> Iterator[tuple[str, re.Pattern[str]]]:
+    def __iter__(self) -> Iterator[tuple[Name, re.Pattern[str]]]:
         return iter(self._compiled)
 
 
@@ -34,7 +42,7 @@ KERNEL_FAULT = re.compile(
 _FEATURE = r"(speculative decoding|pipeline parallel|dp.attention|chunked.prefill|prefix.caching|kv.cache|\bLoRA\b)"
 _REFUSED = r"(not (yet |currently )?(support|compatible)|incompatible|cannot be (used|enabled))"
 
-COMMON = Rules(
+COMMON: Rules[Finding] = Rules(
     (
         "shm_too_small",
         r"/dev/shm.{0,200}(no space|insufficient|MiB required|failed)|(failed to extend|insufficient space in) /dev/shm"
@@ -152,7 +160,7 @@ ARGUMENT_CHECK = re.compile(
     r'/(server_args|arg_utils|cli_args)\.py", line \d+, in .*\n(Assertion|Value|NotImplemented)Error'
 )
 """An error's innermost frame and the error: the engine's own check of its flags refused them, in whatever words."""
-STAGE_FRAMES = {
+STAGE_FRAMES: dict[Stage, re.Pattern[str]] = {
     "arguments": re.compile(r", in (prepare_server_args|make_arg_parser)\s*$|/server_args\.py\", .*, in resolve"),
     "graph_capture": re.compile(r"cuda_?graph\w*\.py|/cuda/graphs\.py|, in (capture_model|init_\w+_graphs)\s*$"),
     "loaded": re.compile(r", in (determine_available_memory|profile_run)\s*$"),
@@ -207,7 +215,7 @@ KILLED = re.compile(
 Status 137 and a shell's "Killed" do not show that: an engine can end itself with SIGKILL.
 """
 
-SUMMARIES = {
+SUMMARIES: dict[CauseId, str] = {
     "kv_budget_too_small": "The weights left no room for the KV cache.",
     "oom_weights": "Out of GPU memory while loading the weights.",
     "oom_graph_capture": "Out of GPU memory in graph capture.",
@@ -234,7 +242,7 @@ SUMMARIES = {
     "unknown": "The server failed for a reason that no rule knows.",
 }
 
-ADVICE: dict[str, list[tuple[tuple[str, ...], str]]] = {
+ADVICE: dict[CauseId, list[tuple[tuple[str, ...], str]]] = {
     "gpu_occupied": [((), "Stop the process that holds the GPU (`servedeck status` names it), or choose other GPUs.")],
     "port_in_use": [((), "Stop whatever holds the port; `servedeck check` names it.")],
     "bad_flag": [((), "`servedeck check` compares every flag with the installed engine's.")],
@@ -272,13 +280,4 @@ ADVICE: dict[str, list[tuple[tuple[str, ...], str]]] = {
         )
     ],
     "disk_full": [((), "Free space, or move the caches with HF_HOME and TMPDIR. `servedeck prune` removes old runs.")],
-}
-
-SUSPECTS = {
-    "init": "slow imports from a network disk, a model download, a node that has not joined, or NCCL stuck on P2P",
-    "weights": "slow storage, a download, one slow rank, or post-processing after the last shard",
-    "compile": "a cold compile cache",
-    "kv_cache": "kernel autotuning or a JIT build",
-    "graph_capture": "a JIT build (DeepGEMM takes 10-20 min when cold), or a collective that hangs",
-    "warmup": "a JIT build in the first request, or a proxy variable that swallows it",
 }

@@ -1,27 +1,28 @@
 """What every engine's log reader shares. The live view and `explain` both use it."""
 
+from __future__ import annotations
+
 import calendar
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, Callable, ClassVar, NamedTuple
 
-from servedeck.backends.engines import causes
-from servedeck.backends.engines.faults import Evidence, Faults, Signs
-from servedeck.backends.engines.lines import Lines, plain, unwrap
+from servedeck.backends.engines.reading import causes
+from servedeck.backends.engines.reading.faults import Evidence, FailurePatterns, Faults
+from servedeck.backends.engines.reading.lines import Lines, plain, unwrap
 from servedeck.backends.protocol.masking import mask_json, mask_text
-from servedeck.backends.protocol.report import Failure, Memory, Progress, Report, Traffic
+from servedeck.backends.protocol.report import Failure, Memory, Progress, Report, Stage, Traffic
+from servedeck.backends.protocol.states import Phase, State
 
-FIGURE = r"(-?\d{1,12}(?:\.\d{1,20})?)"
 FRAME = re.compile(
     r"(\d{1,3})%(?: Completed )?\|(?:[^|]{0,400}\|)? ?(\d{1,9})/(\d{1,9}) \[[\d:]+(?:<([\d:]{1,12}|\?))?[^\]]{0,40}\]"
 )
 _USAGE_ERROR = re.compile(causes.USAGE_ERROR)
-_OOM_BY_STAGE = {"init": "gpu_occupied", "weights": "oom_weights", "graph_capture": "oom_graph_capture"}
 
 
-class Record(NamedTuple):
+class LogEntry(NamedTuple):
     """One message of a log, without its header."""
 
     text: str
@@ -31,7 +32,7 @@ class Record(NamedTuple):
     """A log record of its own, as against raw or error output."""
 
 
-Handler = Callable[[Any, re.Match[str], str], None]
+Handler = Callable[[Any, "re.Match[str]", str], None]
 
 
 def on(pattern: str, progress: bool = True) -> Callable[[Handler], Handler]:
@@ -42,11 +43,6 @@ def on(pattern: str, progress: bool = True) -> Callable[[Handler], Handler]:
         return handler
 
     return mark
-
-
-def figure(text: str, before: str) -> float | None:
-    found = re.search(before + FIGURE, text)
-    return float(found[1]) if found else None
 
 
 def pairs(text: str) -> dict[str, str]:
@@ -65,14 +61,14 @@ class LogReader:
     """Feed it text in any pieces; `report` says the same for the same text. The last launch in a log counts."""
 
     engine: ClassVar[str]
-    signs: ClassVar[Signs]
+    failure_patterns: ClassVar[FailurePatterns]
     header: ClassVar[re.Pattern[str]]
     launch: ClassVar[re.Pattern[str]]
     rate_marks: ClassVar[tuple[str, str]]
     """Two substrings of the periodic lines, which are set aside unparsed while serving."""
     noise_marks: ClassVar[tuple[str, ...]] = ('HTTP/1.1" ',)
     names_processes: ClassVar[bool] = False
-    hint_rules: ClassVar[causes.Rules]
+    hint_rules: ClassVar[causes.Rules[str]]
     note_pattern: ClassVar[re.Pattern[str]]
     _handlers: ClassVar[list[tuple[re.Pattern[str], bool, Handler]]]
 
@@ -90,7 +86,7 @@ class LogReader:
         self.reset()
 
     def reset(self) -> None:
-        self.state = "unknown"
+        self.state: State = "unknown"
         self.version: str | None = None
         self.flags: dict[str, Any] = {}
         self.derived: dict[str, Any] = {}
@@ -98,29 +94,29 @@ class LogReader:
         self.kv_tokens: int | None = None
         self.shards: Progress | None = None
         self.captures: tuple[Progress, ...] = ()
-        self.phases: tuple[tuple[str, str], ...] = ()
-        self.stages: dict[str, str] = {}
+        self.phases: tuple[tuple[Phase, str], ...] = ()
+        self.stages: dict[str, Stage] = {}
         self.hints: dict[str, None] = {}
         self.rate_lines: deque[tuple[int, str]] = deque(maxlen=256)
         self.failed_transfers: deque[tuple[int, str, str, str]] = deque(maxlen=32)
-        self.faults = Faults(self.signs)
+        self.faults = Faults(self.failure_patterns)
 
     @property
-    def phase(self) -> str | None:
+    def phase(self) -> Phase | None:
         return self.phases[-1][0] if self.phases else None
 
     @classmethod
-    def records(cls, segment: str) -> Iterator[Record]:
+    def records(cls, segment: str) -> Iterator[LogEntry]:
         """The messages in a segment: another process's record can be glued onto a progress frame."""
         text, process = unwrap(segment)
         process = process if cls.names_processes else ""
         header = cls.header.search(text, 0, 4000 if "%" not in text[:200] else len(text))
         if header and header.start() and ("%" in text[: header.start()] or text.startswith("..")):
-            yield Record(text[: header.start()], process)
-        yield cls.record(header, text[header.end() :], process) if header else Record(text, process)
+            yield LogEntry(text[: header.start()], process)
+        yield cls.record(header, text[header.end() :], process) if header else LogEntry(text, process)
 
     @classmethod
-    def record(cls, header: re.Match[str], text: str, process: str) -> Record:
+    def record(cls, header: re.Match[str], text: str, process: str) -> LogEntry:
         raise NotImplementedError
 
     def seconds(self, clock: str) -> float | None:
@@ -199,7 +195,7 @@ class LogReader:
                 if record.text.strip():
                     self._take(record, segment)
 
-    def _take(self, record: Record, segment: str) -> None:
+    def _take(self, record: LogEntry, segment: str) -> None:
         text = record.text
         if self.launch.match(text) or (_USAGE_ERROR.match(text) and self.phase not in (None, "init")):
             self._relaunch(text)
@@ -231,10 +227,10 @@ class LogReader:
             self.on_frame(label, Progress("", int(frame[2]), int(frame[3]), left_s=left))
             position = frame.end()
         if position and text[position:].strip():
-            self._other(Record(text[position:]))
+            self._other(LogEntry(text[position:]))
         return position > 0
 
-    def _handle(self, record: Record) -> bool:
+    def _handle(self, record: LogEntry) -> bool:
         for pattern, progress, handler in self._handlers:
             if match := pattern.match(record.text):
                 handler(self, match, record.rank)
@@ -244,7 +240,7 @@ class LogReader:
                 return True
         return False
 
-    def _other(self, record: Record) -> None:
+    def _other(self, record: LogEntry) -> None:
         text = echo[0] if (echo := causes.ECHO.match(record.text)) else record.text[:4000]
         if causes.STOPPED.search(text) and self.phase:
             self.state = "stopped"
@@ -288,7 +284,7 @@ class LogReader:
             if len(self.notes) > 40:
                 del self.notes[next(iter(self.notes))]
 
-    def enter(self, phase: str, rank: str | None = None, stage: str = "") -> None:
+    def enter(self, phase: Phase, rank: str | None = None, stage: Stage = "") -> None:
         if rank is not None and len(self.stages) < 4096:
             self.stages[rank] = stage or phase
         if self.faults.fatal or self.phase in (phase, "serving") or len(self.phases) > 500:
@@ -318,7 +314,7 @@ class LogReader:
         else:
             self.captures = (*self.captures[-15:], bar)
 
-    def recent(self) -> Iterator[tuple[int, Record]]:
+    def recent(self) -> Iterator[tuple[int, LogEntry]]:
         """The periodic lines with their line numbers, newest first."""
         for number, line in reversed(self.rate_lines):
             for segment in reversed(Lines().segments(line)):
@@ -329,11 +325,7 @@ class LogReader:
     def _failure(self, exited: bool) -> Failure | None:
         if self.state in ("stopping", "stopped") and not self.faults.fatal and not self.faults.evidence:
             return None
-        failure = self.faults.failure(self.phase == "serving", exited)
-        if failure and failure.cause == causes.OOM:
-            stage = "graph_capture" if re.search("Capture .{0,30}graph failed", failure.text) else failure.stage
-            return replace(failure, cause=_OOM_BY_STAGE.get(stage, "oom_runtime"))
-        return failure
+        return self.faults.failure(self.phase == "serving", exited)
 
     def report(self, exited: bool = False) -> Report:
         saved = self.shards, self.captures, self.phases, self.state

@@ -1,11 +1,14 @@
 """Collects a log's errors and tells the cause from its consequences."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass, field
 
-from servedeck.backends.engines import causes
+from servedeck.backends.engines.reading import causes
 from servedeck.backends.protocol.masking import mask_text
-from servedeck.backends.protocol.report import Failure
+from servedeck.backends.protocol.report import Failure, Stage
+from servedeck.backends.protocol.states import CauseId
 
 MAX_EVIDENCE, MAX_CONTEXT, MAX_TEXT = 60, 30, 2000
 _EXCEPTION = re.compile(r"(?:\w+\.){0,8}(?:[A-Z]\w{0,60})?(?:Error|Exception)(?:: ?.*)?$")
@@ -13,14 +16,19 @@ _RAISED = re.compile(r"[A-Za-z_][\w.]{2,120}(?:: .*|:)?$")
 _UNCAUGHT = re.compile(r", in (<module>|_run_module_as_main|_bootstrap|spawn_main)\s*$")
 _CHAINING = ("During handling of the above exception", "The above exception was the direct cause")
 _LATE_STAGES = ("graph_capture", "captured", "warmup", "serving")
+_OOM_BY_STAGE: dict[Stage, CauseId] = {
+    "init": "gpu_occupied",
+    "weights": "oom_weights",
+    "graph_capture": "oom_graph_capture",
+}
 _VAGUE = (None, "nccl_failure", "cuda_fault")
 
 
 @dataclass(frozen=True)
-class Signs:
+class FailurePatterns:
     """An engine's own tables, which come before the common ones."""
 
-    rules: causes.Rules
+    rules: causes.Rules[causes.Finding]
     fatal: re.Pattern[str]
     consequence: re.Pattern[str]
     harmless: re.Pattern[str]
@@ -35,7 +43,7 @@ class Evidence:
     quote: str
     line: int | None
     rank: str
-    stage: str
+    stage: Stage
     exception: bool = False
     chained: bool = False
     uncaught: bool = False
@@ -43,7 +51,7 @@ class Evidence:
     fatal: bool = False
     frame: str = ""
     """The innermost frame of its traceback."""
-    framed: str = ""
+    framed: Stage = ""
     """The stage that its traceback's frames show."""
     context: list[str] = field(default_factory=list)
 
@@ -53,8 +61,8 @@ class Evidence:
 
 
 class Faults:
-    def __init__(self, signs: Signs) -> None:
-        self.signs = signs
+    def __init__(self, failure_patterns: FailurePatterns) -> None:
+        self.failure_patterns = failure_patterns
         self.evidence: list[Evidence] = []
         self.fatal = False
         self.suspect = False
@@ -63,7 +71,8 @@ class Faults:
         self._continuing = False
         self._chained = False
         self._first_frame: str | None = None
-        self._frame = self._source = self._previous = self._framed_stage = ""
+        self._frame = self._source = self._previous = ""
+        self._framed_stage: Stage = ""
         self._survived = self._vital = False
         self._owner: Evidence | None = None
         self._passed_over: list[Evidence] = []
@@ -80,7 +89,7 @@ class Faults:
         """Take one line. An ordinary line is a log record of its own, as against raw or error output."""
         text = here.quote = here.quote[:MAX_TEXT]
         never_ran = not here.stage and text.endswith(": command not found")  # later, it is some optional helper
-        here.fatal = never_ran or bool(self.signs.fatal.search(text) or causes.FATAL.search(text))
+        here.fatal = never_ran or bool(self.failure_patterns.fatal.search(text) or causes.FATAL.search(text))
         previous, self._previous = self._previous, text
         if "Traceback (most recent call last)" in text:
             self._begin_traceback(here, previous)
@@ -89,7 +98,7 @@ class Faults:
         elif text.startswith("  File "):
             self._open, self._continuing = True, False
             self._first_frame, self._frame = self._first_frame or text, text
-            self._vital = self._vital or bool(self.signs.vital.search(text))
+            self._vital = self._vital or bool(self.failure_patterns.vital.search(text))
             framed = (stage for stage, pattern in causes.STAGE_FRAMES.items() if pattern.search(text))
             self._framed_stage = self._framed_stage or next(framed, "")
         elif self._open and text.startswith("  "):
@@ -118,7 +127,7 @@ class Faults:
         if not self._chained:
             self._owner = here
             self._survived = not here.fatal and bool(
-                causes.SURVIVED.search(heading) or self.signs.survived.search(heading)
+                causes.SURVIVED.search(heading) or self.failure_patterns.survived.search(heading)
             )
         if here.fatal:
             self._add(here)
@@ -133,7 +142,7 @@ class Faults:
         here.framed = self._framed_stage if self._open else ""
         if here.stage not in _LATE_STAGES and here.framed not in ("", "arguments"):
             here.stage = here.framed
-        for earlier, later in zip(reversed(self.evidence), [here, *reversed(self.evidence)], strict=False):
+        for earlier, later in zip(reversed(self.evidence), [here, *reversed(self.evidence)]):
             if not later.chained:
                 break
             earlier.uncaught = earlier.uncaught or here.uncaught
@@ -141,7 +150,7 @@ class Faults:
         in_thread = (self._first_frame or "").endswith("_bootstrap_inner")
         vital, self._vital = self._vital and self._open and not (in_thread and here.stage == "serving"), False
         self._open, self._chained, self._first_frame, self._frame, self._source = False, False, None, "", ""
-        if not survived and not self.signs.harmless.search(here.text):
+        if not survived and not self.failure_patterns.harmless.search(here.text):
             self.suspect = self.suspect or not in_thread
             here.fatal = here.fatal or bool(vital and _EXCEPTION.match(here.quote) and not self.is_consequence(here))
             self._add(here)
@@ -161,13 +170,15 @@ class Faults:
     def is_consequence(self, item: Evidence) -> bool:
         if "Traceback (most recent" in item.quote:
             return True
-        return bool(self.signs.consequence.search(item.quote) or causes.CONSEQUENCE.search(item.quote))
+        return bool(self.failure_patterns.consequence.search(item.quote) or causes.CONSEQUENCE.search(item.quote))
 
-    def _own_cause_of(self, text: str) -> str | None:
-        return next((cause for cause, pattern in self.signs.rules if pattern.search(text)), None)
+    def _own_cause_of(self, text: str) -> causes.Finding | None:
+        return next((cause for cause, pattern in self.failure_patterns.rules if pattern.search(text)), None)
 
-    def _cause_of(self, text: str) -> str | None:
-        return next((cause for cause, pattern in (*self.signs.rules, *causes.COMMON) if pattern.search(text)), None)
+    def _cause_of(self, text: str) -> causes.Finding | None:
+        return next(
+            (cause for cause, pattern in (*self.failure_patterns.rules, *causes.COMMON) if pattern.search(text)), None
+        )
 
     def failure(self, serving: bool, exited: bool) -> Failure | None:
         """`exited` says that the process is known to have ended, which makes its last exception count."""
@@ -175,6 +186,9 @@ class Faults:
         if not (self.fatal or died or exited) or not any(item.exception or item.fatal for item in self.evidence):
             return None
         first, cause, text = self._root()
+        if cause == causes.OOM:
+            stage = "graph_capture" if re.search("Capture .{0,30}graph failed", text) else first.stage
+            cause = _OOM_BY_STAGE.get(stage, "oom_runtime")
         errors = sum(item.exception and not item.chained for item in self.evidence) + self.overflow
         return Failure(
             cause or "unknown",
@@ -187,7 +201,7 @@ class Faults:
             certain=self.fatal,
         )
 
-    def _root(self) -> tuple[Evidence, str | None, str]:
+    def _root(self) -> tuple[Evidence, causes.Finding | None, str]:
         proofs = [item for item in self.evidence if item.exception or item.fatal]
         own = [item for item in proofs if not self.is_consequence(item)]
         whole = "\n".join(item.text for item in self.evidence)
