@@ -19,7 +19,7 @@ from servedeck.tui.actions import ACTIONS, PANES, Action, key_name
 from servedeck.tui.alerts import Alerts
 from servedeck.tui.changes import Changes
 from servedeck.tui.dialog_app import DialogApp
-from servedeck.tui.dialogs import MOVES, Dialog
+from servedeck.tui.dialogs import MOVES, Dialog, InputDialog
 from servedeck.tui.host import Job
 from servedeck.tui.keyboard import Keyboard, Typed, key_of
 from servedeck.tui.lines_view import LinesView
@@ -141,6 +141,8 @@ class Console(DialogApp):
             if not (self.frozen or self._lent):
                 alone = self._driver and not self.is_headless and len(self.screen_stack) == 1
                 self.view.redraw(self._driver.write if self._driver and alone else None)
+            if self.screen_stack and isinstance(self.screen, InputDialog) and not self._lent:
+                self.screen.view.redraw()  # its advice may rest on something that has only now been loaded
         except Exception as error:  # called from the event loop, which would only log it
             self._handle_exception(error)
 

@@ -6,8 +6,10 @@ from textual import events
 
 from servedeck.tui import dialogs
 from servedeck.tui.actions import ACTIONS, PANES
+from servedeck.tui.panes.profile import ProfilePane
 from servedeck.tui.views.text import as_text
 from tests.support.rigs import REPOSITORY
+from tests.support.waiting import until
 
 
 async def test_a_launch_rings_once_and_then_shows_its_rate(console):
@@ -39,6 +41,7 @@ async def test_a_fix_goes_on_top_of_the_edits_of_a_launch_that_was_rolled_back(c
         await operator.press("2", "a", *"gpu-memory-utilization=0.2", "enter", "a", *"env.MINE=1", "enter", "R")
         await operator.confirm("in spite of the errors", "F")
         await operator.see("run 3 READY", "Run 2 failed", "kv_budget_too_small", "staged edits: 2")
+        await until(lambda: operator.app.session.last_good)  # it is read in the background, and d needs it
         await operator.press("d")
         await operator.see("box5/1 against box5/2")
         await operator.press("escape", "enter", "R")
@@ -79,6 +82,23 @@ async def test_the_editor_completes_validates_toggles_unsets_and_undoes(console)
         await operator.see("Wrote", "staged edits: 0")
         flags = operator.app.session.fleet.profiles.load("yesterday").profile.flags
         assert (flags["tp-size"], flags["mem-fraction-static"], flags["enable-metrics"]) == (4, 0.55, True)
+
+
+async def test_an_open_editor_shows_a_prediction_that_arrives_after_the_last_key(console, monkeypatch):
+    may_study = asyncio.Event()
+    study = ProfilePane._study
+
+    async def slow_study(pane, draft):
+        await may_study.wait()
+        await study(pane, draft)
+
+    monkeypatch.setattr(ProfilePane, "_study", slow_study)
+    async with console("giant") as operator:
+        await operator.see("run 3 READY")
+        await operator.press("2", "j", "j", "e", *"0.95")
+        await operator.see("mem-fraction-static", "enter accept", absent="GiB free at capture")
+        may_study.set()
+        await operator.see("GiB free at capture")
 
 
 async def test_a_newcomer_makes_a_profile_from_an_example_or_a_paste(console):

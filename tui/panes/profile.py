@@ -94,11 +94,13 @@ class ProfilePane(Pane):
             member = (await resolve_members(self.session.fleet, draft))[0]
             node = self.session.fleet.node(member.node)
             earlier = await forecast.precedents(node, member.engine, member.settings)
-            self._earlier, self._hidden_settings = earlier, {}
+            if draft is self._studied:
+                self._earlier, self._hidden_settings = earlier, {}
             found = await install.look(node, member, draft.profile, {})
             earlier = earlier or await forecast.precedents(node, member.engine, found.settings)
         except ServedeckError as error:
-            self._catalog_note = error.problem
+            if draft is self._studied:
+                self._catalog_note = error.problem
             return
         draft.catalog = found.catalog
         if draft is self._studied:
