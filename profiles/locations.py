@@ -1,23 +1,15 @@
 """Where the operator's own files live. Asking for a path creates nothing."""
 
-import os
 from pathlib import Path
 
+import platformdirs
 
-def _base(variable: str, kind: str) -> Path:
-    if os.environ.get(variable):
-        return Path(os.environ[variable]) / "servedeck"
-    import platformdirs
-
-    return Path(getattr(platformdirs, f"user_{kind}_dir")("servedeck"))
+EXAMPLES = Path(__file__).parent / "examples"
 
 
 def config_dir() -> Path:
-    return _base("XDG_CONFIG_HOME", "config")
+    return platformdirs.user_config_path("servedeck")
 
 
 def state_dir() -> Path:
-    return _base("XDG_STATE_HOME", "state")
-
-
-EXAMPLES = Path(__file__).parent / "examples"
+    return platformdirs.user_state_path("servedeck")

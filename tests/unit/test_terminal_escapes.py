@@ -58,14 +58,15 @@ def test_a_name_in_an_error_is_shown_as_text(box, command):
 
 
 def test_the_path_that_was_written_is_shown_as_text(box):
-    output = box.run("profile", "import", "new", "--example=tp8", env={"XDG_CONFIG_HOME": ESCAPES}).stdout
-    assert output == f"Wrote {AS_TEXT}/servedeck/profiles/new.toml\n"
+    env = {"XDG_CONFIG_HOME": f"{box.root}/{ESCAPES}"}
+    output = box.run("profile", "import", "new", "--example=tp8", env=env).stdout
+    assert output == f"Wrote {box.root}/{AS_TEXT}/servedeck/profiles/new.toml\n"
 
 
 def test_the_path_of_a_crash_report_is_shown_as_text(box):
     box.profile()
     box.write("site/tomlkit.py", "raise RuntimeError('a broken install')")
-    _, errors = box.start("profile", "show", "llm", env={"XDG_STATE_HOME": ESCAPES}).communicate()
+    _, errors = box.start("profile", "show", "llm", env={"XDG_STATE_HOME": f"{box.root}/{ESCAPES}"}).communicate()
     assert is_plain(errors)
     assert AS_TEXT in errors
 
