@@ -8,12 +8,10 @@ import contextlib
 import os
 import shutil
 import socket
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-with warnings.catch_warnings(action="ignore"):  # its import warns about DSA, over the screen
-    import asyncssh
+import asyncssh
 
 from servedeck.backends.transports.host_keys import KnownKeys, known_keys
 from servedeck.backends.transports.logins import CONNECT_S, LoginSlots, changed_key_error, revoked_key_error

@@ -1,6 +1,5 @@
 """Lines as lists of (text, style name). Text is always literal: never markup, never a terminal escape."""
 
-import textwrap
 import time
 from collections.abc import Iterable, Sequence
 
@@ -20,11 +19,16 @@ STATE_STYLES = {
     "stopped": "dim",
     "unknown": "warn",
 }
+NARROWEST_PARAGRAPH = 8
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
+def _span(cell: Cell) -> Span:
+    return (cell, "") if isinstance(cell, str) else cell
+
+
 def line(*cells: Cell) -> Line:
-    return [(cell, "") if isinstance(cell, str) else cell for cell in cells if cell]
+    return [_span(cell) for cell in cells if cell]
 
 
 def dim(text: str) -> Span:
@@ -39,40 +43,56 @@ def length(spans: Line) -> int:
     return sum(_width(text) for text, _ in spans)
 
 
+def _on_one_line(text: str) -> str:
+    return plain(text.replace("\n", " "))
+
+
 def fit(spans: Line, width: int) -> Line:
     """Exactly this wide, padded or cut."""
-    fitted, left = [], max(0, width)
+    fitted = []
+    room = max(0, width)
     for raw, style in spans:
-        text = raw if raw.isprintable() else plain(raw.replace("\n", " "))
+        text = _on_one_line(raw)
         size = _width(text)
-        if size > left:
-            if left:
-                fitted.append((set_cell_size(text, left - 1) + "…", style))
+        if size > room:
+            if room:
+                fitted.append((set_cell_size(text, room - 1) + "…", style))
             return fitted
         fitted.append((text, style))
-        left -= size
-    return [*fitted, (" " * left, "")] if left else fitted
+        room -= size
+    if room:
+        fitted.append((" " * room, ""))
+    return fitted
 
 
 def ends(left: Line, right: Line, width: int) -> Line:
-    return fit(left, width - length(right)) + right if length(right) < width else fit(left, width)
+    """One part at each end of the line. The right one is left out where it would fill the line."""
+    room = width - length(right)
+    if room <= 0:
+        return fit(left, width)
+    return fit(left, room) + right
 
 
 def rule(title: str, width: int, *extra: Cell) -> Line:
-    head = line(("─ ", "rule"), (title, "title"), " ", *extra, " " * bool(extra))
+    head = line(("─ ", "rule"), (title, "title"), " ")
+    if extra:
+        head += line(*extra, " ")
     return [*head, ("─" * max(0, width - length(head)), "rule")]
 
 
 def wrapped(text: str, width: int, style: str = "", lead: Cell = " ") -> list[Line]:
-    """Later lines are indented as far as the lead is wide."""
-    first = line(lead)
-    indent = length(first)
-    rows = [
-        row
-        for part in text.split("\n")
-        for row in textwrap.wrap(plain(part), max(8, width - indent), break_on_hyphens=False)
-    ]
-    return [[*(first if n == 0 else [(" " * indent, "")]), (row, style)] for n, row in enumerate(rows)]
+    """Later lines are indented as far as the lead is wide. Blank lines are dropped."""
+    from servedeck.tui.views import rich_layout  # slow to import, and not needed with --json
+
+    prefix = line(lead)
+    indent = length(prefix)
+    room = max(NARROWEST_PARAGRAPH, width - indent)
+    lines = []
+    for paragraph in text.split("\n"):
+        for row in rich_layout.wrapped_rows(plain(paragraph), room):
+            lines.append([*prefix, (row, style)])
+            prefix = [(" " * indent, "")]
+    return lines
 
 
 def selected(spans: Line, width: int) -> Line:
@@ -83,27 +103,17 @@ def table(
     rows: Sequence[Sequence[Cell]], align: str, width: int, shrink: Sequence[int] = (), gap: int = 2
 ) -> list[Line]:
     """Aligned columns, `<` or `>` each. The columns in `shrink` give way, widest first, where it is too wide."""
-    cells = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
-    widths = [min(width, max((_width(row[n][0]) for row in cells), default=0)) for n in range(len(align))]
-    for _ in range(1 + sum(widths) + gap * (sum(map(bool, widths)) - 1) - width if shrink else 0):
-        widest = max(shrink, key=widths.__getitem__)
-        widths[widest] = max(min(4, widths[widest]), widths[widest] - 1)
-    lines = []
-    for row in cells:
-        spans: Line = []
-        for (text, style), size, side in zip(row, widths, align, strict=True):
-            if size:
-                spans += [
-                    (" " * (gap if spans else 1), ""),
-                    *fit([(text.rjust(size) if side == ">" else _path_end(text, size), style)], size),
-                ]
-        lines.append(spans)
-    return lines
+    from servedeck.tui.views import rich_layout  # slow to import, and not needed with --json
 
-
-def _path_end(text: str, size: int) -> str:
-    """A path that is too long keeps its end, which says more."""
-    return "…" + text[1 - size :] if text.startswith("/") and 1 < size < len(text) else text
+    columns = []
+    for position, side in enumerate(align):
+        spans = [_span(row[position]) for row in rows]
+        cells = tuple((_on_one_line(text), style) for text, style in spans)
+        if any(text for text, _ in cells):
+            columns.append(rich_layout.Column(cells, right_aligned=side == ">", shrinks=position in shrink))
+    if not columns or width <= 1:
+        return [[] for _ in rows]
+    return [[(" ", ""), *row] for row in rich_layout.table_rows(tuple(columns), width - 1, gap)]
 
 
 def heading(*names: str) -> list[Cell]:
@@ -111,15 +121,22 @@ def heading(*names: str) -> list[Cell]:
 
 
 def padded(lines: list[Line], height: int) -> list[Line]:
-    return [*lines[: max(0, height)], *([] for _ in range(height - len(lines)))]
+    """Exactly this many lines."""
+    rows = lines[: max(0, height)]
+    while len(rows) < height:
+        rows.append([])
+    return rows
 
 
 def side_by_side(columns: Iterable[tuple[list[Line], int]], height: int) -> list[Line]:
-    parts = [[fit(row, width) for row in padded(lines, height)] for lines, width in columns]
-    return [
-        [span for n, part in enumerate(row) for span in [*[(" │ ", "rule")] * (n > 0), *part]]
-        for row in zip(*parts, strict=True)
-    ]
+    """Each column is its lines and its width."""
+    joined = padded([], height)
+    for position, (lines, width) in enumerate(columns):
+        for row, part in zip(joined, padded(lines, height), strict=True):
+            if position > 0:
+                row.append((" │ ", "rule"))
+            row += fit(part, width)
+    return joined
 
 
 def window(cursor: int, top: int, height: int) -> int:
@@ -134,30 +151,38 @@ def meter(share: float, width: int, style: str = "accent") -> Line:
 
 def sparkline(values: Sequence[float | None], width: int) -> str:
     shown = values[-width:] if width > 0 else []
-    top = max(filter(None, shown), default=1)
-    return "".join(" " if value is None else _LEVELS[min(7, round(value / top * 6.5))] for value in shown).rjust(width)
+    top = max((value for value in shown if value), default=1)
+    bars = ""
+    for value in shown:
+        if value is None:
+            bars += " "
+        else:
+            bars += _LEVELS[min(7, round(value / top * 6.5))]
+    return bars.rjust(width)
 
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 2880:
-        return f"{minutes // 1440}d{minutes % 1440 // 60:02d}h"
-    return (
-        f"{minutes // 60}h{minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m{rest:02d}s" if minutes else f"{rest}s"
-    )
+    minutes, odd_seconds = divmod(round(seconds), 60)
+    hours, odd_minutes = divmod(minutes, 60)
+    days, odd_hours = divmod(hours, 24)
+    if days >= 2:
+        return f"{days}d{odd_hours:02d}h"
+    if hours > 0:
+        return f"{hours}h{odd_minutes:02d}m"
+    if minutes:
+        return f"{minutes}m{odd_seconds:02d}s"
+    return f"{odd_seconds}s"
 
 
 def figure(value: float | None, unit: str = "") -> str:
     """One decimal where that still means something."""
-    return (
-        "-"
-        if value is None
-        else f"{value:,.0f}{unit}"
-        if abs(value) >= 1000 or isinstance(value, int)
-        else f"{value:.1f}{unit}"
-    )
+    if value is None:
+        return "-"
+    if abs(value) >= 1000 or isinstance(value, int):
+        return f"{value:,.0f}{unit}"
+    return f"{value:.1f}{unit}"
 
 
 def gib(mib: float | None) -> str:
@@ -165,8 +190,11 @@ def gib(mib: float | None) -> str:
 
 
 def size_text(count: float) -> str:
-    power = min(3, max(0, (int(count).bit_length() - 1) // 10))
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} GiB"
 
 
 def clock(moment: float | None, utc_offset: int, form: str = "%H:%M:%S") -> str:
@@ -174,4 +202,5 @@ def clock(moment: float | None, utc_offset: int, form: str = "%H:%M:%S") -> str:
 
 
 def as_text(lines: Iterable[Line]) -> str:
-    return "\n".join("".join(plain(text) for text, _ in row).rstrip() for row in lines)
+    rows = ["".join(plain(text) for text, _ in spans) for spans in lines]
+    return "\n".join(row.rstrip() for row in rows)
