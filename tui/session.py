@@ -187,7 +187,7 @@ class Session:
         failed = await open_run(self.fleet.node(cause["node"]), cause["run"])
         if failed.engine and failed.report and failed.report.failure:
             good_report = (await open_run(self.fleet.node(server.node), good.number)).report if good else None
-            report = failed.engine.advise(failed.report, good_report)
+            report = failed.engine.advisor.advise(failed.report, good_report)
             self.note_failure(RolledBack(failed.node, failed.number, failed.record, report))
 
     def note_failure(self, failure: RolledBack) -> None:

@@ -1,7 +1,9 @@
 """The flags that an installed engine accepts."""
 
+import dataclasses
 import difflib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,3 +129,13 @@ def from_argparse(output: str) -> Catalog:
             )
         )
     return Catalog(flags)
+
+
+@dataclass(frozen=True)
+class CatalogSource:
+    """How the installed version of an engine is asked for its flags."""
+
+    script: str = ""
+    """Runs under the server's Python. With none, the program is run with --help."""
+    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    read: Callable[[str], Catalog] = from_argparse

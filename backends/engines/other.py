@@ -1,44 +1,39 @@
 """Any other OpenAI-compatible server: it can be asked for an answer and benchmarked, and nothing more is known."""
 
 import re
-from typing import Any
 
-from servedeck.backends.engines.base import MODEL_LIST, Counters, Engine, Json, Shape
-from servedeck.backends.engines.findings import Prediction, Reason
-from servedeck.backends.engines.syntax import Syntax
-from servedeck.backends.protocol.report import Fix, Report, Traffic
+from servedeck.backends.engines.advisor import Advisor
+from servedeck.backends.engines.api import MODEL_LIST, Api
+from servedeck.backends.engines.base import Engine
+from servedeck.backends.engines.catalog import CatalogSource
+from servedeck.backends.engines.flags import FlagRules
+from servedeck.backends.engines.log_format import LogFormat
+from servedeck.backends.engines.prediction import Prediction
+from servedeck.backends.engines.program import Program
+from servedeck.backends.engines.topology import Topology
+from servedeck.backends.protocol.engines import ReadyCheck, Settings
 
-NEVER = re.compile("(?!)")
+_TITLE = "OpenAI-compatible"
+_NEVER = re.compile("(?!)")
 
 
-class OpenAICompatible(Engine):
-    name = "other"
-    title = "OpenAI-compatible"
-    entry = NEVER
-    landmarks = {}
-    syntax = Syntax()
-    key_flags = ()
-    rate_lifetime_s = 0
-    request_fields = {"stream_options": {"include_usage": True}}
+class OtherApi(Api):
+    """An API that is only asked for its list of models."""
 
-    def ready_check(self, settings: Json) -> Json:
+    def ready_check(self, settings: Settings) -> ReadyCheck:
         """Ollama and llama-swap load whichever model a request names, and a hosted one charges for it."""
-        return {"requests": [MODEL_LIST]}
+        return ReadyCheck(requests=(MODEL_LIST,))
 
-    def remedies(self, report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
-        return [], []
 
-    def predict(self, report: Report, changed: Json) -> Prediction:
-        return Prediction()
-
-    def reason(self, field: str, report: Report, model: Json | None) -> Reason | None:
-        return None
-
-    def shape(self, settings: Json) -> Shape:
-        return Shape(gpus=None)
-
-    def routes(self, settings: Json, has_log: bool) -> list[Json]:
-        return []
-
-    def read_poll(self, path: str, data: Any) -> Counters:
-        return Counters(Traffic())
+OTHER = Engine(
+    name="other",
+    title=_TITLE,
+    program=Program(command=(), entry=_NEVER, default_port=0),
+    log=LogFormat(signature=_NEVER, launch_markers=(), landmarks={}, traffic_markers=(), rate_lifetime_s=0),
+    flags=FlagRules(),
+    catalog=CatalogSource(),
+    api=OtherApi(),
+    topology=Topology(_TITLE),
+    advisor=Advisor(FlagRules()),
+    predict=lambda report, changed: Prediction(),
+)

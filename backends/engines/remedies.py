@@ -1,12 +1,10 @@
-"""Fixes and reasons that several engines work out in the same way."""
+"""Fixes that several engines work out in the same way."""
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from servedeck.backends.engines.findings import Problem, Reason
 from servedeck.backends.protocol.report import Fix, Report
-from servedeck.profiles.values import flag_name, number, same_value, scalar, snake, value_text, whole
+from servedeck.profiles.values import flag_name, same_value, scalar, snake, value_text, whole
 
 
 def refused_flag(text: str, renames: dict[str, str], given: dict[str, Any]) -> list[Fix]:
@@ -64,18 +62,6 @@ def smaller_parallel_size(text: str, flag: str, size: int) -> list[Fix]:
     return [Fix((f"{flag}={fitting[-1]}",), f"The largest size below {size} that should fit.")] if fitting else []
 
 
-def out_of_range(settings: dict[str, Any], least: dict[str, int], share: str = "") -> list[Problem]:
-    """Values of the right type that no launch can have."""
-    messages = [
-        f"{flag_name(field)} must be a number, {lowest} or more."
-        for field, lowest in least.items()
-        if settings.get(field) is not None and whole(settings[field], -1) < lowest
-    ]
-    if settings.get(share) is not None and not 0 < (number(settings[share]) or 0) <= 1:
-        messages.append(f"{flag_name(share)} is a share between 0 and 1.")
-    return [Problem("error", "bad_flag", message) for message in messages]
-
-
 def next_port(report: Report, default: int) -> Fix:
     return Fix((f"port={whole(report.flags.get('port'), default) + 1}",), "Serve on the next port instead.")
 
@@ -92,42 +78,3 @@ def torch_oom_detail(text: str) -> list[str]:
         r"allocate ([\d.]+ \w+)\. GPU (\d+) has a total capacity of .{1,20} of which ([\d.]+ \w+) is", text
     )
     return [f"GPU {found[2]} had {found[3]} left and was asked for {found[1]}."] if found else []
-
-
-class Override(NamedTuple):
-    """One row of an engine's table of settings that it chooses or changes."""
-
-    fields: str
-    logged: str = ""
-    inferred: str | Callable[[dict[str, Any], dict[str, Any] | None], str | None] = ""
-    override: str = ""
-
-
-def find_reason(table: list[Override], field: str, report: Report, model: dict[str, Any] | None) -> Reason | None:
-    for row in table:
-        if re.fullmatch(row.fields, field):
-            note = next(
-                (n for n in reversed(report.notes) if row.logged and re.search(row.logged, n, re.IGNORECASE)), None
-            )
-            text = note or (row.inferred if isinstance(row.inferred, str) else row.inferred(report.effective, model))
-            if text:
-                return Reason(text, bool(note), row.override)
-    return None
-
-
-def text_config(config: dict[str, Any] | None) -> dict[str, Any]:
-    """A model's language settings, which multimodal models nest."""
-    nested = (config or {}).get("text_config") or (config or {}).get("llm_config")
-    return {**(config or {}), **(nested if isinstance(nested, dict) else {})}
-
-
-def context_limit(config: dict[str, Any] | None) -> int | None:
-    """The longest context that a model's config allows, RoPE scaling included."""
-    config = text_config(config)
-    keys = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
-    length = next((whole(config[key]) for key in keys if config.get(key)), None)
-    rope = config.get("rope_scaling")
-    scaled = (
-        isinstance(rope, dict) and "original_max_position_embeddings" not in rope and rope.get("rope_type") != "llama3"
-    )
-    return length * whole(config["rope_scaling"].get("factor"), 1) if length and scaled else length

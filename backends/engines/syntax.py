@@ -7,10 +7,8 @@ from typing import Any
 
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.protocol.masking import full_flag, is_secret_flag
+from servedeck.backends.protocol.words import SecretReference, Word
 from servedeck.profiles.values import Flags, flag_name, is_reference, scalar
-
-Word = str | dict[str, Any]
-"""A word of a command line, or a reference to a secret that the node fills in."""
 
 _SWITCH = re.compile("(enable|disable|no|trust|enforce|skip)-")
 
@@ -115,8 +113,17 @@ def _late_positional(groups: list[tuple[str, list[str]]]) -> list[str]:
     return []
 
 
+def secret_reference(name: str, source: dict[str, Any]) -> SecretReference:
+    """`source` is what a profile has in a secret's place: `{env = ...}`, `{file = ...}` or `{keep = true}`."""
+    if "env" in source:
+        return SecretReference(name, env=str(source["env"]))
+    if "file" in source:
+        return SecretReference(name, file=str(source["file"]))
+    return SecretReference(name)
+
+
 def _word(name: str, value: Any) -> Word:
     if is_reference(value):
-        return {"secret": name, **value}
+        return secret_reference(name, value)
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
-    return {"secret": name, "value": text} if is_secret_flag(name) else text
+    return SecretReference(name, value=text) if is_secret_flag(name) else text

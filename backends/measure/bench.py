@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from servedeck.backends.engines.base import Counters
+from servedeck.backends.engines.api import Counters
 from servedeck.backends.measure import results
 from servedeck.backends.measure.stats import percentile
 from servedeck.backends.measure.workload import Workload
@@ -17,6 +17,7 @@ from servedeck.backends.nodes.state import POWER_CAP, Server
 from servedeck.backends.nodes.traffic import accept_length
 from servedeck.backends.operations.deploy import Outcome
 from servedeck.backends.operations.plans import deployment_of
+from servedeck.backends.protocol.codec import encode
 from servedeck.profiles.errors import RefusedError, ServedeckError
 
 Json = dict[str, Any]
@@ -77,10 +78,10 @@ def reduce_level(concurrency: int, load: Json) -> Json:
 
 
 async def _counters(node: Node, server: Server) -> Counters | None:
-    routes = server.engine.routes(server.settings, has_log=True)
+    routes = server.engine.api.routes(server.settings, has_log=True)
     with contextlib.suppress(ServedeckError, AttributeError, TypeError, LookupError):
-        sample = await node.call("poll", target=node.target(server), routes=routes)
-        return server.engine.read_poll(sample["path"], sample["data"]) if sample and "data" in sample else None
+        sample = await node.call("poll", target=node.target(server), routes=encode(routes, compact=True))
+        return server.engine.api.read_poll(sample["path"], sample["data"]) if sample and "data" in sample else None
     return None
 
 
@@ -120,7 +121,7 @@ class _Benchmark:
             "max_tokens": min(workload.max_tokens, WARM_UP_TOKENS) if warm_up else workload.max_tokens,
             "temperature": workload.temperature,
             **({"ignore_eos": True} if workload.ignore_eos else {}),
-            **self.server.engine.request_fields,
+            **self.server.engine.api.request_fields,
         }
         load = await self.node.call(
             "load",
@@ -131,7 +132,7 @@ class _Benchmark:
             concurrency=concurrency,
             conversations=conversations,
             stall_s=STALL_S,
-            asleep=self.server.engine.harmful_sleep,
+            asleep=encode(self.server.engine.api.harmful_sleep, compact=True),
         )
         self.has_stalled = load["stalled"] == len(load["requests"])
         return dict(load)

@@ -122,7 +122,7 @@ async def _reference(node: Node) -> tuple[Run | None, float | None]:
 async def _part(node: Node, run: Run | None, options: Options, backend: str, alone: bool) -> Part:
     recorded = (run.process.get("env") or {}) if run else {}
     env = {name: value for name, value in recorded.items() if ENGINE_VARIABLES.fullmatch(name)}
-    env = {**(run.engine.collective_env() if run and run.engine and backend == "nccl" else {}), **env}
+    env = {**(run.engine.topology.collective_env if run and run.engine and backend == "nccl" else {}), **env}
     if alone and backend == "gloo":
         env["GLOO_SOCKET_IFNAME"] = "lo"
     known = options.python or (run and (run.facts.get("code") or {}).get("python"))
@@ -174,7 +174,7 @@ async def plan_unguarded(fleet: Fleet, names: list[str], options: Options) -> Pr
     run, step_ms = references[0]
     step = None
     if run and run.engine and run.report:
-        shape = run.engine.shape({**run.engine.settings(run.requested), **run.report.effective})
+        shape = run.engine.topology.parallelism({**run.engine.flags.settings(run.requested), **run.report.effective})
         step = Step.of((run.facts.get("models") or {}).get("model"), shape, step_ms)
     own = step.sizes() if step else {}
     sizes = {size: own.get(size, "") for size in options.sizes} or {

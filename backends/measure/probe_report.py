@@ -4,8 +4,8 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from servedeck.backends.engines.base import Shape
-from servedeck.backends.engines.remedies import text_config
+from servedeck.backends.engines.model_config import text_config
+from servedeck.backends.engines.topology import Parallelism
 from servedeck.profiles.values import whole
 
 Json = dict[str, Any]
@@ -24,14 +24,14 @@ class Step:
 
     hidden: int
     layers: int
-    shape: Shape
+    shape: Parallelism
     dense_bytes: int | None = None
     """The weights' size, for a model that reads all of them at each step."""
     step_ms: float | None = None
     """Measured on one stream."""
 
     @classmethod
-    def of(cls, model: Json | None, shape: Shape, step_ms: float | None) -> "Step | None":
+    def of(cls, model: Json | None, shape: Parallelism, step_ms: float | None) -> "Step | None":
         config = text_config((model or {}).get("config"))
         hidden, layers = whole(config.get("hidden_size")), whole(config.get("num_hidden_layers"))
         dense = not any(value for key, value in config.items() if "expert" in key)

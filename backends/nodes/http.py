@@ -9,6 +9,7 @@ import httpx
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.nodes.spec import NodeSpec
+from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
 from servedeck.backends.protocol.masking import mask_json
 from servedeck.profiles.errors import ServedeckError, UnreachableError
@@ -49,11 +50,11 @@ async def _get(client: httpx.AsyncClient, path: str) -> tuple[int, Any]:
 
 async def read_info(client: httpx.AsyncClient, engine: Engine, key: str = "") -> Json:
     """A server's effective settings from the first route that it has; nothing where none answers."""
-    for route in engine.info_routes:
+    for route in engine.api.info_routes:
         try:
             status, document = await _get(client, route)
             if status == 200:
-                return engine.read_info(route, mask_json(document, [key]))
+                return dict(encode(engine.api.read_info(mask_json(document, [key]))))
         except (ServedeckError, httpx.HTTPError, TimeoutError, ValueError, LookupError, TypeError, AttributeError):
             break
     return {}

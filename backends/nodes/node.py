@@ -114,7 +114,7 @@ class Node:
         pipe = await self._open_pipe(self.spec)
         self._client = AgentClient(self.name, pipe, self._on_event)
         settings = {
-            "engines": {name: engine.agent_data() for name, engine in ENGINES.items()},
+            "engines": {name: encode(engine.traits) for name, engine in ENGINES.items()},
             "state_dir": self.spec.state_dir,
             "readonly": self.readonly,
             "user": operator_name(),
@@ -252,7 +252,9 @@ class Node:
             if pid not in ours:
                 return Holder(pid, mib, **(self.facts.get("holders", {}).get(str(pid)) or {}))
             server, member = ours[pid]
-            return Holder(pid, mib, member["title"], member["owner"], server.id, server.engine.rank_of(member["title"]))
+            return Holder(
+                pid, mib, member["title"], member["owner"], server.id, server.engine.topology.rank_of(member["title"])
+            )
 
         return tuple(
             Gpu(

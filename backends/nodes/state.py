@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from servedeck.backends.engines.base import Engine
-from servedeck.backends.engines.registry import ENGINES, OTHER
+from servedeck.backends.engines.other import OTHER
+from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.protocol.report import Report
 
 Json = dict[str, Any]
@@ -131,11 +132,11 @@ class Server:
     @property
     def settings(self) -> Json:
         """What it runs with: the effective settings, and the command line where those are not known."""
-        return {**self.engine.settings(self.engine.requested(list(self.argv))), **self.report.effective}
+        return {**self.engine.flags.settings(self.engine.requested(list(self.argv))), **self.report.effective}
 
     @property
     def role(self) -> str:
-        return self.engine.role_of(self.settings)
+        return self.engine.topology.role_of(self.settings)
 
     @property
     def deployment(self) -> str | None:

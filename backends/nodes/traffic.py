@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from servedeck.backends.engines.base import Counters
+from servedeck.backends.engines.api import Counters
 from servedeck.backends.protocol.report import Traffic
 
 ADJACENT_POLLS_S = 8

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from servedeck.backends.engines.registry import ENGINES, OTHER
+from servedeck.backends.engines.other import OTHER
+from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes import http
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Server
@@ -42,7 +43,7 @@ class UrlNode(Node):
     async def _session(self) -> None:
         async with http.direct(self.spec) as client:
             owner = await http.owner_of(client, self.spec.key_advice)
-            engine = next((engine for engine in ENGINES.values() if engine.owner == owner), OTHER)
+            engine = next((engine for engine in ENGINES.values() if engine.api.owner == owner), OTHER)
             record = {"engine": engine.name, "found": True, "started": time.time()}
             seen = {
                 "id": "url",

@@ -5,12 +5,14 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from servedeck.backends.engines.base import MODEL_LIST, Condition, Engine
+from servedeck.backends.engines.api import MODEL_LIST, Condition
+from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.reading.reader import LogReader
 from servedeck.backends.nodes import outcome
 from servedeck.backends.nodes.logbook import Logbook, Rows
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.nodes.traffic import TrafficMeter
+from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.report import Report, Traffic
 
 Json = dict[str, Any]
@@ -43,9 +45,9 @@ def with_info(log: Report, info: Json) -> Report:
 
 def with_requested(log: Report, engine: Engine, argv: list[str]) -> Report:
     """The command line, where the log has no flags yet, or the engine logs only some of those that it runs with."""
-    if engine.dumps_flags and log.flags:
+    if engine.log.dumps_flags and log.flags:
         return log
-    requested = engine.settings(engine.requested(argv))
+    requested = engine.flags.settings(engine.requested(argv))
     return replace(log, flags={**requested, **log.flags}) if log.flags else replace(log, given=requested)
 
 
@@ -55,7 +57,7 @@ class Watch:
         self.reader = engine.reader()
         self.book = Logbook(engine.reader)
         self.rows = Rows(self.book)
-        self.meter = TrafficMeter(engine.rate_lifetime_s)
+        self.meter = TrafficMeter(engine.log.rate_lifetime_s)
         self.history: deque[tuple[float | None, float | None]] = deque(maxlen=HISTORY_S)
         self.info: Json = {}
         self.condition: Condition | None = None
@@ -81,12 +83,19 @@ class Watch:
         return bool(self.seen.get("log") or self.log_command)
 
     def request(self) -> Json:
-        settings = {**self.info.get("flags", {}), **self.engine.settings(self.engine.requested(self.seen["argv"]))}
-        has_counters = self.engine.role_of(settings) not in ("follower", "router")
-        routes = self.engine.routes(settings, self.has_log) if has_counters else []
-        check = self.engine.watch_check(settings)
-        self._only_lists_models = check.get("requests") == [MODEL_LIST]
-        asks = {"ready": check, "routes": routes, "log_command": self.log_command}
+        settings = {
+            **self.info.get("flags", {}),
+            **self.engine.flags.settings(self.engine.requested(self.seen["argv"])),
+        }
+        has_counters = self.engine.topology.role_of(settings) not in ("follower", "router")
+        routes = self.engine.api.routes(settings, self.has_log) if has_counters else []
+        check = self.engine.api.watch_check(settings)
+        self._only_lists_models = check.requests == (MODEL_LIST,)
+        asks = {
+            "ready": encode(check, compact=True),
+            "routes": encode(routes, compact=True),
+            "log_command": self.log_command,
+        }
         return {"server": self.seen["id"], "resume": self.resume, **asks}
 
     def update(self, changes: Json) -> None:
@@ -120,9 +129,9 @@ class Watch:
         counters, self.condition = None, None
         try:
             if sample and "condition" in sample:
-                self.condition = self.engine.read_condition(sample["path"], sample["condition"])
+                self.condition = self.engine.api.read_condition(sample["path"], sample["condition"])
             elif sample:
-                counters = self.engine.read_poll(sample["path"], sample["data"])
+                counters = self.engine.api.read_poll(sample["path"], sample["data"])
         except (AttributeError, TypeError, LookupError, ValueError):
             error = "its API answered with something unexpected"
         self.meter.polled(counters, event.get("time", 0), time.monotonic(), error)
@@ -143,7 +152,7 @@ class Watch:
             return report
         key = (report.failure, self.good)
         if self._advised is None or self._advised[0] != key:
-            self._advised = (key, self.engine.advise(report, self.good))
+            self._advised = (key, self.engine.advisor.advise(report, self.good))
         return replace(report, failure=self._advised[1].failure, fixes=self._advised[1].fixes)
 
     def state(self, now: float) -> Server:

@@ -7,11 +7,13 @@ from typing import Any
 from servedeck.backends.agent.gpus.nvml import MISMATCH
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import Catalog
-from servedeck.backends.engines.findings import Problem
-from servedeck.backends.engines.remedies import text_config
+from servedeck.backends.engines.checks import Problem
+from servedeck.backends.engines.model_config import text_config
 from servedeck.backends.nodes.state import Gpu, NodeState, Server
 from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.members import Member
+from servedeck.backends.protocol.codec import decode
+from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.states import CauseId
 from servedeck.profiles.model import Profile
 from servedeck.profiles.values import whole
@@ -37,7 +39,7 @@ def flag_objection(engine: Engine, catalog: Catalog, name: str, value: Any) -> s
         return objection and f"{name} {objection}."
     if value is False:
         return None
-    if successor := engine.successor(name, catalog):
+    if successor := engine.flags.successor(name, catalog):
         return f"{name} does not exist in this version of {engine.title}; use {successor.replace(' ', ' and ')}."
     if flag:
         return f"{name}: {flag.removed}"
@@ -91,7 +93,7 @@ class Checks:
             return
         names: dict[str, str] = {}
         for name, value in self.member.all_flags.items():
-            flag, twin = catalog.find(name), names.setdefault(engine.syntax.canonical(name, catalog), name)
+            flag, twin = catalog.find(name), names.setdefault(engine.flags.syntax.canonical(name, catalog), name)
             if objection := flag_objection(engine, catalog, name, value):
                 yield error("bad_flag", objection)
             elif twin != name:
@@ -130,7 +132,8 @@ class Checks:
                 yield warning(None, f"The {role} {model['name']} is not on the node yet, so it could not be checked.")
         if "model" not in models:
             yield warning(None, "The profile names no model, so the model could not be checked.")
-        yield from self.member.engine.check(self.install.settings, self.install.seen["env"], models)
+        facts = {role: decode(ModelFacts, model) for role, model in models.items()}
+        yield from self.member.engine.advisor.check(self.install.settings, self.install.seen["env"], facts)
 
     def _wanted_gpus(self, count: int | None) -> tuple[list[Gpu], list[str]]:
         visible = self.install.seen["env"].get("CUDA_VISIBLE_DEVICES")
@@ -145,7 +148,7 @@ class Checks:
         return [gpu for gpu in found.values() if gpu][:count], [name for name, gpu in found.items() if not gpu]
 
     def _gpus(self) -> Iterator[Problem]:
-        shape = self.member.engine.shape(self.install.settings)
+        shape = self.member.engine.topology.parallelism(self.install.settings)
         nodes = max(self.member.ranks, whole(self.install.settings.get("nnodes"), 1))
         count = shape.gpus and max(1, shape.gpus // nodes)
         if count == 0 and not self.member.gpus:
@@ -189,7 +192,7 @@ class Checks:
             yield level("gpu_occupied", f"GPU {indexes}: up to {most / 1024:.1f} GiB are held by {names}.")
 
     def _parallelism(self) -> Iterator[Problem]:
-        shape = self.member.engine.shape(self.install.settings)
+        shape = self.member.engine.topology.parallelism(self.install.settings)
         config = text_config(self.install.seen["models"].get("model", {}).get("config"))
         size, heads, kv_heads = (
             shape.attention_parallel,
@@ -229,6 +232,6 @@ class Checks:
             yield level(
                 "disk_full", f"Only {seen['disk_free'] / GIB:.2f} GiB are free for the log in {seen['state_dir']}."
             )
-        several = self.member.engine.shape(self.install.settings).tensor_parallel > 1
+        several = self.member.engine.topology.parallelism(self.install.settings).tensor_parallel > 1
         if several and seen["shm_free"] is not None and seen["shm_free"] < GIB:
             yield warning("shm_too_small", f"/dev/shm has {seen['shm_free'] >> 20} MiB free; NCCL wants about 1 GiB.")

@@ -13,6 +13,7 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import NodeState, Server
 from servedeck.backends.operations.plans import Launch, Plan
+from servedeck.backends.protocol.codec import encode
 from servedeck.backends.runs.history import store_flags
 from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableError
 from servedeck.profiles.values import change_text
@@ -87,8 +88,8 @@ async def _change(
             else [],
             "drain_s": plan.drain_s,
             "may_return": bool(plan.launches) and plan.way_back.enabled,
-            "drains_on_term": server.engine.drains_on_term,
-            "routes": server.engine.routes(server.settings, has_log=False),
+            "drains_on_term": server.engine.program.drains_on_term,
+            "routes": encode(server.engine.api.routes(server.settings, has_log=False), compact=True),
             "mark": {"was": server.state, "next": plan.launches[0].request["record"] if several else None},
         }
         for server in stops

@@ -24,7 +24,9 @@ async def examine(node: Node) -> list[Json]:
     if not node.spec.url:
         pythons = [python for engine in ENGINES.values() for python in await interpreters(node, engine)]
         seen = await node.call(
-            "survey", pythons=pythons, engines={name: [e.package, e.command[0]] for name, e in ENGINES.items()}
+            "survey",
+            pythons=pythons,
+            engines={name: [e.program.package, e.program.command[0]] for name, e in ENGINES.items()},
         )
         torch = await node.call("torch", env={}, candidates=pythons, search=True)
         elsewhere = "not on the login's PATH; a profile's `command` can name it"
@@ -58,6 +60,6 @@ async def examine(node: Node) -> list[Json]:
     for server in state.shown_servers:
         advice = ["its output goes to no file"] * (
             not server.has_log and not node.spec.url
-        ) + server.engine.suggestions(server.settings)
+        ) + server.engine.advisor.suggestions(server.settings)
         findings.append(("server", server.state != "failed", "; ".join([f"{server.label} is {server.state}", *advice])))
     return [{"name": name, "ok": ok, "detail": detail} for name, ok, detail in findings]

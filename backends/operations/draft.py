@@ -48,7 +48,7 @@ class Draft:
         return ENGINES[self.profile.engine]
 
     def canonical(self, name: str) -> str:
-        return self.engine.syntax.canonical(name, self.catalog)
+        return self.engine.flags.syntax.canonical(name, self.catalog)
 
     @property
     def staged(self) -> list[tuple[Edit, Any]]:

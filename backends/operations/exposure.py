@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from servedeck.backends.engines.base import Engine
-from servedeck.backends.engines.findings import Problem
+from servedeck.backends.engines.checks import Problem
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.members import Member
@@ -39,13 +39,13 @@ class Exposure:
 
 
 def _exposure(engine: Engine, settings: Json, env: dict[str, str]) -> Exposure:
-    host = settings.get("host") or env.get(engine.host_variable) or engine.host
-    has_key = settings.get("api_key") or settings.get("api_key_file") or env.get(engine.key_variable)
+    host = settings.get("host") or env.get(engine.program.host_variable) or engine.program.default_host
+    has_key = settings.get("api_key") or settings.get("api_key_file") or env.get(engine.program.key_variable)
     return Exposure("localhost" if settings.get("uds") else str(host), bool(has_key))
 
 
 def of_launch(member: Member, install: Install) -> Exposure:
-    settings = member.engine.settings(install.settings, install.catalog)
+    settings = member.engine.flags.settings(install.settings, install.catalog)
     found = _exposure(member.engine, settings, {**install.seen["env"], **install.seen["wrapper_env"]})
     # A key file can be empty, which only the node sees. It does not see a key that a wrapper adds.
     gives_key_itself = "api_key" in member.settings or "api_key_file" in member.settings
@@ -56,7 +56,7 @@ def of_launch(member: Member, install: Install) -> Exposure:
 def of_server(server: Server) -> Exposure:
     """Some engines log a masked key whether or not they have one, so that comes from the command line and the node."""
     settings = {
-        **server.engine.settings(server.engine.requested(list(server.argv))),
+        **server.engine.flags.settings(server.engine.requested(list(server.argv))),
         "host": server.settings.get("host"),
     }
     found = _exposure(server.engine, settings, server.env or {})

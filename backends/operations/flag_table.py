@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from servedeck.backends.engines.findings import Reason
+from servedeck.backends.engines.overrides import Reason
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.importing import without_secrets
@@ -28,16 +28,16 @@ def settings_table(draft: Draft, server: Server | None, model: Json | None, ever
     engine, catalog, profile = draft.engine, draft.catalog, without_secrets(draft.profile)
     server = server if server and server.engine is engine else None
     effective = server.report.effective if server else {}
-    asked = engine.settings(engine.requested(list(server.argv), catalog), catalog) if server else {}
+    asked = engine.flags.settings(engine.requested(list(server.argv), catalog), catalog) if server else {}
     staged = {edit.key: edit for edit, _ in draft.staged}
     role = server.record.get("role", "") if server else ""
 
     def row(name: str, value: Any, place: str = "") -> Setting:
         edit, flag = Edit("flags", name, value, place), catalog.find(name) if catalog else None
-        field = engine.field(name, catalog)
+        field = engine.flags.field(name, catalog)
         running = effective.get(field, effective.get(flag.field if flag else field, asked.get(field)))
-        default = flag.default if flag else engine.defaults.get(field)
-        reason = engine.reason(field, server.report, model) if server else None
+        default = flag.default if flag else engine.flags.defaults.get(field)
+        reason = engine.flags.reason(field, server.report, model) if server else None
         if Edit("flags", draft.canonical(name), None, place).key in staged:
             origin = "staged"
         elif server is None or place not in ("", role) or (role == "router" and not place and value is not None):
@@ -69,7 +69,7 @@ def settings_table(draft: Draft, server: Server | None, model: Json | None, ever
     rows += [
         (row if e.table == "flags" else variable)(e.name, None, e.role) for e in staged.values() if e.value is None
     ]
-    shown = {engine.field(setting.edit.name, catalog) for setting in rows if setting.edit.role in ("", role)}
+    shown = {engine.flags.field(setting.edit.name, catalog) for setting in rows if setting.edit.role in ("", role)}
     known = (
         {flag.field: flag.name for flag in catalog.flags if not flag.removed and not flag.deprecated} if catalog else {}
     )

@@ -14,7 +14,6 @@ from pydantic import ValidationError
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.registry import ENGINES
-from servedeck.backends.engines.syntax import Word
 from servedeck.backends.protocol.masking import (
     ENGINE_MASK,
     MASK,
@@ -26,6 +25,7 @@ from servedeck.backends.protocol.masking import (
 )
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.variables import ENGINE_VARIABLES
+from servedeck.backends.protocol.words import Word
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import SAVE_AS_UTF8, nesting_error, pasting_advice, read_text
 from servedeck.profiles.model import VARIABLE_NAME, Profile, Role
@@ -106,8 +106,8 @@ def from_record(record: Json, node: str, login_env: dict[str, str], exact: bool 
         keys["env"] = {**(inherited if exact and not keys.get("roles") else {}), **keys["env"]}
         return _imported(keys, [], node_has_secrets=True)
     engine = ENGINES[record["engine"]]
-    command, words = engine.split(record["argv"])
-    flags, stray = engine.syntax.parse(words)
+    command, words = engine.program.split(record["argv"])
+    flags, stray = engine.flags.syntax.parse(words)
     notes = [f"The words {shlex.join(stray)} belong to no flag."] if stray else []
     if record.get("env") is None:
         notes.append("Its environment belongs to another user and could not be read.")
@@ -132,12 +132,12 @@ def from_log(report: Report, catalog: Catalog | None) -> Imported:
     notes += ["No installed engine gave its defaults, so only the well-known flags were kept."] * (
         not catalog and not report.given
     )
-    return _imported({"engine": report.engine, "flags": ENGINES[report.engine].reproduce(report, catalog)}, notes)
+    return _imported({"engine": report.engine, "flags": ENGINES[report.engine].flags.reproduce(report, catalog)}, notes)
 
 
 def _launch_in(command: ShellCommand) -> Engine | None:
     line = ["\0".join(command.argv[start:]) + "\0" for start in range(min(len(command.argv), 60))]
-    found = (engine for engine in ENGINES.values() if any(engine.entry.match(rest) for rest in line))
+    found = (engine for engine in ENGINES.values() if any(engine.program.entry.match(rest) for rest in line))
     return (
         next(found, None) if command.argv[0] not in ("echo", "pkill", "pgrep", "killall", "printf", "which") else None
     )
@@ -146,11 +146,11 @@ def _launch_in(command: ShellCommand) -> Engine | None:
 def from_shell(text: str) -> Imported:
     launches = [(command, engine) for command in read_commands(text) if (engine := _launch_in(command))]
     if not launches:
-        known = ", ".join(f"`{' '.join(engine.command)}`" for engine in ENGINES.values())
+        known = ", ".join(f"`{' '.join(engine.program.command)}`" for engine in ENGINES.values())
         raise InputError("No engine's command was found in it.", f"It knows {known} and `sglang serve`.")
     found, engine = launches[-1]
-    command, words = engine.split(found.argv)
-    flags, stray = engine.syntax.parse(words)
+    command, words = engine.program.split(found.argv)
+    flags, stray = engine.flags.syntax.parse(words)
     notes = [f"{problem}." for problem in found.unresolved]
     notes += [f"It starts {len(launches)} servers; this is the last."] * (len(launches) > 1)
     notes += [f"The words {shlex.join(stray)} belong to no flag."] * bool(stray)
@@ -203,9 +203,9 @@ def from_yaml(text: str, path: Path, engine_name: str | None) -> Imported:
     flags = {name: value for name, value in document.items() if value is not None}
     notes = [f"{name} has no value, and was left out." for name in document if name not in flags]
     scores = sorted(
-        (sum(bool(engine.telltale_flags.fullmatch(snake(name))) for name in flags), engine.name)
+        (sum(bool(engine.flags.telltale_flags.fullmatch(snake(name))) for name in flags), engine.name)
         for engine in ENGINES.values()
-        if engine.telltale_flags
+        if engine.flags.telltale_flags
     )
     if engine_name is None and scores[-1][0] == scores[-2][0]:
         choices = " or ".join(f"--engine {name}" for _, name in scores)
@@ -244,10 +244,10 @@ def _shell_quote(text: str) -> str:
 def _shell_word(word: Word) -> str:
     if isinstance(word, str):
         return f"~/{_shell_quote(word[2:])}" if word.startswith("~/") and len(word) > 2 else _shell_quote(word)
-    if "file" in word:
-        return f'"$(cat {_shell_word(word["file"])})"'
-    prefix = _shell_quote(word["prefix"]) if word.get("prefix") else ""
-    name = word.get("env") or snake(word["secret"].removeprefix("env.")).upper()
+    if word.file is not None:
+        return f'"$(cat {_shell_word(word.file)})"'
+    prefix = _shell_quote(word.prefix) if word.prefix else ""
+    name = word.env or snake(word.name.removeprefix("env.")).upper()
     if VARIABLE_NAME.fullmatch(name):
         return f'{prefix}"${name}"'
     return f'{prefix}"$(printenv {_shell_quote(name)})"'

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from servedeck.backends.engines.findings import Problem
+from servedeck.backends.engines.checks import Problem
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations.members import Member
 from servedeck.backends.protocol.masking import MASK

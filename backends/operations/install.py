@@ -6,6 +6,7 @@ from typing import Any
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations.members import Member
+from servedeck.backends.protocol.codec import encode
 from servedeck.backends.runs.history import Run, find_runs
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile
@@ -29,15 +30,16 @@ class Install:
 def launch_request(member: Member, profile: Profile, sources: Json, catalog: Catalog | None = None) -> Json:
     """`sources` tells the node which earlier runs hold the launch's secrets."""
     commands = {"stop_command": profile.stop_command, "log_command": profile.log_command}
-    return {"argv": member.argv(catalog), "env": member.variables(), "cwd": profile.cwd, **commands, **sources}
+    words = encode({"argv": member.argv(catalog), "env": member.variables()}, compact=True)
+    return {**words, "cwd": profile.cwd, **commands, **sources}
 
 
 def _wrapper_settings(member: Member, run: Run | None) -> Json | None:
     if run is None:
         return None
-    words, ours = member.engine.split(run.process["argv"])[1], run.record["argv"][len(member.command) :]
+    words, ours = member.engine.program.split(run.process["argv"])[1], run.record["argv"][len(member.command) :]
     added = words[: len(words) - len(ours)] if words[len(words) - len(ours) :] == ours else None
-    return None if added is None else member.engine.settings(member.engine.syntax.parse(added)[0])
+    return None if added is None else member.engine.flags.settings(member.engine.flags.syntax.parse(added)[0])
 
 
 def _wrapper_variables(run: Run | None) -> dict[str, str]:
@@ -58,12 +60,12 @@ async def look(node: Node, member: Member, profile: Profile, sources: Json) -> I
         "earlier_python": pythons[0] if pythons and not profile.stop_command else "",
         "engine": engine.name,
         "port": member.port,
-        "models": engine.models(settings),
+        "models": engine.flags.models(settings),
     }
     seen = {**await node.call("inspect", launch=request), "wrapper_env": _wrapper_variables(wrapped)}
     transparent = added is not None
-    if engine.catalog_script:
-        argv = [seen["python"], "-c", engine.catalog_script]
+    if engine.catalog.script:
+        argv = [seen["python"], "-c", engine.catalog.script]
     else:
         argv = [seen["program"] if member.is_direct else None, "--help"]
     if not argv[0] or member.role == "router" or not seen["cwd_exists"]:
@@ -73,13 +75,18 @@ async def look(node: Node, member: Member, profile: Profile, sources: Json) -> I
     try:
         plain = {name: value for name, value in request["env"].items() if isinstance(value, str)}
         found = await node.call(
-            "catalog", argv=argv, env=plain, cwd=profile.cwd, package=engine.package, catalog_env=engine.catalog_env
+            "catalog",
+            argv=argv,
+            env=plain,
+            cwd=profile.cwd,
+            package=engine.program.package,
+            catalog_env=engine.catalog.env,
         )
         if found["output"] is None:
             missing = found["code"] is not None
             problem = f"{engine.title} is not installed for {argv[0]}" if missing else f"{argv[0]} does not run"
             return Install(seen, settings, transparent, no_catalog=problem, engine_missing=missing)
-        catalog = engine.read_catalog(found["output"])
+        catalog = engine.catalog.read(found["output"])
         return Install(seen, settings, transparent, catalog if catalog.flags else None, "it listed no flags")
     except UnreachableError:
         raise

@@ -6,8 +6,9 @@ from typing import Any
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.registry import ENGINES
-from servedeck.backends.engines.syntax import Word
+from servedeck.backends.engines.syntax import secret_reference
 from servedeck.backends.protocol.masking import ASSIGNMENT, MASK, UNNAMED, is_secret_variable, split_argv
+from servedeck.backends.protocol.words import SecretReference, Word
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile, Role
 from servedeck.profiles.values import KEEP, Flags, flag_name, is_reference, whole
@@ -26,13 +27,13 @@ class Member:
     gpus: list[int]
     rank: int = 0
     ranks: int = 1
-    filed: Flags = field(default_factory=dict)
+    config_file_flags: Flags = field(default_factory=dict)
     """The flags in the engine's own config file, once that has been read."""
     file_problem: str = ""
 
     @property
     def all_flags(self) -> Flags:
-        return _merged(self.engine, self.filed, self.flags) if self.filed else self.flags
+        return _merged(self.engine, self.config_file_flags, self.flags) if self.config_file_flags else self.flags
 
     @property
     def masked_command(self) -> list[str]:
@@ -40,11 +41,16 @@ class Member:
 
     @property
     def settings(self) -> Json:
-        return self.engine.settings({**self.filed, **self.engine.requested(self.command), **self.flags})
+        return self.engine.flags.settings(
+            {**self.config_file_flags, **self.engine.requested(self.command), **self.flags}
+        )
 
     @property
     def port(self) -> int:
-        return whole(self.settings.get("port") or self.env.get(self.engine.port_variable), self.engine.port)
+        return whole(
+            self.settings.get("port") or self.env.get(self.engine.program.port_variable),
+            self.engine.program.default_port,
+        )
 
     @property
     def label(self) -> str:
@@ -53,20 +59,20 @@ class Member:
     @property
     def is_direct(self) -> bool:
         """Whether the command is the engine itself. A wrapper may add flags and variables that we cannot see."""
-        return bool(self.engine.entry.match("\0".join(self.command) + "\0"))
+        return bool(self.engine.program.entry.match("\0".join(self.command) + "\0"))
 
     @property
     def _private_key_flag(self) -> str | None:
         """The flag of a key from a file or a variable, which must not end up on a command line that all can read."""
-        if not (self.engine.key_variable and self.is_direct) or self.filed:
+        if not (self.engine.program.key_variable and self.is_direct) or self.config_file_flags:
             return None
         for name, value in self.flags.items():
-            if self.engine.syntax.canonical(name) == "api-key" and is_reference(value) and value != KEEP:
+            if self.engine.flags.syntax.canonical(name) == "api-key" and is_reference(value) and value != KEEP:
                 return name
         return None
 
     def argv(self, catalog: Catalog | None = None) -> list[Word]:
-        syntax = self.engine.syntax
+        syntax = self.engine.flags.syntax
         if syntax.writes_positional and self.command[-1].endswith("api_server"):  # that entry point has no positional
             syntax = replace(syntax, writes_positional=False)
         flags = {name: value for name, value in self.flags.items() if name != self._private_key_flag}
@@ -75,14 +81,14 @@ class Member:
     def variables(self) -> dict[str, Word]:
         def word(name: str, value: Any) -> Word:
             if is_reference(value):
-                return {"secret": f"env.{name}", **value}
-            return {"secret": f"env.{name}", "value": value} if is_secret_variable(name, value) else str(value)
+                return secret_reference(f"env.{name}", value)
+            return SecretReference(f"env.{name}", value=str(value)) if is_secret_variable(name, value) else str(value)
 
         # NVML numbers GPUs by bus, and CUDA by speed unless it is told otherwise.
         chosen = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, self.gpus))}
         env = self.env | (chosen if self.gpus else {})
         if key_flag := self._private_key_flag:
-            env[self.engine.key_variable] = self.flags[key_flag]
+            env[self.engine.program.key_variable] = self.flags[key_flag]
         return {name: word(name, value) for name, value in env.items()}
 
 
@@ -96,13 +102,13 @@ def with_references(command: list[str]) -> list[Word]:
         if not word.endswith(MASK):
             words.append(word)
         elif not word == previous == MASK:  # one reference stands for all of a flag's values
-            words.append({"secret": f"env.{variable[2]}" if variable else flag, "prefix": word[: -len(MASK)], **KEEP})
+            words.append(SecretReference(f"env.{variable[2]}" if variable else flag, prefix=word[: -len(MASK)]))
     return words
 
 
 def _merged(engine: Engine, *tables: Flags) -> Flags:
     """A later table wins, whichever spelling it uses."""
-    latest = {engine.syntax.canonical(name): (name, value) for table in tables for name, value in table.items()}
+    latest = {engine.flags.syntax.canonical(name): (name, value) for table in tables for name, value in table.items()}
     return dict(latest.values())
 
 
@@ -120,9 +126,9 @@ def nodes_of(profile: Profile, on: str | None = None) -> list[str]:
 def members_of(profile: Profile, on: str | None, addresses: dict[str, str]) -> list[Member]:
     """In the order of starting: rank 0 before its followers, and the router last."""
     engine = ENGINES[profile.engine]
-    command = profile.command or [profile.python or engine.command[0], *engine.command[1:]]
-    if not profile.command and profile.python and "-m" not in engine.command:
-        command = [profile.python.rpartition("/")[0] + "/" + engine.command[0], *engine.command[1:]]
+    command = profile.command or [profile.python or engine.program.command[0], *engine.program.command[1:]]
+    if not profile.command and profile.python and "-m" not in engine.program.command:
+        command = [profile.python.rpartition("/")[0] + "/" + engine.program.command[0], *engine.program.command[1:]]
     if profile.roles and set(profile.roles) != {"prefill", "decode", "router"}:
         raise InputError("A deployment with roles needs all three: prefill, decode and router.")
     roles: dict[str, Role] = {
@@ -133,9 +139,12 @@ def members_of(profile: Profile, on: str | None, addresses: dict[str, str]) -> l
     for name, role in (roles or {"": Role()}).items():
         nodes, router = [on] if on else role.nodes or profile.nodes or ["local"], name == "router"
         flags = _merged(
-            engine, {} if router else profile.flags, engine.flags_for_role(name, peers) if name else {}, role.flags
+            engine,
+            {} if router else profile.flags,
+            engine.topology.flags_for_role(name, peers) if name else {},
+            role.flags,
         )
-        own_command = role.command or (engine.router_command(command) if router else command)
+        own_command = role.command or (engine.topology.router_command(command) if router else command)
         gpus = [] if router else role.gpus or profile.gpus
         first = Member(engine, nodes[0], name, own_command, flags, profile.env | role.env, gpus)
         address = addresses.get(nodes[0], nodes[0])
@@ -144,7 +153,7 @@ def members_of(profile: Profile, on: str | None, addresses: dict[str, str]) -> l
             members.append(first)
             continue
         for rank, node in enumerate(nodes):
-            spread = engine.across_nodes(rank, len(nodes), address, 20000 + (first.port + 500) % 10000)
+            spread = engine.topology.across_nodes(rank, len(nodes), address, 20000 + (first.port + 500) % 10000)
             members.append(replace(first, node=node, flags=_merged(engine, spread, flags), rank=rank, ranks=len(nodes)))
     places = [(member.node, member.port) for member in members]
     if len(set(places)) < len(places):

@@ -7,15 +7,16 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from servedeck.backends.engines.findings import Problem
+from servedeck.backends.engines.checks import Problem
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import NodeState, Server
-from servedeck.backends.operations import exposure, forecast, inheritance, install, typed_values
+from servedeck.backends.operations import exposure, inheritance, install, predictions, typed_values
 from servedeck.backends.operations.checks import Checks, error, warning
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.importing import read_yaml, without_secrets
 from servedeck.backends.operations.members import Member, members_of, nodes_of, with_references
+from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.masking import MASK, OTHER_MASK, is_secret_flag, split_argv
 from servedeck.backends.runs.history import Run, last_good
 from servedeck.profiles.errors import InputError, UnreachableError
@@ -33,7 +34,7 @@ class Launch:
     request: Json
     changes: list[tuple[str, Any, Any]]
     """Against the server that it replaces: name, then, now."""
-    outlook: str = ""
+    prediction: str = ""
     expected_s: float | None = None
     reach: str = ""
     """Who can send it requests."""
@@ -238,14 +239,16 @@ async def resolve_members(fleet: Fleet, draft: Draft) -> list[Member]:
 
 
 async def _with_config(node: Node, member: Member, cwd: str) -> Member:
-    path = member.settings.get(member.engine.config_flag)
+    path = member.settings.get(member.engine.flags.config_flag)
     if not isinstance(path, str):
         return member
     found = await node.call("read_config", path=path, cwd=cwd)
     if "error" in found:
         return replace(member, file_problem=f"The config file {path} cannot be read: {found['error']}.")
     try:
-        return replace(member, filed={n: v for n, v in read_yaml(found["text"], path).items() if v is not None})
+        return replace(
+            member, config_file_flags={n: v for n, v in read_yaml(found["text"], path).items() if v is not None}
+        )
     except InputError as problem:
         return replace(member, file_problem=problem.problem)
 
@@ -286,25 +289,27 @@ async def _plan_member(
     with contextlib.suppress(TimeoutError):  # the last reading can still list a launch that has just ended
         await node.until(lambda _: all((p.severity, p.cause) != ("error", "gpu_occupied") for p in checks()), RELEASE_S)
     problems = [*checks(), *inheritance.problems(member, found.seen["env"], replaced)]
-    earlier = await forecast.precedents(node, member.engine, found.settings) if member.role != "router" else []
-    predicted = forecast.forecast(member.engine, earlier, found.settings, found.seen["env"].get("CUDA_VISIBLE_DEVICES"))
-    outlook = predicted[1].describe(predicted[0]) if predicted else ""
+    earlier = await predictions.earlier_runs(node, member.engine, found.settings) if member.role != "router" else []
+    predicted = predictions.best_prediction(
+        member.engine, earlier, found.settings, found.seen["env"].get("CUDA_VISIBLE_DEVICES")
+    )
+    prediction = predicted[1].describe(predicted[0]) if predicted else ""
     if predicted and predicted[1].verdict not in ("fits", "unknown"):
         # Whether the weights fit is arithmetic; what capture will cost is only an estimate.
         level = error if predicted[1].verdict == "kv_budget_too_small" else warning
-        problems.append(level(predicted[1].verdict, f"This launch is likely to fail. {outlook}"))
-        outlook = ""
+        problems.append(level(predicted[1].verdict, f"This launch is likely to fail. {prediction}"))
+        prediction = ""
     request = {
         **install.launch_request(member, profile, sources, found.catalog),
         "record": {**record, "role": member.role, "port": member.port},
-        "ready": member.engine.ready_check(found.settings),
+        "ready": encode(member.engine.api.ready_check(found.settings), compact=True),
         "needs_port": member.rank == 0,
     }
     if again and again.record.get("found"):  # reading its words as flags and writing them again could lose one
         program, *words = again.record["argv"]
-        request["argv"] = with_references([again.record.get("program") or program, *words])
+        request["argv"] = encode(with_references([again.record.get("program") or program, *words]), compact=True)
     reach = exposure.of_launch(member, found)
-    takes_requests = member.engine.role_of(found.settings) != "follower"
+    takes_requests = member.engine.topology.role_of(found.settings) != "follower"
     if previous and takes_requests and (previous.present or previous.name == draft.name):
         problems += exposure.problems(previous, reach)
     good = await last_good(node, draft.name, member.role, member.port)
@@ -312,7 +317,7 @@ async def _plan_member(
         member,
         request,
         _changes(member, previous, found.seen["changed_secrets"]),
-        outlook,
+        prediction,
         expected_s=good.seconds_to_ready if good else None,
         reach=str(reach) if takes_requests else "",
     )
@@ -378,7 +383,7 @@ async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> P
 def _disagreements(members: list[Member]) -> list[Problem]:
     """Prefill and decode find these out only on their first request, or never."""
     sides = {m.role: {**m.settings, **m.env} for m in members if m.role in ("prefill", "decode")}
-    pattern = members[0].engine.must_agree
+    pattern = members[0].engine.topology.must_agree
     names = {**sides["prefill"], **sides["decode"]} if sides and pattern else {}
     return [
         warning("kv_transfer_failure", f"{name} differs between prefill and decode, and should agree.")

@@ -103,7 +103,10 @@ def side_of_run(run: Run, one_node: bool = True) -> Side:
         "model": _model(run.facts.get("models")),
         "hardware": _hardware(run.facts.get("hardware"), one_node),
     }
-    requested, prints = run.engine.settings(run.requested), {snake(k): v for k, v in run.stored["secrets"].items()}
+    requested, prints = (
+        run.engine.flags.settings(run.requested),
+        {snake(k): v for k, v in run.stored["secrets"].items()},
+    )
     return Side(f"{run.node}/{run.number}", run.engine, run.report, sections, requested, run.summary["phase_s"], prints)
 
 
@@ -131,19 +134,24 @@ def _flags(side: Side, other: Side) -> Json | None:
 
 def _is_partial(side: Side) -> bool:
     """Whether a setting that a side lacks may merely not have been logged."""
-    return not side.engine.dumps_flags and side.requested is None
+    return not side.engine.log.dumps_flags and side.requested is None
 
 
 def _remark(section: str, name: str, a: Side, b: Side) -> str:
-    roles = {side.engine.role_of({**(side.requested or {}), **side.report.flags}) for side in (a, b)}
-    if len(roles) > 1 and section == "flags" and a.engine.role_flags and a.engine.role_flags.fullmatch(name):
+    roles = {side.engine.topology.role_of({**(side.requested or {}), **side.report.flags}) for side in (a, b)}
+    if (
+        len(roles) > 1
+        and section == "flags"
+        and a.engine.topology.role_flags
+        and a.engine.topology.role_flags.fullmatch(name)
+    ):
         return "expected"
-    if roles == {"prefill", "decode"} and a.engine.must_agree:
+    if roles == {"prefill", "decode"} and a.engine.topology.must_agree:
         agree = (
             section == "model"
             or name == "revision"
             or name.startswith("edited ")
-            or a.engine.must_agree.fullmatch(name)
+            or a.engine.topology.must_agree.fullmatch(name)
         )
         return "MUST AGREE" if agree else ""
     if section == "flags" and a.requested is not None and b.requested is not None:
@@ -186,7 +194,7 @@ def compare(a: Side, b: Side, ignored_variables: list[str]) -> Diff:
             ignored = section == "env" and any(fnmatch.fnmatchcase(name, pattern) for pattern in ignored_variables)
             if equal is None:
                 doubtful = True
-            elif not equal and (ignored or name in a.engine.volatile):
+            elif not equal and (ignored or name in a.engine.flags.volatile):
                 folded.append(name)
             elif not equal and left in HIDDEN and right in HIDDEN:
                 found.append(Difference(section, name, MASK, MASK, "the hidden values differ"))

@@ -165,7 +165,7 @@ async def _opened(node: Node, stored: Json) -> Run:
     reader.finish()
     log = with_info(reader.report(exited=bool(run.status.get("exit"))), stored.get("effective") or {})
     seen = {**stored, "status": run.status, "alive": stored["active"] and not run.status.get("ended")}
-    report = run.engine.advise(outcome.judge(log, seen)[0])
+    report = run.engine.advisor.advise(outcome.judge(log, seen)[0])
     summary = _summary(report, outcome.timeline(log, seen, node.now()))
     if run.status.get("ended") and not (stored.get("summary") or stored["withheld"] or node.readonly):
         with contextlib.suppress(ServedeckError):  # only a cache, so a full disk does no harm

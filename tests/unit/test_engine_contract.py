@@ -10,11 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servedeck.backends.agent.server_api.polling import Poller
+from servedeck.backends.engines.other import OTHER
 from servedeck.backends.engines.reading import causes
 from servedeck.backends.engines.registry import ENGINES, read_log
 from servedeck.backends.operations.importing import command_line, from_log, from_shell
 from servedeck.backends.operations.members import members_of
+from servedeck.backends.protocol.codec import decode, encode
+from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.report import PHASES, Failure, Report
+from servedeck.backends.protocol.words import SecretReference
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import examples
@@ -68,39 +72,41 @@ def test_its_log_is_recognised_and_passes_its_landmarks(engine):
     data = (FIXTURES / SAMPLES[engine.name].healthy_log).read_bytes()
     report = read_log(io.BytesIO(data), "the log")
     assert (report.engine, report.phase, report.cause) == (engine.name, "serving", None)
-    assert report.kv_tokens and report.memory.kv and engine.models(report.flags)["model"]
-    assert set(engine.landmarks) <= set(PHASES)
-    for needles in (engine.launch_markers, engine.landmarks["weights"], engine.landmarks["serving"]):
-        assert any(needle.encode() in data for needle in needles)
-    assert engine.models(engine.settings(from_log(report, None).profile.flags)) == engine.models(report.flags)
+    assert report.kv_tokens and report.memory.kv and engine.flags.models(report.flags)["model"]
+    assert set(engine.log.landmarks) <= set(PHASES)
+    for markers in (engine.log.launch_markers, engine.log.landmarks["weights"], engine.log.landmarks["serving"]):
+        assert any(marker.encode() in data for marker in markers)
+    assert engine.flags.models(engine.flags.settings(from_log(report, None).profile.flags)) == engine.flags.models(
+        report.flags
+    )
 
 
 def test_its_command_is_found_and_imported_and_a_mention_of_it_is_not(engine):
     sample = SAMPLES[engine.name]
     profile = from_shell(sample.command).profile
     assert (profile.engine, profile.flags) == (engine.name, sample.flags)
-    pattern = re.compile(json.loads(json.dumps(engine.agent_data()))["process"])
+    pattern = re.compile(engine.traits.process)
     assert pattern.match("\0".join([*profile.command, ""]))
     assert not pattern.match("\0".join(["grep", *profile.command, ""]))
 
 
 def test_its_poll_gives_the_running_requests(engine):
-    sample, route = SAMPLES[engine.name], next(r for r in engine.routes({}, has_log=True) if "pattern" not in r)
-    data = Poller([])._filtered(route, (FIXTURES / sample.poll).read_text())
-    counters = engine.read_poll(route["path"], data)
+    sample, route = SAMPLES[engine.name], next(r for r in engine.api.routes({}, has_log=True) if not r.pattern)
+    data = Poller([])._filtered(encode(route, compact=True), (FIXTURES / sample.poll).read_text())
+    counters = engine.api.read_poll(route.path, data)
     assert counters.gauges.running == sample.running and counters.tokens is not None
 
 
 def test_every_cause_is_put_into_words_with_edits_that_parse(engine):
     for cause in causes.SUMMARIES:
-        report = engine.advise(Report(engine.name, "failed", failure=Failure(cause, "")))
+        report = engine.advisor.advise(Report(engine.name, "failed", failure=Failure(cause, "")))
         assert report.failure.summary
         assert all(fix.why for fix in report.fixes)
         assert all(parse_edit(edit).key == edit.partition("=")[0] for fix in report.fixes for edit in fix.edits)
 
 
 def test_it_predicts_nothing_from_nothing(engine):
-    prediction = engine.predict(Report(engine.name), {engine.key_flags[0]: 0.5})
+    prediction = engine.predict(Report(engine.name), {engine.flags.key_flags[0]: 0.5})
     assert (prediction.verdict, prediction.kv_tokens) == ("unknown", None) and prediction.why
 
 
@@ -131,7 +137,46 @@ NAME = st.from_regex(r"x[a-z]{1,4}(-[a-z]{1,3})?", fullmatch=True)
     cwd=st.sampled_from(["", "/srv/a b", "~/work"]),
 )
 def test_a_profile_goes_to_a_command_line_and_back_unchanged(name, flags, env, cwd):
-    model = {ENGINES[name].model_flags["model"][0]: "/models/it's here"}
-    profile = Profile(engine=name, command=list(ENGINES[name].command), flags=model | flags, env=env, cwd=cwd)
+    model = {ENGINES[name].flags.model_flags["model"][0]: "/models/it's here"}
+    profile = Profile(engine=name, command=list(ENGINES[name].program.command), flags=model | flags, env=env, cwd=cwd)
     (member,) = members_of(profile, None, {})
     assert from_shell(command_line(cwd, member.variables(), member.argv())).profile == profile
+
+
+ROLE_SETTINGS = [{}, {"node_rank": 1, "headless": True}, {"disaggregation_mode": "decode"}, {"sleep_idle_seconds": 5}]
+
+
+def over_the_link(value):
+    return decode(type(value), json.loads(json.dumps(encode(value))))
+
+
+@pytest.mark.parametrize("settings", ROLE_SETTINGS)
+@pytest.mark.parametrize("any_engine", [*ENGINES.values(), OTHER], ids=lambda engine: engine.name)
+def test_what_it_tells_the_agent_arrives_whole_and_can_show_readiness(any_engine, settings):
+    api = any_engine.api
+    checks = [api.ready_check(settings), api.watch_check(settings)]
+    routes = api.routes(settings, has_log=False)
+    for value in [any_engine.traits, *checks, *routes]:
+        assert over_the_link(value) == value
+    is_follower = any_engine.topology.role_of(settings) == "follower"
+    for check in checks:
+        assert bool(check.requests) != is_follower
+        assert bool(check.markers) == is_follower
+    for route in routes:
+        assert route.pattern or route.busy
+        assert set(route.busy) <= set(route.series or route.keys)
+
+
+def test_a_plain_launch_has_no_problem_and_one_rank(engine):
+    assert engine.advisor.check({}, {}, {"model": ModelFacts(config=None, weight_bytes=None)}) == []
+    assert engine.topology.parallelism({}).tensor_parallel == 1
+
+
+def test_a_memory_setting_below_zero_is_refused(engine):
+    (problem,) = engine.advisor.check({engine.flags.key_flags[0]: -1}, {}, {})
+    assert (problem.severity, problem.cause) == ("error", "bad_flag")
+
+
+def test_a_secret_flag_becomes_a_reference(engine):
+    words = engine.flags.syntax.words({"api-key": {"file": "~/key"}})
+    assert words == ["--api-key", SecretReference("api-key", file="~/key")]

@@ -51,7 +51,7 @@ def test_a_renamed_flag_keeps_its_value_and_a_number_is_never_true(typed, wanted
 def test_a_value_that_the_message_leaves_out_comes_from_the_command_line():
     report = refused("ambiguous option: --cuda-graph-max-bs could match --cuda-graph-max-bs-decode, --other")
     assert edits(report) == ["cuda-graph-max-bs="]
-    known = ENGINES["sglang"].advise(replace(report, given={"cuda_graph_max_bs": 32}))
+    known = ENGINES["sglang"].advisor.advise(replace(report, given={"cuda_graph_max_bs": 32}))
     assert edits(known) == ["cuda-graph-max-bs=", "cuda-graph-max-bs-decode=32"]
 
 

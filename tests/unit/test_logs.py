@@ -176,8 +176,10 @@ def test_no_bytes_make_a_reader_raise(lines):
     for engine in ENGINES.values():
         reader = engine.reader()
         reader.feed(b"\n".join(lines).decode(errors="replace"))
-        report = engine.advise(reader.report(exited=True))
-        json.dumps([report.document(), engine.predict(report, {engine.key_flags[0]: 0.5}).document()], allow_nan=False)
+        report = engine.advisor.advise(reader.report(exited=True))
+        json.dumps(
+            [report.document(), engine.predict(report, {engine.flags.key_flags[0]: 0.5}).document()], allow_nan=False
+        )
 
 
 @pytest.mark.parametrize("unit", ["(", "'", " ", "1", "%|", "a.", "[", "Error", "--a-", "api_key=", "50%| 1/2 ["])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from servedeck.backends.agent.load.output_checks import suspicion
 from servedeck.backends.agent.load.streams import Stream
 from servedeck.backends.agent.server_api.polling import pick_series
-from servedeck.backends.engines.base import Counters
+from servedeck.backends.engines.api import Counters
 from servedeck.backends.measure import stats
 from servedeck.backends.measure.bench import decode_rate
 from servedeck.backends.measure.export import export

@@ -41,7 +41,7 @@ GOOD = launch("weights") + "".join(
 def test_a_good_run_predicts_that_a_higher_fraction_runs_out_in_capture():
     prediction = ENGINES["sglang"].predict(read(GOOD), {"mem_fraction_static": 0.95})
     assert prediction.verdict == "oom_graph_capture" and prediction.capture_free_gib == pytest.approx(0.9, abs=0.1)
-    assert prediction.workable[0] < 0.88 < prediction.workable[1] < 0.95
+    assert prediction.usable_range[0] < 0.88 < prediction.usable_range[1] < 0.95
 
 
 @pytest.mark.parametrize("change", [{"model_path": "/other"}, {"tp_size": 4}, {"kv_cache_dtype": "fp8_e4m3"}])

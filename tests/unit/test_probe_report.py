@@ -1,7 +1,7 @@
 import pytest
 
 from servedeck.backends.agent.probe.supervisor import transports
-from servedeck.backends.engines.base import Shape
+from servedeck.backends.engines.topology import Parallelism
 from servedeck.backends.measure import probe_report
 from servedeck.backends.measure.probe import parse_size, parse_variant
 from servedeck.profiles.errors import InputError
@@ -20,7 +20,7 @@ def test_each_repeat_counts_at_its_slowest_rank():
 
 
 def test_the_models_own_sizes_lead():
-    step = probe_report.Step.of(MODEL, Shape(draft_tokens=4, batch=8, prefill_chunk=2048), None)
+    step = probe_report.Step.of(MODEL, Parallelism(draft_tokens=4, batch=8, prefill_chunk=2048), None)
     assert step.sizes() == {14336: "one request", 57344: "verify pass", 458752: "full batch", 29360128: "prefill chunk"}
 
 
@@ -29,7 +29,7 @@ def test_the_models_own_sizes_lead():
     [(246, 50, "communication"), (10, 25, "memory bandwidth"), (10, 90, None), (246, None, None)],
 )
 def test_what_bounds_a_step(latency, step_ms, bound):
-    step = probe_report.Step.of(MODEL, Shape(tensor_parallel=2), step_ms)
+    step = probe_report.Step.of(MODEL, Parallelism(tensor_parallel=2), step_ms)
     found = probe_report.interpret("nccl", [row(14336, latency)], step, 1600)
     assert (found["bound"], found["allreduce_ms"], found["memory_floor_ms"]) == (bound, 122 * latency / 1000, 20)
     assert probe_report.interpret("gloo", [row(14336, latency)], step, 1600)["bound"] is None

@@ -32,7 +32,7 @@ def explain(log: BinaryIO, edits: tuple[str, ...], as_json: bool) -> None:
         from servedeck.profiles.edits import parse_edit
 
         parsed = [parse_edit(edit) for edit in edits]
-        changed = {engine.field(edit.name): edit.value for edit in parsed if edit.table == "flags"}
+        changed = {engine.flags.field(edit.name): edit.value for edit in parsed if edit.table == "flags"}
         if any(edit.key == "env.CUDA_VISIBLE_DEVICES" for edit in parsed):
             changed["gpus"] = "others"
         prediction = predict_from_log(report, changed)
@@ -46,7 +46,7 @@ def explain(log: BinaryIO, edits: tuple[str, ...], as_json: bool) -> None:
         )
         rows = [
             title,
-            *report_lines(report, phase_seconds(report.phases, report.last_time), list(engine.landmarks), width),
+            *report_lines(report, phase_seconds(report.phases, report.last_time), list(engine.log.landmarks), width),
         ]
         return rows + (
             [rule("Prediction", width), *wrapped(f"{prediction.verdict}. {prediction.describe()}", width)]

@@ -82,7 +82,7 @@ def outcome_lines(outcome: deploy.Outcome, width: int) -> list[Line]:
     ]
     lead = outcome.lead
     return rows + (
-        launch.report_lines(lead.report, lead.phase_s, list(lead.engine.landmarks), width)
+        launch.report_lines(lead.report, lead.phase_s, list(lead.engine.log.landmarks), width)
         if lead.state != "stopped"
         else []
     )

@@ -60,7 +60,7 @@ def _node_lines(node: NodeState, width: int) -> "list[Line]":
             rows += [[span for span in row if span[1] not in ("accent", "good")] for row in launch.serving(server, 0)]
         elif server.state == "starting":
             rows += [
-                launch.phase_chain(server.report, server.phase_s, list(server.engine.landmarks), width),
+                launch.phase_chain(server.report, server.phase_s, list(server.engine.log.landmarks), width),
                 *launch.progress(server, None, width),
             ]
         rows += (

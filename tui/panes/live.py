@@ -135,7 +135,7 @@ class LivePane(Pane):
             advice = "No server here. Press o to open or make a profile, or paste a launch command."
             return [rule("Server", width), *wrapped(advice, width, "dim")] if node.age_s is not None else []
         report, good = server.report, self.session.last_good
-        chain = launch.phase_chain(report, server.phase_s, list(server.engine.landmarks), width)
+        chain = launch.phase_chain(report, server.phase_s, list(server.engine.log.landmarks), width)
         note = wrapped(server.note, width, "dim" if server.state != "unknown" else "warn")
         if not server.alive and server.members:
             left = ", ".join(f"{member['title']} ({member['pid']})" for member in server.members[:4])
@@ -225,7 +225,8 @@ class LivePane(Pane):
         rows = gpus.gpu_section([node], REPORT_WIDTH)
         if server:
             rows = (
-                launch.report_lines(server.report, server.phase_s, list(server.engine.landmarks), REPORT_WIDTH) + rows
+                launch.report_lines(server.report, server.phase_s, list(server.engine.log.landmarks), REPORT_WIDTH)
+                + rows
             )
             rows += [
                 rule("Command", REPORT_WIDTH),

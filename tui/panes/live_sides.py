@@ -40,10 +40,10 @@ def left(session: Session, width: int) -> tuple[list[Line], list[NodeState]]:
 
 def _flags(server: Server, width: int) -> list[Line]:
     engine, effective = server.engine, server.report.effective
-    asked = engine.settings(engine.requested(list(server.argv)))
+    asked = engine.flags.settings(engine.requested(list(server.argv)))
     fields = [
         field
-        for field in dict.fromkeys([*engine.key_flags, *asked])
+        for field in dict.fromkeys([*engine.flags.key_flags, *asked])
         if effective.get(field, asked.get(field)) is not None
     ]
     rows: list[list[Cell]] = [
@@ -65,7 +65,7 @@ def key_flags(server: Server, width: int) -> list[Line]:
     """The same in one line, for a narrow screen."""
     settings = server.settings
     spans: Line = []
-    for field in server.engine.key_flags:
+    for field in server.engine.flags.key_flags:
         pair = line(dim(f" {field.replace('_', '-')} "), f"{show_value(settings.get(field))} ")
         spans += pair if settings.get(field) is not None and length(spans + pair) <= width else []
     return [spans] if spans else []

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from servedeck.backends.operations import desk, forecast, install
+from servedeck.backends.operations import desk, install, predictions
 from servedeck.backends.operations.checks import flag_objection
 from servedeck.backends.operations.draft import Draft, draft_for
 from servedeck.backends.operations.flag_table import Setting, settings_table
@@ -31,7 +31,7 @@ class ProfilePane(Pane):
         self.filter_text = ""
         self._studied: Draft | None = None
         self._catalog_note = ""
-        self._earlier: list[forecast.Precedent] = []
+        self._earlier: list[predictions.EarlierRun] = []
         self._hidden_settings: dict[str, object] = {}
         self._gpus: str | None = None
 
@@ -77,10 +77,13 @@ class ProfilePane(Pane):
         value = show_value(chosen.edit.value) if chosen else ""
         detail = wrapped(value, width)[:2] * (len(value) > LONG_VALUE) + detail
         if draft.staged and len(detail) < DETAIL_ROWS:
-            detail += self._outlook(draft.profile, width)
+            detail += self._prediction_rows(draft.profile, width)
         detail += (
             wrapped(
-                " ".join(draft.engine.suggestions(draft.engine.settings(draft.profile.flags))), width, "dim", " Tip: "
+                " ".join(draft.engine.advisor.suggestions(draft.engine.flags.settings(draft.profile.flags))),
+                width,
+                "dim",
+                " Tip: ",
             )
             if not detail
             else []
@@ -93,11 +96,11 @@ class ProfilePane(Pane):
         try:
             member = (await resolve_members(self.session.fleet, draft))[0]
             node = self.session.fleet.node(member.node)
-            earlier = await forecast.precedents(node, member.engine, member.settings)
+            earlier = await predictions.earlier_runs(node, member.engine, member.settings)
             if draft is self._studied:
                 self._earlier, self._hidden_settings = earlier, {}
             found = await install.look(node, member, draft.profile, {})
-            earlier = earlier or await forecast.precedents(node, member.engine, found.settings)
+            earlier = earlier or await predictions.earlier_runs(node, member.engine, found.settings)
         except ServedeckError as error:
             if draft is self._studied:
                 self._catalog_note = error.problem
@@ -110,10 +113,10 @@ class ProfilePane(Pane):
                 name: value for name, value in found.settings.items() if name not in member.settings
             }
 
-    def _outlook(self, profile: Profile, width: int) -> list[Line]:
+    def _prediction_rows(self, profile: Profile, width: int) -> list[Line]:
         engine = self._draft().engine
-        found = forecast.forecast(
-            engine, self._earlier, {**self._hidden_settings, **engine.settings(profile.flags)}, self._gpus
+        found = predictions.best_prediction(
+            engine, self._earlier, {**self._hidden_settings, **engine.flags.settings(profile.flags)}, self._gpus
         )
         return (
             wrapped(found[1].describe(found[0]), width, "" if found[1].verdict in ("fits", "unknown") else "warn")
@@ -131,8 +134,10 @@ class ProfilePane(Pane):
             and (objection := flag_objection(draft.engine, draft.catalog, edit.name, edit.value))
         ):
             raise InputError(objection)
-        rows = self._outlook(apply_edits(draft.profile, [edit], draft.canonical), width)
-        if draft.engine.field(edit.name) not in draft.engine.key_flags and rows == self._outlook(draft.profile, width):
+        rows = self._prediction_rows(apply_edits(draft.profile, [edit], draft.canonical), width)
+        if draft.engine.flags.field(edit.name) not in draft.engine.flags.key_flags and rows == self._prediction_rows(
+            draft.profile, width
+        ):
             rows = []
         rows += wrapped(f"One of {', '.join(flag.choices)}.", width)[:2] if flag and flag.choices else []
         return (
@@ -267,7 +272,7 @@ class ProfilePane(Pane):
         draft.on = self.session.node.name if len(nodes) == 1 and not draft.profile.nodes else None
         same_port = (
             server
-            and draft.profile.flags.get("port", draft.engine.port) == server.port
+            and draft.profile.flags.get("port", draft.engine.program.default_port) == server.port
             and (draft.on or nodes[0]) == server.node
         )
         if server and same_port and server.record.get("supervisor"):

@@ -75,7 +75,7 @@ class RunsPane(Pane):
             assert run.report and run.engine
             when = clock(run.record["started"], self.session.node.state.utc_offset, "%Y-%m-%d %H:%M:%S")
             rows = wrapped(f"{run.report.state}; started {when} by {run.record.get('user')}. {run.note}", width)
-            rows += report_lines(run.report, run.summary["phase_s"], list(run.engine.landmarks), width)
+            rows += report_lines(run.report, run.summary["phase_s"], list(run.engine.log.landmarks), width)
             return [*rows, rule("Command", width), *wrapped(" ".join(run.process["argv"]), width, "dim")]
 
         title = f"Run {run.number} {run.name}"

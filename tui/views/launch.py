@@ -70,7 +70,7 @@ def phase_table(server: Server, earlier: dict[str, float | None], width: int) ->
             duration(server.phase_s.get(name)) * (style != "dim"),
             dim(f"({duration(earlier[name])})" if name in earlier else ""),
         ]
-        for name, style in _phases(server.report, server.phase_s, list(server.engine.landmarks))
+        for name, style in _phases(server.report, server.phase_s, list(server.engine.log.landmarks))
         if name != "serving"
     ]
     return table(rows, "<>>", width) + [[dim(" in brackets: last good run")]] * bool(earlier)

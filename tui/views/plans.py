@@ -74,7 +74,7 @@ def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: 
         rows += [[_label(""), dim(f"and {len(launch.changes) - MOST_CHANGES} more changes")]] * (
             len(launch.changes) > MOST_CHANGES
         )
-        rows += wrapped(launch.outlook, width, "", _label("memory"))
+        rows += wrapped(launch.prediction, width, "", _label("memory"))
         rows += wrapped(launch.reach, width, "", _label("open to"))
     if plan.launches and with_rollback:
         rows += _rollback_lines(plan, width)

@@ -86,7 +86,7 @@ class Resolver:
     def values(self, item: Any) -> list[str]:
         if isinstance(item, str):
             return [os.path.expanduser(item) if item.startswith("~/") else item]
-        name = masking.full_flag(item["secret"])
+        name = masking.full_flag(item["name"])
         as_before = self._held_by(self.launch["relaunch"], name) if self.launch.get("relaunch") else []
         if as_before:
             found, missing = as_before, "it is empty"

@@ -25,7 +25,7 @@ class Readiness:
     def __init__(self, check: Json, engine: Json) -> None:
         self.check = check
         self.launch_markers = engine["launch_markers"]
-        self.ready_markers = check.get("marker") or [*engine["landmarks"]["serving"], *engine["traffic_markers"]]
+        self.ready_markers = check.get("markers") or [*engine["landmarks"]["serving"], *engine["traffic_markers"]]
         self.logged_ready = False
         self.announced = False
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable
 
 from servedeck.backends.engines import remedies
-from servedeck.backends.engines.sglang.flags import RENAMES, divisor_of_chunks
+from servedeck.backends.engines.sglang.flags import RENAMES
 from servedeck.backends.engines.sglang.memory import FRACTION, Model, predict
+from servedeck.backends.engines.sglang.topology import attention_replicas
 from servedeck.backends.protocol.report import Fix, Report
 from servedeck.profiles.values import number, whole
 
@@ -21,9 +22,9 @@ UNEXPLAINED = {
 
 
 def _fraction(report: Report, value: float) -> Fix:
-    outlook = predict(report, {FRACTION: value})
-    parts = [f"about {outlook.capture_free_gib:.1f} GiB free at capture"] if outlook.capture_free_gib else []
-    parts += [f"{outlook.kv_tokens:,} KV tokens"] if outlook.kv_tokens else []
+    prediction = predict(report, {FRACTION: value})
+    parts = [f"about {prediction.capture_free_gib:.1f} GiB free at capture"] if prediction.capture_free_gib else []
+    parts += [f"{prediction.kv_tokens:,} KV tokens"] if prediction.kv_tokens else []
     return Fix((f"mem-fraction-static={value:g}",), f"Leaves {' and '.join(parts)}." if parts else "An estimate.")
 
 
@@ -104,7 +105,7 @@ def _runtime(report: Report, good: Report | None, text: str) -> Remedy:
         fix = Fix((f"max-running-requests={limit}",), "Admits fewer requests at once.")
         return ["The KV pool ran out, not the GPU: a lower fraction would make it worse."], [fix]
     chunk = whole(report.flags.get("chunked_prefill_size"))
-    half = chunk * divisor_of_chunks(report.flags) // 2
+    half = chunk * attention_replicas(report.flags) // 2
     smaller = [Fix((f"chunked-prefill-size={half}",), "Halves a prefill's activations.")] if chunk > 1024 else []
     return remedies.torch_oom_detail(text), _lower_fraction(report) + smaller
 

@@ -1,12 +1,17 @@
-"""Tables of SGLang's flags: spellings, renames, defaults, and why it changes some."""
+"""SGLang's flags: spellings, renames and defaults."""
 
-from typing import Any
+import re
 
-from servedeck.backends.engines.remedies import Override
+from servedeck.backends.engines.catalog import Catalog
+from servedeck.backends.engines.flags import FlagRules
+from servedeck.backends.engines.sglang.overrides import OVERRIDES
+from servedeck.backends.engines.sglang.topology import attention_replicas
 from servedeck.backends.engines.syntax import Syntax
-from servedeck.profiles.values import whole
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.report import Report
+from servedeck.profiles.values import Flags, whole
 
-SYNTAX = Syntax(
+_SYNTAX = Syntax(
     aliases={
         "model": "model-path",
         "tensor-parallel-size": "tp-size",
@@ -51,7 +56,7 @@ RENAMES = {
     "stream-output": "incremental-streaming-output",
 }
 
-DEFAULTS: dict[str, Any] = {
+_DEFAULTS: Settings = {
     **dict.fromkeys(("tp_size", "dp_size", "pp_size", "ep_size", "attn_dp_size", "nnodes", "page_size"), 1),
     **dict.fromkeys(("dtype", "kv_cache_dtype", "load_format", "moe_runner_backend"), "auto"),
     **dict.fromkeys(
@@ -97,167 +102,61 @@ DEFAULTS: dict[str, Any] = {
     "json_model_override_args": "{}",
 }
 
-FEATURES = {
+_FEATURES = {
     "hicache_": "enable_hierarchical_cache",
     "speculative_": "speculative_algorithm",
     "disaggregation_": "disaggregation_mode",
     "expert_distribution_": "expert_distribution_recorder_mode",
 }
 """Settings, by their prefix, that the engine fills in although the feature that they belong to is off."""
-
-_NO_PIECEWISE_ARCHITECTURES = {
-    "DeepseekV32ForCausalLM",
-    "Qwen3NextForCausalLM",
-    "GlmMoeDsaForCausalLM",
-    "BailingMoeV2_5ForCausalLM",
-    "LLaDAModelLM",
-}
-_NO_PIECEWISE_SWITCHES = [
-    "enable_dp_attention",
-    "enable_torch_compile",
-    "lora_paths",
-    "enable_lora",
-    "dllm_algorithm",
-    "cpu_offload_gb",
-    "enable_hierarchical_cache",
-    "enable_deterministic_inference",
-    "enable_symm_mem",
-    "enable_eplb",
-    "expert_distribution_recorder_mode",
-    "debug_cuda_graph",
-]
+_ALWAYS_DERIVED = ("cuda_graph_bs", "cuda_graph_config", "piecewise_cuda_graph_tokens", "disable_piecewise_cuda_graph")
 
 
-def divisor_of_chunks(flags: dict[str, Any]) -> int:
-    """Under DP attention the logged chunk size is the given one divided by this."""
-    ranks = whole(flags.get("dp_size"), 1) if flags.get("enable_dp_attention") else 1
-    return max(1, ranks, whole(flags.get("attn_dp_size")))
+class SGLangFlags(FlagRules):
+    """SGLang's flags, of which its log shows the resolved values and not those that were typed."""
 
-
-def _why_no_piecewise(flags: dict[str, Any], model: dict[str, Any] | None) -> str | None:
-    """0.5.11 turns these graphs off without a word, and then logs that the operator did."""
-    if not flags.get("disable_piecewise_cuda_graph"):
-        return None
-    config = model or {}
-    architectures = set(config.get("architectures") or ())
-    conditions = {
-        "the model's architecture": bool(_NO_PIECEWISE_ARCHITECTURES & architectures or config.get("index_topk")),
-        "the model is multimodal, even when it serves only text": any(
-            key in config for key in ("vision_config", "audio_config", "visual", "image_token_id")
-        ),
-        **{name.replace("_", "-"): bool(flags.get(name)) for name in _NO_PIECEWISE_SWITCHES},
-        "pipeline parallelism": whole(flags.get("pp_size")) > 1,
-        "context parallelism": whole(flags.get("attn_cp_size")) > 1,
-        "the device is not CUDA": flags.get("device") not in (None, "cuda"),
-        "moe-a2a-backend": flags.get("moe_a2a_backend") not in (None, "none"),
-        "GGUF weights": "gguf" in (flags.get("load_format"), flags.get("quantization")),
-        "prefill/decode disaggregation": flags.get("disaggregation_mode") not in (None, "null"),
-        "moe-runner-backend": flags.get("moe_runner_backend") in ("flashinfer_trtllm", "flashinfer_mxfp4")
-        and "GptOssForCausalLM" not in architectures,
+    syntax = _SYNTAX
+    model_flags = {
+        "model": ("model-path", "model"),
+        "draft": ("speculative-draft-model-path", "speculative-draft-model"),
     }
-    found = [name for name, holds in conditions.items() if holds]
-    if found or model is None:
-        cause = "; ".join(found) or "probably the model, whose config could not be read"
-        return f"Piecewise graphs are off: {cause}. This affects prefill only; decode graphs are separate."
-    return None
-
-
-def _why_no_prefill_graphs(flags: dict[str, Any], model: dict[str, Any] | None) -> str | None:
-    if flags.get("disaggregation_mode") == "decode":
-        return "A decode server captures no prefill graphs."
-    return "Context parallelism turns prefill graphs off." if whole(flags.get("attn_cp_size")) > 1 else None
-
-
-def _why_no_overlap(flags: dict[str, Any], model: dict[str, Any] | None) -> str | None:
-    if not flags.get("disable_overlap_schedule"):
-        return None
-    if whole(flags.get("pp_size")) > 1:
-        return "Pipeline parallelism rules it out."
-    return "It needs a speculative-eagle-topk of 1." if whole(flags.get("speculative_eagle_topk")) > 1 else None
-
-
-def _if(field: str, text: str) -> Any:
-    return lambda flags, model: text if flags.get(field) not in (None, False, "null", "none", 1) else None
-
-
-_SPECULATING = "speculative_algorithm"
-OVERRIDES = [
-    Override("disable_piecewise_cuda_graph", "", _why_no_piecewise, "enforce-piecewise-cuda-graph=true"),
-    Override(
-        "cuda_graph_backend_prefill|disable_prefill_cuda_graph",
-        r"disabling .*prefill CUDA graph",
-        _why_no_prefill_graphs,
-        "cuda-graph-backend-prefill=breakable",
-    ),
-    Override(
-        "cuda_graph_backend_decode|disable_decode_cuda_graph",
-        "",
-        lambda flags, model: (
-            "A prefill server captures no decode graphs." if flags.get("disaggregation_mode") == "prefill" else None
-        ),
-    ),
-    Override(r"disable_(decode_)?cuda_graph|cuda_graph_backend_\w+", r"^(WARNING \S+ )?Cuda graph is disabled"),
-    Override("mem_fraction_static", "", "From the GPU's size, less a reserve for graphs and activations."),
-    Override(
-        "cuda_graph_max_bs(_decode|_prefill)?|cuda_graph_bs", "", "From the GPU's size, tp-size and the request limit."
-    ),
-    Override(
-        "chunked_prefill_size",
-        "chunked prefill size is adjusted|turn off --chunked",
-        _if("enable_dp_attention", "Divided by the DP size under DP attention, even when given."),
-    ),
-    Override("chunked_prefill_size", "", "From the GPU's size."),
-    Override("schedule_conservativeness", "", _if("enable_dp_attention", "Multiplied by 0.3 under DP attention.")),
-    Override("max_prefill_tokens", "Raising max_prefill_tokens"),
-    Override("attention_backend", "backend by default", "Chosen by GPU generation and attention type."),
-    Override(
-        "page_size",
-        "page.size to|page_size from",
-        lambda flags, model: "The attention backend requires it." if whole(flags.get("page_size")) > 1 else None,
-        "attention-backend",
-    ),
-    Override("kv_cache_dtype", "Setting KV cache dtype"),
-    Override(_SPECULATING, "", _if(_SPECULATING, "NEXTN is another name for EAGLE.")),
-    Override("speculative_draft_model_path", "", _if(_SPECULATING, "An MTP model is its own draft.")),
-    Override(
-        "speculative_num_draft_tokens",
-        "speculative_num_draft_tokens is adjusted",
-        lambda flags, model: (
-            "Steps + 1 when topk is 1, even when given." if flags.get("speculative_eagle_topk") == 1 else None
-        ),
-        "speculative-num-steps",
-    ),
-    Override(
-        "speculative_(num_steps|eagle_topk|num_draft_tokens)",
-        "",
-        _if(_SPECULATING, "Steps, topk and draft tokens default to 5, 4, 8 for Llama and Grok, else 3, 1, 4."),
-    ),
-    Override(
+    key_flags = (
+        "mem_fraction_static",
+        "tp_size",
         "max_running_requests",
-        "running.requests (is reset|is capped|was reduced)",
-        _if(_SPECULATING, "48 under speculation when unset."),
-    ),
-    Override("max_running_requests", "", "From the KV pool and the context length, for each DP rank."),
-    Override("context_length", "", "From the model's config."),
-    Override("disable_overlap_schedule", "Pipeline parallelism is incompatible|Spec v1.*topk", _why_no_overlap),
-    Override(
-        "disable_overlap_schedule",
-        "overlap schedule|Spec v1|Non-overlap",
-        lambda flags, model: (
-            "Off with speculation in this version."
-            if flags.get("disable_overlap_schedule") and flags.get(_SPECULATING)
-            else None
-        ),
-        "env.SGLANG_ENABLE_SPEC_V2=1",
-    ),
-    Override("enable_mixed_chunk", "Mixed chunked prefill is disabled"),
-    Override(
-        "ep_size", "expert parallel size is adjusted", _if("moe_a2a_backend", "All-to-all MoE sets it to tp-size.")
-    ),
-    Override(
-        "disable_radix_cache",
-        "forced as chunk cache|Radix cache is disabled",
-        lambda flags, model: "Off on a decode server." if flags.get("disaggregation_mode") == "decode" else None,
-    ),
-    Override("max_total_tokens", "larger than the profiled", "", "mem-fraction-static"),
-]
+        "context_length",
+        "cuda_graph_max_bs",
+        "cuda_graph_max_bs_decode",
+        "chunked_prefill_size",
+        "attention_backend",
+        "speculative_algorithm",
+        "speculative_num_steps",
+    )
+    defaults = _DEFAULTS
+    renames = RENAMES
+    volatile = frozenset({"random_seed", "nccl_port"})
+    overrides = OVERRIDES
+    config_flag = "config"
+    telltale_flags = re.compile(
+        r"model_path|mem_fraction\w*|[tdpe]p(_size)?|context_length|max_(running_requests|total_tokens)|enable_metrics"
+        r"|chunked_prefill_size|\w*cuda_graph\w*|speculative_(?!config)\w+|disaggregation_\w+|\w*radix\w*|page_size"
+    )
+
+    def reproduce(self, report: Report, catalog: Catalog | None) -> Flags:
+        flags = super().reproduce(report, catalog)
+        if report.flags.get("enable_dp_attention"):  # the engine divides these again
+            flags.pop("schedule-conservativeness", None)
+            chunk = whole(report.flags.get("chunked_prefill_size"))
+            flags["chunked-prefill-size"] = chunk * attention_replicas(report.flags)
+        return flags
+
+    def _is_derived(self, field: str, report: Report) -> bool:
+        if field in ("tokenizer_path", "served_model_name"):
+            return bool(report.flags[field] == report.flags.get("model_path"))
+        was_given = report.flags.get(f"_{field}_explicitly_set")
+        if was_given is not None:
+            return not was_given
+        for prefix, switch in _FEATURES.items():
+            if field.startswith(prefix) and report.flags.get(switch) in (None, False, "null"):
+                return True
+        return field in _ALWAYS_DERIVED or super()._is_derived(field, report)

@@ -9,13 +9,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from servedeck.backends.engines.findings import Prediction, Verdict
+from servedeck.backends.engines.prediction import Prediction, Verdict
 from servedeck.backends.protocol.report import Report
 from servedeck.profiles.values import number, same_value, whole
 
 FRACTION = "mem_fraction_static"
 ACTIVATIONS_GIB = 2.0
-"""What the top of the workable range leaves after capture. A rule of thumb: long prefills can need more."""
+"""What the top of the usable range leaves after capture. A rule of thumb: long prefills can need more."""
 UNMEASURED_GRAPHS_GIB = 2.0
 COMFORTABLE_SHARE = 0.08
 _RESHAPING = re.compile(
@@ -77,14 +77,14 @@ class Model:
         return UNMEASURED_GRAPHS_GIB + ((self.report.memory.free_at_capture or 0) if ran_out else 0)
 
     @property
-    def workable(self) -> tuple[float, float] | None:
+    def usable_range(self) -> tuple[float, float] | None:
         highest = min(0.99, self.fraction_leaving(self.cost + ACTIVATIONS_GIB))
         return (self.lowest, highest) if self.lowest <= highest else None
 
     def recommended(self) -> float | None:
-        if self.workable is None:
+        if self.usable_range is None:
             return None
-        lowest, highest = self.workable
+        lowest, highest = self.usable_range
         if self.report.flags.get("device") == "cpu":  # the pool comes out of the host's memory
             return round(min(highest, lowest + 0.05), 2)
         share = COMFORTABLE_SHARE if self.has_pool else 1.5 * COMFORTABLE_SHARE
@@ -115,7 +115,7 @@ def predict(report: Report, changed: dict[str, Any]) -> Prediction:
     fraction = model.fraction if fraction is None else fraction
     if model.budget(fraction) <= 0:
         why = f"The weights alone need a fraction of {model.lowest:.2f}."
-        return Prediction("kv_budget_too_small", why, workable=model.workable)
+        return Prediction("kv_budget_too_small", why, usable_range=model.usable_range)
     repeated = {"kv_budget_too_small": fraction <= model.fraction, "oom_weights": fraction >= model.fraction}
     if repeated.get(report.cause or ""):
         verdict: Verdict = "unknown" if changed.keys() - {FRACTION} else report.cause or "unknown"
@@ -134,7 +134,7 @@ def predict(report: Report, changed: dict[str, Any]) -> Prediction:
     verdict, why = _verdict(model, free, any(map(_GRAPH_COST.fullmatch, changed)))
     if verdict == "fits" and report.cause == "oom_runtime" and fraction >= model.fraction:
         verdict, why = "unknown", f"It would start, but at {model.fraction:g} it later ran out of memory."
-    return Prediction(verdict, why, tokens, free, model.workable)
+    return Prediction(verdict, why, tokens, free, model.usable_range)
 
 
 def _verdict(model: Model, free: float, graphs_change: bool) -> tuple[Verdict, str]:

@@ -4,31 +4,17 @@ import re
 from typing import Any
 
 from servedeck.backends.engines import remedies
-from servedeck.backends.engines.findings import Prediction
+from servedeck.backends.engines.prediction import Prediction
 from servedeck.backends.engines.reading.numbers import parse_number
+from servedeck.backends.engines.vllm.flags import RENAMES, SHARE, parse_length
 from servedeck.backends.protocol.report import Fix, Report
 from servedeck.profiles.values import number, same_value, whole
 
-SHARE = "gpu_memory_utilization"
 UNCAPPED_SHARE = 0.95
-RENAMES = {
-    "mem-fraction-static": "gpu-memory-utilization",
-    "tp": "tensor-parallel-size",
-    "tp-size": "tensor-parallel-size",
-    "context-length": "max-model-len",
-    "disable-log-requests": "enable-log-requests=false",
-}
 _RESHAPING = re.compile(
     r"model|\w+_parallel_size|enable_expert_parallel|kv_cache_\w+|dtype|quantization|speculative_config|enforce_eager"
     r"|max_num_batched_tokens|max_num_seqs|cpu_offload_gb|num_gpu_blocks_override|gpus"
 )
-
-
-def length(value: Any) -> int | None:
-    """`32k` is 32,000 and `32K` is 32,768."""
-    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", str(value))
-    scale = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
-    return int(float(found[1]) * scale[found[2]]) if found else None
 
 
 def _minor(report: Report) -> int | None:
@@ -148,7 +134,7 @@ def predict(report: Report, changed: dict[str, Any]) -> Prediction:
         tokens = int(tokens * (budget + (wanted - share) * card) / budget)
     if tokens <= 0:
         return Prediction("kv_budget_too_small", "Weights and activations would fill the budget.")
-    context = length(changed.get("max_model_len", report.flags.get("max_model_len")))
+    context = parse_length(changed.get("max_model_len", report.flags.get("max_model_len")))
     limit = report.derived.get("max_model_len") if report.given and "max_model_len" not in report.given else None
     if context and limit and context > limit and not any("Auto-fit" in note for note in report.notes):
         return Prediction("context_exceeds_model", f"The model allows {limit:,} positions.", tokens)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from servedeck.backends.engines.base import Engine
-from servedeck.backends.engines.findings import Prediction
+from servedeck.backends.engines.prediction import Prediction
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.runs.history import find_runs, open_run
@@ -15,23 +15,23 @@ RUNS_CONSIDERED = 4
 
 
 @dataclass(frozen=True)
-class Precedent:
+class EarlierRun:
     run: int
     report: Report
     requested: Json
     gpus: str | None
 
 
-async def precedents(node: Node, engine: Engine, settings: Json) -> list[Precedent]:
+async def earlier_runs(node: Node, engine: Engine, settings: Json) -> list[EarlierRun]:
     """The latest launches of the same model that got as far as its memory, those that came up first."""
-    model = engine.models(settings).get("model")
+    model = engine.flags.models(settings).get("model")
     where: Json = {"engine": engine.name, **({"argument": model} if model else {})}
     latest = [
         *await find_runs(node, RUNS_CONSIDERED, came_up=True, **where),
         *await find_runs(node, RUNS_CONSIDERED, **where),
     ]
     distinct = {run.number: run for run in latest}.values()
-    runs = [run for run in distinct if engine.models(engine.settings(run.requested)).get("model") == model]
+    runs = [run for run in distinct if engine.flags.models(engine.flags.settings(run.requested)).get("model") == model]
     found = []
     for run in sorted(runs, key=lambda run: not run.is_good)[:RUNS_CONSIDERED]:
         report = (await open_run(node, run.number)).report
@@ -41,12 +41,12 @@ async def precedents(node: Node, engine: Engine, settings: Json) -> list[Precede
                 report, memory=replace(report.memory, total=report.memory.total or min(sizes, default=None))
             )
             visible = (run.record.get("env") or {}).get("CUDA_VISIBLE_DEVICES")
-            found.append(Precedent(run.number, report, engine.settings(run.requested), visible))
+            found.append(EarlierRun(run.number, report, engine.flags.settings(run.requested), visible))
     return found
 
 
-def forecast(
-    engine: Engine, earlier: list[Precedent], settings: Json, gpus: str | None
+def best_prediction(
+    engine: Engine, earlier: list[EarlierRun], settings: Json, gpus: str | None
 ) -> tuple[int, Prediction] | None:
     """The first prediction that says something, with the run that it rests on."""
     found = []

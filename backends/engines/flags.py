@@ -1,0 +1,98 @@
+"""An engine's flags: their names, their defaults, and which of them a launch was given."""
+
+import re
+from typing import Any
+
+from servedeck.backends.engines.catalog import Catalog
+from servedeck.backends.engines.model_config import ModelConfig
+from servedeck.backends.engines.overrides import Override, Reason
+from servedeck.backends.engines.syntax import Syntax
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.masking import ENGINE_MASK
+from servedeck.backends.protocol.report import Report
+from servedeck.profiles.values import Flags, same_value, snake
+
+_SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "enforce_")
+
+
+class FlagRules:
+    """What is known of an engine's flags without asking the installed version."""
+
+    syntax: Syntax = Syntax()
+    model_flags: dict[str, tuple[str, ...]] = {}
+    """The flags that name its `model` and its `draft`."""
+    key_flags: tuple[str, ...] = ()
+    """The settings that matter most; first the one that sizes its memory."""
+    defaults: Settings = {}
+    """Defaults of the flags that matter most, for when there is no catalog to ask."""
+    renames: dict[str, str] = {}
+    """Old flag to new; either may be the one that the installed version has."""
+    volatile: frozenset[str] = frozenset()
+    """Settings that change by themselves from one launch to the next."""
+    overrides: tuple[Override, ...] = ()
+    config_flag: str = ""
+    """Names a YAML file of further flags."""
+    telltale_flags: re.Pattern[str] | None = None
+    """Settings that show whose such a file is."""
+
+    def field(self, name: str, catalog: Catalog | None = None) -> str:
+        """A flag's name among the effective settings."""
+        return snake(self.syntax.canonical(name, catalog))
+
+    def settings(self, flags: Flags, catalog: Catalog | None = None) -> Settings:
+        return {self.field(name, catalog): value for name, value in flags.items()}
+
+    def models(self, settings: Settings) -> dict[str, str]:
+        """The names of its `model` and its `draft`, where it has them."""
+        models: dict[str, str] = {}
+        for role, flags in self.model_flags.items():
+            for flag in flags:
+                if name := settings.get(snake(flag)):
+                    models.setdefault(role, str(name))
+        return models
+
+    def successor(self, name: str, catalog: Catalog | None) -> str | None:
+        """What the installed version has in place of a flag."""
+        options = [old for old, new in self.renames.items() if new == name]
+        if name in self.renames:
+            options.insert(0, self.renames[name])
+        for option in options:
+            if catalog is None or all(catalog.spelled(word.split("=")[0]) for word in option.split()):
+                return option
+        return None
+
+    def reason(self, field: str, report: Report, model: ModelConfig | None) -> Reason | None:
+        """Why the engine chose or changed a setting. The first row that has a reason wins."""
+        for row in self.overrides:
+            if re.fullmatch(row.fields, field) and (reason := row.reason(report, model)):
+                return reason
+        return None
+
+    def reproduce(self, report: Report, catalog: Catalog | None) -> Flags:
+        """The flags that would start a logged launch again."""
+        return {
+            self.syntax.canonical(field, catalog): value
+            for field, value in report.flags.items()
+            if self._must_be_given(field, value, catalog) and not self._is_derived(field, report)
+        }
+
+    def _must_be_given(self, field: str, value: Any, catalog: Catalog | None) -> bool:
+        if value in (None, ENGINE_MASK) or field in self.volatile or same_value(value, self.defaults.get(field)):
+            return False
+        if catalog:
+            flag = catalog.find(field.replace("_", "-"))
+            if not flag or flag.deprecated or flag.removed or flag.objection(value):
+                return False
+            default = flag.default
+        elif value is True:
+            return field.startswith(_SWITCH_PREFIXES)
+        elif field in self.defaults:
+            default = self.defaults[field]
+        else:
+            return False
+        return bool(value or default) and not same_value(value, default)
+
+    def _is_derived(self, field: str, report: Report) -> bool:
+        """Whether the engine would arrive at a logged value again by itself."""
+        reason = self.reason(field, report, None)
+        return reason is not None and reason.logged

@@ -1,0 +1,103 @@
+"""llama-server's flags: spellings, renames, defaults, and why it changes some."""
+
+import re
+
+from servedeck.backends.engines.flags import FlagRules
+from servedeck.backends.engines.overrides import Override
+from servedeck.backends.engines.syntax import Syntax
+from servedeck.backends.protocol.report import Report
+
+DEFAULT_PORT = 8080
+RENAMES = {
+    "draft-max": "spec-draft-n-max",
+    "draft": "spec-draft-n-max",
+    "draft-n": "spec-draft-n-max",
+    "draft-min": "spec-draft-n-min",
+}
+_SHORT = {
+    "m": "model",
+    "c": "ctx-size",
+    "n": "predict",
+    "b": "batch-size",
+    "ub": "ubatch-size",
+    "t": "threads",
+    "tb": "threads-batch",
+    "fa": "flash-attn",
+    "ngl": "gpu-layers",
+    "np": "parallel",
+    "ctk": "cache-type-k",
+    "ctv": "cache-type-v",
+    "dev": "device",
+    "sm": "split-mode",
+    "ts": "tensor-split",
+    "mg": "main-gpu",
+    "ot": "override-tensor",
+    "cmoe": "cpu-moe",
+    "ncmoe": "n-cpu-moe",
+    "fitt": "fit-target",
+    "fitc": "fit-ctx",
+    "hf": "hf-repo",
+    "hfr": "hf-repo",
+    "hff": "hf-file",
+    "hft": "hf-token",
+    "lv": "verbosity",
+    "v": "verbose",
+    "s": "seed",
+    "a": "alias",
+    "cb": "cont-batching",
+    "kvu": "kv-unified",
+    "kvo": "kv-offload",
+    "cram": "cache-ram",
+    "mm": "mmproj",
+    "md": "model-draft",
+    "ngld": "gpu-layers-draft",
+    "to": "timeout",
+    "mu": "model-url",
+    "nkvo": "no-kv-offload",
+    "nocb": "no-cont-batching",
+    "rea": "reasoning",
+    "sps": "slot-prompt-similarity",
+    "dio": "direct-io",
+    "C": "cpu-mask",
+    "Cr": "cpu-range",
+}
+_NEGATABLE = (
+    "cache-idle-slots|cache-prompt|cont-batching|context-shift|direct-io|escape|jinja|kv-offload|kv-unified|log-prefix"
+    "|log-timestamps|mmap|mmproj-offload|op-offload|perf|prefill-assistant|repack|slots|ui|webui|warmup"
+)
+_OVERRIDES = (
+    Override("ctx_size", "rounding down|capping|context size reduced", "From the model, cut to fit the GPU."),
+    Override("parallel", "n_parallel is set to auto", "Four slots that share one pool, when unset."),
+    Override("flash_attn", "was auto, set to"),
+    Override("gpu_layers", "", "As many as the model has and the GPU holds.", "fit=off"),
+)
+
+
+class LlamaFlags(FlagRules):
+    """llama-server's flags, of which its log shows only a few."""
+
+    syntax = Syntax(
+        aliases={**_SHORT, "n-gpu-layers": "gpu-layers", "n-predict": "predict", "log-verbosity": "verbosity"},
+        short=frozenset(_SHORT),
+        negatable=re.compile(_NEGATABLE),
+        repeatable=frozenset({"override-tensor", "lora", "override-kv"}),
+        worded=frozenset({"flash-attn", "fit", "reasoning", "log-colors"}),
+        equals=False,
+    )
+    model_flags = {"model": ("model",), "draft": ("model-draft",)}
+    key_flags = ("ctx_size", "gpu_layers", "parallel", "batch_size", "ubatch_size")
+    defaults = {
+        "model": None,
+        "ctx_size": 0,
+        "parallel": None,
+        "gpu_layers": None,
+        "host": "127.0.0.1",
+        "port": DEFAULT_PORT,
+        "batch_size": 2048,
+        "ubatch_size": 512,
+    }
+    renames = RENAMES
+    overrides = _OVERRIDES
+
+    def _is_derived(self, field: str, report: Report) -> bool:
+        return field != "ctx_size" and super()._is_derived(field, report)

@@ -1,0 +1,22 @@
+"""What is known of an engine's log without its reader."""
+
+import re
+from dataclasses import dataclass
+
+from servedeck.backends.protocol.states import Phase
+
+
+@dataclass(frozen=True)
+class LogFormat:
+    """The text by which an engine's log, its launches and their phases are recognised."""
+
+    signature: re.Pattern[str]
+    """Text that only this engine's log has."""
+    launch_markers: tuple[str, ...]
+    landmarks: dict[Phase, tuple[str, ...]]
+    """The phases that it has, in order, each with the text that begins it."""
+    traffic_markers: tuple[str, ...]
+    rate_lifetime_s: float
+    """How long a logged rate stays true when no further line follows."""
+    dumps_flags: bool = True
+    """Whether it names every setting that was given."""

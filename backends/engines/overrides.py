@@ -1,0 +1,43 @@
+"""Why an engine runs with a value that nobody asked for."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from servedeck.backends.engines.model_config import ModelConfig
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.report import Report
+
+Inference = Callable[[Settings, ModelConfig | None], str | None]
+"""Works a reason out from the effective settings and the model's config."""
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why the engine chose or changed one setting."""
+
+    text: str
+    logged: bool = False
+    override: str = ""
+    """The edit or flag that would overrule the engine."""
+
+
+@dataclass(frozen=True)
+class Override:
+    """One row of an engine's table of settings that it chooses or changes."""
+
+    fields: str
+    """A pattern for the settings' names."""
+    logged: str = ""
+    """A pattern for the log line that gives the reason."""
+    inferred: str | Inference = ""
+    """The reason where no line gives one."""
+    override: str = ""
+
+    def reason(self, report: Report, model: ModelConfig | None) -> Reason | None:
+        if self.logged:
+            for note in reversed(report.notes):
+                if re.search(self.logged, note, re.IGNORECASE):
+                    return Reason(note, logged=True, override=self.override)
+        text = self.inferred if isinstance(self.inferred, str) else self.inferred(report.effective, model)
+        return Reason(text, override=self.override) if text else None

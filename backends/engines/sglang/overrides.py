@@ -1,0 +1,157 @@
+"""The settings that SGLang chooses or changes, and why."""
+
+from servedeck.backends.engines.model_config import ModelConfig
+from servedeck.backends.engines.overrides import Inference, Override
+from servedeck.backends.protocol.engines import Settings
+from servedeck.profiles.values import whole
+
+_NO_PIECEWISE_ARCHITECTURES = {
+    "DeepseekV32ForCausalLM",
+    "Qwen3NextForCausalLM",
+    "GlmMoeDsaForCausalLM",
+    "BailingMoeV2_5ForCausalLM",
+    "LLaDAModelLM",
+}
+_NO_PIECEWISE_SWITCHES = [
+    "enable_dp_attention",
+    "enable_torch_compile",
+    "lora_paths",
+    "enable_lora",
+    "dllm_algorithm",
+    "cpu_offload_gb",
+    "enable_hierarchical_cache",
+    "enable_deterministic_inference",
+    "enable_symm_mem",
+    "enable_eplb",
+    "expert_distribution_recorder_mode",
+    "debug_cuda_graph",
+]
+
+
+def _why_no_piecewise(flags: Settings, model: ModelConfig | None) -> str | None:
+    """0.5.11 turns these graphs off without a word, and then logs that the operator did."""
+    if not flags.get("disable_piecewise_cuda_graph"):
+        return None
+    config = model or {}
+    architectures = set(config.get("architectures") or ())
+    conditions = {
+        "the model's architecture": bool(_NO_PIECEWISE_ARCHITECTURES & architectures or config.get("index_topk")),
+        "the model is multimodal, even when it serves only text": any(
+            key in config for key in ("vision_config", "audio_config", "visual", "image_token_id")
+        ),
+        **{name.replace("_", "-"): bool(flags.get(name)) for name in _NO_PIECEWISE_SWITCHES},
+        "pipeline parallelism": whole(flags.get("pp_size")) > 1,
+        "context parallelism": whole(flags.get("attn_cp_size")) > 1,
+        "the device is not CUDA": flags.get("device") not in (None, "cuda"),
+        "moe-a2a-backend": flags.get("moe_a2a_backend") not in (None, "none"),
+        "GGUF weights": "gguf" in (flags.get("load_format"), flags.get("quantization")),
+        "prefill/decode disaggregation": flags.get("disaggregation_mode") not in (None, "null"),
+        "moe-runner-backend": flags.get("moe_runner_backend") in ("flashinfer_trtllm", "flashinfer_mxfp4")
+        and "GptOssForCausalLM" not in architectures,
+    }
+    found = [name for name, holds in conditions.items() if holds]
+    if found or model is None:
+        cause = "; ".join(found) or "probably the model, whose config could not be read"
+        return f"Piecewise graphs are off: {cause}. This affects prefill only; decode graphs are separate."
+    return None
+
+
+def _why_no_prefill_graphs(flags: Settings, model: ModelConfig | None) -> str | None:
+    if flags.get("disaggregation_mode") == "decode":
+        return "A decode server captures no prefill graphs."
+    return "Context parallelism turns prefill graphs off." if whole(flags.get("attn_cp_size")) > 1 else None
+
+
+def _why_no_overlap(flags: Settings, model: ModelConfig | None) -> str | None:
+    if not flags.get("disable_overlap_schedule"):
+        return None
+    if whole(flags.get("pp_size")) > 1:
+        return "Pipeline parallelism rules it out."
+    return "It needs a speculative-eagle-topk of 1." if whole(flags.get("speculative_eagle_topk")) > 1 else None
+
+
+def _if(field: str, text: str) -> Inference:
+    return lambda flags, model: text if flags.get(field) not in (None, False, "null", "none", 1) else None
+
+
+_SPECULATING = "speculative_algorithm"
+OVERRIDES = (
+    Override("disable_piecewise_cuda_graph", "", _why_no_piecewise, "enforce-piecewise-cuda-graph=true"),
+    Override(
+        "cuda_graph_backend_prefill|disable_prefill_cuda_graph",
+        r"disabling .*prefill CUDA graph",
+        _why_no_prefill_graphs,
+        "cuda-graph-backend-prefill=breakable",
+    ),
+    Override(
+        "cuda_graph_backend_decode|disable_decode_cuda_graph",
+        "",
+        lambda flags, model: (
+            "A prefill server captures no decode graphs." if flags.get("disaggregation_mode") == "prefill" else None
+        ),
+    ),
+    Override(r"disable_(decode_)?cuda_graph|cuda_graph_backend_\w+", r"^(WARNING \S+ )?Cuda graph is disabled"),
+    Override("mem_fraction_static", "", "From the GPU's size, less a reserve for graphs and activations."),
+    Override(
+        "cuda_graph_max_bs(_decode|_prefill)?|cuda_graph_bs", "", "From the GPU's size, tp-size and the request limit."
+    ),
+    Override(
+        "chunked_prefill_size",
+        "chunked prefill size is adjusted|turn off --chunked",
+        _if("enable_dp_attention", "Divided by the DP size under DP attention, even when given."),
+    ),
+    Override("chunked_prefill_size", "", "From the GPU's size."),
+    Override("schedule_conservativeness", "", _if("enable_dp_attention", "Multiplied by 0.3 under DP attention.")),
+    Override("max_prefill_tokens", "Raising max_prefill_tokens"),
+    Override("attention_backend", "backend by default", "Chosen by GPU generation and attention type."),
+    Override(
+        "page_size",
+        "page.size to|page_size from",
+        lambda flags, model: "The attention backend requires it." if whole(flags.get("page_size")) > 1 else None,
+        "attention-backend",
+    ),
+    Override("kv_cache_dtype", "Setting KV cache dtype"),
+    Override(_SPECULATING, "", _if(_SPECULATING, "NEXTN is another name for EAGLE.")),
+    Override("speculative_draft_model_path", "", _if(_SPECULATING, "An MTP model is its own draft.")),
+    Override(
+        "speculative_num_draft_tokens",
+        "speculative_num_draft_tokens is adjusted",
+        lambda flags, model: (
+            "Steps + 1 when topk is 1, even when given." if flags.get("speculative_eagle_topk") == 1 else None
+        ),
+        "speculative-num-steps",
+    ),
+    Override(
+        "speculative_(num_steps|eagle_topk|num_draft_tokens)",
+        "",
+        _if(_SPECULATING, "Steps, topk and draft tokens default to 5, 4, 8 for Llama and Grok, else 3, 1, 4."),
+    ),
+    Override(
+        "max_running_requests",
+        "running.requests (is reset|is capped|was reduced)",
+        _if(_SPECULATING, "48 under speculation when unset."),
+    ),
+    Override("max_running_requests", "", "From the KV pool and the context length, for each DP rank."),
+    Override("context_length", "", "From the model's config."),
+    Override("disable_overlap_schedule", "Pipeline parallelism is incompatible|Spec v1.*topk", _why_no_overlap),
+    Override(
+        "disable_overlap_schedule",
+        "overlap schedule|Spec v1|Non-overlap",
+        lambda flags, model: (
+            "Off with speculation in this version."
+            if flags.get("disable_overlap_schedule") and flags.get(_SPECULATING)
+            else None
+        ),
+        "env.SGLANG_ENABLE_SPEC_V2=1",
+    ),
+    Override("enable_mixed_chunk", "Mixed chunked prefill is disabled"),
+    Override(
+        "ep_size", "expert parallel size is adjusted", _if("moe_a2a_backend", "All-to-all MoE sets it to tp-size.")
+    ),
+    Override(
+        "disable_radix_cache",
+        "forced as chunk cache|Radix cache is disabled",
+        lambda flags, model: "Off on a decode server." if flags.get("disaggregation_mode") == "decode" else None,
+    ),
+    Override("max_total_tokens", "larger than the profiled", "", "mem-fraction-static"),
+)

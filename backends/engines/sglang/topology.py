@@ -1,0 +1,83 @@
+"""How SGLang spreads over GPUs, nodes, and prefill and decode roles."""
+
+import re
+
+from servedeck.backends.engines.topology import Parallelism, Peers, Topology, parallel_size
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.states import Role
+from servedeck.profiles.values import Flags, number, whole
+
+_BOOTSTRAP_PORT = 8998
+
+
+def role_of(settings: Settings) -> Role:
+    if settings.get("pd_disaggregation") or settings.get("worker_urls"):
+        return "router"
+    if whole(settings.get("node_rank")) > 0:
+        return "follower"
+    if settings.get("disaggregation_mode") == "prefill":
+        return "prefill"
+    if settings.get("disaggregation_mode") == "decode":
+        return "decode"
+    return ""
+
+
+def attention_replicas(settings: Settings) -> int:
+    """How many data-parallel groups share the tensor-parallel ranks; 1 without DP attention."""
+    replicas = parallel_size(settings, "attn_dp_size")
+    if settings.get("enable_dp_attention"):
+        return max(replicas, parallel_size(settings, "dp_size"))
+    return replicas
+
+
+class SGLangTopology(Topology):
+    """SGLang's parallel sizes, its nodes and its roles."""
+
+    role_flags = re.compile(r"disaggregation_(mode|bootstrap_port|ib_device)|host|port|node_rank|disable_radix_cache")
+    must_agree = re.compile(
+        r"model_path|revision|quantization|dtype|kv_cache_dtype|page_size|context_length|speculative_\w+|sglang"
+        r"|disaggregation_transfer_backend|dsv4_attn_backend|\w*(LAYOUT|_KV_|FP8)\w*"
+    )
+    collective_env = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
+
+    def parallelism(self, settings: Settings) -> Parallelism:
+        tensor_parallel = parallel_size(settings, "tp_size")
+        return Parallelism(
+            tensor_parallel=tensor_parallel,
+            gpus=_gpu_count(settings),
+            attention_parallel=max(1, tensor_parallel // attention_replicas(settings)),
+            context=whole(settings.get("context_length")) or None,
+            draft_tokens=whole(settings.get("speculative_num_draft_tokens"), 1),
+            batch=min(256, whole(settings.get("max_running_requests"), 64)),
+            prefill_chunk=max(0, whole(settings.get("chunked_prefill_size"))) or 8192,
+            memory_share=number(settings.get("mem_fraction_static")),
+        )
+
+    def role_of(self, settings: Settings) -> Role:
+        return role_of(settings)
+
+    def across_nodes(self, rank: int, count: int, address: str, port: int) -> Flags:
+        return {"nnodes": count, "node-rank": rank, "dist-init-addr": f"{address}:{port}"}
+
+    def flags_for_role(self, role: str, peers: Peers) -> Flags:
+        if role != "router":
+            return {"disaggregation-mode": role}
+        prefill = [
+            [url, whole(settings.get("disaggregation_bootstrap_port"), _BOOTSTRAP_PORT)]
+            for url, settings in peers["prefill"]
+        ]
+        decode = [[url] for url, _ in peers["decode"]]
+        return {"pd-disaggregation": True, "prefill": prefill, "decode": decode, "host": "127.0.0.1"}
+
+    def router_command(self, command: list[str]) -> list[str]:
+        python = command[0] if "-m" in command else re.sub(r"[^/]*$", "python3", command[0], count=1)
+        return [python, "-m", "sglang_router.launch_router"]
+
+
+def _gpu_count(settings: Settings) -> int:
+    if settings.get("device") == "cpu" or role_of(settings) == "router":
+        return 0
+    per_replica = parallel_size(settings, "tp_size") * parallel_size(settings, "pp_size")
+    if attention_replicas(settings) > 1:  # its replicas share the tensor-parallel ranks
+        return per_replica
+    return per_replica * parallel_size(settings, "dp_size")

@@ -1,0 +1,36 @@
+"""vLLM's checks before a launch, and its advice after one."""
+
+from servedeck.backends.engines.advisor import Advisor
+from servedeck.backends.engines.checks import Problem, Severity, check_at_least, check_share
+from servedeck.backends.engines.model_config import context_limit
+from servedeck.backends.engines.vllm.fixes import remedy
+from servedeck.backends.engines.vllm.flags import SHARE, parse_length
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.facts import ModelFacts
+from servedeck.backends.protocol.report import Fix, Report
+
+
+class VllmAdvisor(Advisor):
+    """Checks vLLM's sizes and context length, and knows the fixes for its failures."""
+
+    def check(self, settings: Settings, env: dict[str, str], models: dict[str, ModelFacts]) -> list[Problem]:
+        return [
+            *check_at_least(settings, 1, "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+            *check_share(settings, SHARE),
+            *_check_context(settings, env, models.get("model")),
+        ]
+
+    def _remedy(self, report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
+        return remedy(report, good)
+
+
+def _check_context(settings: Settings, env: dict[str, str], model: ModelFacts | None) -> list[Problem]:
+    if model is None or settings.get("hf_overrides") or settings.get("rope_scaling"):
+        return []
+    limit = context_limit(model.config)
+    wanted = parse_length(settings.get("max_model_len"))
+    if not limit or not wanted or wanted <= limit:
+        return []
+    severity: Severity = "warning" if env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1" else "error"
+    message = f"The model allows {limit:,} positions, but max-model-len is {wanted:,}."
+    return [Problem(severity, "context_exceeds_model", message)]

@@ -1,0 +1,109 @@
+"""vLLM's flags: spellings, renames, defaults, and why it changes some."""
+
+import json
+import re
+from typing import Any
+
+from servedeck.backends.engines.catalog import Catalog
+from servedeck.backends.engines.flags import FlagRules
+from servedeck.backends.engines.overrides import Override
+from servedeck.backends.engines.syntax import Syntax
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.report import Report
+from servedeck.profiles.values import Flags
+
+SHARE = "gpu_memory_utilization"
+RENAMES = {
+    "mem-fraction-static": "gpu-memory-utilization",
+    "tp": "tensor-parallel-size",
+    "tp-size": "tensor-parallel-size",
+    "context-length": "max-model-len",
+    "disable-log-requests": "enable-log-requests=false",
+}
+_SHORT = {
+    "tp": "tensor-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "dp": "data-parallel-size",
+    "dpl": "data-parallel-size-local",
+    "dcp": "decode-context-parallel-size",
+    "ep": "enable-expert-parallel",
+    "q": "quantization",
+    "n": "nnodes",
+    "r": "node-rank",
+    "sc": "speculative-config",
+    "cc": "compilation-config",
+    "ac": "attention-config",
+    "asc": "api-server-count",
+}
+_OVERRIDES = (
+    Override("max_num_batched_tokens|max_num_seqs", "", "From the GPU's size."),
+    Override("max_model_len", "Auto-fit max_model_len", "From the model's config."),
+    Override("dtype", "casting|Falling back to torch", "From the checkpoint."),
+    Override("block_size", "block size to"),
+    Override("compilation_config", "cudagraph_mode|CUDAGraphMode|Disabling CUDA Graphs|Truncating max_cudagraph"),
+    Override("enable_prefix_caching", "disabling (prefix caching|both)", "On by default for most models."),
+    Override("enable_chunked_prefill", "disabling (chunked|both)", "On by default for most models."),
+    Override("async_scheduling", "Async scheduling"),
+    Override("disable_custom_all_reduce", "Custom allreduce is disabled"),
+    Override("quantization", "", "From the checkpoint."),
+)
+
+
+class VllmFlags(FlagRules):
+    """vLLM's flags, of which its log shows exactly those that were typed."""
+
+    syntax = Syntax(
+        aliases=_SHORT,
+        short=frozenset(_SHORT),
+        positional="model",
+        writes_positional=True,
+        glued={"O": "optimization-level"},
+        negatable=re.compile(r"(?!(headless|grpc|disable-log-stats|aggregate-engine-logging)$).*"),
+    )
+    model_flags = {"model": ("model",)}
+    key_flags = (
+        "gpu_memory_utilization",
+        "tensor_parallel_size",
+        "max_model_len",
+        "max_num_seqs",
+        "max_num_batched_tokens",
+    )
+    defaults = {
+        **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), 1),
+        **dict.fromkeys(("enforce_eager", "trust_remote_code", "disable_custom_all_reduce"), False),
+        "kv_cache_dtype": "auto",
+    }
+    renames = RENAMES
+    overrides = _OVERRIDES
+    config_flag = "config"
+    telltale_flags = re.compile(
+        r"model|gpu_memory_utilization|max_(model_len|num_\w+)|enforce_eager|block_size|swap_space|uvicorn_\w+"
+        r"|(speculative|compilation|kv_transfer)_config|enable_(prefix_caching|chunked_prefill|auto_tool_choice)"
+    )
+
+    def models(self, settings: Settings) -> dict[str, str]:
+        models = super().models(settings)
+        draft = speculative_config(settings).get("model")
+        if isinstance(draft, str) and "/" in draft:
+            models["draft"] = draft
+        return models
+
+    def reproduce(self, report: Report, catalog: Catalog | None) -> Flags:
+        given = report.given or report.flags
+        return {self.syntax.canonical(name, catalog): value for name, value in given.items() if value is not None}
+
+
+def speculative_config(settings: Settings) -> Settings:
+    config = settings.get("speculative_config")
+    try:
+        config = json.loads(config) if isinstance(config, str) else config
+    except (ValueError, RecursionError):
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+def parse_length(value: Any) -> int | None:
+    """`32k` is 32,000 and `32K` is 32,768."""
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", str(value))
+    scale = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+    return int(float(found[1]) * scale[found[2]]) if found else None
