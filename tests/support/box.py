@@ -57,6 +57,7 @@ class Box:
         rigs.require_linux()
         self.root, self.port = Path(root), free_port()
         self.config, self.scopes, self.children = {"nodes": {}}, [], []
+        self.program = SERVEDECK
         for name, text in {
             **{f"site/{n}": t for n, t in SITE.items()},
             "model/config.json": '{"hidden_size": 576}',
@@ -147,7 +148,7 @@ class Box:
 
     def start(self, *words, **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return self.spawn([SERVEDECK, *words], **{**pipes, **options})
+        return self.spawn([self.program, *words], **{**pipes, **options})
 
     def run(self, *words, status=0, **options):
         process = self.start(*words, **options)
