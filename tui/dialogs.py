@@ -1,6 +1,7 @@
 """Dialogs: one that shows lines and waits for a key, one that takes text, and one that offers a list."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 
@@ -67,7 +68,7 @@ class TextDialog(Dialog):
         super().__init__(title, look)
         self.draw, self.keys, self.guarded = draw, keys, guarded
         self.top = 0
-        self.armed_at = time.monotonic() + GUARD_S
+        self.armed_at = math.inf  # until it is on screen
         self.view = LinesView(self._lines, look, "raised")
 
     def compose(self) -> ComposeResult:

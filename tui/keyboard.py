@@ -11,7 +11,8 @@ from textual.app import App
 from servedeck.tui.dialogs import Dialog, InputDialog
 
 Typed = events.Key | events.Paste
-PATIENCE_S = 1
+PATIENCE_S = 15
+"""For a dialog to open and take a key. After that the key is lost, so a busy machine must not reach it."""
 HOPS = 4
 """Turns of the event loop that an action may take to open its dialog, or to use the answer."""
 
@@ -58,6 +59,8 @@ class Keyboard:
         await dialog.opened.wait()
         await self.to_dialog(event)
         for widget in (dialog.focused or dialog).ancestors_with_self:
-            reached = asyncio.Event()
-            if not dialog.answer.done() and widget.call_later(reached.set):
-                await reached.wait()
+            if dialog.answer.done():
+                return
+            reached: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+            if widget.call_later(reached.set_result, None):
+                await asyncio.wait([reached, dialog.answer], return_when=asyncio.FIRST_COMPLETED)

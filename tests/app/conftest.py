@@ -12,6 +12,7 @@ from servedeck.tui.dialogs import Dialog, TextDialog
 from servedeck.tui.lines_view import LinesView
 from servedeck.tui.views.text import as_text
 from tests.support import rigs
+from tests.support.box import free_port
 from tests.support.waiting import until
 
 
@@ -38,7 +39,7 @@ class Operator:
 
     async def confirm(self, title, key="y"):
         await until(lambda: isinstance(self.app.screen, TextDialog) and self.app.screen.is_armed, explain=self.screen)
-        assert title in self.screen()
+        await self.see(title)
         await self.press(key)
 
     @property
@@ -51,6 +52,7 @@ def console(monkeypatch):
     """Opens the demo's scene of that name, with launches at a twentieth of their length."""
     rigs.require_linux()
     monkeypatch.delenv("TMUX", raising=False)
+    monkeypatch.setattr("servedeck.backends.demo.world._free_port", free_port)  # no other worker has these
 
     @contextlib.asynccontextmanager
     async def opened(name, size=(80, 23), readonly=False):

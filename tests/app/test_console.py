@@ -58,7 +58,7 @@ async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_
         await operator.confirm("do not roll back", "r")
         await operator.see("rolling back is turned off")
         await operator.confirm("in spite of the errors", "F")
-        await operator.see("FAILED", "kv_budget_too_small", "G go back")
+        await operator.see("FAILED", "kv_budget_too_small", "G go back", absent="restarting on")
         await operator.press("2", "a", *"env.MINE=1", "enter", "G")
         await operator.see("This drops the staged edits of MINE;")
         await operator.confirm("gpu-memory-utilization 0.2 → unset")
@@ -99,6 +99,18 @@ async def test_an_open_editor_shows_a_prediction_that_arrives_after_the_last_key
         await operator.see("mem-fraction-static", "enter accept", absent="GiB free at capture")
         may_study.set()
         await operator.see("GiB free at capture")
+
+
+async def test_keys_wait_for_a_dialog_that_is_slow_to_open(console, monkeypatch):
+    def open_late(dialog):
+        asyncio.get_running_loop().call_later(1.2, on_mount, dialog)
+
+    on_mount = dialogs.Dialog.on_mount
+    monkeypatch.setattr(dialogs.Dialog, "on_mount", open_late)
+    async with console("yesterday") as operator:
+        await operator.see("FAILED")
+        await operator.press("2", "a", *"env.A=1", "enter")
+        await operator.see("env.A 1 - STAGED")
 
 
 async def test_a_newcomer_makes_a_profile_from_an_example_or_a_paste(console):

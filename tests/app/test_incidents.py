@@ -57,7 +57,9 @@ async def test_a_draft_model_that_is_too_short_is_caught_before_anything_stops(c
 async def test_are_cuda_graphs_on(console):
     async with console("vision") as operator:
         await operator.see("READY", "decode graphs yes", "accept length 1.62", "speculative-num-steps 3 → 1")
-        await operator.press("2", "end")
+        await operator.press("2")
+        await operator.see("model-path", absent="reading the engine")
+        await operator.press("end")
         await operator.see("disable-piecewise-cuda-graph - true engine")
         await operator.press("/", *"disable-piecewise", "enter")
         await operator.see(

@@ -23,7 +23,7 @@ def test_fifteen_megabytes_of_cyrillic_prompts_are_sent(box):
     box.up()
     prompts = write_prompts(box, "я", 15)
     process = box.start("bench", f"--prompts={prompts}", "--requests=2800", "--concurrency=16", "--max-tokens=4")
-    errors = process.communicate(timeout=120)[1]
+    errors = process.communicate(timeout=240)[1]
     assert process.returncode == 0, errors
 
 
@@ -87,7 +87,7 @@ def test_a_command_whose_agent_is_killed_exits_3(box, command):
         process = box.start(*words, *ENDLESS)
         next(line for line in process.stderr if "measuring" in line)
         kill_agent(process)
-        errors = process.communicate(timeout=30)[1]
+        errors = process.communicate(timeout=60)[1]
         assert process.returncode == 3, errors
         assert "Traceback" not in errors, errors
 

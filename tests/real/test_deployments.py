@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import time
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from servedeck.backends.operations import deploy
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.plans import plan_launch
 from servedeck.profiles.errors import RefusedError
-from tests.support.box import free_port, is_alive
+from tests.support.box import free_port, is_alive, kill_all
 from tests.support.waiting import until, wait_for
 
 
@@ -65,8 +64,7 @@ async def test_a_restart_that_was_cut_short_is_named_and_can_go_on(box, pair, op
     (box.root / "may-exit").unlink()
     restart = box.start("up", "llm", "--yes")
     next(line for line in restart.stderr if "TERM to" in line)
-    for pid in procs.descendants([restart.pid], procs.table()):
-        os.kill(pid, signal.SIGKILL)
+    kill_all(procs.descendants([restart.pid], procs.table()))
     box.write("may-exit", "")
     wait_for(lambda: not is_alive(old))
     fleet = open_fleet()
@@ -152,8 +150,9 @@ def test_an_engines_own_config_file_is_checked_too(box):
     assert "cannot be read: No such file" in box.run("check", "llm", status=1).stdout
     config.write_text("tpp-size: 2\n")
     assert "Did you mean tp-size" in box.run("check", "llm", status=1).stdout
-    config.write_text("port: 10001\napi-key: a-long-key\n")
-    assert box.json("check", "llm", "--set=port=")["starts"][0]["port"] == 10001
+    port = free_port()
+    config.write_text(f"port: {port}\napi-key: a-long-key\n")
+    assert box.json("check", "llm", "--set=port=")["starts"][0]["port"] == port
 
 
 def test_following_a_log_ends_quietly_when_the_server_is_restarted(box):

@@ -11,7 +11,7 @@ import pytest
 
 from servedeck.backends.agent.processes import procs
 from tests.benchmarks.measuring import Terminal
-from tests.support.box import SCRIPTED, SERVEDECK, is_alive
+from tests.support.box import SCRIPTED, SERVEDECK, is_alive, kill_all
 from tests.support.waiting import until, wait_for
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J[bold red]x[/nope] [/srv/model]"
@@ -73,8 +73,7 @@ async def test_an_api_that_misbehaves_gives_a_hint_and_no_rate(box, open_fleet, 
 def test_after_a_reboot_the_old_ids_mean_nothing(box):
     box.profile()
     box.up()
-    for pid in box.processes():
-        os.kill(pid, signal.SIGKILL)
+    kill_all(box.processes())
     newcomer, path = box.spawn(["sleep", "600"]), box.record(1) / "status.json"
     same_id = {"pid": newcomer.pid, "start": procs.process(newcomer.pid).start, "boot": "an earlier boot"}
     path.write_text(json.dumps({**json.loads(path.read_text()), **same_id}))

@@ -23,7 +23,7 @@ def test_a_hook_that_runs_past_its_minute_is_ended_with_its_children(box):
     pids = configure_endless_hook(box)
     errors = box.run("up", "llm", "--yes").stderr
     assert "on_ready was ended after 60 s" in errors
-    wait_for(lambda: not any(map(is_alive, pids())), 10)
+    wait_for(lambda: not any(map(is_alive, pids())))
 
 
 def test_an_interrupted_command_ends_its_hook(box):
@@ -32,7 +32,7 @@ def test_an_interrupted_command_ends_its_hook(box):
     running = pids()
     up.send_signal(signal.SIGINT)
     up.communicate()
-    wait_for(lambda: not any(map(is_alive, running)), 10)
+    wait_for(lambda: not any(map(is_alive, running)))
 
 
 def test_a_hook_that_fails_or_cannot_start_is_reported(box):

@@ -159,7 +159,7 @@ def test_each_launch_of_a_restart_loop_keeps_its_own_log(box, tmux):
     serve = f"{' '.join(SCRIPTED)} --port {box.port} --faults crash --gate gate-$n --owned-by launch-$n"
     tmux.open()
     tmux.see("No server here")
-    box.spawn(["sh", "-c", f"for n in 1 2 3 4; do {serve} > flap.log 2>&1; sleep 0.3; done"])
+    box.spawn(["sh", "-c", f"for n in 1 2 3 4; do {serve} > flap.log 2>&1; sleep 0.8; done"])
     for number in (1, 2, 3):
         tmux.see(f"run {number}  STARTING")
         box.write(f"gate-{number}", "")

@@ -53,7 +53,7 @@ def test_cancelling_or_losing_the_console_ends_the_load(box, number):
     next(line for line in load.stderr if "measuring" in line)
     wait_for(lambda: running_requests(box) == 8)
     load.send_signal(number)
-    wait_for(lambda: running_requests(box) == 0, 10)
+    wait_for(lambda: running_requests(box) == 0)
 
 
 def test_a_comparison_runs_in_abba_order_and_resumes_after_an_interruption(box):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from servedeck.backends.agent.processes import procs
-from tests.support.box import SCRIPTED, is_alive
+from tests.support.box import SCRIPTED, is_alive, kill_all
 from tests.support.waiting import wait_for
 
 
@@ -191,8 +191,7 @@ def test_a_restart_finishes_when_its_console_and_agent_are_killed(box, step):
     gates["exit-gate" if step == "TERM to" else "gate"].unlink()
     restart = box.start("up", "llm", "--yes")
     next(line for line in restart.stderr if step in line)
-    for pid in procs.descendants([restart.pid], procs.table()):
-        os.kill(pid, signal.SIGKILL)
+    kill_all(procs.descendants([restart.pid], procs.table()))
     for path in gates.values():
         path.touch()
     wait_for(lambda: not is_alive(old))

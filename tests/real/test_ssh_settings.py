@@ -196,6 +196,7 @@ def test_an_unknown_jump_host_and_a_passphrase_are_asked_for_once_in_dialogs(box
     tmux.open("one", "two", sshd.option)
     tmux.confirm(r"(?s)Trust jump\?.*SHA256:")
     tmux.see("(?i)passphrase for")
+    tmux.press("C-u")  # a last y of the confirmation may have landed here
     tmux.type("open 'sesame' \\n")
     tmux.see("•{16}")
     tmux.press("Enter")
@@ -241,6 +242,7 @@ def test_a_password_is_asked_for_once(box, sshd, tmux, restricted, password, sta
     sshd.alias("guarded", Port=port, **restricted)
     tmux.open("status", "guarded", sshd.option)
     tmux.see(r"\(guarded\) .*:")
+    tmux.wait_until_echo_is_off()
     tmux.type(password)
     tmux.press("Enter")
     tmux.see(f"exited {status}")

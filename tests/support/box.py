@@ -29,8 +29,24 @@ SITE = {
 }
 SCRIPTED = [sys.executable, "-S", "-m", "sglang.launch_server"]
 SCRIPTED_VLLM = [sys.executable, "-S", "-m", "vllm.entrypoints.cli.main", "serve"]
-# Below the kernel's own range, and apart for each worker process.
-_PORTS = itertools.cycle(range(first := 10000 + os.getpid() % 30 * 300, first + 300))
+# Below the kernel's own range. Of each block the first half is handed out, so `box.port + 150` is free too.
+PORT_BLOCKS = range(10000, 19000, 300)
+PORTS_HANDED_OUT = 150
+
+
+def _own_ports():
+    """Goes round a block of ports that no other test process has: holding its first port claims it."""
+    for first in PORT_BLOCKS:
+        with socket.socket() as claim:
+            try:
+                claim.bind(("127.0.0.1", first))
+            except OSError:
+                continue
+            yield from itertools.cycle(range(first + 1, first + PORTS_HANDED_OUT))
+    raise RuntimeError("every block of test ports is taken")
+
+
+_PORTS = _own_ports()
 
 
 def free_port():
@@ -38,6 +54,13 @@ def free_port():
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
+
+
+def kill_all(pids):
+    """The oldest first. One may end by itself as soon as it has lost another."""
+    for pid in sorted(pids):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def is_alive(pid):
@@ -180,9 +203,7 @@ class Box:
         wait_for(lambda: set(self.processes()) <= set(but), 30, self.processes)
 
     def close(self):
-        for pid in self.processes():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        kill_all(self.processes())
         for child in self.children:
             with child:  # closes its pipes and waits
                 child.kill()

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import subprocess
+import termios
 
 from tests.support import rigs
 from tests.support.box import SERVEDECK, free_port
@@ -53,8 +54,19 @@ class Tmux:
     def see(self, pattern, seconds=60):
         return wait_for(lambda: re.search(pattern, self.screen()), seconds, lambda: f"{pattern}\n{self.screen()}")
 
+    def see_no(self, pattern):
+        wait_for(lambda: not re.search(pattern, self.screen()), explain=self.screen)
+
+    def wait_until_echo_is_off(self):
+        """A password prompt is printed first. Turning the echo off then discards whatever was typed."""
+        terminal = os.open(self("display", "-p", "#{pane_tty}").strip(), os.O_RDONLY | os.O_NOCTTY)
+        try:
+            wait_for(lambda: not termios.tcgetattr(terminal)[3] & termios.ECHO, explain=self.screen)
+        finally:
+            os.close(terminal)
+
     def confirm(self, pattern, key="y"):
-        """A plan ignores its key at first, so press it until the plan has gone."""
+        """A plan ignores its key at first, so press it until the plan has gone. One press may come too late."""
         self.see(pattern, 120)
         wait_for(lambda: not re.search(pattern, self.screen()) or self.press(key), explain=self.screen)
 
