@@ -8,14 +8,14 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
+from dataclasses import asdict
 from urllib.parse import urlsplit
 
 from servedeck.backends.demo import sglang_launch, vllm_launch
-from servedeck.backends.demo.api import CACHE_HEADER, Api, read_request
-from servedeck.backends.demo.launch import Launch
+from servedeck.backends.demo.simulated_api import CACHE_HEADER, Api, read_request
+from servedeck.backends.demo.simulated_launch import Launch
+from servedeck.backends.demo.simulated_nvml import HARDWARE_FILE, NODE_FOLDER, Claim, this_node
 
-FOLDER = Path(os.environ.get("SERVEDECK_SCOPE", ""))
 PACE = float(os.environ.get("SERVEDECK_DEMO_PACE", 1))
 
 
@@ -24,35 +24,36 @@ def log(text: str) -> None:
 
 
 def demo_is_open() -> bool:
-    return (FOLDER / "gpus.json").exists() and os.path.exists(f"/proc/{os.environ['SERVEDECK_DEMO_OWNER']}")
+    return (NODE_FOLDER / HARDWARE_FILE).exists() and os.path.exists(f"/proc/{os.environ['SERVEDECK_DEMO_OWNER']}")
 
 
 class Ranks:
     """A small process for each rank, named as the engine names it. Each ends when its parent does."""
 
     def __init__(self, title: str, count: int) -> None:
-        self.title, self.count = title, count
-        self.processes: list[subprocess.Popen[bytes]] = []
-        self.claimed: tuple[float, float] = (0, 0)
+        self.processes = [
+            subprocess.Popen([f"{title}_TP{rank}", "-c", "read line"], executable="/bin/sh", stdin=subprocess.PIPE)
+            for rank in range(count)
+        ]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        self.gpus = [int(gpu) for gpu in visible if gpu.isdigit()] or list(range(count))
+        self.gib = 0.0
+        self.load = 0.0
 
     def claim(self, gib: float, load: float) -> None:
-        titles = [f"{self.title}_TP{rank}" for rank in range(len(self.processes), self.count)]
-        self.processes += [
-            subprocess.Popen([title, "-c", "read line"], executable="/bin/sh", stdin=subprocess.PIPE)
-            for title in titles
-        ]
-        visible = [int(gpu) for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu.isdigit()] or range(
-            self.count
-        )
-        for gpu, process in zip(visible, self.processes, strict=False) if (gib, load) != self.claimed else ():
-            scratch = FOLDER / f".{process.pid}"
-            scratch.write_text(json.dumps({"pid": process.pid, "mib": round(gib * 1024), "load": load}))
-            scratch.replace(FOLDER / f"claim-{gpu}-{os.getpid()}.json")
-        self.claimed = (gib, load)
+        if gib == self.gib and load == self.load:
+            return
+        self.gib = gib
+        self.load = load
+        for gpu, process in zip(self.gpus, self.processes, strict=False):
+            scratch = NODE_FOLDER / f".{process.pid}"
+            scratch.write_text(json.dumps(asdict(Claim(process.pid, round(gib * 1024), load))))
+            scratch.replace(NODE_FOLDER / f"claim-{gpu}-{os.getpid()}.json")
 
 
-async def _serve(launch: Launch, owner: str, title: str, visitors: int) -> int:
-    hurry = FOLDER / "hurry"  # the demo's servers that are already up when it opens
+async def _launch_and_serve(launch: Launch) -> int:
+    """Returns the exit status."""
+    hurry = NODE_FOLDER / "hurry"  # for the demo's servers that are already up when it opens
     pace = 0 if hurry.exists() else PACE
     hurry.unlink(missing_ok=True)
     ranks = None
@@ -62,63 +63,68 @@ async def _serve(launch: Launch, owner: str, title: str, visitors: int) -> int:
             return 0
         log(step.text)
         if step.held_gib is not None:
-            ranks = ranks or Ranks(title, launch.ranks)
+            if ranks is None:
+                ranks = Ranks(launch.rank_title, launch.ranks)
             ranks.claim(step.held_gib, 0.6 if "Capturing" in step.text else 0.12)
     if launch.failed or ranks is None:
         return 1
-    api, leaving = Api(launch, owner, log, visitors, max(PACE, 0.1)), asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leaving.set)
+    await _serve(launch, ranks)
+    return 0
+
+
+async def _serve(launch: Launch, ranks: Ranks) -> None:
+    api = Api(launch, log, this_node().users, max(PACE, 0.1))
+    terminated = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     await asyncio.start_server(api.serve, "127.0.0.1", launch.flags["port"], backlog=1024)
     decoding = asyncio.create_task(api.decode())
-    while demo_is_open() and not leaving.is_set():
-        ranks.claim(ranks.claimed[0], 0.93 if api.running else 0)
+    while demo_is_open() and not terminated.is_set():
+        ranks.claim(ranks.gib, 0.93 if api.counters.running else 0)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(leaving.wait(), 1)
-    log(
-        launch.line(
-            "SIGTERM received. Draining requests and shutting down..."
-            if owner == "sglang"
-            else "Shutting down FastAPI HTTP server."
-        )
-    )
+            await asyncio.wait_for(terminated.wait(), 1)
+    log(launch.line(launch.shutdown_text))
     while api.generations and demo_is_open():
         await asyncio.sleep(0.1)
     decoding.cancel()
     log(launch.line(f"INFO:     Finished server process [{os.getpid()}]"))
-    return 0
 
 
-def _run(kind: type[Launch], parser: argparse.ArgumentParser, words: list[str], owner: str, title: str) -> None:
-    card = json.loads((FOLDER / "gpus.json").read_text())
-    launch = kind(vars(parser.parse_args(words)), dict(os.environ), card["mib"] / 1024)
+def _run(kind: type[Launch], flags: argparse.Namespace) -> None:
+    launch = kind(vars(flags), dict(os.environ), this_node().gpu_mib / 1024)
     try:
-        sys.exit(asyncio.run(_serve(launch, owner, title, card["visitors"])))
+        sys.exit(asyncio.run(_launch_and_serve(launch)))
     finally:
-        for claim in FOLDER.glob(f"claim-*-{os.getpid()}.json"):
+        for claim in NODE_FOLDER.glob(f"claim-*-{os.getpid()}.json"):
             claim.unlink()
 
 
 def sglang() -> None:
-    parser = sglang_launch.add_flags(argparse.ArgumentParser(prog="launch_server.py"), sglang_launch.FLAGS)
-    _run(sglang_launch.SGLangLaunch, parser, sys.argv[1:], "sglang", "sglang::scheduler")
+    _run(sglang_launch.SGLangLaunch, sglang_launch.parse_flags(sys.argv[1:]))
 
 
 def vllm() -> None:
-    parser = vllm_launch.make_arg_parser(argparse.ArgumentParser(prog="vllm serve"))
-    _run(vllm_launch.VllmLaunch, parser, sys.argv[2:], "vllm", "VLLM::Worker")
+    _run(vllm_launch.VllmLaunch, vllm_launch.parse_flags(sys.argv[2:]))
 
 
-async def _route(port: int, prefill: int | None, decode: int | None) -> None:
-    reader, writer = await asyncio.open_connection("127.0.0.1", prefill)
-    writer.write(b"GET /server_info HTTP/1.1\r\n\r\n")
-    marked = f"{CACHE_HEADER}: 1\r\n" * (b'"enable_hierarchical_cache": true' in await reader.read())
+async def _has_hierarchical_cache(port: int | None) -> bool:
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    with contextlib.closing(writer):
+        writer.write(b"GET /server_info HTTP/1.1\r\n\r\n")
+        return b'"enable_hierarchical_cache": true' in await reader.read()
+
+
+async def _route(port: int, prefill_port: int | None, decode_port: int | None) -> None:
+    extra_header = ""
+    if await _has_hierarchical_cache(prefill_port):
+        extra_header = f"{CACHE_HEADER}: 1\r\n"
 
     async def forward(client_reader: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
         with contextlib.closing(client), contextlib.suppress(OSError, EOFError):
-            first, _, body = await read_request(client_reader)
-            answer, server = await asyncio.open_connection("127.0.0.1", decode)
+            request = await read_request(client_reader)
+            head = f"{request.first_line}\r\n{extra_header}Content-Length: {len(request.body)}\r\n\r\n"
+            answer, server = await asyncio.open_connection("127.0.0.1", decode_port)
             with contextlib.closing(server):
-                server.write(f"{first}\r\n{marked}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+                server.write(head.encode() + request.body)
                 while data := await answer.read(65536):
                     client.write(data)
                     await client.drain()
@@ -133,5 +139,5 @@ def router() -> None:
     parser = argparse.ArgumentParser(prog="launch_router.py")
     for name in ("--port", "--prefill", "--decode"):
         parser.add_argument(name, nargs="+")
-    flags = parser.parse_known_args()[0]
+    flags, _ = parser.parse_known_args()
     asyncio.run(_route(int(flags.port[0]), urlsplit(flags.prefill[0]).port, urlsplit(flags.decode[0]).port))

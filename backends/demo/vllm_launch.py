@@ -3,39 +3,71 @@
 import argparse
 import time
 from collections.abc import Iterator
-from typing import Any
 
-from servedeck.backends.demo.launch import CONTEXT_GIB, Launch, Step, frame, out_of_memory, traceback
-from servedeck.backends.demo.sglang_launch import add_flags
+from servedeck.backends.demo.simulated_launch import (
+    CONTEXT_GIB,
+    Counters,
+    Flag,
+    Launch,
+    Step,
+    add_flags,
+    out_of_memory,
+    progress_bar,
+    traceback,
+)
 
-FLAGS: list[tuple[str, Any, Any, str]] = [
-    ("model", str, None, "The model's folder or hub name."),
-    ("host", str, None, "The address to listen on."),
-    ("port", int, 8000, "The port to listen on."),
-    ("api-key", str, None, "The key that requests must carry."),
-    ("tensor-parallel-size", int, 1, "GPUs that each layer is split over."),
-    ("gpu-memory-utilization", float, 0.9, "The share of GPU memory for weights, activations and KV cache."),
-    ("max-model-len", int, None, "The longest request, in tokens."),
-    ("max-num-seqs", int, None, "Requests decoded at once."),
-    ("kv-cache-dtype", ["auto", "fp8"], "auto", "The KV cache's number format."),
-    ("speculative-config", str, None, "Speculative decoding, as JSON."),
+FLAGS = [
+    Flag("model", "The model's folder or hub name."),
+    Flag("host", "The address to listen on."),
+    Flag("port", "The port to listen on.", int, default=8000),
+    Flag("api-key", "The key that requests must carry."),
+    Flag("tensor-parallel-size", "GPUs that each layer is split over.", int, default=1),
+    Flag(
+        "gpu-memory-utilization", "The share of GPU memory for weights, activations and KV cache.", float, default=0.9
+    ),
+    Flag("max-model-len", "The longest request, in tokens.", int),
+    Flag("max-num-seqs", "Requests decoded at once.", int),
+    Flag("kv-cache-dtype", "The KV cache's number format.", default="auto", choices=["auto", "fp8"]),
+    Flag("speculative-config", "Speculative decoding, as JSON."),
 ]
-ACTIVATIONS_GIB, GRAPHS_GIB = 3.1, 1.4
+ACTIVATIONS_GIB = 3.1
+GRAPHS_GIB = 1.4
+SHARDS = 12
 
 
 def make_arg_parser(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """What the flag catalog asks of an install."""
     parser.add_argument("model_tag", nargs="?")
     for switch in ("--enforce-eager", "--enable-prefix-caching"):
         parser.add_argument(switch, action=argparse.BooleanOptionalAction)
     return add_flags(parser, FLAGS)
 
 
+def parse_flags(words: list[str]) -> argparse.Namespace:
+    return make_arg_parser(argparse.ArgumentParser(prog="vllm serve")).parse_args(words)
+
+
 class VllmLaunch(Launch):
+    """A launch of the simulated vLLM."""
+
+    engine = "vllm"
+    rank_title = "VLLM::Worker"
+    shutdown_text = "Shutting down FastAPI HTTP server."
+
+    @property
+    def weights_gib(self) -> float:
+        return self.costs.weights_gib / self.ranks
+
+    @property
+    def allowed_gib(self) -> float:
+        return self.card_gib * float(self.flags["gpu_memory_utilization"])
+
     def line(self, text: str, level: str = "INFO") -> str:
-        header = f"{level} {time.strftime('%m-%d %H:%M:%S', time.localtime(self.clock()))} [simulated.py:1] "
-        return "".join(
-            f"(APIServer pid=1) {'' if text.startswith('INFO:') else header}{row}\n" for row in text.splitlines()
-        )
+        header = "(APIServer pid=1) "
+        if not text.startswith("INFO:"):  # uvicorn's lines have their own
+            stamp = time.strftime("%m-%d %H:%M:%S", time.localtime(self.clock()))
+            header += f"{level} {stamp} [simulated.py:1] "
+        return "".join(f"{header}{row}\n" for row in text.splitlines())
 
     def _crash(self, error: str) -> Step:
         self.failed = True
@@ -44,86 +76,94 @@ class VllmLaunch(Launch):
     def steps(self) -> Iterator[Step]:
         flags = self.flags
         flags["model"] = flags.pop("model_tag") or flags["model"]
-        config, defaults = (
-            self.read_config(flags["model"] or ""),
-            vars(make_arg_parser(argparse.ArgumentParser()).parse_args([])),
-        )
+        defaults = vars(parse_flags([]))
+        given = {name: value for name, value in flags.items() if value != defaults[name]}
         yield Step(1.5, self.line("vLLM API server version 0.16.0"))
-        yield Step(0, self.line(f"non-default args: { {k: v for k, v in flags.items() if v != defaults[k]} }"))
-        if config is None:
+        yield Step(0, self.line(f"non-default args: {given}"))
+        model = self.read_model(flags["model"])
+        if model is None:
             yield self._crash("OSError: Repo id must be in the form 'repo_name' or 'namespace/repo_name'")
             return
-        self.model, self.ranks = config["simulated"], flags["tensor_parallel_size"]
-        self.batch_limit, self.draft_steps = flags["max_num_seqs"] or 256, 2 if flags["speculative_config"] else 0
-        length, size = (
-            flags["max_model_len"] or config["max_position_embeddings"],
-            self.model["weights_gib"] / self.ranks,
-        )
-        yield Step(0.8, self.line(f"Using max model len {length}"))
-        effective = (
-            f"model='{flags['model']}', dtype=torch.bfloat16, max_seq_len={length}, tensor_parallel_size={self.ranks}"
-        )
-        yield Step(0.5, self.line(f"Initializing a V1 LLM engine (v0.16.0) with config: {effective}"), CONTEXT_GIB)
-        yield Step(0.5, self.line(f"Starting to load model {flags['model']}..."))
-        if size > self.card_gib - CONTEXT_GIB:
+        self.costs = model.costs
+        self.ranks = flags["tensor_parallel_size"]
+        self.batch_limit = flags["max_num_seqs"] or 256
+        self.draft_steps = 2 if flags["speculative_config"] else 0
+        context = flags["max_model_len"] or model.positions
+        for phase in (self._init(context), self._weights(), self._cache(context), self._graphs(), self._listen()):
+            yield from phase
+            if self.failed:
+                return
+
+    def _init(self, context: int) -> Iterator[Step]:
+        yield Step(0.8, self.line(f"Using max model len {context}"))
+        model = self.flags["model"]
+        config = f"model='{model}', dtype=torch.bfloat16, max_seq_len={context}, tensor_parallel_size={self.ranks}"
+        yield Step(0.5, self.line(f"Initializing a V1 LLM engine (v0.16.0) with config: {config}"), CONTEXT_GIB)
+
+    def _weights(self) -> Iterator[Step]:
+        yield Step(0.5, self.line(f"Starting to load model {self.flags['model']}..."))
+        if self.weights_gib > self.card_gib - CONTEXT_GIB:
             yield self._crash(out_of_memory(0, self.card_gib))
             return
-        yield from (
-            Step(0.4, frame("Loading safetensors checkpoint shards", n, 12, 0.4), CONTEXT_GIB + size * n / 12)
-            for n in range(13)
-        )
-        yield Step(0.2, self.line(f"Model loading took {size:.2f} GiB memory and 5.2 seconds"))
-        if not flags["enforce_eager"]:
+        for shard in range(SHARDS + 1):
+            bar = progress_bar("Loading safetensors checkpoint shards", shard, SHARDS, 0.4)
+            yield Step(0.4, bar, CONTEXT_GIB + self.weights_gib * shard / SHARDS)
+        yield Step(0.2, self.line(f"Model loading took {self.weights_gib:.2f} GiB memory and 5.2 seconds"))
+        if not self.flags["enforce_eager"]:
             yield Step(0.3, self.line("Using cache directory: simulated for vLLM's torch.compile"))
             yield Step(4, self.line("torch.compile takes 4.00 s in total"))
-        yield from self._cache_and_graphs(size, length)
 
-    def _cache_and_graphs(self, weights: float, length: int) -> Iterator[Step]:
-        held = self.card_gib * self.flags["gpu_memory_utilization"]
-        budget = held - weights - ACTIVATIONS_GIB
-        self.kv_tokens = int(
-            budget * self.model["tokens_per_gib"] * (2 if self.flags["kv_cache_dtype"] == "fp8" else 1)
-        )
+    def _cache(self, context: int) -> Iterator[Step]:
+        budget = self.allowed_gib - self.weights_gib - ACTIVATIONS_GIB
+        self.kv_tokens = self.tokens_in(budget)
         yield Step(0.5, self.line(f"Available KV cache memory: {budget:.2f} GiB"))
-        if self.kv_tokens < length:
-            too_long = (
-                "To serve at least one request with the models's max seq len "
-                f"({length}), more KV cache is needed, which is "
-                f"larger than the available KV cache memory. The estimated maximum model length is {self.kv_tokens}."
+        if budget <= 0:
+            yield self._crash("ValueError: No available memory for the cache blocks.")
+        elif self.kv_tokens < context:
+            yield self._crash(
+                f"ValueError: To serve at least one request with the models's max seq len ({context}), "
+                "more KV cache is needed, which is larger than the available KV cache memory. "
+                f"The estimated maximum model length is {self.kv_tokens}."
             )
-            yield self._crash(f"ValueError: {too_long if budget > 0 else 'No available memory for the cache blocks.'}")
+        else:
+            yield Step(0.3, self.line(f"GPU KV cache size: {self.kv_tokens:,} tokens"), self.allowed_gib)
+
+    def _graphs(self) -> Iterator[Step]:
+        if self.flags["enforce_eager"]:
+            yield Step(0.2, self.line("Graph capturing finished in 5 secs, took 0.0 GiB"))
             return
-        yield Step(0.3, self.line(f"GPU KV cache size: {self.kv_tokens:,} tokens"), held)
-        for kind in () if self.flags["enforce_eager"] else ("mixed prefill-decode, PIECEWISE", "decode, FULL"):
-            self.largest_graph = 256
+        self.largest_graph = 256
+        held_gib = self.allowed_gib
+        for kind in ("mixed prefill-decode, PIECEWISE", "decode, FULL"):
             for done in range(20):
-                held += GRAPHS_GIB / 40
-                if held + CONTEXT_GIB > self.card_gib:
+                held_gib += GRAPHS_GIB / 40
+                if held_gib + CONTEXT_GIB > self.card_gib:
                     yield Step(0, "\n")
                     yield self._crash(out_of_memory(0, self.card_gib))
                     return
-                yield Step(0.13, frame(f"Capturing CUDA graphs ({kind})", done, 19, 0.13), held)
-        yield Step(
-            0.2, self.line(f"Graph capturing finished in 5 secs, took {GRAPHS_GIB * bool(self.largest_graph)} GiB")
-        )
+                yield Step(0.13, progress_bar(f"Capturing CUDA graphs ({kind})", done, 19, 0.13), held_gib)
+        yield Step(0.2, self.line(f"Graph capturing finished in 5 secs, took {GRAPHS_GIB} GiB"))
+
+    def _listen(self) -> Iterator[Step]:
         yield Step(0.2, self.line("init engine (profile, create kv cache, warmup model) took 10.00 seconds"))
         yield Step(0.8, self.line("INFO:     Application startup complete."))
 
-    def rate_line(self, running: int, queued: int, tok_s: float) -> str:
+    def rate_line(self, counters: Counters, tok_s: float) -> str:
         rates = f"Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: {tok_s:.1f} tokens/s"
         return self.line(
-            f"Engine 000: {rates}, Running: {running} reqs, Waiting: {queued} reqs, "
-            f"GPU KV cache usage: {self.kv_usage(running):.1%}"
+            f"Engine 000: {rates}, Running: {counters.running} reqs, Waiting: {counters.queued} reqs, "
+            f"GPU KV cache usage: {self.kv_usage(counters.running):.1%}"
         )
 
-    def metrics(self, running: int, queued: int, tokens: int, steps: int, finished: int) -> dict[str, float]:
-        gauges = {
-            "num_requests_running": running,
-            "num_requests_waiting": queued,
-            "kv_cache_usage_perc": self.kv_usage(running),
+    def metrics(self, counters: Counters) -> dict[str, float]:
+        metrics = {
+            "vllm:num_requests_running": counters.running,
+            "vllm:num_requests_waiting": counters.queued,
+            "vllm:kv_cache_usage_perc": self.kv_usage(counters.running),
+            "vllm:generation_tokens_total": counters.tokens,
+            "vllm:request_success_total": counters.finished,
         }
-        counters = {"generation_tokens_total": tokens, "request_success_total": finished}
-        spec = {"spec_decode_num_drafts_total": steps, "spec_decode_num_accepted_tokens_total": tokens - steps}
-        return {
-            f"vllm:{name}": value for name, value in (gauges | counters | (spec if self.draft_steps else {})).items()
-        }
+        if self.draft_steps:
+            metrics["vllm:spec_decode_num_drafts_total"] = counters.steps
+            metrics["vllm:spec_decode_num_accepted_tokens_total"] = counters.tokens - counters.steps
+        return metrics

@@ -1,9 +1,7 @@
 """Builds the demo's nodes in a temporary folder, opens its scenes, and removes it all afterwards."""
 
-import argparse
 import asyncio
 import base64
-import copy
 import glob
 import hashlib
 import json
@@ -13,6 +11,7 @@ import socket
 import sys
 import tempfile
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +21,7 @@ from servedeck.backends.agent.store import locks
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.demo import sglang_launch
 from servedeck.backends.demo.scenes import MODELS, SCENES, Scene
+from servedeck.backends.demo.simulated_nvml import HARDWARE_FILE, SimulatedNode
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.spec import NodeSpec
 from servedeck.backends.operations import deploy
@@ -101,8 +101,8 @@ class World:
         for name, config in MODELS.items():
             _write(self.root / "models" / name / "config.json", json.dumps(config))
 
-    def _node(self, name: str, card: Json) -> NodeSpec:
-        _write(self.root / name / "gpus.json", json.dumps(card))
+    def _node(self, name: str, card: SimulatedNode) -> NodeSpec:
+        _write(self.root / name / HARDWARE_FILE, json.dumps(asdict(card)))
         env = {
             "SERVEDECK_SCOPE": str(self.root / name),
             "SERVEDECK_DEMO_OWNER": str(os.getpid()),
@@ -112,7 +112,10 @@ class World:
             "PYTHONPATH": str(self.root / "site"),
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.defpath]),
         }
-        replaced = (("pynvml", HERE / "nvml.py"), ("servedeck.backends.agent.probe.rank", HERE / "probe_rank.py"))
+        replaced = (
+            ("pynvml", HERE / "simulated_nvml.py"),
+            ("servedeck.backends.agent.probe.rank", HERE / "probe_rank.py"),
+        )
         # `env -i` keeps the operator's own variables and secrets out of the simulated records.
         clean = ("env", "-i", f"HOME={self.root}")
         state = str(self.root / name / "state")
@@ -131,14 +134,15 @@ class World:
         return {"HOME": str(self.root), **self.specs[node].env}
 
     def _profile(self, scene: Scene) -> Profile:
-        keys = copy.deepcopy(scene.keys)
-        keys["flags"] = {name: f"models/{value}" if value in MODELS else value for name, value in keys["flags"].items()}
-        for part in keys.get("roles", {"": keys}).values():
-            part["flags"]["port"] = _free_port()
-        command = [os.path.basename(sys.executable), "-m", *ENTRIES[keys["engine"]]]
-        return Profile(
-            **keys, description=scene.description, command=command, nodes=[] if "roles" in keys else list(scene.nodes)
-        )
+        profile = scene.template.model_copy(deep=True)
+        for name, value in profile.flags.items():
+            if value in MODELS:
+                profile.flags[name] = f"models/{value}"
+        for part in list(profile.roles.values()) or [profile]:
+            part.flags["port"] = _free_port()
+        command = [os.path.basename(sys.executable), "-m", *ENTRIES[profile.engine]]
+        nodes = [] if profile.roles else list(scene.nodes)
+        return profile.model_copy(update={"description": scene.description, "command": command, "nodes": nodes})
 
     def _record_past_run(self, scene: Scene, edits: list[str], number: int, began: float) -> None:
         """Write the record that the keeper would have written, from the simulated engine's own lines."""
@@ -146,9 +150,9 @@ class World:
         draft = Draft.of_file(self.fleet.profiles.load(scene.profile), edits=edits)
         member, now = members_of(draft.profile, None, {})[0], [began]
         argv = [str(word) for word in member.argv()]
-        flags = vars(sglang_launch.add_flags(argparse.ArgumentParser(), sglang_launch.FLAGS).parse_args(argv[3:]))
+        flags = vars(sglang_launch.parse_flags(argv[3:]))
         model = facts.model(flags["model_path"], {}, str(self.root))
-        launch = sglang_launch.SGLangLaunch(flags, {}, card["mib"] / 1024, lambda: now[0], home=self.root)
+        launch = sglang_launch.SGLangLaunch(flags, {}, card.gpu_mib / 1024, lambda: now[0], home=self.root)
         log = ""
         for step in launch.steps():
             now[0], log = now[0] + step.seconds, log + step.text
@@ -162,8 +166,8 @@ class World:
         }
         record = {**place, "profile": draft.profile.document(), "edits": edits, "user": "ops", "started": began}
         gpus = [
-            {"index": i, "uuid": f"GPU-simulated-{node}-{i}", "name": card["name"], "total_mib": card["mib"]}
-            for i in range(card["count"])
+            {"index": i, "uuid": f"GPU-simulated-{node}-{i}", "name": card.gpu_name, "total_mib": card.gpu_mib}
+            for i in range(card.gpu_count)
         ]
         hardware = {"driver": "simulated", "kernel": os.uname().release, "cpus": os.cpu_count(), "gpus": gpus}
         ending = (
@@ -203,7 +207,7 @@ class World:
             for run in records.active()
         ]
         for name in self.specs:
-            (self.root / name / "gpus.json").unlink()
+            (self.root / name / HARDWARE_FILE).unlink()
         deadline = time.monotonic() + 6
         while any(procs.is_running(*keeper) for keeper in keepers) and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -57,8 +57,8 @@ def console(monkeypatch):
     @contextlib.asynccontextmanager
     async def opened(name, size=(80, 23), readonly=False):
         scene = next(scene for scene in SCENES if scene.profile == name)
-        if scene.keys["engine"] == "vllm":  # a stop would wait for its simulated users until the deadline
-            scene = replace(scene, nodes={node: {**card, "visitors": 0} for node, card in scene.nodes.items()})
+        if scene.template.engine == "vllm":  # a stop would wait for its simulated users until the deadline
+            scene = replace(scene, nodes={node: replace(card, users=0) for node, card in scene.nodes.items()})
         with World(0.05, [scene]) as world:
             world.fleet.readonly = readonly
             app = Console(world.fleet, world.fleet.expand([]), opening=world.open_scenes)

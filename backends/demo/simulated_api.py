@@ -1,0 +1,180 @@
+"""A simulated server's HTTP side and decode loop."""
+
+import asyncio
+import contextlib
+import json
+import math
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from servedeck.backends.demo.simulated_launch import Counters, Launch
+
+VOCABULARY = """the harbour ferry morning tide keeper lantern market road letter winter baker map river bridge garden
+engine carries opens follows remembers crosses measures quietly slowly beyond under because although every narrow
+bright"""
+WORDS = VOCABULARY.split()
+CORRUPTS_ABOVE = 60
+CACHE_HEADER = "x-prefill-cache"
+"""Set by the simulated router where prefill has the hierarchical cache on: faster, and wrong under load."""
+USERS_KEEP_AWAY_S = 8
+"""After a real request, so that the simulated users do not disturb a benchmark."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One HTTP request. Its headers' names are in lower case."""
+
+    first_line: str
+    headers: dict[str, str]
+    body: bytes
+
+    @property
+    def path(self) -> str:
+        return self.first_line.split()[1]
+
+
+async def read_request(reader: asyncio.StreamReader) -> Request:
+    head = await reader.readuntil(b"\r\n\r\n")
+    first_line, *rows = head.decode().strip().split("\r\n")
+    headers = {}
+    for row in rows:
+        name, _, value = row.partition(":")
+        headers[name.lower()] = value.strip()
+    body = await reader.readexactly(int(headers.get("content-length", 0)))
+    return Request(first_line, headers, body)
+
+
+@dataclass
+class Generation:
+    """One answer that is being streamed."""
+
+    writer: asyncio.StreamWriter
+    wanted: int
+    prefill_cache: bool
+    sent: float = 0
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.sent >= self.wanted
+
+    def send(self, text: str) -> None:
+        event = {
+            "choices": [{"delta": {"content": text}, "finish_reason": "stop" if self.is_complete else None}],
+            "usage": {"prompt_tokens": 48, "completion_tokens": int(self.sent)},
+        }
+        self.writer.write(f"data: {json.dumps(event)}\n\n".encode())
+
+
+class Api:
+    """Answers requests at the speed that follows from a launch, under the load of its simulated users."""
+
+    def __init__(self, launch: Launch, log: Callable[[str], None], users: int, pace: float) -> None:
+        self.launch = launch
+        self.log = log
+        self.users = users
+        self.pace = pace
+        self.generations: list[Generation] = []
+        self.counters = Counters()
+        self._last_request = 0.0
+        self._launch_noise = random.gauss(1, 0.012)
+        self._request_arrived = asyncio.Event()
+
+    def _simulated_requests(self) -> int:
+        if time.time() - self._last_request <= USERS_KEEP_AWAY_S:
+            return 0
+        return round(self.users * (1 + 0.3 * math.sin(time.time() / 7)))
+
+    def _step_seconds(self) -> float:
+        seconds = self.launch.step_seconds(self.counters.running) * self._launch_noise * self.pace
+        if any(generation.prefill_cache for generation in self.generations):
+            seconds *= 0.85
+        return seconds
+
+    async def decode(self) -> None:
+        counters = self.counters
+        logged_at = time.monotonic()
+        logged_tokens = 0
+        due = time.monotonic()
+        while True:
+            requests = len(self.generations) + self._simulated_requests()
+            counters.running = min(requests, self.launch.batch_limit)
+            counters.queued = requests - counters.running
+            if not requests:
+                self._request_arrived.clear()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._request_arrived.wait(), 1)
+                due = time.monotonic()
+                continue
+            steps = 1 if self.generations else 10  # nobody reads the simulated users' tokens
+            due += self._step_seconds() * steps
+            await asyncio.sleep(due - time.monotonic())
+            for generation in self.generations[: counters.running]:
+                self._advance(generation)
+            counters.tokens += round(counters.running * self.launch.accept_length * steps)
+            counters.steps += counters.running * steps
+            elapsed = time.monotonic() - logged_at
+            if elapsed > 1:
+                self.log(self.launch.rate_line(counters, (counters.tokens - logged_tokens) / elapsed))
+                logged_at = time.monotonic()
+                logged_tokens = counters.tokens
+
+    def _advance(self, generation: Generation) -> None:
+        before = int(generation.sent)
+        generation.sent = min(generation.wanted, generation.sent + self.launch.accept_length)
+        text = "".join(f"{random.choice(WORDS)} " for _ in range(int(generation.sent) - before))
+        if generation.prefill_cache and len(self.generations) > CORRUPTS_ABOVE and random.random() < 0.01:
+            text = "</arg_value></tool_call>" * 3
+        generation.send(text)
+        if generation.is_complete or generation.writer.is_closing():
+            generation.writer.write(b"data: [DONE]\n\n")
+            self.generations.remove(generation)
+            generation.done.set()
+
+    def _page(self, path: str) -> str | None:
+        if path == "/metrics":
+            metrics = self.launch.metrics(self.counters)
+            return "".join(f"{name} {value}\n" for name, value in metrics.items()) or None
+        documents = {
+            "/v1/models": {"data": [{"id": "simulated", "owned_by": self.launch.engine}]},
+            "/v1/completions": {"choices": [{"text": "Hello"}]},
+            "/server_info": self.launch.flags,
+            "/health_generate": {},
+        }
+        return json.dumps(documents[path]) if path in documents else None
+
+    def _is_allowed(self, request: Request) -> bool:
+        key = self.launch.flags.get("api_key")
+        if not key or request.path.startswith(("/metrics", "/health")):
+            return True
+        return request.headers.get("authorization") == f"Bearer {key}"
+
+    def _respond(self, request: Request, writer: asyncio.StreamWriter, status: str, body: str = "") -> None:
+        self.log(self.launch.line(f'INFO:     127.0.0.1:1 - "{request.first_line}" {status}'))
+        writer.write(f"HTTP/1.1 {status}\r\nConnection: close\r\n\r\n{body}".encode())
+
+    async def _generate(self, request: Request, writer: asyncio.StreamWriter) -> None:
+        if not self.generations:
+            self.log(self.launch.prefill_line())
+        generation = Generation(writer, json.loads(request.body)["max_tokens"], CACHE_HEADER in request.headers)
+        self.generations.append(generation)
+        self._request_arrived.set()
+        await generation.done.wait()
+        self.counters.finished += 1
+        self._last_request = time.time()
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, ValueError):
+            request = await read_request(reader)
+            if not self._is_allowed(request):
+                self._respond(request, writer, "401 Unauthorized")
+            elif request.path == "/v1/chat/completions":
+                self._respond(request, writer, "200 OK")
+                await self._generate(request, writer)
+            elif page := self._page(request.path):
+                self._respond(request, writer, "200 OK", page)
+            else:
+                self._respond(request, writer, "404 Not Found")
+            await writer.drain()
