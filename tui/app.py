@@ -13,6 +13,7 @@ from textual.app import ComposeResult
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
+from servedeck.backends.protocol.results import StoredResult
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui import chrome
 from servedeck.tui.actions import ACTIONS, PANES, Action, key_name
@@ -35,7 +36,8 @@ CHROME_ROWS = 4
 
 
 def _pane_class(name: str) -> Any:
-    return getattr(importlib.import_module(f"servedeck.tui.panes.{name.lower()}"), f"{name}Pane")
+    module = {"Bench": "bench_pane", "Probe": "probe_pane"}.get(name, name.lower())
+    return getattr(importlib.import_module(f"servedeck.tui.panes.{module}"), f"{name}Pane")
 
 
 class Console(DialogApp):
@@ -291,7 +293,7 @@ class Console(DialogApp):
             self.job.text, self.job.done, self.job.total = text, done, total
             self._redraw_soon()
 
-    async def save_report(self, title: str, lines: list[Line], result: dict[str, Any] | None = None) -> None:
+    async def save_report(self, title: str, lines: list[Line], result: StoredResult | None = None) -> None:
         self.say(await save_report(self.session.fleet, title, lines, result, self.copy_to_clipboard))
 
     # The app's own actions

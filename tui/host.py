@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from servedeck.backends.protocol.results import StoredResult
 from servedeck.tui.session import Session
 from servedeck.tui.views.text import Line
 
@@ -54,4 +55,4 @@ class Host(Protocol):
 
     async def choose(self, title: str, choices: dict[str, str]) -> str | None: ...
 
-    async def save_report(self, title: str, lines: list[Line], result: dict[str, Any] | None = None) -> None: ...
+    async def save_report(self, title: str, lines: list[Line], result: StoredResult | None = None) -> None: ...

@@ -5,10 +5,10 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.protocol.masking import mask_text
+from servedeck.backends.protocol.results import StoredResult
 from servedeck.profiles import locations
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import create_numbered
@@ -23,7 +23,7 @@ def markdown(title: str, lines: list[Line], simulated: bool) -> str:
 
 
 async def save_report(
-    fleet: Fleet, title: str, lines: list[Line], result: dict[str, Any] | None, copy: Callable[[str], None]
+    fleet: Fleet, title: str, lines: list[Line], result: StoredResult | None, copy: Callable[[str], None]
 ) -> str:
     """Says where it went. Whether a terminal took the copy cannot be known, so there is always a file."""
     from servedeck.backends.measure.export import export

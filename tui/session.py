@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Server
+from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, FindProbes
 from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.results import AbResult, ProbeResult
 from servedeck.backends.runs.history import PAGE, History, Run, last_good_before, open_run, read_history
 from servedeck.profiles.errors import ServedeckError
 
@@ -23,8 +25,8 @@ class Archive:
     """A node's stored runs and results, read again whenever something happens on it."""
 
     history: History = field(default_factory=History)
-    comparisons: list[Json] = field(default_factory=list)
-    probes: list[Json] = field(default_factory=list)
+    comparisons: tuple[AbResult, ...] = ()
+    probes: tuple[ProbeResult, ...] = ()
     last_good: dict[str, Run | None] = field(default_factory=dict)
     """By the server's id."""
     limit: int = PAGE
@@ -163,15 +165,14 @@ class Session:
         return outdated
 
     async def read_archive(self) -> None:
-        from servedeck.backends.measure.results import stored
-
         node, archive = self.node, self.archive
         with contextlib.suppress(ServedeckError):
-            if node.spec.url:
-                archive.history = History(benchmarks=tuple(await stored(node, "bench", PAGE)))
+            if node.spec.url:  # its results lie among this machine's own
+                archive.history = History(benchmarks=await node.ask(FindBenchmarks(limit=PAGE, node=node.name)))
                 return
             archive.history, archive.loaded = await read_history(node, archive.limit), True
-            archive.comparisons, archive.probes = await stored(node, "ab", 1), await stored(node, "probe", 1)
+            archive.comparisons = await node.ask(FindComparisons(limit=1))
+            archive.probes = await node.ask(FindProbes(limit=1))
             for server in node.state.servers:
                 good = archive.last_good[server.id] = await last_good_before(node, server)
                 if server.state == "failed" and good:

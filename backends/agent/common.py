@@ -9,8 +9,8 @@ Json = Dict[str, Any]
 SCOPE_VARIABLE = "SERVEDECK_SCOPE"
 """An agent sees only the servers that have its own value of this variable. It keeps simulated nodes apart."""
 CHANGING = {
-    *("change", "load", "probe"),
-    *("annotate", "set_baseline", "prune", "save_result", "mark_imported", "forget_inherited"),
+    "change",
+    *("annotate", "set_baseline", "prune", "mark_imported", "forget_inherited"),
 }
 """The requests that a read-only console may not make."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 import threading
 import time
@@ -19,13 +18,11 @@ from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.handlers import table
 from servedeck.backends.agent.installs import facts
 from servedeck.backends.agent.logs import files as logs
-from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.server_api import client as api
 from servedeck.backends.agent.servers.tracker import Servers
 from servedeck.backends.agent.servers.watching import Watch
 from servedeck.backends.agent.store import activity, history, run_secrets
 from servedeck.backends.agent.store.records import Records
-from servedeck.backends.agent.store.results import Results
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.codec import decode, encode
 from servedeck.backends.protocol.errors import AgentError
@@ -38,7 +35,6 @@ class Requests:
         self.settings = settings
         self.send = send
         self.records = Records(settings["state_dir"])
-        self.results = Results(self.records)
         self.gpus = Gpus()
         self.servers = Servers(settings["engines"], self.records, self.gpus, settings["readonly"])
         self.watches: dict[str, Watch] = {}
@@ -204,14 +200,6 @@ class Requests:
             activity.log(self.records, self.settings["user"], f"pruned {len(old)} of the runs {old[0]} to {old[-1]}")
         return old
 
-    def op_save_result(self, call: Call[Json], name: str, document: Json, summary: str) -> None:
-        self.results.save(name, document)
-        if summary:
-            activity.log(self.records, self.settings["user"], summary)
-
-    def op_results(self, call: Call[Json], kind: str, where: Json, limit: int | None, distinct: bool) -> list[Json]:
-        return self.results.find(kind, where, limit, distinct)
-
     def op_inspect(self, call: Call[Json], launch: Json) -> Json:
         from servedeck.backends.agent.launchers import launching
 
@@ -242,41 +230,9 @@ class Requests:
 
         return launching.own_address()
 
-    def op_free_port(self, call: Call[Json]) -> int:
-        taken = {listener.port for listener in procs.listeners()}
-        first = 20000 + int.from_bytes(os.urandom(2), "big") % 9000  # below the kernel's own range
-        return next(port for port in range(first, 32768) if port not in taken)
-
     def op_change(self, call: Call[Json], **request: Any) -> Json:
         with self._children():
             from servedeck.backends.agent.launchers import launching
 
             keeper, run = launching.hand_over(self.servers, self.sources, self.settings, request)
         return launching.follow(call, keeper, run)
-
-    def op_load(self, call: Call[Json], target: Json, **request: Any) -> Json:
-        from servedeck.backends.agent.load import generator as load
-
-        result: Json = masking.mask_json(load.run(call, self._endpoint(target), request), self._secrets(target))
-        return result
-
-    def op_topology(self, call: Call[Json]) -> Json:
-        return self.gpus.topology()
-
-    def op_probe(self, call: Call[Json], **request: Any) -> Json:
-        from servedeck.backends.agent.probe import supervisor as probe
-
-        with self._children():
-            return probe.run(
-                call, self.records, self.gpus, self.sources.source_of("servedeck.backends.agent.probe.rank"), request
-            )
-
-    def op_has_nccl(self, call: Call[Json], **request: Any) -> bool:
-        from servedeck.backends.agent.probe import supervisor as probe
-
-        return probe.has_nccl(self.records, request)
-
-    def op_torch(self, call: Call[Json], **request: Any) -> Json:
-        from servedeck.backends.agent.probe import supervisor as probe
-
-        return probe.find_torch(self.records, request)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from servedeck.backends.measure import results, stats
+from servedeck.backends.measure import stats, storing
 from servedeck.backends.measure.workload import Workload
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.state import Server
@@ -15,21 +15,25 @@ from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.importing import without_secrets
 from servedeck.backends.operations.plans import Plan, plan_launch
 from servedeck.backends.operations.rollback import turned_off
+from servedeck.backends.protocol.operations.measuring import FindComparisons
+from servedeck.backends.protocol.results import AbResult, Metric, Verdict
 from servedeck.profiles.edits import changes
 from servedeck.profiles.values import change_text
 
-Json = dict[str, Any]
-METRICS = {"decode_tok_s": True, "total_tok_s": True, "ttft_ms": False}
-"""Each with whether more is better."""
+HIGHER_IS_BETTER: dict[Metric, bool] = {"decode_tok_s": True, "total_tok_s": True, "ttft_ms": False}
+LEVEL_S = 20
+"""About how long one level of a benchmark takes."""
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """The set-ups to compare, and how to measure them."""
+
     sides: list[Draft]
     """The first is the baseline."""
     workload: Workload
     launches: int = 4
-    chosen_metric: str | None = None
+    chosen_metric: Metric | None = None
     running: Server | None = None
     """A server that is the first side already, and is measured without a restart."""
 
@@ -38,8 +42,10 @@ class Experiment:
         return max(self.workload.concurrency)
 
     @property
-    def metric(self) -> str:
-        return self.chosen_metric or ("decode_tok_s" if self.concurrency == 1 else "total_tok_s")
+    def metric(self) -> Metric:
+        if self.chosen_metric:
+            return self.chosen_metric
+        return "decode_tok_s" if self.concurrency == 1 else "total_tok_s"
 
     @property
     def order(self) -> list[int]:
@@ -51,7 +57,7 @@ class Experiment:
         profiles = [without_secrets(side.profile).document() for side in self.sides]
         parts = [
             profiles,
-            self.workload.document()["id"],
+            self.workload.summary().id,
             self.workload.concurrency,
             self.workload.requests,
             self.order,
@@ -61,7 +67,8 @@ class Experiment:
 
     @property
     def is_a_a(self) -> bool:
-        a, b = (without_secrets(side.profile) for side in self.sides[:2])
+        a = without_secrets(self.sides[0].profile)
+        b = without_secrets(self.sides[1].profile)
         return not changes(a, b, self.sides[0].canonical) and (a.command, a.gpus) == (b.command, b.gpus)
 
     def labels(self, describe: Callable[[str, Any, Any], str] = change_text) -> list[str]:
@@ -76,15 +83,17 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Schedule:
+    """An experiment with its plans, ready to be confirmed."""
+
     experiment: Experiment
     plans: list[Plan]
     """One for each side, made before anything is stopped."""
-    result: Json
+    result: AbResult
     """With the launches of an interrupted attempt."""
 
     @property
     def remaining(self) -> list[int]:
-        return self.experiment.order[len(self.result["launches"]) :]
+        return self.experiment.order[len(self.result.launches) :]
 
     @property
     def dropped_changes(self) -> list[tuple[str, Any, Any]]:
@@ -99,87 +108,100 @@ class Schedule:
 
     @property
     def restarts(self) -> int:
-        return len(self.remaining) - bool(self.experiment.running and not self.result["launches"])
+        if self.experiment.running and not self.result.launches:
+            return len(self.remaining) - 1
+        return len(self.remaining)
 
     @property
     def expected_s(self) -> float | None:
-        each = max((launch.expected_s or 0 for plan in self.plans for launch in plan.launches), default=0)
-        return (
-            each * self.restarts + 20 * len(self.remaining) * len(self.experiment.workload.concurrency)
-            if each
-            else None
-        )
+        launch_s = max((launch.expected_s or 0 for plan in self.plans for launch in plan.launches), default=0)
+        if not launch_s:
+            return None
+        levels = len(self.remaining) * len(self.experiment.workload.concurrency)
+        return launch_s * self.restarts + LEVEL_S * levels
 
 
 async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
     plans = [await plan_launch(fleet, side) for side in experiment.sides]
     node = fleet.node(plans[0].launches[0].member.node)
-    here = results.stamp(node, None)
-    earlier = await results.stored(
-        node, "ab", hardware=here["hardware"], metric=experiment.metric, concurrency=experiment.concurrency
+    result = AbResult(
+        time=node.now(),
+        node=node.name,
+        run=None,
+        hardware=storing.hardware_id(node),
+        simulated=node.spec.simulated,
+        key=experiment.key,
+        metric=experiment.metric,
+        concurrency=experiment.concurrency,
+        workload=experiment.workload.summary(),
+        sides=tuple(experiment.labels()),
+        order=tuple(experiment.order),
     )
-    fresh = {
-        **here,
-        "key": experiment.key,
-        "metric": experiment.metric,
-        "concurrency": experiment.concurrency,
-        "workload": experiment.workload.document(),
-        "sides": experiment.labels(),
-        "order": experiment.order,
-        "launches": [],
-        "finished": False,
+    earlier = await node.ask(
+        FindComparisons(hardware=result.hardware, metric=result.metric, concurrency=result.concurrency)
+    )
+    last_attempt = next((other for other in earlier if other.key == result.key), None)
+    if last_attempt and not last_attempt.finished and not experiment.running:
+        result = last_attempt
+    alike = [other for other in earlier if other is not result and not storing.why_not_comparable(other, result)]
+    noise_pct = stats.launch_spread_pct([values for other in alike for values in other.values_by_side()])
+    return Schedule(experiment, plans, replace(result, noise_pct=noise_pct))
+
+
+def _flaws(result: AbResult, side: int) -> str:
+    launches = [launch for launch in result.launches if launch.side == side]
+    counts = {
+        "failed requests": sum(launch.errors for launch in launches),
+        "suspect responses": sum(launch.suspect for launch in launches),
+        "launches with no figure": sum(not launch.value for launch in launches),
     }
-    last = next((result for result in earlier if result.get("key") == experiment.key), None)
-    resumed = last if last and not last["finished"] and not experiment.running else None
-    alike = [result for result in earlier if not results.comparable(result, fresh)]
-    noise = stats.launch_spread_pct(
-        [values for result in alike if result is not resumed for values in values_of(result)]
-    )
-    return Schedule(experiment, plans, {**(resumed or fresh), "noise_pct": noise})
-
-
-def values_of(result: Json) -> list[list[float]]:
-    launches = result["launches"]
-    return [
-        [one["value"] for one in launches if one["side"] == side and one["value"]]
-        for side in range(len(result["sides"]))
-    ]
-
-
-def flaws_of(result: Json, side: int) -> str:
-    own = [launch for launch in result["launches"] if launch["side"] == side]
-    counts = {"failed requests": sum(o["errors"] for o in own), "suspect responses": sum(o["suspect"] for o in own)}
-    counts["launches with no figure"] = sum(not launch["value"] for launch in own)
     return " and ".join(f"{count} {what}" for what, count in counts.items() if count)
 
 
-def judge(result: Json) -> Json:
-    """The verdict and its sentence. Of a sweep, B is the best side with clean output."""
-    values, better = values_of(result), 1 if METRICS[result["metric"]] else -1
-    clean = [side for side in range(1, len(values)) if values[side] and not flaws_of(result, side)]
-    b = max(clean, key=lambda side: better * statistics.fmean(values[side]), default=1)
-    blank = {"verdict": "invalid", "change_pct": None, "interval_pct": None, "best": b}
-    if result.get("failure") or not (values[0] and values[b]):
-        return {**blank, "best": None, "sentence": result.get("failure") or "No verdict: a side gave no figure."}
-    change = stats.compare(values[0], values[b], METRICS[result["metric"]])
-    size = f"{change.percent:+.1f}% {result['metric']} at concurrency {result['concurrency']}"
-    size += f" (95% interval {change.interval[0]:+.1f}% to {change.interval[1]:+.1f}%)" if change.interval else ""
-    noise = (
-        f"launches here differ by about {result['noise_pct']:.1f}%"
-        if result.get("noise_pct")
-        else "launch noise is not measured"
-    )
-    sentences = {
-        "faster": f"B is faster: {size}.",
-        "slower": f"B is slower: {size}.",
-        "equivalent": f"No detectable difference: {size}, within {stats.EQUIVALENT_PCT:.0f}%.",
-        "inconclusive": f"No detectable difference: {size}; more launches would narrow it.",
-        "provisional": f"Provisional: B shows {size}, from one launch each; {noise}.",
+def _best_side(result: AbResult) -> int:
+    """Of all but A, the best with clean output."""
+    values = result.values_by_side()
+    clean = [side for side in range(1, len(values)) if values[side] and not _flaws(result, side)]
+    best_of = max if HIGHER_IS_BETTER[result.metric] else min
+    return best_of(clean, key=lambda side: statistics.fmean(values[side]), default=1)
+
+
+def _change_text(result: AbResult, change: stats.Change) -> str:
+    text = f"{change.percent:+.1f}% {result.metric} at concurrency {result.concurrency}"
+    if change.interval:
+        low, high = change.interval
+        text += f" (95% interval {low:+.1f}% to {high:+.1f}%)"
+    return text
+
+
+def _sentence(verdict: Verdict, change: str, noise_pct: float | None) -> str:
+    noise = f"launches here differ by about {noise_pct:.1f}%" if noise_pct else "launch noise is not measured"
+    sentences: dict[Verdict, str] = {
+        "faster": f"B is faster: {change}.",
+        "slower": f"B is slower: {change}.",
+        "equivalent": f"No detectable difference: {change}, within {stats.EQUIVALENT_PCT:.0f}%.",
+        "inconclusive": f"No detectable difference: {change}; more launches would narrow it.",
+        "provisional": f"Provisional: B shows {change}, from one launch each; {noise}.",
+        "invalid": f"B showed {change}.",
     }
-    figures = {"change_pct": change.percent, "interval_pct": change.interval and list(change.interval)}
-    flawed = [
-        f"{name} cannot win: it had {flaws}" for name, side in (("A", 0), ("B", b)) if (flaws := flaws_of(result, side))
-    ]
-    if flawed:
-        return {**blank, **figures, "sentence": f"{'. '.join(flawed)}. B showed {size}."}
-    return {**blank, **figures, "verdict": change.verdict, "sentence": sentences[change.verdict]}
+    return sentences[verdict]
+
+
+def with_verdict(result: AbResult) -> AbResult:
+    """Of a sweep, B is the best side with clean output."""
+    values = result.values_by_side()
+    best = _best_side(result)
+    if result.failure or not (values[0] and values[best]):
+        return replace(result, verdict="invalid", sentence=result.failure or "No verdict: a side gave no figure.")
+    change = stats.compare(values[0], values[best], HIGHER_IS_BETTER[result.metric])
+    flaws = {"A": _flaws(result, 0), "B": _flaws(result, best)}
+    objections = [f"{name} cannot win: it had {text}." for name, text in flaws.items() if text]
+    verdict: Verdict = "invalid" if objections else change.verdict
+    return replace(
+        result,
+        verdict=verdict,
+        change_pct=change.percent,
+        interval_pct=change.interval,
+        best=best,
+        sentence=" ".join([*objections, _sentence(verdict, _change_text(result, change), result.noise_pct)]),
+    )

@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from servedeck.backends.measure import ab, results
+from servedeck.backends.measure import ab, storing
 from servedeck.backends.measure.bench import BenchProgress, benchmark
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.state import Server
@@ -14,9 +13,9 @@ from servedeck.backends.operations import deploy
 from servedeck.backends.operations.deploy import Outcome, Place
 from servedeck.backends.operations.plans import plan_launch
 from servedeck.backends.operations.rollback import Rollback, reconnected, settled_all
+from servedeck.backends.protocol.results import AbResult, FailedLaunch, Level, MeasuredLaunch, Metric
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 
-Json = dict[str, Any]
 Progress = Callable[[BenchProgress], None]
 STOP_S = 120
 
@@ -32,10 +31,23 @@ async def _to_its_end(task: asyncio.Task[None]) -> None:
             await asyncio.shield(task)
 
 
+def _value_of(level: Level, metric: Metric) -> float | None:
+    match metric:
+        case "decode_tok_s":
+            return level.decode_tok_s
+        case "total_tok_s":
+            return level.total_tok_s
+        case "ttft_ms":
+            return level.ttft_ms.p50
+
+
 class Comparison:
+    """One comparison in progress, with what it must start again if it ends badly."""
+
     def __init__(self, fleet: Fleet, planned: ab.Schedule, progress: Progress, force: bool = False) -> None:
         self.fleet = fleet
         self.planned = planned
+        self.result = planned.result
         self.progress = progress
         self.force = force
         self.node = fleet.node(planned.plans[0].launches[0].member.node)
@@ -53,8 +65,8 @@ class Comparison:
         self._starting: asyncio.Task[list[Place]] | None = None
 
     def _say(self, text: str) -> None:
-        done, total = len(self.planned.result["launches"]), len(self.planned.experiment.order)
-        self.progress(BenchProgress(f"{self._heading}: {text}", done, total))
+        done = len(self.result.launches)
+        self.progress(BenchProgress(f"{self._heading}: {text}", done, len(self.planned.experiment.order)))
 
     def _watch(self, servers: list[Server]) -> None:
         self._say(servers[0].report.phase or "starting")
@@ -73,12 +85,14 @@ class Comparison:
                 "Somebody else restarted the server, so the comparison was ended.", "Run it again to resume."
             )
         # The other side's own server would share the node with this one.
-        nodes, stopped = {launch.member.node for launch in plan.launches}, {(s.node, s.id) for s in plan.stops}
+        nodes = {launch.member.node for launch in plan.launches}
+        stopped = {(s.node, s.id) for s in plan.stops}
         others = [s for s in self.fleet.servers() if s.alive and (s.node, s.id) in self.confirmed - stopped]
         stops = [*plan.stops, *(server for server in others if server.node in nodes)]
         plan = replace(plan, stops=stops, way_back=self.way_back)
         deploy.require_sound(plan, self.force)
-        self.current_side, self.rollback.started = side, []
+        self.current_side = side
+        self.rollback.started = []
         self._deployment = plan.launches[0].request["record"]["deployment"]["id"]
         # A keeper goes on whatever becomes of us, so an interruption waits to learn what it has started.
         self._starting = asyncio.create_task(
@@ -92,25 +106,35 @@ class Comparison:
             self.last_of_a = outcome.lead
         return outcome
 
+    def _add_launch(self, launch: MeasuredLaunch | FailedLaunch, notes: tuple[str, ...]) -> None:
+        all_notes = dict.fromkeys((*(self.result.notes or ()), *notes))
+        self.result = replace(self.result, launches=(*self.result.launches, launch), notes=tuple(all_notes))
+
+    async def _store(self, activity: str = "") -> None:
+        self.result = await storing.store(self.node, self.result, activity)
+
     async def _measure(self, side: int, server: Server) -> None:
-        experiment, result = self.planned.experiment, self.planned.result
+        experiment = self.planned.experiment
         measured = await benchmark(
             self.fleet, server, experiment.workload, lambda step: self._say(f"{step.text}, {step.done}/{step.total}")
         )
-        levels = measured["levels"]
-        level = next((level for level in levels if level["concurrency"] == experiment.concurrency), levels[-1])
-        value = level["ttft_ms"]["p50"] if experiment.metric == "ttft_ms" else level[experiment.metric]
-        flaws = {key: sum(level[key] for level in levels) for key in ("errors", "suspect")}
-        result["launches"].append(
-            {"side": side, "run": server.run, "value": value, "accept_length": level["accept_length"], **flaws}
+        levels = measured.levels
+        judged = next((level for level in levels if level.concurrency == experiment.concurrency), levels[-1])
+        launch = MeasuredLaunch(
+            side=side,
+            run=server.run,
+            value=_value_of(judged, experiment.metric),
+            accept_length=judged.accept_length,
+            errors=sum(level.errors for level in levels),
+            suspect=sum(level.suspect for level in levels),
         )
-        result["notes"] = list(dict.fromkeys([*result.get("notes", []), *measured["notes"]]))
-        await results.store(self.node, "ab", result)
+        self._add_launch(launch, measured.notes)
+        await self._store()
 
-    async def _run_schedule(self) -> Json:
-        experiment, result = self.planned.experiment, self.planned.result
+    async def _run_schedule(self) -> None:
+        experiment = self.planned.experiment
         is_sweep = len(experiment.sides) > 2
-        for position, side in enumerate(self.planned.remaining, len(result["launches"])):
+        for position, side in enumerate(self.planned.remaining, len(self.result.launches)):
             name = self._side_name(side)
             self._heading = f"launch {position + 1} of {len(experiment.order)} ({name})"
             running = experiment.running if position == 0 else None
@@ -125,23 +149,25 @@ class Comparison:
             failure = outcome.lead.report.failure
             problem = f"{name} failed to launch ({outcome.lead.report.cause}): {failure.summary if failure else ''}"
             if not (is_sweep and side):
-                result["failure"] = problem
+                self.result = replace(self.result, failure=problem)
                 break
-            result["launches"].append({"side": side, "run": outcome.lead.run, "value": None, "errors": 0, "suspect": 0})
-            result["notes"] = [*result.get("notes", []), problem]
-        result.update(ab.judge(result), finished=True, updated=self.node.now())
+            self._add_launch(FailedLaunch(side, outcome.lead.run, value=None, errors=0, suspect=0), (problem,))
+        self.result = replace(ab.with_verdict(self.result), finished=True, updated=self.node.now())
         label = experiment.labels(deploy.public_change)[-1]
-        await results.store(self.node, "ab", result, f"compared {label}: {result['verdict']}"[:160])
-        return result
+        await self._store(f"compared {label}: {self.result.verdict}"[:160])
 
-    async def _run_all(self) -> Json:
+    async def _run_all(self) -> None:
         """A sweep's winner is then compared with the baseline on fresh launches."""
-        result, experiment = await self._run_schedule(), self.planned.experiment
-        if len(experiment.sides) == 2 or result["verdict"] == "invalid":
-            return result
-        final = replace(experiment, sides=[experiment.sides[0], experiment.sides[result["best"]]], running=None)
+        await self._run_schedule()
+        sweep = self.result
+        experiment = self.planned.experiment
+        if len(experiment.sides) == 2 or sweep.verdict == "invalid" or sweep.best is None:
+            return
+        final = replace(experiment, sides=[experiment.sides[0], experiment.sides[sweep.best]], running=None)
         self.planned = await ab.schedule(self.fleet, final)
-        return {**await self._run_schedule(), "sweep": result}
+        self.result = self.planned.result
+        await self._run_schedule()
+        self.result = replace(self.result, sweep=sweep)
 
     def _ours(self) -> list[Server]:
         """The servers of the latest launch, whose start a lost link may have kept from us."""
@@ -191,7 +217,8 @@ class Comparison:
     def _left_down(self) -> list[str]:
         """The servers that ran before, where nothing has taken their port or their profile."""
         alive = [server for server in self.fleet.servers() if server.alive]
-        places, names = {(s.node, s.port) for s in alive}, {(s.node, s.name) for s in alive if s.name}
+        places = {(s.node, s.port) for s in alive}
+        names = {(s.node, s.name) for s in alive if s.name}
         down = [s for s in self.originals if (s.node, s.port) not in places and (s.node, s.name) not in names]
         return list(dict.fromkeys(server.label for server in down))
 
@@ -214,12 +241,12 @@ class Comparison:
             sentences.append("Neither side is running.")
         return " ".join([*sentences, *self.rollback.problems])
 
-    async def run(self) -> Json:
+    async def run(self) -> AbResult:
         """If this raises or is cancelled, the rollback has been started, and `closing_words` says how things stand."""
         for plan in self.planned.plans:
             deploy.require_sound(plan, self.force)
         try:
-            result = await self._run_all()
+            await self._run_all()
         except TakenOverError:
             raise
         except (Exception, asyncio.CancelledError) as error:
@@ -227,11 +254,11 @@ class Comparison:
             if isinstance(error, UnreachableError):
                 raise UnreachableError(error.problem, "Run the same comparison again to resume it.") from None
             raise
-        if result["verdict"] == "invalid":
+        if self.result.verdict == "invalid":
             await self._roll_back()
             await self.follow_rollback()
         elif not self.planned.experiment.running:  # after a quick comparison, one key goes back
             await self.rollback.finish()
-        result.update(running_side=self.running_side, left_running=self.closing_words)
-        await results.store(self.node, "ab", result)
-        return result
+        self.result = replace(self.result, running_side=self.running_side, left_running=self.closing_words)
+        await self._store()
+        return self.result

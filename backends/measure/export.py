@@ -9,29 +9,47 @@ import os
 from pathlib import Path
 from typing import Any
 
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.results import AbResult, BenchResult, Level, ProbeResult, StoredResult
 from servedeck.profiles import locations
 from servedeck.profiles.errors import ExistsError, InputError
 from servedeck.profiles.files import create_numbered, create_text, write_text
 from servedeck.profiles.text import json_text, visible
 
-Json = dict[str, Any]
+Row = dict[str, object]
+"""A table's cells, by the name of their column."""
 FORMATS = (".json", ".csv", ".md")
 
 
-def _rows(result: Json) -> list[Json]:
-    rows = []
-    for entry in result.get("levels") or result.get("sizes") or result.get("launches") or []:
-        row: Json = {"side": result["sides"][entry["side"]]} if "side" in entry else {}
-        for key, value in entry.items():
-            if key in ("ttft_ms", "chunk_gap_ms"):
-                row |= {f"{key}_{part}": value[part] for part in ("p50", "p99")}
-            elif not isinstance(value, dict | list) and key not in ("sample", "side"):
-                row[key] = value
-        rows.append({**row, **({"backend": result["backend"]} if "backend" in result else {})})
-    return [{**row, "data": "SIMULATED"} for row in rows] if result.get("simulated") else rows
+def _scalars(entry: object) -> Row:
+    return {name: value for name, value in encode(entry).items() if not isinstance(value, dict | list)}
 
 
-def _cell(value: Any) -> str:
+def _level_row(level: Level) -> Row:
+    distributions = {"ttft_ms": level.ttft_ms, "chunk_gap_ms": level.chunk_gap_ms}
+    row: Row = {}
+    for name, value in encode(level).items():
+        if name in distributions:
+            row[f"{name}_p50"] = distributions[name].p50
+            row[f"{name}_p99"] = distributions[name].p99
+        elif name != "sample" and not isinstance(value, dict | list):
+            row[name] = value
+    return row
+
+
+def _rows(result: StoredResult) -> list[Row]:
+    if isinstance(result, BenchResult):
+        rows = [_level_row(level) for level in result.levels]
+    elif isinstance(result, AbResult):
+        rows = [{**_scalars(launch), "side": result.sides[launch.side]} for launch in result.launches]
+    else:
+        rows = [{**_scalars(size), "backend": result.backend} for size in result.sizes]
+    if result.simulated:
+        return [{**row, "data": "SIMULATED"} for row in rows]
+    return rows
+
+
+def _cell(value: object) -> str:
     if isinstance(value, str):
         text = visible(value)
         return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text  # never a spreadsheet formula
@@ -40,23 +58,48 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def export(result: Json, suffix: str) -> str:
+def _table(result: StoredResult) -> list[list[str]]:
+    """Its first row holds the names of the columns."""
     rows = _rows(result)
-    columns = list({key: None for row in rows for key in row})
-    table = [columns, *([_cell(row.get(key)) for key in columns] for row in rows)]
-    if suffix == ".json":
-        return json_text(result) + "\n"
-    if suffix == ".csv":
-        output = io.StringIO()
-        csv.writer(output).writerows(table)
-        return output.getvalue()
-    if suffix != ".md":
-        raise InputError(f"Cannot export as {suffix or 'that'}.", f"End the name in {', '.join(FORMATS)}.")
-    table.insert(1, ["---"] * len(columns))
-    lines = ["| " + " | ".join(cell.replace("|", "\\|").replace("<", "&lt;") for cell in row) + " |" for row in table]
-    sentence = result.get("sentence") or result.get("interpretation", {}).get("sentence")
-    remarks = [visible(remark) for remark in [sentence, *result.get("notes", [])] if remark]
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    return [columns, *([_cell(row.get(name)) for name in columns] for row in rows)]
+
+
+def _csv(result: StoredResult) -> str:
+    output = io.StringIO()
+    csv.writer(output).writerows(_table(result))
+    return output.getvalue()
+
+
+def _markdown_row(cells: list[str]) -> str:
+    escaped = [cell.replace("|", "\\|").replace("<", "&lt;") for cell in cells]
+    return f"| {' | '.join(escaped)} |"
+
+
+def _sentence(result: StoredResult) -> str | None:
+    if isinstance(result, AbResult):
+        return result.sentence
+    if isinstance(result, ProbeResult):
+        return result.interpretation.sentence
+    return None
+
+
+def _markdown(result: StoredResult) -> str:
+    columns, *rows = _table(result)
+    lines = [_markdown_row(row) for row in (columns, ["---"] * len(columns), *rows)]
+    remarks = [visible(remark) for remark in (_sentence(result), *(result.notes or ())) if remark]
     return "\n".join([*lines, "", *remarks]).rstrip() + "\n"
+
+
+def export(result: StoredResult, suffix: str, document: dict[str, Any] | None = None) -> str:
+    """`document` is the JSON to write, where a command's own has more keys than the result."""
+    if suffix == ".json":
+        return json_text(document or encode(result)) + "\n"
+    if suffix == ".csv":
+        return _csv(result)
+    if suffix == ".md":
+        return _markdown(result)
+    raise InputError(f"Cannot export as {suffix or 'that'}.", f"End the name in {', '.join(FORMATS)}.")
 
 
 def _receipt(path: Path) -> Path:
@@ -85,10 +128,10 @@ def check_destination(path: Path) -> None:
         )
 
 
-def write_export(path: Path | None, result: Json) -> None:
+def write_export(path: Path | None, result: StoredResult, document: dict[str, Any] | None = None) -> None:
     if path is None:
         return
-    text = export(result, path.suffix)
+    text = export(result, path.suffix, document)
     if _is_replaceable(path):
         write_text(path, text)
     else:

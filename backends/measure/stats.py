@@ -4,18 +4,21 @@ import itertools
 import math
 import statistics
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from servedeck.backends.protocol.results import Verdict
 
 EQUIVALENT_PCT = 3.0
 
 
-def percentile(values: list[float], share: float) -> float | None:
+def percentile(values: Sequence[float], percent: int) -> float | None:
+    """Interpolated linearly between the two nearest values, as NumPy does by default."""
     if not values:
         return None
-    ordered = sorted(values)
-    position = share * (len(ordered) - 1)
-    low = math.floor(position)
-    return ordered[low] + (ordered[math.ceil(position)] - ordered[low]) * (position - low)
+    if len(values) == 1:
+        return values[0]
+    return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
 
 
 def t_quantile(freedom: float, confidence: float = 0.95) -> float:
@@ -24,19 +27,32 @@ def t_quantile(freedom: float, confidence: float = 0.95) -> float:
     width = math.pi / 2 / steps
     areas = [0.0, *itertools.accumulate(math.cos((i + 0.5) * width) ** (freedom - 1) for i in range(steps))]
     wanted = confidence * areas[-1]
-    i = bisect_left(areas, wanted)
-    return math.sqrt(freedom) * math.tan((i - (areas[i] - wanted) / (areas[i] - areas[i - 1])) * width)
+    step = bisect_left(areas, wanted)
+    overshoot = (areas[step] - wanted) / (areas[step] - areas[step - 1])
+    return math.sqrt(freedom) * math.tan((step - overshoot) * width)
 
 
 @dataclass(frozen=True)
 class Change:
-    verdict: str
+    """How B differs from A, in percent."""
+
+    verdict: Verdict
     percent: float
     interval: tuple[float, float] | None
 
 
 def _percent(log_ratio: float) -> float:
     return math.expm1(min(log_ratio, 20)) * 100
+
+
+def _verdict(low_pct: float, high_pct: float, higher_is_better: bool) -> Verdict:
+    if low_pct > 0:
+        return "faster" if higher_is_better else "slower"
+    if high_pct < 0:
+        return "slower" if higher_is_better else "faster"
+    if low_pct > -EQUIVALENT_PCT and high_pct < EQUIVALENT_PCT:
+        return "equivalent"
+    return "inconclusive"
 
 
 def compare(a: list[float], b: list[float], higher_is_better: bool = True) -> Change:
@@ -48,21 +64,19 @@ def compare(a: list[float], b: list[float], higher_is_better: bool = True) -> Ch
     errors = [statistics.variance(side) / len(side) for side in sides]
     spread = sum(error**2 / (len(side) - 1) for error, side in zip(errors, sides, strict=True))
     margin = t_quantile(sum(errors) ** 2 / spread) * math.sqrt(sum(errors)) if spread else 0
-    low, high = _percent(difference - margin), _percent(difference + margin)
-    if low > 0 or high < 0:
-        verdict = "faster" if (low > 0) == higher_is_better else "slower"
-    else:
-        verdict = "equivalent" if low > -EQUIVALENT_PCT and high < EQUIVALENT_PCT else "inconclusive"
-    return Change(verdict, _percent(difference), (low, high))
+    low = _percent(difference - margin)
+    high = _percent(difference + margin)
+    return Change(_verdict(low, high, higher_is_better), _percent(difference), (low, high))
 
 
 def launch_spread_pct(groups: list[list[float]]) -> float | None:
     """The pooled standard deviation between launches of the same set-up."""
     usable = [[math.log(value) for value in group] for group in groups if len(group) > 1]
     freedom = sum(len(group) - 1 for group in usable)
-    return (
-        _percent(math.sqrt(sum(statistics.variance(g) * (len(g) - 1) for g in usable) / freedom)) if freedom else None
-    )
+    if not freedom:
+        return None
+    squares = sum(statistics.variance(group) * (len(group) - 1) for group in usable)
+    return _percent(math.sqrt(squares / freedom))
 
 
 def abba(launches: int) -> list[int]:

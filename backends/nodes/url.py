@@ -17,7 +17,7 @@ from servedeck.profiles.errors import ServedeckError, UnreachableError
 Json = dict[str, Any]
 CHECK_S = 15
 FIRST_ANSWER_S, LATER_ANSWER_S = 5, 120
-WITHOUT_SHELL = ("verify", "watch", "poll", "load", "results", "save_result")
+WITHOUT_SHELL = ("verify", "watch", "poll")
 """Any other request would act on this machine, in the URL's name."""
 
 

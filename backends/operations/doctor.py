@@ -4,6 +4,7 @@ from typing import Any
 
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.node import Node
+from servedeck.backends.protocol.operations.measuring import FindTorch
 from servedeck.backends.runs.history import interpreters
 
 Json = dict[str, Any]
@@ -28,7 +29,7 @@ async def examine(node: Node) -> list[Json]:
             pythons=pythons,
             engines={name: [e.program.package, e.program.command[0]] for name, e in ENGINES.items()},
         )
-        torch = await node.call("torch", env={}, candidates=pythons, search=True)
+        torch = await node.ask(FindTorch({}, tuple(pythons), also_defaults=True))
         elsewhere = "not on the login's PATH; a profile's `command` can name it"
         findings += [
             (
@@ -45,8 +46,8 @@ async def examine(node: Node) -> list[Json]:
             *((ENGINES[name].title, bool(found), found or elsewhere) for name, found in seen["engines"].items()),
             (
                 "probe",
-                bool(torch["python"]),
-                f"torch in {torch['python']}" if torch["python"] else "no torch found; give --python",
+                bool(torch.python),
+                f"torch in {torch.python}" if torch.python else "no torch found; give --python",
             ),
             ("py-spy", bool(seen["py_spy"]), seen["py_spy"] or "optional: shows the stacks of a stuck launch"),
             (

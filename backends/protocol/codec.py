@@ -29,6 +29,11 @@ def unknown_keys() -> Any:
     return dataclasses.field(default_factory=dict, compare=False, repr=False)
 
 
+def only_with(name: str) -> Any:
+    """Declares a field that is None by default, and whose key is left out while the field `name` is None."""
+    return dataclasses.field(default=None, metadata={"only_with": name})
+
+
 def json_name(field: dataclasses.Field[Any]) -> str:
     return str(field.metadata.get("json", field.name))
 
@@ -53,6 +58,8 @@ def encode(value: Any, compact: bool = False) -> Any:
     for field in fields_of(kind):
         item = getattr(value, field.name)
         is_left_out = compact and item is None and field.default is None
+        if "only_with" in field.metadata and getattr(value, field.metadata["only_with"]) is None:
+            continue
         if field.name != UNKNOWN and not is_left_out:
             document[json_name(field)] = encode(item, compact)
     return document

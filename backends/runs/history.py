@@ -12,7 +12,9 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.nodes.watch import take_piece, with_info
 from servedeck.backends.protocol.masking import MASK, OTHER_MASK
+from servedeck.backends.protocol.operations.measuring import FindBenchmarks
 from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.results import BenchResult
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.values import Flags, same_value
 
@@ -119,7 +121,7 @@ class History:
     """Newest first."""
     total: int = 0
     baseline: int | None = None
-    benchmarks: tuple[Json, ...] = ()
+    benchmarks: tuple[BenchResult, ...] = ()
     older: tuple[Run, ...] = ()
 
     def get(self, number: int | None) -> Run | None:
@@ -132,8 +134,8 @@ class History:
 
     def speed(self, number: int) -> float | None:
         """Decode tok/s at the lowest concurrency of a run's last benchmark."""
-        result = next((result for result in self.benchmarks if result.get("run") == number), None)
-        return result["levels"][0]["decode_tok_s"] if result and result.get("levels") else None
+        result = next((result for result in self.benchmarks if result.run == number), None)
+        return result.levels[0].decode_tok_s if result and result.levels else None
 
 
 def same_place(run: Run, name: str, port: int | None) -> bool:
@@ -246,8 +248,8 @@ async def read_history(node: Node, limit: int = PAGE) -> History:
             break
     older = await _referred_to(node, runs) if page["total"] > len(runs) else []
     numbers = [page["baseline"], *(run.number for run in (*runs, *older))]
-    latest = await node.call("results", kind="bench", where={}, limit=LATEST_BENCHMARKS, distinct=False)
-    own = await node.call("results", kind="bench", where={"run": numbers}, limit=None, distinct=True)
+    latest = await node.ask(FindBenchmarks(limit=LATEST_BENCHMARKS))
+    own = await node.ask(FindBenchmarks(runs=tuple(numbers), newest_only=True))
     benchmarks = (*latest, *(result for result in own if result not in latest))
     return History(tuple(runs), page["total"], page["baseline"], benchmarks, tuple(older))
 

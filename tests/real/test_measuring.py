@@ -124,7 +124,7 @@ async def test_a_stalled_stream_is_an_error(box, open_fleet, monkeypatch):
     fleet = open_fleet()
     server = (await fleet.connect("local")).state.servers[0]
     result = await bench.benchmark(fleet, server, make_workload(requests=1), print)
-    assert result["levels"][0]["error_messages"] == {"stalled for 1 s": 1}
+    assert result.levels[0].error_messages == {"stalled for 1 s": 1}
 
 
 def test_any_openai_compatible_url(box, tmux):

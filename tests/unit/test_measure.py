@@ -3,20 +3,21 @@
 import inspect
 import json
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from servedeck.backends.agent.load.output_checks import suspicion
-from servedeck.backends.agent.load.streams import Stream
+from servedeck.backends.agent.load.streams import Stream, ToolCall
 from servedeck.backends.agent.server_api.polling import pick_series
 from servedeck.backends.engines.api import Counters
 from servedeck.backends.measure import stats
-from servedeck.backends.measure.bench import decode_rate
-from servedeck.backends.measure.export import export
+from servedeck.backends.measure.bench_figures import decode_rate
 from servedeck.backends.measure.workload import PROMPT_SETS, make_workload, read_prompts
 from servedeck.backends.nodes.traffic import TrafficMeter
+from servedeck.backends.protocol.operations.measuring import TimedRequest
 from servedeck.backends.protocol.report import Traffic
 from servedeck.profiles.errors import InputError
 from tests.support.rigs import FIXTURES
@@ -58,9 +59,14 @@ def test_nothing_that_a_server_sends_raises_or_passes_for_an_answer(junk, event)
 
 
 def test_the_rate_leaves_out_the_first_chunks_tokens():
-    request = {"tokens": 101, "chunks": 25, "first_tokens": 5, "decode_s": 2.0}
+    request = TimedRequest(tokens=101, chunks=25, first_tokens=5, decode_s=2.0)
     assert decode_rate(request) == 48
-    assert decode_rate({**request, "chunks": 1}) is None
+    assert decode_rate(replace(request, chunks=1)) is None
+
+
+def test_a_percentile_lies_between_the_two_nearest_values():
+    assert [stats.percentile([40, 10, 20, 30], percent) for percent in (50, 99)] == pytest.approx([25, 39.7])
+    assert (stats.percentile([7], 99), stats.percentile([], 50)) == (7, None)
 
 
 @given(
@@ -94,12 +100,12 @@ def test_a_rate_expires_into_idle_and_counters_give_the_next():
     ],
 )
 def test_degenerate_output_is_suspect(text, reason):
-    assert suspicion(text, [], own_word="KX111111", words={"KX111111", "KX222222"})[0] == reason
+    assert suspicion(text, [], own_word="KX111111", words={"KX111111", "KX222222"}).reason == reason
 
 
 def test_a_tool_call_must_name_a_tool_and_carry_json():
     for name, arguments, sound in (("find", '{"a": 1}', True), ("find", '{"a": ', False), ("other", "{}", False)):
-        assert (suspicion("", [{"name": name, "arguments": arguments}], tools=["find"]) is None) == sound
+        assert (suspicion("", [ToolCall(name, arguments)], tools=["find"]) is None) == sound
 
 
 def test_ordinary_code_json_and_tables_are_not_suspect():
@@ -133,8 +139,14 @@ def test_the_interval_matches_the_t_table_and_one_launch_gives_none():
     assert stats.compare([10, 11, 10], [20, 21, 20], higher_is_better=False).verdict == "slower"
 
 
-def test_workloads_with_other_prompts_have_other_ids():
-    assert len({make_workload(prompts=name).document()["id"] for name in PROMPT_SETS}) == len(PROMPT_SETS)
+def test_each_prompt_set_keeps_the_id_that_stored_results_have():
+    assert {name: make_workload(prompts=name).summary().id for name in PROMPT_SETS} == {
+        "prose": "115e5690bc3b",
+        "code": "ebe518487cf3",
+        "repetitive": "6afaeca1bce6",
+        "long": "5f6ab5c48cbe",
+        "tools": "468c4d1d0703",
+    }
 
 
 @pytest.mark.parametrize(
@@ -143,16 +155,10 @@ def test_workloads_with_other_prompts_have_other_ids():
 )
 def test_a_prompt_file_in_any_form(tmp_path, data):
     (tmp_path / "prompts").write_bytes(data)
-    assert [prompt["messages"][0]["content"] for prompt in read_prompts(tmp_path / "prompts")] == ["Hi", "Bye"]
+    assert [prompt.messages[0]["content"] for prompt in read_prompts(tmp_path / "prompts")] == ["Hi", "Bye"]
 
 
 def test_a_broken_prompt_names_its_line(tmp_path):
     (tmp_path / "p.jsonl").write_text('{"prompt": "Hi"}\n\n{"prompt": \n')
     with pytest.raises(InputError, match=r"p.jsonl:3: not JSON"):
         read_prompts(tmp_path / "p.jsonl")
-
-
-def test_an_export_holds_no_formula_and_says_what_is_simulated():
-    result = {"sides": ["=cmd()"], "launches": [{"side": 0, "value": -1.5}], "simulated": True}
-    assert export(result, ".csv").splitlines() == ["side,value,data", "'=cmd(),-1.5,SIMULATED"]
-    assert "| '=cmd() | -1.5 | SIMULATED |" in export(result, ".md")

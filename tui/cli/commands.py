@@ -15,7 +15,7 @@ COMMANDS = {
     "diff": "runs",
     "prune": "runs",
     "profile": "profiles",
-    "bench": "bench",
-    "ab": "bench",
-    "probe": "probe",
+    "bench": "bench_command",
+    "ab": "bench_command",
+    "probe": "probe_command",
 }

@@ -1,10 +1,9 @@
 """The Live pane: GPUs, the launch or the traffic, and the cause after a failure."""
 
-from typing import Any
-
 from servedeck.backends.nodes.state import NodeState, Server
 from servedeck.backends.nodes.unfinished import unfinished
 from servedeck.backends.protocol.report import Fix
+from servedeck.backends.protocol.results import StoredResult
 from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.chrome import activity_line
@@ -220,7 +219,7 @@ class LivePane(Pane):
         elif x < LEFT and 0 < y <= len(self._clickable):
             self.session.show(self.session.fleet.node(self._clickable[y - 1].name))
 
-    def report(self) -> tuple[list[Line], dict[str, Any] | None]:
+    def report(self) -> tuple[list[Line], StoredResult | None]:
         node, server = self.session.node.state, self.session.server
         rows = gpus.gpu_section([node], REPORT_WIDTH)
         if server:

@@ -94,13 +94,13 @@ def right(session: Session, width: int) -> list[Line]:
     for comparison in archive.comparisons[:1]:
         rows += [
             rule("Last comparison", width),
-            *wrapped(comparison["sides"][-1], width, "accent")[:1],
-            *wrapped(comparison.get("sentence", "interrupted"), width)[:3],
+            *wrapped(comparison.sides[-1], width, "accent")[:1],
+            *wrapped(comparison.sentence or "interrupted", width)[:3],
         ]
     for probe in archive.probes[:1]:
-        sizes = "  ".join(f"{size_text(row['bytes'])} {figure(row['latency_us'])} us" for row in probe["sizes"][:2])
+        sizes = "  ".join(f"{size_text(row.bytes)} {figure(row.latency_us)} us" for row in probe.sizes[:2])
         rows += [
-            rule("Allreduce", width, dim(f"{probe['backend']}, {probe['world_size']} ranks")),
+            rule("Allreduce", width, dim(f"{probe.backend}, {probe.world_size} ranks")),
             *wrapped(sizes or "failed", width),
         ]
     return rows

@@ -1,5 +1,4 @@
-from typing import Any
-
+from servedeck.backends.protocol.results import StoredResult
 from servedeck.tui.host import Host
 from servedeck.tui.views.text import Line, dim, ends, rule, selected, window, wrapped
 
@@ -27,7 +26,7 @@ class Pane:
         if y >= self._list_starts:
             self.cursor = self.top + y - self._list_starts
 
-    def report(self) -> tuple[list[Line], dict[str, Any] | None]:
+    def report(self) -> tuple[list[Line], StoredResult | None]:
         """What `c` saves: lines, and the result behind them if there is one."""
         return self.draw(REPORT_WIDTH, 60), None
 

@@ -1,8 +1,8 @@
 """Plans, as they are shown before anything is confirmed."""
 
 from servedeck.backends.measure.ab import Schedule
-from servedeck.backends.measure.probe import ProbePlan
 from servedeck.backends.measure.probe_pause import Pause
+from servedeck.backends.measure.probe_plan import ProbePlan
 from servedeck.backends.operations.plans import Plan
 from servedeck.profiles.values import change_text, counted
 from servedeck.tui.views.text import Line, Span, dim, duration, size_text, wrapped
@@ -87,10 +87,10 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
     experiment, names = planned.experiment, "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
     rows = [
         row
-        for name, label in zip(names, planned.result["sides"], strict=False)
+        for name, label in zip(names, planned.result.sides, strict=False)
         for row in wrapped(label, width, "accent", _label(name))
     ]
-    done, sweep = len(planned.result["launches"]), len(experiment.sides) > 2
+    done, sweep = len(planned.result.launches), len(experiment.sides) > 2
     order = "".join(names[side] for side in planned.remaining) + f" (resuming after {done})" * bool(done)
     time = f", about {duration(planned.expected_s)}" if planned.expected_s else ""
     rows += wrapped(f"{order}: {counted(planned.restarts, 'restart')}{time}", width, "", _label("order"))

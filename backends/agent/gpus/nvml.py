@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 import time
 from typing import Any
@@ -24,7 +23,6 @@ INIT_PROBLEMS = {
     999: "NVML failed to start (error 999). In a container, recreate the container.",
 }
 DEVICE_PROBLEMS = {15: "lost: fallen off the bus", 16: "needs a reset", 999: "unknown driver error", 4: "no permission"}
-PATHS = {0: "X", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 
 
 class Device:
@@ -105,17 +103,6 @@ class Device:
         total, free = host["MemTotal"], host["MemAvailable"]
         return {"used_mib": total - free, "free_mib": free, "total_mib": total, "unified": True}
 
-    def link_to(self, other: Device) -> Json:
-        def works(kind: int) -> bool | None:
-            status = self.get("P2PStatus", other.handle, kind)
-            return None if status is None else status == 0
-
-        nvlink = works(2) and any(self.get("NvLinkState", link) for link in range(36))
-        return {
-            "path": "NV" if nvlink else PATHS.get(self.get("TopologyCommonAncestor", other.handle)),
-            "p2p": works(0),
-        }
-
 
 class Gpus:
     def __init__(self) -> None:
@@ -177,24 +164,3 @@ class Gpus:
     def readings(self) -> list[Json]:
         ages = [time.monotonic() - device.read_at for device in self.devices]
         return [{**d.reading, "age_s": round(age) if age > 2.5 else 0} for d, age in zip(self.devices, ages)]
-
-    def topology(self) -> Json:
-        devices = [Device(device.nvml, device.index) for device in self.devices]
-        for device in devices:
-            device.sample()
-        links = [
-            {"a": a.index, "b": b.index, **a.link_to(b)}
-            for a, b in itertools.combinations(devices, 2)
-            if a.handle and b.handle
-        ]
-        widths = [
-            [d.get("CurrPcieLinkWidth"), d.get("MaxPcieLinkWidth")] if d.handle else [None, None] for d in devices
-        ]
-        bandwidth = [d.handle and _memory_bandwidth(d) for d in devices]
-        iommu = [word for word in procs.read("/proc/cmdline").split() if "iommu" in word]
-        return {"links": links, "widths": widths, "memory_gb_s": bandwidth, "iommu": iommu}
-
-
-def _memory_bandwidth(device: Device) -> float | None:
-    bits, megahertz = device.get("MemoryBusWidth"), device.get("MaxClockInfo", 2)
-    return bits / 8 * megahertz * 2 / 1000 if bits and megahertz else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
 import random
 import resource
@@ -10,13 +11,19 @@ import time
 from typing import Any
 
 from servedeck.backends.agent.calls import Call
-from servedeck.backends.agent.common import Json
 from servedeck.backends.agent.load import output_checks
 from servedeck.backends.agent.load.streams import Stream
 from servedeck.backends.agent.server_api import client as api
+from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.operations.measuring import LoadProgress, LoadResult, Prompt, RunLoad, TimedRequest
 
 STAGGER_S = 0.0005
+CONNECT_S = 30
+TICK_S = 0.1
+TICKS_PER_REPORT = 4
+KEPT_GAPS = 2000
+SAMPLE_CHARACTERS = 400
 
 
 class _Connection(asyncio.BufferedProtocol):
@@ -52,27 +59,27 @@ def _count(value: Any) -> int | None:
 
 
 class Load:
-    def __init__(self, call: Call[Json], endpoint: api.Endpoint, request: Json) -> None:
+    """One load in progress: a worker for each stream, and a supervisor that ends the stalled ones."""
+
+    def __init__(self, call: Call[LoadProgress], endpoint: api.Endpoint, request: RunLoad) -> None:
         self.call = call
         self.endpoint = endpoint
         self.request = request
-        if api.is_resting(endpoint, request.get("asleep", [])):
-            raise AgentError("The server is asleep, and a request could crash it. Wake it first.", "refused")
-        self.model = request.get("model") or api.served_model(endpoint)
+        self.model = api.served_model(endpoint)
         self.tls = endpoint.tls_context()
-        self.words = [f"KX{n}" for n in random.sample(range(100000, 1000000), request["conversations"])]
-        self.word_set = set(self.words)
-        self.waiting = iter(range(request["conversations"]))
+        self.code_words = [f"KX{number}" for number in random.sample(range(100000, 1000000), request.conversations)]
+        self.code_word_set = set(self.code_words)
+        self.waiting = iter(range(request.conversations))
         self.open: set[_Connection] = set()
-        self.results: list[Json] = []
-        self.gaps: list[float] = []
+        self.finished: list[TimedRequest] = []
+        self.gaps_ms: list[float] = []
         self.sample = ""
-        self.lag = 0.0
         self.stalled = 0
 
-    async def run(self) -> Json:
-        began, cpu = time.perf_counter(), time.thread_time()
-        workers = asyncio.gather(*(self._work(n) for n in range(self.request["concurrency"])))
+    async def run(self) -> LoadResult:
+        began = time.perf_counter()
+        cpu_before = time.thread_time()
+        workers = asyncio.gather(*(self._work(worker) for worker in range(self.request.concurrency)))
         supervisor = asyncio.ensure_future(self._supervise(workers))
         try:
             await workers
@@ -81,71 +88,79 @@ class Load:
         finally:
             supervisor.cancel()
         seconds = time.perf_counter() - began
-        self.gaps.sort()
-        return {
-            "model": self.model,
-            "seconds": seconds,
-            "stalled": self.stalled,
-            "requests": self.results,
-            "events": len(self.gaps) + len(self.results),
-            "gaps_ms": self.gaps[:: max(1, len(self.gaps) // 2000)],
-            "client_cpu": (time.thread_time() - cpu) / seconds,
-            "client_lag_ms": self.lag * 1000,
-            "sample": self.sample,
-        }
+        self.gaps_ms.sort()
+        stride = max(1, len(self.gaps_ms) // KEPT_GAPS)
+        return LoadResult(
+            seconds=seconds,
+            stalled=self.stalled,
+            requests=tuple(self.finished),
+            gaps_ms=tuple(self.gaps_ms[::stride]),
+            client_cpu=(time.thread_time() - cpu_before) / seconds,
+            sample=self.sample,
+        )
 
     async def _supervise(self, workers: asyncio.Future[Any]) -> None:
-        ticks = 0
-        while not self.call.cancelled.is_set():
-            due = time.perf_counter() + 0.1
-            await asyncio.sleep(0.1)
-            now, ticks = time.perf_counter(), ticks + 1
-            self.lag = max(self.lag, now - due)
-            for connection in self.open:
-                if now - connection.heard_at > self.request["stall_s"] and not connection.done.done():
-                    connection.stream.fail(f"stalled for {self.request['stall_s']:.0f} s")
-                    connection.done.set_result(None)
-                    self.stalled += 1
-            if ticks % 4 == 0:
-                errors = sum(1 for result in self.results if result["error"])
-                quiet = min((now - connection.heard_at for connection in self.open), default=0)
-                self.call.progress({"done": len(self.results), "errors": errors, "quiet_s": quiet})
+        for tick in itertools.count(1):
+            if self.call.cancelled.is_set():
+                break
+            await asyncio.sleep(TICK_S)
+            now = time.perf_counter()
+            self._end_stalled(now)
+            if tick % TICKS_PER_REPORT == 0:
+                errors = sum(1 for request in self.finished if request.error)
+                quiet_s = min((now - connection.heard_at for connection in self.open), default=0)
+                self.call.progress(LoadProgress(len(self.finished), errors, quiet_s))
         workers.cancel()
+
+    def _end_stalled(self, now: float) -> None:
+        for connection in self.open:
+            if now - connection.heard_at > self.request.stall_s and not connection.done.done():
+                connection.stream.fail(f"stalled for {self.request.stall_s:.0f} s")
+                connection.done.set_result(None)
+                self.stalled += 1
 
     async def _work(self, worker: int) -> None:
         await asyncio.sleep(worker * STAGGER_S)
         for number in self.waiting:
-            if self.results and self.stalled == len(self.results):  # each further request would only stall too
+            if self.finished and self.stalled == len(self.finished):  # each further request would only stall too
                 return
-            prompt = self.request["prompts"][number % len(self.request["prompts"])]
-            word = self.words[number]
+            prompt = self.request.prompts[number % len(self.request.prompts)]
+            word = self.code_words[number]
             # At the very start, the fresh word defeats the prefix cache; in another answer, it shows a leak.
-            first, *rest = prompt["messages"]
+            first, *rest = prompt.messages
             messages = [{**first, "content": f"{word} is this conversation's code. {first['content']}"}, *rest]
-            for turn in [*prompt.get("turns", []), None]:
-                stream = await self._ask(messages, prompt, word)
-                if stream.error or turn is None:
+            stream = await self._ask(messages, prompt, word)
+            for turn in prompt.turns:
+                if stream.error:
                     break
-                messages += [*_answered(stream), {"role": "user", "content": turn}]
+                messages += [*_answer_messages(stream), {"role": "user", "content": turn}]
+                stream = await self._ask(messages, prompt, word)
 
-    async def _ask(self, messages: list[Json], prompt: Json, word: str) -> Stream:
-        fields = {"model": self.model, "messages": messages, "stream": True, **self.request["body"]}
-        body = json.dumps({**fields, **({"tools": prompt["tools"]} if "tools" in prompt else {})}).encode()
-        host, port = self.endpoint.host, self.endpoint.port
-        headers = {**self.endpoint.headers(), "Host": f"[{host}]:{port}" if ":" in host else f"{host}:{port}"}
+    def _http_request(self, messages: list[dict[str, Any]], prompt: Prompt) -> bytes:
+        fields = {"model": self.model, "messages": messages, "stream": True, **self.request.body}
+        if prompt.tools:
+            fields["tools"] = prompt.tools
+        body = json.dumps(fields).encode()
+        host = f"[{self.endpoint.host}]" if ":" in self.endpoint.host else self.endpoint.host
+        headers = {**self.endpoint.headers(), "Host": f"{host}:{self.endpoint.port}"}
         head = f"POST {self.endpoint.prefix}/v1/chat/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
         head += "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        return head.encode() + b"\r\n" + body
+
+    async def _ask(self, messages: list[dict[str, Any]], prompt: Prompt, word: str) -> Stream:
+        http_request = self._http_request(messages, prompt)
         loop = asyncio.get_running_loop()
-        stream, transport = Stream(), None
+        stream = Stream()
         connection = _Connection(stream, loop.create_future())
-        sent = time.perf_counter()
+        transport = None
+        sent_at = time.perf_counter()
         try:
             if not self.endpoint.is_still_proved():
                 raise ConnectionError("the server has closed its port")
-            opening = loop.create_connection(lambda: connection, host, port, ssl=self.tls)
-            transport = (await asyncio.wait_for(opening, 30))[0]
-            sent = time.perf_counter()
-            transport.write(head.encode() + b"\r\n" + body)
+            opening = loop.create_connection(lambda: connection, self.endpoint.host, self.endpoint.port, ssl=self.tls)
+            transport, _ = await asyncio.wait_for(opening, CONNECT_S)
+            sent_at = time.perf_counter()
+            transport.write(http_request)
             self.open.add(connection)
             await connection.done
         except (OSError, asyncio.TimeoutError) as error:
@@ -154,56 +169,67 @@ class Load:
             self.open.discard(connection)
             if transport:
                 transport.abort()
-        self._record(stream, sent, prompt, word)
+        self._record(stream, sent_at, prompt, word)
         return stream
 
-    def _record(self, stream: Stream, sent: float, prompt: Json, word: str) -> None:
-        times, text = stream.times, "".join(stream.text)
+    def _record(self, stream: Stream, sent_at: float, prompt: Prompt, word: str) -> None:
+        times = stream.times
+        tokens = _count(stream.usage.get("completion_tokens"))
         details = stream.usage.get("prompt_tokens_details")
-        suspect = output_checks.suspicion(
-            text,
-            list(stream.calls.values()),
-            tools=[tool["function"]["name"] for tool in prompt.get("tools", [])],
-            own_word=word,
-            words=self.word_set,
-            may_repeat=bool(prompt.get("may_repeat") or self.request["body"].get("ignore_eos")),
-            cut_short=stream.finish == "length",
-            tokens=_count(stream.usage.get("completion_tokens")) or 0,
-        )
+        suspect = None
         if not stream.error:
-            self.gaps += [round((later - earlier) * 1000, 2) for earlier, later in zip(times, times[1:])]
-            self.sample = self.sample or text[:400]
-        self.results.append(
-            {
-                "error": stream.error,
-                "ttft_s": times[0] - sent if times else None,
-                "decode_s": times[-1] - times[0] if times else None,
-                "chunks": len(times),
-                "tokens": _count(stream.usage.get("completion_tokens")),
-                "first_tokens": _count(stream.first_tokens),
-                "prompt_tokens": _count(stream.usage.get("prompt_tokens")),
-                "cached_tokens": _count(details.get("cached_tokens")) if isinstance(details, dict) else None,
-                "suspect": None if stream.error else suspect,
-            }
+            text = "".join(stream.text)
+            suspect = output_checks.suspicion(
+                text,
+                list(stream.calls.values()),
+                tools=[tool["function"]["name"] for tool in prompt.tools],
+                own_word=word,
+                words=self.code_word_set,
+                may_repeat=prompt.may_repeat or bool(self.request.body.get("ignore_eos")),
+                cut_short=stream.finish == "length",
+                tokens=tokens or 0,
+            )
+            self.gaps_ms += [round((later - earlier) * 1000, 2) for earlier, later in zip(times, times[1:])]
+            self.sample = self.sample or text[:SAMPLE_CHARACTERS]
+        self.finished.append(
+            TimedRequest(
+                chunks=len(times),
+                error=stream.error,
+                ttft_s=times[0] - sent_at if times else None,
+                decode_s=times[-1] - times[0] if times else None,
+                tokens=tokens,
+                first_tokens=_count(stream.first_tokens),
+                prompt_tokens=_count(stream.usage.get("prompt_tokens")),
+                cached_tokens=_count(details.get("cached_tokens")) if isinstance(details, dict) else None,
+                suspect=suspect,
+            )
         )
 
 
-def _answered(stream: Stream) -> list[Json]:
+def _answer_messages(stream: Stream) -> list[dict[str, Any]]:
     """The assistant's turn, and a made-up result for each call of it that can be sent back."""
-    calls = []
+    turn: dict[str, Any] = {"role": "assistant", "content": "".join(stream.text)}
+    messages = [turn]
     for number, call in enumerate(stream.calls.values()):
         try:
-            json.loads(call["arguments"])
+            json.loads(call.arguments)
         except ValueError:
             continue
-        calls.append({"id": f"call{number:05d}", "type": "function", "function": call})
-    turn = {"role": "assistant", "content": "".join(stream.text), **({"tool_calls": calls} if calls else {})}
-    return [turn, *({"role": "tool", "tool_call_id": call["id"], "content": '{"ok": true}'} for call in calls)]
+        call_id = f"call{number:05d}"
+        function = {"name": call.name, "arguments": call.arguments}
+        turn.setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": '{"ok": true}'})
+    return messages
 
 
-def run(call: Call[Json], endpoint: api.Endpoint, request: Json) -> Json:
+def _allow_open_files(wanted: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = request["concurrency"] + 256
     if soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+
+
+def run(call: Call[LoadProgress], endpoint: api.Endpoint, request: RunLoad) -> LoadResult:
+    if api.is_resting(endpoint, encode(request.harmful_sleep)):
+        raise AgentError("The server is asleep, and a request could crash it. Wake it first.", "refused")
+    _allow_open_files(request.concurrency + 256)
     return asyncio.run(Load(call, endpoint, request).run())

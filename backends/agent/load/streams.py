@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
-from servedeck.backends.agent.common import Json
 from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
 
 MAX_STREAM_BYTES = 256 << 20
 _decode = json.JSONDecoder().decode
+
+
+@dataclass
+class ToolCall:
+    """A call that the model makes. Both parts grow as its pieces arrive."""
+
+    name: str = ""
+    arguments: str = ""
 
 
 class Stream:
@@ -21,8 +29,8 @@ class Stream:
         self.ended = False
         self.times: list[float] = []
         self.text: list[str] = []
-        self.calls: dict[Any, dict[str, str]] = {}
-        self.usage: Json = {}
+        self.calls: dict[Any, ToolCall] = {}
+        self.usage: dict[str, Any] = {}
         self.first_tokens: int | None = None
         self.finish: str | None = None
         self._raw = b""
@@ -46,7 +54,8 @@ class Stream:
             self.fail("the response does not end")
 
     def fail(self, reason: str) -> None:
-        self.error, self.ended = self.error or reason[:300], True
+        self.error = self.error or reason[:300]
+        self.ended = True
 
     def close(self) -> None:
         if self.status not in (None, 200):
@@ -62,15 +71,18 @@ class Stream:
             headers = {name: value.strip() for name, _, value in (row.partition(b":") for row in rows)}
             self._chunked = b"chunked" in headers.get(b"transfer-encoding", b"")
             self._length = int(headers[b"content-length"]) if b"content-length" in headers else None
-            self.status, self._raw = int(first.split()[1]), rest
+            self.status = int(first.split()[1])
+            self._raw = rest
         return bool(found)
 
     def _read_body(self, now: float) -> None:
         if self._chunked:
             complete = self._unchunk()
         else:
-            self._length = None if self._length is None else self._length - len(self._raw)
-            self._body, self._raw = self._body + self._raw, b""
+            if self._length is not None:
+                self._length -= len(self._raw)
+            self._body += self._raw
+            self._raw = b""
             complete = self._length is not None and self._length <= 0
         if self.status == 200:
             # Split on newlines only: U+2028 and its kin may stand raw inside JSON.
@@ -82,7 +94,9 @@ class Stream:
             self.close()
 
     def _unchunk(self) -> bool:
-        raw, position = self._raw, 0
+        """Moves what has arrived into the body, and says whether that was the last chunk."""
+        raw = self._raw
+        position = 0
         while position < len(raw):
             if self._chunk_left:
                 part = raw[position : position + self._chunk_left]
@@ -93,7 +107,8 @@ class Stream:
             end = raw.find(b"\n", position)
             if end < 0:
                 break
-            size, position = raw[position:end].partition(b";")[0].strip(), end + 1
+            size = raw[position:end].partition(b";")[0].strip()
+            position = end + 1
             if size:
                 self._chunk_left = abs(int(size, 16))
                 if not self._chunk_left:
@@ -116,9 +131,10 @@ class Stream:
             text = (delta.get("reasoning_content") or delta.get("reasoning") or "") + (delta.get("content") or "")
             calls = delta.get("tool_calls")
             for call in calls or ():
-                entry = self.calls.setdefault(call.get("index"), {"name": "", "arguments": ""})
-                for key in entry:
-                    entry[key] += (call.get("function") or {}).get(key) or ""
+                whole = self.calls.setdefault(call.get("index"), ToolCall())
+                piece = call.get("function") or {}
+                whole.name += piece.get("name") or ""
+                whole.arguments += piece.get("arguments") or ""
             if text or calls:
                 if not self.times:
                     self.first_tokens = self.usage.get("completion_tokens")

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+from dataclasses import dataclass
 from typing import Any, Callable
 
 MARK = "@probe "
@@ -19,22 +20,41 @@ LARGEST_GRAPH_BYTES = 1 << 20
 
 
 def say(**fields: Any) -> None:
+    """The fields are those of the supervisor's `RankMessage`."""
     os.write(1, f"\n{MARK}{json.dumps(fields)}\n".encode())
 
 
+@dataclass(frozen=True)
+class Job:
+    """The supervisor's `ProbeJob`, with this rank's place in it."""
+
+    backend: str
+    world: int
+    sizes: list[int]
+    repeats: int
+    rendezvous: str
+    timeout_s: float
+    rank: int
+    local_rank: int
+
+
 class Rank:
-    def __init__(self, job: dict[str, Any]) -> None:
+    """Joins the other ranks, then checks and times an allreduce at each size."""
+
+    def __init__(self, job: Job) -> None:
         import torch
         import torch.distributed as dist
 
-        self.torch, self.dist, self.job = torch, dist, job
-        self.rank, self.world = job["rank"], job["world"]
-        self.cuda = job["backend"] == "nccl"
-        self.device = torch.device("cuda", job["local_rank"]) if self.cuda else torch.device("cpu")
+        self.torch = torch
+        self.dist = dist
+        self.job = job
+        self.cuda = job.backend == "nccl"
+        self.device = torch.device("cuda", job.local_rank) if self.cuda else torch.device("cpu")
         self.checks = 0
 
     def join(self) -> None:
-        torch, options = self.torch, {}
+        torch = self.torch
+        options = {}
         if self.cuda:
             if not self.dist.is_nccl_available() or not torch.cuda.is_available():
                 raise SystemExit(f"torch {torch.__version__} here has no NCCL or sees no GPU")
@@ -47,18 +67,18 @@ class Rank:
             torch=torch.__version__,
             nccl=".".join(map(str, torch.cuda.nccl.version())) if self.cuda else None,
         )
-        timeout = datetime.timedelta(seconds=self.job["timeout_s"])
+        timeout = datetime.timedelta(seconds=self.job.timeout_s)
         self.dist.init_process_group(
-            self.job["backend"], self.job["rendezvous"], timeout, self.world, self.rank, **options
+            self.job.backend, self.job.rendezvous, timeout, self.job.world, self.job.rank, **options
         )
 
     def sums_are_right(self, tensor: Any) -> bool:
         """New values each time, so that stale data cannot pass; small, so that bf16 adds them exactly."""
         self.checks += 1
-        largest = max(2, min(16, 256 // self.world))
-        values = [(rank + self.checks) % largest + 1 for rank in range(self.world)]
+        largest = max(2, min(16, 256 // self.job.world))
+        values = [(rank + self.checks) % largest + 1 for rank in range(self.job.world)]
         values[0] = self.checks % 7 + 1
-        tensor.fill_(values[self.rank])
+        tensor.fill_(values[self.job.rank])
         self.dist.all_reduce(tensor)
         return bool((tensor == sum(values)).all().item())
 
@@ -68,7 +88,8 @@ class Rank:
             began = time.perf_counter()
             work()
             return time.perf_counter() - began
-        start, end = (self.torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start = self.torch.cuda.Event(enable_timing=True)
+        end = self.torch.cuda.Event(enable_timing=True)
         self.torch.cuda.synchronize()
         start.record()
         work()
@@ -77,7 +98,7 @@ class Rank:
         return float(start.elapsed_time(end)) / 1000
 
     def repeats(self, work: Callable[[], Any], calls: int) -> list[float]:
-        return [self.seconds(work) / calls * 1e6 for _ in range(self.job["repeats"])]
+        return [self.seconds(work) / calls * 1e6 for _ in range(self.job.repeats)]
 
     def reduce(self, tensor: Any, calls: int) -> None:
         for _ in range(calls):
@@ -98,31 +119,39 @@ class Rank:
         graph.replay()
         return self.repeats(graph.replay, GRAPH_CALLS)
 
-    def measure(self, size: int) -> dict[str, Any]:
-        tensor = self.torch.zeros(size // 2, dtype=self.torch.bfloat16, device=self.device)
-        correct = self.sums_are_right(tensor)
+    def zeros(self, size: int) -> Any:
+        return self.torch.zeros(size // 2, dtype=self.torch.bfloat16, device=self.device)
+
+    def measure(self, size: int) -> None:
+        say(phase="measure", bytes=size)
+        tensor = self.zeros(size)
+        right_before = self.sums_are_right(tensor)
         tensor.zero_()  # timed on zeros: in-place sums of anything else reach infinity
         # The count depends on the size alone. Ranks that disagreed about it would deadlock.
-        calls = max(2, min(50, (256 << 20 if self.cuda else 4 << 20) // size))
+        bytes_per_repeat = 256 << 20 if self.cuda else 4 << 20
+        calls = max(2, min(50, bytes_per_repeat // size))
         self.reduce(tensor, WARM_UPS)
-        result = {"eager_us": self.repeats(lambda: self.reduce(tensor, calls), calls)}
-        return {**result, "correct": self.sums_are_right(tensor) and correct}
+        eager_us = self.repeats(lambda: self.reduce(tensor, calls), calls)
+        right_after = self.sums_are_right(tensor)
+        say(size=size, eager_us=eager_us, correct=right_before and right_after)
+
+    def measure_graphs(self) -> None:
+        for size in self.job.sizes:
+            if size > LARGEST_GRAPH_BYTES:
+                continue
+            say(phase="graph", bytes=size)
+            try:
+                say(size=size, graph_us=self.in_graph(self.zeros(size)))
+            except RuntimeError as error:
+                say(graph_error=str(error).splitlines()[0][:200])
+                return
 
     def run(self) -> None:
         self.join()
-        for size in self.job["sizes"]:
-            say(phase="measure", bytes=size)
-            say(size=size, **self.measure(size))
-        # Last, since a failed capture can leave the communicator unusable.
-        for size in self.job["sizes"] if self.cuda else []:
-            if size <= LARGEST_GRAPH_BYTES:
-                say(phase="graph", bytes=size)
-                try:
-                    zeros = self.torch.zeros(size // 2, dtype=self.torch.bfloat16, device=self.device)
-                    say(size=size, graph_us=self.in_graph(zeros))
-                except RuntimeError as error:
-                    say(graph_error=str(error).splitlines()[0][:200])
-                    break
+        for size in self.job.sizes:
+            self.measure(size)
+        if self.cuda:  # last, since a failed capture can leave the communicator unusable
+            self.measure_graphs()
         say(phase="done")
 
 
@@ -130,7 +159,7 @@ def main() -> None:
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: never outlive the supervisor
     say(phase="import")
-    Rank(json.loads(sys.argv[1])).run()
+    Rank(Job(**json.loads(sys.argv[1]))).run()
     sys.stdin.read()  # stay until all ranks are done; tearing NCCL down can hang, so it is left to the exit
     os._exit(0)
 

@@ -10,69 +10,65 @@ import queue
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import time
-from typing import IO
+from dataclasses import replace
+from typing import IO, Any, Literal
 
-from servedeck.backends.agent.background import in_background, run_command
+from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.calls import Call
-from servedeck.backends.agent.common import Json
 from servedeck.backends.agent.gpus.nvml import Gpus
-from servedeck.backends.agent.installs import facts
-from servedeck.backends.agent.launchers.resolving import Resolver
+from servedeck.backends.agent.probe.interpreters import environment
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking
+from servedeck.backends.protocol.codec import decode, encode
+from servedeck.backends.protocol.operations.measuring import (
+    RankDeath,
+    RankHang,
+    RankMessage,
+    RankPhase,
+    RanksOutcome,
+    RanksStarted,
+    RunRanks,
+)
 
 MARK = "@probe "
+KEPT_LINES = 20
 _CONNECTION = re.compile(r"Channel \S+ : (\d+)\[\w+\] -> (\d+)\[\w+\](?: \[\w+\])? via (P2P/[\w ]*\w|SHM|NET/\w+)")
-_HAS_TORCH = "import importlib.util as u, sys; sys.exit(u.find_spec('torch') is None)"
+_EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception)\b")
 
 
-def _environment(records: Records, request: Json) -> dict[str, str]:
-    inherited = {name: value for name, value in request["env"].items() if value != masking.MASK}
-    return Resolver(records, {"argv": [], "env": inherited}).env
+def transports(log: str) -> tuple[tuple[int, int, str], ...]:
+    """From rank, to rank and transport, for each connection in NCCL's debug log."""
+    return tuple((int(a), int(b), via) for a, b, via in sorted(set(_CONNECTION.findall(log))))
 
 
-def find_torch(records: Records, request: Json) -> Json:
-    """The first interpreter that has torch, and why each one before it will not do."""
-    env = _environment(records, request)
-    rejected: list[str] = []
-    for name in request["candidates"] + ([sys.executable, "python3"] if request["search"] else []):
-        python = facts.find_program(name, env, os.getcwd())
-        if python and run_command([python, "-c", _HAS_TORCH], 30, env)[0] == 0:
-            return {"python": python, "rejected": rejected}
-        rejected.append(f"{python} has no torch" if python else f"{name} does not exist")
-    return {"python": None, "rejected": list(dict.fromkeys(rejected))}
-
-
-def has_nccl(records: Records, request: Json) -> bool:
-    script = "import sys, torch.distributed as d; sys.exit(not d.is_nccl_available())"
-    return run_command([request["python"], "-c", script], 120, _environment(records, request))[0] == 0
-
-
-def transports(log: str) -> list[list[object]]:
-    """[from rank, to rank, transport] for each connection in NCCL's debug log."""
-    return [[int(a), int(b), via] for a, b, via in sorted(set(_CONNECTION.findall(log)))]
+def _is_suspended(pid: int) -> bool:
+    process = procs.process(pid)
+    return process is not None and process.state == "T"
 
 
 class Ranks:
-    def __init__(self, call: Call[Json], request: Json) -> None:
+    """One node's rank processes, and what they have said so far."""
+
+    def __init__(self, call: Call[RanksStarted | RankPhase], request: RunRanks) -> None:
         self.call = call
         self.request = request
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.lines: queue.Queue[tuple[int, str | None]] = queue.Queue()
-        self.phases: dict[int, Json] = {}
+        """Each with its rank. None is the end of that rank's output."""
+        self.phases: dict[int, RankPhase] = {}
         self.output: dict[int, list[str]] = {}
-        self.messages: list[Json] = []
+        self.messages: list[RankMessage] = []
 
     def start(self, script: str, env: dict[str, str], folder: str) -> None:
-        job = {**self.request["job"], "rendezvous": self.request["job"]["rendezvous"] or f"file://{folder}/store"}
-        for local_rank in range(self.request["ranks"]):
-            rank = self.request["first_rank"] + local_rank
-            process = self.processes[rank] = subprocess.Popen(
-                [self.request["python"], "-c", script, json.dumps({**job, "rank": rank, "local_rank": local_rank})],
+        job = replace(self.request.job, rendezvous=self.request.job.rendezvous or f"file://{folder}/store")
+        for local_rank in range(self.request.ranks):
+            rank = self.request.first_rank + local_rank
+            argument = json.dumps({**encode(job), "rank": rank, "local_rank": local_rank})
+            process = subprocess.Popen(
+                [self.request.python, "-c", script, argument],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -80,9 +76,11 @@ class Ranks:
                 cwd=folder,
                 start_new_session=True,
             )
-            self.phases[rank], self.output[rank] = {"phase": "import"}, []
+            self.processes[rank] = process
+            self.phases[rank] = RankPhase(rank, "import")
+            self.output[rank] = []
             in_background(self._read, rank, process.stdout)
-        self.call.progress({"pids": [process.pid for process in self.processes.values()]})
+        self.call.progress(RanksStarted(tuple(process.pid for process in self.processes.values())))
 
     def _read(self, rank: int, output: IO[bytes]) -> None:
         with output:
@@ -90,101 +88,113 @@ class Ranks:
                 self.lines.put((rank, line.decode(errors="replace").rstrip()))
         self.lines.put((rank, None))
 
-    def supervise(self) -> Json | None:
+    def supervise(self) -> RankDeath | RankHang | Literal["cancelled"] | None:
         """None once every rank is done; otherwise what went wrong."""
-        progressed = time.monotonic()
-        while any(phase["phase"] != "done" for phase in self.phases.values()):
-            starting = any(phase["phase"] in ("import", "init") for phase in self.phases.values())
-            allowed = self.request["start_s"] if starting else self.request["size_s"]
+        progressed_at = time.monotonic()
+        while any(now.phase != "done" for now in self.phases.values()):
+            is_starting = any(now.phase in ("import", "init") for now in self.phases.values())
+            allowed_s = self.request.start_s if is_starting else self.request.size_s
             if self.call.cancelled.is_set():
-                return {"kind": "cancelled"}
-            if time.monotonic() - progressed > allowed:
-                stopped = [r for r, p in self.processes.items() if getattr(procs.process(p.pid), "state", "") == "T"]
-                return {"kind": "hang", "seconds": allowed, "phases": self.phases, "stopped": stopped}
-            with contextlib.suppress(queue.Empty):
+                return "cancelled"
+            if time.monotonic() - progressed_at > allowed_s:
+                suspended = tuple(rank for rank, process in self.processes.items() if _is_suspended(process.pid))
+                return RankHang(allowed_s, tuple(self.phases.values()), suspended)
+            try:
                 rank, line = self.lines.get(timeout=0.1)
-                if line is None:
-                    return self._death(rank)
-                if line.startswith(MARK):
-                    self._note(rank, json.loads(line[len(MARK) :]))
-                    progressed = time.monotonic()
-                elif line:
-                    self.output[rank] = [*self.output[rank][-20:], line]
+            except queue.Empty:
+                continue
+            if line is None:
+                return self._death(rank)
+            if line.startswith(MARK):
+                self._note(decode(RankMessage, {**json.loads(line[len(MARK) :]), "rank": rank}))
+                progressed_at = time.monotonic()
+            elif line:
+                self.output[rank] = [*self.output[rank][-KEPT_LINES:], line]
         return None
 
-    def _note(self, rank: int, message: Json) -> None:
-        self.messages.append({**message, "rank": rank})
-        if "phase" in message:
-            self.phases[rank] = message
-            if rank == self.request["first_rank"]:
-                self.call.progress(message)
+    def _note(self, message: RankMessage) -> None:
+        self.messages.append(message)
+        if message.phase:
+            self.phases[message.rank] = RankPhase(message.rank, message.phase, message.bytes)
+            if message.rank == self.request.first_rank:
+                self.call.progress(self.phases[message.rank])
 
-    def _death(self, rank: int) -> Json:
+    def _death(self, first_to_end: int) -> RankDeath:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.processes[rank].wait(2)
+            self.processes[first_to_end].wait(2)
         # A rank that was killed comes before the peers that lost their connection to it.
-        rank = next((r for r, process in self.processes.items() if (process.poll() or 0) < 0), rank)
-        errors = [line for line in self.output[rank] if re.match(r"(\[rank\d+\]: )?[\w.]+(Error|Exception)\b", line)]
-        reason = masking.mask_text((errors or self.output[rank] or [""])[-1][:400])
-        return {
-            "kind": "died",
-            "rank": rank,
-            "status": self.processes[rank].poll(),
-            "reason": reason,
-            **self.phases[rank],
-        }
+        killed = [rank for rank, process in self.processes.items() if (process.poll() or 0) < 0]
+        rank = killed[0] if killed else first_to_end
+        lines = [line for line in self.output[rank] if _EXCEPTION.match(line)] or self.output[rank]
+        reason = masking.mask_text(lines[-1][:400]) if lines else ""
+        return RankDeath(self.phases[rank], self.processes[rank].poll(), reason)
+
+    def _wait(self) -> None:
+        deadline = time.monotonic() + 2
+        for process in self.processes.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0.01, deadline - time.monotonic()))
 
     def end(self, gently: bool) -> None:
-        for number in ([0] if gently else []) + [signal.SIGTERM, signal.SIGKILL]:
-            for process in self.processes.values():
-                if process.stdin:
-                    process.stdin.close()
-                if number and process.poll() is None:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(process.pid, number)
-            deadline = time.monotonic() + 2
-            for process in self.processes.values():
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(max(0.01, deadline - time.monotonic()))
+        """A rank that is done exits when its input closes."""
+        for process in self.processes.values():
+            if process.stdin:
+                process.stdin.close()
+        if gently:
+            self._wait()
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            for pid in self.living_pids():
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pid, number)
+            self._wait()
+
+    def living_pids(self) -> tuple[int, ...]:
+        return tuple(process.pid for process in self.processes.values() if process.poll() is None)
 
 
-def _stuck_gpus(gpus: Gpus, before: list[Json], uuids: list[str]) -> list[int]:
+def _is_stuck(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    holds_memory = (now.get("used_mib") or 0) > (before.get("used_mib") or 0) + 256
+    spins = (now.get("util") or 0) > 95 and not now.get("processes")
+    return holds_memory or spins
+
+
+def _stuck_gpus(gpus: Gpus, before: list[dict[str, Any]], uuids: tuple[str, ...]) -> tuple[int, ...]:
     """GPUs whose memory or utilisation has not fallen back, which after a hang can need a reset."""
     deadline = time.monotonic() + 8
     while True:
-        stuck = [
-            now["index"]
-            for then, now in zip(before, gpus.readings())
-            if now.get("uuid") in uuids
-            and (
-                (now.get("used_mib") or 0) > (then.get("used_mib") or 0) + 256
-                or ((now.get("util") or 0) > 95 and not now.get("processes"))
-            )
-        ]
+        readings = zip(before, gpus.readings())
+        stuck = tuple(now["index"] for then, now in readings if now.get("uuid") in uuids and _is_stuck(then, now))
         if not stuck or time.monotonic() > deadline:
             return stuck
         time.sleep(0.5)
 
 
-def run(call: Call[Json], records: Records, gpus: Gpus, script: str, request: Json) -> Json:
-    before, ranks, env = gpus.readings(), Ranks(call, request), _environment(records, request)
+def run(
+    call: Call[RanksStarted | RankPhase], records: Records, gpus: Gpus, script: str, request: RunRanks
+) -> RanksOutcome:
+    before = gpus.readings()
+    ranks = Ranks(call, request)
+    env = environment(records, request.env)
     with tempfile.TemporaryDirectory(prefix="servedeck-probe-") as folder:
-        if request["job"]["backend"] == "nccl":
+        if request.job.backend == "nccl":
             env.update(
-                NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,ENV,GRAPH,P2P,SHM,NET", NCCL_DEBUG_FILE=f"{folder}/nccl.%p"
+                NCCL_DEBUG="INFO",
+                NCCL_DEBUG_SUBSYS="INIT,ENV,GRAPH,P2P,SHM,NET",
+                NCCL_DEBUG_FILE=f"{folder}/nccl.%p",
+                CUDA_VISIBLE_DEVICES=",".join(request.gpu_uuids),
             )
-            env.update(CUDA_VISIBLE_DEVICES=",".join(request["uuids"]))
-        failure: Json | None = {"kind": "cancelled"}
+        is_done = False
         try:
             ranks.start(script, env, folder)
             failure = ranks.supervise()
+            is_done = failure is None
         finally:
-            ranks.end(gently=failure is None)
+            ranks.end(gently=is_done)
         log = "".join(procs.read(path) for path in glob.glob(f"{folder}/nccl.*"))
-    return {
-        "messages": ranks.messages,
-        "failure": failure,
-        "transports": transports(log),
-        "left": [process.pid for process in ranks.processes.values() if process.poll() is None],
-        "stuck_gpus": [] if call.cancelled.is_set() else _stuck_gpus(gpus, before, request["uuids"]),
-    }
+    return RanksOutcome(
+        messages=tuple(ranks.messages),
+        failure=failure,
+        transports=transports(log),
+        surviving_pids=ranks.living_pids(),
+        stuck_gpus=() if call.cancelled.is_set() else _stuck_gpus(gpus, before, request.gpu_uuids),
+    )

@@ -9,12 +9,14 @@ import os
 import socket
 import threading
 import time
-from typing import Iterator
+from typing import Iterator, TypeVar
 
 from servedeck.backends.agent.common import Json
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store import shapes
+from servedeck.backends.protocol.codec import DecodeError, decode
 
+T = TypeVar("T")
 PRIVATE_PARTS = ("secrets", "variables", "snapshot")
 
 
@@ -92,6 +94,17 @@ class Records:
         if problem and os.access(path, os.R_OK):  # another user's private file is not damaged
             self.skipped[path] = problem
         return None if problem else document
+
+    def read_as(self, path: str, kind: type[T]) -> T | None:
+        """None where the file is missing, damaged or from a newer servedeck. The last two are noted in `skipped`."""
+        document = self.read_checked(path, {})
+        if document is None:
+            return None
+        try:
+            return decode(kind, document)
+        except (DecodeError, RecursionError):
+            self.skipped[path] = "it is damaged"
+            return None
 
     def read(self, run: int, part: str) -> Json | None:
         path = self.path("runs", run, f"{part}.json")

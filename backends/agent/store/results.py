@@ -2,58 +2,126 @@
 
 from __future__ import annotations
 
-import re
-from typing import NamedTuple
+import functools
+import itertools
+import time
+from dataclasses import dataclass, replace
+from typing import Iterable, Iterator, TypeVar
 
-from servedeck.backends.agent.common import Json
 from servedeck.backends.agent.processes import procs
-from servedeck.backends.agent.store import shapes
 from servedeck.backends.agent.store.records import Records
-from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, FindProbes
+from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult, StoredResult
 
-SEARCHED = ("run", "node", "key", "hardware", "metric", "concurrency", "backend", "world_size")
+T = TypeVar("T")
+KINDS: tuple[type[StoredResult], ...] = (BenchResult, AbResult, ProbeResult)
 
 
-class Entry(NamedTuple):
-    sequence: int
+@dataclass(frozen=True)
+class Subject:
+    """What a result measured."""
+
+    node: str
+    run: int | None
+    hardware: str
+    workload_id: str | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What is remembered of a result's file, so that a search need not read them all again."""
+
     name: str
-    fields: Json
+    kind: type[StoredResult]
+    sequence: int
+    subject: Subject
+
+
+def _file_name(result: StoredResult) -> str:
+    second = time.strftime("%Y%m%dT%H%M%S", time.gmtime(result.time))
+    fraction = f"{result.time % 1:.3f}"[1:]
+    return f"{result.file_prefix}-{second}{fraction}.json"
+
+
+def _matches(wanted: object, value: object) -> bool:
+    return wanted is None or wanted == value
 
 
 class Results:
+    """The results in a node's state folder."""
+
     def __init__(self, records: Records) -> None:
         self.records = records
         self._entries: dict[str, Entry | None] = {}
 
-    def _read(self, name: str) -> Json | None:
-        shape = shapes.RESULTS.get(name.partition("-")[0])
-        return self.records.read_checked(self.records.path("results", name), shape) if shape else None
+    def _path(self, name: str) -> str:
+        return self.records.path("results", name)
 
-    def _entry(self, name: str) -> Entry | None:
-        document = self._read(name)
-        if document is None:
+    def _read_entry(self, name: str) -> Entry | None:
+        kind = next((kind for kind in KINDS if name.startswith(f"{kind.file_prefix}-")), None)
+        result = self.records.read_as(self._path(name), kind) if kind else None
+        if result is None:
             return None
-        fields = {key: document.get(key) for key in SEARCHED}
-        return Entry(document.get("sequence", 0), name, {**fields, "workload": document.get("workload", {}).get("id")})
+        workload_id = None if isinstance(result, ProbeResult) else result.workload.id
+        subject = Subject(result.node, result.run, result.hardware, workload_id)
+        return Entry(name, type(result), result.sequence or 0, subject)
 
     def _newest_first(self) -> list[Entry]:
         names = [name for name in procs.listing(self.records.path("results")) if name.endswith(".json")]
         known = self._entries
-        self._entries = {name: known[name] if name in known else self._entry(name) for name in names}
-        return sorted(filter(None, self._entries.values()), key=lambda entry: entry[:2], reverse=True)
+        entries = {name: known[name] if name in known else self._read_entry(name) for name in names}
+        self._entries = entries
+        return sorted(filter(None, entries.values()), key=lambda entry: (entry.sequence, entry.name), reverse=True)
 
-    def save(self, name: str, document: Json) -> None:
-        if not re.fullmatch(r"\w[\w.-]*", name):
-            raise AgentError(f"{name!r} cannot name a result.", "input")
+    def _read(self, kind: type[T], entries: Iterable[Entry]) -> Iterator[T]:
+        for entry in entries:
+            result = self.records.read_as(self._path(entry.name), kind)
+            if result is not None:
+                yield result
+
+    def _on_hardware(self, kind: type[T], hardware: str | None) -> Iterator[T]:
+        entries = [entry for entry in self._newest_first() if entry.kind is kind]
+        return self._read(kind, (entry for entry in entries if _matches(hardware, entry.subject.hardware)))
+
+    def save(self, result: StoredResult) -> None:
+        name = _file_name(result)
         with self.records.numbering():
             sequence = max((entry.sequence for entry in self._newest_first()), default=0) + 1
-            self.records.save(self.records.path("results", f"{name}.json"), {**document, "sequence": sequence})
-            self._entries.pop(f"{name}.json", None)
+            self.records.save(self._path(name), encode(replace(result, sequence=sequence)))
+            self._entries = {other: entry for other, entry in self._entries.items() if other != name}
 
-    def find(self, kind: str, where: dict[str, list[object]], limit: int | None, distinct: bool) -> list[Json]:
-        """Newest first. With `distinct`, only the newest of each run and workload."""
-        found: dict[object, str] = {}
+    def benchmarks(self, wanted: FindBenchmarks) -> tuple[BenchResult, ...]:
+        chosen = []
+        seen = set()
         for entry in self._newest_first():
-            if entry.name.startswith(f"{kind}-") and all(entry.fields[key] in values for key, values in where.items()):
-                found.setdefault(repr(entry.fields) if distinct else entry.name, entry.name)
-        return list(filter(None, map(self._read, list(found.values())[:limit])))
+            if entry.kind is not BenchResult or not _matches(wanted.node, entry.subject.node):
+                continue
+            if wanted.runs is not None and entry.subject.run not in wanted.runs:
+                continue
+            if not (wanted.newest_only and entry.subject in seen):
+                chosen.append(entry)
+                seen.add(entry.subject)
+        return tuple(self._read(BenchResult, chosen[: wanted.limit]))
+
+    def comparisons(self, wanted: FindComparisons) -> tuple[AbResult, ...]:
+        found = (
+            result
+            for result in self._on_hardware(AbResult, wanted.hardware)
+            if _matches(wanted.metric, result.metric) and _matches(wanted.concurrency, result.concurrency)
+        )
+        return tuple(itertools.islice(found, wanted.limit))
+
+    def probes(self, wanted: FindProbes) -> tuple[ProbeResult, ...]:
+        found = (
+            result
+            for result in self._on_hardware(ProbeResult, wanted.hardware)
+            if _matches(wanted.backend, result.backend) and _matches(wanted.world_size, result.world_size)
+        )
+        return tuple(itertools.islice(found, wanted.limit))
+
+
+@functools.lru_cache(maxsize=None)
+def results_of(records: Records) -> Results:
+    """One for each agent, so that what it remembers outlasts a request."""
+    return Results(records)

@@ -76,27 +76,6 @@ PARTS: Json = {
     "variables": {"kept": Required(_TEXTS), "digests": _TEXTS, "process_digests": _TEXTS},
 }
 
-_RESULT = {"time": Required(NUMBER), "hardware": Required(str), "run": Nullable(int), "sequence": int, "notes": [str]}
-_WORKLOAD = Required({"id": Required(str), "prompts": Required(str)})
-_LEVEL = {
-    **dict.fromkeys(("concurrency", "requests", "errors", "suspect"), Required(int)),
-    **dict.fromkeys(("total_tok_s", "decode_tok_s", "tpot_ms"), Required(_FIGURE)),
-    **dict.fromkeys(("ttft_ms", "chunk_gap_ms", "error_messages"), Required(dict)),
-}
-RESULTS: Json = {
-    "bench": {**_RESULT, "workload": _WORKLOAD, "levels": Required([_LEVEL])},
-    "ab": {
-        **_RESULT,
-        "workload": _WORKLOAD,
-        "metric": Required(str),
-        "concurrency": Required(int),
-        "finished": Required(bool),
-        "sides": Required([str]),
-        "launches": Required([{"side": Required(int), "value": Required(_FIGURE)}]),
-    },
-    "probe": {**_RESULT, "sizes": Required([{"bytes": Required(int), "latency_us": Required(NUMBER)}])},
-}
-
 
 def fits(value: Any, shape: Any) -> bool:
     """A shape is a type, NUMBER, a list of one shape, a tuple with one for each item, or a dict of them by key."""

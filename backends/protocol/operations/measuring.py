@@ -1,3 +1,254 @@
 """Operations for benchmarks and probes, and for their stored results."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, Tuple, Union
+
+from servedeck.backends.protocol.engines import Route
+from servedeck.backends.protocol.operations.base import Change, LongChange, Query, Target
+from servedeck.backends.protocol.results import (
+    AbResult,
+    Backend,
+    BenchResult,
+    Excerpt,
+    Metric,
+    ProbeResult,
+    StoredResult,
+    Topology,
+)
+
+ProbePhase = Literal["import", "init", "measure", "graph", "done"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The start of one conversation. Its messages and tools are sent as they are."""
+
+    messages: tuple[dict[str, Any], ...]
+    tools: tuple[dict[str, Any], ...] = ()
+    turns: tuple[str, ...] = ()
+    """What the user says after each answer."""
+    may_repeat: bool = False
+
+
+@dataclass(frozen=True)
+class TimedRequest:
+    """How one request of a load went. The token counts are the server's own."""
+
+    chunks: int
+    error: str | None = None
+    ttft_s: float | None = None
+    decode_s: float | None = None
+    tokens: int | None = None
+    first_tokens: int | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    suspect: Excerpt | None = None
+
+
+@dataclass(frozen=True)
+class LoadProgress:
+    """How far a load has come."""
+
+    done: int = 0
+    errors: int = 0
+    quiet_s: float = 0
+    """The time since any open stream had a token."""
+
+
+@dataclass(frozen=True)
+class LoadResult:
+    """The timings of a whole load."""
+
+    seconds: float
+    stalled: int
+    requests: tuple[TimedRequest, ...]
+    gaps_ms: tuple[float, ...]
+    """The times between chunks, thinned evenly where there are many."""
+    client_cpu: float
+    sample: str
+
+
+@dataclass(frozen=True)
+class RunLoad(LongChange[LoadResult, LoadProgress]):
+    """Holds a number of streaming conversations with a server, and times them on the node."""
+
+    needs_shell = False
+
+    target: Target
+    prompts: tuple[Prompt, ...]
+    body: dict[str, Any]
+    """Fields for every request."""
+    concurrency: int
+    conversations: int
+    stall_s: float
+    harmful_sleep: tuple[Route, ...]
+
+
+@dataclass(frozen=True)
+class TorchSearch:
+    """The first interpreter that has torch, and why each one before it will not do."""
+
+    python: str | None
+    rejected: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class FindTorch(Query[TorchSearch]):
+    """Looks for an interpreter that has torch."""
+
+    env: dict[str, str]
+    candidates: tuple[str, ...]
+    also_defaults: bool
+    """Whether to go on to the agent's own Python and the login's."""
+
+
+@dataclass(frozen=True)
+class HasNccl(Query[bool]):
+    """Whether an interpreter's torch was built with NCCL."""
+
+    python: str
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class ReadTopology(Query[Topology]):
+    """Asks the driver how the GPUs are connected."""
+
+
+@dataclass(frozen=True)
+class FindFreePort(Query[int]):
+    """A port that nothing listens on."""
+
+
+@dataclass(frozen=True)
+class ProbeJob:
+    """What all the ranks of a probe are told, on every node."""
+
+    backend: Backend
+    world: int
+    sizes: tuple[int, ...]
+    repeats: int
+    rendezvous: str
+    """Empty on one node, whose ranks meet through a file."""
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class RankMessage:
+    """One line from a rank: a new `phase`, the timings of a `size`, or a `graph_error`."""
+
+    rank: int
+    phase: ProbePhase | None = None
+    bytes: int | None = None
+    torch: str | None = None
+    nccl: str | None = None
+    size: int | None = None
+    eager_us: tuple[float, ...] | None = None
+    graph_us: tuple[float, ...] | None = None
+    correct: bool | None = None
+    graph_error: str | None = None
+
+
+@dataclass(frozen=True)
+class RanksStarted:
+    """The processes of a node's ranks."""
+
+    pids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RankPhase:
+    """What a rank is doing, and at which size."""
+
+    rank: int
+    phase: ProbePhase
+    bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class RankDeath:
+    """A rank that ended before the probe did."""
+
+    last_phase: RankPhase
+    status: int | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class RankHang:
+    """Ranks that made no progress for as long as was allowed."""
+
+    seconds: float
+    phases: tuple[RankPhase, ...]
+    suspended: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RanksOutcome:
+    """What one node's ranks said, and how they ended."""
+
+    messages: tuple[RankMessage, ...]
+    failure: RankDeath | RankHang | Literal["cancelled"] | None
+    transports: tuple[tuple[int, int, str], ...]
+    surviving_pids: tuple[int, ...]
+    stuck_gpus: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RunRanks(LongChange[RanksOutcome, Union[RanksStarted, RankPhase]]):
+    """Runs one node's ranks of an allreduce probe."""
+
+    job: ProbeJob
+    python: str
+    env: dict[str, str]
+    first_rank: int
+    ranks: int
+    gpu_uuids: tuple[str, ...]
+    start_s: float
+    size_s: float
+
+
+@dataclass(frozen=True)
+class SaveResult(Change[None]):
+    """Stores a result, in place of the one of its kind and time."""
+
+    needs_shell = False
+
+    result: StoredResult
+    activity: str = ""
+    """A line for the node's activity log."""
+
+
+@dataclass(frozen=True)
+class FindBenchmarks(Query[Tuple[BenchResult, ...]]):
+    """Stored benchmarks, newest first. A field that is None sets no condition."""
+
+    needs_shell = False
+
+    limit: int | None = None
+    node: str | None = None
+    runs: tuple[int | None, ...] | None = None
+    newest_only: bool = False
+    """Keeps only the newest of each run and workload."""
+
+
+@dataclass(frozen=True)
+class FindComparisons(Query[Tuple[AbResult, ...]]):
+    """Stored comparisons, newest first. A field that is None sets no condition."""
+
+    limit: int | None = None
+    hardware: str | None = None
+    metric: Metric | None = None
+    concurrency: int | None = None
+
+
+@dataclass(frozen=True)
+class FindProbes(Query[Tuple[ProbeResult, ...]]):
+    """Stored probes, newest first. A field that is None sets no condition."""
+
+    limit: int | None = None
+    hardware: str | None = None
+    backend: Backend | None = None
+    world_size: int | None = None

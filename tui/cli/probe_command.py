@@ -1,18 +1,30 @@
 """`probe`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from servedeck.backends.measure import probe as probing
 from servedeck.backends.measure import probe_pause
+from servedeck.backends.measure.export import write_export
+from servedeck.backends.measure.probe_plan import (
+    VARIANTS,
+    BusyError,
+    ProbeOptions,
+    parse_size,
+    parse_variant,
+    plan_probe,
+)
+from servedeck.backends.measure.probe_run import run_probe
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.results import Backend
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import confirm, emit, say, show, with_fleet
-from servedeck.tui.cli.exporting import export_option, write_export
+from servedeck.tui.cli.export_option import export_option
 from servedeck.tui.cli.numbers import LONGEST_WAIT_S, FiniteRange
 from servedeck.tui.views.plans import pause_lines, probe_plan_lines
-from servedeck.tui.views.probe import probe_lines
+from servedeck.tui.views.probe_lines import probe_lines
 
 
 @click.command(short_help="Time an allreduce across GPUs.")
@@ -40,7 +52,7 @@ async def probe(
     fleet: Fleet,
     nodes: tuple[str, ...],
     python: str | None,
-    backend: str | None,
+    backend: Backend | None,
     ranks: int | None,
     sizes: str | None,
     built_in: bool,
@@ -60,13 +72,23 @@ async def probe(
       servedeck probe box1 box2 --sizes 14KiB,1MiB
     """
     names = fleet.expand(list(nodes or ["local"]))
-    variants = (*probing.VARIANTS * built_in, *map(probing.parse_variant, own))
-    wanted = tuple(dict.fromkeys(map(probing.parse_size, sizes.split(",")))) if sizes else ()
-    limits = (timeout, timeout) if timeout else ()
-    options = probing.Options(python, backend, ranks, wanted, variants, pairs, force, *limits)
+    variants = tuple(map(parse_variant, own))
+    if built_in:
+        variants = (*VARIANTS, *variants)
+    options = ProbeOptions(
+        python=python,
+        backend=backend,
+        ranks=ranks,
+        sizes=tuple(map(parse_size, sizes.split(","))) if sizes else (),
+        variants=variants,
+        pairs=pairs,
+        beside_server=force,
+    )
+    if timeout:
+        options = replace(options, start_s=timeout, size_s=timeout)
     try:
-        plan = await probing.plan_probe(fleet, names, options)
-    except probing.BusyError:
+        plan = await plan_probe(fleet, names, options)
+    except BusyError:
         if not restart:
             raise
         pause = await probe_pause.plan_pause(fleet, names, options)
@@ -77,9 +99,11 @@ async def probe(
         show(lambda width: probe_plan_lines(plan, width), err=True)
         if plan.warnings:
             await confirm("Probe?", yes)
-        result = await probing.run_probe(plan, say)
-    emit(as_json, result, lambda width: probe_lines(result, width))
+        result = await run_probe(plan, say)
+    emit(as_json, encode(result), lambda width: probe_lines(result, width))
     write_export(export, result)
-    if as_json and not probing.succeeded(result):
-        say(f"servedeck: {result['error'] or result['interpretation']['sentence']}")
-    return int(not probing.succeeded(result))
+    if result.succeeded:
+        return 0
+    if as_json:
+        say(f"servedeck: {result.error or result.interpretation.sentence}")
+    return 1

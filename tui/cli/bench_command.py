@@ -12,23 +12,30 @@ from typing import Any
 import click
 
 from servedeck.backends.measure import ab as comparing
-from servedeck.backends.measure.bench import BenchProgress, against, baseline_result, benchmark
+from servedeck.backends.measure.bench import BenchProgress, benchmark
+from servedeck.backends.measure.bench_figures import compare_to_baseline
 from servedeck.backends.measure.comparison import Comparison, TakenOverError
+from servedeck.backends.measure.export import write_export
 from servedeck.backends.measure.workload import PRESETS, PROMPT_SETS, Workload, make_workload
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.node import Node
+from servedeck.backends.nodes.state import NodeState, Server
 from servedeck.backends.operations.deploy import require_sound
 from servedeck.backends.operations.draft import Draft
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.results import AbResult, Metric
 from servedeck.backends.runs.history import History, read_history
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import InputError, InterruptError, RefusedError, ServedeckError
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit, say, show, with_fleet
-from servedeck.tui.cli.exporting import export_option, write_export
+from servedeck.tui.cli.export_option import export_option
 from servedeck.tui.cli.numbers import FiniteRange
-from servedeck.tui.views.bench import bench_lines, comparison_lines
+from servedeck.tui.views.bench_lines import bench_lines, comparison_lines
 from servedeck.tui.views.plans import schedule_lines
 
 MOST_SWEEP_VALUES = 24
+FIRST_ANSWER_S = 15
 
 
 def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,9 +60,8 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
         words = concurrency.replace(",", " ").split()
         if not all(re.fullmatch("[0-9]{1,9}", word) for word in words):
             raise InputError(f"--concurrency {concurrency}: not numbers.", "Write it as 1,8,32.")
-        return command(
-            workload=make_workload(preset, tuple(map(int, words)), requests, max_tokens, prompts, ignore_eos), **options
-        )
+        workload = make_workload(preset, tuple(map(int, words)), requests, max_tokens, prompts, ignore_eos)
+        return command(workload=workload, **options)
 
     return with_workload
 
@@ -63,6 +69,21 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def _narrator() -> Callable[[BenchProgress], None]:
     changing = common.Changing()
     return lambda progress: changing(re.sub(r", \d+/\d+$", "", progress.text))
+
+
+async def _after_first_answer(node: Node, server: Server) -> Server:
+    """A server that was started by hand is first asked for one answer."""
+
+    def once_known(state: NodeState) -> Server | None:
+        for current in state.servers:
+            if current.id == server.id and current.state not in ("unknown", "starting"):
+                return current
+        return None
+
+    try:
+        return await node.until(once_known, FIRST_ANSWER_S)
+    except TimeoutError:
+        return server
 
 
 @click.command(short_help="Benchmark a server with streaming requests.")
@@ -94,35 +115,33 @@ async def bench(
     """
     server = await common.chosen_server(fleet, node, port, profile)
     source = fleet.node(server.node)
-    with contextlib.suppress(TimeoutError):  # a server that was started by hand is first asked for one answer
-        server = await source.until(
-            lambda state: next(
-                (s for s in state.servers if s.id == server.id and s.state not in ("unknown", "starting")), None
-            ),
-            15,
-        )
+    server = await _after_first_answer(source, server)
     result = await benchmark(fleet, server, workload, _narrator())
     past = History() if source.spec.url else await read_history(source, 1)
-    result["against_baseline"] = against(result, baseline_result(past.benchmarks, past.baseline, result))
-    emit(as_json, result, lambda width: bench_lines(result, result["against_baseline"], width))
-    write_export(export, result)
-    too_slow = fail_below is not None and (result["levels"][-1]["total_tok_s"] or 0) < fail_below
-    if too_slow:
+    against_baseline = compare_to_baseline(result, past.benchmarks, past.baseline)
+    document = {**encode(result), "against_baseline": against_baseline}
+    emit(as_json, document, lambda width: bench_lines(result, against_baseline, width))
+    write_export(export, result, document)
+    if fail_below is not None and (result.levels[-1].total_tok_s or 0) < fail_below:
         say(f"servedeck: total tok/s is below {fail_below:g}.")
-    return int(too_slow or any(level["errors"] for level in result["levels"]))
+        return 1
+    return 1 if any(level.errors for level in result.levels) else 0
 
 
 def _sweep_sides(base: Draft, sweep: str) -> list[Draft]:
-    name, _, values = sweep.partition("=")
-    if not 1 < len(values.split(",")) <= MOST_SWEEP_VALUES:
+    name, _, listed = sweep.partition("=")
+    values = listed.split(",")
+    if not 1 < len(values) <= MOST_SWEEP_VALUES:
         raise InputError(f"--sweep takes 2 to {MOST_SWEEP_VALUES} values.", "Write it as FLAG=1,2,4.")
-    sides = [base.copy() for _ in values.split(",")]
-    for side, value in zip(sides, values.split(","), strict=True):
+    sides = []
+    for value in values:
+        side = base.copy()
         side.stage([parse_edit(f"{name}={value}")])
+        sides.append(side)
     return sides
 
 
-async def _compare(comparison: Comparison) -> dict[str, Any]:
+async def _compare(comparison: Comparison) -> AbResult:
     """Ctrl-C, TERM and a closed terminal all end it in order. A second Ctrl-C only stops the waiting."""
     common.cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     try:
@@ -149,7 +168,7 @@ async def _compare(comparison: Comparison) -> dict[str, Any]:
 @click.option("--launches", type=click.IntRange(1, 100), default=4, show_default=True, help="Launches a side.")
 @click.option(
     "--metric",
-    type=click.Choice(list(comparing.METRICS)),
+    type=click.Choice(list(comparing.HIGHER_IS_BETTER)),
     help="[default: decode_tok_s for one stream, else total_tok_s]",
 )
 @common.on_option
@@ -169,7 +188,7 @@ async def ab(
     edits_b: tuple[str, ...],
     sweep: str | None,
     launches: int,
-    metric: str | None,
+    metric: Metric | None,
     on: str | None,
     may_replace: bool,
     no_rollback: bool,
@@ -187,19 +206,18 @@ async def ab(
     """
     a = Draft.of_file(fleet.profiles.load(profile), on, list(edits_a))
     b = Draft.of_file(fleet.profiles.load(profile_b or profile), on, list(edits_b))
-    planned = await comparing.schedule(
-        fleet, comparing.Experiment([a, *(_sweep_sides(b, sweep) if sweep else [b])], workload, launches, metric)
-    )
+    challengers = _sweep_sides(b, sweep) if sweep else [b]
+    planned = await comparing.schedule(fleet, comparing.Experiment([a, *challengers], workload, launches, metric))
     if no_rollback:
         planned = planned.without_rollback()
     show(lambda width: schedule_lines(planned, width), err=True)
-    strangers = [server for plan in planned.plans for server in plan.strangers if server.name not in (a.name, b.name)]
-    if strangers and yes and not may_replace:
-        raise RefusedError(f"{strangers[0].label} is on that port and is neither side's.", "Add --replace to stop it.")
+    others = [server for plan in planned.plans for server in plan.strangers if server.name not in (a.name, b.name)]
+    if others and yes and not may_replace:
+        raise RefusedError(f"{others[0].label} is on that port and is neither side's.", "Add --replace to stop it.")
     for plan in planned.plans:
         require_sound(plan, force)
     await common.confirm("Compare?", yes)
     result = await _compare(Comparison(fleet, planned, _narrator(), force))
-    emit(as_json, result, lambda width: comparison_lines(result, width))
+    emit(as_json, encode(result), lambda width: comparison_lines(result, width))
     write_export(export, result)
-    return int(result["verdict"] == "invalid")
+    return 1 if result.verdict == "invalid" else 0

@@ -5,9 +5,7 @@ from pathlib import Path
 
 import click
 
-from servedeck.backends.measure.export import FORMATS, check_destination, write_export
-
-__all__ = ["export_option", "write_export"]
+from servedeck.backends.measure.export import FORMATS, check_destination
 
 
 def _checked(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:

@@ -1,34 +1,43 @@
 """The Probe pane: allreduce by size, NCCL variants and the GPU topology."""
 
 from dataclasses import replace
-from typing import Any
 
-from servedeck.backends.measure import probe, probe_pause
+from servedeck.backends.measure import probe_pause
+from servedeck.backends.measure.probe_plan import (
+    VARIANTS,
+    BusyError,
+    ProbeOptions,
+    parse_variant,
+    plan_probe,
+    variant_text,
+)
+from servedeck.backends.measure.probe_run import read_topology, run_probe
+from servedeck.backends.protocol.results import ProbeResult, Topology
 from servedeck.profiles.edits import Edit
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.changes import confirming_keys
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
 from servedeck.tui.views.plans import pause_lines, probe_plan_lines
-from servedeck.tui.views.probe import probe_lines, topology_lines
+from servedeck.tui.views.probe_lines import probe_lines, topology_lines
 from servedeck.tui.views.text import Line, wrapped
-
-Json = dict[str, Any]
 
 
 class ProbePane(Pane):
+    """Shows a node's last probe, and starts new ones."""
+
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._latest: dict[str, Json] = {}
-        self._topologies: dict[str, Json | None] = {}
+        self._latest: dict[str, ProbeResult] = {}
+        self._topologies: dict[str, Topology | None] = {}
 
     @property
-    def result(self) -> Json | None:
+    def result(self) -> ProbeResult | None:
         return self._latest.get(self.session.node.name) or next(iter(self.session.archive.probes), None)
 
     @property
     def has_winner(self) -> bool:
-        return bool(self.result and self.result.get("winner"))
+        return bool(self.result and self.result.winner)
 
     def draw(self, width: int, height: int) -> list[Line]:
         node = self.session.node
@@ -46,18 +55,20 @@ class ProbePane(Pane):
 
     async def _read_topology(self) -> None:
         node = self.session.node
-        self._topologies[node.name] = await probe.read_topology(node)
+        self._topologies[node.name] = await read_topology(node)
 
-    def report(self) -> tuple[list[Line], Json | None]:
-        return probe_lines(self.result, REPORT_WIDTH) if self.result else [], self.result
+    def report(self) -> tuple[list[Line], ProbeResult | None]:
+        lines = probe_lines(self.result, REPORT_WIDTH) if self.result else []
+        return lines, self.result
 
-    async def run(self, options: probe.Options | None = None) -> None:
-        options, fleet, name = options or probe.Options(), self.session.fleet, self.session.node.name
+    async def run(self, options: ProbeOptions | None = None) -> None:
+        options = options or ProbeOptions()
+        name = self.session.node.name
         self.host.show_pane("Probe")
         try:
             with self.host.working("preparing the probe", cancellable=True):
-                plan = await probe.plan_probe(fleet, [name], options)
-        except probe.BusyError as busy:
+                plan = await plan_probe(self.session.fleet, [name], options)
+        except BusyError as busy:
             await self._offer_ways(busy.problem, options)
             return
         if plan.warnings and not await self.host.show(
@@ -65,10 +76,12 @@ class ProbePane(Pane):
         ):
             return
         with self.host.working("probing", cancellable=True):
-            self._latest[name], self.cursor = await probe.run_probe(plan, self.host.progress), 0
+            self._latest[name] = await run_probe(plan, self.host.progress)
+        self.cursor = 0
 
-    async def _offer_ways(self, problem: str, options: probe.Options) -> None:
-        fleet, name = self.session.fleet, self.session.node.name
+    async def _offer_ways(self, problem: str, options: ProbeOptions) -> None:
+        fleet = self.session.fleet
+        name = self.session.node.name
         text = f"{problem}\nA probe beside a server slows both, so its sizes are capped and its result is labelled."
         keys = {"s": "stop, probe, start again", "o": "beside it", "g": "gloo on CPUs"}
         match await self.host.show("The GPUs are busy", lambda width: wrapped(text, width), keys, guarded=True):
@@ -88,9 +101,7 @@ class ProbePane(Pane):
                         self._latest[name] = await probe_pause.probe_in_pause(fleet, pause, self.host.progress)
 
     async def variants(self) -> None:
-        built_in = "; ".join(
-            " ".join(f"{name}={value}" for name, value in variant.items()) for variant in probe.VARIANTS
-        )
+        built_in = "; ".join(map(variant_text, VARIANTS))
 
         def advise(text: str, width: int) -> list[Line]:
             return wrapped(
@@ -98,17 +109,18 @@ class ProbePane(Pane):
             )
 
         if typed := await self.host.ask_text("NCCL settings to compare", built_in, advise=advise):
-            await self.run(probe.Options(variants=self._variants(typed)))
+            await self.run(ProbeOptions(variants=self._variants(typed)))
 
     def _variants(self, text: str) -> tuple[dict[str, str], ...]:
-        return tuple(probe.parse_variant(part) for part in text.strip("; ").split(";"))
+        return tuple(parse_variant(part) for part in text.strip("; ").split(";"))
 
     async def pairs(self) -> None:
-        await self.run(probe.Options(pairs=True))
+        await self.run(ProbeOptions(pairs=True))
 
     def stage_winner(self) -> None:
         draft = self.session.draft
         if draft is None or self.result is None:
             raise ServedeckError("There is no profile here to stage it in. Press o.")
-        draft.stage([Edit("env", name, value) for name, value in self.result["winner"].items()])
-        self.host.say(f"Staged {', '.join(self.result['winner'])}. B confirms it with an A/B on the server.", "good")
+        winner = self.result.winner or {}
+        draft.stage([Edit("env", name, value) for name, value in winner.items()])
+        self.host.say(f"Staged {', '.join(winner)}. B confirms it with an A/B on the server.", "good")

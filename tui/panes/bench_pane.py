@@ -3,35 +3,42 @@
 import asyncio
 import re
 from dataclasses import replace
-from typing import Any
 
 from servedeck.backends.measure import ab
-from servedeck.backends.measure.bench import BenchProgress, against, baseline_result, benchmark
+from servedeck.backends.measure.bench import BenchProgress, benchmark
+from servedeck.backends.measure.bench_figures import compare_to_baseline
 from servedeck.backends.measure.comparison import Comparison, TakenOverError
 from servedeck.backends.measure.workload import PRESETS, Workload, make_workload
 from servedeck.backends.nodes.state import Server
 from servedeck.backends.operations.draft import draft_for
 from servedeck.backends.operations.plans import require_shell
+from servedeck.backends.protocol.results import AbResult, BenchResult, Level
 from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.tui.changes import confirming_keys, rollback_key
 from servedeck.tui.dialogs import TOGGLE_KEY
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
-from servedeck.tui.views.bench import bench_lines, comparison_lines, levels_table
+from servedeck.tui.views.bench_lines import bench_lines, comparison_lines, history_lines, levels_table
 from servedeck.tui.views.plans import schedule_lines
-from servedeck.tui.views.text import Cell, Line, clock, dim, figure, heading, rule, table, wrapped
+from servedeck.tui.views.text import Line, wrapped
 
-Json = dict[str, Any]
+
+def _stored_order(result: BenchResult | AbResult) -> tuple[int, float]:
+    """Results from before they were numbered go by their time."""
+    updated = result.updated if isinstance(result, AbResult) else None
+    return result.sequence or 0, updated or result.time
 
 
 class BenchPane(Pane):
+    """Shows a node's last benchmark or comparison, and starts new ones."""
+
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self._workloads: dict[str, Workload] = {}
         self.experiment: ab.Experiment | None = None
-        self._partial: tuple[Json, ...] = ()
-        self._latest: dict[str, Json] = {}
+        self._partial: tuple[Level, ...] = ()
+        self._latest: dict[str, BenchResult | AbResult] = {}
 
     @property
     def workload(self) -> Workload:
@@ -42,51 +49,34 @@ class BenchPane(Pane):
         return self.experiment is not None and not self.host.job and self._is_here(self.experiment)
 
     def _is_here(self, experiment: ab.Experiment) -> bool:
-        return any(
-            member.name == experiment.sides[0].name for member in self.session.members
-        ) and "sides" in self._latest.get(self.session.node.name, {})
+        if not isinstance(self._latest.get(self.session.node.name), AbResult):
+            return False
+        return any(server.name == experiment.sides[0].name for server in self.session.members)
 
-    def _results(self) -> list[Json]:
-        archive, own = self.session.archive, self._latest.get(self.session.node.name)
-        comparisons = [result for result in archive.comparisons if result["launches"]]
-        stored = [*archive.history.benchmarks[:1], *comparisons]
-        stored.sort(key=lambda result: (result.get("sequence", 0), result.get("updated", result["time"])))
-        return [own] if own else stored[-1:]
+    def _result(self) -> BenchResult | AbResult | None:
+        """This console's own last result, or else the node's newest."""
+        if own := self._latest.get(self.session.node.name):
+            return own
+        archive = self.session.archive
+        stored: list[BenchResult | AbResult] = [result for result in archive.comparisons if result.launches]
+        stored += archive.history.benchmarks[:1]
+        return max(stored, key=_stored_order, default=None)
 
     def _lines(self, width: int) -> list[Line]:
-        past, rows = self.session.archive.history, []
-        for result in self._results():
-            if "sides" in result:
-                rows += comparison_lines(result, width)
-            else:
-                rows += bench_lines(
-                    result, against(result, baseline_result(past.benchmarks, past.baseline, result)), width
-                )
+        past = self.session.archive.history
+        result = self._result()
+        rows = []
+        if isinstance(result, AbResult):
+            rows += comparison_lines(result, width)
+        elif result:
+            rows += bench_lines(result, compare_to_baseline(result, past.benchmarks, past.baseline), width)
         if len(past.benchmarks) > 1:
-            offset = self.session.node.state.utc_offset
-            listed: list[list[Cell]] = [heading("when", "run", "prompts", "streams", "total tok/s", "per stream", "")]
-            for result in past.benchmarks[:12]:
-                level, alike = (
-                    result["levels"][-1],
-                    result["workload"]["id"] == past.benchmarks[0]["workload"]["id"]
-                    and result["hardware"] == past.benchmarks[0]["hardware"],
-                )
-                figures = [str(level["concurrency"]), figure(level["total_tok_s"]), figure(level["decode_tok_s"])]
-                listed.append(
-                    [
-                        dim(clock(result["time"], offset, "%m-%d %H:%M")),
-                        str(result["run"] or "-"),
-                        result["workload"]["prompts"],
-                        *figures,
-                        dim("not comparable" * (not alike)),
-                    ]
-                )
-            rows += [rule("History", width), *table(listed, "<><>>><", width)]
+            rows += history_lines(past.benchmarks, self.session.node.state.utc_offset, width)
         return rows
 
     def draw(self, width: int, height: int) -> list[Line]:
         if running := self.job_lines("Benchmark", ("benchmarking", "comparing"), width):
-            return running + (levels_table(list(self._partial), width) if self._partial else [])
+            return running + (levels_table(self._partial, width) if self._partial else [])
         levels = ", ".join(map(str, self.workload.concurrency))
         advice = (
             f"Press b to benchmark at concurrency {levels}; e chooses another, and enter "
@@ -94,8 +84,8 @@ class BenchPane(Pane):
         )
         return self.scrolled(self._lines(width), width, height) or self.empty(advice, width)
 
-    def report(self) -> tuple[list[Line], Json | None]:
-        return self._lines(REPORT_WIDTH), next(iter(self._results()), None)
+    def report(self) -> tuple[list[Line], BenchResult | AbResult | None]:
+        return self._lines(REPORT_WIDTH), self._result()
 
     def _server(self) -> Server:
         if self.session.server is None:
@@ -110,13 +100,13 @@ class BenchPane(Pane):
         server = self._server()
         self.host.show_pane("Bench")
         with self.host.working("benchmarking", cancellable=True):
-            self._partial, self.cursor = (), 0
+            self._partial = ()
+            self.cursor = 0
             self._latest[server.node] = await benchmark(self.session.fleet, server, self.workload, self._progress)
 
     async def choose_preset(self) -> None:
-        if preset := await self.host.choose(
-            "Benchmark", {name: f"{name:<8} {about[3]}" for name, about in PRESETS.items()}
-        ):
+        choices = {name: f"{name:<8} {preset.description}" for name, preset in PRESETS.items()}
+        if preset := await self.host.choose("Benchmark", choices):
             self._workloads[self.session.node.name] = make_workload(preset)
             await self.run()
 
@@ -142,7 +132,8 @@ class BenchPane(Pane):
             await self.run()
 
     async def _staged_experiment(self) -> ab.Experiment:
-        server, node = self._server(), require_shell(self.session.node)
+        server = self._server()
+        node = require_shell(self.session.node)
         if server.state != "ready" or not server.run or not self.session.draft:
             raise ServedeckError("A comparison starts from a server that is ready.")
         running = draft_for(self.session.fleet, server)
@@ -160,7 +151,8 @@ class BenchPane(Pane):
         await self._compare(replace(experiment, launches=4, running=None))
 
     async def _compare(self, experiment: ab.Experiment) -> None:
-        fleet, node = self.session.fleet, self.session.node.name
+        fleet = self.session.fleet
+        node = self.session.node.name
         with self.host.working("checking both sides", cancellable=True):
             planned = await ab.schedule(fleet, experiment)
         keys = confirming_keys(
@@ -175,7 +167,7 @@ class BenchPane(Pane):
         comparison = Comparison(fleet, shown, self._progress, force=key == "F")
         try:
             with self.host.working("comparing", cancellable=True):
-                self._latest[node], self.cursor = await comparison.run(), 0
+                result = await comparison.run()
         except asyncio.CancelledError:
             self.host.say(f"Cancelled comparing. {comparison.closing_words}", "warn")
             raise
@@ -183,7 +175,9 @@ class BenchPane(Pane):
             raise
         except ServedeckError as error:
             raise ServedeckError(f"{error.problem} {comparison.closing_words}", error.next_step) from None
-        self.experiment = None if self._latest[node].get("failure") else experiment
+        self._latest[node] = result
+        self.cursor = 0
+        self.experiment = None if result.failure else experiment
         if self.session.existing_draft and not comparison.returning:
             self.session.launched(self.session.existing_draft, planned.plans[1].places)
 
@@ -195,8 +189,10 @@ class BenchPane(Pane):
 
     async def keep(self) -> None:
         assert self.experiment
-        experiment, self.experiment = self.experiment, None
-        if self._results()[0].get("running_side") == 1:
+        experiment = self.experiment
+        self.experiment = None
+        result = self._result()
+        if isinstance(result, AbResult) and result.running_side == 1:
             self.host.perform("Profile.write")
         else:
             self.host.perform("changes.launch", experiment.sides[1])

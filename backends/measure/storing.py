@@ -1,0 +1,36 @@
+"""Stores results on the node, beside its runs, and says which of them can be compared."""
+
+import hashlib
+from dataclasses import replace
+from typing import TypeVar
+
+from servedeck.backends.nodes.node import Node
+from servedeck.backends.protocol.operations.measuring import SaveResult
+from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult
+from servedeck.profiles.errors import ServedeckError
+
+Result = TypeVar("Result", BenchResult, AbResult, ProbeResult)
+
+
+def hardware_id(node: Node) -> str:
+    """The same for as long as the machine and its GPUs are."""
+    machine = [node.spec.url or node.hello.get("hostname"), *(gpu.uuid for gpu in node.state.gpus)]
+    return hashlib.sha256(repr(machine).encode()).hexdigest()[:12]
+
+
+async def store(node: Node, result: Result, activity: str = "") -> Result:
+    """Returns the result to show. One that cannot be stored gains a note that says so."""
+    try:
+        await node.ask(SaveResult(result, activity))
+    except ServedeckError as error:
+        note = f"This result could not be stored: {error.problem}"
+        return replace(result, notes=(*(result.notes or ()), note))
+    return result
+
+
+def why_not_comparable(a: BenchResult | AbResult, b: BenchResult | AbResult) -> str | None:
+    if a.workload.id != b.workload.id:
+        return "another workload"
+    if a.hardware != b.hardware:
+        return "other hardware"
+    return None

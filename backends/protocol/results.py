@@ -1,0 +1,300 @@
+"""The results of benchmarks, comparisons and probes, as they are stored, printed as JSON and exported.
+
+The order of a row's fields is the order of an export's columns.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Union
+
+from servedeck.backends.protocol.codec import only_with, unknown_keys
+
+Metric = Literal["decode_tok_s", "total_tok_s", "ttft_ms"]
+Verdict = Literal["faster", "slower", "equivalent", "inconclusive", "provisional", "invalid"]
+Backend = Literal["nccl", "gloo"]
+Bound = Literal["communication", "memory bandwidth"]
+LinkPath = Literal["NV", "X", "PIX", "PXB", "PHB", "NODE", "SYS"]
+
+
+@dataclass(frozen=True)
+class WorkloadSummary:
+    """What a benchmark sent. Its `id` covers all that changes the speed at a given concurrency."""
+
+    id: str
+    preset: str
+    prompts: str
+    max_tokens: int
+    ignore_eos: bool
+    temperature: float
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The percentiles of a set of timings."""
+
+    p50: float | None
+    p99: float | None
+    samples: int
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Why a response is suspect, with the text that shows it."""
+
+    reason: str
+    text: str
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class Level:
+    """A benchmark's figures at one concurrency."""
+
+    concurrency: int
+    requests: int
+    errors: int
+    suspect: int
+    output_tokens: int
+    total_tok_s: float | None
+    decode_tok_s: float | None
+    tpot_ms: float | None
+    ttft_ms: Distribution
+    chunk_gap_ms: Distribution
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    tokens_estimated: bool
+    seconds: float
+    client_cpu: float
+    error_messages: dict[str, int]
+    """The commonest ones, each with its count."""
+    excerpts: tuple[Excerpt, ...]
+    sample: str
+    accept_length: float | None = None
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    """One benchmark of one server."""
+
+    file_prefix: ClassVar[str] = "bench"
+
+    levels: tuple[Level, ...]
+    workload: WorkloadSummary
+    engine: str
+    notes: tuple[str, ...]
+    time: float
+    node: str
+    run: int | None
+    hardware: str
+    simulated: bool
+    sequence: int | None = only_with("sequence")
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class MeasuredLaunch:
+    """A launch of one side of a comparison, with the value of its metric."""
+
+    side: int
+    run: int | None
+    value: float | None
+    accept_length: float | None
+    errors: int
+    suspect: int
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class FailedLaunch:
+    """A launch in a sweep that gave nothing to count."""
+
+    side: int
+    run: int | None
+    value: None
+    errors: Literal[0]
+    suspect: Literal[0]
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class AbResult:
+    """A comparison of set-ups. It is stored after each launch, and has a verdict once it is finished."""
+
+    file_prefix: ClassVar[str] = "ab"
+
+    time: float
+    node: str
+    run: int | None
+    hardware: str
+    simulated: bool
+    key: str
+    metric: Metric
+    concurrency: int
+    workload: WorkloadSummary
+    sides: tuple[str, ...]
+    order: tuple[int, ...]
+    launches: tuple[FailedLaunch | MeasuredLaunch, ...] = ()
+    finished: bool = False
+    noise_pct: float | None = None
+    notes: tuple[str, ...] | None = only_with("notes")
+    failure: str | None = only_with("failure")
+    verdict: Verdict | None = only_with("verdict")
+    change_pct: float | None = only_with("verdict")
+    interval_pct: tuple[float, float] | None = only_with("verdict")
+    best: int | None = only_with("verdict")
+    sentence: str | None = only_with("verdict")
+    updated: float | None = only_with("updated")
+    sweep: AbResult | None = only_with("sweep")
+    """The sweep that chose side B."""
+    running_side: int | None = only_with("left_running")
+    left_running: str | None = only_with("left_running")
+    sequence: int | None = only_with("sequence")
+    unknown: dict[str, Any] = unknown_keys()
+
+    def values_by_side(self) -> list[list[float]]:
+        return [
+            [launch.value for launch in self.launches if launch.side == side and launch.value]
+            for side in range(len(self.sides))
+        ]
+
+
+@dataclass(frozen=True)
+class Link:
+    """How two GPUs are connected."""
+
+    a: int
+    b: int
+    path: LinkPath | None
+    p2p: bool | None
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The links between a node's GPUs, and each GPU's own bandwidth."""
+
+    links: tuple[Link, ...]
+    widths: tuple[tuple[int | None, int | None], ...]
+    """Each GPU's PCIe lanes: now, and at most."""
+    memory_gb_s: tuple[float | None, ...]
+    iommu: tuple[str, ...]
+    """The words of the kernel's command line that mention it."""
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class SizeTiming:
+    """An allreduce's figures at one size."""
+
+    bytes: int
+    latency_us: float
+    algbw_gb_s: float
+    busbw_gb_s: float
+    correct: bool
+    range_us: tuple[float, float]
+    graph_latency_us: float | None = None
+    label: str | None = None
+    wrong_ranks: tuple[int, ...] = ()
+    unknown: dict[str, Any] = unknown_keys()
+
+    @property
+    def serving_latency_us(self) -> float:
+        """A server decodes inside a CUDA graph, so that time counts where there is one."""
+        return self.graph_latency_us or self.latency_us
+
+
+@dataclass(frozen=True)
+class Versions:
+    """The libraries that a probe ran on."""
+
+    torch: str
+    nccl: str | None
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What one set of ranks measured, with `env` added to the server's own variables."""
+
+    env: dict[str, str]
+    label: str
+    sizes: tuple[SizeTiming, ...]
+    error: str | None
+    unsafe: bool
+    """A rank or a GPU was left stuck, so nothing more may be run."""
+    transports: tuple[tuple[int, int, str], ...]
+    """From rank, to rank and transport, for each of NCCL's connections."""
+    versions: Versions | None
+    notes: tuple[str, ...]
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class PairSpeed:
+    """The bandwidth between two GPUs."""
+
+    gpus: tuple[int, int]
+    busbw_gb_s: float
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class Interpretation:
+    """What a probe means for a decode step. Every figure is an estimate."""
+
+    sentence: str
+    bound: Bound | None = None
+    calls_per_step: int | None = only_with("calls_per_step")
+    allreduce_ms: float | None = only_with("calls_per_step")
+    step_ms: float | None = only_with("calls_per_step")
+    memory_floor_ms: float | None = only_with("calls_per_step")
+    share: float | None = only_with("share")
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """One allreduce probe, with the variants and the pairs that were asked for."""
+
+    file_prefix: ClassVar[str] = "probe"
+
+    backend: Backend
+    world_size: int
+    sizes: tuple[SizeTiming, ...]
+    error: str | None
+    unsafe: bool
+    transports: tuple[tuple[int, int, str], ...]
+    versions: Versions | None
+    notes: tuple[str, ...]
+    nodes: tuple[str, ...]
+    python: str
+    env: dict[str, str]
+    busy: bool
+    topology: Topology | None
+    time: float
+    node: str
+    run: int | None
+    hardware: str
+    simulated: bool
+    interpretation: Interpretation
+    variants: tuple[Variant, ...] | None = only_with("variants")
+    winner: dict[str, str] | None = only_with("variants")
+    pairs: tuple[PairSpeed, ...] | None = only_with("pairs")
+    pairs_sentence: str | None = only_with("pairs")
+    sequence: int | None = only_with("sequence")
+    unknown: dict[str, Any] = unknown_keys()
+
+    @property
+    def succeeded(self) -> bool:
+        return not self.error and sums_are_right(self.sizes)
+
+
+StoredResult = Union[BenchResult, AbResult, ProbeResult]
+
+
+def sums_are_right(sizes: tuple[SizeTiming, ...]) -> bool:
+    return all(size.correct for size in sizes)

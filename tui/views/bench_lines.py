@@ -1,0 +1,194 @@
+"""Benchmarks and comparisons, as lines for a pane or a terminal."""
+
+from collections.abc import Sequence
+
+from servedeck.backends.measure.storing import why_not_comparable
+from servedeck.backends.protocol.results import AbResult, BenchResult, Distribution, Level, MeasuredLaunch, Verdict
+from servedeck.profiles.values import counted
+from servedeck.tui.views.text import Cell, Line, clock, dim, ends, figure, heading, line, meter, rule, table, wrapped
+
+P99_SAMPLES = 100
+LISTED_BENCHMARKS = 12
+LEAST_REACH = 0.15
+"""Of the chart, to each side of its middle, so that a small difference looks small."""
+_VERDICT_STYLES: dict[Verdict | None, str] = {"faster": "good", "slower": "warn", "invalid": "bad"}
+
+
+def _p99(distribution: Distribution) -> str:
+    """A p99 of a few samples is only their largest."""
+    return figure(distribution.p99) if distribution.samples >= P99_SAMPLES else "-"
+
+
+def _flaw_cell(count: int, requests: int) -> Cell:
+    return f"{count}/{requests}", "bad" if count else "dim"
+
+
+def _level_cells(level: Level, is_wide: bool, has_drafts: bool) -> list[Cell]:
+    cells: list[Cell] = [
+        str(level.concurrency),
+        (figure(level.total_tok_s), "strong"),
+        figure(level.decode_tok_s),
+        figure(level.ttft_ms.p50),
+        _p99(level.ttft_ms),
+    ]
+    if is_wide:
+        gaps = level.chunk_gap_ms
+        cells += [figure(level.tpot_ms), figure(gaps.p50), _p99(gaps), figure(level.cached_tokens)]
+    if level.accept_length:
+        cells.append(f"{level.accept_length:.2f}")
+    else:
+        cells.append("-" if has_drafts else "")
+    return [*cells, _flaw_cell(level.errors, level.requests), _flaw_cell(level.suspect, level.requests)]
+
+
+def levels_table(levels: Sequence[Level], width: int) -> list[Line]:
+    is_wide = width >= 120
+    has_drafts = any(level.accept_length for level in levels)
+    names = ["streams", "total tok/s", "per stream", "TTFT ms", "p99"]
+    if is_wide:
+        names += ["TPOT ms", "gap p50", "gap p99", "cached"]
+    names += ["accept" if has_drafts else "", "errors", "suspect"]
+    rows = [heading(*names), *(_level_cells(level, is_wide, has_drafts) for level in levels)]
+    return table(rows, ">" * len(names), width)
+
+
+def bars(entries: Sequence[tuple[str, float | None]], unit: str, width: int) -> list[Line]:
+    top = max((value or 0 for _, value in entries), default=0) or 1
+    label_width = min(width // 2, max((len(label) for label, _ in entries), default=0))
+    size = max(4, min(60, width - label_width - 18))
+    return [
+        line(
+            dim(f" {label[-label_width:]:>{label_width}} "), *meter((value or 0) / top, size), f" {figure(value, unit)}"
+        )
+        for label, value in entries
+    ]
+
+
+def _flaw_lines(level: Level, first: Level, width: int) -> list[Line]:
+    rows = []
+    for message, count in level.error_messages.items():
+        rows += wrapped(f"{counted(count, 'error')} at {level.concurrency}: {message}", width, "bad")
+    if level.suspect:
+        text = f"{level.suspect / level.requests:.0%} suspect at {level.concurrency} streams"
+        if level is not first:
+            text += f", against {first.suspect / first.requests:.0%} at {first.concurrency}"
+        rows += wrapped(f"{text}.", width, "bad")
+        rows += [line(dim(f"   {excerpt.reason}: "), excerpt.text) for excerpt in level.excerpts[:2]]
+    return rows
+
+
+def _note_lines(notes: Sequence[str], width: int) -> list[Line]:
+    return [row for note in notes for row in wrapped(note, width, "warn")]
+
+
+def bench_lines(result: BenchResult, against_baseline: str | None, width: int) -> list[Line]:
+    levels = result.levels
+    about = f"run {result.run or '-'} · {result.workload.prompts} · {result.workload.max_tokens} tokens"
+    if result.simulated:
+        about += " · SIMULATED"
+    rows = [rule("Benchmark", width, dim(about)), *levels_table(levels, width)]
+    if len(levels) > 1:
+        rows.append(rule("Total tok/s by streams", width))
+        rows += bars([(str(level.concurrency), level.total_tok_s) for level in levels], "", width)
+    for level in levels:
+        rows += _flaw_lines(level, levels[0], width)
+    rows += _note_lines(result.notes, width)
+    rows += wrapped(against_baseline or "", width)
+    return rows + wrapped(" ".join(levels[0].sample.split()), width, "dim", dim(" sample: "))[:2]
+
+
+def history_lines(benchmarks: Sequence[BenchResult], utc_offset: int, width: int) -> list[Line]:
+    """The last level of each benchmark, newest first."""
+    rows = [heading("when", "run", "prompts", "streams", "total tok/s", "per stream", "")]
+    for result in benchmarks[:LISTED_BENCHMARKS]:
+        level = result.levels[-1]
+        rows.append(
+            [
+                dim(clock(result.time, utc_offset, "%m-%d %H:%M")),
+                str(result.run or "-"),
+                result.workload.prompts,
+                str(level.concurrency),
+                figure(level.total_tok_s),
+                figure(level.decode_tok_s),
+                dim("not comparable" if why_not_comparable(result, benchmarks[0]) else ""),
+            ]
+        )
+    return [rule("History", width), *table(rows, "<><>>><", width)]
+
+
+def _dots(values: list[float], low: float, high: float, size: int) -> str:
+    cells = ["╌"] * size
+    for value in values:
+        cells[round((value - low) / (high - low or 1) * (size - 1))] = "●"
+    return "".join(cells)
+
+
+def _last_accept_length(result: AbResult, side: int) -> float | None:
+    for launch in reversed(result.launches):
+        if isinstance(launch, MeasuredLaunch) and launch.side == side and launch.accept_length:
+            return launch.accept_length
+    return None
+
+
+def _launches_chart(result: AbResult, size: int) -> list[Line]:
+    """A dot for each launch, with both sides on one scale."""
+    a, b = result.values_by_side()
+    both = a + b
+    if not both:
+        return []
+    middle = (min(both) + max(both)) / 2
+    low = min(*both, middle * (1 - LEAST_REACH))
+    high = max(*both, middle * (1 + LEAST_REACH))
+    rows = []
+    for side, values in enumerate((a, b)):
+        if not values:
+            continue
+        figures = " ".join(map(figure, values))
+        if accept_length := _last_accept_length(result, side):
+            figures += f"  accept {accept_length:.2f}"
+        rows.append(line(dim(f" {'AB'[side]}   "), (_dots(values, low, high, size), "accent"), f"  {figures}"))
+    scale = [(" " * 5, ""), *ends([dim(figure(low))], [dim(figure(high))], size)]
+    return [*rows, scale]
+
+
+def _interval_chart(result: AbResult, size: int) -> list[Line]:
+    if result.interval_pct is None or result.change_pct is None:
+        return []
+    low, high = result.interval_pct
+    reach = max(abs(low), abs(high), 3)
+    cells = ["━" if low <= (n / (size - 1) * 2 - 1) * reach <= high else " " for n in range(size)]
+    cells[round((result.change_pct / reach + 1) / 2 * (size - 1))] = "●"
+    cells[(size - 1) // 2] = "│"
+    return [line(dim(" B-A "), ("".join(cells), "accent"), f"  {low:+.1f}% to {high:+.1f}%", dim("  (│ is 0)"))]
+
+
+def _sweep_lines(result: AbResult, width: int) -> list[Line]:
+    sides = zip(result.sides, result.values_by_side(), strict=True)
+    rows = bars([(label, values[0] if values else None) for label, values in sides], "", width)
+    if result.verdict == "invalid":
+        rows += wrapped(result.sentence or "", width, "bad")
+    return rows
+
+
+def _two_sides_lines(result: AbResult, width: int) -> list[Line]:
+    chart_width = max(9, min(41, width - 42)) | 1  # odd, so that one cell is the middle
+    sentence = result.sentence or "Interrupted; the same comparison resumes where it stopped."
+    return [
+        *wrapped(sentence, width, _VERDICT_STYLES.get(result.verdict, "strong")),
+        *wrapped(result.sides[1], width, "accent", dim(" B is ")),
+        *_launches_chart(result, chart_width),
+        *_interval_chart(result, chart_width),
+        *_note_lines(result.notes or (), width),
+    ]
+
+
+def comparison_lines(result: AbResult, width: int) -> list[Line]:
+    about = f"{result.metric} at concurrency {result.concurrency}"
+    if result.simulated:
+        about += " · SIMULATED"
+    rows = comparison_lines(result.sweep, width) if result.sweep else []
+    if len(result.sides) > 2:
+        rows += [rule("Sweep", width, dim(about)), *_sweep_lines(result, width)]
+    else:
+        rows += [rule("A/B", width, dim(about)), *_two_sides_lines(result, width)]
+    return rows + wrapped(result.left_running or "", width, "strong")
