@@ -8,10 +8,12 @@ from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import parse_toml, read_text
 from servedeck.profiles.misplaced import is_valid, table_keys
 from servedeck.profiles.model import Command, Names, Version
-from servedeck.profiles.problems import describe
+from servedeck.profiles.problems import describe_problems
 
 
 class NodeConfig(BaseModel):
+    """How one named node is reached."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     ssh: str = ""
@@ -24,6 +26,8 @@ class NodeConfig(BaseModel):
 
 
 class Config(BaseModel):
+    """All of config.toml."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     version: Version = 1
@@ -47,5 +51,5 @@ def read_config(path: Path) -> Config:
     try:
         return Config.model_validate(document)
     except ValidationError as error:
-        problems = describe(error, path, text, [*Config.model_fields, *NodeConfig.model_fields])
+        problems = describe_problems(error, path, text, [*Config.model_fields, *NodeConfig.model_fields])
         raise InputError("\n".join(problems), "Correct the file.") from None

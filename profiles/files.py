@@ -17,13 +17,14 @@ MAX_FILE_BYTES = 16 << 20
 # UTF-8 would be lost.
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 SAVE_AS_UTF8 = "Save the file as UTF-8."
+_TOML_POSITION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)")
 
 
 def encoding_of(data: bytes) -> str:
     import chardet  # takes longer than a local `status`
 
-    found = chardet.detect(data, include_encodings=ENCODINGS, no_match_encoding="utf-8", compat_names=False)
-    return found["encoding"] or "utf-8"  # it names none for binary data
+    detected = chardet.detect(data, include_encodings=ENCODINGS, no_match_encoding="utf-8", compat_names=False)
+    return detected["encoding"] or "utf-8"  # it names none for binary data
 
 
 def read_text(path: Path) -> str:
@@ -44,19 +45,15 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def nesting_error(place: Path | str) -> InputError:
-    return InputError(f"{place}: nested too deeply.", f"Lists and tables can be nested {MAX_DEPTH} deep.")
+def nesting_error(source: Path | str) -> InputError:
+    return InputError(f"{source}: nested too deeply.", f"Lists and tables can be nested {MAX_DEPTH} deep.")
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
     try:
         document = tomllib.loads(text, parse_float=TypedFloat)
     except tomllib.TOMLDecodeError as error:
-        place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)", str(error))
-        lines = text.split("\n")
-        number = int(place[1]) if place and place[1] else len(lines)
-        reason = str(error).replace(place[0], "") if place else str(error)
-        raise InputError(f"{path}:{number}: {reason}.", _toml_advice(lines[number - 1], reason)) from None
+        raise _syntax_error(str(error), text, path) from None
     except ValueError:
         raise InputError(f"{path}: a number has too many digits.", "Put it in quotes.") from None
     except RecursionError:
@@ -66,6 +63,15 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
     if key := invalid_text_at(document):
         raise InputError(f"{path}:{line_of(text, tuple(key.split('.')))}: {key}: not UTF-8 text.", SAVE_AS_UTF8)
     return document
+
+
+def _syntax_error(message: str, text: str, path: Path) -> InputError:
+    """tomllib gives the position only within its message."""
+    lines = text.split("\n")
+    position = _TOML_POSITION.search(message)
+    number = int(position[1]) if position and position[1] else len(lines)
+    reason = _TOML_POSITION.sub("", message)
+    return InputError(f"{path}:{number}: {reason}.", _toml_advice(lines[number - 1], reason))
 
 
 def pasting_advice(line: str) -> str:
@@ -91,15 +97,19 @@ def _toml_advice(line: str, reason: str) -> str:
 
 def line_of(text: str, keys: tuple[str, ...]) -> int:
     """The line of a nested key in TOML text, or of the nearest enclosing key that is there."""
-    lines, found = text.split("\n"), 0
+    lines = text.split("\n")
+    index = 0
     for key in keys:
         name = "[-_]".join(map(re.escape, re.split("[-_]", key)))
         pattern = re.compile(rf"""^\s*(\[+[^\]]*?)?["']?-*(?<![\w]){name}["']?\s*[=.\]]""")
-        found = next((i for i in range(found, len(lines)) if pattern.match(lines[i])), found)
-    return found + 1
+        for later in range(index, len(lines)):
+            if pattern.match(lines[later]):
+                index = later
+                break
+    return index + 1
 
 
-def _fill(handle: int, text: str) -> None:
+def _write_and_close(handle: int, text: str) -> None:
     with os.fdopen(handle, "wb") as file:
         file.write(text.encode(errors="surrogateescape"))
         file.flush()
@@ -123,7 +133,7 @@ def create_text(path: Path, text: str) -> None:
     except OSError as error:
         raise _write_error(path, error) from None
     try:
-        _fill(handle, text)
+        _write_and_close(handle, text)
     except OSError as error:
         path.unlink(missing_ok=True)
         raise _write_error(path, error) from None
@@ -149,7 +159,7 @@ def write_text(path: Path, text: str) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         handle, scratch = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
         try:
-            _fill(handle, text)
+            _write_and_close(handle, text)
             if target.exists():
                 os.chmod(scratch, target.stat().st_mode)
             os.replace(scratch, target)

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from servedeck.profiles.model import PROFILE_KEYS, Profile, Role
 
 _HEADER = re.compile(r"""\s*\[([\w\s."'-]+)\]\s*(#.*)?""")
+_HEADER_PART = re.compile(r"""\s*"[^"]*"|[^.]+""")
 _BARE_KEY = re.compile(r"\s*(\w+)\s*[=.]")
 _ENGINE_PROGRAM = re.compile(r"(.*/)?((sglang|vllm)(\.[\w.]+)?|llama-server)")
 
@@ -35,7 +36,7 @@ def table_keys(text: str, document: dict[str, Any]) -> Iterator[TableKey]:
     table: tuple[str, ...] = ()
     for number, line in enumerate(text.split("\n"), 1):
         if header := _HEADER.fullmatch(line):
-            table = tuple(part.strip(" \t\"'") for part in re.findall(r"""\s*"[^"]*"|[^.]+""", header[1]))
+            table = tuple(part.strip(" \t\"'") for part in _HEADER_PART.findall(header[1]))
         elif table and (key := _BARE_KEY.match(line)):
             values = _table_at(document, table)
             if key[1] in values:

@@ -12,17 +12,17 @@ FLAG_NAME = re.compile(r"[A-Za-z0-9][\w.+-]*")
 VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
-def _words(value: Any) -> Any:
+def _split_words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else value
 
 
-def _items(value: Any) -> Any:
+def _split_commas(value: Any) -> Any:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return [value] if isinstance(value, int) else value
 
 
-def _engine(value: Any) -> Any:
+def _engine_name(value: Any) -> Any:
     return re.sub(r"[\s._-]", "", value.lower()) if isinstance(value, str) else value
 
 
@@ -56,7 +56,7 @@ def _checked_flag(value: Any) -> Any:
     return flag_value(value)
 
 
-def variable_value(value: Any) -> Any:
+def _variable_value(value: Any) -> Any:
     if is_reference(value):
         return _checked_reference(value)
     if isinstance(value, TypedFloat):
@@ -69,11 +69,11 @@ def variable_value(value: Any) -> Any:
 
 
 Version = Annotated[Literal[1], BeforeValidator(flag_value)]
-Command = Annotated[list[str], BeforeValidator(_words)]
-Names = Annotated[list[str], BeforeValidator(_items)]
-Gpus = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_items)]
+Command = Annotated[list[str], BeforeValidator(_split_words)]
+Names = Annotated[list[str], BeforeValidator(_split_commas)]
+Gpus = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_split_commas)]
 FlagTable = dict[Annotated[str, AfterValidator(_flag_key)], Annotated[Any, AfterValidator(_checked_flag)]]
-EnvTable = dict[Annotated[str, AfterValidator(_variable_key)], Annotated[Any, AfterValidator(variable_value)]]
+EnvTable = dict[Annotated[str, AfterValidator(_variable_key)], Annotated[Any, AfterValidator(_variable_value)]]
 
 
 class Role(BaseModel):
@@ -89,8 +89,10 @@ class Role(BaseModel):
 
 
 class Profile(Role):
+    """What to launch, and where. Its roles, if it has any, add to its flags and variables."""
+
     version: Version = 1
-    engine: Annotated[Literal["sglang", "vllm", "llamacpp"], BeforeValidator(_engine)]
+    engine: Annotated[Literal["sglang", "vllm", "llamacpp"], BeforeValidator(_engine_name)]
     description: str = ""
     python: str = ""
     cwd: str = ""

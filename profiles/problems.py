@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from servedeck.profiles.files import line_of
 
 
-def describe(error: ValidationError, path: Path, text: str, known_keys: Iterable[str]) -> list[str]:
+def describe_problems(error: ValidationError, path: Path, text: str, known_keys: Iterable[str]) -> list[str]:
     problems = []
     for item in error.errors(include_input=False):
         keys = tuple(part for part in item["loc"] if isinstance(part, str) and part != "[key]")

@@ -15,26 +15,45 @@ _TOKEN = re.compile(
                    |\\\n(?![ \t])|\\(?![ \t]*\n).|[^\s\u00a0'"\\;&|<>()`])+)""",
     re.VERBOSE | re.DOTALL,
 )
-_PIECE = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)|((?:\$\{[^}]*\}|\$\([^)]*\)|[^'"\\])+)""", re.DOTALL)
-_EXPANSION = re.compile(r"\\([$`\"\\\n])|\$\{(\w+)(?::?[-=]([^}]*))?\}|\$(\w+|[@*])|\$\{[^}]*\}|\$\([^)]*\)|`[^`]*`")
+_PIECE = re.compile(
+    r"""'(?P<single_quoted>[^']*)'
+      | "(?P<double_quoted>(?:[^"\\]|\\.)*)"
+      | \\(?P<escaped>.)
+      | (?P<bare>(?:\$\{[^}]*\}|\$\([^)]*\)|[^'"\\])+)""",
+    re.VERBOSE | re.DOTALL,
+)
+_EXPANSION = re.compile(
+    r"""\\(?P<escaped>[$`"\\\n])
+      | \$\{(?P<braced_name>\w+)(?::?[-=](?P<default>[^}]*))?\}
+      | \$(?P<name>\w+|[@*])
+      | \$\{[^}]*\} | \$\([^)]*\) | `[^`]*`""",
+    re.VERBOSE,
+)
 _PRINTED_BYTES = re.compile(r"\$\(printf '((?:\\[0-3][0-7]{2})+)'\)")
 """How `profile show --command` writes control characters."""
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PROMPT = re.compile(r"^[ \t]*(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[\w.-]+[: ][^\n$#]*[$#]|[$%❯]) +", re.MULTILINE)
 _PREFIXES = {"nohup", "exec", "setsid", "time", "env", "then", "do", "else", "{", "command"}
+LONGEST_VALUE = 65536
+"""A script can double a variable's length in every line."""
 
 
 @dataclass
 class ShellCommand:
+    """One simple command, with what the script had set up by then."""
+
     argv: list[str]
     env: dict[str, str]
     cwd: str
     virtualenv: str
     unresolved: list[str]
+    """What could not be known without running the script."""
 
 
 @dataclass
 class _Shell:
+    """The state of the shell, as far as it follows from the script's text."""
+
     variables: dict[str, str] = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
     cwd: str = ""
@@ -42,57 +61,78 @@ class _Shell:
     unresolved: list[str] = field(default_factory=list)
 
     def substitute(self, match: re.Match[str]) -> str:
-        escaped, name, default = match[1], match[2] or match[4], match[3]
-        if escaped:
+        if escaped := match["escaped"]:
             return "" if escaped == "\n" else escaped
         if printed := _PRINTED_BYTES.fullmatch(match[0]):
-            return bytes(int(octal, 8) for octal in printed[1].split("\\")[1:]).decode(errors="surrogateescape")
+            octals = printed[1].split("\\")[1:]
+            return bytes(int(octal, 8) for octal in octals).decode(errors="surrogateescape")
+        name = match["braced_name"] or match["name"]
         if name in self.variables:
-            return self.variables[name][:65536]
-        if default is not None:
-            return _EXPANSION.sub(self.substitute, default.strip("\"'"))
+            return self.variables[name][:LONGEST_VALUE]
+        if match["default"] is not None:
+            return _EXPANSION.sub(self.substitute, match["default"].strip("\"'"))
         if name == "HOME" and match.start() == 0:
             return "~"
         self.unresolved.append(f"{match[0]} has no known value")
         return "" if name in ("@", "*") else match[0]
 
     def expand(self, word: str) -> list[str]:
-        if re.fullmatch(r"\$\w+|\$\{\w+\}", word) and word.strip("${}") in self.variables:
-            return self.variables[word.strip("${}")].split()
-        pieces = []
+        """A variable without quotes can make several words, or none."""
+        name = word.strip("${}")
+        if re.fullmatch(r"\$\w+|\$\{\w+\}", word) and name in self.variables:
+            return self.variables[name].split()
+        text = self.unquote(word)
+        return [] if word.strip('"') in ("$@", "$*") else [text]
+
+    def unquote(self, word: str) -> str:
+        text = ""
         for piece in _PIECE.finditer(word):
-            literal = piece[1] if piece[1] is not None else piece[3]
-            if literal is None:
-                pieces.append(_EXPANSION.sub(self.substitute, piece[2] or piece[4] or ""))
-            elif piece[3] != "\n":
-                pieces.append(literal)
-        return [] if word.strip('"') in ("$@", "$*") else ["".join(pieces)]
+            if piece["single_quoted"] is not None:
+                text += piece["single_quoted"]
+            elif piece["escaped"] is not None:
+                text += piece["escaped"].replace("\n", "")
+            else:
+                text += _EXPANSION.sub(self.substitute, piece["double_quoted"] or piece["bare"] or "")
+        return text
 
     def run(self, words: list[str]) -> ShellCommand | None:
-        assigned: dict[str, str] = {}
+        """Returns None for a statement that only changes the shell."""
         exporting = words[0] == "export"
-        words = words[exporting:]
-        while words and (_ASSIGNMENT.match(words[0]) or words[0] in _PREFIXES):
-            if setting := _ASSIGNMENT.match(words.pop(0)):
-                assigned[setting[1]] = " ".join(self.expand(f'""{setting[2]}'))
-        argv = [part for word in words for part in self.expand(word)]
-        if exporting or not argv:
+        remaining = words[1:] if exporting else list(words)
+        assigned: dict[str, str] = {}
+        while remaining and (_ASSIGNMENT.match(remaining[0]) or remaining[0] in _PREFIXES):
+            if assignment := _ASSIGNMENT.match(remaining.pop(0)):
+                name, value = assignment.groups()
+                assigned[name] = self.unquote(value)
+        argv = [part for word in remaining for part in self.expand(word)]
+        if exporting:
             self.variables.update(assigned)
-            self.exported.update([*assigned, *argv] if exporting else [])
-        elif argv[0] == "cd" and argv[1:]:
-            self.cwd = self.absolute(argv[1])
-        elif argv[0] == "unset":
-            self.exported.difference_update(argv[1:])
-        elif argv[0] in ("source", ".") and argv[1:] and argv[1].endswith("bin/activate"):
-            self.virtualenv = self.absolute(argv[1].removesuffix("bin/activate") or ".")
-        elif argv[0] in ("source", ".", "module") or argv[1:2] == ["activate"]:
-            self.unresolved.append(f"`{' '.join(argv)}` was not followed")
-        elif argv[0] in ("if", "for", "while", "case"):
-            self.unresolved.append(f"`{argv[0]}` was not evaluated: its body was read once")
-        else:
-            env = {name: value for name, value in self.variables.items() if name in self.exported} | assigned
-            return ShellCommand(argv, env, self.cwd, self.virtualenv, list(dict.fromkeys(self.unresolved)))
-        return None
+            self.exported.update(assigned, argv)
+            return None
+        if not argv:
+            self.variables.update(assigned)
+            return None
+        if self.run_builtin(argv):
+            return None
+        env = {name: value for name, value in self.variables.items() if name in self.exported}
+        return ShellCommand(argv, env | assigned, self.cwd, self.virtualenv, list(dict.fromkeys(self.unresolved)))
+
+    def run_builtin(self, argv: list[str]) -> bool:
+        """Returns whether the command is the shell's own business."""
+        match argv:
+            case ["cd", folder, *_]:
+                self.cwd = self.absolute(folder)
+            case ["unset", *names]:
+                self.exported.difference_update(names)
+            case ["source" | ".", script, *_] if script.endswith("bin/activate"):
+                self.virtualenv = self.absolute(script.removesuffix("bin/activate") or ".")
+            case ["source" | "." | "module", *_] | [_, "activate", *_]:
+                self.unresolved.append(f"`{' '.join(argv)}` was not followed")
+            case ["if" | "for" | "while" | "case" as keyword, *_]:
+                self.unresolved.append(f"`{keyword}` was not evaluated: its body was read once")
+            case _:
+                return False
+        return True
 
     def absolute(self, path: str) -> str:
         return posixpath.normpath(path if path.startswith("~") else posixpath.join(self.cwd, path))
@@ -100,7 +140,8 @@ class _Shell:
 
 def _statements(text: str) -> list[list[str]]:
     statements: list[list[str]] = [[]]
-    position, redirected = 0, False
+    position = 0
+    redirected = False
     while position < len(text):
         token = _TOKEN.match(text, position)
         if not token:
@@ -123,4 +164,8 @@ def read_commands(script: str) -> list[ShellCommand]:
     text = _PROMPT.sub("", script.lstrip("\ufeff").replace("\r\n", "\n"))
     text = re.sub(r"\\\n> ", "\\\\\n ", text)  # the continuation prompt of a copied terminal
     shell = _Shell()
-    return [command for words in _statements(text) if (command := shell.run(words))]
+    commands = []
+    for words in _statements(text):
+        if command := shell.run(words):
+            commands.append(command)
+    return commands

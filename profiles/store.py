@@ -13,19 +13,23 @@ from servedeck.profiles.files import create_text, line_of, parse_toml, read_text
 from servedeck.profiles.locations import EXAMPLES
 from servedeck.profiles.misplaced import misplaced_in_profile
 from servedeck.profiles.model import LINKING_KEYS, PROFILE_KEYS, Profile
-from servedeck.profiles.problems import describe
+from servedeck.profiles.problems import describe_problems
 from servedeck.profiles.text import invalid_text_at
 from servedeck.profiles.values import flag_name
 
 PROFILE_NAME = re.compile(r"\w[\w.+-]{0,63}")
+_UNSET_KEY = re.compile(r"(?:roles\.(?P<role>\w+)\.)?(?P<env>env\.)?(?P<name>.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class ProfileFile:
+    """A profile with the file that it was read from."""
+
     path: Path
     text: str
     profile: Profile
     inherited: Profile | None = None
+    """The profile that it extends."""
 
     @property
     def name(self) -> str:
@@ -33,6 +37,8 @@ class ProfileFile:
 
 
 class ProfileStore:
+    """The folder of saved profiles."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -46,15 +52,19 @@ class ProfileStore:
 
     def locate(self, name_or_path: str) -> Path:
         path = Path(name_or_path).expanduser()
-        if "/" in name_or_path or name_or_path.endswith(".toml"):
-            return path if "/" in name_or_path or path.exists() else self.folder / name_or_path
+        if "/" in name_or_path:
+            return path
+        if name_or_path.endswith(".toml"):
+            return path if path.exists() else self.folder / name_or_path
         saved = self.path_of(name_or_path)
         if saved.exists() and path.is_file():
             raise InputError(
                 f"{name_or_path} is both a saved profile and a file here.", f"Write ./{name_or_path} or {saved}."
             )
-        if saved.exists() or path.is_file():
-            return saved if saved.exists() else path
+        if saved.exists():
+            return saved
+        if path.is_file():
+            return path
         close = difflib.get_close_matches(name_or_path, self.names(), n=1)
         advice = f"Did you mean {close[0]}?" if close else "See `servedeck profile list`, or give a path."
         raise InputError(f"No profile named {name_or_path} in {self.folder}.", advice)
@@ -83,16 +93,18 @@ def read_profile(path: Path, extending: tuple[Path, ...] = ()) -> ProfileFile:
     problems = _repeated_flags(own, path, text)
     inherited = _parent(own, path, text, extending)
     keys = {key: value for key, value in own.items() if key not in LINKING_KEYS}
-    kept, unmatched = _kept(inherited, own.get("unset", []))
-    problems += [f"{path}:{line_of(text, ('unset',))}: unset: nothing inherited is spelled {key}" for key in unmatched]
-    merged = _merged(kept, keys)
+    base = inherited.document() if inherited else {}
+    for key in dict.fromkeys(own.get("unset", [])):
+        if not _unset(base, key):
+            problems.append(f"{path}:{line_of(text, ('unset',))}: unset: nothing inherited is spelled {key}")
+    merged = _merged(base, keys)
     if misplaced := misplaced_in_profile(path, text, own, merged):
         # What validation would say about these keys only follows from their place.
         raise InputError("\n".join([*misplaced, *problems]), "Correct the file.")
     try:
         profile = Profile.model_validate(merged)
     except ValidationError as error:
-        problems += describe(error, path, text, PROFILE_KEYS)
+        problems += describe_problems(error, path, text, PROFILE_KEYS)
     if problems:
         raise InputError("\n".join(problems), "Correct the file. The engine's flags belong under [flags].")
     return ProfileFile(path.absolute(), text, profile, inherited)
@@ -120,7 +132,8 @@ def _respell_variables(own: dict[str, Any], text: str) -> None:
 
 
 def _parent(own: dict[str, Any], path: Path, text: str, extending: tuple[Path, ...]) -> Profile | None:
-    name, unset = own.get("extends"), own.get("unset", [])
+    name = own.get("extends")
+    unset = own.get("unset", [])
     if not isinstance(unset, list) or not all(isinstance(key, str) for key in unset):
         raise InputError(f"{path}:{line_of(text, ('unset',))}: unset: must be a list of names")
     if name is None:
@@ -131,16 +144,17 @@ def _parent(own: dict[str, Any], path: Path, text: str, extending: tuple[Path, .
     return read_profile(parent, (*extending, path.resolve())).profile
 
 
-def _kept(inherited: Profile | None, unset: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """What is left of the parent, and the names that matched nothing in it."""
-    document, unmatched = inherited.document() if inherited else {}, []
-    for key in dict.fromkeys(unset):
-        parts = re.fullmatch(r"(?:roles\.(\w+)\.)?(env\.)?(.*)", key, re.DOTALL)
-        assert parts
-        part = document.get("roles", {}).get(parts[1], {}) if parts[1] else document
-        table, name = part.get("env" if parts[2] else "flags", {}), parts[3] if parts[2] else flag_name(parts[3])
-        unmatched += [key] * (table.pop(name, None) is None)
-    return document, unmatched
+def _unset(document: dict[str, Any], key: str) -> bool:
+    """Remove an inherited flag or variable. Returns whether it was there."""
+    parts = _UNSET_KEY.fullmatch(key)
+    assert parts
+    if parts["role"]:
+        document = document.get("roles", {}).get(parts["role"], {})
+    if parts["env"]:
+        removed = document.get("env", {}).pop(parts["name"], None)
+    else:
+        removed = document.get("flags", {}).pop(flag_name(parts["name"]), None)
+    return removed is not None
 
 
 def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -148,8 +162,10 @@ def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     for key, value in own.items():
         if not (isinstance(value, dict) and isinstance(base.get(key), dict)):
             result[key] = value
+        elif key in ("flags", "env"):
+            result[key] = base[key] | value  # a flag's own JSON value is replaced whole
         else:
-            result[key] = base[key] | value if key in ("flags", "env") else _merged(base[key], value)
+            result[key] = _merged(base[key], value)
     return result
 
 
@@ -165,61 +181,24 @@ def _repeated_flags(own: dict[str, Any], path: Path, text: str) -> list[str]:
 
 def write_profile(path: Path, profile: Profile, opened: ProfileFile | None = None) -> ProfileFile:
     """Save a profile. Given the file as it was opened, only what changed is touched."""
-    import tomlkit
+    from servedeck.profiles.toml_writer import updated_toml
 
     if key := invalid_text_at(profile.document()):
         raise InputError(
             f"{key} holds a byte that is not UTF-8, which a profile cannot store. Nothing was written.",
             "Change that value, or set it in a wrapper script.",
         )
-    if opened and path.exists() and read_text(path) != opened.text:
+    if opened is None:
+        create_text(path, profile_text(profile))
+    elif path.exists() and read_text(path) != opened.text:
         raise InputError(f"{path} changed on disk since it was opened; nothing was written.")
-    document = tomlkit.parse(opened.text if opened else "")
-    unset: list[str] = []
-    inherited = opened.inherited.document() if opened and opened.inherited else {}
-    _update(document, opened.profile.document() if opened else {}, profile.document(), inherited, "", unset)
-    if unset:
-        document["unset"] = sorted({*document.get("unset", []), *unset})
-    if opened:
-        write_text(path, tomlkit.dumps(document))
     else:
-        create_text(path, tomlkit.dumps(document))
+        write_text(path, updated_toml(opened.text, opened.profile, profile, opened.inherited))
     return read_profile(path)
 
 
 def profile_text(profile: Profile) -> str:
     """The profile as a new file would hold it."""
-    import tomlkit
+    from servedeck.profiles.toml_writer import updated_toml
 
-    document = tomlkit.document()
-    _update(document, {}, profile.document(), {}, "", [])
-    return tomlkit.dumps(document)
-
-
-def _update(
-    table: Any, old: dict[str, Any], new: dict[str, Any], inherited: dict[str, Any], place: str, unset: list[str]
-) -> None:
-    import tomlkit
-
-    in_flags, in_env = place.endswith("flags."), place.endswith("env.")
-    for key in {**old, **new}:
-        if repr(old.get(key)) == repr(new.get(key)):
-            continue
-        spelling: Any = next((typed for typed in table if in_flags and flag_name(typed) == key), key)
-        value = new.get(key)
-        if (in_flags or in_env) and key in PROFILE_KEYS and spelling not in table:
-            spelling, _ = tomlkit.key_value(f'"{key}" = 0')  # without quotes it would read as a misplaced key
-        if not (in_flags or in_env) and isinstance(new.get(key, old.get(key)), dict):
-            if value or key in old or place == "roles.":  # a role counts even when it is empty
-                child = table.setdefault(key, tomlkit.table(is_super_table=key == "roles"))
-                _update(child, old.get(key, {}), value or {}, inherited.get(key, {}), f"{place}{key}.", unset)
-        elif value is None:
-            table.pop(spelling, None)
-            if key in inherited and (in_flags or in_env):
-                unset.append(place.removesuffix("flags.") + key)
-        elif isinstance(value, dict):
-            inline = tomlkit.inline_table()
-            inline.update(value)
-            table[spelling] = inline
-        else:
-            table[spelling] = value
+    return updated_toml("", None, profile, None)

@@ -26,19 +26,21 @@ def visible(text: str) -> str:
     return _UNSAFE.sub(_escaped, text.replace("\r\n", "\n"))
 
 
-def invalid_text_at(value: Any, place: str = "") -> str | None:
+def invalid_text_at(value: Any, key: str = "") -> str | None:
     """The dotted key of the first text in a document that is not UTF-8, if there is one."""
     if isinstance(value, str):
-        return place if _SURROGATE.search(value) else None
+        return key if _SURROGATE.search(value) else None
     children = []
     if isinstance(value, list):
-        children = [(item, place) for item in value]
+        children = [(key, item) for item in value]
     elif isinstance(value, dict):
-        children = [([key, item], f"{place}.{key}".lstrip(".")) for key, item in value.items()]
-    for child, child_place in children:
-        found = invalid_text_at(child, child_place)
-        if found is not None:
-            return found
+        for name, item in value.items():
+            child_key = f"{key}.{name}".lstrip(".")
+            children += [(child_key, name), (child_key, item)]
+    for child_key, child in children:
+        invalid = invalid_text_at(child, child_key)
+        if invalid is not None:
+            return invalid
     return None
 
 

@@ -4,11 +4,13 @@ import json
 import math
 import re
 import tomllib
-from typing import Any
+from typing import Any, Literal
 
 from servedeck.profiles.text import DecimalText, visible
 
 Flags = dict[str, Any]
+"""An engine's own flags, by name."""
+TableName = Literal["flags", "env"]
 
 KEEP = {"keep": True}
 """A secret that stays on the node: the next launch gets the value that the last one had."""
@@ -74,7 +76,7 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, dict) and len(value) == 1 and next(iter(value)) in ("env", "file", "keep")
 
 
-def value_text(value: Any, table: str = "flags") -> str:
+def value_text(value: Any, table: TableName = "flags") -> str:
     """A value as it is typed after the `=`."""
     if value is None:
         return ""
@@ -86,7 +88,8 @@ def value_text(value: Any, table: str = "flags") -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def read_value(text: str, table: str) -> Any:
+def read_value(text: str, table: TableName) -> Any:
+    """What was typed after the `=`: a TOML value where it is one that the table can hold, and else text."""
     try:
         document = tomllib.loads(f"value = {text}", parse_float=TypedFloat)
     except (ValueError, RecursionError):
@@ -96,16 +99,20 @@ def read_value(text: str, table: str) -> Any:
         return text
     if table == "env":
         return value if isinstance(value, str) or is_reference(value) else text
-    usable = len(document) == 1 and isinstance(value, str | int | float | list | dict)
-    return flag_value(value) if usable else text
+    if len(document) == 1 and isinstance(value, str | int | float | list | dict):
+        return flag_value(value)
+    return text
 
 
 def number(value: Any) -> float | None:
+    """A flag's value as a finite number, if it is one."""
+    if isinstance(value, bool):
+        return None
     try:
-        result = None if isinstance(value, bool) else float(value)
+        result = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return result if result is not None and math.isfinite(result) else None
+    return result if math.isfinite(result) else None
 
 
 def whole(value: Any, default: int = 0) -> int:
@@ -117,14 +124,20 @@ def same_value(a: Any, b: Any) -> bool:
     """Equality across spellings: 8 and "8", a one-item list and its item, JSON text and its table."""
     if number(a) is not None and number(b) is not None:
         return number(a) == number(b)
-    if isinstance(a, list) != isinstance(b, list) and not isinstance(a, dict) and not isinstance(b, dict):
-        a, b = (side if isinstance(side, list) else [side] for side in (a, b))
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(same_value, a, b))
-    return bool(_parsed(a) == _parsed(b))
+    if isinstance(a, dict) or isinstance(b, dict):
+        return bool(_from_json(a) == _from_json(b))
+    if isinstance(a, list) or isinstance(b, list):
+        a_items = _as_list(a)
+        b_items = _as_list(b)
+        return len(a_items) == len(b_items) and all(map(same_value, a_items, b_items))
+    return bool(_from_json(a) == _from_json(b))
 
 
-def _parsed(value: Any) -> Any:
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _from_json(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("{"):
         try:
             return json.loads(value)
@@ -134,17 +147,28 @@ def _parsed(value: Any) -> Any:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s")
+    """As in `1 run` and `2 launches`."""
+    if count == 1:
+        return f"{count} {noun}"
+    ending = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def change_text(name: str, old: Any, new: Any) -> str:
-    return f"{name} {'unset' if old is None else show_value(old)} → {'unset' if new is None else show_value(new)}"
+    before = "unset" if old is None else show_value(old)
+    after = "unset" if new is None else show_value(new)
+    return f"{name} {before} → {after}"
 
 
 def show_value(value: Any) -> str:
     if value is None:
         return "-"
-    if is_reference(value):
-        kind, source = next(iter(value.items()))
-        return {"env": f"<from ${source}>", "file": f"<from {source}>"}.get(kind, "<secret>")
-    return visible(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+    if isinstance(value, str):
+        return visible(value)
+    if not is_reference(value):
+        return visible(json.dumps(value, ensure_ascii=False, default=str))
+    if "env" in value:
+        return f"<from ${value['env']}>"
+    if "file" in value:
+        return f"<from {value['file']}>"
+    return "<secret>"
