@@ -46,7 +46,8 @@ class Askpass:
 async def open_askpass() -> AsyncIterator[Askpass]:
     with contextlib.ExitStack() as cleanup:
         try:
-            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="servedeck-", dir=_parent())))
+            temporary = tempfile.TemporaryDirectory(prefix="servedeck-", dir=_runnable_folder())
+            folder = Path(cleanup.enter_context(temporary))
             helper = folder / "askpass"
             helper.write_text(HELPER)
             helper.chmod(0o700)
@@ -67,7 +68,7 @@ async def open_askpass() -> AsyncIterator[Askpass]:
         yield Askpass(helper, reader, answers)
 
 
-def _parent() -> str | None:
+def _runnable_folder() -> str | None:
     """The user's runtime folder, where the temporary one is mounted noexec."""
     if os.statvfs(tempfile.gettempdir()).f_flag & getattr(os, "ST_NOEXEC", 0):
         return os.environ.get("XDG_RUNTIME_DIR")

@@ -36,10 +36,11 @@ class KnownKeys:
 
 def known_keys(host: Host) -> KnownKeys:
     known = asyncssh.SSHKnownHosts()
-    for path in host.paths("userknownhostsfile", "globalknownhostsfile", split=True):
+    for path in host.known_hosts_files:
         with contextlib.suppress(OSError):
             for line in Path(path).read_text(errors="replace").splitlines():
                 with contextlib.suppress(ValueError):  # one damaged line must not hide the others
                     known.load(line)
     # The port is part of the name, so that an entry for port 22 vouches for no other.
-    return KnownKeys(*known.match(host.key_name, "", None)[:3])
+    trusted, authorities, revoked, *_ = known.match(host.key_name, "", None)
+    return KnownKeys(trusted, authorities, revoked)

@@ -18,6 +18,8 @@ ERROR_TAIL_BYTES = 16384
 
 
 class Reader(Protocol):
+    """A stream of bytes, which gives an empty read at its end."""
+
     async def read(self, n: int = ...) -> bytes: ...
 
 
@@ -31,6 +33,8 @@ class Prompter(Protocol):
 
 @dataclass
 class Pipe:
+    """The standard streams of a Python on the node."""
+
     output: Reader
     errors: Reader
     write: Callable[[bytes], object]

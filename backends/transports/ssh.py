@@ -8,7 +8,7 @@ import contextlib
 import os
 import shutil
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import asyncssh
@@ -52,17 +52,24 @@ class _Client(asyncssh.SSHClient):
         if self.asked_password:
             return None
         self.asked_password = True
-        return await self.ask(f"Password for {self.host.get('user')}:")
+        return await self.ask(f"Password for {self.host.user}:")
 
     def kbdint_auth_requested(self) -> str | None:
-        first, self.asked_interactive = not self.asked_interactive, True
-        return "" if first and self.prompter else None
+        if self.asked_interactive or self.prompter is None:
+            return None
+        self.asked_interactive = True
+        return ""  # the server chooses the method
 
     async def kbdint_challenge_received(
-        self, name: str, instructions: str, lang: str, prompts: Any
+        self, name: str, instructions: str, lang: str, prompts: Sequence[tuple[str, bool]]
     ) -> list[str] | None:
-        answers = [await self.ask(f"{instructions} {prompt}".strip(), not echo) for prompt, echo in prompts]
-        return None if None in answers else [answer or "" for answer in answers]
+        answers = []
+        for prompt, echo in prompts:
+            answer = await self.ask(f"{instructions} {prompt}".strip(), secret=not echo)
+            if answer is None:
+                return None
+            answers.append(answer)
+        return answers
 
 
 class Ssh:
@@ -84,7 +91,9 @@ class Ssh:
         arguments = ssh_arguments(target, self.config_file)
         if await self._is_for_system_ssh(route, arguments):
             return await self.system_ssh.open_route(route, arguments, python)
-        connection = await self._connect(route[-1], await self._tunnel_through(route[:-1]))
+        *jumps, host = route
+        tunnel = await self._tunnel_through(jumps)
+        connection = await self._connect(host, tunnel)
         process: asyncssh.SSHClientProcess[bytes]  # its types cannot tell that encoding=None means bytes
         try:
             process = await connection.create_process(shell_command(python), encoding=None, request_pty=False)
@@ -99,7 +108,7 @@ class Ssh:
         async def close() -> None:
             connection.close()
 
-        return Pipe(_Quiet(process.stdout), _Quiet(process.stderr), write, close)
+        return Pipe(_ChannelReader(process.stdout), _ChannelReader(process.stderr), write, close)
 
     def close(self) -> None:
         for connection in self._jumps.values():
@@ -113,76 +122,85 @@ class Ssh:
                 self._defaults = await resolve("localhost", os.devnull)
         if any(needs_system_ssh(host, self._defaults) for host in route):
             return True
+        if not route[-1].has_control_path:
+            return False
         # A login that is already open spares the operator a second prompt.
-        return bool(route[-1].get("controlpath")) and (await run_ssh("-O", "check", *arguments))[0] == 0
+        check = await run_ssh("-O", "check", *arguments)
+        return check.succeeded
 
     async def _tunnel_through(self, jumps: list[Host]) -> asyncssh.SSHClientConnection | None:
         tunnel = None
         path: tuple[str, ...] = ()
         for jump in jumps:
-            path += (f"{jump.get('user')}@{jump.alias}:{jump.port}",)
+            path += (f"{jump.user}@{jump.alias}:{jump.port}",)
             async with self._jump_locks.setdefault(path, asyncio.Lock()):
                 if path not in self._jumps or self._jumps[path].is_closed():
                     self._jumps[path] = await self._connect(jump, tunnel)
             tunnel = self._jumps[path]
         return tunnel
 
-    def _options(self, host: Host, client: _Client) -> dict[str, Any]:
-        async def passphrase(path: str) -> str:
-            answer = self._passphrases.get(path) or await client.ask(f"Passphrase for {path}:") or ""
-            self._passphrases[path] = answer
-            return answer
+    def _login_options(self, host: Host, client: _Client) -> dict[str, Any]:
+        """Keyword arguments for asyncssh, which takes `()` for "your default" and None for "none"."""
 
-        options: dict[str, Any] = {"keepalive_interval": 5, "keepalive_count_max": 3, "agent_forwarding": False}
-        options |= {
-            "username": host.get("user") or (),
+        async def passphrase(path: str) -> str:
+            if not self._passphrases.get(path):
+                self._passphrases[path] = await client.ask(f"Passphrase for {path}:") or ""
+            return self._passphrases[path]
+
+        key_files = [path for path in host.identity_files if os.path.isfile(path)]
+        options: dict[str, Any] = {
+            "config": None,
+            "username": host.user or (),
+            "client_keys": key_files or (),
+            "agent_path": host.agent_socket,
+            "agent_forwarding": False,
             "login_timeout": LOGIN_S,
+            "keepalive_interval": 5,
+            "keepalive_count_max": 3,
             "compression_algs": ["none", "zlib@openssh.com"],
         }
-        options |= {"passphrase": passphrase} if self.prompter else {"ignore_encrypted": True}
-        files = [path for path in host.paths("identityfile") if os.path.isfile(path)]
-        agent = host.options.get("identityagent", ["SSH_AUTH_SOCK"])[0]
-        socket_path = (
-            os.environ.get("SSH_AUTH_SOCK", "") if agent == "SSH_AUTH_SOCK" else "".join(host.paths("identityagent"))
-        )
-        options |= {"config": None, "client_keys": files or (), "agent_path": socket_path or None}
-        if host.get("identitiesonly") == "yes":
-            options["agent_identities"] = _public_halves(files) or None
+        if self.prompter:
+            options["passphrase"] = passphrase
+        else:
+            options["ignore_encrypted"] = True
+        if host.identities_only:
+            options["agent_identities"] = _public_halves(key_files) or None
         return options
 
     async def _connect(self, host: Host, tunnel: asyncssh.SSHClientConnection | None) -> asyncssh.SSHClientConnection:
         async with self._slots.take(host.key_name) as free_slot:
-            deadline = asyncio.timeout(int(host.get("connecttimeout") or 0) or CONNECT_S)
+            deadline = asyncio.timeout(host.connect_timeout_s or CONNECT_S)
             client = _Client(host, self.prompter, deadline, free_slot)
             try:
                 async with deadline:
                     return await asyncssh.connect(
-                        host.get("hostname"),
+                        host.hostname,
                         host.port,
                         tunnel=tunnel or (),
                         client_factory=lambda: client,
                         # Told of a trusted key, asyncssh asks for no other kind; so the client is left to decide.
                         known_hosts=([], [], client.keys.revoked),
                         server_host_key_algs=client.keys.algorithms(),
-                        **self._options(host, client),
+                        **self._login_options(host, client),
                     )
             except asyncssh.HostKeyNotVerifiable as error:
-                raise _untrusted(error, host, client.keys) from None
+                raise _host_key_error(error, host, client.keys) from None
             except (OSError, ValueError, asyncssh.Error) as error:
                 if isinstance(error, ValueError | asyncssh.PermissionDenied):
                     self._passphrases.clear()
-                raise _explained(error, host) from None
+                raise _connection_error(error, host) from None
 
 
 def _public_halves(files: list[str]) -> list[asyncssh.SSHKey]:
     keys = []
-    for path in [name for file in files for name in (file, f"{file}.pub")]:
-        with contextlib.suppress(OSError, ValueError):
-            keys.append(asyncssh.read_public_key(path))
+    for file in files:
+        for path in (file, f"{file}.pub"):
+            with contextlib.suppress(OSError, ValueError):
+                keys.append(asyncssh.read_public_key(path))
     return keys
 
 
-def _untrusted(error: Exception, host: Host, keys: KnownKeys) -> LoginError:
+def _host_key_error(error: Exception, host: Host, keys: KnownKeys) -> LoginError:
     if "is revoked" in str(error):
         return revoked_key_error(host.key_name)
     if keys.trusted:
@@ -192,27 +210,26 @@ def _untrusted(error: Exception, host: Host, keys: KnownKeys) -> LoginError:
     )
 
 
-def _explained(error: Exception, host: Host) -> UnreachableError:
-    place, retry = f"{host.get('hostname')} port {host.port}", f"Try `ssh {host.alias}`."
+def _connection_error(error: Exception, host: Host) -> UnreachableError:
+    address = f"{host.hostname} port {host.port}"
+    retry = f"Try `ssh {host.alias}`."
     if isinstance(error, asyncssh.PermissionDenied) or "authentication failures" in str(error):
-        return LoginError(
-            f"SSH login as {host.get('user')} was refused by {place}.", f"Load your key with ssh-add. {retry}"
-        )
+        return LoginError(f"SSH login as {host.user} was refused by {address}.", f"Load your key with ssh-add. {retry}")
     if isinstance(error, ValueError):
         return LoginError(f"an SSH key or setting cannot be used: {error}.", retry)
     if isinstance(error, asyncssh.KeyExchangeFailed):
-        return LoginError(f"SSH to {place} failed: {error}.", retry)
+        return LoginError(f"SSH to {address} failed: {error}.", retry)
     if isinstance(error, socket.gaierror):
-        return UnreachableError(f"unknown host {host.get('hostname')}.", "Check the name, or add it to ~/.ssh/config.")
+        return UnreachableError(f"unknown host {host.hostname}.", "Check the name, or add it to ~/.ssh/config.")
     reason = str(error)
     if isinstance(error, TimeoutError):
         reason = "no answer"
     elif isinstance(error, OSError) and error.errno:
         reason = os.strerror(error.errno)
-    return UnreachableError(f"SSH to {place} failed: {reason}.", retry)
+    return UnreachableError(f"SSH to {address} failed: {reason}.", retry)
 
 
-class _Quiet:
+class _ChannelReader:
     """A channel that ends, instead of raising, when its connection is lost."""
 
     def __init__(self, reader: asyncssh.SSHReader[bytes]) -> None:

@@ -38,7 +38,7 @@ def needs_system_ssh(host: Host, defaults: Host) -> bool:
     keys = known_keys(host)
     if keys.authorities or not keys.trusted:
         return True
-    return not all(_is_ordinary_identity(path) for path in host.paths("identityfile"))
+    return not all(_is_ordinary_identity(path) for path in host.identity_files)
 
 
 def _may_differ(name: str) -> bool:

@@ -1,6 +1,7 @@
 """A host's SSH settings as OpenSSH itself resolves them. asyncssh's own parser rejects valid files."""
 
 import asyncio
+import contextlib
 import getpass
 import os
 import re
@@ -15,6 +16,7 @@ Options = dict[str, list[str]]
 MAX_HOPS = 6
 RESOLVE_S = 60
 """`Match exec` can run anything."""
+_HOST_NAME = re.compile(r"\w[\w.:+%-]*|::[\w:]*")
 
 
 @dataclass(frozen=True)
@@ -24,59 +26,119 @@ class Host:
     alias: str
     options: Options
 
-    def get(self, name: str) -> str:
+    def _value(self, name: str) -> str:
         value = self.options.get(name, [""])[0]
         return "" if value == "none" else value
 
+    def _values(self, name: str) -> list[str]:
+        return [value for value in self.options.get(name, []) if value != "none"]
+
+    @property
+    def hostname(self) -> str:
+        return self._value("hostname")
+
+    @property
+    def user(self) -> str:
+        return self._value("user")
+
     @property
     def port(self) -> int:
-        return int(self.get("port") or 22)
+        return int(self._value("port") or 22)
+
+    @property
+    def connect_timeout_s(self) -> int | None:
+        seconds = self._value("connecttimeout")
+        return int(seconds) if seconds else None
+
+    @property
+    def has_proxy(self) -> bool:
+        return bool(self._value("proxyjump") or self._value("proxycommand"))
+
+    @property
+    def has_control_path(self) -> bool:
+        return bool(self._value("controlpath"))
+
+    @property
+    def accepts_changed_keys(self) -> bool:
+        return self._value("stricthostkeychecking") in ("false", "no")
+
+    @property
+    def identities_only(self) -> bool:
+        return self._value("identitiesonly") == "yes"
+
+    @property
+    def identity_files(self) -> list[str]:
+        return [os.path.expanduser(path) for path in self._values("identityfile")]
+
+    @property
+    def agent_socket(self) -> str | None:
+        if "identityagent" not in self.options or self._value("identityagent") == "SSH_AUTH_SOCK":
+            return os.environ.get("SSH_AUTH_SOCK") or None
+        return os.path.expanduser(self._value("identityagent")) or None
+
+    @property
+    def known_hosts_files(self) -> list[str]:
+        paths = []
+        for value in self._values("userknownhostsfile") + self._values("globalknownhostsfile"):
+            # `ssh -G` joins a list with spaces, and does not quote a path that has one.
+            paths += re.split(r" +(?=[/~%$]|\.+/)", value)
+        return [os.path.expanduser(path) for path in paths]
 
     @property
     def key_name(self) -> str:
         """The name that known_hosts has it under."""
-        name = self.get("hostname")
-        return self.get("hostkeyalias") or (name if self.port == 22 else f"[{name}]:{self.port}")
-
-    def paths(self, *names: str, split: bool = False) -> list[str]:
-        values = [value for name in names for value in self.options.get(name, []) if value != "none"]
-        # `ssh -G` joins a list with spaces, and does not quote a path that has one.
-        words = [word for value in values for word in re.split(r" +(?=[/~%$]|\.+/)", value)] if split else values
-        return [os.path.expanduser(word) for word in words]
+        if alias := self._value("hostkeyalias"):
+            return alias
+        return self.hostname if self.port == 22 else f"[{self.hostname}]:{self.port}"
 
     def jump_targets(self) -> list[str]:
-        tokens = {"%h": self.get("hostname"), "%p": str(self.port), "%r": self.get("user"), "%n": self.alias}
-        jumps = re.sub("%.", lambda token: tokens.get(token[0], token[0]), self.get("proxyjump"))
+        tokens = {"%h": self.hostname, "%p": str(self.port), "%r": self.user, "%n": self.alias}
+        jumps = re.sub("%.", lambda token: tokens.get(token[0], token[0]), self._value("proxyjump"))
         return jumps.split(",") if jumps else []
 
 
-def split_target(target: str) -> tuple[str, str, int | None]:
-    """`alias`, `user@host` or `ssh://user@host:port` as user, host and port."""
-    try:
-        parts = urlsplit(target if "://" in target else f"ssh://{target}")
-        host = re.sub(r":\d*$", "", parts.netloc.rpartition("@")[2]).strip("[]")
-        if (
-            re.fullmatch(r"\w[\w.:+%-]*|::[\w:]*", host)
-            and not parts.netloc.startswith("-")
-            and parts.path in ("", "/")
-        ):
-            return parts.username or "", host, parts.port
-    except ValueError:
-        pass
+@dataclass(frozen=True)
+class Target:
+    """A node's SSH name as it was typed, in its parts."""
+
+    user: str
+    host: str
+    port: int | None
+
+
+@dataclass(frozen=True)
+class SshOutput:
+    """What a finished ssh has left."""
+
+    succeeded: bool
+    output: str
+    errors: str
+
+
+def split_target(target: str) -> Target:
+    """Takes `alias`, `user@host` or `ssh://user@host:port`, and nothing that ssh would read as an option."""
+    with contextlib.suppress(ValueError):
+        url = urlsplit(target if "://" in target else f"ssh://{target}")
+        host_and_port = url.netloc.rpartition("@")[2]
+        host = re.sub(r":\d*$", "", host_and_port).strip("[]")  # url.hostname is in lower case, and an alias may not be
+        if _HOST_NAME.fullmatch(host) and not url.netloc.startswith("-") and url.path in ("", "/"):
+            return Target(url.username or "", host, url.port)
     raise InputError(f"{target!r} is not a node.", "Give an SSH alias, user@host, ssh://user@host:port or an http URL.")
 
 
 def ssh_arguments(target: str, config_file: str | None) -> list[str]:
-    user, host, port = split_target(target)
-    return [
-        *(["-F", config_file] if config_file else []),
-        *(["-l", user] if user else []),
-        *(["-p", str(port)] if port else []),
-        host,
-    ]
+    parts = split_target(target)
+    arguments = []
+    if config_file:
+        arguments += ["-F", config_file]
+    if parts.user:
+        arguments += ["-l", parts.user]
+    if parts.port:
+        arguments += ["-p", str(parts.port)]
+    return [*arguments, parts.host]
 
 
-async def run_ssh(*arguments: str) -> tuple[int | None, str, str]:
+async def run_ssh(*arguments: str) -> SshOutput:
     """Runs an ssh that makes no connection. Its own session keeps it away from the terminal."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
@@ -91,22 +153,22 @@ async def run_ssh(*arguments: str) -> tuple[int | None, str, str]:
         if process.returncode is None:
             kill_group(process)
             await process.wait()
-    return process.returncode, output.decode(errors="replace"), errors.decode(errors="replace")
+    return SshOutput(process.returncode == 0, output.decode(errors="replace"), errors.decode(errors="replace"))
 
 
 async def resolve(target: str, config_file: str | None) -> Host:
     if not shutil.which("ssh"):
         return _host_without_ssh(target, config_file)
-    status, output, errors = await run_ssh("-G", "-T", *ssh_arguments(target, config_file))
-    if status != 0:
+    ssh = await run_ssh("-G", "-T", *ssh_arguments(target, config_file))
+    if not ssh.succeeded:
         raise InputError(
-            f"the SSH config cannot be read: {' '.join(errors.split())[:300]}", "Try `ssh -G` with this host."
+            f"the SSH config cannot be read: {' '.join(ssh.errors.split())[:300]}", "Try `ssh -G` with this host."
         )
     options: Options = {}
-    for line in output.splitlines():
+    for line in ssh.output.splitlines():
         key, _, value = line.partition(" ")
         options.setdefault(key, []).append(value)
-    return Host(split_target(target)[1], options)
+    return Host(split_target(target).host, options)
 
 
 def _host_without_ssh(target: str, config_file: str | None) -> Host:
@@ -114,16 +176,16 @@ def _host_without_ssh(target: str, config_file: str | None) -> Host:
     config_file = config_file or os.path.expanduser("~/.ssh/config")
     if os.path.exists(config_file):
         raise InputError(f"{config_file} cannot be applied without the `ssh` program.", "Install OpenSSH's client.")
-    user, name, port = split_target(target)
+    parts = split_target(target)
     options = {
-        "hostname": [name],
-        "user": [user or getpass.getuser()],
-        "port": [str(port or 22)],
+        "hostname": [parts.host],
+        "user": [parts.user or getpass.getuser()],
+        "port": [str(parts.port or 22)],
         "identityfile": ["~/.ssh/id_rsa", "~/.ssh/id_ecdsa", "~/.ssh/id_ed25519"],
         "userknownhostsfile": ["~/.ssh/known_hosts"],
         "globalknownhostsfile": ["/etc/ssh/ssh_known_hosts"],
     }
-    return Host(name, options)
+    return Host(parts.host, options)
 
 
 async def resolve_route(target: str, config_file: str | None, depth: int = 0) -> list[Host]:

@@ -51,7 +51,7 @@ class SystemSsh:
     def __init__(self, prompter: Prompter | None) -> None:
         self.prompter = prompter
         self._slots = LoginSlots()
-        self._turn = asyncio.Lock()
+        self._asking = asyncio.Lock()
         self._passphrases: dict[str, str] = {}
         self._accepted_keys: set[tuple[str, str]] = set()
 
@@ -59,18 +59,17 @@ class SystemSsh:
         """`route` is the host after its jump hosts; `arguments` name it to ssh."""
         host = route[-1]
         options = [f"-o{name}={value}" for name, value in NEWER_OPTIONS.items() if name in host.options]
-        if host.get("stricthostkeychecking") in ("false", "no"):
+        if host.accepts_changed_keys:
             options.append("-oStrictHostKeyChecking=accept-new")  # `no` would let a changed key pass
         # Behind a proxy, ConnectTimeout would include the time that a person takes to log in to the proxy.
-        if not any(host.get(name) for name in ("connecttimeout", "proxyjump", "proxycommand")):
+        if host.connect_timeout_s is None and not host.has_proxy:
             options.append(f"-oConnectTimeout={CONNECT_S}")
-        return await self._open(
-            ["ssh", *options, *arguments], python, host.alias, route[0].key_name, f"ssh {host.alias}"
-        )
+        command = ["ssh", *options, *arguments]
+        return await self._open(command, python, host.alias, first_hop=route[0].key_name, by_hand=f"ssh {host.alias}")
 
     async def open_command(self, command: list[str], name: str, python: str) -> Pipe:
         """`command` is a node's own, and begins with ssh."""
-        return await self._open(command, python, name, name, shlex.join(command))
+        return await self._open(command, python, name, first_hop=name, by_hand=shlex.join(command))
 
     async def _open(self, command: list[str], python: str, name: str, first_hop: str, by_hand: str) -> Pipe:
         """Returns once `command` has logged in and started Python."""
@@ -92,7 +91,7 @@ class SystemSsh:
         return Pipe(process.stdout, errors, process.stdin.write, lambda: close_process(process, EXIT_S))
 
     async def accepts_key(self, host: str, description: str) -> bool:
-        async with self._turn:
+        async with self._asking:
             if (host, description) in self._accepted_keys:  # a jump host that several nodes share
                 return True
             if self.prompter and await self.prompter.trust_host(host, description):
@@ -102,9 +101,9 @@ class SystemSsh:
 
     async def passphrase(self, name: str, question: str) -> str:
         """With an empty one, ssh goes on to its next key."""
-        async with self._turn:
+        async with self._asking:
             if self.prompter and question not in self._passphrases:
-                self._passphrases[question] = await self.prompter.ask(name, question, True) or ""
+                self._passphrases[question] = await self.prompter.ask(name, question, secret=True) or ""
             return self._passphrases.get(question, "")
 
 
@@ -155,26 +154,26 @@ class _Login:
         """Raises where ssh itself failed. Why the node's Python did not start is for the agent's client to say."""
         await close_process(self.process, EXIT_S)
         await self.errors.wait_for_end()
-        said = await self.errors.text()
-        self._check_host_keys(said)
+        stderr = await self.errors.text()
+        self._check_host_keys(stderr)
         if self.process.returncode == SSH_FAILED:
-            raise self._failure(said)
+            raise self._failure(stderr)
 
-    def _check_host_keys(self, said: str) -> None:
-        if _REVOKED_KEY.search(said):
-            raise revoked_key_error(f"{self.name} or of its jump host" if "UNKNOWN port" in said else self.name)
-        if "REMOTE HOST IDENTIFICATION HAS CHANGED" in said:
-            named = re.search(r"""(?:-R ["']|Host key for )([^\s"']+)""", said)
+    def _check_host_keys(self, stderr: str) -> None:
+        if _REVOKED_KEY.search(stderr):
+            raise revoked_key_error(f"{self.name} or of its jump host" if "UNKNOWN port" in stderr else self.name)
+        if "REMOTE HOST IDENTIFICATION HAS CHANGED" in stderr:
+            named = re.search(r"""(?:-R ["']|Host key for )([^\s"']+)""", stderr)
             raise changed_key_error(named[1] if named else self.name)
 
-    def _failure(self, said: str) -> UnreachableError:
+    def _failure(self, stderr: str) -> UnreachableError:
         """Only a failure that is known to be the network's is tried again: a repeated login can lock an account."""
-        lines = [line.strip().rstrip(".") for line in said.splitlines() if line.strip()]
+        lines = [line.strip().rstrip(".") for line in stderr.splitlines() if line.strip()]
         causes = [line for line in lines if not _AFTERMATH.search(line)] or lines
         reason = "; ".join(causes[-3:])[-400:] or "ssh gave no reason"
-        if _DENIED.search(said):
+        if _DENIED.search(stderr):
             return LoginError(f"SSH login was refused: {reason}.", f"Load your key with ssh-add. {self.advice}")
-        if _NETWORK.search(said) and not _UNTRUSTED.search(said):
+        if _NETWORK.search(stderr) and not _UNTRUSTED.search(stderr):
             return UnreachableError(f"SSH failed: {reason}.", self.advice)
         return LoginError(f"SSH failed: {reason}.", self.advice)
 
@@ -192,7 +191,8 @@ class _Login:
 
     async def _answer(self, question: str) -> str:
         if new_host := _NEW_HOST.match(question):
-            await self._confirm_key(new_host[1], f"{new_host[2]} {new_host[3]}")
+            host, key_type, fingerprint = new_host.groups()
+            await self._confirm_key(host, f"{key_type} {fingerprint}")
             return "yes"
         if question.startswith("Enter passphrase for key"):
             return await self.ssh.passphrase(self.name, question)
@@ -201,7 +201,7 @@ class _Login:
                 f"SSH login needs an answer, and there is no terminal to ask on: {question[:200]}",
                 f"Run servedeck in a terminal, or load your key with ssh-add. {self.advice}",
             )
-        answer = await self.ssh.prompter.ask(self.name, question, "(yes/no" not in question)
+        answer = await self.ssh.prompter.ask(self.name, question, secret="(yes/no" not in question)
         if answer is None:
             raise LoginError("SSH login was cancelled.")
         return answer
