@@ -58,7 +58,9 @@ _CLUES = (
     *("key", "_token", "-token", "password", "secret", "config", "bearer "),
     *("hf_", "-hft", "sk-", "@", "ghp_", "ghs_", "xox", "eyj"),
 )
+"""Text with none of these cannot match `_ASSIGNED` or `_SHAPED`, which are slow."""
 _LEAD_CLUES = ("?", "authorization", "hook", "telegram", "accountkey=", "accesskey=")
+"""The same for `_AFTER_LEAD`."""
 _UNSET = ("none", "null", "false", "true", "''", '""', "[]", "{}")
 
 
@@ -67,7 +69,7 @@ def digest(value: str) -> str:
 
 
 class Fingerprint(NamedTuple):
-    """Finds a secret in text, so that it can be masked without being stored."""
+    """Finds a secret in text, so that it can be masked without being stored. Records hold it as a JSON list."""
 
     start: str
     length: int
@@ -106,16 +108,22 @@ def is_secret_flag(name: str) -> bool:
 def is_secret_variable(name: str, value: str) -> bool:
     if mask_text(value) != value:
         return True
-    setting = re.fullmatch(r"\d{0,3}|true|false", value, re.IGNORECASE)
-    return bool(_VARIABLE.search(name.upper())) and not setting and not name.endswith(("_FILE", "_PATH", "_SOCK"))
+    is_switch_or_count = re.fullmatch(r"\d{0,3}|true|false", value, re.IGNORECASE)
+    if is_switch_or_count or name.endswith(("_FILE", "_PATH", "_SOCK")):
+        return False
+    return bool(_VARIABLE.search(name.upper()))
 
 
 def _mask_assigned(match: re.Match[str]) -> str:
     name, value = match.groups()
-    if value.lower() in _UNSET or (name[-1] in " \t" and name[-2] not in "=:," and _is_prose(match)):
+    has_only_a_space = name[-1] in " \t" and name[-2] not in "=:,"
+    if value.lower() in _UNSET or (has_only_a_space and _is_prose(match)):
         return match[0]
-    quote = value[0] if value[0] in "'\"" else "'" if value[0] in "[{" else ""
-    return name + quote + MASK + quote
+    if value[0] in "'\"":
+        return name + value[0] + MASK + value[0]
+    if value[0] in "[{":
+        return f"{name}'{MASK}'"
+    return name + MASK
 
 
 def _is_prose(match: re.Match[str]) -> bool:
@@ -133,16 +141,18 @@ def mask_text(text: str, secrets: Iterable[Mask] = ()) -> str:
     if any(clue in lower for clue in _LEAD_CLUES):
         text = _AFTER_LEAD.sub(rf"\1{MASK}", text)
     if any(clue in lower for clue in _CLUES):
-        text = _SHAPED.sub(MASK, _ASSIGNED.sub(_mask_assigned, text))
+        text = _ASSIGNED.sub(_mask_assigned, text)
+        text = _SHAPED.sub(MASK, text)
     return text
 
 
 def mask_json(value: Any, secrets: Iterable[Mask] = ()) -> Any:
     if isinstance(value, dict):
-        return {
-            key: MASK if item and item != "{}" and is_secret_flag(str(key)) else mask_json(item, secrets)
-            for key, item in value.items()
-        }
+        masked = {}
+        for key, item in value.items():
+            is_set = bool(item) and item != "{}"
+            masked[key] = MASK if is_set and is_secret_flag(str(key)) else mask_json(item, secrets)
+        return masked
     if isinstance(value, list):
         return [mask_json(item, secrets) for item in value]
     return mask_text(value, secrets) if isinstance(value, str) else value
@@ -152,26 +162,32 @@ def split_argv(argv: list[str]) -> tuple[list[str], dict[str, str]]:
     """A command line with its secrets masked, and those secrets by flag name. Further values get `name#2`."""
     masked: list[str] = []
     secrets: dict[str, str] = {}
-    name, count = UNNAMED, 0
+    name = UNNAMED
+    count = 0
     for word in argv:
         flag, equals, value = word.partition("=")
         variable = ASSIGNMENT.fullmatch(word)
         if variable and is_secret_variable(variable[2], variable[3]):
-            secrets[f"env.{variable[2]}"], word = variable[3], variable[1] + MASK
+            secrets[f"env.{variable[2]}"] = variable[3]
+            word = variable[1] + MASK
         elif word.startswith("-"):
-            name, count = full_flag(flag.lstrip("-").replace("_", "-")), 0
+            name = full_flag(flag.lstrip("-").replace("_", "-"))
+            count = 0
             if equals and (is_secret_flag(name) or mask_text(value) != value):
-                secrets[name], word = value, f"{flag}={MASK}"
+                secrets[name] = value
+                word = f"{flag}={MASK}"
         elif is_secret_flag(name) or mask_text(word) != word:
             count += 1
-            secrets[name if count == 1 else f"{name}#{count}"], word = word, MASK
+            numbered = name if count == 1 else f"{name}#{count}"
+            secrets[numbered] = word
+            word = MASK
         masked.append(mask_text(word))
     return masked, secrets
 
 
 def mask_command(words: list[str]) -> list[str]:
     """A stop_command or log_command, which can be any program and can hold a whole shell line."""
-    masked = split_argv(words)[0]
+    masked, _ = split_argv(words)
     for position, word in enumerate(words):
         follows_flag = position > 0 and _CREDENTIAL.fullmatch(f"{words[position - 1]} {word}")
         if follows_flag or _CREDENTIAL.search(word):

@@ -4,8 +4,9 @@ from typing import BinaryIO
 
 import click
 
+from servedeck.backends.engines.prediction import Prediction
 from servedeck.backends.engines.registry import ENGINES, predict_from_log, read_log
-from servedeck.backends.protocol.report import phase_seconds
+from servedeck.backends.protocol.report import Report, phase_seconds
 from servedeck.profiles.errors import InputError
 from servedeck.tui.cli.common import emit, json_option, set_option
 from servedeck.tui.views.launch import report_lines
@@ -27,31 +28,32 @@ def explain(log: BinaryIO, edits: tuple[str, ...], as_json: bool) -> None:
         report = read_log(log, log.name)
     except OSError as error:
         raise InputError(f"{log.name}: {error.strerror}.") from None
-    engine, document, prediction = ENGINES[report.engine], report.document(), None
+    document = report.document()
+    prediction = None
     if edits:
-        from servedeck.profiles.edits import parse_edit
-
-        parsed = [parse_edit(edit) for edit in edits]
-        changed = {engine.flags.field(edit.name): edit.value for edit in parsed if edit.table == "flags"}
-        if any(edit.key == "env.CUDA_VISIBLE_DEVICES" for edit in parsed):
-            changed["gpus"] = "others"
-        prediction = predict_from_log(report, changed)
+        prediction = _predict(report, edits)
         document["prediction"] = prediction.document()
+    emit(as_json, document, lambda width: _lines(report, prediction, width))
 
-    def draw(width: int) -> list[Line]:
-        title = line(
-            (f" {engine.title} {report.version or ''}".rstrip(), "strong"),
-            "  ",
-            (report.state.upper(), STATE_STYLES[report.state]),
-        )
-        rows = [
-            title,
-            *report_lines(report, phase_seconds(report.phases, report.last_time), list(engine.log.landmarks), width),
-        ]
-        return rows + (
-            [rule("Prediction", width), *wrapped(f"{prediction.verdict}. {prediction.describe()}", width)]
-            if prediction
-            else []
-        )
 
-    emit(as_json, document, draw)
+def _predict(report: Report, typed_edits: tuple[str, ...]) -> Prediction:
+    from servedeck.profiles.edits import parse_edit  # needs pydantic, which is slow to import
+
+    engine = ENGINES[report.engine]
+    edits = [parse_edit(text) for text in typed_edits]
+    changed = {engine.flags.field(edit.name): edit.value for edit in edits if edit.table == "flags"}
+    if any(edit.key == "env.CUDA_VISIBLE_DEVICES" for edit in edits):
+        changed["gpus"] = "others"
+    return predict_from_log(report, changed)
+
+
+def _lines(report: Report, prediction: Prediction | None, width: int) -> list[Line]:
+    engine = ENGINES[report.engine]
+    name = f" {engine.title} {report.version or ''}".rstrip()
+    seconds = phase_seconds(report.phases, report.last_time)
+    rows = [line((name, "strong"), "  ", (report.state.upper(), STATE_STYLES[report.state]))]
+    rows += report_lines(report, seconds, list(engine.log.landmarks), width)
+    if prediction:
+        rows.append(rule("Prediction", width))
+        rows += wrapped(f"{prediction.verdict}. {prediction.describe()}", width)
+    return rows

@@ -14,17 +14,24 @@ from servedeck.tui.cli.commands import COMMANDS
 
 
 class Commands(click.Group):
+    """The subcommands, each imported when it is asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        module = COMMANDS.get(cmd_name)
-        return getattr(importlib.import_module(f"servedeck.tui.cli.{module}"), cmd_name) if module else None
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"servedeck.tui.cli.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Whatever is not a command opens the console."""
-        is_command = args and args[0] in (*COMMANDS, "--help", "-h", "--version")
-        return super().parse_args(ctx, args if is_command or ctx.resilient_parsing else ["console", *args])
+        is_command = bool(args) and args[0] in (*COMMANDS, "--help", "-h", "--version")
+        if not is_command and not ctx.resilient_parsing:
+            args = ["console", *args]
+        return super().parse_args(ctx, args)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -47,7 +54,7 @@ def servedeck() -> None:
     """
 
 
-def _complain(message: str) -> None:
+def _print_error(message: str) -> None:
     from servedeck.backends.protocol.masking import mask_text
 
     click.echo(visible(mask_text(message)), err=True)
@@ -71,10 +78,10 @@ def main() -> None:
     try:
         servedeck.main(prog_name="servedeck", standalone_mode=False)
     except ServedeckError as error:
-        _complain(f"servedeck: {error}")
+        _print_error(f"servedeck: {error}")
         sys.exit(error.status)
     except click.ClickException as error:
-        _complain(_usage_message(error))
+        _print_error(_usage_message(error))
         sys.exit(2)
     except (click.Abort, KeyboardInterrupt):
         click.echo("Interrupted. A confirmed restart goes on by itself, and servers keep running.", err=True)
@@ -83,5 +90,5 @@ def main() -> None:
     except Exception as error:
         from servedeck.tui.reports import crash_message
 
-        _complain(crash_message(error))
+        _print_error(crash_message(error))
         sys.exit(1)
