@@ -44,6 +44,8 @@ def length(spans: Line) -> int:
 
 
 def _on_one_line(text: str) -> str:
+    if text.isprintable():
+        return text
     return plain(text.replace("\n", " "))
 
 
