@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from servedeck.backends.engines.checks import Problem
 from servedeck.backends.engines.flags import FlagRules
+from servedeck.backends.engines.remedies import FailedLaunch, Remedies, Remedy
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.report import Fix, Report
@@ -12,6 +13,9 @@ from servedeck.profiles.values import same_value, scalar
 
 class Advisor:
     """Gives the advice that holds for every engine, which each engine adds its own to."""
+
+    remedies: Remedies = {}
+    """By cause, what works out the fixes that are this engine's own."""
 
     def __init__(self, flags: FlagRules) -> None:
         self._flags = flags
@@ -28,17 +32,15 @@ class Advisor:
         """Put a failure into words and add its fixes. `good` is the last launch that came up."""
         if report.failure is None:
             return report
-        from servedeck.backends.engines.reading import causes
+        from servedeck.backends.engines.reading.causes import CAUSES  # most commands meet no failure
 
-        details, fixes = self._remedy(report, good)
-        general = [Fix(edits, why) for edits, why in causes.ADVICE.get(report.failure.cause, [])]
-        summary = report.failure.summary or causes.SUMMARIES[report.failure.cause]
-        failure = replace(report.failure, summary=summary, details=tuple(details))
-        return replace(report, failure=failure, fixes=self._useful([*fixes, *general], report))
-
-    def _remedy(self, report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
-        """The numbers behind a failure, and the fixes that are this engine's own."""
-        return [], []
+        cause = CAUSES[report.failure.cause]
+        remedy = Remedy()
+        if cause.id in self.remedies:
+            remedy = self.remedies[cause.id](FailedLaunch(report, report.failure.text, good))
+        summary = report.failure.summary or cause.summary
+        failure = replace(report.failure, summary=summary, details=tuple(remedy.details))
+        return replace(report, failure=failure, fixes=self._useful([*remedy.fixes, *cause.fixes], report))
 
     def _useful(self, fixes: list[Fix], report: Report) -> tuple[Fix, ...]:
         """Leaves out a fix that repeats an earlier one or changes nothing."""

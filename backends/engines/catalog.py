@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from servedeck.backends.protocol.codec import decode
 from servedeck.profiles.values import is_reference, number, snake
 
 MARK = "@catalog "
@@ -27,6 +28,8 @@ print("\\n{MARK}" + json.dumps([dict(
 
 @dataclass(frozen=True)
 class Flag:
+    """One flag, as the installed engine describes it."""
+
     name: str
     spellings: tuple[str, ...]
     """With their dashes."""
@@ -49,32 +52,56 @@ class Flag:
             return None if value is True else "is a switch: write true or false"
         if value is True and "bool" not in self.type.lower():
             return "needs a value"
-        if (
-            isinstance(value, list)
-            and len(value) != 1
-            and not self.many
-            and not any(isinstance(v, list) for v in value)
-        ):
+        items = value if isinstance(value, list) else [value]
+        is_repeated = any(isinstance(item, list) for item in items)
+        if len(items) != 1 and not self.many and not is_repeated:
             return "takes one value"
-        for item in value if isinstance(value, list) else [value]:
-            if self.type == "int" and (number(item) is None or not str(item).lstrip("-").isdigit()):
-                return "needs a whole number"
-            if self.type == "float" and number(item) is None:
-                return "needs a number"
-            if self.choices and not isinstance(item, list) and str(item).lower() not in map(str.lower, self.choices):
-                return f"must be one of {', '.join(self.choices)}"
+        for item in items:
+            if objection := self._objection_to_item(item):
+                return objection
+        return None
+
+    def _objection_to_item(self, item: Any) -> str | None:
+        if self.type == "int" and (number(item) is None or not str(item).lstrip("-").isdigit()):
+            return "needs a whole number"
+        if self.type == "float" and number(item) is None:
+            return "needs a number"
+        choices = [choice.lower() for choice in self.choices]
+        if choices and not isinstance(item, list) and str(item).lower() not in choices:
+            return f"must be one of {', '.join(self.choices)}"
         return None
 
 
+def _bare_name(spelling: str) -> str:
+    return spelling.lstrip("-").replace("_", "-")
+
+
+def _closeness(flag: Flag, typed: str) -> int | None:
+    """Lowest for the best match; None where the name does not hold the typed letters in order."""
+    names = [spelling.lstrip("-") for spelling in flag.spellings]
+    if typed in names:
+        return 0
+    if any(name.startswith(typed) for name in names):
+        return 1
+    if typed in flag.name:
+        return 2
+    remaining_letters = iter(flag.name)
+    return 3 if all(letter in remaining_letters for letter in typed) else None
+
+
 class Catalog:
+    """All flags of one installed version. With `prefixes`, it takes the unique start of a name too."""
+
     def __init__(self, flags: list[Flag], prefixes: bool = True) -> None:
         self.flags = flags
         self.prefixes = prefixes
-        self._by_name = {spelling.lstrip("-").replace("_", "-"): flag for flag in flags for spelling in flag.spellings}
+        self._by_name = {_bare_name(spelling): flag for flag in flags for spelling in flag.spellings}
 
     def spelled(self, name: str) -> str | None:
-        flag = self._by_name.get(name)
-        return next((s for s in (flag.spellings if flag else ()) if s.lstrip("-").replace("_", "-") == name), None)
+        """A name with the dashes and underscores that the engine wants."""
+        if name not in self._by_name:
+            return None
+        return next(spelling for spelling in self._by_name[name].spellings if _bare_name(spelling) == name)
 
     def candidates(self, name: str) -> list[Flag]:
         """As argparse resolves a name: the exact one, else every flag that it is a prefix of."""
@@ -92,43 +119,47 @@ class Catalog:
 
     def search(self, typed: str) -> list[Flag]:
         """Flags whose name holds the typed letters in order, best first."""
+        matches = [flag for flag in self.flags if not flag.removed and _closeness(flag, typed) is not None]
+        return sorted(matches, key=lambda flag: (_closeness(flag, typed), len(flag.name), flag.name))
 
-        def rank(flag: Flag) -> tuple[int, int] | None:
-            names = [spelling.lstrip("-") for spelling in flag.spellings]
-            letters = iter(flag.name)
-            tests = (
-                typed in names,
-                any(name.startswith(typed) for name in names),
-                typed in flag.name,
-                all(letter in letters for letter in typed),
-            )
-            return (tests.index(True), len(flag.name)) if any(tests) else None
 
-        ranked = [(place, flag.name, flag) for flag in self.flags if not flag.removed and (place := rank(flag))]
-        return [flag for _, _, flag in sorted(ranked, key=lambda entry: entry[:2])]
+@dataclass(frozen=True)
+class _Action:
+    """One argparse action, as DESCRIBE_PARSER prints it."""
+
+    spellings: list[str]
+    dest: str
+    nargs: Any
+    type: str
+    choices: list[str]
+    default: Any
+    help: str
+    action: str
+    removed: str
+
+    def flag(self) -> Flag:
+        names = [spelling[2:] for spelling in self.spellings if spelling.startswith("--")] or [self.dest]
+        name = next((name for name in names if snake(name) == self.dest), names[0])
+        return Flag(
+            name=name.replace("_", "-"),
+            spellings=tuple(self.spellings),
+            field=self.dest,
+            switch=self.nargs == 0,
+            many=self.nargs not in (None, "?", 0),
+            value_optional=self.nargs in ("?", "*"),
+            type=self.type,
+            choices=tuple(self.choices),
+            default=self.default,
+            help=self.help.replace("%%", "%"),
+            deprecated=self.action.startswith("Deprecated"),
+            removed=self.removed,
+        )
 
 
 def from_argparse(output: str) -> Catalog:
-    flags = []
-    for action in json.loads(output.rpartition(MARK)[2].split("\n")[0]):
-        names = [spelling[2:] for spelling in action["spellings"] if spelling.startswith("--")] or [action["dest"]]
-        flags.append(
-            Flag(
-                name=next((name for name in names if snake(name) == action["dest"]), names[0]).replace("_", "-"),
-                spellings=tuple(action["spellings"]),
-                field=action["dest"],
-                switch=action["nargs"] == 0,
-                many=action["nargs"] not in (None, "?", 0),
-                value_optional=action["nargs"] in ("?", "*"),
-                type=action["type"],
-                choices=tuple(action["choices"]),
-                default=action["default"],
-                help=action["help"].replace("%%", "%"),
-                deprecated=action["action"].startswith("Deprecated"),
-                removed=action["removed"],
-            )
-        )
-    return Catalog(flags)
+    """Reads the output of a catalog script, in which imports may have printed before the mark."""
+    document = output.rpartition(MARK)[2].partition("\n")[0]
+    return Catalog([decode(_Action, action).flag() for action in json.loads(document)])
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """What is known of an engine's log without its reader."""
 
-import re
 from dataclasses import dataclass
 
+from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.protocol.states import Phase
 
 
@@ -10,7 +10,7 @@ from servedeck.backends.protocol.states import Phase
 class LogFormat:
     """The text by which an engine's log, its launches and their phases are recognised."""
 
-    signature: re.Pattern[str]
+    signature: Patterns
     """Text that only this engine's log has."""
     launch_markers: tuple[str, ...]
     landmarks: dict[Phase, tuple[str, ...]]

@@ -10,11 +10,11 @@ from servedeck.backends.engines.flags import FlagRules
 from servedeck.backends.engines.log_format import LogFormat
 from servedeck.backends.engines.prediction import Prediction
 from servedeck.backends.engines.program import Program
+from servedeck.backends.engines.reading.patterns import NOTHING
 from servedeck.backends.engines.topology import Topology
 from servedeck.backends.protocol.engines import ReadyCheck, Settings
 
 _TITLE = "OpenAI-compatible"
-_NEVER = re.compile("(?!)")
 
 
 class OtherApi(Api):
@@ -28,8 +28,8 @@ class OtherApi(Api):
 OTHER = Engine(
     name="other",
     title=_TITLE,
-    program=Program(command=(), entry=_NEVER, default_port=0),
-    log=LogFormat(signature=_NEVER, launch_markers=(), landmarks={}, traffic_markers=(), rate_lifetime_s=0),
+    program=Program(command=(), entry=re.compile("(?!)"), default_port=0),
+    log=LogFormat(signature=NOTHING, launch_markers=(), landmarks={}, traffic_markers=(), rate_lifetime_s=0),
     flags=FlagRules(),
     catalog=CatalogSource(),
     api=OtherApi(),

@@ -1,10 +1,10 @@
 """Why an engine runs with a value that nobody asked for."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from servedeck.backends.engines.model_config import ModelConfig
+from servedeck.backends.engines.reading.patterns import NOTHING, Patterns
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
 
@@ -28,16 +28,15 @@ class Override:
 
     fields: str
     """A pattern for the settings' names."""
-    logged: str = ""
-    """A pattern for the log line that gives the reason."""
+    logged: Patterns = NOTHING
+    """The log lines that give the reason."""
     inferred: str | Inference = ""
     """The reason where no line gives one."""
     override: str = ""
 
     def reason(self, report: Report, model: ModelConfig | None) -> Reason | None:
-        if self.logged:
-            for note in reversed(report.notes):
-                if re.search(self.logged, note, re.IGNORECASE):
-                    return Reason(note, logged=True, override=self.override)
+        for note in reversed(report.notes):
+            if self.logged.search(note):
+                return Reason(note, logged=True, override=self.override)
         text = self.inferred if isinstance(self.inferred, str) else self.inferred(report.effective, model)
         return Reason(text, override=self.override) if text else None

@@ -1,7 +1,7 @@
 """The engines, and telling them from a log."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.llamacpp.engine import LLAMACPP
@@ -9,6 +9,7 @@ from servedeck.backends.engines.log_text import LogText
 from servedeck.backends.engines.prediction import Prediction
 from servedeck.backends.engines.sglang.engine import SGLANG
 from servedeck.backends.engines.vllm.engine import VLLM
+from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
 from servedeck.profiles.errors import InputError
 
@@ -17,60 +18,93 @@ if TYPE_CHECKING:
 
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in (SGLANG, VLLM, LLAMACPP)}
 UNDECIDED_CHUNKS = 4
+"""How much of a log is kept while its engine is not known yet."""
 WHOLE_DUMP = 100
 """A log with this many settings lists all that its engine has."""
 
 
 def engine_of(text: str) -> Engine | None:
     """The engine that was launched last, else the one with the most lines of its own."""
-    launches = {max(map(text.rfind, engine.log.launch_markers)): engine for engine in ENGINES.values()}
-    if max(launches) >= 0:
-        return launches[max(launches)]
-    counts = {engine: len(engine.log.signature.findall(text)) for engine in ENGINES.values()}
-    best = max(counts, key=counts.__getitem__)
-    return best if counts[best] else None
+
+    def last_launch(engine: Engine) -> int:
+        return max(text.rfind(marker) for marker in engine.log.launch_markers)
+
+    latest = max(ENGINES.values(), key=last_launch)
+    if last_launch(latest) >= 0:
+        return latest
+    counts = {engine: engine.log.signature.count(text) for engine in ENGINES.values()}
+    likeliest = max(counts, key=lambda engine: counts[engine])
+    return likeliest if counts[likeliest] else None
+
+
+class _AnyEngineReader:
+    """Feeds a log to the reader of whichever engine it shows, and changes over where another engine is launched."""
+
+    def __init__(self) -> None:
+        self.reader: LogReader | None = None
+        self.held: list[str] = []
+        """The latest chunks, which a new reader starts with."""
+        self._lines_before_held = 0
+
+    def feed(self, chunk: str) -> None:
+        self.held.append(chunk)
+        self._hold_only(1 if self.reader else UNDECIDED_CHUNKS)
+        if engine := self._new_engine(chunk):
+            self.reader = engine.reader()
+            self.reader.skip(self._lines_before_held)
+            self.reader.feed("".join(self.held))
+        elif self.reader:
+            self.reader.feed(chunk)
+
+    def _hold_only(self, count: int) -> None:
+        while len(self.held) > count:
+            self._lines_before_held += self.held.pop(0).count("\n")
+
+    def _new_engine(self, chunk: str) -> Engine | None:
+        if self.reader is None:
+            return engine_of(chunk)
+        current = ENGINES[self.reader.engine]
+        others = [engine for engine in ENGINES.values() if engine is not current]
+        if not any(marker in chunk for engine in others for marker in engine.log.launch_markers):
+            return None
+        latest = engine_of(chunk)
+        return None if latest is current else latest
+
+
+def _looks_binary(chunk: str) -> bool:
+    start = chunk[:4096]
+    return start.count("\0") + start.count("\ufffd") > len(start) // 10
 
 
 def read_log(stream: BinaryIO, name: str) -> Report:
     """Read a whole log of any engine, in constant memory."""
-    reader: LogReader | None = None
-    held: list[str] = []
-    lines_before, binary = 0, False
     log = LogText(stream)
-    for text in log:
-        binary = binary or text[:4096].count("\0") + text[:4096].count("\ufffd") > min(len(text), 4096) // 10
-        if len(held) == (UNDECIDED_CHUNKS if reader is None else 1):
-            lines_before += held.pop(0).count("\n")
-        held.append(text)
-        others = [m for e in ENGINES.values() if reader and e.name != reader.engine for m in e.log.launch_markers]
-        engine = engine_of(text) if reader is None or any(marker in text for marker in others) else None
-        if engine and (reader is None or engine.name != reader.engine):
-            reader, text = engine.reader(), "".join(held)
-            reader.skip(lines_before)
-            lines_before += sum(part.count("\n") for part in held[:-1])
-            del held[:-1]
-        if reader:
-            reader.feed(text)
-    if reader is None and not any(text.strip() for text in held):
-        raise InputError(f"{name} is empty.", log.damage or "Capture both streams: server > file 2>&1.")
+    any_engine = _AnyEngineReader()
+    is_binary = False
+    for chunk in log:
+        is_binary = is_binary or _looks_binary(chunk)
+        any_engine.feed(chunk)
+    reader = any_engine.reader
     if reader is None:
+        if not any(chunk.strip() for chunk in any_engine.held):
+            raise InputError(f"{name} is empty.", log.damage or "Capture both streams: server > file 2>&1.")
         titles = ", ".join(engine.title for engine in ENGINES.values())
-        problem = "is binary, not a log" if binary else f"is not a log of a known engine ({titles})"
-        raise InputError(
-            f"{name} {problem}.", log.damage or "Give the server's own output, from its start if possible."
-        )
+        problem = "is binary, not a log" if is_binary else f"is not a log of a known engine ({titles})"
+        advice = log.damage or "Give the server's own output, from its start if possible."
+        raise InputError(f"{name} {problem}.", advice)
     reader.finish()
     report = ENGINES[reader.engine].advisor.advise(reader.report())
     return replace(report, hints=(log.damage, *report.hints)) if log.damage else report
 
 
-def predict_from_log(report: Report, changed: dict[str, Any]) -> Prediction:
+def predict_from_log(report: Report, changed: Settings) -> Prediction:
     """With no node there is no catalog, so the log must show that the settings are this engine's."""
     engine = ENGINES[report.engine]
-    if objections := engine.advisor.check(changed, {}, {}):
-        raise InputError(" ".join(objection.message for objection in objections))
-    memory_flags = {other.flags.key_flags[0] for other in ENGINES.values()}
-    for field in changed.keys() - {*report.flags, *engine.flags.defaults, *engine.flags.key_flags, "gpus"}:
-        if len(report.flags) >= WHOLE_DUMP or field in memory_flags:
+    if problems := engine.advisor.check(changed, env={}, models={}):
+        raise InputError(" ".join(problem.message for problem in problems))
+    known_fields = {*report.flags, *engine.flags.defaults, *engine.flags.key_flags, "gpus"}
+    memory_fields = {any_engine.flags.key_flags[0] for any_engine in ENGINES.values()}
+    for field in changed:
+        if field not in known_fields and (len(report.flags) >= WHOLE_DUMP or field in memory_fields):
             return Prediction(why=f"{field.replace('_', '-')} is no setting of this {engine.title}.")
     return engine.predict(report, changed)

@@ -1,26 +1,55 @@
 """Fixes that several engines work out in the same way."""
 
 import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Fix, Report
+from servedeck.backends.protocol.states import CauseId
 from servedeck.profiles.values import flag_name, same_value, scalar, snake, value_text, whole
 
+TRUST_REMOTE_CODE = Fix(("trust-remote-code=true",), "Runs the model's own code; only if you trust its source.")
+_REFUSED_WORDS = r"(?:unrecognized arguments:|ambiguous option:|invalid argument:|error:(?= --)|argument) \"?(-[^\n]*)"
+_FLAG_WITH_VALUES = r"(?<!\S)(--?[A-Za-z][\w.-]*)(?:/\S+)?((?:[= ](?!-)\S+)*)"
 
-def refused_flag(text: str, renames: dict[str, str], given: dict[str, Any]) -> list[Fix]:
+
+@dataclass(frozen=True)
+class FailedLaunch:
+    """What a remedy is worked out from."""
+
+    report: Report
+    text: str
+    """The error that the failure began with."""
+    last_good: Report | None
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """An engine's own fixes for a failure, best first, and the numbers behind it."""
+
+    fixes: Sequence[Fix] = ()
+    details: Sequence[str] = ()
+
+
+Remedies = dict[CauseId, Callable[[FailedLaunch], Remedy]]
+
+
+def refused_flag(text: str, renames: dict[str, str], given: Settings) -> list[Fix]:
     """Fixes for an argparse error. `given` has the values that its message leaves out, where they are known."""
     if found := re.search(r"argument (-\S+?)(?:/\S+)?: invalid choice: .*\(choose from (.*)\)", text):
         return [Fix((f"{flag_name(found[1])}=",), f"Unset it, or choose one of {found[2][:200]}.")]
     if found := re.search(r"argument (-\S+?)(?:/\S+)?: (invalid \w+ value|expected \w+)", text):
         return [Fix((f"{flag_name(found[1])}=",), "Unset it, or correct its value.")]
-    found = re.search(
-        r"(?:unrecognized arguments:|ambiguous option:|invalid argument:|error:(?= --)|argument) \"?(-[^\n]*)", text
-    )
+    found = re.search(_REFUSED_WORDS, text)
+    if not found:
+        return []
+    words = re.split(r" could match| was removed|\"?: ", found[1])[0]
     fixes = []
-    words = re.split(r" could match| was removed|\"?: ", found[1])[0] if found else ""
-    for typed, rest in re.findall(r"(?<!\S)(--?[A-Za-z][\w.-]*)(?:/\S+)?((?:[= ](?!-)\S+)*)", words):
-        name, values = flag_name(typed), [scalar(word) for word in rest[1:].split()]
-        value = (values if values[1:] else values[0]) if values else given.get(snake(name))
+    for typed, rest in re.findall(_FLAG_WITH_VALUES, words):
+        name = flag_name(typed)
+        value = _value_of(rest[1:].split(), given.get(snake(name)))
         if name in renames:
             fixes.append(_renamed(name, renames[name], value))
         elif "_" in typed:
@@ -30,13 +59,21 @@ def refused_flag(text: str, renames: dict[str, str], given: dict[str, Any]) -> l
     return fixes
 
 
+def _value_of(words: list[str], default: Any) -> Any:
+    if not words:
+        return default
+    values = [scalar(word) for word in words]
+    return values[0] if len(values) == 1 else values
+
+
 def _renamed(old: str, new: str, value: Any) -> Fix:
     """A value is carried over only between two switches, or two flags that take one."""
     edits = []
     for word in new.split():
-        is_switch = bool(re.match("enable-|disable-|incremental-", word))
-        if "=" in word or is_switch:
-            edits.append(word if "=" in word else f"{word}=true")
+        if "=" in word:
+            edits.append(word)
+        elif word.startswith(("enable-", "disable-", "incremental-")):
+            edits.append(f"{word}=true")
         elif value is not None and value is not True:
             edits.append(f"{word}={value_text(value)}")
     lacking = "" if edits else " Add that with its value."
@@ -45,30 +82,42 @@ def _renamed(old: str, new: str, value: Any) -> Fix:
 
 def smaller_parallel_size(text: str, flag: str, size: int) -> list[Fix]:
     """A tensor-parallel size that divides what the error says must be divided."""
-    fitting = list(range(1, size))
+    smaller = range(1, size)
     if heads := re.search(r"heads \((\d{1,6})\)|(\d{1,9}) is not divisible by \d", text):
-        fitting = [n for n in fitting if int(heads[1] or heads[2]) % n == 0]
+        count = int(heads[1] or heads[2])
+        fitting = [n for n in smaller if count % n == 0]
     elif block := re.search(r"= (\d{1,9}) is not divisible by weight quantization block_\w = ([1-9]\d{0,5})", text):
-        fitting = [n for n in fitting if int(block[1]) * size % (n * int(block[2])) == 0 == size % n]
+        width = int(block[1]) * size
+        fitting = [n for n in smaller if size % n == 0 and width % (n * int(block[2])) == 0]
     elif gpus := re.search(r"available GPUs \((\d{1,4})\)", text):
         world = re.search(r"World size \((\d{1,6})\)", text)
-        fitting = [
-            n for n in fitting if n * (int(world[1]) if world else size) <= int(gpus[1]) * size and not n & (n - 1)
-        ]
+        world_size = int(world[1]) if world else size
+        fitting = [n for n in smaller if _is_power_of_two(n) and n * world_size <= int(gpus[1]) * size]
     elif "number of nodes" in text:
         return [Fix((), f"Make {flag} a multiple of the number of nodes.")]
     else:
-        fitting = [n for n in fitting if not n & (n - 1)]
-    return [Fix((f"{flag}={fitting[-1]}",), f"The largest size below {size} that should fit.")] if fitting else []
+        fitting = [n for n in smaller if _is_power_of_two(n)]
+    if not fitting:
+        return []
+    return [Fix((f"{flag}={fitting[-1]}",), f"The largest size below {size} that should fit.")]
+
+
+def _is_power_of_two(n: int) -> bool:
+    return n.bit_count() == 1
+
+
+def twice_the_gpus(report: Report, field: str) -> Fix:
+    size = whole(report.flags.get(field), 1) * 2
+    return Fix((f"{flag_name(field)}={size}",), f"Halves the weights on each GPU, if there are {size} GPUs.")
 
 
 def next_port(report: Report, default: int) -> Fix:
     return Fix((f"port={whole(report.flags.get('port'), default) + 1}",), "Serve on the next port instead.")
 
 
-def as_last_good(report: Report, good: Report | None, field: str) -> list[Fix]:
-    value = good.flags.get(field) if good else None
-    if value is None or same_value(value, report.flags.get(field)):
+def as_last_good(failed: FailedLaunch, field: str) -> list[Fix]:
+    value = failed.last_good.flags.get(field) if failed.last_good else None
+    if value is None or same_value(value, failed.report.flags.get(field)):
         return []
     return [Fix((f"{flag_name(field)}={value}",), "As in the last good run.")]
 

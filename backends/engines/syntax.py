@@ -10,6 +10,7 @@ from servedeck.backends.protocol.masking import full_flag, is_secret_flag
 from servedeck.backends.protocol.words import SecretReference, Word
 from servedeck.profiles.values import Flags, flag_name, is_reference, scalar
 
+_NEGATIONS = ("no-", "disable-")
 _SWITCH = re.compile("(enable|disable|no|trust|enforce|skip)-")
 
 
@@ -17,8 +18,18 @@ def _is_flag(word: str) -> bool:
     return bool(re.match(r"--?[A-Za-z][\w.-]*\+?(=|$)", word))  # vLLM's `-cc.custom_ops+` appends to a list
 
 
+@dataclass
+class _Group:
+    """A flag on a command line, with the words that follow it."""
+
+    name: str
+    words: list[str]
+
+
 @dataclass(frozen=True)
 class Syntax:
+    """How an engine spells its flags and their values."""
+
     aliases: dict[str, str] = field(default_factory=dict)
     short: frozenset[str] = frozenset()
     """Names written with one dash."""
@@ -33,83 +44,126 @@ class Syntax:
     glued: dict[str, str] = field(default_factory=dict)
     """Letters that take their value with no space, and the flags that they stand for."""
     equals: bool = True
+    """Whether it takes `--flag=value`."""
 
     def canonical(self, name: str, catalog: Catalog | None = None) -> str:
         name, dot, key = flag_name(name).partition(".")
         name = self.aliases.get(name) or full_flag(name)
-        flag = catalog.find(name) if catalog and not name.startswith(("no-", "disable-")) else None
-        return (self.aliases.get(flag.name, flag.name) if flag else name) + dot + key
-
-    def _spelled(self, name: str, catalog: Catalog | None) -> str:
-        known = catalog.spelled(name) if catalog else None
-        return known or ("-" if name.partition(".")[0] in self.short else "--") + name
-
-    def _negated(self, name: str, catalog: Catalog | None) -> list[Word]:
-        full = self.canonical(name, catalog)
-        if catalog is None:
-            return [f"--no-{full}"] if self.negatable and self.negatable.fullmatch(full) else []
-        flag = catalog.find(name)
-        if flag and not flag.switch:
-            return [self._spelled(name, catalog), "false"] if "bool" in flag.type.lower() else []
-        spellings = flag.spellings if flag and not name.startswith(("no-", "disable-")) else ()
-        return [*[spelling for spelling in spellings if spelling.startswith(("--no-", "--disable-"))][:1]]
+        if catalog and not name.startswith(_NEGATIONS) and (flag := catalog.find(name)):
+            name = self.aliases.get(flag.name, flag.name)
+        return name + dot + key
 
     def words(self, flags: Flags, catalog: Catalog | None = None) -> list[Word]:
         words: list[Word] = []
         for name, value in flags.items():
-            full, spelled = self.canonical(name, catalog), self._spelled(name, catalog)
-            flag = catalog.find(name) if catalog else None
-            if isinstance(value, bool) and full in self.worded:
-                words += [spelled, "on" if value else "off"]
+            canonical = self.canonical(name, catalog)
+            if isinstance(value, bool) and canonical in self.worded:
+                words += [self._spelled(name, catalog), "on" if value else "off"]
             elif value is False:
-                words += self._negated(name, catalog)
+                words += self._switched_off(name, catalog)
             elif value is True:
-                words += [spelled] if not flag or flag.switch or flag.value_optional else [spelled, "true"]
-            elif self.writes_positional and full == self.positional:
-                words.insert(0, _word(full, value))
+                words += self._switched_on(name, catalog)
+            elif self.writes_positional and canonical == self.positional:
+                words.insert(0, _word(canonical, value))
             else:
-                repeats = value if isinstance(value, list) and any(isinstance(v, list) for v in value) else [value]
-                for values in repeats:
-                    items = [_word(full, item) for item in (values if isinstance(values, list) else [values])]
-                    glued = (
-                        self.equals and len(items) == 1 and isinstance(items[0], str) and re.match(r"-[^\d.]", items[0])
-                    )
-                    words += [f"{spelled}={items[0]}"] if glued else [spelled, *items]
+                for values in _repeats(value):
+                    words += self._with_values(self._spelled(name, catalog), [_word(canonical, v) for v in values])
         return words
+
+    def _spelled(self, name: str, catalog: Catalog | None) -> str:
+        if catalog and (known := catalog.spelled(name)):
+            return known
+        return f"-{name}" if name.partition(".")[0] in self.short else f"--{name}"
+
+    def _is_negatable(self, name: str) -> bool:
+        return bool(self.negatable and self.negatable.fullmatch(name))
+
+    def _switched_on(self, name: str, catalog: Catalog | None) -> list[str]:
+        flag = catalog.find(name) if catalog else None
+        if flag and not flag.switch and not flag.value_optional:
+            return [self._spelled(name, catalog), "true"]
+        return [self._spelled(name, catalog)]
+
+    def _switched_off(self, name: str, catalog: Catalog | None) -> list[str]:
+        if catalog is None:
+            canonical = self.canonical(name)
+            return [f"--no-{canonical}"] if self._is_negatable(canonical) else []
+        flag = catalog.find(name)
+        if flag is None:
+            return []
+        if not flag.switch:
+            return [self._spelled(name, catalog), "false"] if "bool" in flag.type.lower() else []
+        if name.startswith(_NEGATIONS):
+            return []
+        negations = [spelling for spelling in flag.spellings if spelling.startswith(("--no-", "--disable-"))]
+        return negations[:1]
+
+    def _with_values(self, spelled: str, values: list[Word]) -> list[Word]:
+        """A value that starts with a dash would be read as a flag if it stood alone."""
+        if self.equals and len(values) == 1 and isinstance(values[0], str) and re.match(r"-[^\d.]", values[0]):
+            return [f"{spelled}={values[0]}"]
+        return [spelled, *values]
 
     def parse(self, words: list[str], catalog: Catalog | None = None) -> tuple[Flags, list[str]]:
         """The flags, and the words that belong to none."""
-        groups: list[tuple[str, list[str]]] = [(self.positional, [])]
+        bare_words, groups = self._group(words)
+        has_positional = bare_words or any(group.words for group in groups if group.name == self.positional)
+        if self.writes_positional and not has_positional:
+            bare_words = _take_late_positional(groups)
+        if self.positional and bare_words:
+            groups.insert(0, _Group(self.positional, [bare_words.pop(0)]))
+        flags: Flags = {}
+        for group in groups:
+            self._add_flag(flags, group, catalog)
+        return flags, bare_words
+
+    def _group(self, words: list[str]) -> tuple[list[str], list[_Group]]:
+        """The words before the first flag, and each flag with its own."""
+        bare_words = []
+        groups: list[_Group] = []
         for word in words:
-            if word[:1] == "-" and word[1:2] in self.glued:
-                groups.append((self.glued[word[1]], [word[2:].removeprefix("=")] if word[2:] else []))
+            if word.startswith("-") and word[1:2] in self.glued:
+                value = word[2:]
+                groups.append(_Group(self.glued[word[1]], [value.removeprefix("=")] if value else []))
             elif _is_flag(word):
                 name, equals, value = word.partition("=")
-                groups.append((flag_name(name), [value] if equals else []))
+                groups.append(_Group(flag_name(name), [value] if equals else []))
+            elif groups:
+                groups[-1].words.append(word)
             else:
-                groups[-1][1].append(word)
-        if self.writes_positional and not any(texts for name, texts in groups if name == self.positional):
-            groups[0][1].extend(_late_positional(groups))
-        stray = groups[0][1][bool(self.positional) :]
-        del groups[0][1][bool(self.positional) :]
-        flags: Flags = {}
-        for name, texts in groups if groups[0][1] else groups[1:]:
-            values, full = [scalar(text) for text in texts], self.canonical(name, catalog)
-            if not values and name.startswith("no-") and self.negatable and self.negatable.fullmatch(name[3:]):
-                flags[self.canonical(name[3:], catalog)] = False
-            elif full in self.repeatable or full.endswith("+"):
-                flags.setdefault(full, []).append(values)
-            else:
-                flags[full] = True if not values else values[0] if len(values) == 1 else values
-        return flags, stray
+                bare_words.append(word)
+        return bare_words, groups
+
+    def _add_flag(self, flags: Flags, group: _Group, catalog: Catalog | None) -> None:
+        values = [scalar(word) for word in group.words]
+        name = self.canonical(group.name, catalog)
+        if not values and group.name.startswith("no-") and self._is_negatable(group.name[3:]):
+            flags[self.canonical(group.name[3:], catalog)] = False
+        elif name in self.repeatable or name.endswith("+"):
+            flags.setdefault(name, []).append(values)
+        elif not values:
+            flags[name] = True
+        else:
+            flags[name] = values[0] if len(values) == 1 else values
 
 
-def _late_positional(groups: list[tuple[str, list[str]]]) -> list[str]:
+def _repeats(value: Any) -> list[list[Any]]:
+    """The values for each time that a flag is written. A list with a list in it repeats the flag."""
+    if not isinstance(value, list):
+        return [[value]]
+    if not any(isinstance(item, list) for item in value):
+        return [value]
+    return [item if isinstance(item, list) else [item] for item in value]
+
+
+def _take_late_positional(groups: list[_Group]) -> list[str]:
     """Takes out a word that follows a switch, or a path that follows a flag's value."""
-    for name, texts in groups:
-        after_switch = len(texts) == 1 and _SWITCH.match(name) and not isinstance(scalar(texts[0]), bool)
-        if after_switch or (len(texts) == 2 and re.fullmatch(r"[^=]*/[^=]*", texts[1]) and "/" not in texts[0]):
-            return [texts.pop()]
+    for group in groups:
+        words = group.words
+        follows_switch = len(words) == 1 and _SWITCH.match(group.name) and not isinstance(scalar(words[0]), bool)
+        follows_value = len(words) == 2 and "/" not in words[0] and re.fullmatch(r"[^=]*/[^=]*", words[1])
+        if follows_switch or follows_value:
+            return [words.pop()]
     return []
 
 

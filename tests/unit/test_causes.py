@@ -2,7 +2,7 @@
 
 import pytest
 
-from servedeck.backends.engines.reading import causes
+from servedeck.backends.engines.reading.causes import CAUSES
 from tests.support.loglines import (
     AT,
     LLAMA,
@@ -65,7 +65,7 @@ def test_the_first_error_and_its_phase_decide(stage, error, cause):
         launch(stage) + crash(error) + echo + f"{AT}Received sigquit from a child process.\nKilled\n"
     ).failure
     assert (failure.cause, failure.quote, failure.rank, failure.folded) == (cause, error, "TP1", 1)
-    assert failure.line == launch(stage).count("\n") + 3 and failure.summary == causes.SUMMARIES[cause]
+    assert failure.line == launch(stage).count("\n") + 3 and failure.summary == CAUSES[cause].summary
 
 
 def test_a_traceback_that_the_server_survives_is_no_failure():

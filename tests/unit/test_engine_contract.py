@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from servedeck.backends.agent.server_api.polling import Poller
 from servedeck.backends.engines.other import OTHER
-from servedeck.backends.engines.reading import causes
+from servedeck.backends.engines.reading.causes import CAUSES
 from servedeck.backends.engines.registry import ENGINES, read_log
 from servedeck.backends.operations.importing import command_line, from_log, from_shell
 from servedeck.backends.operations.members import members_of
@@ -98,7 +98,7 @@ def test_its_poll_gives_the_running_requests(engine):
 
 
 def test_every_cause_is_put_into_words_with_edits_that_parse(engine):
-    for cause in causes.SUMMARIES:
+    for cause in CAUSES:
         report = engine.advisor.advise(Report(engine.name, "failed", failure=Failure(cause, "")))
         assert report.failure.summary
         assert all(fix.why for fix in report.fixes)

@@ -11,6 +11,7 @@ from servedeck.backends.engines.llamacpp.help_text import read_help
 from servedeck.backends.engines.llamacpp.memory import predict
 from servedeck.backends.engines.log_format import LogFormat
 from servedeck.backends.engines.program import Program
+from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.topology import Parallelism, Topology
 from servedeck.backends.protocol.engines import Settings
 from servedeck.profiles.values import whole
@@ -40,10 +41,16 @@ LLAMACPP = Engine(
         key_separator=",",
     ),
     log=LogFormat(
-        signature=re.compile(
-            r"llama_(model|context|kv|init)|ggml_|gguf_init|common_init|update_slots|print_timing|srv +\w+: "
-            r"|llama-server"
-            r"|error: invalid argument: -|error while handling argument|couldn't bind HTTP server socket"
+        signature=Patterns(
+            r"llama_(model|context|kv|init)",
+            r"ggml_",
+            r"gguf_init",
+            r"common_init",
+            r"update_slots",
+            r"print_timing",
+            r"srv +\w+: ",
+            r"llama-server",
+            r"couldn't bind HTTP server socket",
         ),
         launch_markers=("log_info: verbosity", "error: invalid argument: -", "error while handling argument"),
         landmarks={

@@ -4,6 +4,7 @@ import re
 
 from servedeck.backends.engines.flags import FlagRules
 from servedeck.backends.engines.overrides import Override
+from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.syntax import Syntax
 from servedeck.backends.protocol.report import Report
 
@@ -66,10 +67,18 @@ _NEGATABLE = (
     "|log-timestamps|mmap|mmproj-offload|op-offload|perf|prefill-assistant|repack|slots|ui|webui|warmup"
 )
 _OVERRIDES = (
-    Override("ctx_size", "rounding down|capping|context size reduced", "From the model, cut to fit the GPU."),
-    Override("parallel", "n_parallel is set to auto", "Four slots that share one pool, when unset."),
-    Override("flash_attn", "was auto, set to"),
-    Override("gpu_layers", "", "As many as the model has and the GPU holds.", "fit=off"),
+    Override(
+        "ctx_size",
+        logged=Patterns(r"rounding down", r"capping", r"context size reduced", ignore_case=True),
+        inferred="From the model, cut to fit the GPU.",
+    ),
+    Override(
+        "parallel",
+        logged=Patterns(r"n_parallel is set to auto", ignore_case=True),
+        inferred="Four slots that share one pool, when unset.",
+    ),
+    Override("flash_attn", logged=Patterns(r"was auto, set to", ignore_case=True)),
+    Override("gpu_layers", inferred="As many as the model has and the GPU holds.", override="fit=off"),
 )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import re
 
+from servedeck.backends.engines.reading.patterns import Patterns
+
 MAX_LINE = 1 << 20
 """Characters kept of one line. The longest argument dump seen has 28,000."""
 
@@ -12,22 +14,24 @@ _ESCAPE = re.compile(r"(?:\x1b|#033)\[[0-9;?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]{0,20
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
 _ISO = r"\d{4}-\d\d-\d\dT[\d:.,]+(?:Z|[+-]\d\d:?\d\d)?"
 _CRI = re.compile(rf"{_ISO} std(?:out|err) ([PF]) ?")
-_WRAPPER = re.compile(
-    rf"""(?:{_ISO}|[A-Z][a-z]{{2}}\ [ \d]\d\ [\d:.]{{8,15}}|\[\ *\d+\.\d+\])\ \S+\ [^\s:]+\[\d+\]:(?:\ |$)  # journald
-       | {_ISO}(?:\ |$)                                # docker and kubectl timestamps
-       | (?:\d{{4}}-\d\d-\d\d|[A-Z][a-z]{{2}}\ [ \d]\d)\ \d\d:\d\d:\d\d(?:\.\d+)?(?:\ \|)?(?:\ |$)  # Docker Desktop, ts
-       | [\d-]{{10}}\ [\d:,]{{12}}\ -\ [\w.]+\ -\ INFO\ -(?:\ |$)   # a Python program that relays the output
-       | \[(?:pod/[^\]\s]+|[\w.-]+\ [a-z][\w.-]*)\](?:\ |$)   # kubectl --prefix, kubetail
-       | [\w.-]{{1,80}}\ +\|(?:\ |$)                   # compose
-       | \ {{0,3}}\d{{1,4}}:(?:\ |$)                   # srun --label
-       | \^C                                           # a terminal's echo
-       | \[(?:rank|default)\d+\]:\ ?                   # torch
-       | \((?P<process>[^()\s]*)[^()]{{0,80}}?pid=\d+[^()]{{0,80}}\)(?:\ |$)   # Ray and vLLM
-       | \[?[\w./-]{{1,80}}\.py:\d+\](?:\ |$)         # what is left of a header without its level and time
-       | \ \ +\|\ (?=\S|\ \ )                          # an exception group
-    """,
-    re.VERBOSE,
+_SYSLOG_DATE = r"[A-Z][a-z]{2} [ \d]\d"
+_END = r"(?: |$)"
+_MAX_PREFIXES = 6
+_PREFIXES = Patterns(
+    rf"(?:{_ISO}|{_SYSLOG_DATE} [\d:.]{{8,15}}|\[ *\d+\.\d+\]) \S+ [^\s:]+\[\d+\]:{_END}",  # journald
+    rf"{_ISO}{_END}",  # docker and kubectl timestamps
+    rf"(?:\d{{4}}-\d\d-\d\d|{_SYSLOG_DATE}) \d\d:\d\d:\d\d(?:\.\d+)?(?: \|)?{_END}",  # Docker Desktop, ts
+    r"[\d-]{10} [\d:,]{12} - [\w.]+ - INFO -" + _END,  # a Python program that relays the output
+    r"\[(?:pod/[^\]\s]+|[\w.-]+ [a-z][\w.-]*)\]" + _END,  # kubectl --prefix, kubetail
+    r"[\w.-]{1,80} +\|" + _END,  # compose
+    r" {0,3}\d{1,4}:" + _END,  # srun --label
+    r"\^C",  # a terminal's echo
+    r"\[(?:rank|default)\d+\]: ?",  # torch
+    r"\((?P<process>[^()\s]*)[^()]{0,80}?pid=\d+[^()]{0,80}\)" + _END,  # Ray and vLLM
+    r"\[?[\w./-]{1,80}\.py:\d+\]" + _END,  # what is left of a header without its level and time
+    r"  +\| (?=\S|  )",  # an exception group
 )
+"""What collectors put before a line."""
 
 
 def plain(text: str) -> str:
@@ -37,16 +41,19 @@ def plain(text: str) -> str:
 
 def unwrap(segment: str) -> tuple[str, str]:
     """A line without what collectors put before it, and the innermost process name among that."""
-    process, position = "", 0
-    for _ in range(6):
-        prefix = _WRAPPER.match(segment, position)
+    process = ""
+    for _ in range(_MAX_PREFIXES):
+        prefix = _PREFIXES.match(segment)
         if not prefix:
             break
-        process, position = prefix["process"] or process, prefix.end()
-    return segment[position:], process
+        process = prefix["process"] or process
+        segment = segment[prefix.end() :]
+    return segment, process
 
 
 class Lines:
+    """Cuts text into lines, and holds back the unfinished last one."""
+
     def __init__(self) -> None:
         self.pending = ""
         self._carried = ""
@@ -54,12 +61,14 @@ class Lines:
     def feed(self, text: str) -> list[str]:
         *lines, rest = text.split("\n")
         if lines:
-            lines[0], self.pending = self.pending + lines[0], ""
+            lines[0] = self.pending + lines[0]
+            self.pending = ""
         self.pending += rest
         if len(self.pending) > MAX_LINE:
-            redrawn, _, self.pending = self.pending.rpartition("\r")
-            lines += [redrawn] if redrawn else []
-            self.pending = self.pending[:MAX_LINE]
+            redrawn, _, last_frame = self.pending.rpartition("\r")
+            if redrawn:
+                lines.append(redrawn)
+            self.pending = last_frame[:MAX_LINE]
         return lines
 
     def segments(self, line: str) -> list[str]:
@@ -71,10 +80,12 @@ class Lines:
                 return []
             unfinished = not line.endswith("\n")
         elif cri := _CRI.match(line):
-            line, unfinished = line[cri.end() :], cri[1] == "P"
+            line = line[cri.end() :]
+            unfinished = cri[1] == "P"
         else:
             unfinished = False
-        line, self._carried = self._carried + line, ""
+        line = self._carried + line
+        self._carried = ""
         if unfinished:
             line, _, carried = line.rstrip("\r").rpartition("\r")
             self._carried = carried[:MAX_LINE]

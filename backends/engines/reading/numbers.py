@@ -20,3 +20,13 @@ def finite_number(text: str) -> float | None:
     except ValueError:
         return None
     return value if math.isfinite(value) else None
+
+
+def parse_duration(text: str | None) -> int | None:
+    """Seconds for a progress bar's `[H:]MM:SS`, which is `?` at first."""
+    if text is None or text == "?":
+        return None
+    seconds = 0
+    for part in text.split(":"):
+        seconds = seconds * 60 + int(part or 0)
+    return seconds

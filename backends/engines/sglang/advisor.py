@@ -7,12 +7,13 @@ from servedeck.backends.engines.sglang.fixes import LONGER_CONTEXT, REMEDIES
 from servedeck.backends.engines.sglang.memory import FRACTION
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.facts import ModelFacts
-from servedeck.backends.protocol.report import Fix, Report
 from servedeck.profiles.values import whole
 
 
 class SGLangAdvisor(Advisor):
     """Checks SGLang's sizes and context length, and knows the fixes for its failures."""
+
+    remedies = REMEDIES
 
     def check(self, settings: Settings, env: dict[str, str], models: dict[str, ModelFacts]) -> list[Problem]:
         return [
@@ -23,10 +24,6 @@ class SGLangAdvisor(Advisor):
 
     def suggestions(self, settings: Settings) -> list[str]:
         return [] if settings.get("enable_metrics") else ["enable-metrics would give tok/s from counters."]
-
-    def _remedy(self, report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
-        remedy = REMEDIES.get(report.cause or "")
-        return remedy(report, good, report.failure.text) if remedy and report.failure else ([], [])
 
 
 def _check_context(settings: Settings, env: dict[str, str], models: dict[str, ModelFacts]) -> list[Problem]:

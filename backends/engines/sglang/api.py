@@ -4,13 +4,12 @@ from typing import Any
 
 from servedeck.backends.engines.api import COMPLETION, EMBEDDING, MODEL_LIST, Api, Counters, series, text_or_none, total
 from servedeck.backends.engines.sglang.graphs import graph_settings
+from servedeck.backends.engines.sglang.log_patterns import FOLLOWER_READY
 from servedeck.backends.engines.sglang.topology import role_of
 from servedeck.backends.protocol.engines import EffectiveSettings, ReadyCheck, Route, Settings, TrialRequest
 from servedeck.backends.protocol.report import Traffic
 from servedeck.profiles.values import number, whole
 
-FOLLOWER_READY = "ummy health check server"
-"""Releases differ in the case of its first letter."""
 _HEALTH_GENERATE = TrialRequest("/health_generate")
 _METRICS = Route(
     "/metrics",
@@ -53,7 +52,7 @@ class SGLangApi(Api):
     def ready_check(self, settings: Settings) -> ReadyCheck:
         role = role_of(settings)
         if role == "follower":  # it has no API, and opens its port for a health route once it has joined
-            return ReadyCheck(markers=(FOLLOWER_READY,), listens=True)
+            return ReadyCheck(markers=FOLLOWER_READY, listens=True)
         if role in ("prefill", "decode"):  # a direct request is refused; this one runs a token with a fake transfer
             return ReadyCheck(requests=(_HEALTH_GENERATE,))
         if role == "router":

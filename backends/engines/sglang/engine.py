@@ -6,9 +6,11 @@ from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER, CatalogSource
 from servedeck.backends.engines.log_format import LogFormat
 from servedeck.backends.engines.program import PYTHON, Program
+from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.sglang.advisor import SGLangAdvisor
-from servedeck.backends.engines.sglang.api import FOLLOWER_READY, SGLangApi
-from servedeck.backends.engines.sglang.flags import SGLangFlags
+from servedeck.backends.engines.sglang.api import SGLangApi
+from servedeck.backends.engines.sglang.flags import DEFAULT_PORT, SGLangFlags
+from servedeck.backends.engines.sglang.log_patterns import FOLLOWER_READY
 from servedeck.backends.engines.sglang.memory import predict
 from servedeck.backends.engines.sglang.topology import SGLangTopology
 
@@ -24,26 +26,34 @@ SGLANG = Engine(
             rf"{PYTHON}-m\x00sglang(?:\.launch_server|_router\.launch_router|\.srt\.disaggregation\.launch_lb)\x00"
             rf"|(?:{PYTHON})?(?:[^\x00]*/)?sglang\x00serve\x00|{PYTHON}[^\x00]*sglang/launch_server\.py\x00"
         ),
-        default_port=30000,
+        default_port=DEFAULT_PORT,
         package="sglang",
         worker=r"sglang::(sched|detok)",
         drains_on_term=True,
     ),
     log=LogFormat(
-        signature=re.compile(
-            r"sglang[/.:_]|launch_server|sglang serve|#running-req|Load weight (begin"
-            r"|end)|Init (torch distributed|parallel)"
-            r"|fired up and ready|Capture .{0,20}cuda graph|Capturing batches|Scheduler hit an"
-            r"|Received sigquit|max_total_num_tokens="
+        signature=Patterns(
+            r"sglang[/.:_]",
+            r"launch_server",
+            r"sglang serve",
+            r"#running-req",
+            r"Load weight (begin|end)",
+            r"Init (torch distributed|parallel)",
+            r"fired up and ready",
+            r"Capture .{0,20}cuda graph",
+            r"Capturing batches",
+            r"Scheduler hit an",
+            r"Received sigquit",
+            r"max_total_num_tokens=",
         ),
         launch_markers=("server_args=ServerArgs(", "server_args={"),
         landmarks={
             "init": ("server_args=",),
             "weights": ("Load weight begin",),
-            "kv_cache": ("Using KV cache dtype", "Cache is allocated", "Memory pool end"),
+            "kv_cache": ("Using KV cache dtype", "Cache is allocated", "Cache VA upper bound", "Memory pool end"),
             "graph_capture": ("graph begin",),
             "warmup": ("Started server process", "Uvicorn running"),
-            "serving": ("fired up and ready to roll", FOLLOWER_READY),
+            "serving": ("fired up and ready to roll", *FOLLOWER_READY),
         },
         traffic_markers=("Prefill batch", "Decode batch"),
         rate_lifetime_s=6,

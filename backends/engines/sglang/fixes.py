@@ -1,20 +1,19 @@
-"""SGLang's failures in figures, and what to change."""
+"""What to change after SGLang has failed, and the numbers behind its memory failures."""
 
 import re
-from collections.abc import Callable
 
 from servedeck.backends.engines import remedies
-from servedeck.backends.engines.sglang.flags import RENAMES
-from servedeck.backends.engines.sglang.memory import FRACTION, Model, predict
+from servedeck.backends.engines.remedies import FailedLaunch, Remedies, Remedy
+from servedeck.backends.engines.sglang.flags import DEFAULT_PORT, RENAMES
+from servedeck.backends.engines.sglang.memory import FRACTION, MemoryModel, predict
 from servedeck.backends.engines.sglang.topology import attention_replicas
 from servedeck.backends.protocol.report import Fix, Report
-from servedeck.profiles.values import number, whole
+from servedeck.profiles.values import flag_name, number, whole
 
-Remedy = tuple[list[str], list[Fix]]
 LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
-ENGINE_CHOICE = Fix(("mem-fraction-static=",), "Let the engine choose the fraction.")
-
-UNEXPLAINED = {
+_ENGINE_CHOICE = Fix(("mem-fraction-static=",), "Let the engine choose the fraction.")
+_CHECKPOINT_CHOICE = Fix(("quantization=",), "Let the checkpoint's own config decide.")
+_NOTES_ON_UNKNOWN = {
     "could finish the model loading": "Another rank failed without a word, or its storage is slow.",
     "memory leak detected": "This is about the KV pool's bookkeeping, not the GPU: a lower fraction does not help.",
     "exit code: -11": "A worker crashed in native code.",
@@ -23,173 +22,218 @@ UNEXPLAINED = {
 
 def _fraction(report: Report, value: float) -> Fix:
     prediction = predict(report, {FRACTION: value})
-    parts = [f"about {prediction.capture_free_gib:.1f} GiB free at capture"] if prediction.capture_free_gib else []
-    parts += [f"{prediction.kv_tokens:,} KV tokens"] if prediction.kv_tokens else []
-    return Fix((f"mem-fraction-static={value:g}",), f"Leaves {' and '.join(parts)}." if parts else "An estimate.")
+    parts = []
+    if prediction.capture_free_gib:
+        parts.append(f"about {prediction.capture_free_gib:.1f} GiB free at capture")
+    if prediction.kv_tokens:
+        parts.append(f"{prediction.kv_tokens:,} KV tokens")
+    why = f"Leaves {' and '.join(parts)}." if parts else "An estimate."
+    return Fix((f"mem-fraction-static={value:g}",), why)
 
 
-def _more_gpus(report: Report) -> list[Fix]:
-    size = whole(report.flags.get("tp_size"), 1) * 2
+def _lower_fraction(report: Report) -> list[Fix]:
+    if model := MemoryModel.of(report):
+        value = min(model.recommended() or 1, round(model.fraction - 0.03, 2))
+        return [_fraction(report, value)] if value >= model.lowest_fraction else []
+    if current := number(report.flags.get(FRACTION)):
+        return [_fraction(report, round(current - 0.05, 2))]
+    return [Fix((), "Lower mem-fraction-static.")]
+
+
+def _smaller_weights(report: Report) -> list[Fix]:
     return [
-        Fix((f"tp-size={size}",), f"Halves the weights on each GPU, if there are {size} GPUs."),
+        remedies.twice_the_gpus(report, "tp_size"),
         Fix((), "Use a quantized checkpoint, or free the GPUs of other processes."),
     ]
 
 
-def _kv_budget(report: Report, good: Report | None, text: str) -> Remedy:
-    model = Model.of(report)
+def _kv_budget(failed: FailedLaunch) -> Remedy:
+    model = MemoryModel.of(failed.report)
     if model is None:
-        named = re.findall(r"(?:above |fraction.static=)(0\.\d+)", text)
-        too_low = max([number(report.flags.get(FRACTION)) or 0, *map(float, named)])
-        higher = round(max(0.88, too_low + 0.03), 2)
-        return [], [_fraction(report, higher)] * (higher <= 0.97) + _more_gpus(report) * (higher > 0.9)
-    details = [
-        f"{model.before:.1f} GiB were free before the weights and {model.after:.1f} after. A fraction of "
-        f"{model.fraction:g} keeps {model.before * (1 - model.fraction):.1f} back, so the KV budget was "
-        f"{model.budget(model.fraction):.1f} GiB. Raise the fraction above {max(model.lowest, model.fraction):.2f}."
-    ]
-    value = model.recommended()
-    if value is None or value <= model.fraction:
-        last_resort = round(max(model.lowest, model.fraction) + 0.02, 2)
-        tight = [_fraction(report, last_resort)] if last_resort < 0.99 else []
-        return details, [*tight, *_more_gpus(report)] if last_resort < 0.96 else [*_more_gpus(report), *tight]
-    earlier = (
-        remedies.as_last_good(report, good, FRACTION)
-        if good and (number(good.flags.get(FRACTION)) or 0) > model.lowest
-        else []
+        return Remedy(_guess_higher_fraction(failed))
+    too_low = max(model.lowest_fraction, model.fraction)
+    detail = (
+        f"{model.free_before:.1f} GiB were free before the weights and {model.free_after:.1f} after. A fraction of "
+        f"{model.fraction:g} keeps {model.free_before * (1 - model.fraction):.1f} back, so the KV budget was "
+        f"{model.budget(model.fraction):.1f} GiB. Raise the fraction above {too_low:.2f}."
     )
-    return details, [*earlier, _fraction(report, value), *([ENGINE_CHOICE] if model.lowest < 0.8 else [])]
+    recommended = model.recommended()
+    if recommended is None or recommended <= model.fraction:
+        return Remedy(_last_resort(failed.report, round(too_low + 0.02, 2)), [detail])
+    fixes = []
+    if failed.last_good and (number(failed.last_good.flags.get(FRACTION)) or 0) > model.lowest_fraction:
+        fixes += remedies.as_last_good(failed, FRACTION)
+    fixes.append(_fraction(failed.report, recommended))
+    if model.lowest_fraction < 0.8:
+        fixes.append(_ENGINE_CHOICE)
+    return Remedy(fixes, [detail])
 
 
-def _lower_fraction(report: Report) -> list[Fix]:
-    model, current = Model.of(report), number(report.flags.get(FRACTION))
-    if model is None:
-        return [_fraction(report, round(current - 0.05, 2))] if current else [Fix((), "Lower mem-fraction-static.")]
-    value = min(model.recommended() or 1, round(model.fraction - 0.03, 2))
-    return [_fraction(report, value)] if value >= model.lowest else []
+def _guess_higher_fraction(failed: FailedLaunch) -> list[Fix]:
+    """For a log without the free memory."""
+    named = [float(text) for text in re.findall(r"(?:above |fraction.static=)(0\.\d+)", failed.text)]
+    too_low = max([number(failed.report.flags.get(FRACTION)) or 0, *named])
+    higher = round(max(0.88, too_low + 0.03), 2)
+    fixes = []
+    if higher <= 0.97:
+        fixes.append(_fraction(failed.report, higher))
+    if higher > 0.9:
+        fixes += _smaller_weights(failed.report)
+    return fixes
 
 
-def _capture(report: Report, good: Report | None, text: str) -> Remedy:
-    free = report.memory.free_at_capture
-    details = (
-        [f"Capture began with {free:.2f} GiB free: the model fits, but the KV pool took the space."] if free else []
-    )
-    nested = "cuda_graph_config" in report.flags
-    largest = whole(report.effective.get("cuda_graph_max_bs_decode" if nested else "cuda_graph_max_bs"))
-    smaller = []
-    if report.captures and report.captures[-1].kind == "prefill":
-        off = "disable-prefill-cuda-graph=true" if nested else "disable-piecewise-cuda-graph=true"
-        off = "enable-piecewise-cuda-graph=" if report.flags.get("enable_piecewise_cuda_graph") else off
-        smaller.append(Fix((off,), "Drops the prefill graphs; decode keeps its own."))
-    elif largest > 16:
-        edit = f"cuda-graph-max-bs{'-decode' if nested else ''}={max(8, largest // 4)}"
-        smaller.append(Fix((edit,), "Captures fewer sizes; larger batches then run without a graph."))
+def _last_resort(report: Report, fraction: float) -> list[Fix]:
+    """No fraction leaves enough for both the pool and capture. The tighter this one is, the later it is offered."""
+    if fraction >= 0.99:
+        return _smaller_weights(report)
+    if fraction >= 0.96:
+        return [*_smaller_weights(report), _fraction(report, fraction)]
+    return [_fraction(report, fraction), *_smaller_weights(report)]
+
+
+def _capture(failed: FailedLaunch) -> Remedy:
+    report = failed.report
+    details = []
+    if free := report.memory.free_at_capture:
+        details.append(f"Capture began with {free:.2f} GiB free: the model fits, but the KV pool took the space.")
+    details += remedies.torch_oom_detail(failed.text)
     lower = _lower_fraction(report)
-    return details + remedies.torch_oom_detail(text), [
-        *lower,
-        *smaller,
-        *([ENGINE_CHOICE] if lower else _more_gpus(report)),
-    ]
+    otherwise = [_ENGINE_CHOICE] if lower else _smaller_weights(report)
+    return Remedy([*lower, *_fewer_graphs(report), *otherwise], details)
 
 
-def _weights(report: Report, good: Report | None, text: str) -> Remedy:
-    details = remedies.torch_oom_detail(text)
-    if report.memory.kv:
-        return [*details, "These are the draft's weights, which load after the KV pool."], _lower_fraction(report)
-    return [*details, "The weights do not fit; mem-fraction-static plays no part in this."], _more_gpus(report)
+def _fewer_graphs(report: Report) -> list[Fix]:
+    has_flags_by_phase = "cuda_graph_config" in report.flags
+    if report.captures and report.captures[-1].kind == "prefill":
+        if report.flags.get("enable_piecewise_cuda_graph"):
+            edit = "enable-piecewise-cuda-graph="
+        elif has_flags_by_phase:
+            edit = "disable-prefill-cuda-graph=true"
+        else:
+            edit = "disable-piecewise-cuda-graph=true"
+        return [Fix((edit,), "Drops the prefill graphs; decode keeps its own.")]
+    field = "cuda_graph_max_bs_decode" if has_flags_by_phase else "cuda_graph_max_bs"
+    largest = whole(report.effective.get(field))
+    if largest <= 16:
+        return []
+    edit = f"{flag_name(field)}={max(8, largest // 4)}"
+    return [Fix((edit,), "Captures fewer sizes; larger batches then run without a graph.")]
 
 
-def _runtime(report: Report, good: Report | None, text: str) -> Remedy:
-    if "lower your batch size" in text:
+def _weights(failed: FailedLaunch) -> Remedy:
+    details = remedies.torch_oom_detail(failed.text)
+    if failed.report.memory.kv:
+        details.append("These are the draft's weights, which load after the KV pool.")
+        return Remedy(_lower_fraction(failed.report), details)
+    details.append("The weights do not fit; mem-fraction-static plays no part in this.")
+    return Remedy(_smaller_weights(failed.report), details)
+
+
+def _runtime(failed: FailedLaunch) -> Remedy:
+    report = failed.report
+    if "lower your batch size" in failed.text:
         limit = max(1, whole(report.effective.get("max_running_requests"), 64) // 2)
         fix = Fix((f"max-running-requests={limit}",), "Admits fewer requests at once.")
-        return ["The KV pool ran out, not the GPU: a lower fraction would make it worse."], [fix]
+        return Remedy([fix], details=["The KV pool ran out, not the GPU: a lower fraction would make it worse."])
+    fixes = _lower_fraction(report)
     chunk = whole(report.flags.get("chunked_prefill_size"))
-    half = chunk * attention_replicas(report.flags) // 2
-    smaller = [Fix((f"chunked-prefill-size={half}",), "Halves a prefill's activations.")] if chunk > 1024 else []
-    return remedies.torch_oom_detail(text), _lower_fraction(report) + smaller
+    if chunk > 1024:
+        half = chunk * attention_replicas(report.flags) // 2  # the logged size is the given one divided by these
+        fixes.append(Fix((f"chunked-prefill-size={half}",), "Halves a prefill's activations."))
+    return Remedy(fixes, remedies.torch_oom_detail(failed.text))
 
 
-def _context(report: Report, good: Report | None, text: str) -> Remedy:
-    lengths = re.search(r"\((\d+)\) is greater than the derived context_length \((\d+)\)", text)
+def _context(failed: FailedLaunch) -> Remedy:
+    lengths = re.search(r"\((\d+)\) is greater than the derived context_length \((\d+)\)", failed.text)
     if not lengths:
-        return [], []
-    shorter = Fix((f"context-length={lengths[2]}",), "Stays within the limit.")
+        return Remedy()
+    wanted = int(lengths[1])
+    limit = int(lengths[2])
+    shorter = Fix((f"context-length={limit}",), "Stays within the limit.")
     allow = Fix((f"env.{LONGER_CONTEXT}=1",), "Turns the error into a warning; quality can fall beyond the limit.")
-    if "Target model" in text:
-        # A draft trained on short texts should not cut the target down to its own length.
-        fixes = [shorter, allow] if int(lengths[2]) >= 32768 else [allow, shorter]
-        return [f"The draft model allows {int(lengths[2]):,} positions and its target {int(lengths[1]):,}."], fixes
-    return [f"{int(lengths[1]):,} were asked for; the model allows {int(lengths[2]):,}."], [shorter, allow]
+    if "Target model" not in failed.text:
+        return Remedy([shorter, allow], details=[f"{wanted:,} were asked for; the model allows {limit:,}."])
+    # A draft trained on short texts should not cut the target down to its own length.
+    fixes = [shorter, allow] if limit >= 32768 else [allow, shorter]
+    return Remedy(fixes, details=[f"The draft model allows {limit:,} positions and its target {wanted:,}."])
 
 
-def _parallelism(report: Report, good: Report | None, text: str) -> Remedy:
-    size = whole(report.flags.get("tp_size"), 1)
-    experts = [Fix((f"ep-size={size}",), "For a MoE model: keeps each expert whole.")] if "block_" in text else []
-    return [], remedies.smaller_parallel_size(text, "tp-size", size) + experts
+def _parallelism(failed: FailedLaunch) -> Remedy:
+    size = whole(failed.report.flags.get("tp_size"), 1)
+    fixes = remedies.smaller_parallel_size(failed.text, "tp-size", size)
+    if "block_" in failed.text:
+        fixes.append(Fix((f"ep-size={size}",), "For a MoE model: keeps each expert whole."))
+    return Remedy(fixes)
 
 
-def _flag(report: Report, good: Report | None, text: str) -> Remedy:
-    if "Quantization method specified" in text:
-        return [], [Fix(("quantization=",), "Let the checkpoint's own config decide.")]
-    page, chunk = whole(report.flags.get("page_size")), whole(report.flags.get("chunked_prefill_size"))
-    if "page_size" in text and page and chunk:
-        return [], [Fix((f"chunked-prefill-size={max(page, chunk - chunk % page)}",), "A multiple of the page size.")]
+def _flag(failed: FailedLaunch) -> Remedy:
+    report = failed.report
+    if "Quantization method specified" in failed.text:
+        return Remedy([_CHECKPOINT_CHOICE])
+    page = whole(report.flags.get("page_size"))
+    chunk = whole(report.flags.get("chunked_prefill_size"))
+    if "page_size" in failed.text and page and chunk:
+        rounded = max(page, chunk - chunk % page)
+        return Remedy([Fix((f"chunked-prefill-size={rounded}",), "A multiple of the page size.")])
     ranks = whole(report.given.get("dp_size"))
-    if "--enable-dp-attention" in text and ranks:
-        return [], [Fix(("enable-dp-attention=", "dp-size=", f"attn-dp-size={ranks}"), "This version's way to say it.")]
-    return [], remedies.refused_flag(text, RENAMES, report.given)
+    if "--enable-dp-attention" in failed.text and ranks:
+        edits = ("enable-dp-attention=", "dp-size=", f"attn-dp-size={ranks}")
+        return Remedy([Fix(edits, "This version's way to say it.")])
+    return Remedy(remedies.refused_flag(failed.text, RENAMES, report.given))
 
 
-def _port(report: Report, good: Report | None, text: str) -> Remedy:
-    return [], [remedies.next_port(report, 30000)] if "attempting to bind" in text else []
+def _port(failed: FailedLaunch) -> Remedy:
+    is_http_port = "attempting to bind" in failed.text
+    return Remedy([remedies.next_port(failed.report, DEFAULT_PORT)]) if is_http_port else Remedy()
 
 
-def _unsupported(report: Report, good: Report | None, text: str) -> Remedy:
-    if re.search("trust.remote.code", text):
-        return [], [Fix(("trust-remote-code=true",), "Runs the model's own code; only if you trust its source.")]
-    family = re.search(r"([A-Z][A-Za-z]+?)(?:V?\d\w*)?For[A-Z]", text)
+def _unsupported(failed: FailedLaunch) -> Remedy:
+    if re.search("trust.remote.code", failed.text):
+        return Remedy([remedies.TRUST_REMOTE_CODE])
+    family = re.search(r"([A-Z][A-Za-z]+?)(?:V?\d\w*)?For[A-Z]", failed.text)
     # The engine skips a model whose module fails to import, and then says that it does not know the model.
-    skipped = [note for note in report.notes if family and f".models.{family[1].lower()}" in note]
+    skipped = [note for note in failed.report.notes if family and f".models.{family[1].lower()}" in note]
     if skipped:
-        return skipped[:2], [Fix((), "If that module is this model's, repair its import first.")]
-    return [], [Fix(("quantization=",), "Let the checkpoint's own config decide.")] if "quantization" in text else []
+        return Remedy([Fix((), "If that module is this model's, repair its import first.")], details=skipped[:2])
+    return Remedy([_CHECKPOINT_CHOICE]) if "quantization" in failed.text else Remedy()
 
 
-def _architecture(report: Report, good: Report | None, text: str) -> Remedy:
-    if (
-        re.search("attention|flash|fa3|mla|mha", text, re.IGNORECASE)
-        and report.flags.get("attention_backend") != "triton"
-    ):
-        return [], [Fix(("attention-backend=triton",), "Triton kernels are compiled for the GPU at hand.")]
-    return [], []
+def _architecture(failed: FailedLaunch) -> Remedy:
+    is_attention = re.search("attention|flash|fa3|mla|mha", failed.text, re.IGNORECASE)
+    if not is_attention or failed.report.flags.get("attention_backend") == "triton":
+        return Remedy()
+    return Remedy([Fix(("attention-backend=triton",), "Triton kernels are compiled for the GPU at hand.")])
 
 
-def _watchdog(report: Report, good: Report | None, text: str) -> Remedy:
-    longer = whole(report.flags.get("watchdog_timeout"), 300) * 3
-    return [], [Fix((f"watchdog-timeout={longer}",), "Helps only if the step was a long JIT build.")]
+def _watchdog(failed: FailedLaunch) -> Remedy:
+    longer = whole(failed.report.flags.get("watchdog_timeout"), 300) * 3
+    return Remedy([Fix((f"watchdog-timeout={longer}",), "Helps only if the step was a long JIT build.")])
 
 
-def _warm_up(report: Report, good: Report | None, text: str) -> Remedy:
-    if not re.search(r"read timeout=\d{3}", text):
-        return [], []
+def _warm_up(failed: FailedLaunch) -> Remedy:
+    if not re.search(r"read timeout=\d{3}", failed.text):
+        return Remedy()
     longer = Fix(("env.SGLANG_WARMUP_TIMEOUT=1800",), "Gives a cold JIT build in the first request more time.")
-    return ["The request was sent, and its answer took too long."], [longer]
+    return Remedy([longer], details=["The request was sent, and its answer took too long."])
 
 
-def _host_memory(report: Report, good: Report | None, text: str) -> Remedy:
-    if "Not enough host memory" not in text:
-        return [], []
+def _host_memory(failed: FailedLaunch) -> Remedy:
+    if "Not enough host memory" not in failed.text:
+        return Remedy()
     smaller = Fix((), "Lower hicache-ratio or hicache-size.")
     off = Fix(("enable-hierarchical-cache=",), "Keeps no KV cache in host memory.")
-    return ["Nothing was killed: the hierarchical cache is larger than the free RAM."], [smaller, off]
+    return Remedy([smaller, off], details=["Nothing was killed: the hierarchical cache is larger than the free RAM."])
 
 
-def _unknown(report: Report, good: Report | None, text: str) -> Remedy:
-    return [note for sign, note in UNEXPLAINED.items() if sign in text], []
+def _unavailable(failed: FailedLaunch) -> Remedy:
+    return Remedy(remedies.as_last_good(failed, "model_path"))
 
 
-REMEDIES: dict[str, Callable[[Report, Report | None, str], Remedy]] = {
+def _unknown(failed: FailedLaunch) -> Remedy:
+    return Remedy(details=[note for words, note in _NOTES_ON_UNKNOWN.items() if words in failed.text])
+
+
+REMEDIES: Remedies = {
     "kv_budget_too_small": _kv_budget,
     "oom_graph_capture": _capture,
     "oom_weights": _weights,
@@ -203,6 +247,6 @@ REMEDIES: dict[str, Callable[[Report, Report | None, str], Remedy]] = {
     "watchdog_timeout": _watchdog,
     "warmup_unreachable": _warm_up,
     "host_oom_killed": _host_memory,
+    "model_unavailable": _unavailable,
     "unknown": _unknown,
-    "model_unavailable": lambda report, good, text: ([], remedies.as_last_good(report, good, "model_path")),
 }

@@ -11,6 +11,7 @@ from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
 from servedeck.profiles.values import Flags, whole
 
+DEFAULT_PORT = 30000
 _SYNTAX = Syntax(
     aliases={
         "model": "model-path",
@@ -89,7 +90,7 @@ _DEFAULTS: Settings = {
         ]
     ),
     "host": "127.0.0.1",
-    "port": 30000,
+    "port": DEFAULT_PORT,
     "device": "cuda",
     "node_rank": 0,
     "sleep_on_idle": False,

@@ -10,9 +10,9 @@ def graph_settings(flags: Settings) -> Settings:
     config = flags.get("cuda_graph_config")
     if not isinstance(config, dict):
         return {}
-    return {
-        f"cuda_graph_{key}_{phase}": settings[key]
-        for phase, settings in config.items()
-        for key in ("backend", "max_bs")
-        if isinstance(settings, dict) and key in settings
-    }
+    derived = {}
+    for phase, settings in config.items():
+        for key in ("backend", "max_bs"):
+            if isinstance(settings, dict) and key in settings:
+                derived[f"cuda_graph_{key}_{phase}"] = settings[key]
+    return derived

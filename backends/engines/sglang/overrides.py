@@ -2,9 +2,11 @@
 
 from servedeck.backends.engines.model_config import ModelConfig
 from servedeck.backends.engines.overrides import Inference, Override
+from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.protocol.engines import Settings
 from servedeck.profiles.values import whole
 
+_SPECULATING = "speculative_algorithm"
 _NO_PIECEWISE_ARCHITECTURES = {
     "DeepseekV32ForCausalLM",
     "Qwen3NextForCausalLM",
@@ -70,88 +72,113 @@ def _why_no_overlap(flags: Settings, model: ModelConfig | None) -> str | None:
     return "It needs a speculative-eagle-topk of 1." if whole(flags.get("speculative_eagle_topk")) > 1 else None
 
 
-def _if(field: str, text: str) -> Inference:
+def _why_no_overlap_with_speculation(flags: Settings, model: ModelConfig | None) -> str | None:
+    if flags.get("disable_overlap_schedule") and flags.get(_SPECULATING):
+        return "Off with speculation in this version."
+    return None
+
+
+def _why_larger_pages(flags: Settings, model: ModelConfig | None) -> str | None:
+    return "The attention backend requires it." if whole(flags.get("page_size")) > 1 else None
+
+
+def _when_equal(field: str, value: object, text: str) -> Inference:
+    return lambda flags, model: text if flags.get(field) == value else None
+
+
+def _when_set(field: str, text: str) -> Inference:
     return lambda flags, model: text if flags.get(field) not in (None, False, "null", "none", 1) else None
 
 
-_SPECULATING = "speculative_algorithm"
 OVERRIDES = (
-    Override("disable_piecewise_cuda_graph", "", _why_no_piecewise, "enforce-piecewise-cuda-graph=true"),
+    Override("disable_piecewise_cuda_graph", inferred=_why_no_piecewise, override="enforce-piecewise-cuda-graph=true"),
     Override(
         "cuda_graph_backend_prefill|disable_prefill_cuda_graph",
-        r"disabling .*prefill CUDA graph",
-        _why_no_prefill_graphs,
-        "cuda-graph-backend-prefill=breakable",
+        logged=Patterns(r"disabling .*prefill CUDA graph", ignore_case=True),
+        inferred=_why_no_prefill_graphs,
+        override="cuda-graph-backend-prefill=breakable",
     ),
     Override(
         "cuda_graph_backend_decode|disable_decode_cuda_graph",
-        "",
-        lambda flags, model: (
-            "A prefill server captures no decode graphs." if flags.get("disaggregation_mode") == "prefill" else None
-        ),
+        inferred=_when_equal("disaggregation_mode", "prefill", "A prefill server captures no decode graphs."),
     ),
-    Override(r"disable_(decode_)?cuda_graph|cuda_graph_backend_\w+", r"^(WARNING \S+ )?Cuda graph is disabled"),
-    Override("mem_fraction_static", "", "From the GPU's size, less a reserve for graphs and activations."),
     Override(
-        "cuda_graph_max_bs(_decode|_prefill)?|cuda_graph_bs", "", "From the GPU's size, tp-size and the request limit."
+        r"disable_(decode_)?cuda_graph|cuda_graph_backend_\w+",
+        logged=Patterns(r"^(WARNING \S+ )?Cuda graph is disabled", ignore_case=True),
+    ),
+    Override("mem_fraction_static", inferred="From the GPU's size, less a reserve for graphs and activations."),
+    Override(
+        "cuda_graph_max_bs(_decode|_prefill)?|cuda_graph_bs",
+        inferred="From the GPU's size, tp-size and the request limit.",
     ),
     Override(
         "chunked_prefill_size",
-        "chunked prefill size is adjusted|turn off --chunked",
-        _if("enable_dp_attention", "Divided by the DP size under DP attention, even when given."),
+        logged=Patterns(r"chunked prefill size is adjusted", r"turn off --chunked", ignore_case=True),
+        inferred=_when_set("enable_dp_attention", "Divided by the DP size under DP attention, even when given."),
     ),
-    Override("chunked_prefill_size", "", "From the GPU's size."),
-    Override("schedule_conservativeness", "", _if("enable_dp_attention", "Multiplied by 0.3 under DP attention.")),
-    Override("max_prefill_tokens", "Raising max_prefill_tokens"),
-    Override("attention_backend", "backend by default", "Chosen by GPU generation and attention type."),
+    Override("chunked_prefill_size", inferred="From the GPU's size."),
+    Override(
+        "schedule_conservativeness", inferred=_when_set("enable_dp_attention", "Multiplied by 0.3 under DP attention.")
+    ),
+    Override("max_prefill_tokens", logged=Patterns(r"Raising max_prefill_tokens", ignore_case=True)),
+    Override(
+        "attention_backend",
+        logged=Patterns(r"backend by default", ignore_case=True),
+        inferred="Chosen by GPU generation and attention type.",
+    ),
     Override(
         "page_size",
-        "page.size to|page_size from",
-        lambda flags, model: "The attention backend requires it." if whole(flags.get("page_size")) > 1 else None,
-        "attention-backend",
+        logged=Patterns(r"page.size to", r"page_size from", ignore_case=True),
+        inferred=_why_larger_pages,
+        override="attention-backend",
     ),
-    Override("kv_cache_dtype", "Setting KV cache dtype"),
-    Override(_SPECULATING, "", _if(_SPECULATING, "NEXTN is another name for EAGLE.")),
-    Override("speculative_draft_model_path", "", _if(_SPECULATING, "An MTP model is its own draft.")),
+    Override("kv_cache_dtype", logged=Patterns(r"Setting KV cache dtype", ignore_case=True)),
+    Override(_SPECULATING, inferred=_when_set(_SPECULATING, "NEXTN is another name for EAGLE.")),
+    Override("speculative_draft_model_path", inferred=_when_set(_SPECULATING, "An MTP model is its own draft.")),
     Override(
         "speculative_num_draft_tokens",
-        "speculative_num_draft_tokens is adjusted",
-        lambda flags, model: (
-            "Steps + 1 when topk is 1, even when given." if flags.get("speculative_eagle_topk") == 1 else None
-        ),
-        "speculative-num-steps",
+        logged=Patterns(r"speculative_num_draft_tokens is adjusted", ignore_case=True),
+        inferred=_when_equal("speculative_eagle_topk", 1, "Steps + 1 when topk is 1, even when given."),
+        override="speculative-num-steps",
     ),
     Override(
         "speculative_(num_steps|eagle_topk|num_draft_tokens)",
-        "",
-        _if(_SPECULATING, "Steps, topk and draft tokens default to 5, 4, 8 for Llama and Grok, else 3, 1, 4."),
+        inferred=_when_set(
+            _SPECULATING, "Steps, topk and draft tokens default to 5, 4, 8 for Llama and Grok, else 3, 1, 4."
+        ),
     ),
     Override(
         "max_running_requests",
-        "running.requests (is reset|is capped|was reduced)",
-        _if(_SPECULATING, "48 under speculation when unset."),
+        logged=Patterns(r"running.requests (is reset|is capped|was reduced)", ignore_case=True),
+        inferred=_when_set(_SPECULATING, "48 under speculation when unset."),
     ),
-    Override("max_running_requests", "", "From the KV pool and the context length, for each DP rank."),
-    Override("context_length", "", "From the model's config."),
-    Override("disable_overlap_schedule", "Pipeline parallelism is incompatible|Spec v1.*topk", _why_no_overlap),
+    Override("max_running_requests", inferred="From the KV pool and the context length, for each DP rank."),
+    Override("context_length", inferred="From the model's config."),
     Override(
         "disable_overlap_schedule",
-        "overlap schedule|Spec v1|Non-overlap",
-        lambda flags, model: (
-            "Off with speculation in this version."
-            if flags.get("disable_overlap_schedule") and flags.get(_SPECULATING)
-            else None
-        ),
-        "env.SGLANG_ENABLE_SPEC_V2=1",
+        logged=Patterns(r"Pipeline parallelism is incompatible", r"Spec v1.*topk", ignore_case=True),
+        inferred=_why_no_overlap,
     ),
-    Override("enable_mixed_chunk", "Mixed chunked prefill is disabled"),
     Override(
-        "ep_size", "expert parallel size is adjusted", _if("moe_a2a_backend", "All-to-all MoE sets it to tp-size.")
+        "disable_overlap_schedule",
+        logged=Patterns(r"overlap schedule", r"Spec v1", r"Non-overlap", ignore_case=True),
+        inferred=_why_no_overlap_with_speculation,
+        override="env.SGLANG_ENABLE_SPEC_V2=1",
+    ),
+    Override("enable_mixed_chunk", logged=Patterns(r"Mixed chunked prefill is disabled", ignore_case=True)),
+    Override(
+        "ep_size",
+        logged=Patterns(r"expert parallel size is adjusted", ignore_case=True),
+        inferred=_when_set("moe_a2a_backend", "All-to-all MoE sets it to tp-size."),
     ),
     Override(
         "disable_radix_cache",
-        "forced as chunk cache|Radix cache is disabled",
-        lambda flags, model: "Off on a decode server." if flags.get("disaggregation_mode") == "decode" else None,
+        logged=Patterns(r"forced as chunk cache", r"Radix cache is disabled", ignore_case=True),
+        inferred=_when_equal("disaggregation_mode", "decode", "Off on a decode server."),
     ),
-    Override("max_total_tokens", "larger than the profiled", "", "mem-fraction-static"),
+    Override(
+        "max_total_tokens",
+        logged=Patterns(r"larger than the profiled", ignore_case=True),
+        override="mem-fraction-static",
+    ),
 )

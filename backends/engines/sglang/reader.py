@@ -3,105 +3,86 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from servedeck.backends.engines.reading.causes import USAGE_ERROR, Rules
 from servedeck.backends.engines.reading.dumps import parse_dump
-from servedeck.backends.engines.reading.faults import FailurePatterns
+from servedeck.backends.engines.reading.entries import LogEntry, captured, on
 from servedeck.backends.engines.reading.numbers import NUMBER, finite_number, parse_number
-from servedeck.backends.engines.reading.reader import LogEntry, LogReader, on, pairs
+from servedeck.backends.engines.reading.patterns import Patterns
+from servedeck.backends.engines.reading.reader import MAX_RANKS, LogReader
 from servedeck.backends.engines.sglang.graphs import graph_settings
+from servedeck.backends.engines.sglang.log_patterns import FAILURE_PATTERNS, FOLLOWER_READY, HINTS, NOTES
 from servedeck.backends.protocol.report import Memory, Progress, Traffic
 
 LOW_HEADROOM_GIB = 1.5
 SAME_MOMENT_S = 10
 """A data-parallel rank whose last line is older than this, against the newest, has gone idle."""
+_CAPTURE_KINDS = {"": "decode", "draft decode": "draft"}
+_POOL_LABEL = r".{0,40}"
+"""A model with several pools names each, as in `SWA KV Cache`."""
 
-FAILURE_PATTERNS = FailurePatterns(
-    rules=Rules(
-        (
-            "kv_budget_too_small",
-            r"Not enough memory\. Please try to increase|leave no GPU memory for the KV cache"
-            r"|Memory pool size is too small"
-            r"|state cache is too small|Not enough GPU memory for hybrid|max_running_request is zero",
-        ),
-        ("gpu_occupied", r"memory capacity is unbalanced"),
-        ("context_exceeds_model", r"context_length \(\d+\) is greater than the derived"),
-        ("port_in_use", r"is not available in \d+ seconds|is used by a process already"),
-        ("parallelism_mismatch", r"tp_size must be divisible|must be divisible by number of nodes"),
-        (
-            "bad_flag",
-            rf"^{USAGE_ERROR}|must be divisible by page_size|Quantization method specified in the model config"
-            r"|requires at least one encoder|Invalid attention backend|assert self\.speculative_\w+ is None"
-            r"|^(Value|Assertion)Error: .{0,200}(?<![\w-])--[a-z]+-[a-z-]+ (is|must|requires|cannot|only|and|should)\b",
-        ),
-        ("watchdog_timeout", r"watchdog timeout \(self"),
-        ("oom_runtime", r"(Prefill |Decode |^|: )out of memory\. Try to lower your batch size"),
-        ("kv_transfer_failure", r"KVTransferError|(Page size|KV cache dtype|KV layout) mismatch|Transfer Engine init"),
-        (
-            "warmup_unreachable",
-            r"warmup error|res=<Response \[\d+\]>|ProxyError|url: /((get_)?model_info|generate|encode)\b",
-        ),
-    ),
-    fatal=re.compile(
-        r"hit an exception|Received sigquit|SIGQUIT received|^Initialization failed|scheduler is dead"
-        r"|scheduler died during|crashed with exit code|DataParallelController \d+ terminated"
-        r"|[Ww]atchdog timeout \(self(?!.*soft=True)"
-    ),
-    consequence=re.compile(
-        r"(?<!\d)SIGQUIT received|Initialization failed\. Please see|could finish the model loading"
-        r"|monitoredBarrier|terminated with|scheduler is dead|scheduler died during"
-    ),
-    harmless=re.compile(r"hf_quant_config\.json|generation_config\.json|freeze_gc|retry\(\) exceed"),
-    survived=re.compile(r"freeze_gc failed|^Ignore import error"),
-    vital=re.compile(r", in (run_scheduler_process|_wait_and_warmup)\s*$"),
-)
 
-HINTS = Rules(
-    ("Custom allreduce is off, so NCCL does the small allreduces.", r"custom ?all_?reduce\w* (is disabled|failed)"),
-    ("A faster allreduce is off on this GPU.", r"TorchSymmMemCommunicator: Device cap|allreduce fusion disabled"),
-    ("No tuned MoE kernel config for this GPU and shape: the default is slower.", r"Using default MoE"),
-    ("No tuned FP8 kernel config for this GPU and shape: the default is slower.", r"Using default W8A8"),
-    ("The KV pool filled up and requests were retracted; it is small for this load.", r"Retract requests"),
-    ("The model runs on the slower Transformers fallback.", r"falling back to Transformers"),
-    ("DeepGEMM is compiling kernels, which can take 10-20 minutes when cold.", r"Entering DeepGEMM JIT"),
-    ("The draft model runs beyond its own context length, which can lower acceptance.", r"Overriding the draft model"),
-    ("A health check timed out. One can be a long prefill; repeats mean a hang.", r"^Health check failed"),
-    ("Its port was taken at the start, so the launch will fail after loading.", r"^Could not reserve"),
-)
+@dataclass
+class _LowestFree:
+    """The least GiB that any rank had free, at each point of a launch."""
+
+    before_weights: float | None = None
+    after_pool: float | None = None
+    at_capture: float | None = None
+    at_ready: float | None = None
+
+
+def _lower(known: float | None, logged: float | None) -> float | None:
+    return min((gib for gib in (known, logged) if gib is not None), default=None)
+
+
+def _add(by_rank: dict[str, float], rank: str, gib: float | None) -> None:
+    if gib is not None and len(by_rank) < MAX_RANKS:
+        by_rank[rank] = by_rank.get(rank, 0) + gib
+
+
+def _free_gib(match: re.Match[str]) -> float | None:
+    return parse_number(match.string, "avail mem=")
+
+
+def _batch_fields(text: str) -> dict[str, str]:
+    """The `name: value` pairs of a batch line."""
+    fields = {}
+    for part in re.sub(r"^.*?batch\S*( \[\d+\],)? ", "", text).split(", "):
+        name, _, value = part.rpartition(": ")
+        fields[name.strip()] = value
+    return fields
+
+
+def _column(batches: list[dict[str, str]], name: str) -> list[float]:
+    values = [finite_number(batch.get(name, "")) for batch in batches]
+    return [value for value in values if value is not None]
 
 
 class SGLangReader(LogReader):
+    """Follows each rank through the launch, and adds up the memory that it logs."""
+
     engine = "sglang"
     failure_patterns = FAILURE_PATTERNS
     header = re.compile(r"\[((?:\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d)(?:[.,]\d+)?((?: [A-Z_]+\d+)*)\] ?")
-    launch = re.compile(r"server_args=(?:ServerArgs\(|\{)")
+    launch = Patterns(r"server_args=(?:ServerArgs\(|\{)")
     rate_marks = ("#queue-req", " batch")
-    hint_rules = HINTS
-    note_pattern = re.compile(
-        r"is adjusted|reset to|[Dd]isabl|by default|page.size|Setting KV cache|turn off|Raising max_|incompatible"
-        r"|is capped|was reduced|larger than the profiled|forced as|Spec v1|spec v2|^Ignore import error"
-    )
+    hint_patterns = HINTS
+    note_patterns = NOTES
 
     def reset(self) -> None:
         super().reset()
-        self.lowest: dict[str, float] = {}
-        self.used: dict[str, dict[str, float]] = {"weights": {}, "kv": {}, "graphs": {}}
-        self.after_weights: dict[str, float] = {}
-        self.captured: set[str] = set()
+        self.free = _LowestFree()
+        self.free_after_weights: dict[str, float] = {}
+        self.weights_gib: dict[str, float] = {}
+        self.kv_gib: dict[str, float] = {}
+        self.graphs_gib: dict[str, float] = {}
+        self.capturing_ranks: set[str] = set()
 
     @classmethod
-    def record(cls, header: re.Match[str], text: str, process: str) -> LogEntry:
+    def entry(cls, header: re.Match[str], text: str, process: str) -> LogEntry:
         rank = " ".join(tag for tag in header[2].split() if not tag.startswith("PID"))
-        return LogEntry(text, rank, header[1], ordinary=True)
-
-    def _lower(self, name: str, value: float | None) -> None:
-        if value is not None:
-            self.lowest[name] = min(value, self.lowest.get(name, value))
-
-    def _add(self, purpose: str, rank: str, gib: float | None) -> None:
-        if gib is not None and len(self.used[purpose]) < 4096:
-            self.used[purpose][rank] = self.used[purpose].get(rank, 0) + gib
+        return LogEntry(text, rank, header[1], is_ordinary=True)
 
     @on(r"server_args=(?:ServerArgs\(|\{)(.*)")
     def _dump(self, match: re.Match[str], rank: str) -> None:
@@ -116,95 +97,106 @@ class SGLangReader(LogReader):
 
     @on(r"Load weight begin")
     def _loading(self, match: re.Match[str], rank: str) -> None:
-        if rank not in self.after_weights and not self.used["kv"]:
-            self._lower("before", parse_number(match.string, "avail mem="))
+        if rank not in self.free_after_weights and not self.kv_gib:
+            self.free.before_weights = _lower(self.free.before_weights, _free_gib(match))
         self.enter("weights", rank)
 
     @on(r"Load weight end")
     def _loaded(self, match: re.Match[str], rank: str) -> None:
-        free = parse_number(match.string, "avail mem=")
+        free = _free_gib(match)
         # Up to 0.5.11 a draft loads after the pool is sized, later before it. Only what came before counts.
-        if free is not None and rank not in self.used["kv"] and len(self.after_weights) < 4096:
-            self.after_weights[rank] = free
-        self._add("weights", rank, parse_number(match.string, "mem usage="))
+        if free is not None and rank not in self.kv_gib and len(self.free_after_weights) < MAX_RANKS:
+            self.free_after_weights[rank] = free
+        _add(self.weights_gib, rank, parse_number(match.string, "mem usage="))
         self.stages[rank] = "loaded"
 
     @on(r"Using KV cache dtype")
     def _sizing(self, match: re.Match[str], rank: str) -> None:
         self.enter("kv_cache", rank)
 
-    @on(r".{0,40}(?:Cache is allocated|KV cache allocated)")
+    @on(_POOL_LABEL + r"Cache is allocated", r"Post-capture KV sizing: .{0,20}KV cache allocated")
     def _allocated(self, match: re.Match[str], rank: str) -> None:
-        tokens = parse_number(match.string, "#tokens: ")
-        if tokens and (self.kv_tokens is None or match.string.startswith("Post-capture")):
-            self.kv_tokens = int(tokens)
-        self._add("kv", rank, sum(map(float, re.findall(rf"size: {NUMBER} ?GB", match.string))))
-        if match.string.startswith("Post-capture"):
+        is_final_size = match.string.startswith("Post-capture")
+        if is_final_size:
             self.derived["post_capture_kv_sizing"] = True
+        tokens = parse_number(match.string, "#tokens: ")
+        if tokens and (self.kv_tokens is None or is_final_size):
+            self.kv_tokens = int(tokens)
+        sizes = re.findall(rf"size: {NUMBER} ?GB", match.string)
+        _add(self.kv_gib, rank, sum(float(size) for size in sizes))
         self.enter("kv_cache", rank)
 
-    @on(r"KV Cache VA upper bound")
+    @on(_POOL_LABEL + r"KV Cache VA upper bound")
     def _reserved(self, match: re.Match[str], rank: str) -> None:
         self.derived["post_capture_kv_sizing"] = True
         self.enter("kv_cache", rank)
 
-    @on(r"(?:Use [Ss]liding window .*full_layer_tokens=|SWAKVPool .*full size: |DSV4 pool sizes: full=)(\d{1,12})")
+    @on(
+        r"Use [Ss]liding window .*full_layer_tokens=(\d{1,12})",
+        r"SWAKVPool .*full size: (\d{1,12})",
+        r"DSV4 pool sizes: full=(\d{1,12})",
+    )
     def _windowed(self, match: re.Match[str], rank: str) -> None:
-        self.kv_tokens = int(match[1])
+        self.kv_tokens = int(captured(match))
 
     @on(r"Memory pool end")
     def _pooled(self, match: re.Match[str], rank: str) -> None:
-        if rank not in self.captured:
-            self._lower("pool", parse_number(match.string, "avail mem="))
+        if rank not in self.capturing_ranks:
+            self.free.after_pool = _lower(self.free.after_pool, _free_gib(match))
         self.enter("kv_cache", rank)
 
-    @on(r"(?i)Capture ([\w ]{0,30}?) ?(?:cuda|cpu) graph begin")
+    @on(r"Capture ([\w ]{0,30}?) ?(?:cuda|cpu) graph begin", ignore_case=True)
     def _capturing(self, match: re.Match[str], rank: str) -> None:
         words = match[1].lower().replace("target", "").replace("piecewise", "prefill").strip()
-        kind, free = {"": "decode", "draft decode": "draft"}.get(words, words), parse_number(match.string, "avail mem=")
-        if rank not in self.captured and len(self.captured) < 4096:
-            self.captured.add(rank)
-            self._lower("capture", free)
-        if not self.faults.fatal and kind not in [bar.kind for bar in self.captures]:
+        kind = _CAPTURE_KINDS.get(words, words)
+        free = _free_gib(match)
+        if rank not in self.capturing_ranks and len(self.capturing_ranks) < MAX_RANKS:
+            self.capturing_ranks.add(rank)
+            self.free.at_capture = _lower(self.free.at_capture, free)
+        if not self.errors.has_fatal and kind not in [bar.kind for bar in self.captures]:
             self.show_capture(Progress(kind, free_gib=free, first_free_gib=free))
         self.enter("graph_capture", rank)
 
-    @on(r"(?i)Capture [\w ]{0,30}?(?:cuda|cpu) graph end")
+    @on(r"Capture [\w ]{0,30}?(?:cuda|cpu) graph end", ignore_case=True)
     def _captured(self, match: re.Match[str], rank: str) -> None:
-        self._add("graphs", rank, parse_number(match.string, "mem usage="))
-        self._lower("ready", parse_number(match.string, "avail mem="))
+        _add(self.graphs_gib, rank, parse_number(match.string, "mem usage="))
+        self.free.at_ready = _lower(self.free.at_ready, _free_gib(match))
         self.stages[rank] = "captured"
 
     @on(r"max_total_num_tokens=(\d{1,12})")
     def _summary(self, match: re.Match[str], rank: str) -> None:
         self.kv_tokens = int(match[1])
-        self._lower("ready", parse_number(match.string, "available_[gc]pu_mem="))
-        for field, logged in (("max_running_requests", "max_running_requests"), ("context_length", "context_len")):
-            if value := parse_number(match.string, f" {logged}="):
-                self.derived[field] = int(value)
+        self.free.at_ready = _lower(self.free.at_ready, parse_number(match.string, "available_[gc]pu_mem="))
+        if requests := parse_number(match.string, " max_running_requests="):
+            self.derived["max_running_requests"] = int(requests)
+        if context := parse_number(match.string, " context_len="):
+            self.derived["context_length"] = int(context)
 
-    @on(r"INFO: +(?:Started server process|Uvicorn running)")
+    @on(r"INFO: +Started server process", r"INFO: +Uvicorn running")
     def _listening(self, match: re.Match[str], rank: str) -> None:
         self.stages.clear()
         self.enter("warmup")
 
-    @on(r"The server is fired up|(?:Starting d|D)ummy health check server")
+    @on(r"The server is fired up", *FOLLOWER_READY)
     def _ready(self, match: re.Match[str], rank: str) -> None:
         self.become_ready()
 
-    @on(r"SIGTERM received|INFO: +Shutting down", progress=False)
+    @on(r"SIGTERM received", r"INFO: +Shutting down", shows_progress=False)
     def _draining(self, match: re.Match[str], rank: str) -> None:
-        self.state = "stopping" if self.state != "stopped" else self.state
+        if self.state != "stopped":
+            self.state = "stopping"
 
-    @on(r"Gracefully exiting\.\.\. [Rr]emaining number of requests (\d+)", progress=False)
+    @on(r"Gracefully exiting\.\.\. [Rr]emaining number of requests (\d+)", shows_progress=False)
     def _drained(self, match: re.Match[str], rank: str) -> None:
         self.state = "stopped" if match[1] == "0" else "stopping"
 
     @on(
-        r"(?:Prefill|Decode) (?:bootstrap|transfer|handshake) failed for request(?!.*Abort)"
-        r"|Lost connection with prefill"
-        r"|Some requests (?:timed out when|fail to receive)|Error fetching prefill",
-        progress=False,
+        r"(?:Prefill|Decode) (?:bootstrap|transfer|handshake) failed for request(?!.*Abort)",
+        r"Lost connection with prefill",
+        r"Some requests timed out when",
+        r"Some requests fail to receive",
+        r"Error fetching prefill",
+        shows_progress=False,
     )
     def _transfer_failed(self, match: re.Match[str], rank: str) -> None:
         self.transfer_failed(match.string, rank, r"rid='\w+'")
@@ -212,81 +204,88 @@ class SGLangReader(LogReader):
     def on_frame(self, label: str, bar: Progress) -> None:
         if "shards" in label:
             self.show_shards(bar)
-        elif "Capturing" in label or "Compiling num" in label or (not label and self.phase == "graph_capture"):
-            if not label and self.captures and self.captures[-1].size and self.captures[-1].total != bar.total:
-                return  # the first frame of some other bar, such as DeepGEMM's
-            size = re.search(r"(bs|num_tokens)=\d+", label)
+        elif self._is_capture_frame(label, bar):
             kind = self.captures[-1].kind if self.captures else "decode"
-            self.show_capture(
-                replace(bar, kind=kind, size=size[0] if size else "", free_gib=parse_number(label, "avail_mem="))
-            )
+            size = re.search(r"(bs|num_tokens)=\d+", label)
+            free = parse_number(label, "avail_mem=")
+            self.show_capture(replace(bar, kind=kind, size=size[0] if size else "", free_gib=free))
             if self.phase is None:
                 self.enter("graph_capture")
 
+    def _is_capture_frame(self, label: str, bar: Progress) -> bool:
+        if label:
+            return "Capturing" in label or "Compiling num" in label
+        # The first frame of any bar has no label. One of another length in mid-capture is DeepGEMM's or the like.
+        is_other_bar = bool(self.captures and self.captures[-1].size and self.captures[-1].total != bar.total)
+        return self.phase == "graph_capture" and not is_other_bar
+
     def memory(self) -> Memory:
-        used = {purpose: max(ranks.values(), default=None) for purpose, ranks in self.used.items()}
-        before, after = self.lowest.get("before"), min(self.after_weights.values(), default=None)
+        before = self.free.before_weights
+        after = min(self.free_after_weights.values(), default=None)
+        weights = max(self.weights_gib.values(), default=0) or None
+        if weights is None and before and after:
+            weights = before - after
         return Memory(
             free_before=before,
             free_after_weights=after,
-            free_at_capture=self.lowest.get("capture", self.lowest.get("pool")),
-            free_at_ready=self.lowest.get("ready") if self.phase in ("warmup", "serving") else None,
-            weights=used["weights"] or (before - after if before and after else None),
-            kv=used["kv"],
-            graphs=used["graphs"],
+            free_at_capture=self.free.after_pool if self.free.at_capture is None else self.free.at_capture,
+            free_at_ready=self.free.at_ready if self.phase in ("warmup", "serving") else None,
+            weights=weights,
+            kv=max(self.kv_gib.values(), default=None),
+            graphs=max(self.graphs_gib.values(), default=None),
         )
 
     def traffic(self) -> Traffic | None:
-        """The last decode line of each data-parallel rank, added up. Other ranks only repeat it."""
-        latest: dict[str, dict[str, str]] = {}
-        newest = None
-        for _, record in self.recent():
-            if "gen throughput" not in record.text:
-                continue
-            moment = self.seconds(record.clock) or 0
-            newest = moment if newest is None else newest
-            group = re.search(r"\bDP\d+", record.rank)
-            if newest - moment > SAME_MOMENT_S or (latest and not group):
-                break
-            latest.setdefault(group[0] if group else "", pairs(re.sub(r"^.*?batch\S*( \[\d+\],)? ", "", record.text)))
-        if not latest:
+        entries = self._latest_decode_entries()
+        if not entries:
             return None
-
-        def column(*names: str) -> list[float]:
-            values = (finite_number(next((row[name] for name in names if name in row), "")) for row in latest.values())
-            return [value for value in values if value is not None]
-
-        rates, accepted = column("gen throughput (token/s)"), column("accept len")
-        graphs = [row[key].startswith("True") for row in latest.values() for key in row if key.endswith(" graph")]
+        batches = [_batch_fields(entry.text) for entry in entries]
+        rates = _column(batches, "gen throughput (token/s)")
+        accepted = _column(batches, "accept len")
+        usage = _column(batches, "token usage") or _column(batches, "full token usage")
+        graphs = [batch[name].startswith("True") for batch in batches for name in batch if name.endswith(" graph")]
         return Traffic(
             total_tok_s=round(sum(rates), 2) if rates else None,
-            running=int(sum(column("#running-req"))),
-            queued=int(sum(column("#queue-req"))),
-            kv_usage=max(column("token usage", "full token usage"), default=None),
+            running=int(sum(_column(batches, "#running-req"))),
+            queued=int(sum(_column(batches, "#queue-req"))),
+            kv_usage=max(usage, default=None),
             accept_length=sum(accepted) / len(accepted) if accepted else None,
             graphs=all(graphs) if graphs else None,
-            at=newest,
+            at=self.seconds(entries[0].clock) or 0,
         )
 
-    def generated(self, text: str) -> bool:
+    def _latest_decode_entries(self) -> list[LogEntry]:
+        """The last decode line of each data-parallel rank, newest first. Other ranks only repeat it."""
+        latest: dict[str, LogEntry] = {}
+        newest = 0.0
+        for _, entry in self.recent():
+            if not self.shows_tokens(entry.text):
+                continue
+            moment = self.seconds(entry.clock) or 0
+            group = re.search(r"\bDP\d+", entry.rank)
+            if not latest:
+                newest = moment
+            elif not group or newest - moment > SAME_MOMENT_S:
+                break
+            latest.setdefault(group[0] if group else "", entry)
+        return list(latest.values())
+
+    def shows_tokens(self, text: str) -> bool:
         return "gen throughput" in text
 
-    def moved_on(self, line: int) -> bool:
+    def has_worked_since(self, line: int) -> bool:
         """A prefill server generates nothing, so its batches have to do."""
         return sum(later > line for later, _ in self.recent()) > 2
 
     def computed_hints(self, traffic: Traffic | None) -> list[str]:
         hints = []
-        context, headroom = self.derived.get("context_length"), self.lowest.get("capture")
+        context = self.derived.get("context_length")
         if context and self.kv_tokens and self.kv_tokens < context:
             hints.append(f"The KV pool ({self.kv_tokens:,} tokens) is smaller than the context length ({context:,}).")
         if traffic and traffic.graphs is False and any(bar.kind != "prefill" for bar in self.captures):
             hints.append(f"A batch of {traffic.running} ran outside the captured sizes, without a graph.")
-        if (
-            headroom is not None
-            and headroom < LOW_HEADROOM_GIB
-            and self.phase == "graph_capture"
-            and not self.faults.fatal
-        ):
+        headroom = self.free.at_capture
+        is_capturing = self.phase == "graph_capture" and not self.errors.has_fatal
+        if is_capturing and headroom is not None and headroom < LOW_HEADROOM_GIB:
             hints.append(f"Capture began with only {headroom:.2f} GiB free and may run out of memory.")
         return hints

@@ -3,15 +3,16 @@
 from servedeck.backends.engines.advisor import Advisor
 from servedeck.backends.engines.checks import Problem, Severity, check_at_least, check_share
 from servedeck.backends.engines.model_config import context_limit
-from servedeck.backends.engines.vllm.fixes import remedy
+from servedeck.backends.engines.vllm.fixes import REMEDIES
 from servedeck.backends.engines.vllm.flags import SHARE, parse_length
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.facts import ModelFacts
-from servedeck.backends.protocol.report import Fix, Report
 
 
 class VllmAdvisor(Advisor):
     """Checks vLLM's sizes and context length, and knows the fixes for its failures."""
+
+    remedies = REMEDIES
 
     def check(self, settings: Settings, env: dict[str, str], models: dict[str, ModelFacts]) -> list[Problem]:
         return [
@@ -19,9 +20,6 @@ class VllmAdvisor(Advisor):
             *check_share(settings, SHARE),
             *_check_context(settings, env, models.get("model")),
         ]
-
-    def _remedy(self, report: Report, good: Report | None) -> tuple[list[str], list[Fix]]:
-        return remedy(report, good)
 
 
 def _check_context(settings: Settings, env: dict[str, str], model: ModelFacts | None) -> list[Problem]:

@@ -6,10 +6,11 @@ from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER, CatalogSource
 from servedeck.backends.engines.log_format import LogFormat
 from servedeck.backends.engines.program import PYTHON, Program
+from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.vllm.advisor import VllmAdvisor
 from servedeck.backends.engines.vllm.api import VllmApi
-from servedeck.backends.engines.vllm.fixes import predict
-from servedeck.backends.engines.vllm.flags import VllmFlags
+from servedeck.backends.engines.vllm.flags import DEFAULT_PORT, VllmFlags
+from servedeck.backends.engines.vllm.memory import predict
 from servedeck.backends.engines.vllm.topology import VllmTopology
 
 _TITLE = "vLLM"
@@ -24,16 +25,24 @@ VLLM = Engine(
             rf"(?:{PYTHON})?(?:[^\x00]*/)?vllm\x00serve\x00"
             rf"|{PYTHON}-m\x00vllm\.entrypoints\.(?:openai\.api_server|cli\.main\x00serve)\x00"
         ),
-        default_port=8000,
+        default_port=DEFAULT_PORT,
         default_host="0.0.0.0",
         package="vllm",
         worker=r"VLLM::(Engine|Worker)",
         key_variable="VLLM_API_KEY",
     ),
     log=LogFormat(
-        signature=re.compile(
-            r"vllm[/:.]|vllm serve|vLLM|EngineCore|APIServer|VllmWorker|Avg generation throughput"
-            r"|Capturing CUDA graph|GPU KV cache|api_server\.py"
+        signature=Patterns(
+            r"vllm[/:.]",
+            r"vllm serve",
+            r"vLLM",
+            r"EngineCore",
+            r"APIServer",
+            r"VllmWorker",
+            r"Avg generation throughput",
+            r"Capturing CUDA graph",
+            r"GPU KV cache",
+            r"api_server\.py",
         ),
         launch_markers=("non-default args: {", "vLLM API server version", "vLLM server version"),
         landmarks={

@@ -7,11 +7,13 @@ from typing import Any
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.flags import FlagRules
 from servedeck.backends.engines.overrides import Override
+from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.syntax import Syntax
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
 from servedeck.profiles.values import Flags
 
+DEFAULT_PORT = 8000
 SHARE = "gpu_memory_utilization"
 RENAMES = {
     "mem-fraction-static": "gpu-memory-utilization",
@@ -36,16 +38,37 @@ _SHORT = {
     "asc": "api-server-count",
 }
 _OVERRIDES = (
-    Override("max_num_batched_tokens|max_num_seqs", "", "From the GPU's size."),
-    Override("max_model_len", "Auto-fit max_model_len", "From the model's config."),
-    Override("dtype", "casting|Falling back to torch", "From the checkpoint."),
-    Override("block_size", "block size to"),
-    Override("compilation_config", "cudagraph_mode|CUDAGraphMode|Disabling CUDA Graphs|Truncating max_cudagraph"),
-    Override("enable_prefix_caching", "disabling (prefix caching|both)", "On by default for most models."),
-    Override("enable_chunked_prefill", "disabling (chunked|both)", "On by default for most models."),
-    Override("async_scheduling", "Async scheduling"),
-    Override("disable_custom_all_reduce", "Custom allreduce is disabled"),
-    Override("quantization", "", "From the checkpoint."),
+    Override("max_num_batched_tokens|max_num_seqs", inferred="From the GPU's size."),
+    Override(
+        "max_model_len",
+        logged=Patterns(r"Auto-fit max_model_len", ignore_case=True),
+        inferred="From the model's config.",
+    ),
+    Override(
+        "dtype",
+        logged=Patterns(r"casting", r"Falling back to torch", ignore_case=True),
+        inferred="From the checkpoint.",
+    ),
+    Override("block_size", logged=Patterns(r"block size to", ignore_case=True)),
+    Override(
+        "compilation_config",
+        logged=Patterns(
+            r"cudagraph_mode", r"CUDAGraphMode", r"Disabling CUDA Graphs", r"Truncating max_cudagraph", ignore_case=True
+        ),
+    ),
+    Override(
+        "enable_prefix_caching",
+        logged=Patterns(r"disabling (prefix caching|both)", ignore_case=True),
+        inferred="On by default for most models.",
+    ),
+    Override(
+        "enable_chunked_prefill",
+        logged=Patterns(r"disabling (chunked|both)", ignore_case=True),
+        inferred="On by default for most models.",
+    ),
+    Override("async_scheduling", logged=Patterns(r"Async scheduling", ignore_case=True)),
+    Override("disable_custom_all_reduce", logged=Patterns(r"Custom allreduce is disabled", ignore_case=True)),
+    Override("quantization", inferred="From the checkpoint."),
 )
 
 
@@ -95,10 +118,11 @@ class VllmFlags(FlagRules):
 
 def speculative_config(settings: Settings) -> Settings:
     config = settings.get("speculative_config")
-    try:
-        config = json.loads(config) if isinstance(config, str) else config
-    except (ValueError, RecursionError):
-        return {}
+    if isinstance(config, str):
+        try:
+            config = json.loads(config)
+        except (ValueError, RecursionError):
+            return {}
     return config if isinstance(config, dict) else {}
 
 

@@ -6,194 +6,168 @@ import re
 import time
 from dataclasses import replace
 
-from servedeck.backends.engines.reading.causes import USAGE_ERROR, Rules
 from servedeck.backends.engines.reading.dumps import parse_dump
-from servedeck.backends.engines.reading.faults import FailurePatterns
+from servedeck.backends.engines.reading.entries import LogEntry, captured, on, wall_clock
 from servedeck.backends.engines.reading.numbers import NUMBER, parse_number
-from servedeck.backends.engines.reading.reader import LogEntry, LogReader, on, wall_clock
+from servedeck.backends.engines.reading.patterns import Patterns
+from servedeck.backends.engines.reading.reader import LogReader
+from servedeck.backends.engines.vllm.log_patterns import FAILURE_PATTERNS, HINTS, NOTES
 from servedeck.backends.protocol.report import Memory, Progress, Traffic
 
-FAILURE_PATTERNS = FailurePatterns(
-    rules=Rules(
-        ("gpu_occupied", r"on startup is less than desired GPU memory|Error in memory profiling"),
-        (
-            "context_exceeds_kv",
-            r"KV cache is needed, which is larger|larger than the maximum number of tokens that can be stored",
-        ),
-        ("kv_budget_too_small", r"No available memory for the cache blocks|exceeds available Mamba cache blocks"),
-        ("context_exceeds_model", r"max_model_len \(\d+\) is greater than the derived"),
-        ("oom_weights", r"^Failed to load model - not enough GPU memory"),
-        ("oom_runtime", r"out of memory occurred when warming up"),
-        (
-            "bad_flag",
-            rf"^{USAGE_ERROR}|Quantization method specified in the model config|is not valid for this configuration"
-            r"|No valid attention backend|max_num_batched_tokens \(\d+\) (is smaller|must be)|Input should be"
-            r"|\n +Unexpected keyword argument|GPU memory utilization must be"
-            r"|Value error, `\w+` (is only|is not|must|cannot|can only|requires)\b|VLLM_\w+=\S+ is not supported",
-        ),
-        ("watchdog_timeout", r"RPC call to \w+ timed out|Engine iteration timed out|No heartbeat received"),
-        ("watchdog_timeout", r"RayChannelTimeoutError"),
-        ("broken_install", r"model_executor\.models\.registry'\]' returned non-zero"),
-        ("rendezvous_timeout", r"Timed out waiting for engine|Did not receive response from front-end"),
-        ("kv_transfer_failure", r"handshake failed"),
-    ),
-    fatal=re.compile(
-        r"EngineCore (failed to start|encountered a fatal error|hit an exception)|WorkerProc (failed|hit an exception)"
-        r"|died unexpectedly|Engine (core initialization failed|process failed to start)|EngineDeadError"
-        r"|Engine background task failed|MQLLMEngine is already dead|[Gg]ot fatal signal from worker"
-        r"|A worker died or was killed while|Worker \w+ pid \d+ died, exit code: (?!-15\b|0\b)"
-    ),
-    consequence=re.compile(
-        r"EngineCore (failed to|encountered|hit an)|WorkerProc |Engine (core initialization"
-        r"|process failed|background task)"
-        r"|EngineDeadError|died unexpectedly|RuntimeError: cancelled|Executor failed"
-        r"|MQLLMEngine|Worker failed with error|fatal signal from worker|A worker died or was|pid \d+ died, exit"
-        r"|ChildProcessError: worker died"
-    ),
-    harmless=re.compile(r"maximum context length is|ClientDisconnect|Error retrieving safetensors"),
-    vital=re.compile(r", in run_engine_core\s*$"),
+SAME_MOMENT_S = 5
+_DEFAULT_BLOCK_SIZE = 16
+_CONFIG_KEYS = (
+    "model",
+    "dtype",
+    "max_seq_len",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "quantization",
+    "enforce_eager",
+    "kv_cache_dtype",
+    "enable_prefix_caching",
+    "chunked_prefill_enabled",
+    "enable_chunked_prefill",
+    "disable_custom_all_reduce",
+    "trust_remote_code",
+    "served_model_name",
 )
+"""What is taken from the engine's config line."""
+_FIELD_OF_KEY = {"max_seq_len": "max_model_len", "chunked_prefill_enabled": "enable_chunked_prefill"}
+_BANNERS = (r"vLLM (?:API )?server version ([\w.+]+)", r"[ █▄▀]{8,}version ([\w.+]+)")
+_COMPILE_TAG = r"(?:\[\w+\] )?"
 
-HINTS = Rules(
-    ("Custom allreduce is off, so NCCL does the small allreduces.", r"Custom allreduce is disabled"),
-    ("No tuned MoE kernel config for this GPU and shape: the default is slower.", r"Using default MoE config"),
-    ("FlashInfer is missing, so sampling uses the slower PyTorch path.", r"FlashInfer is not available"),
-    ("A kernel was compiled while serving, which causes a latency spike.", r"JIT compilation during inference"),
-    ("Requests were preempted; the KV cache is small for this load.", r"is preempted by"),
-    ("enforce-eager is on: no compilation and no CUDA graphs.", r"Enforce eager set"),
-    ("Ray is waiting for GPUs; check the cluster and VLLM_HOST_IP.", r"Waiting for creating a placement group"),
-)
 
-_EFFECTIVE = {
-    "max_seq_len": "max_model_len",
-    "chunked_prefill_enabled": "enable_chunked_prefill",
-    **{
-        name: name
-        for name in [
-            "model",
-            "dtype",
-            "tensor_parallel_size",
-            "pipeline_parallel_size",
-            "data_parallel_size",
-            "quantization",
-            "enforce_eager",
-            "kv_cache_dtype",
-            "enable_prefix_caching",
-            "enable_chunked_prefill",
-            "disable_custom_all_reduce",
-            "trust_remote_code",
-            "served_model_name",
-        ]
-    },
-}
-_BANNER = r"vLLM (?:API )?server version ([\w.+]+)|[ █▄▀]{8,}version ([\w.+]+)"
+def _column(lines: list[str], before: str) -> list[float]:
+    return [parse_number(line, before) or 0 for line in lines]
 
 
 class VllmReader(LogReader):
+    """Follows a launch, most of whose steps one process logs for all ranks."""
+
     engine = "vllm"
     failure_patterns = FAILURE_PATTERNS
     header = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) (\d\d-\d\d \d\d:\d\d:\d\d)[.\d]* \[?[\w./-]+:\d+\] ?")
-    launch = re.compile(_BANNER + r"|Launching vLLM \(v")
+    launch = Patterns(*_BANNERS, r"Launching vLLM \(v")
     rate_marks = ("throughput: ", " tokens/s")
     names_processes = True
-    hint_rules = HINTS
-    note_pattern = re.compile(
-        r"Auto-fit|[Cc]asting|Falling back to|block size to|not supported with|Overriding|[Dd]isabling|Truncating"
-        r"|will be disabled|is disabled"
-    )
+    hint_patterns = HINTS
+    note_patterns = NOTES
 
     def reset(self) -> None:
         super().reset()
-        self.figures = Memory()
+        self.logged_memory = Memory()
 
     @classmethod
-    def record(cls, header: re.Match[str], text: str, process: str) -> LogEntry:
-        return LogEntry(text, process, header[2], ordinary=header[1] not in ("ERROR", "CRITICAL"))
+    def entry(cls, header: re.Match[str], text: str, process: str) -> LogEntry:
+        return LogEntry(text, process, header[2], is_ordinary=header[1] not in ("ERROR", "CRITICAL"))
 
     def age(self, at: float, local_now: float, uptime: float) -> float:
         """Its lines carry no year."""
-        return (wall_clock(time.strftime("%m-%d %H:%M:%S", time.gmtime(local_now))) or at) - at
+        now = wall_clock(time.strftime("%m-%d %H:%M:%S", time.gmtime(local_now)))
+        return 0 if now is None else now - at
 
-    @on(_BANNER)
+    @on(*_BANNERS)
     def _banner(self, match: re.Match[str], rank: str) -> None:
-        self.version = match[1] or match[2]
+        self.version = captured(match)
         self.enter("init")
 
-    @on(r"(?:non-default args: \{|args: Namespace\()(.*)")
+    @on(r"non-default args: \{(.*)", r"args: Namespace\((.*)")
     def _requested(self, match: re.Match[str], rank: str) -> None:
         if self.given and self.phase != "init":  # a launch whose banner was left out
             self.reset()
-        flags = parse_dump(match[1])
-        positional = flags.pop("model_tag", None)
-        self.set_flags({**flags, **({"model": positional} if positional else {})})
+        flags = parse_dump(captured(match))
+        if positional := flags.pop("model_tag", None):
+            flags["model"] = positional
+        self.set_flags(flags)
         self.given = self.flags
         self.enter("init")
 
     @on(r"Initializing an? (?:V\d )?LLM engine \(v([\w.+]+)\) with config: (.*)")
     def _effective(self, match: re.Match[str], rank: str) -> None:
         config = parse_dump(match[2] + ",")
-        found = {name: config[key] for key, name in _EFFECTIVE.items() if key in config}
-        if isinstance(found.get("dtype"), str):
-            found["dtype"] = re.sub(r"^torch\.", "", found["dtype"])
-        self.set_flags(found)
+        flags = {_FIELD_OF_KEY.get(key, key): config[key] for key in _CONFIG_KEYS if key in config}
+        if isinstance(flags.get("dtype"), str):
+            flags["dtype"] = re.sub(r"^torch\.", "", flags["dtype"])
+        self.set_flags(flags)
         self.version = match[1]
         self.enter("init")
 
-    @on(r"Using max model len (\d{1,12})|Auto-fit max_model_len: reduced from \d+ to (\d{1,12})")
+    @on(r"Using max model len (\d{1,12})")
     def _length(self, match: re.Match[str], rank: str) -> None:
-        if match[2] or not isinstance(self.derived.get("max_model_len"), int):  # a draft model logs its own later
-            self.derived["max_model_len"] = int(match[1] or match[2])
-            self.set_flags({"max_model_len": self.derived["max_model_len"]})
+        if "max_model_len" not in self.derived:  # a draft model logs its own later
+            self._set_length(int(match[1]))
+
+    @on(r"Auto-fit max_model_len: reduced from \d+ to (\d{1,12})")
+    def _length_reduced(self, match: re.Match[str], rank: str) -> None:
+        self._set_length(int(match[1]))
         self.note(match.string)
+
+    def _set_length(self, length: int) -> None:
+        self.derived["max_model_len"] = length
+        self.set_flags({"max_model_len": length})
 
     @on(r"Chunked prefill is enabled with max_num_batched_tokens=(\d{1,12})")
     def _chunk(self, match: re.Match[str], rank: str) -> None:
         self.set_flags({"max_num_batched_tokens": int(match[1])})
 
-    @on(r"Starting to load model|Loading model from scratch|Loading drafter model")
+    @on(r"Starting to load model", r"Loading model from scratch", r"Loading drafter model")
     def _loading(self, match: re.Match[str], rank: str) -> None:
         self.enter("weights")
 
-    @on(rf"(?:Model loading|Loading model weights) took {NUMBER} ?Gi?B")
+    @on(rf"Model loading took {NUMBER} ?Gi?B", rf"Loading model weights took {NUMBER} ?Gi?B")
     def _loaded(self, match: re.Match[str], rank: str) -> None:
-        self.figures = replace(self.figures, weights=float(match[1]))
+        self.logged_memory = replace(self.logged_memory, weights=float(captured(match)))
         self.stages[rank] = "loaded"
 
-    @on(r"(?:\[\w+\] )?(?:Starting torch\.compile|Using cache directory|Dynamo bytecode|Directly load)")
+    @on(
+        _COMPILE_TAG + r"Starting torch\.compile",
+        _COMPILE_TAG + r"Using cache directory",
+        _COMPILE_TAG + r"Dynamo bytecode",
+        _COMPILE_TAG + r"Directly load",
+    )
     def _compiling(self, match: re.Match[str], rank: str) -> None:
         self.stages.clear()
         if self.phase in (None, "init", "weights"):
             self.enter("compile")
 
-    @on(rf"Available KV cache memory: {NUMBER}|Extended KV cache to \d+ blocks \({NUMBER}")
+    @on(rf"Available KV cache memory: {NUMBER}", rf"Extended KV cache to \d+ blocks \({NUMBER}")
     def _budget(self, match: re.Match[str], rank: str) -> None:
-        self.figures = replace(self.figures, kv=float(match[1] or match[2]))
+        self.logged_memory = replace(self.logged_memory, kv=float(captured(match)))
         self.stages.clear()
         self.enter("kv_cache")
 
-    @on(r"GPU KV cache size: (\d[\d,]{0,15}) tokens|# (?:GPU|cuda) blocks: (\d{1,12})")
+    @on(r"GPU KV cache size: (\d[\d,]{0,15}) tokens")
     def _sized(self, match: re.Match[str], rank: str) -> None:
-        block = self.flags.get("block_size")
-        self.kv_tokens = (
-            int(match[1].replace(",", "")) if match[1] else int(match[2]) * (block if isinstance(block, int) else 16)
-        )
+        self._set_kv_tokens(int(match[1].replace(",", "")))
+
+    @on(r"# (?:GPU|cuda) blocks: (\d{1,12})")
+    def _sized_in_blocks(self, match: re.Match[str], rank: str) -> None:
+        block_size = self.flags.get("block_size")
+        if not isinstance(block_size, int):
+            block_size = _DEFAULT_BLOCK_SIZE
+        self._set_kv_tokens(int(match[1]) * block_size)
+
+    def _set_kv_tokens(self, tokens: int) -> None:
+        self.kv_tokens = tokens
         self.stages.clear()
         self.enter("kv_cache")
 
     @on(rf"Free memory on device (?:\S+ )?\({NUMBER}/{NUMBER} GiB\) on startup\. Desired")
     def _breakdown(self, match: re.Match[str], rank: str) -> None:
-        self.figures = replace(self.figures, free_before=float(match[1]), total=float(match[2]))
+        self.logged_memory = replace(self.logged_memory, free_before=float(match[1]), total=float(match[2]))
 
-    @on(r"Capturing (?:cudagraphs for decoding|the model for CUDA graphs)")
+    @on(r"Capturing cudagraphs for decoding", r"Capturing the model for CUDA graphs")
     def _capturing(self, match: re.Match[str], rank: str) -> None:
         self.enter("graph_capture")
 
     @on(r"Graph capturing finished")
     def _captured(self, match: re.Match[str], rank: str) -> None:
-        self.figures = replace(self.figures, graphs=parse_number(match.string, "took "))
+        self.logged_memory = replace(self.logged_memory, graphs=parse_number(match.string, "took "))
         self.stages[rank] = "captured"
 
-    @on(r"init engine \(profile|Starting vLLM (?:API )?server(?: \d+)? on")
+    @on(r"init engine \(profile", r"Starting vLLM (?:API )?server(?: \d+)? on")
     def _engine_up(self, match: re.Match[str], rank: str) -> None:
         self.stages.clear()
         self.enter("warmup")
@@ -202,56 +176,62 @@ class VllmReader(LogReader):
     def _ready(self, match: re.Match[str], rank: str) -> None:
         self.become_ready()
 
-    @on(r"Shutting down FastAPI|INFO: +Shutting down|\[shutdown\]", progress=False)
+    @on(r"Shutting down FastAPI", r"INFO: +Shutting down", r"\[shutdown\]", shows_progress=False)
     def _leaving(self, match: re.Match[str], rank: str) -> None:
-        if self.state == "ready" or (self.state == "starting" and not self.faults.suspect):
+        if self.state == "ready" or (self.state == "starting" and not self.errors.ends_in_exception):
             self.state = "stopping"
 
-    @on(r"INFO: +Application shutdown complete", progress=False)
+    @on(r"INFO: +Application shutdown complete", shows_progress=False)
     def _left(self, match: re.Match[str], rank: str) -> None:
         self.state = "stopped"
 
     @on(
-        r"(?:Mooncake|NIXL) transfer fail|Failed to transfer KV cache|Failing \d+ request.{0,20}KV load failure",
-        progress=False,
+        r"(?:Mooncake|NIXL) transfer fail",
+        r"Failed to transfer KV cache",
+        r"Failing \d+ request.{0,20}KV load failure",
+        shows_progress=False,
     )
     def _transfer_failed(self, match: re.Match[str], rank: str) -> None:
         self.transfer_failed(match.string, rank, r"cmpl-[\w-]+")
 
-    def generated(self, text: str) -> bool:
+    def shows_tokens(self, text: str) -> bool:
         return bool(parse_number(text, "generation throughput: "))
 
     def on_frame(self, label: str, bar: Progress) -> None:
-        kind = re.search(r"Capturing (.{0,30}?) ?CUDA graph\w*(?: shapes)?(?: \((.*)\))?", label)
+        capture = re.search(r"Capturing (.{0,30}?) ?CUDA graph\w*(?: shapes)?(?: \((.*)\))?", label)
         if "shards" in label:
             self.show_shards(bar)
-        elif kind:
-            self.show_capture(replace(bar, kind=" ".join(filter(None, kind.groups())).lower() or "graphs"))
+        elif capture:
+            kind = " ".join(words.lower() for words in capture.groups() if words)
+            self.show_capture(replace(bar, kind=kind or "graphs"))
             self.enter("graph_capture")
 
     def memory(self) -> Memory:
-        return self.figures
+        return self.logged_memory
 
     def traffic(self) -> Traffic | None:
         """The last line of each engine, added up."""
-        lines: dict[str, str] = {}
-        accepted, newest = None, None
-        for _, record in self.recent():
-            moment = self.seconds(record.clock) or 0
-            newest = moment if newest is None else newest
-            name = record.text.partition(": Avg")[0] if record.text.startswith("Engine") else ""
-            if newest - moment > 5 or name in lines:
+        by_engine: dict[str, str] = {}
+        accept_length = None
+        newest = None
+        for _, entry in self.recent():
+            moment = self.seconds(entry.clock) or 0
+            if newest is None:
+                newest = moment
+            name = entry.text.partition(": Avg")[0] if entry.text.startswith("Engine") else ""
+            if newest - moment > SAME_MOMENT_S or name in by_engine:
                 break
-            if "Avg generation" in record.text:
-                lines[name] = record.text
-            accepted = accepted or parse_number(record.text, "Mean acceptance length: ")
-
-        def column(before: str) -> list[float]:
-            return [parse_number(line, before) or 0 for line in lines.values()]
-
+            if "Avg generation" in entry.text:
+                by_engine[name] = entry.text
+            accept_length = accept_length or parse_number(entry.text, "Mean acceptance length: ")
+        lines = list(by_engine.values())
         if not lines:
             return None
-        rate, usage = round(sum(column("generation throughput: ")), 2), max(column("GPU KV cache usage: ")) / 100
         return Traffic(
-            rate, int(sum(column("Running: "))), int(sum(column("(?:Waiting|Pending): "))), usage, accepted, at=newest
+            total_tok_s=round(sum(_column(lines, "generation throughput: ")), 2),
+            running=int(sum(_column(lines, "Running: "))),
+            queued=int(sum(_column(lines, "(?:Waiting|Pending): "))),
+            kv_usage=max(_column(lines, "GPU KV cache usage: ")) / 100,
+            accept_length=accept_length,
+            at=newest,
         )

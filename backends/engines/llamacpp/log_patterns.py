@@ -1,0 +1,50 @@
+"""The lines of llama-server's log that show its end, cost speed or explain a setting."""
+
+from __future__ import annotations
+
+from servedeck.backends.engines.reading.error_lines import FailurePatterns
+from servedeck.backends.engines.reading.patterns import Patterns
+
+FAILURE_PATTERNS = FailurePatterns(
+    fatal=Patterns(
+        r"couldn't bind HTTP",
+        r"^error: ",
+        r"^error while handling argument",
+        r"failed to open GGUF",
+        r"invalid magic characters",
+        r"has invalid ggml type",
+        r"error loading model",
+        r"(quantization|cache) requires flash_attn",
+        r"exiting due to",
+        r"failed to initialize the context(?!.*normal during memory fitting)",
+        r"cudaMalloc failed",
+        r"CUDA error",
+        r"GGML_ASSERT",
+        r"failed to create context",
+        r"llama_\w+: failed to allocate compute",
+        r"ErrorOutOfDeviceMemory",
+        r": error: failed to load model",
+        r"failed to allocate buffer for kv cache",
+        r"clip_init: failed",
+        r"Failed to load CLIP",
+        r"load_model: failed to ",
+    ),
+    consequence=Patterns(r"exiting due to", r"(?<!clip_init: )failed to (load model|create context)"),
+)
+
+HINTS = {
+    "NO GPU IS IN USE: this build found none and serves from the CPU.": Patterns(
+        r"no usable GPU found", ignore_case=True
+    ),
+    "The shared KV pool filled up, which ends every running request; raise ctx-size.": Patterns(
+        r"Context size has been exceeded", ignore_case=True
+    ),
+}
+
+NOTES = Patterns(
+    r"rounding down",
+    r"- capping",
+    r"is set to auto",
+    r"context size reduced",
+    r"was auto, set to",
+)
