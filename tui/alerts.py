@@ -2,27 +2,20 @@
 
 from collections.abc import Callable
 
-from servedeck.backends.nodes.state import Server
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.transitions import Transitions
 from servedeck.tui.host import Host
 
 
 class Alerts:
     def __init__(self, host: Host, bell: Callable[[], None]) -> None:
-        self.host, self.bell = host, bell
-        self._states: dict[tuple[str, str], str] = {}
+        self.host = host
+        self.bell = bell
+        self._transitions = Transitions(host.session.fleet)
 
     def look_for_changes(self) -> None:
-        before, self._states = self._states, {}
-        for server in self.host.session.fleet.servers():
-            place = (server.node, server.id)
-            # A launch that fails at once is first seen as failed; one that failed long ago is no news.
-            new = server.record["started"] > self.host.session.fleet.node(
-                server.node
-            ).now() - 5 and not server.record.get("found")
-            known = before.get(place, "starting" if new else "")
-            self._states[place] = server.state if server.settled and server.state != "unknown" else known
-            if known and self._states[place] != known and server.state in ("ready", "failed"):
-                self._announce(server)
+        for server in self._transitions.newly_ready_or_failed():
+            self._announce(server)
 
     def _announce(self, server: Server) -> None:
         self.bell()

@@ -338,7 +338,7 @@ class Console(DialogApp):
             warning = f"Still {self.job.title}. q again ends that and quits."
         elif self.job and not self.job.outlives_console:
             warning = f"Still {self.job.title}. q again quits and leaves that half done."
-        elif self.owner("changes").guarded_launches:
+        elif self.owner("changes").owes_rollback:
             warning = "The launch goes on, but only this console can roll it back. q again quits."
         elif self.session.has_unkept_edits:
             warning = "Staged edits would be lost: w writes them, and q again quits."

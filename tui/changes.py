@@ -1,21 +1,22 @@
 """The keys that start and stop servers. Each shows a plan first, and only `y` confirms it."""
 
 import asyncio
-import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from servedeck.backends.nodes.state import Server
+from servedeck.backends.nodes.server import Server, ServerId
+from servedeck.backends.runs.failures import RolledBack
 from servedeck.profiles.errors import LoginError, ServedeckError
 from servedeck.tui.dialogs import TOGGLE_KEY
 from servedeck.tui.host import Host
-from servedeck.tui.session import RolledBack
 
 if TYPE_CHECKING:
-    from servedeck.backends.operations.deploy import Place
     from servedeck.backends.operations.draft import Draft
+    from servedeck.backends.operations.outcomes import Outcome
     from servedeck.backends.operations.plans import Plan
-    from servedeck.backends.operations.rollback import Rollback
+    from servedeck.backends.operations.restarts import RestartInProgress
+
+LOGIN_RETRY_S = 1
 
 
 def confirming_keys(verb: str, refused: bool, errors: bool) -> dict[str, str]:
@@ -28,14 +29,18 @@ def rollback_key(enabled: bool) -> dict[str, str]:
 
 class Changes:
     def __init__(self, host: Host) -> None:
-        self.host, self.session = host, host.session
-        self.guarded_launches = 0
-        """Those that this console would roll back if they failed."""
-        self._rolling_back = asyncio.Lock()
+        self.host = host
+        self.session = host.session
+        self._guarded: set[RestartInProgress] = set()
+
+    @property
+    def owes_rollback(self) -> bool:
+        """Whether a launch is under way that only this console would roll back."""
+        return bool(self._guarded)
 
     @property
     def has_failed(self) -> bool:
-        return any(member.state == "failed" for member in self.session.members)
+        return any(server.state == "failed" for server in self.session.deployment_servers)
 
     def _server(self) -> Server:
         if self.session.server is None:
@@ -45,10 +50,7 @@ class Changes:
     async def confirm(self, plan: "Plan") -> str | None:
         from servedeck.tui.views.plans import plan_lines
 
-        nodes = dict.fromkeys(
-            [*(launch.member.node for launch in plan.launches), *(server.node for server in plan.stops)]
-        )
-        title = f"{plan.verb.capitalize()} {plan.name or 'the server'} on {', '.join(nodes)}?"
+        title = f"{plan.verb.capitalize()} {plan.name or 'the server'} on {', '.join(plan.nodes)}?"
         keys = confirming_keys(plan.verb, bool(plan.refusal), bool(plan.errors))
         if keys and plan.launches and plan.fallbacks:
             keys |= rollback_key(plan.way_back.enabled)
@@ -57,7 +59,7 @@ class Changes:
         )
 
     async def _confirm_launch(self, plan: "Plan") -> "tuple[str | None, Plan]":
-        from servedeck.backends.operations.rollback import turned_off
+        from servedeck.backends.operations.way_back import turned_off
 
         shown = plan
         while (key := await self.confirm(shown)) == TOGGLE_KEY:
@@ -66,63 +68,66 @@ class Changes:
 
     async def launch(self, draft: "Draft", plan: "Plan | None" = None) -> None:
         from servedeck.backends.operations.checks import warning
-        from servedeck.backends.operations.plans import plan_launch
-        from servedeck.backends.operations.rollback import Rollback, settled_all, start_guarded
+        from servedeck.backends.operations.restarts import RestartInProgress
+        from servedeck.backends.operations.way_back import plan_restart
 
-        async with self._rolling_back:  # a plan made now would not know of the server that is being brought back
-            pass
         with self.host.working("checking the launch", cancellable=True):
-            plan = plan or await plan_launch(self.session.fleet, draft)
-        if dropped := self.session.edits_dropped_by(draft, plan.places):
+            plan = plan or await plan_restart(self.session.fleet, draft)
+        if dropped := self.session.edits_dropped_by(draft, plan.addresses):
             lost = warning(None, f"This drops the staged edits of {', '.join(dropped)}; w would write them first.")
-            plan = replace(plan, problems=[*plan.problems, lost])
+            plan = replace(plan, findings=[*plan.findings, lost])
         key, plan = await self._confirm_launch(plan)
         if not key:
             return
         self.host.show_pane("Live")
-        self.session.look_at(plan.places)
-        rollback = Rollback.of_plans(self.session.fleet, [plan], draft.profile)
+        self.session.look_at(plan.addresses)
+        restart = RestartInProgress(self.session.fleet, plan, draft.profile)
         with self.host.working(f"{plan.verb}ing") as job:
-            job.outlives_console = plan.is_one_step and not rollback.runs
-            places = await start_guarded(self.session.fleet, plan, rollback, self.host.progress, force=key == "F")
-        self.session.launched(draft, plan.places)
-        if rollback.runs:
-            self.guarded_launches += 1
-            try:
-                returning = await self._guard(draft, places, rollback)
-            finally:
-                self.guarded_launches -= 1
-            with contextlib.suppress(ServedeckError):  # a newer launch has replaced it
-                await rollback.finish_if_back(await settled_all(self.session.fleet, returning))
+            job.outlives_console = plan.outlives_console
+            await restart.start(self.host.progress, force=key == "F")
+        self.session.launched(draft, plan.addresses)
+        if plan.returning and not plan.outlives_console:
+            self._guarded.add(restart)
+        try:
+            problems = await self._follow(restart, draft)
+        finally:
+            self._guarded.discard(restart)
+        if problems:
+            raise ServedeckError(" ".join(problems))
 
-    async def _guard(self, draft: "Draft", places: "list[Place]", rollback: "Rollback") -> "list[list[Place]]":
-        """Returns the launches that it has started in a failed one's place."""
-        from servedeck.backends.operations import deploy
+    async def _follow(self, restart: "RestartInProgress", draft: "Draft") -> list[str]:
+        """Returns what went wrong, other than a failure that the Live pane shows."""
+        from servedeck.backends.operations.restarts import Listener
 
-        fleet = self.session.fleet
-        outcome = None
-        while outcome is None:
+        def on_outcome(outcome: "Outcome") -> None:
+            if outcome.failed and restart.plan.returning:
+                self._show_failure(outcome, draft)
+
+        def on_restoring(outcome: "Outcome", returning: list[list[ServerId]]) -> None:
+            self._guarded.discard(restart)
+            if returning and (servers := self.session.fleet.find(returning[0])):
+                self.session.came_back(servers[0], outcome.lead)
+
+        listener = Listener(on_outcome=on_outcome, on_rollback_step=self._warn, on_restoring=on_restoring)
+        while True:
             try:
-                outcome = await deploy.settled(fleet, places)
+                result = await restart.follow(listener)
             except LoginError:  # until the operator logs in again
-                await asyncio.sleep(1)
-            except ServedeckError:  # a newer launch has replaced this one
-                return []
+                await asyncio.sleep(LOGIN_RETRY_S)
+            else:
+                return [result.launch.error, *result.problems] if result.launch.error else result.problems
+
+    def _show_failure(self, outcome: "Outcome", draft: "Draft") -> None:
         failed = outcome.lead
-        if outcome.ready:
-            await rollback.finish()
-        if failed.state != "failed" or not failed.run:
-            return []
-        async with self._rolling_back:
+        self.session.keep_edits(failed, draft)
+        if outcome.error:
+            self._warn(f"{outcome.error} Rolling back.")
+        elif failed.run:
             self.session.note_failure(RolledBack(failed.node, failed.run, failed.record, failed.report))
-            self.session.keep_edits(failed, draft)
-            self.host.say(f"Run {failed.run} has failed. Rolling back.", "warn")
-            returning = await rollback.start(lambda step: self.host.say(step, "warn"), failed)
-            if returning and (servers := deploy.find(fleet, returning[0])):
-                self.session.came_back(servers[0], failed)
-        if rollback.problems:
-            raise ServedeckError(" ".join(rollback.problems))
-        return returning
+            self._warn(f"Run {failed.run} has failed. Rolling back.")
+
+    def _warn(self, text: str) -> None:
+        self.host.say(text, "warn")
 
     async def restart(self) -> None:
         if self.session.node.spec.url:
@@ -136,31 +141,32 @@ class Changes:
         await self.launch(draft)
 
     async def roll_back(self) -> None:
-        from servedeck.backends.operations.rollback import plan_last_good
+        from servedeck.backends.operations.way_back import plan_last_good
 
         draft = self.session.draft
         assert draft
         with self.host.working("checking the last good launch", cancellable=True):
-            back, plan = await plan_last_good(self.session.fleet, self.session.members, draft.profile)
+            back, plan = await plan_last_good(self.session.fleet, self.session.deployment_servers, draft.profile)
         await self.launch(back, plan)
 
     async def stop(self) -> None:
-        from servedeck.backends.operations import deploy
-        from servedeck.backends.operations.plans import plan_stop
+        from servedeck.backends.operations import execution
+        from servedeck.backends.operations.planning import plan_stop, wait_for_steady_state
 
-        async with self._rolling_back:
-            server, draft, members = self._server(), self.session.draft, self.session.members
-        is_running = any(member.present for member in members)
-        if not (is_running or any(member.awaits_dismissal for member in members)):
+        async with self.session.fleet.rolling_back:  # it is the returning server that is meant
+            await wait_for_steady_state(self.session.node)
+        server = self._server()
+        draft = self.session.draft
+        if not any(one.present or one.awaits_dismissal for one in self.session.deployment_servers):
             raise ServedeckError(f"{server.label} is not running.")
         plan = await plan_stop(self.session.fleet, [server], draft.profile if draft else None)
-        if not any(member.present for member in plan.stops):
-            await deploy.stop(self.session.fleet, plan, lambda step: None)
+        if not any(one.present for one in plan.stops):
+            await execution.stop(self.session.fleet, plan, lambda step: None)
             self.session.look_away()
             self.host.say(f"Dismissed {server.label}. Its run stays on the Runs pane.")
             return
         if await self.confirm(plan):
             with self.host.working("stopping") as job:
-                job.outlives_console = len(plan.stops) == 1
-                await deploy.stop(self.session.fleet, plan, self.host.progress)
+                job.outlives_console = plan.is_on_one_node
+                await execution.stop(self.session.fleet, plan, self.host.progress)
             self.host.say(f"Stopped {server.label}: processes gone, port free.", "good")

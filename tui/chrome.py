@@ -1,6 +1,8 @@
 """The lines around every pane: the header, the tabs, the activity line and the footer."""
 
-from servedeck.backends.nodes.state import NodeState, Server
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.state import NodeState
+from servedeck.backends.protocol.readings import Activity
 from servedeck.tui.actions import ACTIONS, PANES, Action, key_name
 from servedeck.tui.dialogs import key_hints
 from servedeck.tui.host import Job
@@ -27,14 +29,15 @@ def header(node: NodeState, server: Server | None, nodes: list[NodeState], flags
         state = server.state.upper() + (" after" if server.state == "failed" else "")
         what = [
             server.name or f"{server.engine.name}:{server.port}",
-            server.record.get("role"),
+            server.record.role,
             f"run {server.run}" * bool(server.run),
         ]
         left += line(
             f"  {' '.join(filter(None, what))}", (f"  {state}", "dim" if node.stale else STATE_STYLES[server.state])
         )
         left += line(f" {duration(server.elapsed_s)}" * (server.state != "stopped" and server.elapsed_s is not None))
-        left += line(dim(f"  by {server.record.get('user')}" * bool(server.record.get("user") and width >= 100)))
+        if server.record.user and width >= 100:
+            left += line(dim(f"  by {server.record.user}"))
     fresh = sum(other.age_s is not None and not other.stale for other in nodes)
     link = node_status(node) if node.stale or node.age_s is None else dim(f"{node.link} ok")
     right = line(*[(f"{flag}  ", "warn") for flag in flags], link, " ")
@@ -58,12 +61,8 @@ def tabs(current: str, staged: int, width: int) -> Line:
     return ends(labels, line((f"staged edits: {staged} ", "warn" if staged else "dim")), width)
 
 
-def activity_line(entry: dict[str, object], utc_offset: int) -> Line:
-    moment = entry.get("time")
-    return line(
-        dim(f" {clock(moment if isinstance(moment, float | int) else None, utc_offset)} "),
-        f"{entry.get('user')} {entry.get('text')}",
-    )
+def activity_line(entry: Activity, utc_offset: int) -> Line:
+    return line(dim(f" {clock(entry.time, utc_offset)} "), f"{entry.user} {entry.text}")
 
 
 def job_line(job: Job) -> Line:

@@ -27,7 +27,7 @@ async def save_report(
 ) -> str:
     """Says where it went. Whether a terminal took the copy cannot be known, so there is always a file."""
     from servedeck.backends.measure.export import export
-    from servedeck.backends.operations.desk import copy_through_tmux
+    from servedeck.backends.operations.local_tools import copy_through_tmux
 
     folder = (fleet.config_dir.parent if fleet.simulated else locations.state_dir()) / "reports"
     text = markdown(title, lines, fleet.simulated)

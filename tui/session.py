@@ -6,25 +6,26 @@ from typing import TYPE_CHECKING, Any
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.state import Server
+from servedeck.backends.nodes.server import Address, Server
+from servedeck.backends.operations.choosing import choose_server
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, FindProbes
-from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.records import RunId
 from servedeck.backends.protocol.results import AbResult, ProbeResult
-from servedeck.backends.runs.history import PAGE, History, Run, last_good_before, open_run, read_history
+from servedeck.backends.runs.failures import RolledBack, compare_with_last_good, failure_behind
+from servedeck.backends.runs.history import PAGE, RunList, list_runs
+from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
 
 if TYPE_CHECKING:
     from servedeck.backends.operations.draft import Draft
     from servedeck.profiles.model import Profile
 
-Json = dict[str, Any]
-
 
 @dataclass
 class Archive:
     """A node's stored runs and results, read again whenever something happens on it."""
 
-    history: History = field(default_factory=History)
+    run_list: RunList = field(default_factory=RunList)
     comparisons: tuple[AbResult, ...] = ()
     probes: tuple[ProbeResult, ...] = ()
     last_good: dict[str, Run | None] = field(default_factory=dict)
@@ -35,18 +36,22 @@ class Archive:
 
 
 @dataclass(frozen=True)
-class RolledBack:
-    """A failed launch whose place the old server has taken again."""
+class _ServerDraft:
+    """The draft that was made from a server's record."""
 
-    node: str
-    run: int
-    record: Json
-    report: Report
+    launch_id: str
+    as_made: "Profile"
+    draft: "Draft"
+
+    @property
+    def is_edited(self) -> bool:
+        return self.draft.profile != self.as_made
 
 
-def _draft_place(server: Server) -> tuple[str, int]:
-    """A deployment's members share one draft, unless it was launched under names that mean other nodes here."""
-    return server.places[0] if server.node in dict(server.places) else (server.node, server.port)
+def _draft_address(server: Server) -> Address:
+    """A deployment's servers share one draft, unless it was launched under names that mean other nodes here."""
+    addresses = server.deployment_addresses
+    return addresses[0] if any(address.node == server.node for address in addresses) else server.address
 
 
 class Session:
@@ -57,25 +62,16 @@ class Session:
         self.archives: dict[str, Archive] = {}
         self._ports: dict[str, int] = {}
         self._picked: dict[str, Draft] = {}
-        self._drafts: dict[tuple[str, int], tuple[str, Profile, Draft]] = {}
-        self._held: dict[tuple[str, int], Draft] = {}
-        self._failures: dict[tuple[str, int], RolledBack] = {}
-        self._closed_failures: set[tuple[str, int]] = set()
+        self._drafts: dict[Address, _ServerDraft] = {}
+        self._held: dict[Address, Draft] = {}
+        self._failures: dict[RunId, RolledBack] = {}
+        self._closed_failures: set[RunId] = set()
 
     @property
     def server(self) -> Server | None:
         servers = self.node.state.servers
-        chosen = [server for server in servers if server.port == self._ports.get(self.node.name)]
-        ordered = sorted(
-            chosen or servers,
-            key=lambda s: (
-                not s.alive,
-                not (s.alive or s.awaits_dismissal),
-                s.record.get("role") == "router",
-                -(s.run or 0) * bool(chosen or not s.alive),
-            ),
-        )
-        return next(iter(ordered), None)
+        on_chosen_port = [server for server in servers if server.port == self._ports.get(self.node.name)]
+        return choose_server(on_chosen_port or servers)
 
     def look_away(self) -> None:
         self._ports.pop(self.node.name, None)
@@ -113,26 +109,27 @@ class Session:
         self.node.reconnect()
 
     @property
-    def members(self) -> list[Server]:
+    def deployment_servers(self) -> list[Server]:
         """The server in view, with the others of its deployment."""
         server = self.server
-        if server is None or len(server.places) < 2:
+        if server is None or len(server.deployment_addresses) < 2:
             return [server] if server else []
-        return [member for member in self.fleet.servers() if member.deployment == server.deployment]
+        return [other for other in self.fleet.servers() if other.launch_id == server.launch_id]
 
     @property
-    def logged_members(self) -> dict[str, Server]:
+    def logged_servers(self) -> dict[str, Server]:
         """Those with a log, each under the shortest name that tells it from the others."""
-        members = [member for member in self.members if member.has_log]
-        roles = [member.record.get("role") or "" for member in members]
+        servers = [server for server in self.deployment_servers if server.has_log]
+        roles = [server.record.role for server in servers]
         return {
-            role if role and roles.count(role) == 1 else f"{role} {member.node}".strip(): member
-            for role, member in zip(roles, members, strict=True)
+            role if role and roles.count(role) == 1 else f"{role} {server.node}".strip(): server
+            for role, server in zip(roles, servers, strict=True)
         }
 
     @property
-    def failed_member(self) -> Server | None:
-        return next((member for member in [self.server, *self.members] if member and member.report.failure), None)
+    def failed_server(self) -> Server | None:
+        servers = [self.server, *self.deployment_servers]
+        return next((server for server in servers if server and server.report.failure), None)
 
     @property
     def archive(self) -> Archive:
@@ -146,12 +143,13 @@ class Session:
     @property
     def run(self) -> Run | None:
         server = self.server
-        return self.archive.history.get(server.run) if server else None
+        return self.archive.run_list.get(server.run) if server else None
 
     @property
-    def model_config(self) -> Json | None:
+    def model_config(self) -> dict[str, Any] | None:
+        """The model's own config.json."""
         run = self.run
-        return (run.facts.get("models") or {}).get("model", {}).get("config") if run else None
+        return run.facts.model_config if run else None
 
     def archive_is_outdated(self) -> bool:
         state, archive = self.node.state, self.archive
@@ -168,88 +166,87 @@ class Session:
         node, archive = self.node, self.archive
         with contextlib.suppress(ServedeckError):
             if node.spec.url:  # its results lie among this machine's own
-                archive.history = History(benchmarks=await node.ask(FindBenchmarks(limit=PAGE, node=node.name)))
+                archive.run_list = RunList(benchmarks=await node.ask(FindBenchmarks(limit=PAGE, node=node.name)))
                 return
-            archive.history, archive.loaded = await read_history(node, archive.limit), True
+            archive.run_list = await list_runs(node, archive.limit)
+            archive.loaded = True
             archive.comparisons = await node.ask(FindComparisons(limit=1))
             archive.probes = await node.ask(FindProbes(limit=1))
             for server in node.state.servers:
-                good = archive.last_good[server.id] = await last_good_before(node, server)
-                if server.state == "failed" and good:
-                    report = (await open_run(node, good.number)).report
-                    node.compare_with(server, report)
-                await self._recall_failure(server, good)
-
-    async def _recall_failure(self, server: Server, good: Run | None) -> None:
-        """The launch that a rollback follows, which may have been another console's."""
-        cause = server.record.get("rollback_of")
-        if not cause or server.state != "starting" or cause["node"] not in self.fleet.nodes:
-            return
-        failed = await open_run(self.fleet.node(cause["node"]), cause["run"])
-        if failed.engine and failed.report and failed.report.failure:
-            good_report = (await open_run(self.fleet.node(server.node), good.number)).report if good else None
-            report = failed.engine.advisor.advise(failed.report, good_report)
-            self.note_failure(RolledBack(failed.node, failed.number, failed.record, report))
+                good = await compare_with_last_good(node, server)
+                archive.last_good[server.id] = good
+                if failure := await failure_behind(self.fleet, server, good):
+                    self.note_failure(failure)
 
     def note_failure(self, failure: RolledBack) -> None:
-        if (failure.node, failure.run) not in self._closed_failures:
-            self._failures[failure.node, failure.run] = failure
+        if failure.id not in self._closed_failures:
+            self._failures[failure.id] = failure
 
     @property
     def rolled_back(self) -> RolledBack | None:
         """The failure that the server in view was brought back after, until the operator closes it."""
         server = self.server
-        cause = server.record.get("rollback_of") if server and server.alive and not server.report.failure else None
-        return self._failures.get((cause["node"], cause["run"])) if cause else None
+        if server is None or server.record.rollback_of is None or not server.alive or server.report.failure:
+            return None
+        return self._failures.get(server.record.rollback_of)
 
     def close_failure(self) -> None:
         if failure := self.rolled_back:
-            self._closed_failures.add((failure.node, failure.run))
-            del self._failures[failure.node, failure.run]
+            self._closed_failures.add(failure.id)
+            del self._failures[failure.id]
 
     def keep_edits(self, failed: Server, launched: "Draft") -> None:
         """A failed launch's edits stay staged, with any that were made since, so that a fix goes on top of them."""
-        made_for, as_made, draft = self._drafts.get(_draft_place(failed), ("", None, None))
-        is_edited = draft and made_for == failed.launch_id and draft.profile != as_made
-        self._held[_draft_place(failed)] = draft if draft and is_edited else launched
+        address = _draft_address(failed)
+        made = self._drafts.get(address)
+        if made and made.launch_id == failed.launch_id and made.is_edited:
+            self._held[address] = made.draft
+        else:
+            self._held[address] = launched
 
     def came_back(self, server: Server, failed: Server) -> None:
         if self._ports.get(failed.node) == failed.port and server.node == failed.node:
             self._ports[server.node] = server.port
-        if draft := self._held.pop(_draft_place(failed), None):
+        if draft := self._held.pop(_draft_address(failed), None):
             self._hold(server, draft)
 
     def _hold(self, server: Server, draft: "Draft") -> None:
         if server.name in ("", draft.name):
-            draft.replaces = (server.node, server.port)
-        self._held[_draft_place(server)] = draft
+            draft.replaces = server.address
+        self._held[_draft_address(server)] = draft
 
     def draft_of_failure(self, failure: RolledBack) -> "Draft":
         from servedeck.backends.operations.draft import draft_of_record
 
         assert self.server
-        place = _draft_place(self.server)
-        if place not in self._held:
+        address = _draft_address(self.server)
+        if address not in self._held:
             self._hold(self.server, draft_of_record(self.fleet, failure.record, failure.node))
-        return self._held[place]
+        return self._held[address]
 
     @property
     def existing_draft(self) -> "Draft | None":
         """The draft, if one has been made. Making one loads pydantic, which the first frame does not wait for."""
         server = self.server
-        made = self._drafts.get(_draft_place(server)) if server else None
-        held = self._held.get(_draft_place(server)) if server else None
-        return self._picked.get(self.node.name) or held or (made[2] if made else None)
+        if self.node.name in self._picked or server is None:
+            return self._picked.get(self.node.name)
+        address = _draft_address(server)
+        if address in self._held:
+            return self._held[address]
+        made = self._drafts.get(address)
+        return made.draft if made else None
 
     @property
     def staged_count(self) -> int:
-        draft, server = self.existing_draft, self.server
-        return len(draft.staged if draft else server.record.get("edits", ()) if server else ())
+        if draft := self.existing_draft:
+            return len(draft.staged)
+        server = self.server
+        return len(server.record.edits) if server else 0
 
     @property
     def has_unkept_edits(self) -> bool:
         """Whether a draft holds edits that are neither in its file nor in a run's record."""
-        edited = [draft for _, as_made, draft in self._drafts.values() if draft.profile != as_made]
+        edited = [made.draft for made in self._drafts.values() if made.is_edited]
         return any(draft.staged for draft in (*edited, *self._picked.values(), *self._held.values()))
 
     @property
@@ -259,41 +256,41 @@ class Session:
         server = self.server
         if self.node.name in self._picked or server is None or self.node.spec.url:
             return self._picked.get(self.node.name)
-        place, launch = _draft_place(server), server.launch_id
-        if place in self._held:
-            return self._held[place]
-        made_for, as_made, draft = self._drafts.get(place, ("", None, None))
-        if draft is None or (made_for != launch and draft.profile == as_made):  # somebody else has restarted it
+        address = _draft_address(server)
+        if address in self._held:
+            return self._held[address]
+        made = self._drafts.get(address)
+        if made is None or (made.launch_id != server.launch_id and not made.is_edited):  # somebody has restarted it
             draft = draft_for(self.fleet, server)
-            self._drafts[place] = (launch, draft.profile, draft)
-        return draft
+            self._drafts[address] = _ServerDraft(server.launch_id, draft.profile, draft)
+        return self._drafts[address].draft
 
     def pick(self, draft: "Draft") -> None:
         self._picked[self.node.name] = draft
 
-    def edits_dropped_by(self, draft: "Draft", places: list[tuple[str, int]]) -> list[str]:
-        """What is staged for these places, and would go when another draft is launched there."""
+    def edits_dropped_by(self, draft: "Draft", addresses: list[Address]) -> list[str]:
+        """What is staged for these addresses, and would go when another draft is launched there."""
         from servedeck.profiles.edits import changes
 
         return [
             edit.name
-            for place, (_, as_made, other) in self._drafts.items()
-            if place in places and other is not draft
-            for edit, _ in changes(as_made, other.profile, other.canonical)
-            if any(edit.key == staged.key for staged, _ in other.staged)
+            for address, made in self._drafts.items()
+            if address in addresses and made.draft is not draft
+            for edit, _ in changes(made.as_made, made.draft.profile, made.draft.canonical)
+            if any(edit.key == staged.key for staged, _ in made.draft.staged)
         ]
 
-    def launched(self, draft: "Draft", places: list[tuple[str, int]]) -> None:
+    def launched(self, draft: "Draft", addresses: list[Address]) -> None:
         """From now on the new run's own record says what its profile is."""
         self._picked = {name: picked for name, picked in self._picked.items() if picked is not draft}
-        self._held = {place: held for place, held in self._held.items() if place not in places and held is not draft}
+        self._held = {at: held for at, held in self._held.items() if at not in addresses and held is not draft}
         self._drafts = {
-            place: made for place, made in self._drafts.items() if place not in places and made[2] is not draft
+            at: made for at, made in self._drafts.items() if at not in addresses and made.draft is not draft
         }
-        self.look_at(places)
+        self.look_at(addresses)
 
-    def look_at(self, places: list[tuple[str, int]]) -> None:
-        for name, port in reversed(places):
-            self._ports[name] = port
-        if all(name != self.node.name for name, _ in places):
-            self.show(self.fleet.node(places[0][0]))
+    def look_at(self, addresses: list[Address]) -> None:
+        for address in reversed(addresses):
+            self._ports[address.node] = address.port
+        if all(address.node != self.node.name for address in addresses):
+            self.show(self.fleet.node(addresses[0].node))

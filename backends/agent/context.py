@@ -2,33 +2,77 @@
 
 from __future__ import annotations
 
-from typing import Any, ContextManager
+import contextlib
+import threading
+import time
+from typing import Callable, Container, Iterator
 
 from servedeck.backends.agent.boot import Bundle
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.server_api.client import Endpoint
+from servedeck.backends.agent.servers.tracker import Servers
+from servedeck.backends.agent.servers.watching import CounterWatch
 from servedeck.backends.agent.store.records import Records
-from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.masking import Mask
+from servedeck.backends.protocol.messages import AgentSettings, Event
 from servedeck.backends.protocol.operations.base import Target
+
+LONGEST_EXIT_DELAY_S = 10
 
 
 class Context:
-    def __init__(self, records: Records, gpus: Gpus, bundle: Bundle, user: str, requests: Any) -> None:
-        self.records = records
-        self.gpus = gpus
-        self.bundle = bundle
-        self.user = user
-        self._requests = requests
+    """One agent's view of its node."""
 
-    def _target(self, target: Target) -> Any:
-        return {"url": {**encode(target.url), "verify": True}} if target.url else {"server": target.server}
+    def __init__(self, bundle: Bundle, settings: AgentSettings, send: Callable[[Event], None]) -> None:
+        self.bundle = bundle
+        self.settings = settings
+        self.send = send
+        self.user = settings.user
+        self.records = Records(settings.state_dir)
+        self.gpus = Gpus()
+        self.servers = Servers(settings.engines, self.records, self.gpus, settings.readonly)
+        self.watches: dict[str, CounterWatch] = {}
+        self.sample_now = threading.Event()
+        self._delaying: set[object] = set()
 
     def endpoint(self, target: Target) -> Endpoint:
-        return self._requests._endpoint(self._target(target))  # type: ignore[no-any-return]
+        if target.url:
+            return Endpoint.of_url(target.url)
+        server = self.servers.get(target.server)
+        reach = server.reach()
+        if reach.unproved:
+            raise AgentError(
+                f"No request is sent to port {server.port}, which cannot be proved to be this server's: "
+                f"{reach.unproved}. To measure it, give its URL in place of the node.",
+                "refused",
+            )
+        if reach.endpoint is None:
+            raise AgentError(f"The server is not listening on port {server.port}.")
+        return reach.endpoint
 
     def masks(self, target: Target) -> list[Mask]:
-        return self._requests._secrets(self._target(target))  # type: ignore[no-any-return]
+        if target.url:
+            return [target.url.key]
+        return self.servers.get(target.server).masks
 
-    def delaying_exit(self) -> ContextManager[None]:
-        return self._requests._children()  # type: ignore[no-any-return]
+    def stop_watches(self, except_for: Container[str] = ()) -> None:
+        for key in list(self.watches):
+            watch = None if key in except_for else self.watches.pop(key, None)
+            if watch:
+                watch.stop()
+
+    @contextlib.contextmanager
+    def delaying_exit(self) -> Iterator[None]:
+        """Work that the agent must see through before it exits."""
+        work = object()
+        self._delaying.add(work)
+        try:
+            yield
+        finally:
+            self._delaying.remove(work)
+
+    def wait_until_exit_is_safe(self) -> None:
+        deadline = time.monotonic() + LONGEST_EXIT_DELAY_S
+        while self._delaying and time.monotonic() < deadline:
+            time.sleep(0.05)

@@ -13,28 +13,28 @@ import tempfile
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from servedeck.backends.agent.installs import facts
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store import locks
 from servedeck.backends.agent.store.records import Records
-from servedeck.backends.demo import sglang_launch
+from servedeck.backends.demo.past_runs import PastRuns
 from servedeck.backends.demo.scenes import MODELS, SCENES, Scene
 from servedeck.backends.demo.simulated_nvml import HARDWARE_FILE, SimulatedNode
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.spec import NodeSpec
-from servedeck.backends.operations import deploy
+from servedeck.backends.operations import execution
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.members import members_of
-from servedeck.backends.operations.plans import plan_launch
-from servedeck.backends.protocol import variables
+from servedeck.backends.operations.planning import plan_launch
+from servedeck.backends.protocol.records import ProcessId
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import write_profile
 
-Json = dict[str, Any]
-HERE, HOUR = Path(__file__).parent, 3600
+HERE = Path(__file__).parent
+HOUR = 3600
+KEEPERS_END_S = 6
 _DEMO = "from servedeck.backends.demo"
 SITE = {
     "sglang/__init__.py": "",
@@ -66,67 +66,60 @@ def _free_port() -> int:
     raise InputError("No port is free for the demo.")
 
 
+def _wheel_digest(text: str) -> str:
+    digest = hashlib.sha256(text.encode()).digest()
+    return base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
+
+
 class World:
+    """The demo's simulated nodes, with their engines, models and profiles."""
+
     def __init__(self, pace: float = 1, scenes: list[Scene] = SCENES) -> None:
         if not os.path.exists("/proc/self/stat"):
             raise InputError(
                 "The demo runs simulated servers on this machine, which takes Linux.", "WSL or a container will do."
             )
-        self.root, self.scenes, self.pace = Path(tempfile.mkdtemp(prefix="servedeck-demo-")), scenes, pace
+        self.root = Path(tempfile.mkdtemp(prefix="servedeck-demo-"))
+        self.scenes = scenes
+        self.pace = pace
         self._install()
-        specs = {name: self._node(name, card) for scene in scenes for name, card in scene.nodes.items()}
-        self.fleet = Fleet(self.root / "config", specs=specs)
-        self.specs = specs
+        self.specs = {name: self._node(name, hardware) for scene in scenes for name, hardware in scene.nodes.items()}
+        self.fleet = Fleet(self.root / "config", specs=self.specs)
         for scene in scenes:
             write_profile(self.fleet.profiles.path_of(scene.profile), self._profile(scene))
-        past = [scene for scene in scenes if scene.past]
-        self._code = facts.code(None, sys.executable, "sglang", self._env(next(iter(specs))), "") if past else None
-        for scene in past:
-            for age, edits in enumerate(reversed(scene.past)):
-                self._record_past_run(scene, edits, len(scene.past) - age, time.time() - (0.1 + 22 * age) * HOUR)
+        self._write_past_runs([scene for scene in scenes if scene.past])
 
     def _install(self) -> None:
+        site = self.root / "site"
         for name, text in SITE.items():
-            _write(self.root / "site" / name, text)
+            _write(site / name, text)
         for package, version in VERSIONS.items():
-            digests = {
-                n: base64.urlsafe_b64encode(hashlib.sha256(t.encode()).digest()).rstrip(b"=") for n, t in SITE.items()
-            }
-            rows = [
-                f"{name},sha256={digest.decode()},1\n"
-                for name, digest in digests.items()
-                if name.startswith(f"{package}/")
-            ]
-            _write(self.root / "site" / f"{package}-{version}.dist-info" / "RECORD", "".join(rows))
+            names = [name for name in SITE if name.startswith(f"{package}/")]
+            rows = [f"{name},sha256={_wheel_digest(SITE[name])},1\n" for name in names]
+            _write(site / f"{package}-{version}.dist-info" / "RECORD", "".join(rows))
         for name, config in MODELS.items():
             _write(self.root / "models" / name / "config.json", json.dumps(config))
 
-    def _node(self, name: str, card: SimulatedNode) -> NodeSpec:
-        _write(self.root / name / HARDWARE_FILE, json.dumps(asdict(card)))
-        env = {
-            "SERVEDECK_SCOPE": str(self.root / name),
-            "SERVEDECK_DEMO_OWNER": str(os.getpid()),
-            "SERVEDECK_DEMO_PACE": str(self.pace),
-        }
-        env |= {
-            "PYTHONPATH": str(self.root / "site"),
-            "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.defpath]),
-        }
-        replaced = (
-            ("pynvml", HERE / "simulated_nvml.py"),
-            ("servedeck.backends.agent.probe.rank", HERE / "probe_rank.py"),
-        )
-        # `env -i` keeps the operator's own variables and secrets out of the simulated records.
-        clean = ("env", "-i", f"HOME={self.root}")
-        state = str(self.root / name / "state")
+    def _node(self, name: str, hardware: SimulatedNode) -> NodeSpec:
+        _write(self.root / name / HARDWARE_FILE, json.dumps(asdict(hardware)))
         return NodeSpec(
             name,
-            command=clean,
+            # `env -i` keeps the operator's own variables and secrets out of the simulated records.
+            command=("env", "-i", f"HOME={self.root}"),
             python=sys.executable,
-            state_dir=state,
+            state_dir=str(self.root / name / "state"),
             address="127.0.0.1",
-            env=env,
-            replaced_modules=replaced,
+            env={
+                "SERVEDECK_SCOPE": str(self.root / name),
+                "SERVEDECK_DEMO_OWNER": str(os.getpid()),
+                "SERVEDECK_DEMO_PACE": str(self.pace),
+                "PYTHONPATH": str(self.root / "site"),
+                "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.defpath]),
+            },
+            replaced_modules=(
+                ("pynvml", HERE / "simulated_nvml.py"),
+                ("servedeck.backends.agent.probe.rank", HERE / "probe_rank.py"),
+            ),
             simulated=True,
         )
 
@@ -144,71 +137,47 @@ class World:
         nodes = [] if profile.roles else list(scene.nodes)
         return profile.model_copy(update={"description": scene.description, "command": command, "nodes": nodes})
 
-    def _record_past_run(self, scene: Scene, edits: list[str], number: int, began: float) -> None:
-        """Write the record that the keeper would have written, from the simulated engine's own lines."""
-        node, card = next(iter(scene.nodes.items()))
-        draft = Draft.of_file(self.fleet.profiles.load(scene.profile), edits=edits)
-        member, now = members_of(draft.profile, None, {})[0], [began]
-        argv = [str(word) for word in member.argv()]
-        flags = vars(sglang_launch.parse_flags(argv[3:]))
-        model = facts.model(flags["model_path"], {}, str(self.root))
-        launch = sglang_launch.SGLangLaunch(flags, {}, card.gpu_mib / 1024, lambda: now[0], home=self.root)
-        log = ""
-        for step in launch.steps():
-            now[0], log = now[0] + step.seconds, log + step.text
-        place = {
-            "engine": "sglang",
-            "name": scene.profile,
-            "role": "",
-            "port": member.port,
-            "argv": argv,
-            "cwd": str(self.root),
-        }
-        record = {**place, "profile": draft.profile.document(), "edits": edits, "user": "ops", "started": began}
-        gpus = [
-            {"index": i, "uuid": f"GPU-simulated-{node}-{i}", "name": card.gpu_name, "total_mib": card.gpu_mib}
-            for i in range(card.gpu_count)
-        ]
-        hardware = {"driver": "simulated", "kernel": os.uname().release, "cpus": os.cpu_count(), "gpus": gpus}
-        ending = (
-            {"exit": 1, "ended": now[0]} if launch.failed else {"exit": 0, "ready_at": now[0], "ended": now[0] + 200}
-        )
-        parts: dict[str, Json] = {
-            "run": {**record, "run": number, "env": variables.shown(self._env(node))},
-            "status": {"port": member.port, "boot": procs.boot_id(), "launched": began, **ending},
-            "facts": {"code": self._code, "models": {"model": model}, "hardware": hardware},
-        }
-        records = Records(self.specs[node].state_dir)
-        for part, document in parts.items():
-            records.write(number, part, document)
-        Path(records.log_path(number)).write_text(log)
+    def _write_past_runs(self, scenes: list[Scene]) -> None:
+        if not scenes:
+            return
+        code = facts.code(None, sys.executable, "sglang", self._env(next(iter(self.specs))), "")
+        for scene in scenes:
+            node, hardware = next(iter(scene.nodes.items()))
+            past = PastRuns(self.specs[node], hardware, self.root, self._env(node), code)
+            for number, edits in enumerate(scene.past, start=1):
+                draft = Draft.of_file(self.fleet.profiles.load(scene.profile), edits=edits)
+                hours_ago = 0.1 + 22 * (len(scene.past) - number)
+                past.write(number, draft, edits, began=time.time() - hours_ago * HOUR)
 
     async def _open(self, scene: Scene) -> None:
         plan = await plan_launch(self.fleet, Draft.of_file(self.fleet.profiles.load(scene.profile)))
         for launch in plan.launches:
-            launch.request["env"].update(scene.inherited)
+            launch.order.command.env.update(scene.inherited)
             if scene.opening == "serving":
-                (self.root / launch.member.node / "hurry").touch()
-        await deploy.carry_out(self.fleet, plan, lambda step: None, force=True)
+                (self.root / launch.spec.node / "hurry").touch()
+        await execution.execute(self.fleet, plan, lambda step: None, force=True)
 
     async def open_scenes(self) -> None:
         scenes = [scene for scene in self.scenes if scene.opening != "as left"]
         for together in (scenes[:1], scenes[1:]):  # the first is the one in view
             await asyncio.gather(*map(self._open, together))
 
+    def _keepers(self) -> list[ProcessId]:
+        statuses = []
+        for spec in self.specs.values():
+            records = Records(spec.state_dir)
+            statuses += [records.status(run) for run in records.active()]
+        return [status.keeper for status in statuses if status.keeper]
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         """The simulated servers end by themselves once their node's GPUs are gone, and their keepers with them."""
-        keepers = [
-            (records.read(run, "status") or {}).get("keeper", (None, None))
-            for records in (Records(spec.state_dir) for spec in self.specs.values())
-            for run in records.active()
-        ]
+        keepers = self._keepers()
         for name in self.specs:
             (self.root / name / HARDWARE_FILE).unlink()
-        deadline = time.monotonic() + 6
+        deadline = time.monotonic() + KEEPERS_END_S
         while any(procs.is_running(*keeper) for keeper in keepers) and time.monotonic() < deadline:
             time.sleep(0.05)
         shutil.rmtree(self.root, ignore_errors=True)

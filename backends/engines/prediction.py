@@ -32,7 +32,7 @@ class Prediction:
             parts.append(f"{self.capture_free_gib:.1f} GiB free at capture")
         if self.usable_range:
             lowest, highest = self.usable_range
-            parts.append(f"workable {lowest:.2f}-{highest:.2f}")
+            parts.append(f"usable range {lowest:.2f}-{highest:.2f}")
         source = f" from run {run}" if run else ""
         if not parts and self.verdict == "unknown":
             return f"No estimate{source}. {self.why}"

@@ -5,20 +5,20 @@ import json
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from servedeck.backends.measure import stats, storing
 from servedeck.backends.measure.workload import Workload
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.nodes.state import Server
+from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.importing import without_secrets
-from servedeck.backends.operations.plans import Plan, plan_launch
-from servedeck.backends.operations.rollback import turned_off
+from servedeck.backends.operations.planning import plan_launch
+from servedeck.backends.operations.plans import Plan
+from servedeck.backends.operations.redaction import without_secrets
+from servedeck.backends.operations.way_back import turned_off
 from servedeck.backends.protocol.operations.measuring import FindComparisons
 from servedeck.backends.protocol.results import AbResult, Metric, Verdict
+from servedeck.backends.runs.run import FlagChange
 from servedeck.profiles.edits import changes
-from servedeck.profiles.values import change_text
 
 HIGHER_IS_BETTER: dict[Metric, bool] = {"decode_tok_s": True, "total_tok_s": True, "ttft_ms": False}
 LEVEL_S = 20
@@ -71,12 +71,12 @@ class Experiment:
         b = without_secrets(self.sides[1].profile)
         return not changes(a, b, self.sides[0].canonical) and (a.command, a.gpus) == (b.command, b.gpus)
 
-    def labels(self, describe: Callable[[str, Any, Any], str] = change_text) -> list[str]:
+    def labels(self, describe: Callable[[FlagChange], str] = str) -> list[str]:
         first = without_secrets(self.sides[0].profile)
         labels = [self.sides[0].name or "as it runs"]
         for side in self.sides[1:]:
             edits = changes(first, without_secrets(side.profile), side.canonical)
-            text = ", ".join(describe(edit.key, old, edit.value) for edit, old in edits)
+            text = ", ".join(describe(FlagChange(edit.key, old, edit.value)) for edit, old in edits)
             labels.append(side.name if side.name != self.sides[0].name else text or "the same (A/A)")
         return labels
 
@@ -96,7 +96,7 @@ class Schedule:
         return self.experiment.order[len(self.result.launches) :]
 
     @property
-    def dropped_changes(self) -> list[tuple[str, Any, Any]]:
+    def dropped_changes(self) -> list[FlagChange]:
         """How side A differs from the server that runs now, as after `up --set`."""
         plan = self.plans[0]
         if self.experiment.running or not any(server.alive for server in plan.stops):
@@ -123,7 +123,7 @@ class Schedule:
 
 async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
     plans = [await plan_launch(fleet, side) for side in experiment.sides]
-    node = fleet.node(plans[0].launches[0].member.node)
+    node = fleet.node(plans[0].launches[0].spec.node)
     result = AbResult(
         time=node.now(),
         node=node.name,

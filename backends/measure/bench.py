@@ -12,12 +12,13 @@ from servedeck.backends.measure.bench_figures import reduce_level
 from servedeck.backends.measure.workload import Workload
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.state import POWER_CAP, Server
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.state import POWER_CAP
 from servedeck.backends.nodes.traffic import accept_length
-from servedeck.backends.operations.deploy import Outcome
-from servedeck.backends.operations.plans import deployment_of
-from servedeck.backends.protocol.codec import encode
+from servedeck.backends.operations.outcomes import Outcome
+from servedeck.backends.operations.planning import deployment_of
 from servedeck.backends.protocol.operations.measuring import LoadProgress, LoadResult, RunLoad
+from servedeck.backends.protocol.operations.watching import PollOnce
 from servedeck.backends.protocol.results import BenchResult, Level
 from servedeck.profiles.errors import RefusedError, ServedeckError
 
@@ -41,8 +42,9 @@ class BenchProgress:
 async def _counters(node: Node, server: Server) -> Counters | None:
     routes = server.engine.api.routes(server.settings, has_log=True)
     with contextlib.suppress(ServedeckError, AttributeError, TypeError, LookupError):
-        sample = await node.call("poll", target=node.target(server), routes=encode(routes, compact=True))
-        return server.engine.api.read_poll(sample["path"], sample["data"]) if sample and "data" in sample else None
+        poll = await node.ask(PollOnce(node.target_of(server), routes))
+        if poll and not poll.is_condition:
+            return server.engine.api.read_poll(poll.path, poll.data)
     return None
 
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 from servedeck.backends.measure import ab, storing
 from servedeck.backends.measure.bench import BenchProgress, benchmark
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.nodes.state import Server
-from servedeck.backends.operations import deploy
-from servedeck.backends.operations.deploy import Outcome, Place
-from servedeck.backends.operations.plans import plan_launch
-from servedeck.backends.operations.rollback import Rollback, reconnected, settled_all
+from servedeck.backends.nodes.server import Address, Server, ServerId
+from servedeck.backends.operations import execution, outcomes
+from servedeck.backends.operations.outcomes import Outcome
+from servedeck.backends.operations.planning import plan_launch
+from servedeck.backends.operations.rollback import Rollback, reconnected
+from servedeck.backends.protocol.records import RunId
 from servedeck.backends.protocol.results import AbResult, FailedLaunch, Level, MeasuredLaunch, Metric
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 
@@ -41,6 +42,11 @@ def _value_of(level: Level, metric: Metric) -> float | None:
             return level.ttft_ms.p50
 
 
+def _launched_as(servers: list[Server]) -> dict[Address, object]:
+    records = {server.address: server.record for server in servers}
+    return {address: (record.name, record.argv, record.env, record.cwd) for address, record in records.items()}
+
+
 class Comparison:
     """One comparison in progress, with what it must start again if it ends badly."""
 
@@ -50,19 +56,19 @@ class Comparison:
         self.result = planned.result
         self.progress = progress
         self.force = force
-        self.node = fleet.node(planned.plans[0].launches[0].member.node)
+        self.node = fleet.node(planned.plans[0].launches[0].spec.node)
         self.way_back = planned.plans[0].way_back
         self.rollback = Rollback.of_plans(fleet, planned.plans, planned.experiment.sides[0].profile)
-        self.originals = [server for plan in planned.plans for members in plan.working_stops for server in members]
-        self.confirmed = {(server.node, server.id) for plan in planned.plans for server in plan.stops}
+        self.originals = [server for plan in planned.plans for servers in plan.working_stops for server in servers]
+        self.confirmed = {server.full_id for plan in planned.plans for server in plan.stops}
         self.current: Server | None = planned.experiment.running
         self.current_side = 0
         self.last_of_a: Server | None = None
-        self.returning: list[list[Place]] = []
+        self.returning: list[list[ServerId]] = []
         """What a rollback has started."""
         self._deployment = ""
         self._heading = ""
-        self._starting: asyncio.Task[list[Place]] | None = None
+        self._starting: asyncio.Task[list[ServerId]] | None = None
 
     def _say(self, text: str) -> None:
         done = len(self.result.launches)
@@ -78,29 +84,29 @@ class Comparison:
 
     async def _launch(self, side: int) -> Outcome:
         draft = self.planned.experiment.sides[side].copy()
-        draft.replaces = (self.current.node, self.current.port) if self.current else draft.replaces
+        draft.replaces = self.current.address if self.current else draft.replaces
         plan = await plan_launch(self.fleet, draft)
-        if any(server.alive and (server.node, server.id) not in self.confirmed for server in plan.stops):
+        if any(server.alive and server.full_id not in self.confirmed for server in plan.stops):
             raise TakenOverError(
                 "Somebody else restarted the server, so the comparison was ended.", "Run it again to resume."
             )
         # The other side's own server would share the node with this one.
-        nodes = {launch.member.node for launch in plan.launches}
-        stopped = {(s.node, s.id) for s in plan.stops}
-        others = [s for s in self.fleet.servers() if s.alive and (s.node, s.id) in self.confirmed - stopped]
-        stops = [*plan.stops, *(server for server in others if server.node in nodes)]
+        nodes = {launch.spec.node for launch in plan.launches}
+        stopped = {server.full_id for server in plan.stops}
+        others = self.fleet.find(self.confirmed - stopped)
+        stops = [*plan.stops, *(server for server in others if server.alive and server.node in nodes)]
         plan = replace(plan, stops=stops, way_back=self.way_back)
-        deploy.require_sound(plan, self.force)
+        execution.require_no_errors(plan, self.force)
         self.current_side = side
         self.rollback.started = []
-        self._deployment = plan.launches[0].request["record"]["deployment"]["id"]
+        self._deployment = plan.launches[0].order.record.deployment_id
         # A keeper goes on whatever becomes of us, so an interruption waits to learn what it has started.
         self._starting = asyncio.create_task(
-            deploy.carry_out(self.fleet, plan, self._say, self.force, self.rollback.started)
+            execution.execute(self.fleet, plan, self._say, self.force, self.rollback.started)
         )
-        places = await asyncio.shield(self._starting)
-        self.confirmed.update(places)
-        outcome = await deploy.settled(self.fleet, places, self._watch)
+        started = await asyncio.shield(self._starting)
+        self.confirmed.update(started)
+        outcome = await outcomes.wait_for_outcome(self.fleet, started, self._watch)
         self.current = outcome.lead
         if side == 0 and outcome.ready:
             self.last_of_a = outcome.lead
@@ -153,7 +159,7 @@ class Comparison:
                 break
             self._add_launch(FailedLaunch(side, outcome.lead.run, value=None, errors=0, suspect=0), (problem,))
         self.result = replace(ab.with_verdict(self.result), finished=True, updated=self.node.now())
-        label = experiment.labels(deploy.public_change)[-1]
+        label = experiment.labels(execution.public_change)[-1]
         await self._store(f"compared {label}: {self.result.verdict}"[:160])
 
     async def _run_all(self) -> None:
@@ -172,8 +178,8 @@ class Comparison:
     def _ours(self) -> list[Server]:
         """The servers of the latest launch, whose start a lost link may have kept from us."""
         if self._starting is None:
-            return deploy.find(self.fleet, [(self.current.node, self.current.id)] if self.current else [])
-        return [server for server in self.fleet.servers() if server.deployment == self._deployment]
+            return self.fleet.find([self.current.full_id] if self.current else [])
+        return [server for server in self.fleet.servers() if server.record.deployment_id == self._deployment]
 
     def _is_mid_restart(self) -> bool:
         """Whether a keeper still holds the lock, having lost the agent that reported its steps."""
@@ -184,9 +190,7 @@ class Comparison:
             return False
         if not self.originals:
             return self.current_side == 0
-        keys = ("name", "argv", "env", "cwd")
-        before = {(s.node, s.port): [s.record.get(key) for key in keys] for s in self.originals}
-        return before == {(s.node, s.port): [s.record.get(key) for key in keys] for s in ours}
+        return _launched_as(self.originals) == _launched_as(ours)
 
     async def _roll_back(self) -> None:
         """Start what ran before the comparison, or side A where nothing did."""
@@ -201,13 +205,13 @@ class Comparison:
             return
         self._heading = "rolling back"
         if not self.originals and self.last_of_a and self.last_of_a.run:
-            self.rollback.runs = [(self.last_of_a.node, self.last_of_a.run)]
-        self.rollback.started = [(server.node, server.id) for server in ours]
+            self.rollback.runs = [RunId(self.last_of_a.node, self.last_of_a.run)]
+        self.rollback.started = [server.full_id for server in ours]
         failed = next((server for server in ours if server.state == "failed"), None)
         self.returning = await self.rollback.start(self._say, failed)
 
     async def follow_rollback(self) -> None:
-        await self.rollback.finish_if_back(await settled_all(self.fleet, self.returning, self._watch))
+        await self.rollback.finish_if_back(await outcomes.wait_for_outcomes(self.fleet, self.returning, self._watch))
 
     @property
     def running_side(self) -> int | None:
@@ -217,9 +221,9 @@ class Comparison:
     def _left_down(self) -> list[str]:
         """The servers that ran before, where nothing has taken their port or their profile."""
         alive = [server for server in self.fleet.servers() if server.alive]
-        places = {(s.node, s.port) for s in alive}
+        addresses = {server.address for server in alive}
         names = {(s.node, s.name) for s in alive if s.name}
-        down = [s for s in self.originals if (s.node, s.port) not in places and (s.node, s.name) not in names]
+        down = [s for s in self.originals if s.address not in addresses and (s.node, s.name) not in names]
         return list(dict.fromkeys(server.label for server in down))
 
     @property
@@ -227,7 +231,7 @@ class Comparison:
         """What runs now."""
         if self.node.error:
             return f"{self.node.name} is out of reach, so what runs there is not known."
-        back = [Outcome(servers).lead for places in self.returning if (servers := deploy.find(self.fleet, places))]
+        back = [Outcome(servers).lead for ids in self.returning if (servers := self.fleet.find(ids))]
         what = "what ran before the comparison" if self.originals else "A"
         states = ", and ".join(f"{server.label} is {server.state}" for server in back)
         sentences = [f"Rolled back to {what}: {states}."] if back else []
@@ -244,7 +248,7 @@ class Comparison:
     async def run(self) -> AbResult:
         """If this raises or is cancelled, the rollback has been started, and `closing_words` says how things stand."""
         for plan in self.planned.plans:
-            deploy.require_sound(plan, self.force)
+            execution.require_no_errors(plan, self.force)
         try:
             await self._run_all()
         except TakenOverError:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from servedeck.backends.measure.probe_plan import ProbeOptions, ProbePlan, plan_for_free_gpus, refuse_or_cap_if_busy
 from servedeck.backends.measure.probe_run import Say, run_probe
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.operations import deploy
+from servedeck.backends.operations import execution
 from servedeck.backends.operations.plans import Plan
-from servedeck.backends.operations.rollback import plan_relaunch
+from servedeck.backends.operations.way_back import plan_relaunch
 from servedeck.backends.protocol.operations.measuring import HasNccl
 from servedeck.backends.protocol.results import ProbeResult
 from servedeck.backends.runs.history import open_run
@@ -40,8 +40,8 @@ async def plan_pause(fleet: Fleet, names: list[str], options: ProbeOptions) -> P
 
 
 async def probe_in_pause(fleet: Fleet, pause: Pause, say: Say) -> ProbeResult:
-    deploy.require_sound(pause.restart, force=False)
-    async with deploy.paused(fleet, pause.restart, say):
+    execution.require_no_errors(pause.restart, force=False)
+    async with execution.paused(fleet, pause.restart, say):
         for part in pause.probe.parts:
             with contextlib.suppress(TimeoutError):
                 await part.node.until(lambda state: not any(gpu.holders for gpu in state.gpus), 3)

@@ -7,11 +7,13 @@ from servedeck.backends.measure.probe_report import DecodeStep
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Gpu
-from servedeck.backends.operations.plans import require_shell
+from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindTorch
+from servedeck.backends.protocol.operations.runs import RunFilter
 from servedeck.backends.protocol.results import Backend
 from servedeck.backends.protocol.variables import ENGINE_VARIABLES
-from servedeck.backends.runs.history import PAGE, Run, find_runs, open_run
+from servedeck.backends.runs.history import PAGE, find_runs, open_run
+from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import InputError, RefusedError, ServedeckError
 
 KIB = 1 << 10
@@ -114,15 +116,15 @@ async def _reference_run(node: Node) -> Run | None:
     alive = [server.run for server in node.state.servers if server.alive and server.run and server.role != "router"]
     if alive:
         return await open_run(node, max(alive))
-    for run in await find_runs(node, 3):
-        if run.engine and run.record.get("role") != "router":
+    for run in await find_runs(node, limit=3):
+        if run.engine and run.record.role != "router":
             return await open_run(node, run.number)
     return None
 
 
 async def _step_ms(node: Node, run: Run) -> float | None:
     """The time of one decode step on one stream, from the newest benchmark of the same command."""
-    alike = await find_runs(node, PAGE, command=run.record["argv"])
+    alike = await find_runs(node, RunFilter(command=run.record.argv), limit=PAGE)
     for result in await node.ask(FindBenchmarks(runs=tuple(other.number for other in alike), newest_only=True)):
         for level in result.levels:
             if level.concurrency == 1 and level.tpot_ms:
@@ -134,7 +136,7 @@ async def _decode_step(node: Node, run: Run | None) -> DecodeStep | None:
     if not (run and run.engine and run.report):
         return None
     parallelism = run.engine.topology.parallelism({**run.engine.flags.settings(run.requested), **run.report.effective})
-    return DecodeStep.of((run.facts.get("models") or {}).get("model"), parallelism, await _step_ms(node, run))
+    return DecodeStep.of(run.facts.models.get("model"), parallelism, await _step_ms(node, run))
 
 
 def _variables(run: Run | None, backend: Backend, is_only_node: bool) -> dict[str, str]:
@@ -142,7 +144,7 @@ def _variables(run: Run | None, backend: Backend, is_only_node: bool) -> dict[st
     if run and run.engine and backend == "nccl":
         env.update(run.engine.topology.collective_env)
     if run:
-        recorded = run.process.get("env") or {}
+        recorded = run.process.env or {}
         env.update({name: value for name, value in recorded.items() if ENGINE_VARIABLES.fullmatch(name)})
     if is_only_node and backend == "gloo":
         env["GLOO_SOCKET_IFNAME"] = "lo"
@@ -152,7 +154,7 @@ def _variables(run: Run | None, backend: Backend, is_only_node: bool) -> dict[st
 async def _python(node: Node, run: Run | None, chosen: str | None, env: dict[str, str]) -> str:
     preferred = chosen
     if run and not chosen:
-        preferred = (run.facts.get("code") or {}).get("python")
+        preferred = run.facts.python
     search = await node.ask(FindTorch(env, (preferred,) if preferred else (), also_defaults=not chosen))
     if not search.python:
         error = InputError if chosen else ServedeckError

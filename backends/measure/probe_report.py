@@ -3,10 +3,11 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from servedeck.backends.engines.model_config import text_config
 from servedeck.backends.engines.topology import Parallelism
+from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.operations.measuring import RankDeath, RankHang, RankMessage, RankPhase
 from servedeck.backends.protocol.results import (
     Backend,
@@ -44,16 +45,16 @@ class DecodeStep:
     """Measured on one stream."""
 
     @classmethod
-    def of(cls, model: dict[str, Any] | None, parallelism: Parallelism, step_ms: float | None) -> "DecodeStep | None":
+    def of(cls, model: ModelFacts | None, parallelism: Parallelism, step_ms: float | None) -> "DecodeStep | None":
         if not model:
             return None
-        config = text_config(model.get("config"))
+        config = text_config(model.config)
         hidden = whole(config.get("hidden_size"))
         layers = whole(config.get("num_hidden_layers"))
         if not hidden or not layers:
             return None
         has_experts = any(value for key, value in config.items() if "expert" in key)
-        return cls(hidden, layers, parallelism, None if has_experts else model["weight_bytes"], step_ms)
+        return cls(hidden, layers, parallelism, None if has_experts else model.weight_bytes, step_ms)
 
     def allreduce_bytes(self, tokens: int) -> int:
         return tokens * self.hidden * ACTIVATION_BYTES

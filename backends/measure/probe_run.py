@@ -10,7 +10,7 @@ from dataclasses import replace
 from servedeck.backends.measure import probe_report, storing
 from servedeck.backends.measure.probe_plan import MIB, ProbePlan, variant_text
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.operations.plans import address_of
+from servedeck.backends.operations.orders import address_of
 from servedeck.backends.protocol.operations.measuring import (
     FindFreePort,
     FindProbes,

@@ -14,7 +14,7 @@ Result = TypeVar("Result", BenchResult, AbResult, ProbeResult)
 
 def hardware_id(node: Node) -> str:
     """The same for as long as the machine and its GPUs are."""
-    machine = [node.spec.url or node.hello.get("hostname"), *(gpu.uuid for gpu in node.state.gpus)]
+    machine = [node.spec.url or node.hello.hostname, *(gpu.uuid for gpu in node.state.gpus)]
     return hashlib.sha256(repr(machine).encode()).hexdigest()[:12]
 
 

@@ -3,11 +3,12 @@
 import asyncio
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from servedeck.backends.nodes.node import Node
+from servedeck.backends.nodes.server import Server, ServerId
 from servedeck.backends.nodes.spec import (
     NodeSpec,
     grouped_url_spec,
@@ -16,7 +17,6 @@ from servedeck.backends.nodes.spec import (
     spec_for,
     typed_url_spec,
 )
-from servedeck.backends.nodes.state import Server
 from servedeck.backends.transports.pipe import Pipe, Prompter, open_command
 from servedeck.profiles import locations
 from servedeck.profiles.errors import InputError
@@ -47,6 +47,8 @@ class Fleet:
         self.nodes: dict[str, Node] = {}
         self.on_change: Callable[[Node], None] = lambda node: None
         self.config: Config | None = None
+        self.rolling_back = asyncio.Lock()
+        """Held while this console itself starts a rollback, which a plan must wait for."""
         self._ssh: Ssh | None = None
         self._system_ssh: SystemSsh | None = None
         self._urls: dict[str, NodeSpec] = {}
@@ -103,8 +105,10 @@ class Fleet:
                 from servedeck.backends.nodes.url import UrlNode
 
                 kind = UrlNode
-            node = self.nodes[spec.name] = kind(spec, self._open_pipe, self.readonly)
-            node.salt, node.on_change = self._salt, lambda changed: self.on_change(changed)
+            node = kind(spec, self._open_pipe, self.readonly)
+            node.salt = self._salt
+            node.on_change = lambda changed: self.on_change(changed)
+            self.nodes[spec.name] = node
         return self.nodes[spec.name]
 
     async def connect(self, name: str) -> Node:
@@ -117,6 +121,11 @@ class Fleet:
 
     def servers(self) -> list[Server]:
         return [server for node in self.nodes.values() for server in node.state.servers]
+
+    def find(self, ids: Iterable[ServerId]) -> list[Server]:
+        """Those of them that are listed, or that are followed although they have been replaced."""
+        found = (self.nodes[node].state.server(key) for node, key in ids if node in self.nodes)
+        return [server for server in found if server]
 
     async def _open_pipe(self, spec: NodeSpec) -> Pipe:
         python = spec.python or "python3"

@@ -2,16 +2,22 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
+from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.reading.lines import Lines
-from servedeck.backends.engines.reading.reader import FRAME, LogReader
+from servedeck.backends.engines.reading.reader import FRAME
+from servedeck.backends.protocol.messages import LogPiece
 
 LAUNCH_CHARACTERS = 512 << 10
 TAIL_CHARACTERS = 512 << 10
 FOLD_WINDOW = 48
 _ERROR = re.compile(r"Traceback|\w(Error|Exception)\b|ERROR|[Ww]atchdog timeout|: error|\bfailed\b|Killed")
-_FIGURES = re.compile(r"\d+")
+_NUMBERS = re.compile(r"\d+")
+_SERVER_ERROR = re.compile(r'" 5\d\d (?!Service)')
+PIECE_OVERHEAD = 200
+"""In characters, so that many tiny pieces count too."""
+RowKind = Literal["text", "error", "progress", "rate", "noise", "gap"]
 
 
 @dataclass
@@ -23,21 +29,42 @@ class Piece:
     text: str | None
     lines: int | None
 
+    @classmethod
+    def of(cls, sent: LogPiece) -> "Piece":
+        if sent.kind == "text":
+            return cls(sent.start, sent.end, sent.text, sent.text.count("\n"))
+        return cls(sent.start, sent.end, None, sent.lines)
+
+    @property
+    def size(self) -> int:
+        return len(self.text or "") + PIECE_OVERHEAD
+
 
 @dataclass
 class Row:
+    """One line on the screen, with the ranks that said it."""
+
     text: str
-    kind: str = "text"
-    """`text`, `error`, `progress`, `rate`, `noise` or `gap`."""
+    kind: RowKind = "text"
     line: int | None = None
     clock: str = ""
     ranks: list[str] = field(default_factory=list)
     gap: Piece | None = None
 
 
+def _count_within(pieces: list[Piece], characters: int) -> int:
+    for count, piece in enumerate(pieces):
+        characters -= piece.size
+        if characters < 0:
+            return max(1, count)
+    return len(pieces)
+
+
 class Logbook:
-    def __init__(self, reader: type[LogReader]) -> None:
-        self.reader = reader
+    """A log's launch and its latest part. The middle is dropped as it grows."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self.pieces: list[Piece] = []
         self.edition = 0
         """Changes when anything but the end has changed."""
@@ -45,48 +72,48 @@ class Logbook:
         self._held = 0
 
     def clear(self) -> None:
-        self.pieces, self._held, self.edition = [], 0, self.edition + 1
+        self.pieces = []
+        self._held = 0
+        self.edition += 1
 
-    def add(self, piece: dict[str, Any]) -> None:
-        self.pieces.append(_piece(piece))
-        self._held += len(piece.get("text", "")) + 200
+    def add(self, sent: LogPiece) -> None:
+        if sent.kind in ("reset", "restarted"):
+            self.clear()
+            return
+        self.pieces.append(Piece.of(sent))
+        self._held += self.pieces[-1].size
         if self._held > self._allowance:
             self._trim()
 
     def _trim(self) -> None:
-        def within(pieces: list[Piece], budget: int) -> int:
-            for count, piece in enumerate(pieces):
-                budget -= len(piece.text or "") + 200
-                if budget < 0:
-                    return max(1, count)
-            return len(pieces)
-
-        first, last = (
-            within(self.pieces, LAUNCH_CHARACTERS),
-            len(self.pieces) - within(self.pieces[::-1], TAIL_CHARACTERS),
-        )
+        first = _count_within(self.pieces, LAUNCH_CHARACTERS)
+        last = len(self.pieces) - _count_within(self.pieces[::-1], TAIL_CHARACTERS)
         if middle := self.pieces[first:last]:
             counts = [piece.lines for piece in middle if piece.lines is not None]
             lines = sum(counts) if len(counts) == len(middle) else None
             self.pieces[first:last] = [Piece(middle[0].start, middle[-1].end, None, lines)]
             self.edition += 1
-        self._held = sum(len(piece.text or "") + 200 for piece in self.pieces)
+        self._held = sum(piece.size for piece in self.pieces)
         self._allowance = self._held + TAIL_CHARACTERS
 
-    def fill(self, gap: Piece, found: list[dict[str, Any]]) -> None:
+    def fill(self, gap: Piece, found: list[LogPiece]) -> None:
         """Put pieces that were fetched from the node in their place."""
         if gap not in self.pieces or not found:
             return
-        parts, position = [], gap.start
-        for piece in map(_piece, found):
-            parts += [Piece(position, piece.start, None, None)] * (piece.start > position) + [piece]
+        parts = []
+        position = gap.start
+        for piece in map(Piece.of, found):
+            if piece.start > position:
+                parts.append(Piece(position, piece.start, None, None))
+            parts.append(piece)
             position = piece.end
-        parts += [Piece(position, gap.end, None, None)] * (gap.end > position)
-        unknown = [part for part in parts if part.text is None]
-        if len(unknown) == 1 and gap.lines is not None:
-            unknown[0].lines = gap.lines - sum(part.lines or 0 for part in parts)
-        at = self.pieces.index(gap)
-        self.pieces[at : at + 1] = parts
+        if gap.end > position:
+            parts.append(Piece(position, gap.end, None, None))
+        smaller_gaps = [part for part in parts if part.text is None]
+        if len(smaller_gaps) == 1 and gap.lines is not None:
+            smaller_gaps[0].lines = gap.lines - sum(part.lines or 0 for part in parts)
+        index = self.pieces.index(gap)
+        self.pieces[index : index + 1] = parts
         self.edition += 1
 
     @property
@@ -94,22 +121,20 @@ class Logbook:
         return [piece for piece in self.pieces if piece.text is None]
 
 
-def _piece(sent: dict[str, Any]) -> Piece:
-    text = sent.get("text")
-    return Piece(sent["start"], sent["end"], text, sent.get("lines") if text is None else text.count("\n"))
-
-
 class Rows:
     """A logbook's rows, worked out only when they are looked at and only for what is new."""
 
     def __init__(self, book: Logbook, fold: bool = True, everything: bool = False) -> None:
-        self.book, self.fold, self.everything = book, fold, everything
+        self.book = book
+        self.fold = fold
+        self.everything = everything
         self._edition = -1
 
     def _restart(self) -> None:
         self._rows: list[Row] = []
         self._lines = Lines()
-        self._taken, self._edition = 0, self.book.edition
+        self._taken = 0
+        self._edition = self.book.edition
         self._number: int | None = 0
         self._foldable: dict[str, Row] = {}
         self._continuations: set[str] = set()
@@ -119,7 +144,8 @@ class Rows:
     def current(self) -> list[Row]:
         if self._edition != self.book.edition:
             self._restart()
-        fresh, self._taken = self.book.pieces[self._taken :], len(self.book.pieces)
+        fresh = self.book.pieces[self._taken :]
+        self._taken = len(self.book.pieces)
         if fresh and self._live:
             self._rows.pop()
             self._live = None
@@ -136,34 +162,27 @@ class Rows:
         return self._rows
 
     def _add(self, line: str) -> None:
-        reader = self.book.reader
+        reader = self.book.engine.reader
         rate = all(mark in line for mark in reader.rate_marks)
-        noise = any(mark in line for mark in reader.noise_marks) and not re.search(r'" 5\d\d (?!Service)', line)
+        noise = any(mark in line for mark in reader.noise_marks) and not _SERVER_ERROR.search(line)
         if (rate or noise) and not self.everything:
             return
         for segment in self._lines.segments(line):
             for record in reader.records(segment):
                 text = record.text.rstrip()
-                kind = "rate" if rate else "noise" if noise else _kind(text)
+                ranks = [record.rank] if record.rank else []
                 if text:
-                    self._place(Row(text, kind, self._number, record.clock, [record.rank] if record.rank else []))
+                    self._append(Row(text, _kind(text, rate, noise), self._number, record.clock, ranks))
 
-    def _place(self, row: Row) -> None:
-        last = self._rows[-1] if self._rows else None
-        if (
-            row.kind == "progress"
-            and last
-            and last.kind == "progress"
-            and (last.line == row.line or last.text[:12] == row.text[:12])
-        ):
+    def _append(self, row: Row) -> None:
+        if self._rows and _is_next_frame(self._rows[-1], row):
             self._rows[-1] = row
-            return
-        if not (self.fold and self._folds(row)):
+        elif not (self.fold and self._folds(row)):
             self._rows.append(row)
 
     def _folds(self, row: Row) -> bool:
         """Whether another rank has said the same. A traceback's later lines carry no rank and go with its first."""
-        shape = _FIGURES.sub("0", row.text[:300])
+        shape = _NUMBERS.sub("0", row.text[:300])
         if not row.ranks:
             repeated = self._repeating and not row.clock and shape in self._continuations
             if len(self._continuations) < 2000:
@@ -180,7 +199,15 @@ class Rows:
         return self._repeating
 
 
-def _kind(text: str) -> str:
+def _is_next_frame(last: Row, row: Row) -> bool:
+    return last.kind == row.kind == "progress" and (last.line == row.line or last.text[:12] == row.text[:12])
+
+
+def _kind(text: str, is_rate: bool, is_noise: bool) -> RowKind:
+    if is_rate:
+        return "rate"
+    if is_noise:
+        return "noise"
     if "%" in text and FRAME.search(text):
         return "progress"
     return "error" if len(text) < 3000 and _ERROR.search(text) and "Ignore import" not in text else "text"

@@ -3,37 +3,37 @@
 import asyncio
 import contextlib
 import getpass
+import json
 import os
 import random
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from servedeck.backends.agent.common import CHANGING
+from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.spec import NodeSpec
-from servedeck.backends.nodes.state import Gpu, Holder, NodeState, Server
+from servedeck.backends.nodes.state import NodeState, name_holders
 from servedeck.backends.nodes.watch import Watch
-from servedeck.backends.protocol.codec import encode
-from servedeck.backends.protocol.operations.base import (
-    Operation,
-    Progress,
-    Result,
-    Target,
-    progress_decoder,
-    result_decoder,
-)
+from servedeck.backends.protocol.engines import EffectiveSettings
+from servedeck.backends.protocol.messages import AgentSettings, Event, Hello, LogGrew, Polled, Sample, Trouble
+from servedeck.backends.protocol.operations.base import Operation, Progress, Result, Target
+from servedeck.backends.protocol.operations.runs import StoreEffective
+from servedeck.backends.protocol.operations.watching import FollowRuns, HttpGet, Recall
 from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.snapshots import Snapshot
 from servedeck.backends.transports.client import AgentClient
 from servedeck.backends.transports.payload import payload
 from servedeck.backends.transports.pipe import Pipe
 from servedeck.profiles.errors import InputError, LoginError, RefusedError, ServedeckError, UnreachableError
 
-Json = dict[str, Any]
 T = TypeVar("T")
 LONGEST_PAUSE_S = 15
-_GPU_FIELDS = set(Gpu.__dataclass_fields__)
+HTTP_S = 10
+MOST_FOLLOWED_RUNS = 12
 
 
 def operator_name() -> str:
@@ -43,20 +43,24 @@ def operator_name() -> str:
 
 
 class Node:
+    """Keeps an agent running on one node, and turns its events into immutable state."""
+
     def __init__(self, spec: NodeSpec, open_pipe: Callable[[NodeSpec], Awaitable[Pipe]], readonly: bool) -> None:
-        self.spec, self.name, self.readonly = spec, spec.name, readonly
+        self.spec = spec
+        self.name = spec.name
+        self.readonly = readonly
         self.watches: dict[str, Watch] = {}
-        self.hello: Json = {}
-        self.facts: Json = {}
+        self.hello = Hello()
+        self.snapshot = Snapshot()
         self.error: ServedeckError | None = None
         self.salt = ""
         self.on_change: Callable[[Node], None] = lambda node: None
         self._open_pipe = open_pipe
         self._client: AgentClient | None = None
-        self._gpus: list[Json] = []
-        self._clock = 0.0
         self._sampled_at: float | None = None
-        self._fresh = False
+        self._is_current = False
+        """The snapshot is from the present agent."""
+        self._followed: deque[int] = deque(maxlen=MOST_FOLLOWED_RUNS)
         self._state: NodeState | None = None
         self._changed = asyncio.Event()
         self._retry = asyncio.Event()
@@ -96,9 +100,9 @@ class Node:
                 return
             pause = 0.5 if time.monotonic() - began > 30 else min(LONGEST_PAUSE_S, pause * 1.6)
             self._retry.clear()
-            final = isinstance(self.error, LoginError | InputError)
+            needs_operator = isinstance(self.error, LoginError | InputError)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(None if final else pause * random.uniform(0.8, 1.2)):
+                async with asyncio.timeout(None if needs_operator else pause * random.uniform(0.8, 1.2)):
                     await self._retry.wait()
 
     def _disconnect(self, error: Exception) -> None:
@@ -107,20 +111,20 @@ class Node:
         else:
             self.error = UnreachableError(f"{self.name}: servedeck failed to read it: {error!r}")
         self._client = None
-        self._fresh = False
+        self._is_current = False
         self.touch()
 
     async def _session(self) -> None:
         pipe = await self._open_pipe(self.spec)
         self._client = AgentClient(self.name, pipe, self._on_event)
-        settings = {
-            "engines": {name: encode(engine.traits) for name, engine in ENGINES.items()},
-            "state_dir": self.spec.state_dir,
-            "readonly": self.readonly,
-            "user": operator_name(),
-            "env": self.spec.env,
-            "url_only": bool(self.spec.url),
-        }
+        settings = AgentSettings(
+            {name: engine.traits for name, engine in ENGINES.items()},
+            operator_name(),
+            self.spec.state_dir,
+            self.readonly,
+            self.spec.env,
+            url_only=bool(self.spec.url),
+        )
         try:
             await self._client.run(payload(self.spec.replaced_modules, self.spec.link in ("local", "url")), settings)
         except UnreachableError as error:
@@ -129,54 +133,75 @@ class Node:
         finally:
             await pipe.close()
 
-    def _on_event(self, event: Json) -> None:
-        watch = self.watches.get(event.get("server", ""))
-        if event["event"] == "hello":
-            self.hello = event
-        elif event["event"] == "sample":
-            self._on_sample(event)
-        elif event["event"] == "log" and watch:
-            watch.on_log(event, self.now(), self.hello["utc_offset"])
-        elif event["event"] == "poll" and watch:
-            watch.on_poll(event)
-        elif event["event"] == "trouble":
-            self.error = UnreachableError(f"{self.name}: the agent cannot read the node: {event['message']}")
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case Hello():
+                self.hello = event
+            case Sample():
+                self._on_sample(event)
+            case LogGrew() if event.server in self.watches:
+                self.watches[event.server].on_log(event)
+            case Polled() if event.server in self.watches:
+                self.watches[event.server].on_poll(event)
+            case Trouble():
+                self.error = UnreachableError(f"{self.name}: the agent cannot read the node: {event.message}")
         self.touch()
 
-    def _on_sample(self, sample: Json) -> None:
-        if not self._fresh:  # a new agent reports everything again, and knows nothing of our watches
-            self._gpus, self.facts = [], {}
+    def _on_sample(self, sample: Sample) -> None:
+        if not self._is_current:  # a new agent reports everything again, and knows nothing of what we follow
+            self.snapshot = Snapshot()
             for watch in self.watches.values():
-                watch.seen, watch.requested = {}, False
-        self._fresh, self.error = True, None
-        self._clock, self._sampled_at = sample["time"], time.monotonic()
-        self.facts.update(sample["node"])
-        self._gpus += [{} for _ in sample["gpus"][len(self._gpus) :]]
-        for gpu, changes in zip(self._gpus, sample["gpus"], strict=False):
-            gpu.update(changes)
-        for key in set(self.watches) - set(sample["servers"]):
-            del self.watches[key]
-        for key, changes in sample["servers"].items():
-            if key not in self.watches and changes.get("record", {}).get("engine") in ENGINES:
-                self.watches[key] = Watch(self.name, ENGINES[changes["record"]["engine"]], {})
-            if key in self.watches:
-                self._follow(self.watches[key], changes)
+                watch.requested = False
+            if self._followed:
+                self.spawn(self.follow_runs([]))
+        self._take(self.snapshot.after(sample))
+        for watch in self.watches.values():
+            if not (watch.requested or watch.reading.replaced):
+                watch.requested = True
+                self.spawn(self._attach(watch))
+            self._read_settings_once_ready(watch)
 
-    def _follow(self, watch: Watch, changes: Json) -> None:
-        watch.update(changes)
-        if not watch.requested:
-            watch.requested = True
-            self.spawn(self._attach(watch))
-        if watch.attached and watch.seen["alive"] and watch.seen["status"].get("ready_at") and not watch.asked_info:
-            watch.asked_info = True
-            self.spawn(self._read_info(watch))
+    def _take(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self._sampled_at = time.monotonic()
+        self._is_current = True
+        self.error = None
+        for key in self.watches.keys() - snapshot.servers.keys():
+            del self.watches[key]
+        for key, reading in snapshot.servers.items():
+            if key not in self.watches:
+                self.watches[key] = Watch(self.name, ENGINES[reading.record.engine], reading)
+            self.watches[key].on_reading(reading, snapshot.time)
 
     async def _attach(self, watch: Watch) -> None:
         with contextlib.suppress(ServedeckError):
-            await self.call("watch", **watch.request())
+            await self.ask(watch.request(Target(watch.reading.id)))
         watch.attached = True
-        self._follow(watch, {})
         self.touch()
+
+    def _read_settings_once_ready(self, watch: Watch) -> None:
+        if watch.reading.alive and watch.reading.status.ready_at and not watch.asked_for_settings:
+            watch.asked_for_settings = True
+            self.spawn(self._read_missing_settings(watch))
+
+    async def _read_missing_settings(self, watch: Watch) -> None:
+        reading = watch.reading
+        if not reading.report.flags:
+            watch.effective = await self.read_settings(watch.engine, Target(reading.id))
+        if watch.effective and reading.record.run:
+            with contextlib.suppress(ServedeckError):
+                await self.ask(StoreEffective(reading.record.run, watch.effective))
+        watch.has_read_settings = True
+        self.touch()
+
+    async def read_settings(self, engine: Engine, target: Target) -> EffectiveSettings | None:
+        """A server's effective settings, from the first of its engine's routes that it has."""
+        with contextlib.suppress(ServedeckError, ValueError, LookupError, TypeError, AttributeError):
+            for route in engine.api.info_routes:
+                answer = await self.ask(HttpGet(target, route, HTTP_S))
+                if answer.status == 200:
+                    return engine.api.read_info(json.loads(answer.text))
+        return None
 
     def follow_with(self, server: Server, log_command: list[str]) -> None:
         """Read a supervised server's log through its profile's log_command."""
@@ -189,83 +214,68 @@ class Node:
         """The same, waiting for the command to print what it has so far."""
         self.follow_with(server, log_command)
         watch = self.watches[server.id]
-        with contextlib.suppress(TimeoutError):
-            await self.until(lambda _: watch.written is not None and self.now() - watch.written > 0.5, 5)
 
-    def compare_with(self, server: Server, good: Report | None) -> None:
+        def is_quiet(state: NodeState) -> bool:
+            written = watch.reading.log_written
+            return bool(watch.book.pieces) and written is not None and self.now() - written > 0.5
+
+        with contextlib.suppress(TimeoutError):
+            await self.until(is_quiet, 5)
+
+    async def follow_runs(self, runs: Iterable[int]) -> None:
+        """Keeps these runs in the state when others take their place. After a lost link the node is asked again."""
+        self._followed.extend(run for run in runs if run not in self._followed)
+        with contextlib.suppress(UnreachableError):
+            await self.ask(FollowRuns(list(self._followed)))
+
+    def compare_with(self, server: Server, last_good: Report | None) -> None:
         """Let a failure's fixes draw on the last good run."""
         if server.id in self.watches:
-            self.watches[server.id].good = good
+            self.watches[server.id].last_good = last_good
             self.touch()
-
-    async def _read_info(self, watch: Watch) -> None:
-        if not watch.log().flags:
-            from servedeck.backends.nodes import http
-
-            async with http.through_agent(self.call, {"server": watch.seen["id"]}) as client:
-                watch.info = await http.read_info(client, watch.engine)
-            if watch.info and watch.seen.get("run"):
-                with contextlib.suppress(ServedeckError):
-                    await self.call("annotate", run=watch.seen["run"], part="effective", fields=watch.info)
-        watch.info_read = True
-        self.touch()
 
     def touch(self) -> None:
         self._state = None
         self._changed.set()
         self.on_change(self)
 
+    def _age_s(self) -> float | None:
+        return None if self._sampled_at is None else time.monotonic() - self._sampled_at
+
     def now(self) -> float:
-        return self._clock + (time.monotonic() - self._sampled_at if self._sampled_at else 0)
+        return self.snapshot.time + (self._age_s() or 0)
 
     @property
     def state(self) -> NodeState:
-        age = None if self._sampled_at is None else time.monotonic() - self._sampled_at
+        """Reading it changes nothing. It is put together again only after something has arrived."""
         if self._state is None:
-            # A stale node's figures stay as they were last seen; they do not run on.
-            now = self._clock + min(age or 0, 1)
-            servers = sorted((watch.state(now) for watch in self.watches.values()), key=lambda s: (not s.alive, s.port))
-            self._state = NodeState(
-                self.name,
-                self.spec.link,
-                self.spec.simulated,
-                str(self.error) if self.error else None,
-                now=now,
-                gpus=self._read_gpus(servers),
-                gpu_note=self.facts.get("gpu_note"),
-                servers=tuple(servers),
-                activity=tuple(self.facts.get("activity", ())),
-                utc_offset=self.hello.get("utc_offset", 0),
-                disk_note=self._disk_note(),
-            )
-        return replace(self._state, age_s=age)
+            self._state = self._assemble_state()
+        return replace(self._state, age_s=self._age_s())
 
-    def _disk_note(self) -> str | None:
-        if not self.facts.get("disk_full"):
-            return None
-        return f"The disk of {self.hello['state_dir']} is full. Logs and run records stand still until it has room."
-
-    def _read_gpus(self, servers: list[Server]) -> tuple[Gpu, ...]:
-        ours = {member["pid"]: (server, member) for server in servers for member in server.members}
-
-        def holder(pid: int, mib: int | None) -> Holder:
-            if pid not in ours:
-                return Holder(pid, mib, **(self.facts.get("holders", {}).get(str(pid)) or {}))
-            server, member = ours[pid]
-            return Holder(
-                pid, mib, member["title"], member["owner"], server.id, server.engine.topology.rank_of(member["title"])
-            )
-
-        return tuple(
-            Gpu(
-                **{key: value for key, value in gpu.items() if key in _GPU_FIELDS},
-                holders=tuple(holder(pid, mib) for pid, mib in gpu.get("processes") or ()),
-            )
-            for gpu in self._gpus
+    def _assemble_state(self) -> NodeState:
+        # A stale node's figures stay as they were last seen; they do not run on.
+        now = self.snapshot.time + min(self._age_s() or 0, 1)
+        node = self.snapshot.node
+        servers = [watch.server(now) for watch in self.watches.values()]
+        servers.sort(key=lambda server: (not server.alive, server.port))
+        disk_note = f"The disk of {self.hello.state_dir} is full. Logs and run records stand still until it has room."
+        return NodeState(
+            self.name,
+            self.spec.link,
+            self.spec.simulated,
+            str(self.error) if self.error else None,
+            now=now,
+            gpus=name_holders(self.snapshot.gpus, servers, node.gpu_holders),
+            gpu_note=node.gpu_note,
+            servers=tuple(server for server in servers if not server.reading.replaced),
+            replaced_servers=tuple(server for server in servers if server.reading.replaced),
+            activity=node.activity,
+            utc_offset=self.hello.utc_offset,
+            disk_note=disk_note if node.disk_full else None,
         )
 
     async def until(self, look: Callable[[NodeState], T | None], timeout: float | None = None) -> T:
-        """The first true result of `look`. A lost link only delays it; a refused login ends it."""
+        """The first result of `look` that is neither None nor False. A lost link delays it; a refused login ends it."""
         async with asyncio.timeout(timeout):
             while (found := look(self.state)) is None or found is False:
                 if isinstance(self.error, LoginError):
@@ -275,20 +285,20 @@ class Node:
         return found
 
     async def connected(self) -> NodeState:
-        """The state once every server's log has been read; raises where the node cannot be reached."""
+        """The state once every server's log has arrived; raises where the node cannot be reached."""
         self.start()
-        await self.until(lambda _: bool(self.error) or (self._fresh and all(w.attached for w in self.watches.values())))
+        await self.until(lambda _: self.error is not None or self._has_caught_up())
         if self.error:
             raise self.error
         return self.state
 
+    def _has_caught_up(self) -> bool:
+        return self._is_current and all(watch.attached or watch.reading.replaced for watch in self.watches.values())
+
     async def recall(self, name: str | None, port: int | None) -> None:
         """List a server again that was stopped long ago."""
-        await self.call("recall", name=name, port=port)
+        await self.ask(Recall(name, port))
         await self.connected()
-
-    def target(self, server: Server) -> Json:
-        return {"server": server.id}
 
     def target_of(self, server: Server) -> Target:
         return Target(server.id)
@@ -302,14 +312,4 @@ class Node:
             raise self.spec.no_shell()
         if self._client is None:
             raise self.error or UnreachableError(f"{self.name}: not connected yet.")
-        kind: type = type(operation)
-        tell = (lambda data: on_progress(progress_decoder(kind)(data))) if on_progress else None
-        result: Result = result_decoder(kind)(await self._client.call(kind.__name__, encode(operation), tell))
-        return result
-
-    async def call(self, op: str, on_progress: Callable[[Json], None] | None = None, /, **arguments: Any) -> Any:
-        if self.readonly and op in CHANGING:
-            raise RefusedError("This console is read-only.", "Open one without --readonly.")
-        if self._client is None:
-            raise self.error or UnreachableError(f"{self.name}: not connected yet.")
-        return await self._client.call(op, arguments, on_progress)
+        return await self._client.ask(operation, on_progress)

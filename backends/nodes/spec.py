@@ -3,9 +3,10 @@
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from servedeck.backends.protocol.operations.base import UrlEndpoint
 from servedeck.backends.transports.ssh_config import split_target
 from servedeck.profiles.errors import InputError, RefusedError
 
@@ -37,18 +38,20 @@ class NodeSpec:
     def link(self) -> str:
         if self.command and not self.simulated:
             return os.path.basename(self.command[0])
-        return "ssh" if self.ssh else "url" if self.url else "local"
+        if self.ssh:
+            return "ssh"
+        return "url" if self.url else "local"
 
     def no_shell(self) -> RefusedError:
         return RefusedError(
             f"{self.name} is a URL: it can be watched and benchmarked only.", "Reach its node over SSH."
         )
 
-    def endpoint(self) -> dict[str, Any]:
+    def endpoint(self) -> UrlEndpoint:
         parts = urlsplit(self.url)
         tls = parts.scheme == "https"
-        place = {"host": parts.hostname, "port": parts.port or (443 if tls else 80)}
-        return {**place, "key": self.api_key, "tls": tls, "prefix": parts.path, "verify": True}
+        default_port = 443 if tls else 80
+        return UrlEndpoint(parts.hostname or "", parts.port or default_port, self.api_key, tls, parts.path)
 
 
 def is_url(name: str) -> bool:
@@ -92,7 +95,7 @@ def grouped_url_spec(url: str) -> NodeSpec:
 def require_one_server_for_key(specs: list[NodeSpec]) -> None:
     """Refuses typed URLs that would take the one key to different servers."""
     endpoints = [spec.endpoint() for spec in specs if spec.api_key]
-    origins = {(endpoint["tls"], endpoint["host"], endpoint["port"]) for endpoint in endpoints}
+    origins = {(endpoint.tls, endpoint.host, endpoint.port) for endpoint in endpoints}
     if len(origins) > 1:
         raise InputError(
             f"${KEY_VARIABLE} holds one key, and these URLs are {len(origins)} servers. Nothing was sent.",

@@ -12,6 +12,8 @@ LONGEST_LINE_GAP_S = 30
 
 
 class TrafficMeter:
+    """One server's rate, from its logged lines and its polls. Its times are on the monotonic clock."""
+
     def __init__(self, lifetime_s: float) -> None:
         self.lifetime_s = lifetime_s
         self.error: str | None = None
@@ -20,7 +22,9 @@ class TrafficMeter:
         self._logged_at = 0.0
         self._line_gap = 0.0
         self._counters: Counters | None = None
-        self._polled_at = self._poll_clock = self._moved_at = 0.0
+        self._polled_at = 0.0
+        self._poll_clock = 0.0
+        self._moved_at = 0.0
         self._rate: float | None = None
         self._accept: float | None = None
 
@@ -35,9 +39,14 @@ class TrafficMeter:
         self._logged_at = now - age_s
 
     def polled(self, counters: Counters | None, clock: float, now: float, error: str | None = None) -> None:
-        before, seconds = self._counters, clock - self._poll_clock
-        self.polls, self.error, self._rate = self.polls + 1, error, None
-        self._counters, self._poll_clock, self._polled_at = counters, clock, now
+        before = self._counters
+        seconds = clock - self._poll_clock
+        self.polls += 1
+        self.error = error
+        self._rate = None
+        self._counters = counters
+        self._poll_clock = clock
+        self._polled_at = now
         if not (counters and before and counters.tokens is not None and before.tokens is not None):
             self._moved_at = now
             return
@@ -61,10 +70,9 @@ class TrafficMeter:
         if self._counters is None:
             idle = Traffic(0.0, 0) if has_log and not self.error else None
             return fresh or idle
-        gauges, logged = self._counters.gauges, fresh or Traffic()
-        gauges = replace(
-            gauges, graphs=logged.graphs, accept_length=gauges.accept_length or self._accept or logged.accept_length
-        )
+        logged = fresh or Traffic()
+        accepted = self._counters.gauges.accept_length or self._accept or logged.accept_length
+        gauges = replace(self._counters.gauges, graphs=logged.graphs, accept_length=accepted)
         if self._rate:
             return replace(gauges, total_tok_s=round(self._rate, 1), source="counters")
         if fresh and self._logged_at > self._polled_at:

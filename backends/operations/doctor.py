@@ -1,66 +1,71 @@
 """What works on a node and what is missing."""
 
-from typing import Any
+from dataclasses import dataclass
 
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.node import Node
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.protocol.operations.launching import TakeSurvey
 from servedeck.backends.protocol.operations.measuring import FindTorch
 from servedeck.backends.runs.history import interpreters
 
-Json = dict[str, Any]
+GIB = 1 << 30
 
 
-async def examine(node: Node) -> list[Json]:
-    state = node.state
-    findings = [
-        ("connection", True, f"{state.link}; the agent runs on Python {node.hello['python']} as {node.hello['login']}")
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    ok: bool
+    detail: str
+
+
+def _either(name: str, ok: object, if_ok: str | None, if_not: str) -> Finding:
+    return Finding(name, True, if_ok or "") if ok else Finding(name, False, if_not)
+
+
+def _gpus(node: Node) -> Finding:
+    gpus = node.state.gpus
+    if not gpus:
+        return Finding("GPUs", False, node.state.gpu_note or "")
+    troubles = [f"GPU {gpu.index}: {gpu.trouble}" for gpu in gpus if gpu.trouble]
+    cards = f"{len(gpus)} x {gpus[0].name}, driver {node.snapshot.node.driver}"
+    return Finding("GPUs", not troubles, "; ".join([cards, *troubles]))
+
+
+async def _shell(node: Node) -> list[Finding]:
+    pythons = [python for engine in ENGINES.values() for python in await interpreters(node, engine)]
+    survey = await node.ask(TakeSurvey(pythons, {name: engine.program.command[0] for name, engine in ENGINES.items()}))
+    torch = await node.ask(FindTorch({}, tuple(pythons), also_defaults=True))
+    space = survey.space
+    shm_free = space.shm_free or 0
+    not_on_path = "not on the login's PATH; a profile's `command` can name it"
+    return [
+        _either("processes", node.hello.has_proc, "/proc can be read", "no /proc: servers need Linux"),
+        Finding("run records", space.state_writable, f"{space.state_dir}, {(space.disk_free or 0) // GIB} GiB free"),
+        Finding("/dev/shm", shm_free >= GIB, f"{shm_free >> 20} MiB free; several GPUs want 1 GiB"),
+        *(_either(ENGINES[name].title, where, where, not_on_path) for name, where in survey.engines.items()),
+        _either("probe", torch.python, f"torch in {torch.python}", "no torch found; give --python"),
+        _either("py-spy", survey.py_spy, survey.py_spy, "optional: shows the stacks of a stuck launch"),
+        _either(
+            "logout",
+            not survey.kills_at_logout,
+            "detached servers outlive the login",
+            "logind ends servers at logout; use the systemd example",
+        ),
     ]
-    troubles = [f"GPU {gpu.index}: {gpu.trouble}" for gpu in state.gpus if gpu.trouble]
-    cards = (
-        f"{len(state.gpus)} x {state.gpus[0].name}, driver {node.facts.get('driver')}"
-        if state.gpus
-        else state.gpu_note or ""
-    )
-    findings.append(("GPUs", bool(state.gpus) and not troubles, "; ".join([cards, *troubles])))
+
+
+def _server(node: Node, server: Server) -> Finding:
+    details = [f"{server.label} is {server.state}"]
+    if not (server.has_log or node.spec.url):
+        details.append("its output goes to no file")
+    details += server.engine.advisor.suggestions(server.settings)
+    return Finding("server", server.state != "failed", "; ".join(details))
+
+
+async def examine(node: Node) -> list[Finding]:
+    agent = f"the agent runs on Python {node.hello.python} as {node.hello.login}"
+    findings = [Finding("connection", True, f"{node.state.link}; {agent}"), _gpus(node)]
     if not node.spec.url:
-        pythons = [python for engine in ENGINES.values() for python in await interpreters(node, engine)]
-        seen = await node.call(
-            "survey",
-            pythons=pythons,
-            engines={name: [e.program.package, e.program.command[0]] for name, e in ENGINES.items()},
-        )
-        torch = await node.ask(FindTorch({}, tuple(pythons), also_defaults=True))
-        elsewhere = "not on the login's PATH; a profile's `command` can name it"
-        findings += [
-            (
-                "processes",
-                node.hello["has_proc"],
-                "/proc can be read" if node.hello["has_proc"] else "no /proc: servers need Linux",
-            ),
-            ("run records", seen["state_writable"], f"{seen['state_dir']}, {(seen['disk_free'] or 0) >> 30} GiB free"),
-            (
-                "/dev/shm",
-                (seen["shm_free"] or 0) >= 1 << 30,
-                f"{(seen['shm_free'] or 0) >> 20} MiB free; several GPUs want 1 GiB",
-            ),
-            *((ENGINES[name].title, bool(found), found or elsewhere) for name, found in seen["engines"].items()),
-            (
-                "probe",
-                bool(torch.python),
-                f"torch in {torch.python}" if torch.python else "no torch found; give --python",
-            ),
-            ("py-spy", bool(seen["py_spy"]), seen["py_spy"] or "optional: shows the stacks of a stuck launch"),
-            (
-                "logout",
-                not seen["kills_at_logout"],
-                "logind ends servers at logout; use the systemd example"
-                if seen["kills_at_logout"]
-                else "detached servers outlive the login",
-            ),
-        ]
-    for server in state.shown_servers:
-        advice = ["its output goes to no file"] * (
-            not server.has_log and not node.spec.url
-        ) + server.engine.advisor.suggestions(server.settings)
-        findings.append(("server", server.state != "failed", "; ".join([f"{server.label} is {server.state}", *advice])))
-    return [{"name": name, "ok": ok, "detail": detail} for name, ok, detail in findings]
+        findings += await _shell(node)
+    return findings + [_server(node, server) for server in node.state.shown_servers]

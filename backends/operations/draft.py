@@ -7,9 +7,12 @@ from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.nodes.state import Server
-from servedeck.backends.operations.importing import from_record, without_secrets
-from servedeck.backends.runs.history import Run
+from servedeck.backends.nodes.server import Address, Server
+from servedeck.backends.operations.importing import from_record
+from servedeck.backends.operations.redaction import without_secrets
+from servedeck.backends.protocol.records import RunRecord
+from servedeck.backends.protocol.states import Role
+from servedeck.backends.runs.run import Run
 from servedeck.profiles.edits import Edit, apply_edits, changes, parse_edit
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import read_text
@@ -20,16 +23,18 @@ from servedeck.profiles.values import KEEP
 
 @dataclass
 class Draft:
+    """A profile with the edits that are staged on top of its file."""
+
     name: str
     saved: Profile
     file: ProfileFile | None = None
     on: str | None = None
     """The node to launch on, in place of the profile's own."""
-    replaces: tuple[str, int] | None = None
-    """The node and port of a server with another name that this stands for."""
+    replaces: Address | None = None
+    """A server with another name that this stands for."""
     secrets_from: list[int] = field(default_factory=list)
     catalog: Catalog | None = None
-    relaunches: dict[tuple[str, str], Run] = field(default_factory=dict)
+    relaunches: dict[tuple[str, Role], Run] = field(default_factory=dict)
     """By node and role, the runs to start again with exactly their command line and environment."""
     _versions: list[Profile] = field(default_factory=list)
 
@@ -85,8 +90,10 @@ class Draft:
     def stage_run(self, run: Run, login_env: dict[str, str]) -> None:
         """A past run as it was requested, so that a flag which was unset then is unset again."""
         past = from_record(run.record, run.node, login_env, exact=True).profile
-        own = {key: getattr(self.profile, key) for key in ("description", "stop_command", "log_command", "python")}
-        self.become(past.model_copy(update={"nodes": self.profile.nodes, **(own if run.record.get("found") else {})}))
+        kept = {"nodes"}
+        if run.record.adopted:  # it had no profile to say these
+            kept |= {"description", "stop_command", "log_command", "python"}
+        self.become(past.model_copy(update={key: getattr(self.profile, key) for key in kept}))
         self.secrets_from.insert(0, run.number)
 
     @property
@@ -98,7 +105,8 @@ class Draft:
         if self.file:
             edits = self._edits
             self.file = read_profile(self.file.path)
-            self.saved, self._versions = self.file.profile, []
+            self.saved = self.file.profile
+            self._versions = []
             self.stage(edits)
 
     def save(self, store: ProfileStore, name: str | None = None) -> ProfileFile:
@@ -114,41 +122,45 @@ class Draft:
             nodes = [self.on] if self.on and self.on != "local" and not profile.roles else profile.nodes
             profile = without_secrets(profile).model_copy(update={"nodes": nodes})
         self.file = write_profile(self.file.path if self.file else store.path_of(name or self.name), profile, self.file)
-        self.name, self.saved, self._versions = self.file.name, self.file.profile, []
+        self.name = self.file.name
+        self.saved = self.file.profile
+        self._versions = []
         return self.file
 
 
-def draft_of_record(fleet: Fleet, record: dict[str, Any], node: str) -> Draft:
+def draft_of_record(fleet: Fleet, record: RunRecord, node: str) -> Draft:
     """The profile behind a run, with the edits staged that it was started with; else one made from the record."""
     draft = None
-    if record.get("name"):
+    if record.name:
         try:
-            draft = Draft.of_file(fleet.profiles.load(record.get("path") or record["name"]), None, record.get("edits"))
+            draft = Draft.of_file(fleet.profiles.load(record.path or record.name), None, record.edits)
         except InputError:
             draft = None  # another operator's profile, or a file that is broken now: the record has a copy
-    if draft is None or draft.profile.engine != record["engine"]:
-        login_env = fleet.node(node).hello.get("env", {})
-        draft = Draft(record.get("name") or "", from_record(record, node, login_env).profile)
-    draft.on = None if len(record.get("deployment", {}).get("members", ())) > 1 else node
+    if draft is None or draft.profile.engine != record.engine:
+        draft = Draft(record.name, from_record(record, node, fleet.node(node).hello.env).profile)
+    draft.on = None if len(record.deployment_servers) > 1 else node
     return draft
 
 
 def draft_for(fleet: Fleet, server: Server) -> Draft:
-    draft = draft_of_record(fleet, (server.stop or {}).get("next") or server.record, server.node)
-    draft.replaces, draft.secrets_from = (server.node, server.port), [server.run] if server.run else []
+    """Of a restart that was cut short, the launch that was to follow."""
+    record = server.stop.next if server.stop and server.stop.next else server.record
+    draft = draft_of_record(fleet, record, server.node)
+    draft.replaces = server.address
+    draft.secrets_from = [server.run] if server.run else []
     return draft
 
 
 def draft_to_relaunch(fleet: Fleet, runs: list[Run], supervised_by: Profile | None = None) -> Draft:
-    """The members of one past launch again, under their own name and exactly as they ran."""
+    """The servers of one past launch again, under their own name and exactly as they ran."""
     first = runs[0]
     draft = draft_of_record(fleet, first.record, first.node)
-    past = from_record(first.record, first.node, fleet.node(first.node).hello["env"]).profile
+    past = from_record(first.record, first.node, fleet.node(first.node).hello.env).profile
     draft.secrets_from = [first.number]
-    if first.record.get("supervisor") and supervised_by:
+    if first.record.supervisor and supervised_by:
         # Its own command line means something only inside the supervisor, so the profile's command gets its flags.
         draft.become(supervised_by.model_copy(update={"flags": past.flags}))
     else:
         draft.become(past)
-        draft.relaunches = {(run.node, run.record.get("role", "")): run for run in runs}
+        draft.relaunches = {(run.node, run.record.role): run for run in runs}
     return draft

@@ -2,19 +2,19 @@
 
 import ipaddress
 from dataclasses import dataclass
-from typing import Any
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.checks import Problem
-from servedeck.backends.nodes.state import Server
+from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.install import Install
-from servedeck.backends.operations.members import Member
-
-Json = dict[str, Any]
+from servedeck.backends.operations.server_specs import ServerSpec
+from servedeck.backends.protocol.engines import Settings
 
 
 @dataclass(frozen=True)
 class Exposure:
+    """The address that a server listens on, and whether it asks for a key."""
+
     host: str
     has_key: bool
     certain: bool = True
@@ -38,29 +38,27 @@ class Exposure:
         return text if self.certain else f"{text}, unless its command changes that"
 
 
-def _exposure(engine: Engine, settings: Json, env: dict[str, str]) -> Exposure:
+def _exposure(engine: Engine, settings: Settings, env: dict[str, str]) -> Exposure:
     host = settings.get("host") or env.get(engine.program.host_variable) or engine.program.default_host
     has_key = settings.get("api_key") or settings.get("api_key_file") or env.get(engine.program.key_variable)
     return Exposure("localhost" if settings.get("uds") else str(host), bool(has_key))
 
 
-def of_launch(member: Member, install: Install) -> Exposure:
-    settings = member.engine.flags.settings(install.settings, install.catalog)
-    found = _exposure(member.engine, settings, {**install.seen["env"], **install.seen["wrapper_env"]})
+def of_launch(spec: ServerSpec, install: Install) -> Exposure:
+    settings = spec.engine.flags.settings(install.settings, install.catalog)
+    exposure = _exposure(spec.engine, settings, {**install.inspection.env, **install.wrapper_env})
     # A key file can be empty, which only the node sees. It does not see a key that a wrapper adds.
-    gives_key_itself = "api_key" in member.settings or "api_key_file" in member.settings
-    has_key = install.seen["has_key"] if gives_key_itself else found.has_key
-    return Exposure(found.host, has_key, install.transparent)
+    gives_key_itself = "api_key" in spec.settings or "api_key_file" in spec.settings
+    has_key = install.inspection.has_key if gives_key_itself else exposure.has_key
+    return Exposure(exposure.host, has_key, install.knows_all_flags)
 
 
 def of_server(server: Server) -> Exposure:
     """Some engines log a masked key whether or not they have one, so that comes from the command line and the node."""
-    settings = {
-        **server.engine.flags.settings(server.engine.requested(list(server.argv))),
-        "host": server.settings.get("host"),
-    }
-    found = _exposure(server.engine, settings, server.env or {})
-    return Exposure(found.host, found.has_key or server.has_key)
+    settings = server.engine.flags.settings(server.engine.requested(list(server.argv)))
+    settings = {**settings, "host": server.settings.get("host")}
+    exposure = _exposure(server.engine, settings, server.env or {})
+    return Exposure(exposure.host, exposure.has_key or server.reading.has_key)
 
 
 def problems(old: Server, new: Exposure) -> list[Problem]:

@@ -1,97 +1,154 @@
 """Requested against effective: each flag with where its value came from."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from servedeck.backends.engines.overrides import Reason
-from servedeck.backends.nodes.state import Server
+from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.importing import without_secrets
+from servedeck.backends.operations.redaction import without_secrets
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.masking import MASK
 from servedeck.profiles.edits import Edit
 from servedeck.profiles.values import is_reference, same_value
 
-Json = dict[str, Any]
+Origin = Literal["staged", "profile", "pending", "wrapper", "overridden", "derived", "default"]
+"""`pending` is saved but not running."""
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One row of the table: a flag or a variable."""
+
     edit: Edit
-    """Its place, and its value in the profile with the staged edits."""
+    """Its name and role, and its value in the profile with the staged edits."""
     running: Any
-    origin: str
-    """`staged`, `profile`, `pending` (saved but not running), `wrapper`, `overridden`, `derived` or `default`."""
+    origin: Origin
     reason: Reason | None = None
     help: str = ""
 
-
-def settings_table(draft: Draft, server: Server | None, model: Json | None, everything: bool = False) -> list[Setting]:
-    engine, catalog, profile = draft.engine, draft.catalog, without_secrets(draft.profile)
-    server = server if server and server.engine is engine else None
-    effective = server.report.effective if server else {}
-    asked = engine.flags.settings(engine.requested(list(server.argv), catalog), catalog) if server else {}
-    staged = {edit.key: edit for edit, _ in draft.staged}
-    role = server.record.get("role", "") if server else ""
-
-    def row(name: str, value: Any, place: str = "") -> Setting:
-        edit, flag = Edit("flags", name, value, place), catalog.find(name) if catalog else None
-        field = engine.flags.field(name, catalog)
-        running = effective.get(field, effective.get(flag.field if flag else field, asked.get(field)))
-        default = flag.default if flag else engine.flags.defaults.get(field)
-        reason = engine.flags.reason(field, server.report, model) if server else None
-        if Edit("flags", draft.canonical(name), None, place).key in staged:
-            origin = "staged"
-        elif server is None or place not in ("", role) or (role == "router" and not place and value is not None):
-            origin, running = "profile", None
-        elif field in asked and not _agrees(asked[field], running):
-            origin = "overridden"
-        elif value is not None:
-            origin = "profile" if is_reference(value) or _was_asked(value, asked.get(field, False)) else "pending"
-        elif field in asked:
-            origin = "pending" if name in server.record.get("profile", {}).get("flags", {}) else "wrapper"
-        elif running is None or same_value(running, default) or (running is False and not default):
-            origin = "default"
-        else:
-            origin = "derived" if reason or flag else "default"
-        return Setting(
-            edit, running, origin, reason if origin in ("overridden", "derived") else None, flag.help if flag else ""
-        )
-
-    def variable(name: str, value: Any, place: str = "") -> Setting:
-        edit = Edit("env", name, value, place)
-        running = (server.env or {}).get(name) if server and place in ("", role) else None
-        applies = server is None or place not in ("", role) or is_reference(value) or running == value
-        return Setting(edit, running, "staged" if edit.key in staged else "profile" if applies else "pending")
-
-    rows = []
-    for place, part in [("", profile), *profile.roles.items()]:
-        rows += [row(name, value, place) for name, value in part.flags.items()]
-        rows += [variable(name, value, place) for name, value in part.env.items()]
-    rows += [
-        (row if e.table == "flags" else variable)(e.name, None, e.role) for e in staged.values() if e.value is None
-    ]
-    shown = {engine.flags.field(setting.edit.name, catalog) for setting in rows if setting.edit.role in ("", role)}
-    known = (
-        {flag.field: flag.name for flag in catalog.flags if not flag.removed and not flag.deprecated} if catalog else {}
-    )
-    fields = [field for field in {**asked, **effective, **(known if everything else {})} if field not in shown]
-    rest = [row(known.get(field) or field.replace("_", "-"), None) for field in fields]
-
-    def notable(setting: Setting) -> bool:
-        return setting.origin in ("overridden", "pending", "wrapper") or setting.reason is not None
-
-    return [
-        *rows,
-        *sorted(filter(notable, rest), key=lambda s: (s.origin == "derived", s.running is not True)),
-        *(sorted((s for s in rest if not notable(s)), key=lambda s: s.edit.name) if everything else []),
-    ]
+    @property
+    def is_notable(self) -> bool:
+        """Whether it is shown although the profile does not set it."""
+        return self.origin in ("overridden", "pending", "wrapper") or self.reason is not None
 
 
-def _was_asked(value: Any, asked: Any) -> bool:
-    return same_value(value, asked) or (isinstance(value, bool) and asked == ("on" if value else "off"))
+def settings_table(
+    draft: Draft, server: Server | None, model_config: dict[str, Any] | None, everything: bool = False
+) -> list[Setting]:
+    """The profile's own settings, then the notable ones, and with `everything` the rest by name."""
+    if server and server.engine is not draft.engine:
+        server = None
+    table = _Table(draft, server, model_config)
+    own = table.profile_rows()
+    others = table.other_rows(own, everything)
+    notable = [setting for setting in others if setting.is_notable]
+    notable.sort(key=lambda setting: (setting.origin == "derived", setting.running is not True))
+    if not everything:
+        return [*own, *notable]
+    rest = [setting for setting in others if not setting.is_notable]
+    rest.sort(key=lambda setting: setting.edit.name)
+    return [*own, *notable, *rest]
 
 
-def _agrees(asked: Any, running: Any) -> bool:
-    """Whether a value is what was asked for, allowing for the engine's own spelling of it."""
-    if same_value(asked, running) or asked in ("auto", "<secret>") or isinstance(running, dict | list):
+class _Table:
+    """Compares a draft with the server that runs its profile."""
+
+    def __init__(self, draft: Draft, server: Server | None, model_config: dict[str, Any] | None) -> None:
+        self.draft = draft
+        self.server = server
+        self.model_config = model_config
+        self.flags = draft.engine.flags
+        self.catalog = draft.catalog
+        self.staged = {edit.key: edit for edit, _ in draft.staged}
+        self.role = server.record.role if server else ""
+        self.effective: Settings = {}
+        self.requested: Settings = {}
+        if server:
+            self.effective = server.report.effective
+            self.requested = self.flags.settings(draft.engine.requested(list(server.argv), self.catalog), self.catalog)
+
+    def profile_rows(self) -> list[Setting]:
+        """What the profile sets, and what a staged edit unsets."""
+        profile = without_secrets(self.draft.profile)
+        edits = []
+        for role, part in [("", profile), *profile.roles.items()]:
+            edits += [Edit("flags", name, value, role) for name, value in part.flags.items()]
+            edits += [Edit("env", name, value, role) for name, value in part.env.items()]
+        edits += [edit for edit in self.staged.values() if edit.value is None]
+        return [self._flag_row(edit) if edit.table == "flags" else self._variable_row(edit) for edit in edits]
+
+    def other_rows(self, own: list[Setting], everything: bool) -> list[Setting]:
+        """The server's other settings, and with `everything` all that the installed engine has."""
+        shown = {self.flags.field(row.edit.name, self.catalog) for row in own if row.edit.role in ("", self.role)}
+        installed = self.catalog.flags if self.catalog else []
+        names = {flag.field: flag.name for flag in installed if not (flag.removed or flag.deprecated)}
+        fields = [*self.requested, *self.effective]
+        if everything:
+            fields += names
+        return [
+            self._flag_row(Edit("flags", names.get(field) or field.replace("_", "-"), None))
+            for field in dict.fromkeys(fields)
+            if field not in shown
+        ]
+
+    def _flag_row(self, edit: Edit) -> Setting:
+        flag = self.catalog.find(edit.name) if self.catalog else None
+        description = flag.help if flag else ""
+        field = self.flags.field(edit.name, self.catalog)
+        running = self._running_value(field, flag.field if flag else field)
+        if Edit("flags", self.draft.canonical(edit.name), None, edit.role).key in self.staged:
+            return Setting(edit, running, "staged", help=description)
+        if self.server is None or not self._reaches_server(edit):
+            return Setting(edit, None, "profile", help=description)
+        reason = self.flags.reason(field, self.server.report, self.model_config)
+        if field in self.requested and not _agrees(self.requested[field], running):
+            return Setting(edit, running, "overridden", reason, description)
+        if edit.value is not None or field in self.requested:
+            return Setting(edit, running, self._who_asked(self.server, edit, field), help=description)
+        default = flag.default if flag else self.flags.defaults.get(field)
+        is_default = running is None or same_value(running, default) or (running is False and not default)
+        if not is_default and (reason or flag):
+            return Setting(edit, running, "derived", reason, description)
+        return Setting(edit, running, "default", help=description)
+
+    def _running_value(self, field: str, catalog_field: str) -> Any:
+        for name in (field, catalog_field):
+            if name in self.effective:
+                return self.effective[name]
+        return self.requested.get(field)
+
+    def _reaches_server(self, edit: Edit) -> bool:
+        """A router gets none of the flags that the profile gives to every role."""
+        if edit.role:
+            return edit.role == self.role
+        return self.role != "router" or edit.value is None
+
+    def _who_asked(self, server: Server, edit: Edit, field: str) -> Origin:
+        if edit.value is None:
+            launched = server.record.profile
+            return "pending" if launched and edit.name in launched.flags else "wrapper"
+        is_running = is_reference(edit.value) or _was_requested(edit.value, self.requested.get(field, False))
+        return "profile" if is_running else "pending"
+
+    def _variable_row(self, edit: Edit) -> Setting:
+        server = self.server if edit.role in ("", self.role) else None
+        running = server.env.get(edit.name) if server and server.env else None
+        if edit.key in self.staged:
+            return Setting(edit, running, "staged")
+        if server is None or is_reference(edit.value) or running == edit.value:
+            return Setting(edit, running, "profile")
+        return Setting(edit, running, "pending")
+
+
+def _was_requested(value: Any, requested: Any) -> bool:
+    if same_value(value, requested):
         return True
-    return isinstance(asked, str) and (str(running).lower() == asked.lower() or not isinstance(running, str))
+    return isinstance(value, bool) and requested == ("on" if value else "off")
+
+
+def _agrees(requested: Any, running: Any) -> bool:
+    """Whether a value is what was asked for, allowing for the engine's own spelling of it."""
+    if same_value(requested, running) or requested in ("auto", MASK) or isinstance(running, dict | list):
+        return True
+    return isinstance(requested, str) and (not isinstance(running, str) or running.lower() == requested.lower())

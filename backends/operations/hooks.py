@@ -6,8 +6,10 @@ import os
 import signal
 
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.nodes.state import Server
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.protocol.states import State
 from servedeck.backends.transports.pipe import kill_group
+from servedeck.profiles.config import Config
 
 HOOK_S = 60
 TERM_S = 2
@@ -17,7 +19,7 @@ TERM_S = 2
 async def run_hook(fleet: Fleet, server: Server) -> str | None:
     """Run the configured on_ready or on_failed command on the operator's machine. Returns what went wrong."""
     name = f"on_{server.state}"
-    command = getattr(fleet.config, name, None)
+    command = _hook_command(fleet.config, server.state)
     if not command:
         return None
     quiet = asyncio.subprocess.DEVNULL
@@ -39,15 +41,23 @@ async def run_hook(fleet: Fleet, server: Server) -> str | None:
     return f"{name} exited with status {status}" if status else None
 
 
+def _hook_command(config: Config | None, state: State) -> list[str]:
+    if config and state == "ready":
+        return config.on_ready
+    if config and state == "failed":
+        return config.on_failed
+    return []
+
+
 def _environment(server: Server) -> dict[str, str]:
-    facts = {
-        "STATE": server.state,
-        "NODE": server.node,
-        "PROFILE": server.name,
-        "RUN": server.run,
-        "CAUSE": server.report.cause,
+    return {
+        **os.environ,
+        "SERVEDECK_STATE": server.state,
+        "SERVEDECK_NODE": server.node,
+        "SERVEDECK_PROFILE": server.name,
+        "SERVEDECK_RUN": str(server.run or ""),
+        "SERVEDECK_CAUSE": server.report.cause or "",
     }
-    return {**os.environ, **{f"SERVEDECK_{name}": str(value or "") for name, value in facts.items()}}
 
 
 async def _end(process: asyncio.subprocess.Process) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from servedeck.backends.engines.checks import Problem
-from servedeck.backends.nodes.state import Server
-from servedeck.backends.operations.members import Member
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.variables import ENGINE_VARIABLES
 
@@ -23,24 +23,35 @@ def _setting(name: str, value: str) -> str:
     return f"{name}={value}" if value != MASK and len(value) <= 30 else name
 
 
-def problems(member: Member, env: dict[str, str], replaced: list[Server]) -> Iterator[Problem]:
+def problems(spec: ServerSpec, env: dict[str, str], replaced: list[Server]) -> Iterator[Problem]:
     """`env` is what the new server would get."""
-    inherited = {name: value for name, value in env.items() if name not in member.variables()}
-    # Another role on the same node has its own successor.
-    running = [s for s in replaced if s.alive and (not member.role or s.record.get("role") in (None, "", member.role))]
-    gained = {n: v for n, v in inherited.items() if ENGINE_VARIABLES.fullmatch(n) and n not in _SEARCH_PATHS}
-    for server in running:
-        same_command = list(server.record["argv"][: len(member.command)]) == member.masked_command
-        old = server.record.get("env") if same_command else server.env
-        if old is None:
+    own = spec.variables()
+    inherited = {name: value for name, value in env.items() if name not in own}
+    # With no running server to compare with, only the engine's own variables are worth a warning.
+    gained = {name: value for name, value in inherited.items() if _tunes_engine(name)}
+    for server in replaced:
+        if not _is_succeeded_by(server, spec):
             continue
-        changed = {name for name, source in server.record.get("hidden", {}).items() if source != "login"}
-        gained = {name: value for name, value in inherited.items() if old.get(name) != value or name in changed}
-        lacking = {name: name for name in old if name not in env}
-        if lacking and (same_command or member.is_direct):
+        same_command = server.record.argv[: len(spec.command)] == spec.masked_command
+        old_env = server.record.env if same_command else server.env
+        if old_env is None:
+            continue
+        changed = {name for name, source in (server.record.hidden or {}).items() if source != "login"}
+        gained = {name: value for name, value in inherited.items() if old_env.get(name) != value or name in changed}
+        lacking = {name: name for name in old_env if name not in env}
+        if lacking and (same_command or spec.is_direct):
             message = f"The running server has variables that the new one would lack: {_listed(lacking)}."
             yield Problem("warning", None, message)
     if gained:
         settings = {name: _setting(name, value) for name, value in gained.items()}
         message = f"The new server would gain variables from the login or your shell: {_listed(settings)}."
         yield Problem("warning", None, message)
+
+
+def _tunes_engine(name: str) -> bool:
+    return bool(ENGINE_VARIABLES.fullmatch(name)) and name not in _SEARCH_PATHS
+
+
+def _is_succeeded_by(server: Server, spec: ServerSpec) -> bool:
+    """Another role on the same node has its own successor."""
+    return server.alive and (not spec.role or server.record.role in ("", spec.role))

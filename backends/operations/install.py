@@ -1,94 +1,113 @@
 """What a node has for a launch: its program, interpreter, models and flag catalog."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.operations.members import Member
-from servedeck.backends.protocol.codec import encode
-from servedeck.backends.runs.history import Run, find_runs
+from servedeck.backends.operations.server_specs import ServerSpec
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.operations.launching import Command, Inspect, Inspection, ReadCatalog, SecretSources
+from servedeck.backends.protocol.operations.runs import RunFilter
+from servedeck.backends.protocol.words import Word
+from servedeck.backends.runs.history import find_runs
+from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile
 
-Json = dict[str, Any]
+NO_SOURCES = SecretSources()
 
 
 @dataclass(frozen=True)
 class Install:
-    seen: Json
-    """What the agent found."""
-    settings: Json
+    """What was found on a node for one server."""
+
+    inspection: Inspection
+    settings: Settings
     """The profile's flags, over those that its wrapper added in an earlier run."""
-    transparent: bool
+    knows_all_flags: bool
     """Whether those are all the flags that the engine will get."""
+    wrapper_env: dict[str, str]
+    """The variables that its wrapper set in an earlier run."""
     catalog: Catalog | None = None
-    no_catalog: str = ""
+    why_no_catalog: str = ""
     engine_missing: bool = False
 
 
-def launch_request(member: Member, profile: Profile, sources: Json, catalog: Catalog | None = None) -> Json:
-    """`sources` tells the node which earlier runs hold the launch's secrets."""
-    commands = {"stop_command": profile.stop_command, "log_command": profile.log_command}
-    words = encode({"argv": member.argv(catalog), "env": member.variables()}, compact=True)
-    return {**words, "cwd": profile.cwd, **commands, **sources}
+def command_of(spec: ServerSpec, profile: Profile, sources: SecretSources, catalog: Catalog | None = None) -> Command:
+    return Command(
+        spec.argv(catalog), spec.variables(), profile.cwd, profile.stop_command, profile.log_command, sources
+    )
 
 
-def _wrapper_settings(member: Member, run: Run | None) -> Json | None:
-    if run is None:
+def _wrapper_settings(spec: ServerSpec, run: Run) -> Settings | None:
+    """None where the wrapper did more than put flags before ours."""
+    _, words = spec.engine.program.split(run.process.argv)
+    ours = run.record.argv[len(spec.command) :]
+    first_of_ours = len(words) - len(ours)
+    if words[first_of_ours:] != ours:
         return None
-    words, ours = member.engine.program.split(run.process["argv"])[1], run.record["argv"][len(member.command) :]
-    added = words[: len(words) - len(ours)] if words[len(words) - len(ours) :] == ours else None
-    return None if added is None else member.engine.flags.settings(member.engine.flags.syntax.parse(added)[0])
+    flags, _ = spec.engine.flags.syntax.parse(words[:first_of_ours])
+    return spec.engine.flags.settings(flags)
 
 
-def _wrapper_variables(run: Run | None) -> dict[str, str]:
-    given, got = (run.record.get("env") or {}, run.process.get("env") or {}) if run else ({}, {})
-    return {name: value for name, value in got.items() if given.get(name) != value}
+def _wrapper_variables(run: Run) -> dict[str, str]:
+    given = run.record.env or {}
+    return {name: value for name, value in (run.process.env or {}).items() if given.get(name) != value}
 
 
-async def look(node: Node, member: Member, profile: Profile, sources: Json) -> Install:
-    engine, command = member.engine, member.masked_command
-    wrapped = None if member.is_direct else next(iter(await find_runs(node, command=command, has="process")), None)
-    added = {} if member.is_direct else _wrapper_settings(member, wrapped)
-    settings = {**(added or {}), **member.settings}
-    runs = await find_runs(node, 5, command=command, has="facts")
-    pythons = [python for run in runs if (python := (run.facts.get("code") or {}).get("python"))]
-    request = {
-        **launch_request(member, profile, sources),
-        "python": profile.python,
-        "earlier_python": pythons[0] if pythons and not profile.stop_command else "",
-        "engine": engine.name,
-        "port": member.port,
-        "models": engine.flags.models(settings),
-    }
-    seen = {**await node.call("inspect", launch=request), "wrapper_env": _wrapper_variables(wrapped)}
-    transparent = added is not None
-    if engine.catalog.script:
-        argv = [seen["python"], "-c", engine.catalog.script]
-    else:
-        argv = [seen["program"] if member.is_direct else None, "--help"]
-    if not argv[0] or member.role == "router" or not seen["cwd_exists"]:
-        return Install(
-            seen, settings, transparent, no_catalog="set `python` in the profile to the server's interpreter"
-        )
+async def inspect(
+    node: Node,
+    spec: ServerSpec,
+    profile: Profile,
+    sources: SecretSources = NO_SOURCES,
+    replaced_run: int | None = None,
+) -> Install:
+    added: Settings | None = {}
+    wrapper_env: dict[str, str] = {}
+    if not spec.is_direct:
+        wrapped = await find_runs(node, RunFilter(command=spec.masked_command, has="process"))
+        added = _wrapper_settings(spec, wrapped[0]) if wrapped else None
+        wrapper_env = _wrapper_variables(wrapped[0]) if wrapped else {}
+    settings = {**(added or {}), **spec.settings}
+    runs = await find_runs(node, RunFilter(command=spec.masked_command, has="facts"), limit=5)
+    pythons = [run.facts.python for run in runs if run.facts.python]
+    request = Inspect(
+        command_of(spec, profile, sources),
+        spec.engine.name,
+        spec.port,
+        spec.engine.flags.models(settings),
+        profile.python,
+        earlier_python=pythons[0] if pythons and not profile.stop_command else "",
+        replaced_run=replaced_run,
+    )
+    found = Install(await node.ask(request), settings, added is not None, wrapper_env)
+    return await _with_catalog(node, spec, profile, found)
+
+
+def _catalog_command(spec: ServerSpec, inspection: Inspection) -> list[Word] | None:
+    if spec.role == "router" or not inspection.cwd_exists:
+        return None
+    if script := spec.engine.catalog.script:
+        return [inspection.python, "-c", script] if inspection.python else None
+    return [inspection.program, "--help"] if inspection.program and spec.is_direct else None
+
+
+async def _with_catalog(node: Node, spec: ServerSpec, profile: Profile, found: Install) -> Install:
+    engine = spec.engine
+    argv = _catalog_command(spec, found.inspection)
+    if argv is None:
+        return replace(found, why_no_catalog="set `python` in the profile to the server's interpreter")
+    plain_env: dict[str, Word] = {name: word for name, word in spec.variables().items() if isinstance(word, str)}
+    request = ReadCatalog(Command(argv, plain_env, profile.cwd), engine.program.package, engine.catalog.env)
     try:
-        plain = {name: value for name, value in request["env"].items() if isinstance(value, str)}
-        found = await node.call(
-            "catalog",
-            argv=argv,
-            env=plain,
-            cwd=profile.cwd,
-            package=engine.program.package,
-            catalog_env=engine.catalog.env,
-        )
-        if found["output"] is None:
-            missing = found["code"] is not None
-            problem = f"{engine.title} is not installed for {argv[0]}" if missing else f"{argv[0]} does not run"
-            return Install(seen, settings, transparent, no_catalog=problem, engine_missing=missing)
-        catalog = engine.catalog.read(found["output"])
-        return Install(seen, settings, transparent, catalog if catalog.flags else None, "it listed no flags")
+        answer = await node.ask(request)
+        if answer.code is None:
+            return replace(found, why_no_catalog=f"{argv[0]} does not run")
+        if answer.output is None:
+            return replace(found, why_no_catalog=f"{engine.title} is not installed for {argv[0]}", engine_missing=True)
+        catalog = engine.catalog.read(answer.output)
     except UnreachableError:
         raise
     except (ServedeckError, ValueError, LookupError) as error:
-        return Install(seen, settings, transparent, no_catalog=str(error))
+        return replace(found, why_no_catalog=str(error))
+    return replace(found, catalog=catalog) if catalog.flags else replace(found, why_no_catalog="it listed no flags")

@@ -1,63 +1,81 @@
 """Chooses the earlier launch that predicts the next one best."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.prediction import Prediction
 from servedeck.backends.nodes.node import Node
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.operations.runs import RunFilter
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.runs.history import find_runs, open_run
+from servedeck.backends.runs.run import Run
 from servedeck.profiles.values import same_value
 
-Json = dict[str, Any]
 RUNS_CONSIDERED = 4
 
 
 @dataclass(frozen=True)
 class EarlierRun:
+    """A launch whose log says how it used its GPUs' memory."""
+
     run: int
     report: Report
-    requested: Json
+    requested: Settings
     gpus: str | None
+    """Its CUDA_VISIBLE_DEVICES."""
 
 
-async def earlier_runs(node: Node, engine: Engine, settings: Json) -> list[EarlierRun]:
+async def earlier_runs(node: Node, engine: Engine, settings: Settings) -> list[EarlierRun]:
     """The latest launches of the same model that got as far as its memory, those that came up first."""
-    model = engine.flags.models(settings).get("model")
-    where: Json = {"engine": engine.name, **({"argument": model} if model else {})}
-    latest = [
-        *await find_runs(node, RUNS_CONSIDERED, came_up=True, **where),
-        *await find_runs(node, RUNS_CONSIDERED, **where),
-    ]
-    distinct = {run.number: run for run in latest}.values()
-    runs = [run for run in distinct if engine.flags.models(engine.flags.settings(run.requested)).get("model") == model]
-    found = []
-    for run in sorted(runs, key=lambda run: not run.is_good)[:RUNS_CONSIDERED]:
+    runs = await _latest_of_model(node, engine, _model_of(engine, settings))
+    runs.sort(key=lambda run: not run.is_good)
+    earlier = []
+    for run in runs[:RUNS_CONSIDERED]:
         report = (await open_run(node, run.number)).report
-        sizes = [gpu["total_mib"] / 1024 for gpu in run.facts.get("hardware", {}).get("gpus", []) if gpu["total_mib"]]
         if report and report.memory.weights:
-            report = replace(
-                report, memory=replace(report.memory, total=report.memory.total or min(sizes, default=None))
-            )
-            visible = (run.record.get("env") or {}).get("CUDA_VISIBLE_DEVICES")
-            found.append(EarlierRun(run.number, report, engine.flags.settings(run.requested), visible))
-    return found
+            requested = engine.flags.settings(run.requested)
+            gpus = (run.record.env or {}).get("CUDA_VISIBLE_DEVICES")
+            earlier.append(EarlierRun(run.number, _with_gpu_size(report, run), requested, gpus))
+    return earlier
+
+
+def _model_of(engine: Engine, settings: Settings) -> str | None:
+    return engine.flags.models(settings).get("model")
+
+
+async def _latest_of_model(node: Node, engine: Engine, model: str | None) -> list[Run]:
+    where = RunFilter(engine=engine.name, argument=model or None)
+    came_up = await find_runs(node, replace(where, came_up=True), limit=RUNS_CONSIDERED)
+    latest = await find_runs(node, where, limit=RUNS_CONSIDERED)
+    distinct = {run.number: run for run in [*came_up, *latest]}
+    return [run for run in distinct.values() if _model_of(engine, engine.flags.settings(run.requested)) == model]
+
+
+def _with_gpu_size(report: Report, run: Run) -> Report:
+    """Where the log does not give it, it is that of the node's smallest GPU."""
+    gpus = run.facts.hardware.gpus if run.facts.hardware else []
+    smallest_gib = min((gpu.total_mib / 1024 for gpu in gpus if gpu.total_mib), default=None)
+    return replace(report, memory=replace(report.memory, total=report.memory.total or smallest_gib))
 
 
 def best_prediction(
-    engine: Engine, earlier: list[EarlierRun], settings: Json, gpus: str | None
+    engine: Engine, earlier: list[EarlierRun], settings: Settings, gpus: str | None
 ) -> tuple[int, Prediction] | None:
-    """The first prediction that says something, with the run that it rests on."""
-    found = []
-    for one in earlier:
-        before = one.requested
-        changed = {
-            name: settings.get(name)
-            for name in {**before, **settings}
-            if not same_value(before.get(name), settings.get(name))
-        }
-        found.append(
-            (one.run, engine.predict(one.report, changed | ({"gpus": gpus or "all"} if gpus != one.gpus else {})))
-        )
-    return next((entry for entry in found if entry[1].verdict != "unknown"), found[0] if found else None)
+    """The number of the first run that gives a verdict, or else of the first run, with its prediction."""
+    predictions = [(run.run, engine.predict(run.report, _changes(run, settings, gpus))) for run in earlier]
+    for number, prediction in predictions:
+        if prediction.verdict != "unknown":
+            return number, prediction
+    return predictions[0] if predictions else None
+
+
+def _changes(earlier: EarlierRun, settings: Settings, gpus: str | None) -> Settings:
+    changes = {
+        name: settings.get(name)
+        for name in {**earlier.requested, **settings}
+        if not same_value(earlier.requested.get(name), settings.get(name))
+    }
+    if gpus != earlier.gpus:
+        changes["gpus"] = gpus or "all"
+    return changes

@@ -2,39 +2,28 @@
 
 import fnmatch
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
-from servedeck.backends.engines.base import Engine
-from servedeck.backends.engines.registry import ENGINES, read_log
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.protocol.masking import ENGINE_MASK, MASK
-from servedeck.backends.protocol.report import Report, phase_seconds
-from servedeck.backends.runs.history import Run, open_run
+from servedeck.backends.runs.diff_sides import UNKNOWN_EDITS, Section, Side, Table, side_of_log, side_of_run
+from servedeck.backends.runs.history import open_run
+from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.values import same_value, snake
+from servedeck.profiles.values import same_value
 
-Json = dict[str, Any]
-SECTIONS = ("flags", "env", "code", "model", "hardware")
 HIDDEN = (MASK, ENGINE_MASK)
-
-
-@dataclass(frozen=True)
-class Side:
-    label: str
-    engine: Engine
-    report: Report
-    sections: dict[str, Json | None]
-    """None is unknown."""
-    requested: Json | None = None
-    phase_s: Json = field(default_factory=dict)
-    secrets: dict[str, str] = field(default_factory=dict)
+MUST_AGREE = "MUST AGREE"
+Agreement = Literal["same", "different", "unknown"]
 
 
 @dataclass(frozen=True)
 class Difference:
-    section: str
+    """One value that the two launches do not share."""
+
+    section: Section
     name: str
     a: Any
     b: Any
@@ -43,205 +32,183 @@ class Difference:
 
 @dataclass(frozen=True)
 class Diff:
+    """Two launches compared, section by section."""
+
     a: Side
     b: Side
     differences: tuple[Difference, ...]
-    same: tuple[str, ...]
-    unknown: tuple[str, ...]
+    same: tuple[Section, ...]
+    unknown: tuple[Section, ...]
     folded: tuple[str, ...]
+    """Names whose values differ between any two launches, or that the operator has chosen to ignore."""
 
-    def document(self) -> Json:
-        sides = {
-            key: {"label": s.label, "phase_s": s.phase_s, "memory_gib": asdict(s.report.memory)}
-            for key, s in (("a", self.a), ("b", self.b))
+    def document(self) -> dict[str, Any]:
+        return {
+            "differences": [asdict(difference) for difference in self.differences],
+            "same": list(self.same),
+            "unknown": list(self.unknown),
+            "folded": list(self.folded),
+            "a": _side_document(self.a),
+            "b": _side_document(self.b),
         }
-        lists = {"same": list(self.same), "unknown": list(self.unknown), "folded": list(self.folded)}
-        return {"differences": [asdict(difference) for difference in self.differences], **lists, **sides}
 
 
-def _flat(value: Any, prefix: str = "") -> Json:
-    if not isinstance(value, dict):
-        return {prefix: value}
-    return {
-        name: item for key, part in value.items() for name, item in _flat(part, f"{prefix}.{key}".lstrip(".")).items()
-    }
-
-
-def _code(facts: Json | None) -> Json | None:
-    if not facts:
-        return None
-    edited = facts.get("edited")
-    files = {"local edits": None} if edited is None else {f"edited {name}": digest for name, digest in edited.items()}
-    paths = {"interpreter": facts.get("python") or facts.get("program"), "revision": facts.get("revision")}
-    return {**facts["versions"], **paths, **files}
-
-
-def _model(models: Json | None) -> Json | None:
-    known = {role: model for role, model in (models or {}).items() if model["config"] or model["weight_bytes"]}
-    parts = {
-        "" if role == "model" else role: {**(m["config"] or {}), "weight_bytes": m["weight_bytes"]}
-        for role, m in known.items()
-    }
-    return _flat(parts) if "model" in known else None
-
-
-def _hardware(facts: Json | None, one_node: bool) -> Json | None:
-    if not facts:
-        return None
-    gpus = {
-        f"gpu{g['index']}": f"{g['name']}, {g['total_mib']} MiB" + f", {g['uuid']}" * one_node for g in facts["gpus"]
-    }
-    return {**{key: facts[key] for key in ("driver", "kernel", "cpus")}, **gpus}
-
-
-def side_of_run(run: Run, one_node: bool = True) -> Side:
-    assert run.engine and run.report
-    sections = {
-        "flags": run.report.flags or None,
-        "env": run.process.get("env"),
-        "code": _code(run.facts.get("code")),
-        "model": _model(run.facts.get("models")),
-        "hardware": _hardware(run.facts.get("hardware"), one_node),
-    }
-    requested, prints = (
-        run.engine.flags.settings(run.requested),
-        {snake(k): v for k, v in run.stored["secrets"].items()},
-    )
-    return Side(f"{run.node}/{run.number}", run.engine, run.report, sections, requested, run.summary["phase_s"], prints)
-
-
-def side_of_log(path: Path) -> Side:
-    try:
-        with path.open("rb") as file:
-            report = read_log(file, str(path))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    phases = phase_seconds(report.phases, report.last_time)
-    return Side(path.name, ENGINES[report.engine], report, {"flags": report.flags or None}, phase_s=phases)
-
-
-def _flags(side: Side, other: Side) -> Json | None:
-    """Effective with effective. A launch that died before it printed them can be compared only as requested."""
-    if not (side.sections["flags"] and other.sections["flags"]):
-        return side.requested if other.requested is not None else None
-    typed = side.requested if side.requested and other.requested is not None else {}
-    known = {*side.report.flags, *other.report.flags}
-    return {
-        **{name: value for name, value in typed.items() if name not in known or not side.report.flags.keys() >= known},
-        **side.report.flags,
-    }
-
-
-def _is_partial(side: Side) -> bool:
-    """Whether a setting that a side lacks may merely not have been logged."""
-    return not side.engine.log.dumps_flags and side.requested is None
-
-
-def _remark(section: str, name: str, a: Side, b: Side) -> str:
-    roles = {side.engine.topology.role_of({**(side.requested or {}), **side.report.flags}) for side in (a, b)}
-    if (
-        len(roles) > 1
-        and section == "flags"
-        and a.engine.topology.role_flags
-        and a.engine.topology.role_flags.fullmatch(name)
-    ):
-        return "expected"
-    if roles == {"prefill", "decode"} and a.engine.topology.must_agree:
-        agree = (
-            section == "model"
-            or name == "revision"
-            or name.startswith("edited ")
-            or a.engine.topology.must_agree.fullmatch(name)
-        )
-        return "MUST AGREE" if agree else ""
-    if section == "flags" and a.requested is not None and b.requested is not None:
-        chosen = [side.label for side in (a, b) if name not in (side.requested or {})]
-        return "" if not chosen else "chosen by the engine" + (f" in {chosen[0]}" if len(chosen) == 1 else "")
-    return ""
-
-
-def _are_equal(section: str, name: str, left: Any, right: Any, a: Side, b: Side) -> bool | None:
-    """Hidden values compare by their fingerprints, and are not known to agree or differ without those."""
-    both_hidden = left in HIDDEN and right in HIDDEN
-    one_hidden = section == "env" and MASK in (left, right) and None not in (left, right)
-    if not (both_hidden or one_hidden):
-        return same_value(left, right) if section == "flags" else bool(left == right)
-    prints = [side.secrets.get(f"env.{name}" if section == "env" else name) for side in (a, b)]
-    if all(prints):
-        return prints[0] == prints[1]
-    unset = section == "flags" and all(side.requested is not None and name not in side.requested for side in (a, b))
-    return True if unset else None
+def _side_document(side: Side) -> dict[str, Any]:
+    return {"label": side.label, "phase_s": side.phase_s, "memory_gib": asdict(side.report.memory)}
 
 
 def compare(a: Side, b: Side, ignored_variables: list[str]) -> Diff:
-    differences, folded = [], []
-    same: list[str] = []
-    unknown: list[str] = []
-    for section in SECTIONS:
-        one, two = (
-            (_flags(a, b), _flags(b, a)) if section == "flags" else (a.sections.get(section), b.sections.get(section))
-        )
-        if one is None or two is None:
+    differences: list[Difference] = []
+    same: list[Section] = []
+    unknown: list[Section] = []
+    folded: list[str] = []
+    for section in get_args(Section):
+        left = _table(section, a, other=b)
+        right = _table(section, b, other=a)
+        if left is None or right is None:
             unknown.append(section)
             continue
-        found, doubtful = [], section == "code" and "local edits" in {**one, **two}
-        for name in {**one, **two}:
-            left, right = one.get(name), two.get(name)
-            if section == "flags" and any(name not in flags and _is_partial(s) for flags, s in ((one, a), (two, b))):
-                doubtful = True
-                continue
-            equal = _are_equal(section, name, left, right, a, b)
-            ignored = section == "env" and any(fnmatch.fnmatchcase(name, pattern) for pattern in ignored_variables)
-            if equal is None:
-                doubtful = True
-            elif not equal and (ignored or name in a.engine.flags.volatile):
-                folded.append(name)
-            elif not equal and left in HIDDEN and right in HIDDEN:
-                found.append(Difference(section, name, MASK, MASK, "the hidden values differ"))
-            elif not equal:
-                found.append(Difference(section, name, left, right, _remark(section, name, a, b)))
-        differences += sorted(
-            found, key=lambda d: (d.remark != "MUST AGREE", d.remark.startswith(("expected", "chosen")))
-        )
-        if not found:
-            (unknown if doubtful else same).append(section)
+        agreements = {name: _agreement(section, name, a, b, left, right) for name in {**left, **right}}
+        differing = [name for name, agreement in agreements.items() if agreement == "different"]
+        ignored = [name for name in differing if _is_ignored(section, name, a, ignored_variables)]
+        folded += ignored
+        shown = [
+            _difference(section, name, a, b, left.get(name), right.get(name))
+            for name in differing
+            if name not in ignored
+        ]
+        if shown:
+            differences += sorted(shown, key=_importance)
+        elif "unknown" in agreements.values():
+            unknown.append(section)
+        else:
+            same.append(section)
     return Diff(a, b, tuple(differences), tuple(same), tuple(unknown), tuple(folded))
+
+
+def _table(section: Section, side: Side, other: Side) -> Table | None:
+    return _flags(side, other) if section == "flags" else side.tables.get(section)
+
+
+def _flags(side: Side, other: Side) -> Table | None:
+    """Effective with effective. A launch that died before it printed them can be compared only as requested."""
+    effective = side.report.flags
+    requested = side.requested if other.requested is not None else None
+    if not (effective and other.report.flags):
+        return requested
+    if requested and effective.keys() >= other.report.flags.keys():  # a complete dump keeps its own order
+        requested = {name: value for name, value in requested.items() if name not in effective}
+    return {**(requested or {}), **effective}
+
+
+def _agreement(section: Section, name: str, a: Side, b: Side, left: Table, right: Table) -> Agreement:
+    if section == "code" and name == UNKNOWN_EDITS:
+        return "unknown"
+    if section == "flags" and ((a.may_lack_flags and name not in left) or (b.may_lack_flags and name not in right)):
+        return "unknown"
+    values = (left.get(name), right.get(name))
+    both_hidden = all(value in HIDDEN for value in values)
+    one_hidden = section == "env" and MASK in values and None not in values
+    if both_hidden or one_hidden:
+        return _hidden_agreement(section, name, a, b)
+    equal = same_value(*values) if section == "flags" else values[0] == values[1]
+    return "same" if equal else "different"
+
+
+def _hidden_agreement(section: Section, name: str, a: Side, b: Side) -> Agreement:
+    """Hidden values compare by their fingerprints, and are not known to agree or differ without those."""
+    key = f"env.{name}" if section == "env" else name
+    left = a.secret_prints.get(key)
+    right = b.secret_prints.get(key)
+    if left and right:
+        return "same" if left == right else "different"
+    if section == "flags" and a.left_to_engine(name) and b.left_to_engine(name):
+        return "same"
+    return "unknown"
+
+
+def _is_ignored(section: Section, name: str, side: Side, ignored_variables: list[str]) -> bool:
+    if name in side.engine.flags.volatile:
+        return True
+    return section == "env" and any(fnmatch.fnmatchcase(name, pattern) for pattern in ignored_variables)
+
+
+def _difference(section: Section, name: str, a: Side, b: Side, left: Any, right: Any) -> Difference:
+    if left in HIDDEN and right in HIDDEN:
+        return Difference(section, name, MASK, MASK, "the hidden values differ")
+    return Difference(section, name, left, right, _remark(section, name, a, b))
+
+
+def _remark(section: Section, name: str, a: Side, b: Side) -> str:
+    topology = a.engine.topology
+    roles = {a.role, b.role}
+    if len(roles) > 1 and section == "flags" and topology.role_flags and topology.role_flags.fullmatch(name):
+        return "expected"
+    if roles == {"prefill", "decode"} and topology.must_agree:
+        is_code = name == "revision" or name.startswith("edited ")
+        return MUST_AGREE if section == "model" or is_code or topology.must_agree.fullmatch(name) else ""
+    if section != "flags" or a.requested is None or b.requested is None:
+        return ""
+    labels = [side.label for side in (a, b) if side.left_to_engine(name)]
+    if len(labels) == 2:
+        return "chosen by the engine"
+    return f"chosen by the engine in {labels[0]}" if labels else ""
+
+
+def _importance(difference: Difference) -> int:
+    """The most important sorts first."""
+    if difference.remark == MUST_AGREE:
+        return 0
+    return 2 if difference.remark.startswith(("expected", "chosen")) else 1
 
 
 def diff_runs(fleet: Fleet, a: Run, b: Run) -> Diff:
     ignored = fleet.config.ignore_env if fleet.config else []
-    return compare(side_of_run(a, a.node == b.node), side_of_run(b, a.node == b.node), ignored)
+    one_node = a.node == b.node
+    return compare(side_of_run(a, one_node), side_of_run(b, one_node), ignored)
+
+
+async def diff_named(fleet: Fleet, first: str, second: str, here: str = "local") -> Diff:
+    """Each is a run (`box1/41`, or `41` on `here`), a node, a node's server (`box1:30000`) or a log file."""
+    a = await _locate(fleet, first, here)
+    b = await _locate(fleet, second, here)
+    if isinstance(a, Run) and isinstance(b, Run):
+        return diff_runs(fleet, a, b)
+    return compare(_side_of(a), _side_of(b), [])
+
+
+def _side_of(launch: Run | Path) -> Side:
+    return side_of_run(launch) if isinstance(launch, Run) else side_of_log(launch)
 
 
 async def _locate(fleet: Fleet, text: str, here: str) -> Run | Path:
-    numbered, is_file = re.fullmatch(r"(?:(.+)/)?(\d+)", text), Path(text).is_file()
+    numbered = re.fullmatch(r"(?:(.+)/)?(\d+)", text)
+    is_file = Path(text).is_file()
     if text.startswith(("./", "../", "/", "~")):
         return Path(text).expanduser()
-    if is_file and (numbered or text == "local" or (fleet.config and text in fleet.config.nodes)):
+    is_node = text == "local" or (fleet.config is not None and text in fleet.config.nodes)
+    if is_file and (numbered or is_node):
         other = f"{here}/{text}" if text.isdigit() else f"ssh://{text}"
         raise InputError(f"{text} is both a file and a run or node.", f"Write ./{text} or {other}.")
     if numbered:
         return await open_run(await fleet.connect(numbered[1] or here), int(numbered[2]))
     if is_file or ("/" in text and "://" not in text) or re.search(r"\.(log|txt|gz|out)$", text):
         return Path(text)
-    place = re.fullmatch(r"([^:]+):(\d+)", text)
-    node = await fleet.connect(place[1] if place else text)
-    if place:
-        await node.recall(None, int(place[2]))
-    servers = [s for s in node.state.servers if s.run and (not place or s.port == int(place[2]))]
+    return await _run_of_server(fleet, text)
+
+
+async def _run_of_server(fleet: Fleet, text: str) -> Run:
+    """`text` is a node with one server, or NODE:PORT."""
+    address = re.fullmatch(r"([^:]+):(\d+)", text)
+    node = await fleet.connect(address[1] if address else text)
+    port = int(address[2]) if address else None
+    if port is not None:
+        await node.recall(None, port)
+    servers = [server for server in node.state.servers if server.run and port in (None, server.port)]
     servers = [server for server in servers if server.alive] or servers[:1]
-    if len(servers) != 1:
+    if not servers:
+        raise InputError(f"{text} has no servers with a run record.")
+    if len(servers) > 1:
         choices = ", ".join(f"{node.name}:{server.port}" for server in servers)
-        raise InputError(
-            f"{text} has {len(servers) or 'no'} servers with a run record.", choices and f"Choose one: {choices}."
-        )
+        raise InputError(f"{text} has {len(servers)} servers with a run record.", f"Choose one: {choices}.")
     return await open_run(node, servers[0].run or 0)
-
-
-async def diff_named(fleet: Fleet, first: str, second: str, here: str = "local") -> Diff:
-    """Each is a run (`box1/41`, or `41` on `here`), a node, a node's server (`box1:30000`) or a log file."""
-    a, b = await _locate(fleet, first, here), await _locate(fleet, second, here)
-    if isinstance(a, Run) and isinstance(b, Run):
-        return diff_runs(fleet, a, b)
-    one, two = (side_of_run(side) if isinstance(side, Run) else side_of_log(side) for side in (a, b))
-    return compare(one, two, [])

@@ -38,9 +38,14 @@ async def test_typing_never_confirms_a_plan_and_a_stop_is_seen_through(console, 
 async def test_a_fix_goes_on_top_of_the_edits_of_a_launch_that_was_rolled_back(console):
     async with console("dense-vllm") as operator:
         await operator.see("READY")
+        announced = []
+        operator.app._alerts._announce = lambda server: announced.append((server.run, server.state))
         await operator.press("2", "a", *"gpu-memory-utilization=0.2", "enter", "a", *"env.MINE=1", "enter", "R")
+        await operator.see("rolls back to dense-vllm", absent="as long as servedeck stays open")
         await operator.confirm("in spite of the errors", "F")
         await operator.see("run 3 READY", "Run 2 failed", "kv_budget_too_small", "staged edits: 2")
+        await until(lambda: (3, "ready") in announced)
+        assert [news for news in announced if news != (1, "ready")] == [(2, "failed"), (3, "ready")]
         await until(lambda: operator.app.session.last_good)  # it is read in the background, and d needs it
         await operator.press("d")
         await operator.see("box5/1 against box5/2")

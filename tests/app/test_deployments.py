@@ -10,28 +10,30 @@ from tests.support.waiting import until
 
 async def serving(operator):
     session = operator.app.session
-    await until(lambda: [member.state for member in session.members] == ["ready"] * 3 and not operator.app.job)
-    return {member.record["role"]: member for member in session.members}
+    await until(
+        lambda: [server.state for server in session.deployment_servers] == ["ready"] * 3 and not operator.app.job
+    )
+    return {server.record.role: server for server in session.deployment_servers}
 
 
-async def test_staged_edits_belong_to_all_members_and_quitting_half_way_asks_again(console):
-    async with console("pair") as operator:
+async def test_staged_edits_belong_to_all_servers_and_quitting_half_way_asks_again(console):
+    async with console("pair", (160, 47)) as operator:
         await serving(operator)
         await operator.press("2", "a", *"env.KEEP=1", "enter", "]")
         await operator.see("pair decode", "staged edits: 1")
         left = []
         operator.app.exit = lambda: left.append(True)
         await operator.press("R")
-        await operator.see("Restart pair", absent="would lack")
+        await operator.see("Restart pair", "as long as servedeck stays open", absent="would lack")
         await operator.confirm("env.KEEP unset → 1")
         await operator.see("restarting on")
         await operator.press("q")
         await operator.see("leaves that half done")
         assert not left
-        assert {member.env["KEEP"] for member in (await serving(operator)).values()} == {"1"}
+        assert {server.env["KEEP"] for server in (await serving(operator)).values()} == {"1"}
 
 
-async def test_the_log_pane_merges_and_searches_all_members(console):
+async def test_the_log_pane_merges_and_searches_all_servers(console):
     async with console("pair", (160, 47)) as operator:
         await serving(operator)
         await operator.press("3", "/", *"Load weight begin", "enter")

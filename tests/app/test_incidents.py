@@ -18,7 +18,7 @@ async def test_all_that_is_left_of_yesterday_is_a_log_file(console):
         await operator.press("D")
         await operator.press("enter")
         await operator.see("A log file")
-        operator.app.screen.field.value = operator.app.session.node.hello["state_dir"] + "/runs/1/log"
+        operator.app.screen.field.value = operator.app.session.node.hello.state_dir + "/runs/1/log"
         await operator.press("enter")
         await operator.see("mem_fraction_static 0.88 0.55", "unknown: env, code, model, hardware")
         await operator.press("u", "2")
@@ -29,7 +29,7 @@ async def test_out_of_memory_in_graph_capture(console):
     async with console("giant") as operator:
         await operator.see("run 3 READY")
         await operator.press("2", "j", "j", "e", *"0.95")
-        await operator.see("GiB free at capture", "workable 0.77-")
+        await operator.see("GiB free at capture", "usable range 0.77-")
         await operator.press("enter", "R")
         await operator.see("This launch is likely to fail")
         await operator.confirm("Restart giant")

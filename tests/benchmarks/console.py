@@ -10,10 +10,12 @@ import shutil
 import statistics
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.protocol.messages import LogGrew, LogPiece, LogPosition
 from servedeck.tui.app import Console
 from tests.benchmarks.measuring import (
     Figure,
@@ -154,22 +156,21 @@ def runs(box):
 async def _day(box):
     fleet, sizes = Fleet(box.root), []
     node = fleet.nodes["box1"] = node_in("ready")
-    app, position, node._fresh = Console(fleet, ["box1"]), 10**6, True
+    app = Console(fleet, ["box1"])
+    position = 10**6
     async with app.run_test(size=(160, 47)):
         await app._load_panes()  # which would else go on for simulated hours
         for second in range(86_400):
             stamp = time.strftime("[%Y-%m-%d %H:%M:%S]", time.gmtime(NOW + second))
             text = f"{stamp} Decode batch, #running-req: 9, gen throughput (token/s): {second}.5, #queue-req: 0\n"
             text += f'{stamp} INFO:     127.0.0.1:{second} - "POST /generate HTTP/1.1" 200 OK\n{stamp} note {second}\n'
-            piece, position = (
-                {"text": text, "start": position, "end": position + len(text), "inode": 1},
-                position + len(text),
-            )
-            gpus = [{"util": (second + index) % 100, "used_mib": 80_000 + second % 9000} for index in range(8)]
-            node._on_event({"event": "log", "server": "run-42", "pieces": [piece], "written": NOW + second})
-            node._on_event(
-                {"event": "sample", "time": NOW + second, "node": {}, "gpus": gpus, "servers": {"run-42": {}}}
-            )
+            piece = LogPiece("text", position, position + len(text), text)
+            position = piece.end
+            node._on_event(LogGrew("run-42", [piece], LogPosition(position)))
+            snapshot = node.snapshot
+            used_mib = 80_000 + second % 9000
+            gpus = tuple(replace(gpu, util=(second + gpu.index) % 100, used_mib=used_mib) for gpu in snapshot.gpus)
+            node._on_event(replace(snapshot, time=NOW + second, gpus=gpus).changes_since(snapshot))
             if second % 10 == 0:
                 app.redraw()
                 await asyncio.sleep(0)

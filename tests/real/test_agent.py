@@ -1,12 +1,16 @@
 """The agent, on the oldest and the newest Python as well as this one, with real pynvml on the stand-in driver."""
 
+import functools
 import json
 import sys
 
 import pytest
 
+from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.report import Report
 from tests.support import rigs
-from tests.support.cases import CASES, check_case
+from tests.support.cases import CASES
 from tests.support.waiting import until
 
 
@@ -41,8 +45,15 @@ def test_every_kind_of_request(box, python):
     box.wait_until_empty()
 
 
+def read_from_log(report):
+    """All that the judge leaves as the reader found it."""
+    kept = ("version", "flags", "derived", "kv_tokens", "shards", "captures", "memory", "notes", "phases", "ranks")
+    return {name: json.dumps(encode(getattr(report, name))) for name in kept}
+
+
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
-async def test_every_case_reads_the_same_through_the_agent_in_pieces(box, open_fleet, engine):
+async def test_every_case_reads_the_same_in_pieces_on_a_node_with_the_oldest_python(box, open_fleet, engine):
+    box.configure(nodes={"local": {"python": rigs.rig("python-oldest/bin/python")}})
     entry = {"sglang": ["sglang.launch_server"], "vllm": ["vllm.entrypoints.cli.main", "serve"]}[engine]
     node = await open_fleet().connect("local")
     cases = dict(enumerate([case for case in CASES if case.name.startswith(engine)], 1))
@@ -50,14 +61,19 @@ async def test_every_case_reads_the_same_through_the_agent_in_pieces(box, open_f
         with (box.root / case.name).open("wb") as log:
             box.spawn([sys.executable, "-S", "-m", *entry, "--port", port, "--replay", case], stdout=log, stderr=log)
 
-    def read_to_end(port):
-        watch = next((watch for watch in node.watches.values() if watch.seen["port"] == port), None)
-        data = cases[port].read_bytes()
-        return watch and watch.resume and watch.resume["end"] > max(data.rfind(b"\n"), data.rfind(b"\r")) and watch
+    def differences(port, expected):
+        report = next((server.reading.report for server in node.state.servers if server.port == port), Report(engine))
+        found = read_from_log(report)
+        different = [name for name, value in read_from_log(expected).items() if found[name] != value]
+        if expected.state == "failed" and expected.failure.certain and report.failure != expected.failure:
+            different.append("failure")
+        return different
 
     for port, case in cases.items():
-        watch = await until(lambda port=port: read_to_end(port))
-        assert check_case(case, watch.log()) == {}, case.name
+        reader = ENGINES[engine].reader()
+        reader.feed(case.read_bytes().decode(errors="replace"))
+        differ = functools.partial(differences, port, reader.report())
+        await until(lambda differ=differ: not differ(), explain=lambda case=case, differ=differ: (case.name, differ()))
 
 
 FAULTS = {

@@ -11,9 +11,9 @@ import pytest
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store import activity, locks
 from servedeck.backends.nodes.unfinished import unfinished
-from servedeck.backends.operations import deploy
+from servedeck.backends.operations import execution
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.plans import plan_launch
+from servedeck.backends.operations.planning import plan_launch
 from servedeck.profiles.errors import RefusedError
 from tests.support.box import free_port, is_alive, kill_all
 from tests.support.waiting import until, wait_for
@@ -79,12 +79,12 @@ async def test_a_read_only_console_sees_the_activity_and_can_change_nothing(box,
     fleet = open_fleet(readonly=True)
     node = await fleet.connect("local")
     pid = box.json("up", "llm", "--yes", env={"SERVEDECK_USER": "colleague"})["pid"]
-    await node.until(lambda state: [(e["user"], e["text"]) for e in state.activity] == [("colleague", "started llm")])
+    await node.until(lambda state: [(e.user, e.text) for e in state.activity] == [("colleague", "started llm")])
     await node.until(lambda state: state.servers[0].state == "ready")
     plan = await plan_launch(fleet, Draft.of_file(fleet.profiles.load("llm")))
     for refuser in ("the console", "the agent"):
         with pytest.raises(RefusedError, match="read-only"):
-            await deploy.carry_out(fleet, plan, print)
+            await execution.execute(fleet, plan, print)
         node.readonly = refuser != "the console"
     assert is_alive(pid)
 
@@ -99,7 +99,7 @@ async def test_another_users_activity_is_shown_and_a_damaged_entry_is_not(box, o
     with posted.open("a") as file:
         print(json.dumps(entry), "{", json.dumps({**entry, "time": "now"}), "[]", sep="\n", file=file)
     node = await open_fleet().connect("local")
-    await node.until(lambda state: [entry["user"] for entry in state.activity] == ["ops", "ops", "other"])
+    await node.until(lambda state: [entry.user for entry in state.activity] == ["ops", "ops", "other"])
 
 
 def test_the_configured_commands_run_on_ready_and_on_failed(box):

@@ -270,7 +270,7 @@ done
         (server,) = box.servers()
         assert (server["state"], server["pid"]) == ("ready", pid)
         assert server["note"] == "ops could not stop it. stop_command failed, and nothing was signalled: not allowed"
-        assert "FAILED to stop" in (await open_fleet().connect("local")).state.activity[-1]["text"]
+        assert "FAILED to stop" in (await open_fleet().connect("local")).state.activity[-1].text
 
     def test_it_is_restarted_and_followed_through_its_commands(self, box, control):
         box.profile(**control)

@@ -45,10 +45,22 @@ def test_only_an_explicit_rollback_starts_what_this_restart_did_not_stop(box):
     assert box.up("faults=crash", options=["--rollback"], status=1)["rolled_back"]["state"] == "ready"
 
 
-def test_a_detached_restart_says_that_it_cannot_roll_back(box):
+def test_a_detached_restart_is_rolled_back_by_its_node(box):
+    gate = box.root / "gate"
     box.profile()
+    box.up("max-running-requests=7")
+    told = box.run("up", "llm", f"--set=gate={gate}", "--set=faults=crash", "--detach", "--yes").stderr
+    assert "rolls back to llm" in told
+    gate.touch()
+    wait_for(lambda: (box.record(3) / "process.json").exists())  # with no console or command open
+    assert box.json("wait")["flags"]["max_running_requests"] == 7
+
+
+def test_a_detached_restart_of_several_nodes_says_that_it_cannot_roll_back(box):
+    box.two_node_profile()
     box.up()
-    assert "with --detach it cannot roll back" in box.run("up", "llm", "--detach", "--yes").stderr
+    assert "cannot go with --detach" in box.run("up", "llm", "--detach", "--rollback", "--yes", status=2).stderr
+    assert "with --detach, several nodes cannot roll back" in box.run("up", "llm", "--detach", "--yes").stderr
 
 
 def test_a_server_started_by_hand_comes_back_with_its_own_words_and_variables(box):
@@ -131,13 +143,21 @@ def test_a_rollback_that_fails_too_says_so(box):
     assert "The rollback did not work either" in box.run("up", "llm", "--yes", status=1).stderr
 
 
-def test_a_terminated_restart_says_that_nothing_rolls_it_back(box):
+def test_a_terminated_restart_says_whether_it_is_still_rolled_back(box):
+    def terminate_a_restart():
+        box.up()
+        restart = box.start("up", "llm", f"--set=gate={box.root}/never", "--yes")
+        next(line for line in restart.stderr if "weights" in line)
+        restart.terminate()
+        told = restart.stderr.read()
+        assert restart.wait() == 130
+        return told
+
     box.profile()
-    box.up()
-    restart = box.start("up", "llm", f"--set=gate={box.root}/never", "--yes")
-    next(line for line in restart.stderr if "weights" in line)
-    restart.terminate()
-    assert "nothing rolls it back now" in restart.stderr.read() and restart.wait() == 130
+    assert "the node rolls it back if it fails" in terminate_a_restart()
+    box.run("down", "--yes")
+    box.two_node_profile()
+    assert "nothing rolls it back now" in terminate_a_restart()
 
 
 def test_a_launch_that_somebody_stops_is_not_rolled_back(box):

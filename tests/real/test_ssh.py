@@ -179,7 +179,7 @@ async def test_passwords_and_second_factors(box, sshd, open_fleet, answers):
         fleet = open_fleet(ssh_config=str(sshd.ssh_config))
         fleet.prompter = Answers(*answers)
         with pytest.raises(LoginError) if answers == ["wrong"] else contextlib.nullcontext():
-            assert (await fleet.connect("guarded")).hello["has_proc"]
+            assert (await fleet.connect("guarded")).hello.has_proc
         assert len(fleet.prompter.prompts) == len(answers)
         await fleet.close()
 

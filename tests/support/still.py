@@ -1,15 +1,19 @@
 """A node whose state comes from a fixed log and a fixed clock."""
 
-from dataclasses import replace
-
-from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.agent.servers.judge import Observation, judge
+from servedeck.backends.engines.reading.registry import reader_for
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.spec import NodeSpec
-from servedeck.backends.nodes.watch import Watch
+from servedeck.backends.protocol.messages import LogGrew, LogPiece, LogPosition
+from servedeck.backends.protocol.readings import GpuReading, ProcessInfo, ServerReading
+from servedeck.backends.protocol.records import RunRecord, RunStatus
+from servedeck.backends.protocol.snapshots import Snapshot
 from tests.support.rigs import FIXTURES
 
 NOW = 1_772_000_000
 LOGS = {"starting": "starting_mid_capture_deepgemm", "failed": "oom_graph_capture", "ready": "serving_eagle3"}
+ARGV = ["python3", "-m", "sglang.launch_server", "--model-path", "/models/big", "--tp-size", "8"]
+TOTAL_MIB = 97_249
 
 
 class StillNode(Node):
@@ -18,27 +22,61 @@ class StillNode(Node):
     def start(self):
         pass
 
-    @property
-    def state(self):
-        return replace(super().state, age_s=0)
+    def spawn(self, work):
+        work.close()
+
+    def _age_s(self):
+        return 0
+
+
+def _server(state, log):
+    alive = state != "failed"
+    record = RunRecord("sglang", 30000, run=42, argv=ARGV, env={}, user="ops", started=NOW - 372, adopted=True)
+    status = RunStatus(
+        pid=99, launched=NOW - 372, ready_at=NOW - 60 if state == "ready" else None, ended=None if alive else NOW
+    )
+    reader = reader_for("sglang")()
+    reader.feed(log)
+    if not alive:
+        reader.finish()
+    verdict = judge(reader.report(exited=False), Observation(record, status, alive))
+    ranks = tuple(ProcessInfo(100 + rank, f"sglang::scheduler_TP{rank}", "ops") for rank in range(8))
+    return ServerReading(
+        "run-42",
+        30000,
+        record,
+        status,
+        verdict.report,
+        verdict.note,
+        alive=alive,
+        argv=tuple(ARGV),
+        processes=ranks if alive else (),
+        has_log=True,
+        log_written=NOW,
+        traffic_logged=NOW,
+    )
+
+
+def _gpu(index, is_held):
+    used_mib = 89_800 if is_held else 0
+    return GpuReading(
+        index,
+        used_mib=used_mib,
+        free_mib=TOTAL_MIB - used_mib,
+        total_mib=TOTAL_MIB,
+        util=60 + index,
+        temp_c=54,
+        power_w=402,
+        processes=((100 + index, used_mib),) if is_held else (),
+    )
 
 
 def node_in(state):
-    node, alive = StillNode(NodeSpec("box1", ssh="box1"), None, False), state != "failed"
-    argv = ["python3", "-m", "sglang.launch_server", "--model-path", "/models/big", "--tp-size", "8"]
-    ranks = [{"pid": 100 + n, "title": f"sglang::scheduler_TP{n}", "owner": "ops"} for n in range(8 * alive)]
-    record = {"engine": "sglang", "found": True, "started": NOW - 372, "user": "ops", "argv": argv, "env": {}}
-    status = {"pid": 99, "launched": NOW - 372, "ready_at": state == "ready" and NOW - 60, "ended": not alive and NOW}
-    seen = {"id": "run-42", "run": 42, "record": record, "status": status, "alive": alive, "argv": argv}
-    watch = node.watches["run-42"] = Watch(
-        "box1", ENGINES["sglang"], {**seen, "port": 30000, "members": ranks, "log": "log"}
-    )
-    node.hello, watch.requested, watch.asked_info = {"utc_offset": 0}, True, True
-    watch.attached, text = True, (FIXTURES / "cases" / f"sglang_{LOGS[state]}.log").read_bytes().decode()
-    watch.on_log({"pieces": [{"text": text, "start": 0, "end": len(text), "inode": 1}], "written": NOW}, NOW, 0)
-    watch.meter.lifetime_s, used = 10**6, 89_800 * alive
-    node._clock, figures = NOW, {"used_mib": used, "free_mib": 97_249 - used, "total_mib": 97_249, "power_w": 402}
-    node._gpus = [
-        {"index": n, "util": 60 + n, "temp_c": 54, **figures, "processes": [[100 + n, used]] * alive} for n in range(8)
-    ]
+    log = (FIXTURES / "cases" / f"sglang_{LOGS[state]}.log").read_bytes().decode()
+    server = _server(state, log)
+    gpus = tuple(_gpu(index, server.alive) for index in range(8))
+    node = StillNode(NodeSpec("box1", ssh="box1"), None, False)
+    node._on_event(Snapshot(NOW, gpus=gpus, servers={server.id: server}).changes_since(Snapshot()))
+    node._on_event(LogGrew(server.id, [LogPiece("text", 0, len(log), log)], LogPosition(len(log))))
+    node.watches[server.id].meter.lifetime_s = 10**6
     return node

@@ -1,41 +1,39 @@
 """The checks before a restart, on a node that is described and not real."""
 
+from dataclasses import replace
+
 import pytest
 
-from servedeck.backends.agent.gpus.nvml import MISMATCH
 from servedeck.backends.agent.processes.discovery import supervisor_in_cgroup
 from servedeck.backends.nodes.state import Gpu, NodeState
 from servedeck.backends.operations.checks import Checks
 from servedeck.backends.operations.install import Install
-from servedeck.backends.operations.members import members_of
+from servedeck.backends.operations.server_specs import server_specs
+from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.masking import is_secret_variable, mask_text, split_argv
+from servedeck.backends.protocol.operations.launching import Inspection, Space
+from servedeck.backends.protocol.readings import DRIVER_MISMATCH
 from servedeck.profiles.model import Profile
 
 CONFIG = {"num_attention_heads": 28, "num_key_value_heads": 4, "max_position_embeddings": 262144}
-DRAFT = {"draft": {"name": "/d", "where": "local", "config": {"max_position_embeddings": 131072}}}
-MODELS = {"model": {"name": "/m", "where": "local", "config": CONFIG}}
-SEEN = {
-    "cwd_exists": True,
-    "program": "/python3",
-    "python": "/python3",
-    "secret_problems": [],
-    "start_problems": [],
-    "port_holder": None,
-}
-SEEN |= {"models": MODELS, "env": {}, "state_writable": True, "state_dir": "/s", "disk_free": 2**40, "shm_free": 2**34}
+DRAFT = {"draft": ModelFacts({"max_position_embeddings": 131072}, None, "/d")}
+MODELS = {"model": ModelFacts(CONFIG, None, "/m")}
+SPACE = Space("/s", state_writable=True, disk_free=2**40, shm_free=2**34)
+INSPECTION = Inspection("/python3", "/python3", cwd_exists=True, env={}, models=MODELS, space=SPACE)
 
 
-def problems(flags, seen, gpu_note=None, **trouble):
+def problems(flags, inspected, gpu_note=None, **trouble):
     profile = Profile(engine="sglang", flags={"model-path": "/m", "tp-size": 2, **flags})
-    (member,) = members_of(profile, None, {})
+    (spec,) = server_specs(profile, None, {})
     gpus = () if gpu_note else tuple(Gpu(index, used_mib=0, total_mib=80000, **trouble) for index in range(8))
     node = NodeState("n", "ssh", gpus=gpus, gpu_note=gpu_note)
-    found = Checks(member, profile, node, Install(SEEN | seen, member.settings, True, no_catalog="slow"), []).all()
+    install = Install(replace(INSPECTION, **inspected), spec.settings, True, {}, why_no_catalog="slow")
+    found = Checks(spec, profile, node, install, []).all()
     return [(problem.severity, problem.cause) for problem in found]
 
 
 @pytest.mark.parametrize(
-    ("flags", "seen", "expected"),
+    ("flags", "inspected", "expected"),
     [
         ({}, {}, None),
         ({"tp-size": 8}, {}, ("error", "parallelism_mismatch")),
@@ -44,19 +42,19 @@ def problems(flags, seen, gpu_note=None, **trouble):
         ({"context-length": 300000}, {}, ("error", "context_exceeds_model")),
         ({}, {"models": MODELS | DRAFT}, ("error", "context_exceeds_model")),
         ({"context-length": 131072}, {"models": MODELS | DRAFT}, None),
-        ({}, {"models": {"model": {"name": "/m", "where": "missing", "config": None}}}, ("error", "model_unavailable")),
+        ({}, {"models": {"model": ModelFacts(None, None, "/m", "missing")}}, ("error", "model_unavailable")),
         ({"port": 99999}, {}, ("error", "bad_flag")),
         ({}, {"cwd_exists": False}, ("error", "broken_install")),
         ({}, {"env": {"http_proxy": "http://proxy"}}, ("warning", "warmup_unreachable")),
         ({}, {"env": {"http_proxy": "http://proxy", "no_proxy": "127.0.0.1"}}, None),
-        ({}, {"shm_free": 64 << 20}, ("warning", "shm_too_small")),
-        ({}, {"disk_free": 0}, ("error", "disk_full")),
+        ({}, {"space": replace(SPACE, shm_free=64 << 20)}, ("warning", "shm_too_small")),
+        ({}, {"space": replace(SPACE, disk_free=0)}, ("error", "disk_full")),
     ],
 )
-def test_a_check(flags, seen, expected):
-    found = problems(flags, seen)
+def test_a_check(flags, inspected, expected):
+    found = problems(flags, inspected)
     found.remove(("warning", None))  # the flags could not be checked, and it says so
-    assert found == [expected] * bool(expected)
+    assert found == ([expected] if expected else [])
 
 
 @pytest.mark.parametrize(
@@ -66,7 +64,7 @@ def test_a_check(flags, seen, expected):
         ({"age_s": 20}, ("error", "cuda_fault")),
         ({"xid": 79}, ("warning", "cuda_fault")),
         ({"ecc_errors": 2}, ("warning", "cuda_fault")),
-        ({"gpu_note": MISMATCH}, ("error", "broken_install")),
+        ({"gpu_note": DRIVER_MISMATCH}, ("error", "broken_install")),
     ],
 )
 def test_a_gpu_in_trouble_does_not_pass(trouble, expected):

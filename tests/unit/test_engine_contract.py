@@ -13,8 +13,10 @@ from servedeck.backends.agent.server_api.polling import Poller
 from servedeck.backends.engines.other import OTHER
 from servedeck.backends.engines.reading.causes import CAUSES
 from servedeck.backends.engines.registry import ENGINES, read_log
-from servedeck.backends.operations.importing import command_line, from_log, from_shell
-from servedeck.backends.operations.members import members_of
+from servedeck.backends.operations.command_line import command_line
+from servedeck.backends.operations.import_files import from_shell
+from servedeck.backends.operations.importing import from_log
+from servedeck.backends.operations.server_specs import server_specs
 from servedeck.backends.protocol.codec import decode, encode
 from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.report import PHASES, Failure, Report
@@ -92,7 +94,7 @@ def test_its_command_is_found_and_imported_and_a_mention_of_it_is_not(engine):
 
 def test_its_poll_gives_the_running_requests(engine):
     sample, route = SAMPLES[engine.name], next(r for r in engine.api.routes({}, has_log=True) if not r.pattern)
-    data = Poller([])._filtered(encode(route, compact=True), (FIXTURES / sample.poll).read_text())
+    data = Poller([])._filtered(route, (FIXTURES / sample.poll).read_text())
     counters = engine.api.read_poll(route.path, data)
     assert counters.gauges.running == sample.running and counters.tokens is not None
 
@@ -112,7 +114,7 @@ def test_it_predicts_nothing_from_nothing(engine):
 
 def test_it_has_an_example(engine):
     profiles = [example.profile for example in examples() if example.profile.engine == engine.name]
-    assert profiles and all(members_of(profile, None, {})[0].argv() for profile in profiles)
+    assert profiles and all(server_specs(profile, None, {})[0].argv() for profile in profiles)
 
 
 def test_its_name_decides_nothing_outside_its_folder(engine):
@@ -139,8 +141,8 @@ NAME = st.from_regex(r"x[a-z]{1,4}(-[a-z]{1,3})?", fullmatch=True)
 def test_a_profile_goes_to_a_command_line_and_back_unchanged(name, flags, env, cwd):
     model = {ENGINES[name].flags.model_flags["model"][0]: "/models/it's here"}
     profile = Profile(engine=name, command=list(ENGINES[name].program.command), flags=model | flags, env=env, cwd=cwd)
-    (member,) = members_of(profile, None, {})
-    assert from_shell(command_line(cwd, member.variables(), member.argv())).profile == profile
+    (spec,) = server_specs(profile, None, {})
+    assert from_shell(command_line(cwd, spec.variables(), spec.argv())).profile == profile
 
 
 ROLE_SETTINGS = [{}, {"node_rank": 1, "headless": True}, {"disaggregation_mode": "decode"}, {"sleep_idle_seconds": 5}]

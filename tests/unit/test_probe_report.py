@@ -4,11 +4,12 @@ from servedeck.backends.agent.probe.supervisor import transports
 from servedeck.backends.engines.topology import Parallelism
 from servedeck.backends.measure import probe_report
 from servedeck.backends.measure.probe_plan import parse_size, parse_variant
+from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.operations.measuring import RankMessage
 from servedeck.backends.protocol.results import PairSpeed, SizeTiming
 from servedeck.profiles.errors import InputError
 
-MODEL = {"config": {"hidden_size": 7168, "num_hidden_layers": 61}, "weight_bytes": 64 * 10**9}
+MODEL = ModelFacts({"hidden_size": 7168, "num_hidden_layers": 61}, weight_bytes=64 * 10**9)
 
 
 def row(size, latency):

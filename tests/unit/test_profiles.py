@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.importing import from_file, from_shell
-from servedeck.backends.operations.members import members_of
+from servedeck.backends.operations.import_files import from_file, from_shell
+from servedeck.backends.operations.server_specs import server_specs
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.store import ProfileStore, examples
@@ -46,8 +46,8 @@ def store(tmp_path):
 
 
 def launch(profile):
-    (member,) = members_of(profile, None, {})
-    return member.argv()[3:], member.variables()
+    (spec,) = server_specs(profile, None, {})
+    return spec.argv()[3:], spec.variables()
 
 
 @pytest.mark.parametrize("form", TYPED)
@@ -143,12 +143,12 @@ def test_an_edit_is_toml_where_it_parses_and_text_otherwise(text, value):
 def test_ranks_roles_and_the_router_are_filled_in():
     profiles = {example.name: example.profile for example in examples()}
     addresses = {"box1": "192.0.2.1", "box2": "192.0.2.2"}
-    ranks = members_of(profiles["two-nodes"], None, addresses)
+    ranks = server_specs(profiles["two-nodes"], None, addresses)
     assert [(m.node, m.flags["node-rank"], m.flags["dist-init-addr"]) for m in ranks] == [
         ("box1", 0, "192.0.2.1:20500"),
         ("box2", 1, "192.0.2.1:20500"),
     ]
-    prefill, decode, router = members_of(profiles["prefill-decode"], None, addresses)
+    prefill, decode, router = server_specs(profiles["prefill-decode"], None, addresses)
     assert (prefill.flags["disaggregation-mode"], "enable-hierarchical-cache" in decode.flags) == ("prefill", False)
     assert "--prefill http://192.0.2.1:30000 8998 --decode http://192.0.2.2:30000" in " ".join(map(str, router.argv()))
 

@@ -19,12 +19,14 @@ from servedeck.backends.measure.export import write_export
 from servedeck.backends.measure.workload import PRESETS, PROMPT_SETS, Workload, make_workload
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.state import NodeState, Server
-from servedeck.backends.operations.deploy import require_sound
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.state import NodeState
+from servedeck.backends.operations.choosing import Selection, selected_server
 from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.execution import require_no_errors
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.results import AbResult, Metric
-from servedeck.backends.runs.history import History, read_history
+from servedeck.backends.runs.history import RunList, list_runs
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import InputError, InterruptError, RefusedError, ServedeckError
 from servedeck.tui.cli import common
@@ -67,7 +69,7 @@ def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _narrator() -> Callable[[BenchProgress], None]:
-    changing = common.Changing()
+    changing = common.ChangingLine()
     return lambda progress: changing(re.sub(r", \d+/\d+$", "", progress.text))
 
 
@@ -113,11 +115,11 @@ async def bench(
       servedeck bench box1 --concurrency 1,8,32
       servedeck bench http://10.0.0.5:8000 --preset agents --export agents.csv
     """
-    server = await common.chosen_server(fleet, node, port, profile)
+    server = await selected_server(fleet, Selection(node, port, profile))
     source = fleet.node(server.node)
     server = await _after_first_answer(source, server)
     result = await benchmark(fleet, server, workload, _narrator())
-    past = History() if source.spec.url else await read_history(source, 1)
+    past = RunList() if source.spec.url else await list_runs(source, 1)
     against_baseline = compare_to_baseline(result, past.benchmarks, past.baseline)
     document = {**encode(result), "against_baseline": against_baseline}
     emit(as_json, document, lambda width: bench_lines(result, against_baseline, width))
@@ -211,11 +213,11 @@ async def ab(
     if no_rollback:
         planned = planned.without_rollback()
     show(lambda width: schedule_lines(planned, width), err=True)
-    others = [server for plan in planned.plans for server in plan.strangers if server.name not in (a.name, b.name)]
+    others = [server for plan in planned.plans for server in plan.other_servers if server.name not in (a.name, b.name)]
     if others and yes and not may_replace:
         raise RefusedError(f"{others[0].label} is on that port and is neither side's.", "Add --replace to stop it.")
     for plan in planned.plans:
-        require_sound(plan, force)
+        require_no_errors(plan, force)
     await common.confirm("Compare?", yes)
     result = await _compare(Comparison(fleet, planned, _narrator(), force))
     emit(as_json, encode(result), lambda width: comparison_lines(result, width))

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.state import Server
-from servedeck.profiles.errors import InputError, RefusedError, ServedeckError
+from servedeck.backends.protocol.limits import DRAIN_S
+from servedeck.profiles.errors import InputError, RefusedError
 from servedeck.profiles.text import json_text, visible
+from servedeck.tui.cli.numbers import LONGEST_WAIT_S, FiniteRange
 
 if TYPE_CHECKING:
     from servedeck.tui.views.look import Look
@@ -41,6 +41,15 @@ set_option = click.option(
 port_option = click.option(
     "--port", type=click.IntRange(1, 65535), help="The server's port, where the node has several."
 )
+node_argument = click.argument("node", required=False)
+drain_option = click.option(
+    "--drain",
+    type=FiniteRange(0, LONGEST_WAIT_S),
+    default=DRAIN_S,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long requests in flight may take to finish.",
+)
 profile_option = click.option("--profile", metavar="NAME", help="The server's profile, in place of its port.")
 
 
@@ -58,9 +67,8 @@ def terminal_look(stream: Any) -> "Look":
 
     locale = next(filter(None, map(os.environ.get, ("LC_ALL", "LANG"))), "UTF-8")
     unicode = "utf" in (stream.encoding or "").lower() and "utf" in locale.lower()
-    return Look(
-        not os.environ.get("NO_COLOR") and stream.isatty(), unicode, os.environ.get("SERVEDECK_THEME") == "light"
-    )
+    colour = not os.environ.get("NO_COLOR") and stream.isatty()
+    return Look(colour, unicode, os.environ.get("SERVEDECK_THEME") == "light")
 
 
 def show(draw: Draw, err: bool = False) -> None:
@@ -79,15 +87,19 @@ def say(text: str) -> None:
         click.echo(visible(text), err=True)
 
 
+def emit_json(document: dict[str, Any]) -> None:
+    click.echo(json_text(document))
+
+
 def emit(as_json: bool, document: dict[str, Any], draw: Draw) -> None:
     if as_json:
-        click.echo(json_text(document))
+        emit_json(document)
     else:
         show(draw)
 
 
-class Changing:
-    """Says a line only when it differs from the last."""
+class ChangingLine:
+    """Says a line only when it differs from the last one with the same key."""
 
     def __init__(self) -> None:
         self.last: dict[object, str] = {}
@@ -168,59 +180,3 @@ def with_fleet(command: Callable[..., Awaitable[int | None]]) -> Callable[..., N
             raise KeyboardInterrupt from None
 
     return run
-
-
-async def one_node(fleet: Fleet, name: str | None) -> Node:
-    names = fleet.expand([name or "local"])
-    if len(names) != 1:
-        raise InputError(f"{name} is a group; this command takes one node.", f"Choose from {', '.join(names)}.")
-    return await fleet.connect(names[0])
-
-
-async def matching_servers(fleet: Fleet, name: str | None, port: int | None, profile: str | None) -> list[Server]:
-    """The one server or deployment that was asked for; a running one before one that has ended."""
-    if port and profile:
-        raise InputError("Give --port or --profile, not both.")
-    saved = fleet.profiles.find(profile) if profile else None
-    if saved and name is None:
-        from servedeck.backends.operations.members import nodes_of
-
-        nodes = await fleet.connect_all(nodes_of(saved.profile))
-    else:
-        nodes = [await one_node(fleet, name)]
-    if port or profile:
-        await asyncio.gather(*(node.recall(saved.name if saved else profile, port) for node in nodes))
-    servers = [server for node in nodes for server in node.state.servers if port in (None, server.port)]
-    if profile:
-        # A supervised server has no record of its profile, so the profile's port stands for it.
-        place = saved.profile.flags.get("port") if saved and saved.profile.stop_command else None
-        servers = [
-            s for s in servers if s.name == (saved.name if saved else profile) or (not s.name and s.port == place)
-        ]
-    present = [server for server in servers if server.present]
-    staying = [
-        server for server in present if not server.stop or server.stop.get("failed")
-    ]  # in a restart, the new one
-    found = staying or present or sorted(servers, key=lambda server: (server.awaits_dismissal, server.run or 0))[-1:]
-    require_one_launch(found)
-    return found
-
-
-def require_one_launch(servers: list[Server]) -> None:
-    if len({server.launch_id for server in servers}) > 1:
-        labels = "; ".join(f"{server.label}, {server.state}" for server in servers)
-        raise InputError(f"Several servers are there: {labels}.", "Choose with --port or --profile.")
-
-
-def failures_beside(fleet: Fleet, servers: list[Server]) -> list[Server]:
-    """The other servers that `status` lists on their nodes, as failed."""
-    nodes = {server.node for server in servers if server.present}
-    return [s for s in fleet.servers() if s.node in nodes and s.awaits_dismissal and s not in servers]
-
-
-async def chosen_server(fleet: Fleet, name: str | None, port: int | None, profile: str | None) -> Server:
-    servers = await matching_servers(fleet, name, port, profile)
-    if not servers:
-        which = f" on port {port}" if port else f" of profile {profile}" if profile else ""
-        raise ServedeckError(f"{name or 'local'} has no server{which}.", "`servedeck status` shows what runs.")
-    return servers[0]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
@@ -10,19 +11,24 @@ import click
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.operations import desk, importing, install
-from servedeck.backends.operations.members import members_of
-from servedeck.backends.operations.plans import require_shell
-from servedeck.backends.runs.diff import side_of_log
+from servedeck.backends.operations import importing, install, local_tools
+from servedeck.backends.operations.choosing import Selection, one_node, selected_server
+from servedeck.backends.operations.command_line import command_line
+from servedeck.backends.operations.import_files import from_file
+from servedeck.backends.operations.orders import require_shell
+from servedeck.backends.operations.redaction import without_secrets
+from servedeck.backends.operations.server_specs import server_specs
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.runs.diff_sides import side_of_log
 from servedeck.backends.runs.history import interpreters, mark_imported
 from servedeck.profiles.edits import changes
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.files import create_text
 from servedeck.profiles.model import Profile
-from servedeck.profiles.store import examples, profile_text, read_profile, write_profile
+from servedeck.profiles.store import ProfileStore, examples, profile_text, read_profile, write_profile
 from servedeck.profiles.text import visible
 from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit, json_option, say, with_fleet
+from servedeck.tui.cli.common import emit, emit_json, json_option, say, with_fleet
 from servedeck.tui.views.text import Cell, Line, dim, line, table
 
 
@@ -36,39 +42,45 @@ def profile() -> None:
     """
 
 
+@dataclass(frozen=True)
+class _Entry:
+    """One row of `profile list`."""
+
+    name: str
+    engine: str | None
+    description: str | None
+    error: str | None = None
+
+    def cells(self) -> list[Cell]:
+        last: Cell = (self.error, "bad") if self.error else self.description or ""
+        return [self.name, dim(self.engine or ""), last]
+
+
+def _read_entry(store: ProfileStore, name: str) -> _Entry:
+    try:
+        saved = read_profile(store.folder / f"{name}.toml").profile
+    except InputError as error:
+        return _Entry(name, None, None, error.problem)
+    return _Entry(name, saved.engine, saved.description)
+
+
 @profile.command("list")
 @json_option
 def list_profiles(as_json: bool) -> None:
     """List the saved profiles and the examples."""
-    store, entries = Fleet().profiles, []
-    for name in store.names():
-        try:
-            found = read_profile(store.folder / f"{name}.toml").profile
-            entries.append({"name": name, "engine": found.engine, "description": found.description, "error": None})
-        except InputError as error:
-            entries.append({"name": name, "engine": None, "description": None, "error": error.problem})
-    shipped = [{"name": e.name, "engine": e.profile.engine, "description": e.profile.description} for e in examples()]
+    store = Fleet().profiles
+    saved = [_read_entry(store, name) for name in store.names()]
+    shipped = [_Entry(example.name, example.profile.engine, example.profile.description) for example in examples()]
 
     def draw(width: int) -> list[Line]:
-        def rows(listed: list[dict[str, str | None]]) -> list[list[Cell]]:
-            return [
-                [
-                    e["name"] or "",
-                    dim(e["engine"] or ""),
-                    (e.get("error") or e["description"] or "", "bad" * bool(e.get("error"))),
-                ]
-                for e in listed
-            ]
-
-        saved = table(rows(entries), "<<<", width) or [[dim(f" None in {store.folder}")]]
         return [
-            *saved,
+            *(table([entry.cells() for entry in saved], "<<<", width) or [[dim(f" None in {store.folder}")]]),
             [],
             [dim("Examples, for `servedeck profile import NAME --example EXAMPLE`:")],
-            *table(rows([{**e} for e in shipped]), "<<<", width),
+            *table([entry.cells() for entry in shipped], "<<<", width),
         ]
 
-    emit(as_json, {"profiles": entries, "examples": shipped}, draw)
+    emit(as_json, {"profiles": encode(saved), "examples": encode(shipped, compact=True)}, draw)
 
 
 @profile.command("show")
@@ -78,24 +90,21 @@ def list_profiles(as_json: bool) -> None:
 def show_profile(name: str, as_command: bool, as_json: bool) -> None:
     """Show a profile with what it extends filled in. Secrets are left out."""
     written = Fleet().profiles.load(name).profile
-    found = importing.without_secrets(written)
+    found = without_secrets(written)
     if in_clear := [edit.key for edit, _ in changes(written, found)]:
         say(f"note: The file holds these in clear, so do not share it as it is: {', '.join(in_clear)}.")
     if not as_command:
         emit(as_json, found.document(), lambda width: [line(row) for row in profile_text(found).splitlines()])
         return
-    members = members_of(found, None, found.addresses)
-    commands = [importing.command_line(found.cwd, member.variables(), member.argv()) for member in members]
-    labels = [visible(member.label).replace("\n", " ") for member in members]
-    several = [f"# {label}\n{command}" for label, command in zip(labels, commands, strict=True)]
+    specs = server_specs(found, None, found.addresses)
+    commands = [(spec, command_line(found.cwd, spec.variables(), spec.argv())) for spec in specs]
     if as_json:
-        emit(
-            True,
-            {"commands": [{"node": m.node, "command": c} for m, c in zip(members, commands, strict=True)]},
-            lambda width: [],
-        )
-    else:
-        click.echo("\n".join(several if members[1:] else commands))
+        emit_json({"commands": [{"node": spec.node, "command": command} for spec, command in commands]})
+        return
+    for spec, command in commands:
+        if len(commands) > 1:
+            click.echo("# " + visible(spec.label).replace("\n", " "))
+        click.echo(command)
 
 
 @profile.command("edit")
@@ -103,17 +112,17 @@ def show_profile(name: str, as_command: bool, as_json: bool) -> None:
 def edit_profile(name: str) -> None:
     """Open a profile in $EDITOR, and check it afterwards."""
     path = Fleet().profiles.locate(name)
-    asyncio.run(desk.edit_file(path))
+    asyncio.run(local_tools.edit_file(path))
     read_profile(path)
 
 
 async def _catalog_on(fleet: Fleet, node: str | None, engine: str) -> Catalog | None:
     """The installed engine's defaults tell which of a log's hundreds of values were given."""
     with contextlib.suppress(ServedeckError):
-        source = await common.one_node(fleet, node)
+        source = await one_node(fleet, node)
         pythons = await interpreters(source, ENGINES[engine])
         blank = Profile.model_validate({"engine": engine, "python": pythons[0] if pythons else ""})
-        return (await install.look(source, members_of(blank, source.name, {})[0], blank, {})).catalog
+        return (await install.inspect(source, server_specs(blank, source.name, {})[0], blank)).catalog
     return None
 
 
@@ -159,14 +168,14 @@ async def import_profile(
         create_text(path, texts[example])
     else:
         if file:
-            imported = importing.from_file(Path("/dev/stdin") if str(file) == "-" else file, engine)
+            imported = from_file(Path("/dev/stdin") if str(file) == "-" else file, engine)
         elif log:
             report = side_of_log(log).report
             imported = importing.from_log(report, await _catalog_on(fleet, on, report.engine))
         else:
-            server = await common.chosen_server(fleet, node, port, None)
+            server = await selected_server(fleet, Selection(node, port))
             source = require_shell(fleet.node(server.node))
-            imported = importing.from_record(server.record, source.name, source.hello["env"])
+            imported = importing.from_record(server.record, source.name, source.hello.env)
             await mark_imported(source, server, name)
         write_profile(path, imported.profile)
         notes = imported.notes

@@ -3,10 +3,12 @@
 import click
 
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.operations.choosing import one_node
+from servedeck.backends.protocol.operations.runs import CapLog, DiskUse, Prune, SetNote
 from servedeck.backends.runs import history
 from servedeck.backends.runs.diff import diff_named
 from servedeck.profiles.values import counted
-from servedeck.tui.cli.common import confirm, emit, json_option, one_node, say, with_fleet, yes_option
+from servedeck.tui.cli.common import confirm, emit, json_option, say, with_fleet, yes_option
 from servedeck.tui.views.runs import diff_lines, runs_table
 from servedeck.tui.views.text import Line, dim, line, size_text, wrapped
 
@@ -39,10 +41,12 @@ async def runs(
     if baseline:
         await history.set_baseline(source, baseline)
     if note:
-        await history.set_note(source, *note)
+        await source.ask(SetNote(*note))
     if cap_log:
-        await history.cap_log(source, cap_log[0], cap_log[1] << 20)
-    past, used = await history.read_history(source, limit), await history.disk_use(source)
+        run, mib = cap_log
+        await source.ask(CapLog(run, mib << 20))
+    past = await history.list_runs(source, limit)
+    used = await source.ask(DiskUse())
     notes = await history.skipped_files(source)
     documents = [
         {**run.document(), "bench_tok_s": past.speed(run.number), "baseline": run.number == past.baseline}
@@ -52,7 +56,7 @@ async def runs(
     def draw(width: int) -> list[Line]:
         rows = runs_table(past, width, source.state.utc_offset) if past.runs else []
         rows += [row for note in notes for row in wrapped(note, width, "warn")]
-        return [*rows, [dim(f" {counted(past.total, 'run')}, {size_text(used)} in {source.hello['state_dir']}")]]
+        return [*rows, [dim(f" {counted(past.total, 'run')}, {size_text(used)} in {source.hello.state_dir}")]]
 
     emit(as_json, {"runs": documents, "total": past.total, "disk_bytes": used, "notes": notes}, draw)
 
@@ -87,9 +91,9 @@ async def prune(fleet: Fleet, node: str | None, keep: int, yes: bool, as_json: b
       servedeck prune box1 --keep 50
     """
     source = await one_node(fleet, node)
-    old = await history.prune(source, keep)
+    old = await source.ask(Prune(keep))
     if old:
         say(f"{counted(len(old), 'run')} on {source.name} would go, from {min(old)} to {max(old)}.")
         await confirm("Remove them?", yes)
-        old = await history.prune(source, keep, old)
+        old = await source.ask(Prune(keep, confirmed=old))
     emit(as_json, {"removed": old}, lambda width: [line(f"Removed {counted(len(old), 'run')}.")])

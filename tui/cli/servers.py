@@ -2,104 +2,27 @@
 
 import asyncio
 import contextlib
-import sys
+import functools
 
 import click
 
 from servedeck.backends.engines.reading.lines import plain
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.nodes.state import Server
-from servedeck.backends.operations import deploy
+from servedeck.backends.nodes.server import ServerId
+from servedeck.backends.operations import choosing, execution
+from servedeck.backends.operations.choosing import Selection
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.logs import whole_log
-from servedeck.backends.operations.plans import DRAIN_S, Plan, deployment_of, plan_launch, plan_stop
+from servedeck.backends.operations.outcomes import Outcome, wait_for_outcome
+from servedeck.backends.operations.planning import deployment_of, plan_stop, wait_for_steady_state
+from servedeck.backends.operations.way_back import plan_restart
+from servedeck.backends.protocol.operations.watching import LogSource
 from servedeck.backends.protocol.report import Report
-from servedeck.profiles.errors import RefusedError, ServedeckError
 from servedeck.tui.cli import common
-from servedeck.tui.cli.common import chosen_server, confirm, emit, say, show, with_fleet
-from servedeck.tui.cli.numbers import LONGEST_WAIT_S, FiniteRange
-from servedeck.tui.views import launch
+from servedeck.tui.cli.common import drain_option, emit, emit_json, node_argument, say, show, with_fleet
+from servedeck.tui.cli.launch_output import Narrator, approve, outcome_lines
+from servedeck.tui.cli.numbers import FiniteRange
 from servedeck.tui.views.plans import plan_lines
-from servedeck.tui.views.text import STATE_STYLES, Line, as_text, dim, line
-
-drain_option = click.option(
-    "--drain",
-    type=FiniteRange(0, LONGEST_WAIT_S),
-    default=DRAIN_S,
-    show_default=True,
-    metavar="SECONDS",
-    help="How long requests in flight may take to finish.",
-)
-node_argument = click.argument("node", required=False)
-
-
-class Narrator(common.Changing):
-    """A line for each step of a launch."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        super().__init__()
-        self.fleet = fleet
-
-    def watch(self, servers: list[Server]) -> None:
-        for server in servers:
-            report, node = server.report, self.fleet.node(server.node).state
-            bar = (
-                report.shards
-                if report.phase == "weights"
-                else report.capture
-                if report.phase == "graph_capture"
-                else None
-            )
-            text = (
-                launch.PHASE_NAMES.get(report.phase or "", "starting") if server.state == "starting" else server.state
-            )
-            text += f" {bar.done}/{bar.total} {bar.size}".rstrip() if bar and server.state == "starting" else ""
-            minutes = int((server.quiet_s or 0) // 60) if server.state == "starting" else 0
-            if node.disk_note:
-                self(f"{server.node}: {node.disk_note}", (server.node, "disk"))
-            if node.stale:
-                self(
-                    f"{server.label}: the link is lost; the launch goes on, and so does this once it is back", server.id
-                )
-            elif minutes and self.last.get((server.id, "quiet")) != str(minutes):
-                self.last[server.id, "quiet"] = str(minutes)
-                say(as_text(launch.quiet(server, 120)))
-            elif server.settled:
-                self(
-                    f"{server.label}: {text} {server.note * (server.state in ('starting', 'unknown'))}".rstrip(),
-                    server.id,
-                )
-
-
-def outcome_lines(outcome: deploy.Outcome, width: int) -> list[Line]:
-    rows = [
-        line(
-            f" {s.label}  ",
-            (s.state.upper(), STATE_STYLES[s.state]),
-            dim(f"  pid {s.pid}" * bool(s.alive and s.pid) + f"  {s.note}"),
-        )
-        for s in outcome.members
-    ]
-    lead = outcome.lead
-    return rows + (
-        launch.report_lines(lead.report, lead.phase_s, list(lead.engine.log.landmarks), width)
-        if lead.state != "stopped"
-        else []
-    )
-
-
-async def approve(plan: Plan, yes: bool, force: bool, may_replace: bool) -> None:
-    show(lambda width: plan_lines(plan, width), err=True)
-    if plan.refusal:
-        raise RefusedError("Refused. Nothing was changed.")
-    if plan.strangers and not may_replace and (yes or not sys.stdin.isatty()):
-        raise RefusedError(
-            f"{plan.strangers[0].label} is on that port and is not this profile's. Nothing was changed.",
-            "Add --replace to stop it.",
-        )
-    if plan.errors and not force:
-        raise ServedeckError("A check failed. Nothing was changed.", "Correct it, or add --force.")
-    await confirm(f"{plan.verb.capitalize()}?", yes)
 
 
 @click.command(short_help="Show a profile's plan and checks; change nothing.")
@@ -114,7 +37,7 @@ async def check(fleet: Fleet, profile: str, on: str | None, edits: tuple[str, ..
     \b
       servedeck check big --set tp-size=4
     """
-    plan = await plan_launch(fleet, Draft.of_file(fleet.profiles.load(profile), on, list(edits)))
+    plan = await plan_restart(fleet, Draft.of_file(fleet.profiles.load(profile), on, list(edits)))
     emit(as_json, plan.document(), lambda width: plan_lines(plan, width))
     return int(bool(plan.errors or plan.refusal))
 
@@ -136,38 +59,35 @@ async def down(
       servedeck down box1 --port 30000
       servedeck down --profile big --yes
     """
-    servers = await common.matching_servers(fleet, node, port, profile)
-    if not (port or profile):  # it may be the failed one that is meant
-        common.require_one_launch([*servers, *common.failures_beside(fleet, servers)])
+    selection = Selection(node, port, profile)
+    for server in await choosing.servers_to_stop(fleet, selection):
+        await wait_for_steady_state(fleet.node(server.node))  # a rollback may be about to take its place
+    servers = await choosing.servers_to_stop(fleet, selection)
     if port and not any(server.present for server in servers):  # success would say that the port is free
-        await deploy.refuse_stranger(await common.one_node(fleet, node), port)
+        await execution.refuse_if_port_is_held(await choosing.one_node(fleet, node), port)
     if not any(server.present or server.awaits_dismissal for server in servers):
         others = "; ".join(server.label for server in fleet.servers() if server.alive)
-        say("Nothing is running there." + f" Left running: {others}." * bool(others))
-        if profile and not servers:
-            fleet.profiles.locate(profile)  # a name that nothing has is a typing mistake
+        say(f"Nothing is running there. Left running: {others}." if others else "Nothing is running there.")
     if not servers:
-        nothing = {
-            **Report("", state="stopped").document(),
-            "engine": None,
-            "pid": None,
-            "port": port,
-            "run": None,
-            "members": [],
-        }
-        emit(as_json, nothing, lambda width: [])
+        if profile:
+            fleet.profiles.locate(profile)  # a name that nothing has is a typing mistake
+        if as_json:
+            stopped = Report("", state="stopped").document()
+            emit_json({**stopped, "engine": None, "pid": None, "port": port, "run": None, "members": []})
         return
     saved = fleet.profiles.find(profile) if profile else None
     plan = await plan_stop(fleet, servers, saved.profile if saved else None, drain)
     is_running = any(server.present for server in plan.stops)
     if is_running:
-        await approve(plan, yes, False, True)
-    dismissed = [server for server in plan.stops if server.awaits_dismissal and not server.present]
-    outcome = await deploy.stop(fleet, plan, say if is_running else lambda step: None)
-    for server in dismissed:
-        say(f"Dismissed {server.label}, which `status` no longer lists.")
-    is_news = is_running or outcome.lead.state != "failed"
-    emit(as_json, outcome.document(), lambda width: outcome_lines(outcome, width) if is_news else [])
+        await approve(plan, yes, force=False, may_replace=True)
+    outcome = await execution.stop(fleet, plan, say if is_running else lambda step: None)
+    for server in plan.stops:
+        if server.awaits_dismissal and not server.present:
+            say(f"Dismissed {server.label}, which `status` no longer lists.")
+    if as_json:
+        emit_json(outcome.document())
+    elif is_running or outcome.lead.state != "failed":
+        show(functools.partial(outcome_lines, outcome))
 
 
 @click.command(short_help="Wait until a server is ready.")
@@ -185,22 +105,19 @@ async def wait(
     \b
       servedeck wait box1 --timeout 900
     """
-    places: list[deploy.Place] = []
+    selection = Selection(node, port, profile)
+    awaited: list[ServerId] = []
     with contextlib.suppress(TimeoutError):
-        await common.matching_servers(fleet, node, port, profile)  # connecting does not count against the time
+        await choosing.selected_servers(fleet, selection)  # connecting does not count against the time
         async with asyncio.timeout(timeout):
-            while timeout and not await common.matching_servers(fleet, node, port, profile):
+            while timeout and not await choosing.selected_servers(fleet, selection):
                 await asyncio.sleep(0.3)
-            chosen = await chosen_server(fleet, node, port, profile)
-            if not (port or profile):  # a later launch that has failed at once may be the one that is awaited
-                later = [s for s in common.failures_beside(fleet, [chosen]) if (s.run or 0) > (chosen.run or 0)]
-                common.require_one_launch([chosen, *later])
-            members = await deployment_of(fleet, [chosen])
-            places = [(server.node, server.id) for server in members]
-            await deploy.settled(fleet, places, Narrator(fleet).watch)
-    outcome = deploy.Outcome(deploy.find(fleet, places) or [await chosen_server(fleet, node, port, profile)])
+            chosen = await choosing.server_to_wait_for(fleet, selection)
+            awaited = [server.full_id for server in await deployment_of(fleet, [chosen])]
+            await wait_for_outcome(fleet, awaited, Narrator(fleet).on_progress)
+    outcome = Outcome(fleet.find(awaited) or [await choosing.selected_server(fleet, selection)])
     emit(as_json, outcome.document(), lambda width: outcome_lines(outcome, width))
-    if outcome.lead.state == "unknown" and outcome.lead.unproved:
+    if outcome.lead.state == "unknown" and outcome.lead.status.unproved:
         say(f"servedeck: whether it is ready cannot be known: {outcome.lead.note}.")
     elif outcome.lead.state in ("starting", "unknown"):
         say(f"servedeck: not ready after {timeout or 0:g} s. The launch goes on.")
@@ -232,18 +149,22 @@ async def logs(
     """
     if follow and as_json:
         raise click.UsageError("--json gives one document, so it cannot go with --follow.")
-    server = None if number else await chosen_server(fleet, node, port, profile)
-    source = fleet.node(server.node) if server else await common.one_node(fleet, node)
-    if server and not server.has_log and profile and (saved := fleet.profiles.find(profile)):
-        await source.follow_until_quiet(server, saved.profile.log_command)
+    if number:
+        source_node = await choosing.one_node(fleet, node)
+        source = LogSource(run=number)
+    else:
+        server = await choosing.selected_server(fleet, Selection(node, port, profile))
+        source_node = fleet.node(server.node)
+        source = LogSource(server.id, server.run)
+        saved = fleet.profiles.find(profile) if profile else None
+        if saved and not server.has_log:
+            await source_node.follow_until_quiet(server, saved.profile.log_command)
     lines = []
-    async for text in whole_log(
-        source, {"server": server and server.id, "run": server.run if server else number}, follow
-    ):
-        rows = [plain(row) for row in text.replace("\r\n", "\n").replace("\r", "\n").splitlines() if row]
+    async for text in whole_log(source_node, source, follow):
+        rows = [plain(row) for row in text.splitlines() if row]
         if as_json:
             lines += rows
         elif rows:
             click.echo("\n".join(rows))
     if as_json:
-        emit(True, {"node": source.name, "run": server.run if server else number, "lines": lines}, lambda width: [])
+        emit_json({"node": source_node.name, "run": source.run, "lines": lines})

@@ -1,45 +1,45 @@
 """`status` and `doctor`: one look at a node."""
 
 import asyncio
-import contextlib
 from typing import TYPE_CHECKING
 
 import click
 
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.state import NodeState, Server
+from servedeck.backends.nodes.one_look import look_once
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.state import NodeState
+from servedeck.backends.protocol.codec import encode
 from servedeck.profiles.errors import UnreachableError
-from servedeck.tui.cli.common import emit, json_option, one_node, say, with_fleet
+from servedeck.tui.cli.common import emit, json_option, say, with_fleet
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the views load rich, which `--json` does not wait for
     from servedeck.tui.views.text import Line
 
-PATIENCE_S = 4
 
+def _server_lines(server: Server, width: int) -> "list[Line]":
+    from servedeck.tui.views import launch
+    from servedeck.tui.views.text import STATE_STYLES, dim, duration, line
 
-def _is_known(node: Node, server: Server) -> bool:
-    watch = node.watches[server.id]
-    growth = watch.seen.get("log_growth")
-    if growth and growth["bytes_s"] is None:
-        return False
+    report = server.report
+    elapsed = f" {duration(server.elapsed_s)}" if server.pid and server.elapsed_s is not None else ""
+    pid = f"  pid {server.pid}" if server.pid else ""
+    state = (server.state.upper(), STATE_STYLES[server.state])
+    rows = [line(f" {server.label}  ", state, elapsed, dim(f"{pid}  {server.note}"))]
     if server.state == "ready":
-        traffic = server.report.traffic
-        polled = watch.meter.polls or not watch.request()["routes"]
-        return bool(watch.info_read and polled and not (traffic and traffic.total_tok_s is None))
-    return server.settled and not (watch.is_being_asked and server.state in ("unknown", "starting"))
-
-
-async def _look(node: Node) -> NodeState:
-    with contextlib.suppress(UnreachableError, TimeoutError):
-        await node.connected()
-        await node.until(lambda state: all(_is_known(node, server) for server in state.servers), PATIENCE_S)
-    return node.state
+        chart_styles = ("accent", "good")
+        rows += [
+            [(text, style) for text, style in row if style not in chart_styles] for row in launch.serving(server, 0)
+        ]
+    elif server.state == "starting":
+        rows.append(launch.phase_chain(report, server.phase_s, list(server.engine.log.landmarks), width))
+        rows += launch.progress(server, None, width)
+    return [*rows, *launch.cause(report, width), *launch.fixes(report, width), *launch.hints(report, width)]
 
 
 def _node_lines(node: NodeState, width: int) -> "list[Line]":
-    from servedeck.tui.views import gpus, launch
-    from servedeck.tui.views.text import STATE_STYLES, dim, duration, line, wrapped
+    from servedeck.tui.views import gpus
+    from servedeck.tui.views.text import line, wrapped
 
     rows = [line((node.name, "strong"))]
     if node.error:
@@ -47,26 +47,10 @@ def _node_lines(node: NodeState, width: int) -> "list[Line]":
     rows += wrapped(node.disk_note or "", width, "bad")
     rows += gpus.gpu_section([node], width)
     for server in node.shown_servers:
-        rows += [
-            [],
-            line(
-                f" {server.label}  ",
-                (server.state.upper(), STATE_STYLES[server.state]),
-                f" {duration(server.elapsed_s)}" * bool(server.pid and server.elapsed_s is not None),
-                dim(f"  pid {server.pid}" * bool(server.pid) + f"  {server.note}"),
-            ),
-        ]
-        if server.state == "ready":
-            rows += [[span for span in row if span[1] not in ("accent", "good")] for row in launch.serving(server, 0)]
-        elif server.state == "starting":
-            rows += [
-                launch.phase_chain(server.report, server.phase_s, list(server.engine.log.landmarks), width),
-                *launch.progress(server, None, width),
-            ]
-        rows += (
-            launch.cause(server.report, width) + launch.fixes(server.report, width) + launch.hints(server.report, width)
-        )
-    return rows + wrapped("No server is running." * (not node.shown_servers), width, "dim")
+        rows += [[], *_server_lines(server, width)]
+    if not node.shown_servers:
+        rows += wrapped("No server is running.", width, "dim")
+    return rows
 
 
 @click.command(short_help="Show GPUs and servers, once.")
@@ -79,16 +63,14 @@ async def status(fleet: Fleet, nodes: tuple[str, ...], as_json: bool) -> int:
     \b
       servedeck status box1 box2 --json
     """
-    states = await asyncio.gather(*(_look(node) for node in [fleet.node(name) for name in fleet.expand(list(nodes))]))
-    emit(
-        as_json,
-        {"nodes": [state.document() for state in states]},
-        lambda width: [row for s in states for row in _node_lines(s, width)],
-    )
-    for state in states:
-        if state.error:
-            say(f"servedeck: {state.error}")
-    return UnreachableError.status * any(state.error for state in states)
+    chosen = [fleet.node(name) for name in fleet.expand(list(nodes))]
+    states = await asyncio.gather(*map(look_once, chosen))
+    document = {"nodes": [state.document() for state in states]}
+    emit(as_json, document, lambda width: [row for state in states for row in _node_lines(state, width)])
+    errors = [state.error for state in states if state.error]
+    for error in errors:
+        say(f"servedeck: {error}")
+    return UnreachableError.status if errors else 0
 
 
 @click.command(short_help="Say what works on a node and what is missing.")
@@ -101,20 +83,17 @@ async def doctor(fleet: Fleet, node: str | None, as_json: bool) -> None:
     \b
       servedeck doctor box1
     """
+    from servedeck.backends.operations.choosing import one_node
     from servedeck.backends.operations.doctor import examine
     from servedeck.tui.views.text import wrapped
 
     findings = await examine(await one_node(fleet, node))
 
     def draw(width: int) -> "list[Line]":
-        leads = [
-            (f" {'ok' if finding['ok'] else 'no':<4}{finding['name']:<14}", "good" if finding["ok"] else "warn")
-            for finding in findings
-        ]
-        return [
-            row
-            for lead, finding in zip(leads, findings, strict=True)
-            for row in wrapped(finding["detail"], width, lead=lead)
-        ]
+        rows = []
+        for finding in findings:
+            verdict, style = ("ok", "good") if finding.ok else ("no", "warn")
+            rows += wrapped(finding.detail, width, lead=(f" {verdict:<4}{finding.name:<14}", style))
+        return rows
 
-    emit(as_json, {"findings": findings}, draw)
+    emit(as_json, {"findings": encode(findings)}, draw)

@@ -9,27 +9,20 @@ from typing import Any
 import click
 
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.operations import deploy, rollback
-from servedeck.backends.operations.deploy import Outcome
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.hooks import run_hook
-from servedeck.backends.operations.plans import Plan, plan_launch
-from servedeck.backends.operations.rollback import Rollback
+from servedeck.backends.operations.outcomes import Outcome
+from servedeck.backends.operations.plans import Plan
+from servedeck.backends.operations.restarts import Listener, RestartInProgress, RestartResult
+from servedeck.backends.operations.way_back import RollBackTo, plan_restart, turned_off
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.runs.history import last_good_before
 from servedeck.profiles.errors import InterruptError, ServedeckError
 from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit, say, show, with_fleet
-from servedeck.tui.cli.servers import Narrator, approve, drain_option, outcome_lines
+from servedeck.tui.cli.common import emit_json, say, show, with_fleet
+from servedeck.tui.cli.launch_output import Narrator, approve, outcome_lines
 
-Json = dict[str, Any]
-
-
-def _unlaunched(plan: Plan) -> Json:
-    member = plan.launches[0].member
-    report = Report(member.engine.name, state="failed").document()
-    place: Json = {"pid": None, "port": member.port, "run": None, "members": []}
-    return {**report, "cause": plan.errors[0].cause or "unknown", **place, **plan.document()}
+_ROLL_BACK_TO: dict[bool | None, RollBackTo] = {None: "what_it_stops", True: "last_good", False: "nothing"}
 
 
 @click.command(short_help="Start or restart a profile's servers.")
@@ -45,8 +38,8 @@ def _unlaunched(plan: Plan) -> Json:
 )
 @click.option("--replace", "may_replace", is_flag=True, help="Stop another engine server that is on the port.")
 @common.force_option
-@click.option("--detach", is_flag=True, help="Return once it has been started. It then cannot roll back.")
-@drain_option
+@click.option("--detach", is_flag=True, help="Return once it has been started. Several nodes then cannot roll back.")
+@common.drain_option
 @common.yes_option
 @common.json_option
 @with_fleet
@@ -69,57 +62,97 @@ async def up(
       servedeck up big --on box1 --set mem-fraction-static=0.88
       servedeck up ./big.toml --no-rollback --yes --json
     """
-    if roll_back and detach:
-        raise click.UsageError("--rollback needs to see the launch end, so it cannot go with --detach.")
     draft = Draft.of_file(fleet.profiles.load(profile), on, list(edits))
-    plan = await plan_launch(fleet, draft, drain)
-    if detach:
-        plan = rollback.turned_off(plan, "with --detach it cannot roll back")
-    elif roll_back is False:
-        plan = rollback.turned_off(plan)
-    elif roll_back:
-        plan = await rollback.with_last_good(fleet, plan)
+    plan = await plan_restart(fleet, draft, drain, _ROLL_BACK_TO[roll_back])
+    if detach and plan.returning and not plan.outlives_console and not plan.way_back.problems:
+        if roll_back:
+            raise click.UsageError(
+                "On several nodes, --rollback must see the launch end, so it cannot go with --detach."
+            )
+        plan = turned_off(plan, "with --detach, several nodes cannot roll back")
     try:
         await approve(plan, yes, force, may_replace)
     except ServedeckError as error:
-        if as_json and error.status == 1:
-            emit(True, _unlaunched(plan), lambda width: [])
+        if as_json and error.status == ServedeckError.status:
+            emit_json(_unlaunched(plan))
         raise
-    way_back = Rollback.of_plans(fleet, [plan], draft.profile)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closed terminal must not cost the rollback
+    restart = RestartInProgress(fleet, plan, draft.profile)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closed terminal must not cost several nodes their rollback
     common.cancel_on(signal.SIGTERM)
     try:
-        outcome = await _launch(fleet, plan, way_back, force, detach)
+        await restart.start(say, force)
+        result = await (_as_started(restart, as_json) if detach else _follow(restart, as_json))
     except asyncio.CancelledError:
-        if not way_back.runs:
-            raise InterruptError("Interrupted. The launch goes on by itself.") from None
-        raise InterruptError(
-            "Interrupted. The restart goes on by itself, but nothing rolls it back now.",
-            f"If it fails, `servedeck up {profile} --rollback` or G in the console brings a working server back.",
-        ) from None
-    document, failed = outcome.document(), outcome.lead.state in ("failed", "stopped")
-    if not as_json or failed:
-        with contextlib.suppress(OSError):
-            show(lambda width: outcome_lines(outcome, width), err=as_json)
-    hook = asyncio.create_task(_run_hook(fleet, outcome))
-    if outcome.lead.state == "failed":
-        document["rolled_back"] = await _roll_back(way_back, outcome, hook, profile)
-    elif outcome.ready:
-        await way_back.finish()
-    elif outcome.lead.state == "stopped" and way_back.runs:
-        say("Somebody stopped or replaced this launch, so this command rolls nothing back.")
-    await hook
+        raise _interruption(plan, profile) from None
+    await _say_what_serves(restart, result, profile)
     if as_json:
-        emit(True, document, lambda width: [])
-    return int(failed)
+        emit_json(_document(result))
+    return int(result.launch.failed or result.launch.lead.state == "stopped")
 
 
-async def _launch(fleet: Fleet, plan: Plan, way_back: Rollback, force: bool, detach: bool) -> Outcome:
-    places = await rollback.start_guarded(fleet, plan, way_back, say, force)
-    if not detach:
-        return await deploy.settled(fleet, places, Narrator(fleet).watch)
-    await asyncio.gather(*(fleet.node(name).connected() for name, _ in places))
-    return Outcome(deploy.find(fleet, places))
+def _unlaunched(plan: Plan) -> dict[str, Any]:
+    spec = plan.launches[0].spec
+    return {
+        **Report(spec.engine.name, state="failed").document(),
+        "cause": plan.errors[0].cause or "unknown",
+        "pid": None,
+        "port": spec.port,
+        "run": None,
+        "members": [],
+        **plan.document(),
+    }
+
+
+def _document(result: RestartResult) -> dict[str, Any]:
+    document = result.launch.document()
+    if result.launch.failed:
+        document["rolled_back"] = result.restored[0].document() if result.restored else None
+    return document
+
+
+def _interruption(plan: Plan, profile: str) -> InterruptError:
+    if not plan.returning:
+        return InterruptError("Interrupted. The launch goes on by itself.")
+    if plan.outlives_console:
+        return InterruptError("Interrupted. The restart goes on by itself, and the node rolls it back if it fails.")
+    return InterruptError(
+        "Interrupted. The restart goes on by itself, but nothing rolls it back now.",
+        f"If it fails, `servedeck up {profile} --rollback` or G in the console brings a working server back.",
+    )
+
+
+def _show_outcome(outcome: Outcome, as_json: bool) -> None:
+    if as_json and not (outcome.failed or outcome.lead.state == "stopped"):
+        return
+    with contextlib.suppress(OSError):  # the terminal may have closed
+        show(functools.partial(outcome_lines, outcome), err=as_json)
+    if outcome.error:
+        say(outcome.error)
+
+
+async def _as_started(restart: RestartInProgress, as_json: bool) -> RestartResult:
+    outcome = await restart.as_started()
+    _show_outcome(outcome, as_json)
+    await _run_hook(restart.fleet, outcome)
+    return RestartResult(outcome)
+
+
+async def _follow(restart: RestartInProgress, as_json: bool) -> RestartResult:
+    """A slow on_failed command does not hold the rollback up."""
+    hooks = []
+
+    def on_outcome(outcome: Outcome) -> None:
+        _show_outcome(outcome, as_json)
+        hooks.append(asyncio.create_task(_run_hook(restart.fleet, outcome)))
+
+    narrator = Narrator(restart.fleet)
+    result = await restart.follow(Listener(narrator.on_progress, on_outcome, on_rollback_step=say))
+    await asyncio.gather(*hooks)
+    for restored in result.restored:
+        if not restored.ready:
+            show(functools.partial(outcome_lines, restored), err=True)
+        await _run_hook(restart.fleet, restored)
+    return result
 
 
 async def _run_hook(fleet: Fleet, outcome: Outcome) -> None:
@@ -127,30 +160,25 @@ async def _run_hook(fleet: Fleet, outcome: Outcome) -> None:
         say(problem)
 
 
-async def _roll_back(way_back: Rollback, outcome: Outcome, hook: asyncio.Task[None], profile: str) -> Json | None:
+async def _say_what_serves(restart: RestartInProgress, result: RestartResult, profile: str) -> None:
     """Ends with the cause and with what runs now, since the rollback's own steps push the diagnosis up the screen."""
-    fleet, failed = way_back.fleet, outcome.lead
-    returning = await way_back.start(say, failed)
-    restored = await rollback.settled_all(fleet, returning, Narrator(fleet).watch)
-    await way_back.finish_if_back(restored)
-    await hook
-    for back in restored:
-        if not back.ready:
-            show(functools.partial(outcome_lines, back), err=True)
-        await _run_hook(fleet, back)
-    if restored and failed.report.failure:
-        say(f"Run {failed.run} failed ({failed.report.cause}): {failed.report.failure.summary}")
-    for back in restored:
-        if back.ready:
-            say(f"Rolled back: {back.lead.label} is ready.")
+    lead = result.launch.lead
+    if lead.state == "stopped" and restart.plan.returning:
+        say("Somebody stopped or replaced this launch, so it is not rolled back.")
+    if result.restored and lead.report.failure:
+        say(f"Run {lead.run} failed ({lead.report.cause}): {lead.report.failure.summary}")
+    for restored in result.restored:
+        back = restored.lead
+        if restored.ready:
+            say(f"Rolled back: {back.label} is ready.")
         else:
-            say(f"The rollback did not work either: {back.lead.label} is {back.lead.state}, and does not serve.")
-    node = fleet.node(failed.node)
-    is_served = any(server.state == "ready" and server.port == failed.port for server in node.state.servers)
-    good = None if restored or is_served else await last_good_before(node, failed)
-    if good:
+            say(f"The rollback did not work either: {back.label} is {back.state}, and does not serve.")
+    node = restart.fleet.node(lead.node)
+    is_served = any(server.state == "ready" and server.port == lead.port for server in node.state.servers)
+    if lead.state != "failed" or result.restored or is_served:
+        return
+    if good := await last_good_before(node, lead):
         say(
             f"Nothing serves in its place. The last good launch is run {good.number}: G in the console starts it, "
             f"and `servedeck up {profile} --rollback` falls back to it."
         )
-    return restored[0].document() if restored else None

@@ -9,9 +9,9 @@ from servedeck.backends.measure.bench import BenchProgress, benchmark
 from servedeck.backends.measure.bench_figures import compare_to_baseline
 from servedeck.backends.measure.comparison import Comparison, TakenOverError
 from servedeck.backends.measure.workload import PRESETS, Workload, make_workload
-from servedeck.backends.nodes.state import Server
+from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.draft import draft_for
-from servedeck.backends.operations.plans import require_shell
+from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.protocol.results import AbResult, BenchResult, Level
 from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import InputError, ServedeckError
@@ -51,7 +51,7 @@ class BenchPane(Pane):
     def _is_here(self, experiment: ab.Experiment) -> bool:
         if not isinstance(self._latest.get(self.session.node.name), AbResult):
             return False
-        return any(server.name == experiment.sides[0].name for server in self.session.members)
+        return any(server.name == experiment.sides[0].name for server in self.session.deployment_servers)
 
     def _result(self) -> BenchResult | AbResult | None:
         """This console's own last result, or else the node's newest."""
@@ -59,11 +59,11 @@ class BenchPane(Pane):
             return own
         archive = self.session.archive
         stored: list[BenchResult | AbResult] = [result for result in archive.comparisons if result.launches]
-        stored += archive.history.benchmarks[:1]
+        stored += archive.run_list.benchmarks[:1]
         return max(stored, key=_stored_order, default=None)
 
     def _lines(self, width: int) -> list[Line]:
-        past = self.session.archive.history
+        past = self.session.archive.run_list
         result = self._result()
         rows = []
         if isinstance(result, AbResult):
@@ -137,7 +137,7 @@ class BenchPane(Pane):
         if server.state != "ready" or not server.run or not self.session.draft:
             raise ServedeckError("A comparison starts from a server that is ready.")
         running = draft_for(self.session.fleet, server)
-        running.stage_run(await open_run(node, server.run), node.hello["env"])
+        running.stage_run(await open_run(node, server.run), node.hello.env)
         return ab.Experiment([running, self.session.draft.copy()], self.workload, launches=1, running=server)
 
     async def quick(self) -> None:
@@ -179,7 +179,7 @@ class BenchPane(Pane):
         self.cursor = 0
         self.experiment = None if result.failure else experiment
         if self.session.existing_draft and not comparison.returning:
-            self.session.launched(self.session.existing_draft, planned.plans[1].places)
+            self.session.launched(self.session.existing_draft, planned.plans[1].addresses)
 
     async def _confirm(self, node: str, planned: ab.Schedule, keys: dict[str, str]) -> str | None:
         offered = keys | rollback_key(planned.plans[0].way_back.enabled) if keys else {}

@@ -1,6 +1,7 @@
 """The Live pane: GPUs, the launch or the traffic, and the cause after a failure."""
 
-from servedeck.backends.nodes.state import NodeState, Server
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.nodes.unfinished import unfinished
 from servedeck.backends.protocol.report import Fix
 from servedeck.backends.protocol.results import StoredResult
@@ -23,7 +24,7 @@ MANY_NODES = 4
 def _peer_failure(peer: Server, in_view: Server) -> str:
     summary = peer.report.failure.summary if peer.report.failure else ""
     key = "s" if peer.node == in_view.node else "]"
-    return f"The {peer.record.get('role') or 'member'} on {peer.node}:{peer.port} failed. {summary} {key} leads to it."
+    return f"The {peer.record.role or 'member'} on {peer.node}:{peer.port} failed. {summary} {key} leads to it."
 
 
 class LivePane(Pane):
@@ -43,7 +44,7 @@ class LivePane(Pane):
 
     @property
     def has_failure(self) -> bool:
-        return self.session.failed_member is not None or self.has_rolled_back
+        return self.session.failed_server is not None or self.has_rolled_back
 
     @property
     def has_rolled_back(self) -> bool:
@@ -93,7 +94,7 @@ class LivePane(Pane):
 
     def _wide(self, node: NodeState, server: Server | None, width: int, height: int) -> list[Line]:
         middle = width - LEFT - RIGHT - 6
-        together = {member.node for member in self.session.members} | {node.name}
+        together = {peer.node for peer in self.session.deployment_servers} | {node.name}
         nodes = [n.state for n in self.session.nodes if n.name in together or len(self.session.nodes) == 2][:2]
         centre = self._trouble(node, middle) + self._state(node, server, middle, 4) + self._rolled_back(middle)
         centre += self._gpus(nodes if node.name in [n.name for n in nodes] else [node], middle) + self._since(
@@ -104,7 +105,7 @@ class LivePane(Pane):
         upper = min(height - 9, max(len(centre), len(left), len(right)))
         entries = sorted(
             ((entry, n.state) for n in self.session.nodes[:16] for entry in n.state.activity),
-            key=lambda pair: pair[0]["time"],
+            key=lambda pair: pair[0].time,
         )
         recent = [
             [*activity_line(entry, n.utc_offset), dim(f" on {n.name}" * self.has_many)] for entry, n in entries[-3:]
@@ -136,11 +137,12 @@ class LivePane(Pane):
         report, good = server.report, self.session.last_good
         chain = launch.phase_chain(report, server.phase_s, list(server.engine.log.landmarks), width)
         note = wrapped(server.note, width, "dim" if server.state != "unknown" else "warn")
-        if not server.alive and server.members:
-            left = ", ".join(f"{member['title']} ({member['pid']})" for member in server.members[:4])
+        if not server.alive and server.processes:
+            left = ", ".join(f"{process.title} ({process.pid})" for process in server.processes[:4])
             note = wrapped(f"Left over: {left}. X ends them.", width, "warn")
-        peers = [m for m in self.session.members if m.state == "failed" and (m.node, m.id) != (server.node, server.id)]
-        note += [row for peer in peers for row in wrapped(_peer_failure(peer, server), width, "bad")]
+        for peer in self.session.deployment_servers:
+            if peer.state == "failed" and peer.full_id != server.full_id:
+                note += wrapped(_peer_failure(peer, server), width, "bad")
         if report.failure:
             self.cursor = min(self.cursor, max(0, len(report.fixes) - 1))
             still = note if server.present else []
@@ -152,7 +154,7 @@ class LivePane(Pane):
                 *launch.fixes(report, width, self.cursor),
             ]
         if server.state == "starting":
-            usual = good.summary.get("phase_s", {}).get(report.phase) if good else None
+            usual = good.summary.phase_s.get(report.phase) if good and report.phase else None
             return [
                 rule("Launch", width),
                 chain,
@@ -164,7 +166,7 @@ class LivePane(Pane):
             return [
                 rule("Server", width),
                 *wrapped(f"Stopped: {server.note}. R starts it again.", width, "dim"),
-                *(note if server.members else []),
+                *(note if server.processes else []),
             ]
         pool = f"KV pool {report.kv_tokens:,} tokens" if report.kv_tokens else ""
         figures = launch.serving(server, width, node.stale) if server.state != "unknown" else []
@@ -193,22 +195,22 @@ class LivePane(Pane):
 
     def _since(self, server: Server | None, width: int) -> list[Line]:
         run = self.session.run
-        earlier = self.session.archive.history.before(run) if run else None
+        earlier = self.session.archive.run_list.before(run) if run else None
         if not (run and earlier and server):
             return []
         text = changes_text(run.changes_since(earlier)) or "the same flags and variables"
         return [rule(f"Since run {earlier.number}", width, outcome(earlier)), *wrapped(text, width)[:2]]
 
     def _log(self, width: int, height: int) -> list[Line]:
-        members = self.session.logged_members
+        servers = self.session.logged_servers
         if height < 2 or not self.session.server or self.session.node.spec.url:
             return []
-        if not members:
+        if not servers:
             return [
                 rule("Log", width),
                 *wrapped("Its output goes to no file. After a restart from here, it does.", width, "dim"),
             ]
-        watches = {name: self.session.fleet.node(m.node).watches[m.id] for name, m in members.items()}
+        watches = {name: self.session.fleet.node(one.node).watches[one.id] for name, one in servers.items()}
         rows = merged({source: watch.rows.current() for source, watch in watches.items()}, height - 1)
         return [rule("Log", width, dim("ranks folded")), *(log_line(row, source) for source, row in rows)]
 
@@ -246,7 +248,7 @@ class LivePane(Pane):
         self.zoomed, self.cursor = not self.zoomed, 0
 
     def stage_fix(self) -> None:
-        from servedeck.profiles.edits import parse_edit
+        from servedeck.backends.operations import staging
 
         failure = self.session.rolled_back
         failed = failure or self.session.server
@@ -255,8 +257,7 @@ class LivePane(Pane):
         fix = self._fixes[min(self.cursor, len(self._fixes) - 1)]
         if not fix.edits:
             raise ServedeckError("That fix lies outside the profile. j and k choose another.")
-        role = failed.record.get("role")
-        draft.stage([parse_edit(f"roles.{role}.{edit}" if role else edit) for edit in fix.edits])
+        staging.stage_fix(draft, fix, failed.record.role)
         self.host.say(f"Staged {', '.join(fix.edits)}. R restarts with it.", "good")
 
     def close_failure(self) -> None:
@@ -281,7 +282,7 @@ class LivePane(Pane):
             return [
                 row
                 for dump in dumps
-                for row in [rule(f"{dump['title']} {dump['pid']}", width), *map(line, dump["stack"].splitlines())]
+                for row in [rule(f"{dump.process.title} {dump.process.pid}", width), *map(line, dump.text.splitlines())]
             ]
 
         await self.host.show("Stacks", draw)

@@ -2,7 +2,9 @@
 
 import os
 
-from servedeck.backends.nodes.state import NodeState, Server
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.state import NodeState
+from servedeck.backends.protocol.facts import CodeFacts
 from servedeck.profiles.values import counted, show_value
 from servedeck.tui.session import Session
 from servedeck.tui.views import gpus, launch
@@ -14,7 +16,9 @@ MOST_NODES, MOST_RUNS, MOST_FLAGS = 10, 5, 14
 
 def left(session: Session, width: int) -> tuple[list[Line], list[NodeState]]:
     """The column, and the nodes in the order of its first rows."""
-    position, history, server = session.nodes.index(session.node), session.archive.history, session.server
+    position = session.nodes.index(session.node)
+    run_list = session.archive.run_list
+    server = session.server
     nodes = [
         node.state for node in session.nodes[max(0, min(position - 4, len(session.nodes) - MOST_NODES)) :][:MOST_NODES]
     ]
@@ -26,14 +30,14 @@ def left(session: Session, width: int) -> tuple[list[Line], list[NodeState]]:
             for row, node in zip(listed, nodes, strict=True)
         ),
     ]
-    if history.runs:
+    if run_list.runs:
         runs: list[list[Cell]] = [
-            [str(run.number), outcome(run), dim(figure(speed) if (speed := history.speed(run.number)) else "")]
-            for run in history.runs[:MOST_RUNS]
+            [str(run.number), outcome(run), dim(figure(speed) if (speed := run_list.speed(run.number)) else "")]
+            for run in run_list.runs[:MOST_RUNS]
         ]
         rows += [rule("Runs", width), *table(runs, "><>", width, shrink=[1])]
     if server and server.phase_s:
-        earlier = session.last_good.summary.get("phase_s", {}) if session.last_good else {}
+        earlier = session.last_good.summary.phase_s if session.last_good else {}
         rows += [rule("Launch times", width), *launch.phase_table(server, earlier, width)]
     return rows, nodes
 
@@ -75,16 +79,21 @@ def _short(value: str) -> str:
     return os.path.basename(value.rstrip("/")) if value.count("/") > 1 else value
 
 
+def _local_edits(code: CodeFacts) -> str:
+    if code.edited is None:
+        return "unknown"
+    return counted(len(code.edited), "file") if code.edited else "none"
+
+
 def build(session: Session, width: int) -> list[Line]:
-    code = session.run.facts.get("code") if session.run else None
-    if not code:
+    code = session.run.facts.code if session.run else None
+    if code is None:
         return []
-    rows: list[list[Cell]] = [[dim(name), str(version)] for name, version in list(code["versions"].items())[:5]]
-    edited = (
-        "unknown" if code.get("edited") is None else counted(len(code["edited"]), "file") if code["edited"] else "none"
-    )
-    rows += [[dim("revision"), code["revision"]]] if code.get("revision") else []
-    rows += [[dim("local edits"), edited]] if code.get("python") else []
+    rows: list[list[Cell]] = [[dim(name), str(version)] for name, version in list(code.versions.items())[:5]]
+    if code.revision:
+        rows.append([dim("revision"), code.revision])
+    if code.python:
+        rows.append([dim("local edits"), _local_edits(code)])
     return [rule("Build", width), *table(rows, "<<", width, shrink=[1])]
 
 

@@ -1,13 +1,14 @@
 """The Log pane. Only the visible rows are drawn, and a deployment's logs are merged only when one has changed."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from servedeck.backends.nodes.logbook import Logbook, Row, Rows
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations import logs
+from servedeck.backends.protocol.operations.watching import LogSource
 from servedeck.backends.protocol.report import Report
-from servedeck.backends.runs.history import Run
+from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import Pane
@@ -15,10 +16,13 @@ from servedeck.tui.views.logs import log_line, merged
 from servedeck.tui.views.text import Line, dim, rule, selected, window, wrapped
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
+    """One log that the pane shows."""
+
     node: Node
     book: Logbook
-    target: dict[str, Any]
+    target: LogSource
     report: Report
 
 
@@ -39,12 +43,12 @@ class LogPane(Pane):
     def _sources(self) -> dict[str, Source]:
         self.past = self.past if self.past and self.past.node == self.session.node.name else None
         if self.past and self.past.book and self.past.report:
-            target: dict[str, Any] = {"server": None, "run": self.past.number}
+            target = LogSource(run=self.past.number)
             return {"": Source(self.session.node, self.past.book, target, self.past.report)}
         sources = {}
-        for name, server in self.session.logged_members.items():
+        for name, server in self.session.logged_servers.items():
             node = self.session.fleet.node(server.node)
-            target = {"server": server.id, "run": server.run}
+            target = LogSource(server.id, server.run)
             sources[name] = Source(node, node.watches[server.id].book, target, server.report)
         return sources
 
@@ -143,7 +147,7 @@ class LogPane(Pane):
 
     def first_error(self) -> None:
         failures = {name: source.report.failure for name, source in self._sources().items() if source.report.failure}
-        in_view = (name for name, member in self.session.logged_members.items() if member is self.session.server)
+        in_view = (name for name, server in self.session.logged_servers.items() if server is self.session.server)
         name = next((name for name in [*in_view, *failures] if name in failures), "")
         failure = failures.get(name)
         quoted = (

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from servedeck.backends.operations import desk, install, predictions
+from servedeck.backends.operations import install, local_tools, predictions
 from servedeck.backends.operations.checks import flag_objection
 from servedeck.backends.operations.draft import Draft, draft_for
 from servedeck.backends.operations.flag_table import Setting, settings_table
-from servedeck.backends.operations.importing import from_shell
-from servedeck.backends.operations.members import nodes_of
-from servedeck.backends.operations.plans import resolve_members
+from servedeck.backends.operations.import_files import from_shell
+from servedeck.backends.operations.orders import resolve_specs
+from servedeck.backends.operations.staging import open_on_node
 from servedeck.backends.protocol.masking import is_secret_flag
 from servedeck.backends.runs.history import mark_imported
 from servedeck.profiles.edits import Edit, apply_edits, parse_edit
@@ -42,7 +42,7 @@ class ProfilePane(Pane):
 
     def _settings(self) -> list[Setting]:
         draft, server = self._draft(), self.session.server
-        own = server if server and (server.node, server.port) == draft.replaces else None
+        own = server if server and server.address == draft.replaces else None
         rows = settings_table(draft, own, self.session.model_config, self.everything or bool(self.filter_text))
         return [row for row in rows if flag_name(self.filter_text).lower() in flag_name(row.edit.key).lower()]
 
@@ -94,24 +94,23 @@ class ProfilePane(Pane):
     async def _study(self, draft: Draft) -> None:
         """The installed engine's flags, and the earlier launches that a prediction rests on."""
         try:
-            member = (await resolve_members(self.session.fleet, draft))[0]
-            node = self.session.fleet.node(member.node)
-            earlier = await predictions.earlier_runs(node, member.engine, member.settings)
+            spec = (await resolve_specs(self.session.fleet, draft))[0]
+            node = self.session.fleet.node(spec.node)
+            earlier = await predictions.earlier_runs(node, spec.engine, spec.settings)
             if draft is self._studied:
                 self._earlier, self._hidden_settings = earlier, {}
-            found = await install.look(node, member, draft.profile, {})
-            earlier = earlier or await predictions.earlier_runs(node, member.engine, found.settings)
+            found = await install.inspect(node, spec, draft.profile)
+            earlier = earlier or await predictions.earlier_runs(node, spec.engine, found.settings)
         except ServedeckError as error:
             if draft is self._studied:
                 self._catalog_note = error.problem
             return
         draft.catalog = found.catalog
         if draft is self._studied:
-            self._catalog_note = "" if found.catalog else f"flags unchecked: {found.no_catalog}"
-            self._earlier, self._gpus = earlier, found.seen["env"].get("CUDA_VISIBLE_DEVICES")
-            self._hidden_settings = {
-                name: value for name, value in found.settings.items() if name not in member.settings
-            }
+            self._catalog_note = "" if found.catalog else f"flags unchecked: {found.why_no_catalog}"
+            self._earlier = earlier
+            self._gpus = found.inspection.env.get("CUDA_VISIBLE_DEVICES")
+            self._hidden_settings = {name: value for name, value in found.settings.items() if name not in spec.settings}
 
     def _prediction_rows(self, profile: Profile, width: int) -> list[Line]:
         engine = self._draft().engine
@@ -263,22 +262,12 @@ class ProfilePane(Pane):
         if draft.file is None:
             await self.write()
         if draft.file:
-            await self.host.lend_terminal(desk.edit_file(draft.file.path))
+            await self.host.lend_terminal(local_tools.edit_file(draft.file.path))
             draft.reload()
             self._studied = None
 
     def _adopt(self, draft: Draft) -> None:
-        server, nodes = self.session.server, nodes_of(draft.profile)
-        draft.on = self.session.node.name if len(nodes) == 1 and not draft.profile.nodes else None
-        same_port = (
-            server
-            and draft.profile.flags.get("port", draft.engine.program.default_port) == server.port
-            and (draft.on or nodes[0]) == server.node
-        )
-        if server and same_port and server.record.get("supervisor"):
-            self.session.node.follow_with(server, draft.profile.log_command)
-        if server and same_port and server.name == draft.name:
-            draft.replaces = (server.node, server.port)
+        open_on_node(draft, self.session.node, self.session.server)
         self.session.pick(draft)
         self.cursor, self.filter_text = 0, ""
         self.show()

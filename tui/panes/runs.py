@@ -1,11 +1,11 @@
 """The Runs pane, and the keys that compare or bring back runs."""
 
-from servedeck.backends.engines.registry import ENGINES
-from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.importing import from_log, from_record
+from servedeck.backends.operations.staging import stage_logged_flags, stage_run
+from servedeck.backends.protocol.operations.runs import CapLog, DiskUse, Prune, SetNote
 from servedeck.backends.runs import history
 from servedeck.backends.runs.diff import Diff, diff_named, diff_runs
-from servedeck.backends.runs.history import PAGE, Run, open_run
+from servedeck.backends.runs.history import PAGE, open_run
+from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
 from servedeck.tui.host import Host
@@ -25,7 +25,7 @@ class RunsPane(Pane):
 
     def draw(self, width: int, height: int) -> list[Line]:
         archive, node = self.session.archive, self.session.node
-        past = archive.history
+        past = archive.run_list
         if not past.runs:
             return self.empty(
                 "No runs on this node yet. R starts one."
@@ -43,9 +43,9 @@ class RunsPane(Pane):
         head, *rows = self._table[2]
         used = self._disk[node.name][1]
         large = [
-            f"Run {run.number}'s log has {size_text(run.stored['log_bytes'])}. L caps it."
+            f"Run {run.number}'s log has {size_text(run.stored.log_bytes)}. L caps it."
             for run in past.runs
-            if run.stored["log_bytes"] > LARGE_LOG_BYTES
+            if run.stored.log_bytes > LARGE_LOG_BYTES
         ]
         warning = wrapped("".join(large[:1]), width, "warn")
         title = rule(
@@ -57,10 +57,10 @@ class RunsPane(Pane):
 
     async def _measure_disk(self, total: int) -> None:
         node = self.session.node
-        self._disk[node.name] = (total, await history.disk_use(node))
+        self._disk[node.name] = (total, await node.ask(DiskUse()))
 
     def _chosen(self) -> Run:
-        runs = self.session.archive.history.runs
+        runs = self.session.archive.run_list.runs
         if not runs:
             raise ServedeckError("There is no run here yet.")
         return runs[min(self.cursor, len(runs) - 1)]
@@ -73,10 +73,10 @@ class RunsPane(Pane):
 
         def draw(width: int) -> list[Line]:
             assert run.report and run.engine
-            when = clock(run.record["started"], self.session.node.state.utc_offset, "%Y-%m-%d %H:%M:%S")
-            rows = wrapped(f"{run.report.state}; started {when} by {run.record.get('user')}. {run.note}", width)
-            rows += report_lines(run.report, run.summary["phase_s"], list(run.engine.log.landmarks), width)
-            return [*rows, rule("Command", width), *wrapped(" ".join(run.process["argv"]), width, "dim")]
+            when = clock(run.record.started, self.session.node.state.utc_offset, "%Y-%m-%d %H:%M:%S")
+            rows = wrapped(f"{run.report.state}; started {when} by {run.record.user}. {run.note}", width)
+            rows += report_lines(run.report, run.summary.phase_s, list(run.engine.log.landmarks), width)
+            return [*rows, rule("Command", width), *wrapped(" ".join(run.process.argv), width, "dim")]
 
         title = f"Run {run.number} {run.name}"
         match await self.host.show(title, draw, {"l": "log", "c": "copy", **self._staging("this run")}):
@@ -91,13 +91,10 @@ class RunsPane(Pane):
         return {} if self.session.fleet.readonly else {"u": f"stage {what}"}
 
     def _stage(self, run: Run) -> None:
-        if not run.record:
-            raise ServedeckError(f"The record of run {run.number} is damaged.")
-        node, draft = self.session.node, self.session.draft
-        if draft is None or (run.name != draft.name and (node.name, run.port) != draft.replaces):
-            draft = Draft(run.name, from_record(run.record, node.name, node.hello["env"]).profile, on=node.name)
+        current = self.session.draft
+        draft = stage_run(self.session.node, run, current)
+        if draft is not current:
             self.session.pick(draft)
-        draft.stage_run(run, node.hello["env"])
         self.host.say(f"Staged run {run.number} as it was requested. R starts it.", "good")
 
     def stage(self) -> None:
@@ -122,17 +119,8 @@ class RunsPane(Pane):
                 await self.host.save_report(title, diff_lines(diff, REPORT_WIDTH))
             case "u" if first:
                 self._stage(first)
-            case "u" if (draft := self.session.draft) and ENGINES[draft.profile.engine] is diff.a.engine:
-                logged = from_log(diff.a.report, draft.catalog).profile.flags
-                differing = {draft.canonical(d.name) for d in diff.differences if d.section == "flags"}
-                flags = {
-                    name: value for name, value in draft.profile.flags.items() if draft.canonical(name) not in differing
-                }
-                draft.become(
-                    draft.profile.model_copy(
-                        update={"flags": flags | {n: v for n, v in logged.items() if n in differing}}
-                    )
-                )
+            case "u" if (draft := self.session.draft) and draft.engine is diff.a.engine:
+                stage_logged_flags(draft, diff)
                 self.host.say("Staged the log's values. It does not show who chose them.", "good")
 
     async def _compare(self, first: int, second: int) -> None:
@@ -140,7 +128,7 @@ class RunsPane(Pane):
         await self._show_diff(diff_runs(self.session.fleet, a, b), a)
 
     async def diff(self) -> None:
-        run, past = self._chosen(), self.session.archive.history
+        run, past = self._chosen(), self.session.archive.run_list
         earlier = past.before(run) or next((other for other in past.runs if other.number < run.number), None)
         other = past.baseline if past.baseline not in (None, run.number) else earlier.number if earlier else None
         if other is None:
@@ -158,7 +146,7 @@ class RunsPane(Pane):
         server = self.session.server
         if server is None or not server.run:
             raise ServedeckError("There is no server with a run record here to compare.")
-        own, peers = f"{server.node}/{server.run}", [m for m in self.session.members if m.role != "router"]
+        own, peers = f"{server.node}/{server.run}", [m for m in self.session.deployment_servers if m.role != "router"]
         others = {
             f"{s.node}/{s.run}": f"{s.label} {s.role}"
             for s in [*peers, *self.session.fleet.servers()]
@@ -174,7 +162,7 @@ class RunsPane(Pane):
     async def mark_baseline(self) -> None:
         number = self._chosen().number
         await history.set_baseline(
-            self.session.node, None if number == self.session.archive.history.baseline else number
+            self.session.node, None if number == self.session.archive.run_list.baseline else number
         )
         self._reread()
 
@@ -182,12 +170,12 @@ class RunsPane(Pane):
         run = self._chosen()
         note = await self.host.ask_text(f"A note on run {run.number}", run.note, rows=0)
         if note is not None:
-            await history.set_note(self.session.node, run.number, note.strip())
+            await self.session.node.ask(SetNote(run.number, note.strip()))
             self._reread()
 
     async def prune(self) -> None:
         node = self.session.node
-        old = await history.prune(node, KEPT_RUNS)
+        old = await node.ask(Prune(KEPT_RUNS))
         if not old:
             raise ServedeckError(f"Nothing to prune: the last {KEPT_RUNS} runs always stay.")
         text = (
@@ -197,7 +185,8 @@ class RunsPane(Pane):
         if await self.host.show(
             f"Prune {node.name}?", lambda width: wrapped(text, width), {"y": "remove them"}, guarded=True
         ):
-            self.host.say(f"Removed {counted(len(await history.prune(node, KEPT_RUNS, old)), 'run')}.")
+            removed = await node.ask(Prune(KEPT_RUNS, confirmed=old))
+            self.host.say(f"Removed {counted(len(removed), 'run')}.")
             self._reread()
 
     async def cap(self) -> None:
@@ -209,5 +198,5 @@ class RunsPane(Pane):
         if await self.host.show(
             f"Cap the log of run {run.number}?", lambda width: wrapped(text, width), {"y": "cap it"}, guarded=True
         ):
-            await history.cap_log(self.session.node, run.number, CAP_BYTES)
+            await self.session.node.ask(CapLog(run.number, CAP_BYTES))
             self._reread()

@@ -1,6 +1,7 @@
 """GPUs: a row each, or a cell each where there are many nodes."""
 
-from servedeck.backends.nodes.state import Gpu, NodeState, Server
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.state import Gpu, NodeState
 from servedeck.tui.views.text import (
     STATE_STYLES,
     Cell,
@@ -19,11 +20,23 @@ from servedeck.tui.views.text import (
 PURPOSES = {"weights": "weights", "kv": "KV", "graphs": "graphs", "server": "rest", "other": "other", "free": "free"}
 
 
+def _memory_parts(node: NodeState, gpu: Gpu) -> list[tuple[str, float]]:
+    """The style of each purpose, with its MiB."""
+    use = node.memory_by_purpose(gpu)
+    return [
+        ("weights", use.weights),
+        ("kv", use.kv),
+        ("graphs", use.graphs),
+        ("server", use.other_server_memory),
+        ("other", use.other_processes),
+    ]
+
+
 def memory_bar(node: NodeState, gpu: Gpu, width: int) -> Line:
     if not gpu.total_mib or gpu.used_mib is None:
         return fit([dim("MIG: no memory figures" if gpu.mig else "no memory figures")], width)
     spans, used, drawn = [], 0.0, 0
-    for purpose, mib in node.memory_by_purpose(gpu).items():
+    for purpose, mib in _memory_parts(node, gpu):
         used += mib
         end = min(width, round(used / gpu.total_mib * width))
         spans.append(("▇" * (end - drawn), purpose))
@@ -99,7 +112,7 @@ def gpu_section(nodes: list[NodeState], width: int) -> list[Line]:
 def gpu_details(node: NodeState, width: int) -> list[Line]:
     rows = [rule("Memory by purpose, GiB", width)]
     for gpu in node.gpus:
-        parts = [f"{PURPOSES[purpose]} {gib(mib)}" for purpose, mib in node.memory_by_purpose(gpu).items() if mib >= 52]
+        parts = [f"{PURPOSES[purpose]} {gib(mib)}" for purpose, mib in _memory_parts(node, gpu) if mib >= 52]
         holders = [f"{holder} {gib(holder.mib)}" for holder in gpu.holders if not holder.server]
         rows += wrapped("  ".join([gpu.name or "", *parts, *holders]), width, lead=dim(f" {gpu.index:<2}"))
     return rows
@@ -143,7 +156,7 @@ def node_row(node: NodeState, name_width: int) -> Line:
         if server and server.state in ("failed", "starting")
         else ""
     )
-    role = f" {server.record['role']}" if server and server.record.get("role") and server.state != "ready" else ""
+    role = f" {server.record.role}" if server and server.record.role and server.state != "ready" else ""
     about = (
         f"{server.name or server.engine.title}{role}  {detail or figure(rate, ' tok/s') * bool(rate)}" if server else ""
     )

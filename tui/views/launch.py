@@ -1,7 +1,8 @@
 """A launch: its phases, its progress, its speed once it serves, and its failure."""
 
 from servedeck.backends.engines.slow_phases import SUSPECTS
-from servedeck.backends.nodes.state import Server
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.protocol.readings import Work
 from servedeck.backends.protocol.report import Fix, Progress, Report
 from servedeck.profiles.values import counted, show_value, snake
 from servedeck.tui.views.text import (
@@ -106,24 +107,29 @@ def progress(server: Server, usual_s: float | None, width: int) -> list[Line]:
     facts += [f"{bar.kind} graphs {bar.done}/{bar.total}" for bar in report.captures[:-1] if bar.total]
     facts += [f"this phase took {duration(usual_s)} in the last good run"] if usual_s and usual_s >= 1 else []
     rows += [[dim(" " + " · ".join(facts))]] if facts else []
-    rows += [[dim(f" {server.steps[-1]}")]] if server.steps and report.phase in (None, "init") else []
+    if server.status.steps and report.phase in (None, "init"):
+        rows.append([dim(f" {server.status.steps[-1]}")])
     return rows + (quiet(server, width) if (server.quiet_s or 0) >= QUIET_S else [])
 
 
+def _work_text(work: Work) -> str:
+    signs = [f"CPU {work.cpu_pct}%", f"disk {work.read_mb_s} MB/s"]
+    if work.compilers:
+        signs.append(f"compiling ({', '.join(work.compilers)})")
+    if work.gpu_mib:
+        signs.append(f"GPU memory {work.gpu_mib:+,} MiB")
+    is_busy = work.cpu_pct > 5 or work.read_mb_s or work.compilers or work.gpu_mib
+    return f"{'still working' if is_busy else 'and not working'}: {', '.join(signs)}"
+
+
 def quiet(server: Server, width: int) -> list[Line]:
-    work, ranks = server.work or {}, server.report.ranks
-    signs = [f"CPU {work['cpu_pct']}%", f"disk {work['read_mb_s']} MB/s"] if work else []
-    signs += [f"compiling ({', '.join(work['compilers'])})"] if work.get("compilers") else []
-    signs += [f"GPU memory {work['gpu_mib']:+,} MiB"] if work.get("gpu_mib") else []
-    busy = work and (work["cpu_pct"] > 5 or work["read_mb_s"] or work["compilers"] or work.get("gpu_mib"))
+    work = server.reading.work
+    ranks = server.report.ranks
     stages = ["init", "joined", "weights", "loaded", "kv_cache", "graph_capture", "captured"]
     furthest = max(map(stages.index, ranks.values()), default=0)
     behind = [rank for rank, stage in ranks.items() if stages.index(stage) < furthest]
-    text = (
-        f"Quiet for {duration(server.quiet_s)}, {'still working' if busy else 'and not working'}: {', '.join(signs)}."
-        if work
-        else f"Quiet for {duration(server.quiet_s)}."
-    )
+    text = f"Quiet for {duration(server.quiet_s)}"
+    text += f", {_work_text(work)}." if work else "."
     text += f" Behind: {', '.join(behind[:8])}." * bool(behind)
     return wrapped(text, width, "warn") + wrapped(
         f"Usually {SUSPECTS.get(server.report.phase or 'init')}.", width, "dim"
@@ -152,7 +158,8 @@ def serving(server: Server, width: int, stale: bool = False) -> list[Line]:
         else (figure(traffic.total_tok_s, " tok/s"), "strong")
     )
     each = figure(traffic.per_request_tok_s, " tok/s") if traffic.per_request_tok_s else "-"
-    totals, singles = ([pair[n] for pair in server.history] for n in (0, 1))
+    totals = [sample.total_tok_s for sample in server.rates]
+    singles = [sample.per_request_tok_s for sample in server.rates]
     limit = server.report.effective.get("max_running_requests")
     facts = {
         "running": figure(traffic.running) + (f"/{limit}" if limit and traffic.running is not None else ""),

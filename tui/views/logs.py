@@ -28,7 +28,7 @@ def log_line(row: Row, source: str = "", search: str = "", shift: int = 0, numbe
 
 
 def merged(books: dict[str, list[Row]], count: int) -> list[tuple[str, Row]]:
-    """The last rows of several members' logs in order of time. A row with no time keeps that of the one before it."""
+    """The last rows of several servers' logs in order of time. A row with no time keeps that of the one before it."""
     width, timed = max(map(len, books), default=0) + 1 if len(books) > 1 else 0, []
     for source, rows in books.items():
         moment = ""

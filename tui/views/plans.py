@@ -4,7 +4,8 @@ from servedeck.backends.measure.ab import Schedule
 from servedeck.backends.measure.probe_pause import Pause
 from servedeck.backends.measure.probe_plan import ProbePlan
 from servedeck.backends.operations.plans import Plan
-from servedeck.profiles.values import change_text, counted
+from servedeck.profiles.values import counted
+from servedeck.tui.views.runs import changes_text
 from servedeck.tui.views.text import Line, Span, dim, duration, size_text, wrapped
 
 MOST_CHANGES = 12
@@ -28,33 +29,33 @@ def problem_lines(plan: Plan, width: int) -> list[Line]:
 
 def _rollback_lines(plan: Plan, width: int) -> list[Line]:
     enabled = plan.way_back.enabled
-    condition = ", as long as servedeck stays open" if enabled and plan.fallbacks else ""
+    condition = ", as long as servedeck stays open" if plan.returning and not plan.outlives_console else ""
     return wrapped(f"if it fails: {plan.rollback_text}{condition}", width, "" if enabled else "warn", _label("then"))
 
 
 def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: bool = True) -> list[Line]:
     rows = problem_lines(plan, width) if plan.errors or plan.refusal else []
     for server in plan.stops:
-        who = f"started by {server.record.get('user')}" + " by hand" * bool(server.record.get("found"))
-        foreign = " It is not this profile's server." * (server in plan.strangers)
+        who = f"started by {server.record.user}" + " by hand" * bool(server.record.adopted)
+        foreign = " It is not this profile's server." * (server in plan.other_servers)
         if server.alive:
-            tree = counted(len(server.members), "process")
+            tree = counted(len(server.processes), "process")
             rows += wrapped(
                 f"{server.label}: {server.state}, pid {server.pid}, {tree}, {who}.{foreign}",
                 width,
                 "",
                 _label("stop", "warn"),
             )
-        for left in () if server.alive else server.members:
-            age = f", {duration(now - left['started'])} old" if now else ""
+        for left in () if server.alive else server.processes:
+            age = f", {duration(now - left.started)} old" if now else ""
             rows += wrapped(
-                f"leftover of {server.label}: {left['title']} (pid {left['pid']}, {left['owner']}{age})",
+                f"leftover of {server.label}: {left.title} (pid {left.pid}, {left.owner}{age})",
                 width,
                 "",
                 _label("end", "warn"),
             )
     if plan.stops:
-        supervised = plan.stop_command or any(server.record.get("stop_command") for server in plan.stops)
+        supervised = plan.stop_command or any(server.record.stop_command for server in plan.stops)
         how = (
             "through stop_command"
             if supervised
@@ -62,15 +63,13 @@ def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: 
         )
         rows += wrapped(f"{how}; then the port and the GPU memory are checked", width, "dim", _label(""))
     for launch in plan.launches:
-        member, usual = (
-            launch.member,
-            f"; the last good launch took {duration(launch.expected_s)}" * bool(launch.expected_s),
-        )
+        spec = launch.spec
+        usual = f"; the last good launch took {duration(launch.expected_s)}" if launch.expected_s else ""
         rows += wrapped(
-            f"{member.engine.title} on {member.label}, port {member.port}{usual}", width, "", _label("start", "good")
+            f"{spec.engine.title} on {spec.label}, port {spec.port}{usual}", width, "", _label("start", "good")
         )
         for change in launch.changes[:MOST_CHANGES]:
-            rows += wrapped(change_text(*change), width, "accent", _label("change"))
+            rows += wrapped(changes_text([change]), width, "accent", _label("change"))
         rows += [[_label(""), dim(f"and {len(launch.changes) - MOST_CHANGES} more changes")]] * (
             len(launch.changes) > MOST_CHANGES
         )
@@ -111,7 +110,7 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
         for row in wrapped(f"{server.label}, {server.state}", width, "", _label("stop", "warn"))
     ]
     if dropped := planned.dropped_changes:
-        changes = ", ".join(change_text(*change) for change in dropped)
+        changes = changes_text(dropped)
         rows += wrapped(f"what the running server has beyond A: {changes}", width, "warn", _label("drops", "warn"))
     for reach in dict.fromkeys(launch.reach for plan in planned.plans for launch in plan.launches):
         rows += wrapped(reach, width, "", _label("open to"))

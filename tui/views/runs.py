@@ -1,9 +1,8 @@
 """Run history and differences."""
 
-from typing import Any
-
 from servedeck.backends.runs.diff import Diff
-from servedeck.backends.runs.history import History, Run
+from servedeck.backends.runs.history import RunList
+from servedeck.backends.runs.run import FlagChange, Run
 from servedeck.profiles.values import change_text, show_value
 from servedeck.tui.views.launch import PHASE_NAMES
 from servedeck.tui.views.text import (
@@ -24,17 +23,19 @@ from servedeck.tui.views.text import (
 
 
 def outcome(run: Run) -> Span:
-    state, cause = run.summary["state"], run.summary.get("cause") or "unknown"
-    if not run.record:
+    if run.stored.record is None:
         return "damaged", "warn"
-    return (cause if cause != "unknown" else state, "bad") if state == "failed" else (state, STATE_STYLES[state])
+    summary = run.summary
+    if summary.state == "failed" and summary.cause and summary.cause != "unknown":
+        return summary.cause, "bad"
+    return summary.state, STATE_STYLES[summary.state]
 
 
-def changes_text(changes: list[tuple[str, Any, Any]]) -> str:
-    return ", ".join(change_text(*change) for change in changes)
+def changes_text(changes: list[FlagChange]) -> str:
+    return ", ".join(change_text(change.name, change.before, change.after) for change in changes)
 
 
-def runs_table(history: History, width: int, utc_offset: int) -> list[Line]:
+def runs_table(run_list: RunList, width: int, utc_offset: int) -> list[Line]:
     wide = width >= 110
     rows: list[list[Cell]] = [
         heading(
@@ -48,16 +49,16 @@ def runs_table(history: History, width: int, utc_offset: int) -> list[Line]:
             "changed from the run before",
         )
     ]
-    for run in history.runs:
-        earlier = history.before(run) if run.record else None
+    for run in run_list.runs:
+        earlier = run_list.before(run) if run.stored.record else None
         what = (
             changes_text(run.changes_since(earlier)) or "nothing"
             if earlier
-            else "found running" * bool(run.record.get("found"))
+            else "found running" * bool(run.record.adopted)
         )
-        marks = "[baseline] " * (run.number == history.baseline) + f"“{run.note}” " * bool(run.note)
-        when = clock(run.record.get("started"), utc_offset, "%m-%d %H:%M") * wide
-        ready, speed = duration(run.seconds_to_ready), figure(history.speed(run.number))
+        marks = "[baseline] " * (run.number == run_list.baseline) + f"“{run.note}” " * bool(run.note)
+        when = clock(run.record.started or None, utc_offset, "%m-%d %H:%M") * wide
+        ready, speed = duration(run.seconds_to_ready), figure(run_list.speed(run.number))
         rows.append(
             [
                 str(run.number),
@@ -66,7 +67,7 @@ def runs_table(history: History, width: int, utc_offset: int) -> list[Line]:
                 outcome(run),
                 ready,
                 speed,
-                str(run.record.get("user") or "-"),
+                run.record.user or "-",
                 (marks + what, "dim" * (what == "nothing" and not marks)),
             ]
         )

@@ -5,106 +5,142 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from dataclasses import dataclass, replace
 from typing import Any
 
 from servedeck.backends.agent.background import in_background
-from servedeck.backends.agent.common import Json
 from servedeck.backends.agent.processes import procs
+from servedeck.backends.protocol.readings import DRIVER_MISMATCH, GpuReading, GpuUse
 
 MIB = 1 << 20
-NOT_SUPPORTED, TIMEOUT, FUNCTION_NOT_FOUND = 3, 10, 13
+NOT_SUPPORTED = 3
+NO_PERMISSION = 4
+TIMEOUT = 10
+FUNCTION_NOT_FOUND = 13
 XID_EVENT = 8
-MISMATCH = "NVIDIA driver and library differ in version: it was upgraded without a reboot."
+SLOW_READINGS_EVERY = 15
 INIT_PROBLEMS = {
     12: "No NVIDIA driver on this node (libnvidia-ml.so.1 was not found).",
     9: "The NVIDIA driver is installed but not loaded.",
     4: "No permission to open the NVIDIA driver.",
-    18: MISMATCH,
+    18: DRIVER_MISMATCH,
     999: "NVML failed to start (error 999). In a container, recreate the container.",
 }
 DEVICE_PROBLEMS = {15: "lost: fallen off the bus", 16: "needs a reset", 999: "unknown driver error", 4: "no permission"}
 
 
+@dataclass(frozen=True)
+class _Memory:
+    used_mib: int | None = None
+    free_mib: int | None = None
+    total_mib: int | None = None
+    unified: bool | None = None
+
+
+def _host_memory() -> _Memory:
+    rows = procs.read("/proc/meminfo").splitlines()
+    mib = {row.split(":")[0]: int(row.split()[1]) >> 10 for row in rows}
+    return _Memory(mib["MemTotal"] - mib["MemAvailable"], mib["MemAvailable"], mib["MemTotal"], unified=True)
+
+
+def _watts(milliwatts: int | None) -> int | None:
+    return None if milliwatts is None else round(milliwatts / 1000)
+
+
+def _use_of(process: Any) -> GpuUse:
+    held = process.usedGpuMemory
+    return (process.pid, None if held is None else held // MIB)
+
+
 class Device:
+    """One GPU, with its last reading."""
+
     def __init__(self, nvml: Any, index: int) -> None:
         self.nvml = nvml
         self.index = index
         self.handle: Any = None
-        self.identity: Json = {"index": index}
-        self.health: Json = {}
-        self.reading: Json = dict(self.identity)
+        self.reading = GpuReading(index)
         self.read_at = time.monotonic()
         self.first_read = threading.Event()
-        self.code = 0
-        self.problem: str | None = None
-        self.samples = 0
+        self.xid: int | None = None
+        self._lasting = GpuReading(index)
+        """Its identity, and the figures that are read only now and then."""
+        self._error_code = 0
+        self._problem: str | None = None
+        self._samples = 0
 
     def ask(self, name: str, *arguments: Any, **options: Any) -> Any:
         """The single gate to the driver."""
-        self.code = 0
+        self._error_code = 0
         try:
             return getattr(self.nvml, "nvmlDevice" + name)(*arguments, **options)
         except AttributeError:
-            self.code = FUNCTION_NOT_FOUND
+            self._error_code = FUNCTION_NOT_FOUND
         except self.nvml.NVMLError as error:
-            self.code = error.value
-            if self.code != 4 or self.handle is None:
-                self.problem = DEVICE_PROBLEMS.get(self.code, self.problem)
+            self._error_code = error.value
+            if error.value != NO_PERMISSION or self.handle is None:
+                self._problem = DEVICE_PROBLEMS.get(error.value, self._problem)
         return None
 
     def get(self, name: str, *arguments: Any, older: str = "") -> Any:
         value = self.ask("Get" + name, self.handle, *arguments)
-        if older and self.code == FUNCTION_NOT_FOUND:
+        if older and self._error_code == FUNCTION_NOT_FOUND:
             return self.ask("Get" + older, self.handle, *arguments)
         return value
 
-    def sample(self) -> Json:
-        self.problem = None
+    def sample(self) -> None:
+        self._problem = None
         if self.handle is None:
             self.handle = self.ask("GetHandleByIndex", self.index)
-        reading = self._measure() if self.handle is not None else {}
-        self.reading = {**self.identity, **self.health, **reading, "problem": self.problem}
+        self.reading = replace(self._lasting, problem=self._problem) if self.handle is None else self._measure()
         self.read_at = time.monotonic()
         self.first_read.set()
-        return self.reading
 
-    def _measure(self) -> Json:
-        if not self.identity.get("uuid"):
+    def _read_lasting(self) -> None:
+        if not self._lasting.uuid:
             mig = self.get("MigMode")
-            self.identity.update(uuid=self.get("UUID"), name=self.get("Name"), mig=bool(mig and mig[0]))
-        if self.samples % 15 == 0:
-            limit = self.get("EnforcedPowerLimit")
-            self.health.update(power_limit_w=limit and round(limit / 1000), ecc_errors=self.get("TotalEccErrors", 1, 0))
-        self.samples += 1
-        rates, power, running = (
-            self.get("UtilizationRates"),
-            self.get("PowerUsage"),
-            self.get("ComputeRunningProcesses"),
-        )
-        return {
-            **self._memory(),
-            "util": rates.gpu if rates else None,
-            "temp_c": self.get("TemperatureV", 0, older="Temperature"),
-            "power_w": None if power is None else round(power / 1000),
-            "throttle": self.get("CurrentClocksEventReasons", older="CurrentClocksThrottleReasons"),
-            "processes": running and [[p.pid, p.usedGpuMemory and p.usedGpuMemory // MIB] for p in running],
-        }
+            self._lasting = replace(
+                self._lasting, uuid=self.get("UUID"), name=self.get("Name"), mig=bool(mig and mig[0])
+            )
+        if self._samples % SLOW_READINGS_EVERY == 0:
+            limit = _watts(self.get("EnforcedPowerLimit"))
+            self._lasting = replace(self._lasting, power_limit_w=limit, ecc_errors=self.get("TotalEccErrors", 1, 0))
+        self._samples += 1
 
-    def _memory(self) -> Json:
+    def _measure(self) -> GpuReading:
+        self._read_lasting()
+        rates = self.get("UtilizationRates")
+        memory = self._memory()
+        return replace(
+            self._lasting,
+            used_mib=memory.used_mib,
+            free_mib=memory.free_mib,
+            total_mib=memory.total_mib,
+            unified=memory.unified,
+            util=rates.gpu if rates else None,
+            temp_c=self.get("TemperatureV", 0, older="Temperature"),
+            power_w=_watts(self.get("PowerUsage")),
+            throttle=self.get("CurrentClocksEventReasons", older="CurrentClocksThrottleReasons"),
+            processes=tuple(map(_use_of, self.get("ComputeRunningProcesses") or ())),
+            xid=self.xid,
+            problem=self._problem,  # last, since any of the calls above may set it
+        )
+
+    def _memory(self) -> _Memory:
         # Version 1 counts the driver's reserve as used, so an empty GPU never reads as empty.
         memory = self.ask("GetMemoryInfo", self.handle, version=self.nvml.nvmlMemory_v2)
-        if self.code == FUNCTION_NOT_FOUND:
+        if self._error_code == FUNCTION_NOT_FOUND:
             memory = self.get("MemoryInfo")
         if memory and memory.total:
-            return {"used_mib": memory.used // MIB, "free_mib": memory.free // MIB, "total_mib": memory.total // MIB}
-        if self.code not in (0, NOT_SUPPORTED) or self.identity["mig"]:
-            return {}
-        host = {row.split(":")[0]: int(row.split()[1]) >> 10 for row in procs.read("/proc/meminfo").splitlines()}
-        total, free = host["MemTotal"], host["MemAvailable"]
-        return {"used_mib": total - free, "free_mib": free, "total_mib": total, "unified": True}
+            return _Memory(memory.used // MIB, memory.free // MIB, memory.total // MIB)
+        if self._error_code not in (0, NOT_SUPPORTED) or self._lasting.mig:
+            return _Memory()
+        return _host_memory()
 
 
 class Gpus:
+    """All of the node's GPUs."""
+
     def __init__(self) -> None:
         self.devices: list[Device] = []
         self.note: str | None = "The NVIDIA driver has not answered yet."
@@ -150,8 +186,7 @@ class Gpus:
         while True:
             try:
                 event = nvml.nvmlEventSetWait_v2(events, 0)
-                source = self.devices[nvml.nvmlDeviceGetIndex(event.device)]
-                source.health["xid"] = event.eventData
+                self.devices[nvml.nvmlDeviceGetIndex(event.device)].xid = event.eventData
             except nvml.NVMLError as error:
                 time.sleep(2 if error.value == TIMEOUT else 30)
 
@@ -161,6 +196,9 @@ class Gpus:
         for device in self.devices:
             device.first_read.wait(max(0, deadline - time.monotonic()))
 
-    def readings(self) -> list[Json]:
-        ages = [time.monotonic() - device.read_at for device in self.devices]
-        return [{**d.reading, "age_s": round(age) if age > 2.5 else 0} for d, age in zip(self.devices, ages)]
+    def readings(self) -> list[GpuReading]:
+        readings = []
+        for device in self.devices:
+            age = time.monotonic() - device.read_at
+            readings.append(replace(device.reading, age_s=round(age)) if age > 2.5 else device.reading)
+        return readings

@@ -4,19 +4,35 @@ from __future__ import annotations
 
 import signal
 import time
+from dataclasses import dataclass, replace
 from typing import Callable
 
 from servedeck.backends.agent.background import run_command
-from servedeck.backends.agent.common import Json
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.processes import ownership, procs
-from servedeck.backends.agent.server_api import client as api
+from servedeck.backends.agent.processes.procs import ProcessTable
+from servedeck.backends.agent.server_api import client
 from servedeck.backends.agent.server_api.polling import Poller
+from servedeck.backends.agent.servers.server import TrackedServer
+from servedeck.backends.protocol.engines import Route
 from servedeck.backends.protocol.errors import AgentError
 
-TERM_S, KILL_S, PORT_S, MEMORY_S, STOP_COMMAND_S = 10, 20, 15, 30, 300
+TERM_S = 10
+KILL_S = 20
+PORT_S = 15
+MEMORY_S = 30
+STOP_COMMAND_S = 300
 MEMORY_SLACK_MIB = 512
-Step = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class StopTarget:
+    """A server that may be stopped, and how."""
+
+    server: TrackedServer
+    stop_command: list[str]
+    routes: list[Route]
+    drain_s: float
 
 
 def _wait(done: Callable[[], bool], seconds: float) -> bool:
@@ -29,31 +45,35 @@ def _wait(done: Callable[[], bool], seconds: float) -> bool:
 
 
 class Stop:
-    def __init__(self, target: Json, gpus: Gpus, step: Step) -> None:
+    """The stop of one server."""
+
+    def __init__(self, target: StopTarget, gpus: Gpus, step: Callable[[str], None]) -> None:
         self.target = target
-        self.status: Json = dict(target["status"])
+        self.status = target.server.status
+        self.port = target.server.port
         self.gpus = gpus
         self.step = step
         self.ever_seen: set[int] = set()
 
-    def remaining(self) -> dict[int, procs.Process]:
-        """Remembers every member, since a child whose parent has died can no longer be traced to it."""
-        found = {pid: p for pid, p in ownership.members(self.status, procs.table()).items() if p.alive}
-        self.status["members"] = ownership.identities(found)
-        self.ever_seen.update(found)
-        return found
+    def remaining(self) -> ProcessTable:
+        """Remembers every process, since a child whose parent has died can no longer be traced to it."""
+        processes = ownership.processes_of(self.status, procs.table())
+        living = {pid: process for pid, process in processes.items() if process.alive}
+        self.status = replace(self.status, process_ids=ownership.ids_of(living))
+        self.ever_seen.update(living)
+        return living
 
     def run(self) -> None:
-        count = len(self.remaining())
+        had_processes = bool(self.remaining())
         floors = self._memory_floors()
-        had_port = procs.port_holder(self.target["port"]) in (0, *self.ever_seen)
-        if self.target["stop_command"]:
+        had_port = had_processes and procs.port_holder(self.port) in (0, *self.ever_seen)
+        if self.target.stop_command:
             self._ask_supervisor()
-        elif count:
+        elif had_processes:
             self._signal_tree()
         left = self.remaining()
         if left:
-            names = ", ".join(f"{pid} {procs.title(pid)} (state {p.state})" for pid, p in left.items())
+            names = ", ".join(f"{pid} {procs.title(pid)} (state {process.state})" for pid, process in left.items())
             raise AgentError(f"Still running: {names}.")
         self.step(f"processes gone ({len(self.ever_seen)})")
         if had_port:
@@ -62,7 +82,7 @@ class Stop:
             self._confirm_memory(floors)
 
     def _ask_supervisor(self) -> None:
-        command = self.target["stop_command"]
+        command = self.target.stop_command
         self.step(f"running stop_command ({command[0]}) for up to {STOP_COMMAND_S} s")
         status, output = run_command(command, STOP_COMMAND_S)
         if status != 0 and self.remaining():
@@ -72,11 +92,14 @@ class Stop:
             _wait(lambda: not self.remaining(), STOP_COMMAND_S)
 
     def _signal_tree(self) -> None:
-        top, start, drain = self.status.get("pid"), self.status.get("start"), self.target["drain_s"]
+        top = self.status.pid
+        start = self.status.start
+        drain = self.target.drain_s
+        drains_on_term = self.target.server.engine.drains_on_term
         if top and start and procs.is_running(top, start):
-            if not self.target["drains_on_term"]:
+            if not drains_on_term:
                 self._wait_for_requests(top, drain)
-            patience = drain if self.target["drains_on_term"] and self._takes_requests(top) else min(drain, TERM_S)
+            patience = drain if drains_on_term and self._takes_requests(top) else min(drain, TERM_S)
             self.step(f"TERM to {top}; it has {patience:.0f} s to finish its requests and exit")
             procs.send_signal(top, start, signal.SIGTERM)
             _wait(lambda: top not in self.remaining(), patience)
@@ -101,32 +124,38 @@ class Stop:
 
     def _takes_requests(self, top: int) -> bool:
         """Whether it could have any in flight. A server that is still loading may ignore TERM."""
-        listening = any(listener.port == self.target["port"] for listener in procs.listeners(top))
-        return bool(self.status.get("ready_at") or listening or procs.connections(self.target["port"]))
+        listening = any(listener.port == self.port for listener in procs.listeners(top))
+        return bool(self.status.ready_at or listening or procs.connections(self.port))
 
     def _wait_for_requests(self, top: int, seconds: float) -> None:
-        """A server in a long prefill may not answer a poll, or count the request yet. Its connection is open."""
-        port, poller = self.target["port"], Poller(self.target["routes"])
-        endpoint = api.own_endpoint(top, self.remaining(), port, self.target["access"])
-        deadline, announced = time.monotonic() + seconds, False
-        while time.monotonic() < deadline and procs.is_running(top, self.status["start"]):
-            busy, unanswered = 0, False
-            try:
-                busy = (poller.poll(endpoint) or {}).get("busy", 0) if endpoint else 0
-            except AgentError as error:
-                unanswered = isinstance(error, api.NoAnswerError)
-            own = procs.handles_of(self.remaining())
-            clients = sum(connection.link in own for connection in procs.connections(port))
-            if not (busy or clients or unanswered):
+        poller = Poller(self.target.routes)
+        endpoint = client.own_endpoint(top, self.remaining(), self.port, self.target.server.access())
+        deadline = time.monotonic() + seconds
+        announced = False
+        while time.monotonic() < deadline and procs.is_running(top, self.status.start):
+            in_flight = self._in_flight(poller, endpoint)
+            if in_flight is None:
                 return
             if not announced:
-                count = f"requests in flight: {busy:.0f}" if busy else f"open connections: {clients}"
-                self.step(f"draining for up to {seconds:.0f} s; {count}")
+                self.step(f"draining for up to {seconds:.0f} s; {in_flight}")
             announced = True
             time.sleep(0.5)
 
+    def _in_flight(self, poller: Poller, endpoint: client.Endpoint | None) -> str | None:
+        """A server in a long prefill may not answer a poll, or count the request yet. Its connection is open."""
+        is_too_busy_to_answer = False
+        try:
+            poll = poller.poll(endpoint) if endpoint else None
+            if poll and poll.busy:
+                return f"requests in flight: {poll.busy:.0f}"
+        except AgentError as error:
+            is_too_busy_to_answer = isinstance(error, client.NoAnswerError)
+        own = procs.handles_of(self.remaining())
+        connections = sum(connection.link in own for connection in procs.connections(self.port))
+        return f"open connections: {connections}" if connections or is_too_busy_to_answer else None
+
     def _confirm_port(self) -> None:
-        port = self.target["port"]
+        port = self.port
         if not _wait(lambda: procs.port_holder(port) is None, PORT_S):
             raise AgentError(f"Port {port} is still held, by process {procs.port_holder(port) or 'of another user'}.")
         self.step(f"port {port} free")
@@ -136,19 +165,19 @@ class Stop:
         self.gpus.wait_for_readings(5)
         floors = {}
         for gpu in self.gpus.readings():
-            held = [mib for pid, mib in gpu.get("processes") or [] if pid in self.ever_seen]
-            if held and gpu.get("used_mib") is not None:
-                floors[gpu["index"]] = gpu["used_mib"] - sum(mib or 0 for mib in held) + MEMORY_SLACK_MIB
+            held = [mib for pid, mib in gpu.processes if pid in self.ever_seen]
+            if held and gpu.used_mib is not None:
+                floors[gpu.index] = gpu.used_mib - sum(mib or 0 for mib in held) + MEMORY_SLACK_MIB
         return floors
 
     def _confirm_memory(self, floors: dict[int, int]) -> None:
         def listed() -> list[int]:
             readings = self.gpus.readings()
-            return [g["index"] for g in readings if any(pid in self.ever_seen for pid, _ in g.get("processes") or [])]
+            return [gpu.index for gpu in readings if any(pid in self.ever_seen for pid, _ in gpu.processes)]
 
         def high() -> list[int]:
             readings = self.gpus.readings()
-            return [index for index, floor in floors.items() if (readings[index].get("used_mib") or 0) > floor]
+            return [index for index, floor in floors.items() if (readings[index].used_mib or 0) > floor]
 
         if _wait(lambda: not listed() and not high(), MEMORY_S):
             self.step(f"GPU memory back on {len(floors)} of {len(floors)} GPUs")

@@ -14,7 +14,6 @@ from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.load import output_checks
 from servedeck.backends.agent.load.streams import Stream
 from servedeck.backends.agent.server_api import client as api
-from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.operations.measuring import LoadProgress, LoadResult, Prompt, RunLoad, TimedRequest
 
@@ -229,7 +228,7 @@ def _allow_open_files(wanted: int) -> None:
 
 
 def run(call: Call[LoadProgress], endpoint: api.Endpoint, request: RunLoad) -> LoadResult:
-    if api.is_resting(endpoint, encode(request.harmful_sleep)):
+    if api.is_resting(endpoint, request.harmful_sleep):
         raise AgentError("The server is asleep, and a request could crash it. Wake it first.", "refused")
     _allow_open_files(request.concurrency + 256)
     return asyncio.run(Load(call, endpoint, request).run())

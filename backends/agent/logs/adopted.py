@@ -11,39 +11,41 @@ import os
 import threading
 import time
 
-from servedeck.backends.agent.common import Json
-from servedeck.backends.agent.logs import files as logs
+from servedeck.backends.agent.logs import files
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store.records import Records
+from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.records import LogMark, RunStatus
 
-COPIED_BYTES, REMEMBERED_BYTES = 32 << 20, 256 << 10
+COPIED_BYTES = 32 << 20
+REMEMBERED_BYTES = 256 << 10
 YOUNG_S = 60
 """A server that is restarted in a loop dies young, and its log is written over a moment later."""
 
 
 def _digest(handle: int, end: int) -> str:
-    return hashlib.sha256(logs.bytes_before(handle, end)).hexdigest()[:16]
+    return hashlib.sha256(files.bytes_before(handle, end)).hexdigest()[:16]
 
 
-def mark(path: str | None) -> Json | None:
+def mark(path: str | None) -> LogMark | None:
     """What tells later whether the file is still this launch's."""
-    with contextlib.suppress(AgentError), logs.opened(path) as (handle, size):
-        return {"size": size, "digest": _digest(handle, size)} if size else None
+    with contextlib.suppress(AgentError), files.opened(path) as (handle, size):
+        return LogMark(size, _digest(handle, size)) if size else None
     return None
 
 
-def _before_next_launch(handle: int, start: int, size: int, markers: list[str]) -> int:
-    appended = logs.matching_lines(handle, start, size, [marker.encode() for marker in markers], 1)
+def _before_next_launch(handle: int, start: int, size: int, markers: tuple[str, ...]) -> int:
+    appended = files.matching_lines(handle, start, size, [marker.encode() for marker in markers], 1)
     return appended[0][0] if appended else size
 
 
-def _own_end(handle: int, size: int, status: Json, engine: Json) -> int | None:
+def _own_end(handle: int, size: int, status: RunStatus, engine: EngineTraits) -> int | None:
     """Where a launch's part of a file ends; None if the file has been written over."""
-    marked = status.get("log_mark")
-    if not marked or _digest(handle, marked["size"]) != marked["digest"]:
+    marked = status.log_mark
+    if not marked or _digest(handle, marked.size) != marked.digest:
         return None
-    return _before_next_launch(handle, marked["size"], size, engine["launch_markers"] if status.get("ready_at") else [])
+    return _before_next_launch(handle, marked.size, size, engine.launch_markers if status.ready_at else ())
 
 
 def _write(records: Records, run: int, offset: int, data: bytes) -> None:
@@ -59,18 +61,18 @@ def _copy(records: Records, run: int, handle: int, end: int) -> None:
     _write(records, run, tail, os.pread(handle, end - tail, tail))
 
 
-def is_intact(server: Json, engine: Json) -> bool:
-    with contextlib.suppress(AgentError), logs.opened(server["record"].get("log")) as (handle, size):
-        return _own_end(handle, size, server["status"], engine) is not None
+def is_intact(path: str | None, status: RunStatus, engine: EngineTraits) -> bool:
+    with contextlib.suppress(AgentError), files.opened(path) as (handle, size):
+        return _own_end(handle, size, status, engine) is not None
     return False
 
 
-def copy_after_end(records: Records, server: Json, engine: Json) -> bool:
+def copy_after_end(records: Records, run: int, path: str, status: RunStatus, engine: EngineTraits) -> bool:
     """For a server that ended unwatched. Returns whether the record now has the log's end."""
-    with contextlib.suppress(AgentError, OSError), logs.opened(server["record"].get("log")) as (handle, size):
-        end = _own_end(handle, size, server["status"], engine)
+    with contextlib.suppress(AgentError, OSError), files.opened(path) as (handle, size):
+        end = _own_end(handle, size, status, engine)
         if end is not None:
-            _copy(records, server["run"], handle, end)
+            _copy(records, run, handle, end)
             return True
     return False
 
@@ -78,12 +80,12 @@ def copy_after_end(records: Records, server: Json, engine: Json) -> bool:
 class LiveCopy:
     """Remembers the end of a running server's log, and writes it to the record when the server ends."""
 
-    def __init__(self, records: Records, server: Json, engine: Json) -> None:
+    def __init__(self, records: Records, run: int, path: str, status: RunStatus, engine: EngineTraits) -> None:
         self.records = records
-        self.run: int = server["run"]
-        self.status: Json = server["status"]
-        self.markers: list[str] = engine["launch_markers"]
-        self.handle = os.open(server["record"]["log"], os.O_RDONLY)
+        self.run = run
+        self.status = status
+        self.markers = engine.launch_markers
+        self.handle = os.open(path, os.O_RDONLY)
         self.offset = 0
         self.recent = b""
         """The bytes before the offset."""
@@ -91,12 +93,12 @@ class LiveCopy:
         """Where the file begins in the copy, once it has been truncated under the running server."""
         self.finished = False
         self._lock = threading.RLock()
-        if self.status.get("log_mark") and not is_intact(server, engine):
+        if self.status.log_mark and not is_intact(path, status, engine):
             with contextlib.suppress(OSError):
                 self.shift = os.path.getsize(records.log_path(self.run))
 
     def _continues(self) -> bool:
-        return logs.bytes_before(self.handle, self.offset) == self.recent[-logs.COMPARED_BYTES :]
+        return files.bytes_before(self.handle, self.offset) == self.recent[-files.COMPARED_BYTES :]
 
     def _read_to(self, end: int) -> bytes:
         start = max(self.offset, end - REMEMBERED_BYTES)
@@ -108,16 +110,19 @@ class LiveCopy:
         with self._lock, contextlib.suppress(OSError):
             if self.finished:
                 return
-            size, continues = os.fstat(self.handle).st_size, self._continues()
+            size = os.fstat(self.handle).st_size
+            continues = self._continues()
             recent = self._read_to(size) if continues else b""
-            if not procs.is_running(self.status["pid"], self.status["start"]):
+            if not procs.is_running(self.status.pid, self.status.start):
                 self._finish()
             elif not continues:
                 self.save()
                 self.shift += self.offset
-                self.offset, self.recent = 0, b""
+                self.offset = 0
+                self.recent = b""
             elif self._continues():
-                self.offset, self.recent = size, recent
+                self.offset = size
+                self.recent = recent
 
     def save(self) -> None:
         with self._lock, contextlib.suppress(OSError):
@@ -130,10 +135,11 @@ class LiveCopy:
         try:
             has_begun = self.offset > len(self.recent) or any(marker.encode() in self.recent for marker in self.markers)
             size = os.fstat(self.handle).st_size
-            end = _before_next_launch(self.handle, self.offset, size, self.markers if has_begun else [])
+            end = _before_next_launch(self.handle, self.offset, size, self.markers if has_begun else ())
             recent = self._read_to(end)
             if end >= self.offset and self._continues():
-                self.offset, self.recent = end, recent
+                self.offset = end
+                self.recent = recent
                 if not self.shift and end > COPIED_BYTES:
                     _copy(self.records, self.run, self.handle, end)
             self.save()
@@ -145,6 +151,6 @@ class LiveCopy:
         self.step()
         self.save()
         while not self.finished:
-            is_young = time.time() - self.status.get("launched", 0) < YOUNG_S
+            is_young = time.time() - (self.status.launched or 0) < YOUNG_S
             time.sleep(0.05 if is_young else 0.5)
             self.step()

@@ -7,17 +7,19 @@ import contextlib
 import os
 import time
 
-from servedeck.backends.agent.common import Json
-from servedeck.backends.agent.logs import files as logs
+from servedeck.backends.agent.logs import files
 from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.readings import LogGrowth
 
 WINDOW_S = 10
 FAST_BYTES_S = 1e6
 SOON_S = 3600
 LARGE_BYTES = 8 << 20
 FULL_BYTES = 256 << 10
-RESERVE_BYTES, RESERVE_S = 256 << 20, 3
-MOST_KEPT_BYTES, LEAST_KEPT_BYTES = 256 << 20, 1 << 20
+RESERVE_BYTES = 256 << 20
+RESERVE_S = 3
+MOST_KEPT_BYTES = 256 << 20
+LEAST_KEPT_BYTES = 1 << 20
 FASTEST_BYTES_S = 200e6
 """No server logs faster, so the free space says how long it is safe not to look."""
 
@@ -37,6 +39,8 @@ def is_full(path: str) -> bool:
 
 
 class Growth:
+    """Measures how fast one log grows."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._samples: collections.deque[tuple[float, int]] = collections.deque()
@@ -49,8 +53,7 @@ class Growth:
         then, earlier_size = self._samples[0]
         return max(0, size - earlier_size) / (now - then) if now - then > 0.3 else None
 
-    def warning(self) -> Json | None:
-        """Its rate is None while a large log that is being written has been measured only once."""
+    def warning(self) -> LogGrowth | None:
         try:
             status = os.stat(self.path)
         except OSError:
@@ -58,20 +61,22 @@ class Growth:
         rate = self._rate(status.st_size)
         if rate is None:
             is_suspect = status.st_size > LARGE_BYTES and time.time() - status.st_mtime < 2
-            return {"bytes_s": None} if is_suspect else None
+            return LogGrowth() if is_suspect else None
         free = free_bytes(self.path) if rate else None
         # One burst, such as a launch's argument dump, is no trend.
         if free is None or status.st_size < LARGE_BYTES or (rate < FAST_BYTES_S and free / rate > SOON_S):
             return None
-        return {"bytes_s": float(f"{rate:.2g}"), "full_in_s": float(f"{free / rate:.2g}")}
+        return LogGrowth(bytes_s=float(f"{rate:.2g}"), full_in_s=float(f"{free / rate:.2g}"))
 
     def make_room(self) -> float:
         """Returns how many seconds may pass until the next call."""
         with contextlib.suppress(AgentError, OSError):
-            status, disk = os.stat(self.path), os.statvfs(self.path)
-            rate, free = self._rate(status.st_size), disk.f_bavail * disk.f_frsize
+            status = os.stat(self.path)
+            disk = os.statvfs(self.path)
+            rate = self._rate(status.st_size)
+            free = disk.f_bavail * disk.f_frsize
             reserve = min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 20)
             if rate and free < reserve + rate * RESERVE_S:
-                logs.cap(self.path, max(LEAST_KEPT_BYTES, min(MOST_KEPT_BYTES, status.st_blocks * 512 // 4)))
+                files.cap(self.path, max(LEAST_KEPT_BYTES, min(MOST_KEPT_BYTES, status.st_blocks * 512 // 4)))
             return max(0.1, min(5, free / FASTEST_BYTES_S))
         return 5

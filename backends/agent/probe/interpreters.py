@@ -6,11 +6,13 @@ import os
 import sys
 
 from servedeck.backends.agent.background import run_command
-from servedeck.backends.agent.installs import facts
+from servedeck.backends.agent.installs.programs import find_program
 from servedeck.backends.agent.launchers.resolving import Resolver
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking
+from servedeck.backends.protocol.operations.launching import Command
 from servedeck.backends.protocol.operations.measuring import FindTorch, HasNccl, TorchSearch
+from servedeck.backends.protocol.words import Word
 
 _HAS_TORCH = "import importlib.util as u, sys; sys.exit(u.find_spec('torch') is None)"
 _HAS_NCCL = "import sys, torch.distributed as d; sys.exit(not d.is_nccl_available())"
@@ -18,8 +20,8 @@ _HAS_NCCL = "import sys, torch.distributed as d; sys.exit(not d.is_nccl_availabl
 
 def environment(records: Records, variables: dict[str, str]) -> dict[str, str]:
     """The login's environment with a server's variables, less its secrets."""
-    inherited = {name: value for name, value in variables.items() if value != masking.MASK}
-    return Resolver(records, {"argv": [], "env": inherited}).env
+    inherited: dict[str, Word] = {name: value for name, value in variables.items() if value != masking.MASK}
+    return Resolver(records, Command([], inherited)).env
 
 
 def find_torch(records: Records, request: FindTorch) -> TorchSearch:
@@ -29,7 +31,7 @@ def find_torch(records: Records, request: FindTorch) -> TorchSearch:
         names += [sys.executable, "python3"]
     rejected: list[str] = []
     for name in names:
-        python = facts.find_program(name, env, os.getcwd())
+        python = find_program(name, env, os.getcwd())
         if python and run_command([python, "-c", _HAS_TORCH], 30, env)[0] == 0:
             return TorchSearch(python, tuple(rejected))
         rejected.append(f"{python} has no torch" if python else f"{name} does not exist")

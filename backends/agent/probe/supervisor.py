@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 import time
 from dataclasses import replace
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.calls import Call
@@ -32,6 +32,7 @@ from servedeck.backends.protocol.operations.measuring import (
     RanksStarted,
     RunRanks,
 )
+from servedeck.backends.protocol.readings import GpuReading
 
 MARK = "@probe "
 KEPT_LINES = 20
@@ -152,18 +153,18 @@ class Ranks:
         return tuple(process.pid for process in self.processes.values() if process.poll() is None)
 
 
-def _is_stuck(before: dict[str, Any], now: dict[str, Any]) -> bool:
-    holds_memory = (now.get("used_mib") or 0) > (before.get("used_mib") or 0) + 256
-    spins = (now.get("util") or 0) > 95 and not now.get("processes")
+def _is_stuck(before: GpuReading, now: GpuReading) -> bool:
+    holds_memory = (now.used_mib or 0) > (before.used_mib or 0) + 256
+    spins = (now.util or 0) > 95 and not now.processes
     return holds_memory or spins
 
 
-def _stuck_gpus(gpus: Gpus, before: list[dict[str, Any]], uuids: tuple[str, ...]) -> tuple[int, ...]:
+def _stuck_gpus(gpus: Gpus, before: list[GpuReading], uuids: tuple[str, ...]) -> tuple[int, ...]:
     """GPUs whose memory or utilisation has not fallen back, which after a hang can need a reset."""
     deadline = time.monotonic() + 8
     while True:
         readings = zip(before, gpus.readings())
-        stuck = tuple(now["index"] for then, now in readings if now.get("uuid") in uuids and _is_stuck(then, now))
+        stuck = tuple(now.index for then, now in readings if now.uuid in uuids and _is_stuck(then, now))
         if not stuck or time.monotonic() > deadline:
             return stuck
         time.sleep(0.5)

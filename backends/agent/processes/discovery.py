@@ -6,18 +6,21 @@ import os
 import re
 import stat
 import time
+from dataclasses import dataclass, field
 from typing import Container
 
-from servedeck.backends.agent.common import SCOPE_VARIABLE, Json
 from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.processes.procs import SCOPE_VARIABLE
 from servedeck.backends.protocol import masking
+from servedeck.backends.protocol.engines import EngineTraits
+from servedeck.backends.protocol.records import CONTAINER_RUNTIME
 
 YOUNG_S = 8
 """A new process may still exec into a server, so its command line is read again for this long."""
 RESCAN_S = 30
 SUPERVISING_PROGRAMS = {
-    "containerd-shim": "a container runtime",
-    "conmon": "a container runtime",
+    "containerd-shim": CONTAINER_RUNTIME,
+    "conmon": CONTAINER_RUNTIME,
     "slurmstepd": "Slurm",
     "supervisord": "supervisord",
     "runsv": "runit",
@@ -27,10 +30,20 @@ FIRST_KEY = "accepted-key#1"
 """The name that `keys_in` gives to the first key that a server accepts."""
 
 
+@dataclass(frozen=True)
+class Access:
+    """What a request to a server needs besides its address."""
+
+    key: str = field(repr=False)
+    prefix: str
+
+
 class Finder:
-    def __init__(self, engines: Json) -> None:
-        self.patterns = {name: re.compile(engine["process"]) for name, engine in engines.items()}
-        self.seen: dict[int, tuple[float, str | None]] = {}
+    """Knows which of the node's processes are engines, reading as few command lines as it can."""
+
+    def __init__(self, engines: dict[str, EngineTraits]) -> None:
+        self.patterns = {name: re.compile(engine.process) for name, engine in engines.items()}
+        self._known: dict[int, tuple[float, str | None]] = {}
         self.scanned_at = time.monotonic()
         self.changed = True
 
@@ -45,14 +58,16 @@ class Finder:
         """Each server's top process, with its engine. `suspects` may become one at any age."""
         now = time.monotonic()
         everything = now - self.scanned_at > RESCAN_S
-        self.scanned_at = now if everything else self.scanned_at
+        if everything:
+            self.scanned_at = now
         current = {}
         for pid in procs.pids():
-            first_seen, engine = self.seen.get(pid, (now, None))
+            first_seen, engine = self._known.get(pid, (now, None))
             if everything or pid in suspects or now - first_seen < YOUNG_S:
                 engine = self._engine_of(pid)
             current[pid] = (first_seen, engine)
-        self.changed, self.seen = current != self.seen, current
+        self.changed = current != self._known
+        self._known = current
         found = {pid: engine for pid, (_, engine) in current.items() if engine}
         return {pid: engine for pid, engine in found.items() if not any(a.pid in found for a in procs.ancestors(pid))}
 
@@ -73,7 +88,8 @@ def option(argv: list[str], name: str) -> str | None:
 
 def _configured(cwd: str, argv: list[str], name: str) -> str | None:
     """A flag's value from the command line, else from the engine's YAML file."""
-    value, config = option(argv, name), option(argv, "config")
+    value = option(argv, name)
+    config = option(argv, "config")
     if value is None and config:
         text = procs.read(os.path.join(cwd, config))
         entry = re.search(rf"""^{name.replace("-", "[-_]")}:\s*['"]?([^\s'"]+)""", text, re.MULTILINE)
@@ -81,21 +97,21 @@ def _configured(cwd: str, argv: list[str], name: str) -> str | None:
     return value
 
 
-def port_of(pid: int, engine: Json) -> int:
+def port_of(pid: int, engine: EngineTraits) -> int:
     configured = _configured(f"/proc/{pid}/cwd", procs.argv(pid), "port")
-    typed = configured or (procs.environ(pid) or {}).get(engine["port_variable"], "")
-    return int(typed) if typed.isdigit() else int(engine["port"])
+    typed = configured or (procs.environ(pid) or {}).get(engine.port_variable, "")
+    return int(typed) if typed.isdigit() else engine.port
 
 
-def keys_of(pid: int, engine: Json) -> dict[str, str]:
+def keys_of(pid: int, engine: EngineTraits) -> dict[str, str]:
     return keys_in(procs.argv(pid), procs.environ(pid) or {}, f"/proc/{pid}/cwd", engine)
 
 
-def keys_in(argv: list[str], env: dict[str, str], cwd: str, engine: Json) -> dict[str, str]:
+def keys_in(argv: list[str], env: dict[str, str], cwd: str, engine: EngineTraits) -> dict[str, str]:
     """Each key that a server accepts, however it was given, as an `accepted-key`."""
-    separator = engine["key_separator"]
+    separator = engine.key_separator
     given = separator.join(options(argv, "api-key")) if separator else _configured(cwd, argv, "api-key")
-    given = given or env.get(engine["key_variable"], "")
+    given = given or env.get(engine.key_variable, "")
     key_file = option(argv, "api-key-file")
     rows = procs.read(os.path.join(cwd, key_file)).splitlines() if key_file else []
     keys = [*(given.split(separator) if separator else [given]), *(row for row in rows if not row.startswith("#"))]
@@ -103,10 +119,9 @@ def keys_in(argv: list[str], env: dict[str, str], cwd: str, engine: Json) -> dic
     return {**accepted, **({"api-key": given} if given else {})}
 
 
-def access(pid: int, engine: Json, secrets: dict[str, str]) -> Json:
-    """What a request to a server needs besides its address."""
-    prefix = engine["prefix_flag"] and option(procs.argv(pid), engine["prefix_flag"])
-    return {"key": secrets.get(FIRST_KEY) or secrets.get("api-key", ""), "prefix": prefix or ""}
+def access(pid: int, engine: EngineTraits, secrets: dict[str, str]) -> Access:
+    prefix = option(procs.argv(pid), engine.prefix_flag) if engine.prefix_flag else None
+    return Access(secrets.get(FIRST_KEY) or secrets.get("api-key", ""), prefix or "")
 
 
 def _regular_file(pid: int, fd: int) -> str | None:
@@ -139,7 +154,7 @@ def log_of(pid: int, hops: int = 3) -> str | None:
 
 def supervisor_in_cgroup(cgroup: str) -> str | None:
     if re.search(r"docker[-/]|kubepods|libpod-|cri-containerd|crio-", cgroup):
-        return "a container runtime"
+        return CONTAINER_RUNTIME
     if "slurm" in cgroup:
         return "Slurm"
     units = [row.rsplit("/", 1)[-1] for row in cgroup.splitlines() if row.endswith(".service")]
@@ -149,7 +164,7 @@ def supervisor_in_cgroup(cgroup: str) -> str | None:
 def supervisor_of(pid: int) -> str | None:
     """Who owns a process, unless the agent itself runs under the same owner."""
     if pid == 1:
-        return "a container runtime"
+        return CONTAINER_RUNTIME
     ours = {ancestor.pid for ancestor in procs.ancestors(os.getpid())}
     for ancestor in procs.ancestors(pid):
         if ancestor.pid not in ours and ancestor.name in SUPERVISING_PROGRAMS:

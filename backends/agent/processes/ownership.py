@@ -5,57 +5,70 @@ from __future__ import annotations
 import os
 import re
 
-from servedeck.backends.agent.common import Json
 from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.processes.procs import Process, ProcessTable
+from servedeck.backends.protocol.readings import ProcessInfo
+from servedeck.backends.protocol.records import ProcessId, RunStatus
 
 RUN_VARIABLE = "SERVEDECK_RUN"
 
 
-def members(status: Json, processes: dict[int, procs.Process]) -> dict[int, procs.Process]:
+def processes_of(status: RunStatus, table: ProcessTable) -> ProcessTable:
     """A server's processes, zombies included.
 
     The proofs are: a recorded id with its start time; descent from such a process; the run's token, which only
     its descendants inherit; and the session that we made for it, once one process in that is proved.
     A server started by hand shares its session and group with a shell, so neither counts for it.
     """
-    if status.get("boot") != procs.boot_id():
+    if status.boot != procs.boot_id():
         return {}
-    known = [*status.get("members", []), [status.get("pid"), status.get("start")]]
-    proved = {pid for pid, start in known if pid in processes and processes[pid].start == start}
-    session = {p.pid for p in processes.values() if p.session == status.get("session")}
-    if status.get("token") and status.get("start"):
-        unproved = (session | _possible_orphans(status["start"], processes)) - proved
-        proved |= {pid for pid in unproved if (procs.environ(pid) or {}).get(RUN_VARIABLE) == status["token"]}
+    recorded = list(status.process_ids)
+    if status.pid and status.start is not None:
+        recorded.append((status.pid, status.start))
+    proved = {pid for pid, start in recorded if pid in table and table[pid].start == start}
+    session = {process.pid for process in table.values() if process.session == status.session}
+    if status.token and status.start:
+        unproved = (session | _possible_orphans(status.start, table)) - proved
+        proved |= {pid for pid in unproved if (procs.environ(pid) or {}).get(RUN_VARIABLE) == status.token}
     if session & proved:
         proved |= session
-    tree = procs.descendants(proved, processes) - {os.getpid()}
-    return {pid: processes[pid] for pid in tree}
+    return {pid: table[pid] for pid in procs.descendants(proved, table) - {os.getpid()}}
 
 
-def _possible_orphans(since: int, processes: dict[int, procs.Process]) -> set[int]:
+def _possible_orphans(since: int, table: ProcessTable) -> set[int]:
     """Processes younger than a server whose parent is older, as when one that left its session loses its parent."""
-    young = {p.pid for p in processes.values() if p.start >= since}
-    return {pid for pid in young if processes[pid].parent not in young}
+    young = {process.pid for process in table.values() if process.start >= since}
+    return {pid for pid in young if table[pid].parent not in young}
 
 
-def workers(known: dict[str, str], found: dict[int, procs.Process], pattern: str) -> dict[str, str]:
+def workers(known: dict[str, str], processes: ProcessTable, pattern: str) -> dict[str, str]:
     """The titles, by id, of every process seen so far that the server cannot serve without.
 
     A worker's own forks have its name for a while, and may end at any time.
     """
-    named = [p for p in found.values() if pattern and re.match(pattern, p.name) and str(p.pid) not in known]
-    own = [p for p in named if p.parent not in found or found[p.parent].name != p.name]
-    return {**known, **{str(p.pid): procs.title(p.pid) for p in own}}
+    titles = dict(known)
+    for process in processes.values():
+        is_new_worker = pattern and str(process.pid) not in known and re.match(pattern, process.name)
+        is_fork = process.parent in processes and processes[process.parent].name == process.name
+        if is_new_worker and not is_fork:
+            titles[str(process.pid)] = procs.title(process.pid)
+    return titles
 
 
-def identities(found: dict[int, procs.Process]) -> list[list[int]]:
-    return sorted([p.pid, p.start] for p in found.values() if p.alive)
+def ids_of(processes: ProcessTable) -> list[ProcessId]:
+    return sorted((process.pid, process.start) for process in processes.values() if process.alive)
 
 
-def describe(process: procs.Process) -> Json:
-    return {
-        "pid": process.pid,
-        "title": procs.title(process.pid),
-        "owner": procs.owner(process.pid),
-        "started": round(procs.started_at(process.start), -1),
-    }
+def own_id() -> ProcessId:
+    me = procs.process(os.getpid())
+    assert me
+    return (me.pid, me.start)
+
+
+def is_keeper_running(status: RunStatus, keeper: ProcessId | None) -> bool:
+    return keeper is not None and status.boot == procs.boot_id() and procs.is_running(*keeper)
+
+
+def describe(process: Process) -> ProcessInfo:
+    started = round(procs.started_at(process.start), -1)
+    return ProcessInfo(process.pid, procs.title(process.pid), procs.owner(process.pid), started)

@@ -9,10 +9,13 @@ import pwd
 import socket
 import struct
 import time
-from typing import Iterable, NamedTuple
+from typing import Dict, Iterable, NamedTuple
 
 TICKS = os.sysconf("SC_CLK_TCK")
-ESTABLISHED, LISTENING = "01", "0A"
+ESTABLISHED = "01"
+LISTENING = "0A"
+SCOPE_VARIABLE = "SERVEDECK_SCOPE"
+"""An agent sees only the servers that have its own value of this variable. It keeps simulated nodes apart."""
 
 
 class Process(NamedTuple):
@@ -28,6 +31,9 @@ class Process(NamedTuple):
     @property
     def alive(self) -> bool:
         return self.state not in "ZX"
+
+
+ProcessTable = Dict[int, Process]
 
 
 def read(path: str) -> str:
@@ -61,13 +67,19 @@ def process(pid: int) -> Process | None:
     fields = tail.split()
     if len(fields) < 20:
         return None
-    ticks, status = int(fields[11]) + int(fields[12]), int(fields[49]) if len(fields) > 49 else 0
     return Process(
-        pid, int(fields[19]), head.partition("(")[2], fields[0], int(fields[1]), int(fields[3]), ticks, status
+        pid,
+        start=int(fields[19]),
+        name=head.partition("(")[2],
+        state=fields[0],
+        parent=int(fields[1]),
+        session=int(fields[3]),
+        cpu_ticks=int(fields[11]) + int(fields[12]),
+        wait_status=int(fields[49]) if len(fields) > 49 else 0,
     )
 
 
-def table() -> dict[int, Process]:
+def table() -> ProcessTable:
     return {found.pid: found for found in map(process, pids()) if found}
 
 
@@ -114,7 +126,7 @@ def started_at(start: int) -> float:
     return time.time() - float(read("/proc/uptime").split()[0]) + start / TICKS
 
 
-def descendants(roots: Iterable[int], processes: dict[int, Process]) -> set[int]:
+def descendants(roots: Iterable[int], processes: ProcessTable) -> set[int]:
     """The roots that exist, and everything below them."""
     children: dict[int, list[int]] = {}
     for entry in processes.values():
@@ -134,7 +146,8 @@ def ancestors(pid: int) -> list[Process]:
     current = process(pid)
     while current and current.parent and len(chain) < 64:
         current = process(current.parent)
-        chain += [current] if current else []
+        if current:
+            chain.append(current)
     return chain
 
 
@@ -190,9 +203,9 @@ def connections(port: int) -> list[Socket]:
     return [found for found in _sockets(None, ESTABLISHED) if found.port == port]
 
 
-def handles_of(members: Iterable[int]) -> dict[str, str]:
+def handles_of(process_ids: Iterable[int]) -> dict[str, str]:
     """For each file or socket that these processes hold, a path in /proc that leads to it."""
-    return {target: f"/proc/{pid}/fd/{fd}" for pid in members for fd, target in open_files(pid).items()}
+    return {target: f"/proc/{pid}/fd/{fd}" for pid in process_ids for fd, target in open_files(pid).items()}
 
 
 def port_holder(port: int) -> int | None:

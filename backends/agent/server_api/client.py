@@ -8,13 +8,17 @@ import socket
 import time
 from typing import Any, Iterable, NamedTuple
 
-from servedeck.backends.agent.common import Json
 from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.processes.discovery import Access
+from servedeck.backends.protocol.engines import ReadyCheck, Route
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
+from servedeck.backends.protocol.operations.base import UrlEndpoint
 
 
 class Endpoint(NamedTuple):
+    """Where a request may be sent, and with which key."""
+
     host: str
     port: int
     key: str = ""
@@ -23,6 +27,10 @@ class Endpoint(NamedTuple):
     verify: bool = False
     proof: tuple[str, str] | None = None
     """The server's handle in /proc and the listening socket behind it. A URL that the operator typed needs none."""
+
+    @classmethod
+    def of_url(cls, url: UrlEndpoint) -> Endpoint:
+        return cls(url.host, url.port, url.key, url.tls, url.prefix, verify=True)
 
     def is_still_proved(self) -> bool:
         """Once a server has closed its port, anybody may take it."""
@@ -39,7 +47,8 @@ class Endpoint(NamedTuple):
         context = ssl.create_default_context()
         if not self.verify:
             # The socket is proved to be the server's own, and its certificate never names the loopback address.
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
         return context
 
 
@@ -51,31 +60,37 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _UNSUPPORTED = (400, 404, 405, 501)
 
 
-def _own_listener(members: Iterable[int], port: int) -> tuple[procs.Socket, str, bool] | None:
-    """The socket, its handle, and whether a stranger could get the connections that are meant for it."""
+class _Listener(NamedTuple):
+    socket: procs.Socket
+    handle: str
+    is_shared: bool
+    """Whether a stranger could get the connections that are meant for it."""
+
+
+def _own_listener(pids: Iterable[int], port: int) -> _Listener | None:
     sockets = [listener for listener in procs.listeners() if listener.port == port]
-    handles = procs.handles_of(members) if sockets else {}
+    handles = procs.handles_of(pids) if sockets else {}
     own = next((listener for listener in sockets if listener.link in handles), None)
     if own is None:
         return None
     hosts = (own.host, _LOOPBACK.get(own.host), f"::ffff:{_LOOPBACK.get(own.host, own.host)}")
     shared = any(other.link not in handles and other.host in hosts for other in sockets)
-    return own, handles[own.link], shared
+    return _Listener(own, handles[own.link], shared)
 
 
-def own_endpoint(pid: int, members: Iterable[int], port: int, access: Json) -> Endpoint | None:
+def own_endpoint(pid: int, pids: Iterable[int], port: int, access: Access) -> Endpoint | None:
     """Where a server listens; None unless the socket is proved to be its own."""
-    found = _own_listener(members, port)
-    if found is None:
+    found = _own_listener(pids, port)
+    if found is None or found.is_shared:
         return None
-    own, handle, shared = found
-    if shared:
-        return None
+    own = found.socket
     tls = any(word.replace("_", "-").startswith("--ssl-cert") for word in procs.argv(pid))
-    return Endpoint(_LOOPBACK.get(own.host, own.host), port, tls=tls, proof=(handle, own.link), **access)
+    return Endpoint(
+        _LOOPBACK.get(own.host, own.host), port, access.key, tls, access.prefix, proof=(found.handle, own.link)
+    )
 
 
-def why_unproved(pid: int, members: Iterable[int], port: int) -> str | None:
+def why_unproved(pid: int, pids: Iterable[int], port: int) -> str | None:
     """Why a server has no endpoint even while it serves. None where it only has not opened its port."""
     network = procs.link(f"/proc/{pid}/ns/net")
     if procs.owner(pid) and procs.environ(pid) is None:
@@ -84,8 +99,8 @@ def why_unproved(pid: int, members: Iterable[int], port: int) -> str | None:
         return "it has a network of its own, as in a container"
     if any(word.startswith("--uds") or word.endswith(".sock") for word in procs.argv(pid)):
         return "it listens on a Unix socket"
-    found = _own_listener(members, port)
-    return "another process listens on the same address" if found and found[2] else None
+    found = _own_listener(pids, port)
+    return "another process listens on the same address" if found and found.is_shared else None
 
 
 def request(endpoint: Endpoint, path: str, body: Any = None, timeout: float = 5) -> tuple[int, bytes]:
@@ -94,16 +109,17 @@ def request(endpoint: Endpoint, path: str, body: Any = None, timeout: float = 5)
     if not endpoint.is_still_proved():
         raise AgentError("its port is closed")
     deadline = time.monotonic() + timeout
-    host, port, context = endpoint.host, endpoint.port, endpoint.tls_context()
-    connection = (
-        http.client.HTTPSConnection(host, port, timeout=timeout, context=context)
-        if context
-        else http.client.HTTPConnection(host, port, timeout=timeout)
-    )
+    connection: http.client.HTTPConnection
+    if endpoint.tls:
+        context = endpoint.tls_context()
+        connection = http.client.HTTPSConnection(endpoint.host, endpoint.port, timeout=timeout, context=context)
+    else:
+        connection = http.client.HTTPConnection(endpoint.host, endpoint.port, timeout=timeout)
     try:
         data = None if body is None else json.dumps(body).encode()
         connection.request("GET" if body is None else "POST", endpoint.prefix + path, data, endpoint.headers())
-        response, content = connection.getresponse(), bytearray()
+        response = connection.getresponse()
+        content = bytearray()
         for piece in iter(lambda: response.read1(1 << 18), b""):
             content += piece
             if len(content) > MAX_RESPONSE_BYTES:
@@ -137,36 +153,36 @@ def served_model(endpoint: Endpoint) -> str:
     raise AgentError("none of its models is loaded, and servedeck loads none")
 
 
-def _state_of(model: Json) -> object:
+def _state_of(model: dict[str, Any]) -> object:
     status = model.get("status")
     return status.get("value") if isinstance(status, dict) else "loaded"
 
 
-def is_resting(endpoint: Endpoint, signs: list[Json]) -> bool:
+def is_resting(endpoint: Endpoint, conditions: Iterable[Route]) -> bool:
     """Whether a request for a token would load or wake a model."""
-    for sign in signs:
-        status, content = request(endpoint, sign["path"])
-        if status == 200 and re.search(sign["pattern"], content.decode(errors="replace")):
+    for route in conditions:
+        status, content = request(endpoint, route.path)
+        if status == 200 and route.pattern and re.search(route.pattern, content.decode(errors="replace")):
             return True
         if status not in (200, *_UNSUPPORTED):
-            raise AgentError(f"{sign['path']} answered HTTP {status}")
+            raise AgentError(f"{route.path} answered HTTP {status}")
     return False
 
 
-def verify(endpoint: Endpoint, check: Json, timeout: float = 600) -> None:
+def verify(endpoint: Endpoint, check: ReadyCheck, timeout: float = 600) -> None:
     """Returns once the server has answered one of the engine's real requests; raises with the reason otherwise."""
-    if check.get("gate") and request(endpoint, check["gate"], timeout=min(timeout, 30))[0] == 503:
+    if check.gate and request(endpoint, check.gate, timeout=min(timeout, 30))[0] == 503:
         raise AgentError("it is still warming up")
-    if is_resting(endpoint, check.get("resting", [])):
+    if is_resting(endpoint, check.resting):
         return
     statuses = []
-    for attempt in check["requests"]:
-        body = attempt.get("body") and {**attempt["body"], "model": served_model(endpoint)}
-        status, content = request(endpoint, attempt["path"], body, timeout)
-        if status == 200 and attempt.get("expect", "").encode() in content:
+    for trial in check.requests:
+        body = {**trial.body, "model": served_model(endpoint)} if trial.body else None
+        status, content = request(endpoint, trial.path, body, timeout)
+        if status == 200 and trial.expect.encode() in content:
             return
         statuses.append(status)
     # A reranker, a classifier or a speech model takes none of these. Some servers say so inside a 200.
     takes_none = all(status in (200, *_UNSUPPORTED) for status in statuses)
-    if not (takes_none and check.get("otherwise") and request(endpoint, check["otherwise"])[0] == 200):
-        raise AgentError(f"{check['requests'][0]['path']} answered HTTP {statuses[0]}")
+    if not (takes_none and check.otherwise and request(endpoint, check.otherwise)[0] == 200):
+        raise AgentError(f"{check.requests[0].path} answered HTTP {statuses[0]}")

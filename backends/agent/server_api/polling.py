@@ -5,20 +5,20 @@ from __future__ import annotations
 import json
 import math
 import re
-from typing import Any
+from typing import Any, Sequence
 
-from servedeck.backends.agent.common import Json
-from servedeck.backends.agent.server_api import client as api
+from servedeck.backends.agent.server_api import client
+from servedeck.backends.protocol.engines import Poll, Route
 from servedeck.backends.protocol.errors import AgentError
 
 _SAMPLE = re.compile(r"(?:\{(.*)\})?[ \t]+(\S+)")
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 
 
-def pick_series(text: str, names: list[str], labels: list[str]) -> Json:
+def pick_series(text: str, names: Sequence[str], labels: Sequence[str]) -> dict[str, list[Any]]:
     """Prometheus text as {name: [[kept labels, value], ...]}."""
     text = f"\n{text}\n"
-    picked: Json = {}
+    picked: dict[str, list[Any]] = {}
     for name in names:
         position = text.find("\n" + name)
         while position >= 0:
@@ -39,13 +39,13 @@ def _finite(text: str) -> float | None:
         return None
 
 
-def pick_keys(value: Any, keys: list[str]) -> Any:
+def pick_keys(value: Any, keys: Sequence[str]) -> Any:
     if isinstance(value, dict):
         return {key: pick_keys(item, keys) for key, item in value.items() if key in keys}
     return [pick_keys(item, keys) for item in value] if isinstance(value, list) else value
 
 
-def _total(value: Any, names: list[str], counted: bool = False) -> float:
+def _total(value: Any, names: Sequence[str], counted: bool = False) -> float:
     if isinstance(value, dict):
         return sum(_total(item, names, key in names) for key, item in value.items())
     if isinstance(value, list):
@@ -60,35 +60,35 @@ class Poller:
     passed over while its answer does not match, and for good if it is marked `lasting`.
     """
 
-    def __init__(self, routes: list[Json]) -> None:
+    def __init__(self, routes: list[Route]) -> None:
         self.routes = list(routes)
 
-    def poll(self, endpoint: api.Endpoint) -> Json | None:
+    def poll(self, endpoint: client.Endpoint) -> Poll | None:
         for route in list(self.routes):
-            status, content = api.request(endpoint, route["path"], timeout=3)
+            status, content = client.request(endpoint, route.path, timeout=3)
             if status in (404, 501):
                 self.routes.remove(route)
                 continue
             if status != 200:
-                raise AgentError(f"{route['path']} answered HTTP {status}")
+                raise AgentError(f"{route.path} answered HTTP {status}")
             text = content.decode(errors="replace")
-            if "pattern" not in route:
+            if route.pattern is None:
                 data = self._filtered(route, text)
-                return {"path": route["path"], "data": data, "busy": _total(data, route["busy"])}
-            if re.search(route["pattern"], text):
-                return {"path": route["path"], "condition": self._filtered(route, text), "busy": 0}
-            if route.get("lasting"):
+                return Poll(route.path, data, busy=_total(data, route.busy))
+            if re.search(route.pattern, text):
+                return Poll(route.path, self._filtered(route, text), is_condition=True)
+            if route.lasting:
                 self.routes.remove(route)
         return None
 
-    def _filtered(self, route: Json, text: str) -> Any:
+    def _filtered(self, route: Route, text: str) -> Any:
         try:
-            if "series" in route:
-                data = pick_series(text, route["series"], route["labels"])
+            if route.series:
+                data = pick_series(text, route.series, route.labels)
             else:
-                data = pick_keys(json.loads(text), route["keys"])
+                data = pick_keys(json.loads(text), route.keys)
         except (ValueError, RecursionError):
             data = None
         if not data or not isinstance(data, (dict, list)):
-            raise AgentError(f"{route['path']} answered with nothing that can be read")
+            raise AgentError(f"{route.path} answered with nothing that can be read")
         return data

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import heapq
 import json
 import os
 import time
 
-from servedeck.backends.agent.common import Json
 from servedeck.backends.agent.store import locks
-from servedeck.backends.agent.store.records import Records
+from servedeck.backends.agent.store.folder import StateFolder
+from servedeck.backends.protocol.codec import decode, encode
 from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.readings import Activity
 
-SHOWN, TAIL_BYTES, MAX_POSTED_BYTES = 8, 8192, 1 << 20
-OWN, POSTED = "activity.jsonl", "activity"
+SHOWN = 8
+TAIL_BYTES = 8192
+MAX_POSTED_BYTES = 1 << 20
+OWN = "activity.jsonl"
+POSTED = "activity"
 APPEND = os.O_WRONLY | os.O_APPEND
 
 
-def log(records: Records, user: str, text: str) -> None:
-    line = json.dumps({"time": time.time(), "user": user, "text": text, "uid": os.getuid()}).encode() + b"\n"
-    with contextlib.suppress(OSError), open(records.open_file(records.path(OWN), APPEND), "ab") as own:
+def log(folder: StateFolder, user: str, text: str) -> None:
+    line = json.dumps(encode(Activity(time.time(), user, text, os.getuid()))).encode() + b"\n"
+    with contextlib.suppress(OSError), open(folder.open_file(folder.path(OWN), APPEND), "ab") as own:
         own.write(line)
     with contextlib.suppress(OSError, AgentError), open(locks.open_shared(POSTED, APPEND), "ab") as posted:
         if posted.tell() > MAX_POSTED_BYTES:
@@ -28,22 +33,26 @@ def log(records: Records, user: str, text: str) -> None:
         posted.write(line)
 
 
-def _tail(path: str) -> list[Json]:
-    entries = []
+@functools.lru_cache(maxsize=8 * SHOWN)
+def _entry(line: bytes) -> Activity | None:
+    """Any user of the node can write the posted file, so a line may hold anything."""
+    try:
+        entry = decode(Activity, json.loads(line))
+    except (ValueError, RecursionError):
+        return None
+    return entry if 0 < entry.time < 1e10 else None
+
+
+def _tail(path: str) -> list[Activity]:
+    lines = []
     with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-        for line in file.read(TAIL_BYTES).splitlines()[-2 * SHOWN :]:
-            with contextlib.suppress(ValueError, RecursionError):
-                entries.append(json.loads(line))
-    return [entry for entry in entries if isinstance(entry, dict) and _is_sound(entry)]
+        lines = file.read(TAIL_BYTES).splitlines()[-2 * SHOWN :]
+    return [entry for entry in map(_entry, lines) if entry]
 
 
-def _is_sound(entry: Json) -> bool:
-    return [type(entry.get(key)) for key in ("time", "user", "text")] == [float, str, str] and 0 < entry["time"] < 1e10
-
-
-def recent(records: Records) -> list[Json]:
-    own = _tail(records.path(OWN))
-    others = [e for e in _tail(locks.shared_path(POSTED)) if e.get("uid") != os.getuid() and e not in own]
+def recent(folder: StateFolder) -> tuple[Activity, ...]:
+    own = _tail(folder.path(OWN))
+    others = [entry for entry in _tail(locks.shared_path(POSTED)) if entry.uid != os.getuid() and entry not in own]
     # Each file is in the order of events already, whatever the clock did meanwhile.
-    return list(heapq.merge(own, others, key=lambda entry: entry["time"]))[-SHOWN:]
+    return tuple(heapq.merge(own, others, key=lambda entry: entry.time))[-SHOWN:]

@@ -1,23 +1,20 @@
-"""Past runs, as the console asks for them."""
+"""Finds and describes past runs, and adds to their notes."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import os
-import shutil
-from typing import Any, Callable
+from dataclasses import replace
 
-from servedeck.backends.agent.common import Json
-from servedeck.backends.agent.logs import files as logs
-from servedeck.backends.agent.store import run_secrets
-from servedeck.backends.agent.store.listing import Listing
+from servedeck.backends.agent.logs import files
+from servedeck.backends.agent.logs.feed import LogFile
+from servedeck.backends.agent.store import parts, public, run_secrets
 from servedeck.backends.agent.store.records import Records
-from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.errors import AgentError
-from servedeck.backends.protocol.masking import Mask
-
-WRITABLE_PARTS = ("summary", "notes", "effective")
+from servedeck.backends.protocol.facts import Facts
+from servedeck.backends.protocol.operations.runs import FindRuns, RunFilter, RunPage, StoredRun
+from servedeck.backends.protocol.records import Notes, RunRecord
 
 
 def require_run(records: Records, run: int) -> None:
@@ -25,146 +22,97 @@ def require_run(records: Records, run: int) -> None:
         raise AgentError(f"There is no run {run}.", "input")
 
 
-def describe(records: Records, run: int, salt: str) -> Json:
+def describe(records: Records, run: int, salt: str) -> StoredRun:
     require_run(records, run)
-    parts = {part: records.read(run, part) for part in ("status", "stop", "process", "facts", *WRITABLE_PARTS)}
-    record, active = records.launch(run), os.path.exists(records.path("active", run))
-    if record and parts["process"]:
-        parts["process"] = run_secrets.public_process(parts["process"], record)
+    record = records.launch(run)
+    process = records.read(run, parts.PROCESS)
+    is_active = os.path.exists(records.path("active", run))
     log_bytes = 0
     with contextlib.suppress(OSError):
         log_bytes = os.stat(records.log_path(run)).st_blocks * 512
-    return {
-        **parts,
-        "run": run,
-        "record": record and run_secrets.public_record(record, run_secrets.load(records, run), active),
-        "active": active,
-        "secrets": run_secrets.comparable_prints(records, run, salt),
-        "log_bytes": log_bytes,
-        "withheld": run_secrets.is_withheld(records, run),
-        "status_skipped": records.is_skipped(run, "status"),
-    }
-
-
-def _matches(records: Records, run: int, where: Json) -> bool:
-    record = records.launch(run)
-    if not where or record is None:
-        return not where
-    argv = (records.read(run, "process") or record)["argv"]
-    tests: dict[str, Callable[[Any], object]] = {
-        "name": lambda name: record.get("name") == name,
-        "role": lambda role: record.get("role", "") == role,
-        "engine": lambda engine: record["engine"] == engine,
-        "deployment": lambda wanted: record.get("deployment", {}).get("id") == wanted,
-        "port": lambda port: records.port(run) == port,
-        "command": lambda command: record["argv"][: len(command)] == command,
-        "argument": lambda value: any(value in (word, word.partition("=")[2]) for word in argv),
-        "came_up": lambda _: (records.read(run, "status") or {}).get("ready_at"),
-        "has": lambda part: records.read(run, part),
-    }
-    return all(tests[key](value) for key, value in where.items())
-
-
-def find(records: Records, salt: str, limit: int, before: int | None, where: Json) -> Json:
-    """The newest runs that meet every condition, out of all that the node has."""
-    numbers = records.numbers()
-    matching = (run for run in numbers if (before is None or run < before) and _matches(records, run, where))
-    runs = [describe(records, run, salt) for run in itertools.islice(matching, limit)]
-    return {"runs": runs, "total": len(numbers), "baseline": records.baseline()}
-
-
-def digest(records: Records, engines: Json, run: int) -> list[Json]:
-    """The launch and the end of a run's log."""
-    record = records.launch(run)
-    if not record or record["engine"] not in engines or run_secrets.is_withheld(records, run):
-        return []
-    follower = logs.Follower(
-        log_path(records, run) or "", engines[record["engine"]], appended=bool(record.get("found"))
+    return StoredRun(
+        run,
+        record=public.public_record(record, run_secrets.load(records, run), is_active) if record else None,
+        status=records.status(run),
+        process=public.public_process(process, record) if process and record else None,
+        facts=records.read(run, parts.FACTS) or Facts(),
+        effective=records.read(run, parts.EFFECTIVE),
+        summary=records.read(run, parts.SUMMARY),
+        notes=records.notes(run),
+        secret_prints=public.secret_prints(records, run, salt),
+        log_bytes=log_bytes,
+        withheld=run_secrets.is_withheld(records, run),
     )
-    with contextlib.closing(follower):
-        return masked(follower.read(finished=True), run_secrets.load(records, run).masks)
 
 
-def log_path(records: Records, run: int) -> str | None:
+def _record_matches(record: RunRecord, where: RunFilter) -> bool:
+    return (
+        where.name in (None, record.name)
+        and where.role in (None, record.role)
+        and where.engine in (None, record.engine)
+        and where.deployment in (None, record.deployment_id)
+        and (where.command is None or record.argv[: len(where.command)] == where.command)
+    )
+
+
+def _matches(records: Records, run: int, where: RunFilter) -> bool:
+    """A run whose record is damaged matches only where there is no condition."""
+    if where == RunFilter():
+        return True
+    record = records.launch(run)
+    if record is None or not _record_matches(record, where):
+        return False
+    if where.port is not None and records.port(run) != where.port:
+        return False
+    if where.came_up and not records.status(run).ready_at:
+        return False
+    if where.has == "process" and records.read(run, parts.PROCESS) is None:
+        return False
+    if where.has == "facts" and records.read(run, parts.FACTS) is None:
+        return False
+    if where.argument is None:
+        return True
+    argv = (records.read(run, parts.PROCESS) or record).argv
+    return any(where.argument in (word, word.partition("=")[2]) for word in argv)
+
+
+def find(records: Records, request: FindRuns) -> RunPage:
+    numbers = records.numbers()
+    earlier = (run for run in numbers if request.before is None or run < request.before)
+    matching = (run for run in earlier if _matches(records, run, request.where))
+    runs = [describe(records, run, request.salt) for run in itertools.islice(matching, request.limit)]
+    return RunPage(runs, len(numbers), records.baseline())
+
+
+def log_file(records: Records, run: int) -> LogFile:
     """A server that was started by hand writes to its own file, of which the record has a copy once it has ended."""
-    record, status = records.launch(run) or {}, records.read(run, "status") or {}
-    own = records.log_path(run)
-    copied = status.get("ended") and (status.get("log_lost") or os.path.exists(own))
-    return record.get("log") if record.get("found") and not copied else own
-
-
-def masked(pieces: list[Json], masks: list[Mask]) -> list[Json]:
-    return [{**p, "text": masking.mask_text(p["text"], masks)} if "text" in p else p for p in pieces]
-
-
-def annotate(records: Records, run: int, part: str, fields: Json) -> None:
-    assert part in WRITABLE_PARTS
     require_run(records, run)
-    if part == "notes" and records.is_skipped(run, part):
-        raise AgentError(f"{records.path('runs', run, 'notes.json')} cannot be read, and is not written over.")
-    if fields.get("cap_bytes"):
-        if (records.launch(run) or {}).get("found"):
-            raise AgentError("That server was started by hand, and its log is not ours to cut.", "refused")
-        logs.cap(records.log_path(run), fields["cap_bytes"])
-    records.write(run, part, {**(records.read(run, part) or {}), **fields})
+    record = records.launch(run)
+    status = records.status(run)
+    own = records.log_path(run)
+    is_adopted = record is not None and record.adopted
+    is_copied = status.ended and (status.log_lost or os.path.exists(own))
+    path = record.log if record and is_adopted and not is_copied else own
+    return LogFile(path, run_secrets.load(records, run).masks, finished=True, appended=is_adopted)
+
+
+def notes_to_rewrite(records: Records, run: int) -> Notes:
+    require_run(records, run)
+    if records.is_skipped(run, parts.NOTES):
+        raise AgentError(f"{records.part_path(run, parts.NOTES)} cannot be read, and is not written over.")
+    return records.notes(run)
+
+
+def cap_log(records: Records, run: int, keep_bytes: int) -> None:
+    notes = notes_to_rewrite(records, run)
+    record = records.launch(run)
+    if record and record.adopted:
+        raise AgentError("That server was started by hand, and its log is not ours to cut.", "refused")
+    files.cap(records.log_path(run), keep_bytes)
+    records.write(run, parts.NOTES, replace(notes, cap_bytes=keep_bytes))
 
 
 def mark_imported(records: Records, run: int, name: str) -> None:
-    """From now on the profile of that name gets its secrets from this run, wherever it is launched on the node."""
-    names = (records.read(run, "notes") or {}).get("imported_as", [])
-    annotate(records, run, "notes", {"imported_as": sorted({*names, name})})
+    notes = notes_to_rewrite(records, run)
+    records.write(run, parts.NOTES, replace(notes, imported_as=sorted({*notes.imported_as, name})))
     run_secrets.keep_for_relaunch(records, run)
-
-
-def disk_use(records: Records) -> int:
-    total = 0
-    for folder, _, names in os.walk(records.root):
-        for name in names:
-            with contextlib.suppress(OSError):
-                total += os.lstat(os.path.join(folder, name)).st_blocks * 512
-    return total
-
-
-def _duties(records: Records, run: int) -> set[object]:
-    """What a run is needed for, unless a newer one does the same."""
-    record = records.launch(run) or {}
-    port = records.port(run)
-    owner = (record.get("name") or port, record.get("role") or "")
-    duties: set[object] = set()
-    status = records.read(run, "status") or {}
-    if status.get("ready_at"):
-        duties.add(("came up", owner))
-        stopped_while_ready = (records.read(run, "stop") or {}).get("was") == "ready"
-        ended_well = stopped_while_ready or (records.read(run, "summary") or {}).get("state") == "stopped"
-        if ended_well or not status.get("ended"):
-            duties.add(("good", owner))
-    secrets = run_secrets.load(records, run)
-    names = {*secrets.values, *(f"env.{name}" for name in secrets.kept)}
-    importers = [(name, "") for name in (records.read(run, "notes") or {}).get("imported_as", [])]
-    return duties | {(name, profile) for name in names for profile in (owner, *importers)}
-
-
-def _needed(records: Records) -> set[int | None]:
-    listing = Listing(records, readonly=True)
-    needed = {*records.active(), records.baseline()}
-    needed.update(run for run in listing.latest() if not listing.is_dismissed(run))
-    done: set[object] = set()
-    for run in records.numbers():
-        duties = _duties(records, run)
-        has_note = (records.read(run, "notes") or {}).get("note") or records.is_skipped(run, "notes")
-        unreadable = records.skipped.get(records.path("runs", run, "run.json"), "").endswith("newer servedeck")
-        if duties - done or has_note or unreadable or run_secrets.is_withheld(records, run):
-            needed.add(run)
-        done |= duties
-    return needed
-
-
-def prune(records: Records, keep: int, confirmed: list[int] | None) -> list[int]:
-    """The runs that may go, removed once confirmed."""
-    needed = _needed(records)
-    old = [run for run in records.numbers()[keep:] if run not in needed]
-    if confirmed is not None:
-        old = sorted(set(old) & set(confirmed))
-        for run in old:
-            shutil.rmtree(records.path("runs", run))
-    return old

@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import dataclass, field
 
+from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.records import Records
+from servedeck.backends.protocol.codec import encode
 
-_CACHE_SHAPE = {"through": int, "runs": [int]}
+
+@dataclass(frozen=True)
+class LatestRuns:
+    """cache/latest.json."""
+
+    through: int = 0
+    """The newest run that was looked at."""
+    runs: list[int] = field(default_factory=list)
 
 
 class Listing:
@@ -16,50 +26,54 @@ class Listing:
         self.records = records
         self.readonly = readonly
         self._path = records.path("cache", "latest.json")
-        cached = records.read_checked(self._path, _CACHE_SHAPE) or {}
-        self._through: int = cached.get("through", 0)
-        self._latest: list[int] = cached.get("runs", [])
+        self._cached = records.read_as(self._path, LatestRuns) or LatestRuns()
         self._shown: set[int] = set()
 
     def latest(self) -> list[int]:
         """Every run that is active, and the last run of each port and profile; newest first."""
-        numbers, active = self.records.numbers(), set(self.records.active())
+        numbers = self.records.numbers()
+        active = set(self.records.active())
         newest = numbers[0] if numbers else 0
-        newer = [run for run in numbers if run > self._through] if newest > self._through else []
+        through = self._cached.through
+        newer = [run for run in numbers if run > through] if newest > through else []
         latest: list[int] = []
         taken: set[object] = set()
-        for run in sorted({*active, *self._latest, *newer}, reverse=True):
+        for run in sorted({*active, *self._cached.runs, *newer}, reverse=True):
             record = self.records.launch(run)
             if record:
-                places = {self.records.port(run), (record.get("name") or run, record.get("role"))}
-                if run in active or not places & taken:
+                claims = {self.records.port(run), (record.name or run, record.role)}
+                if run in active or not claims & taken:
                     latest.append(run)
-                taken |= places
-        if (newest, latest) != (self._through, self._latest):
-            self._through, self._latest = newest, latest
-            self._save()
+                taken |= claims
+        self._remember(LatestRuns(newest, latest))
         return latest
 
-    def _save(self) -> None:
-        if not self.readonly:
+    def _remember(self, latest: LatestRuns) -> None:
+        if latest != self._cached and not self.readonly:
             with contextlib.suppress(OSError):
-                self.records.save(self._path, {"through": self._through, "runs": self._latest})
+                self.records.save(self._path, encode(latest))
+        self._cached = latest
 
     def is_dismissed(self, run: int) -> bool:
         """Whether it is known to have been stopped on purpose, or its failure was acknowledged."""
-        stop = self.records.read(run, "stop") or {}
-        return bool(stop.get("done")) or (self.records.read(run, "summary") or {}).get("state") == "stopped"
+        stop = self.records.read(run, parts.STOP)
+        if stop and stop.done:
+            return True
+        summary = self.records.read(run, parts.SUMMARY)
+        return summary is not None and summary.state == "stopped"
 
-    def shown(self) -> list[int]:
+    def shown(self, latest: list[int]) -> list[int]:
         """Each listed run costs a reading of its log, so the dismissed ones wait until they are asked for."""
-        latest, active = self.latest(), self.records.active()
+        active = self.records.active()
         for run in set(latest) - self._shown:
-            awaits_successor = (self.records.read(run, "stop") or {}).get("next")
+            stop = self.records.read(run, parts.STOP)
+            awaits_successor = stop is not None and stop.next is not None
             if run in active or run == latest[0] or awaits_successor or not self.is_dismissed(run):
                 self._shown.add(run)
         return [run for run in latest if run in self._shown]
 
     def recall(self, name: str | None, port: int | None) -> None:
         for run in self.latest():
-            if port == self.records.port(run) or (name and name == (self.records.launch(run) or {}).get("name")):
+            record = self.records.launch(run)
+            if port == self.records.port(run) or (name and record and name == record.name):
                 self._shown.add(run)

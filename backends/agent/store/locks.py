@@ -8,7 +8,7 @@ import hashlib
 import os
 import time
 
-from servedeck.backends.agent.common import SCOPE_VARIABLE
+from servedeck.backends.agent.processes.procs import SCOPE_VARIABLE
 from servedeck.backends.protocol.errors import AgentError
 
 # The node's own disk and the same for every Unix user, which rules out the home folder and $TMPDIR.

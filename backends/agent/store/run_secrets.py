@@ -2,36 +2,43 @@
 
 from __future__ import annotations
 
-import hashlib
-import hmac
+import contextlib
 import os
 import re
-from typing import Any, Iterator, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from servedeck.backends.agent.common import Json
 from servedeck.backends.agent.processes import ownership, procs
+from servedeck.backends.agent.store import parts
+from servedeck.backends.agent.store.parts import HiddenVariables, Part, StoredSecrets
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking, variables
 from servedeck.backends.protocol.masking import MASK, Fingerprint, Mask
+from servedeck.backends.protocol.records import RunRecord
 
-COMMANDS = ("stop_command", "log_command")
-KEEP = {"keep": True}
+ENV = "env."
+"""Begins the name of a secret that is a variable."""
 _EMPTY_FILE_BYTES = len('{"values": {}, "format": 1}')
 
 
-class Secrets(NamedTuple):
-    values: dict[str, str]
+@dataclass
+class Secrets:
+    values: dict[str, str] = field(default_factory=dict)
     """By flag name, or as `env.NAME`. They are masked in all text."""
-    fingerprints: list[Fingerprint]
+    fingerprints: list[Fingerprint] = field(default_factory=list)
     """Inherited secrets that are masked in text too, but not stored."""
-    kept: dict[str, str]
+    kept: dict[str, str] = field(default_factory=dict)
     """The values of the hidden variables that a relaunch needs."""
-    digests: dict[str, str]
+    digests: dict[str, str] = field(default_factory=dict)
     """Of every hidden variable, as the launch got it."""
 
     @property
     def masks(self) -> list[Mask]:
         return [*self.values.values(), *self.fingerprints]
+
+    @property
+    def secret_variables(self) -> dict[str, str]:
+        return {name[len(ENV) :]: value for name, value in self.values.items() if name.startswith(ENV)}
 
     def over(self, other: Secrets) -> Secrets:
         return Secrets(
@@ -41,17 +48,17 @@ class Secrets(NamedTuple):
             {**other.digests, **self.digests},
         )
 
-    def parts(self) -> dict[str, Json]:
-        """The record's private files. That `secrets` exists tells other users that the log may hold one."""
-        parts: dict[str, Json] = {"variables": {"kept": self.kept, "digests": self.digests}}
+    def files(self, process_digests: dict[str, str] | None = None) -> dict[Part[Any], Any]:
+        """The record's private parts."""
+        files: dict[Part[Any], Any] = {parts.VARIABLES: HiddenVariables(self.kept, self.digests, process_digests or {})}
         if self.masks:
-            parts["secrets"] = {"values": self.values, "fingerprints": self.fingerprints}
-        return parts
+            files[parts.SECRETS] = StoredSecrets(self.values, list(self.fingerprints))
+        return files
 
 
 def collect(named: dict[str, str], argv: list[str], env: dict[str, str], shown: dict[str, str]) -> Secrets:
     """Of the variables that `shown` hides, only the engine's own are stored, such as HF_TOKEN."""
-    secrets = Secrets({**masking.split_argv(argv)[1], **named}, [], {}, {})
+    secrets = Secrets({**masking.split_argv(argv)[1], **named})
     public = " ".join([*argv, *shown.values()])
     for name, value in env.items():
         is_secret = masking.is_secret_variable(name, value)
@@ -61,7 +68,7 @@ def collect(named: dict[str, str], argv: list[str], env: dict[str, str], shown: 
         if is_hidden and variables.ENGINE_VARIABLES.fullmatch(name):
             secrets.kept[name] = value
         if is_secret and name in secrets.kept:
-            secrets.values[f"env.{name}"] = secrets.kept.pop(name)
+            secrets.values[ENV + name] = secrets.kept.pop(name)
         elif is_secret or (is_hidden and _could_be_a_key(value) and value not in public):
             secrets.fingerprints.append(Fingerprint.of(value))
     return secrets
@@ -80,136 +87,90 @@ def command_secrets(name: str, words: list[str]) -> dict[str, str]:
     return {name: "\0".join(words), **{f"{name} word {number}": word for number, word in enumerate(hidden)}}
 
 
-def written_variables(record: Json) -> dict[str, str]:
-    profile = record.get("profile") or {}
-    role = (profile.get("roles") or {}).get(record.get("role")) or {}
-    own = {**(profile.get("env") or {}), **(role.get("env") or {})}
+def written_variables(record: RunRecord) -> dict[str, str]:
+    """The variables that the profile spells out."""
+    role = record.profile.roles.get(record.role) if record.profile else None
+    own = {**record.profile_env, **(role.env if role else {})}
     # A value is recorded as the node resolved it, with a leading ~ filled in.
-    recorded = record.get("env") or {}
+    recorded = record.env or {}
     return {name: recorded.get(name, value) for name, value in own.items() if isinstance(value, str)}
 
 
-def _in_clear(record: Json) -> Secrets:
+def in_clear(record: RunRecord) -> Secrets:
     """What a record holds in clear and must not show. It was written when fewer things counted as secret."""
-    env = {name: value for name, value in (record.get("env") or {}).items() if value != MASK}
+    env = {name: value for name, value in (record.env or {}).items() if value != MASK}
     shown = variables.shown(env, written_variables(record))
     hidden = {name: value for name, value in env.items() if shown.get(name) == MASK}
-    named = {f"env.{name}": value for name, value in hidden.items() if masking.is_secret_variable(name, value)}
-    for name in COMMANDS:
-        words = (record.get("profile") or {}).get(name) or []
-        if not any(MASK in word for word in words):
-            named.update(command_secrets(name, words))
-    found = collect(named, record["argv"], hidden, shown)
-    return found._replace(values={name: value for name, value in found.values.items() if value != MASK}, kept=hidden)
+    named = {ENV + name: value for name, value in hidden.items() if masking.is_secret_variable(name, value)}
+    if record.profile:
+        commands = {"stop_command": record.profile.stop_command, "log_command": record.profile.log_command}
+        for name, words in commands.items():
+            if not any(MASK in word for word in words):
+                named.update(command_secrets(name, words))
+    found = collect(named, record.argv, hidden, shown)
+    return replace(found, values={name: value for name, value in found.values.items() if value != MASK}, kept=hidden)
 
 
 def load(records: Records, run: int) -> Secrets:
-    secrets, hidden = records.read(run, "secrets") or {}, records.read(run, "variables") or {}
-    values = secrets.get("values") or {}
-    digests = {name[4:]: masking.digest(value) for name, value in values.items() if name.startswith("env.")}
-    fingerprints = [Fingerprint(*entry) for entry in secrets.get("fingerprints") or []]
-    stored = Secrets(values, fingerprints, hidden.get("kept") or {}, {**digests, **(hidden.get("digests") or {})})
+    stored = records.read(run, parts.SECRETS) or StoredSecrets()
+    hidden = records.read(run, parts.VARIABLES) or HiddenVariables({})
+    secrets = Secrets(stored.values, [Fingerprint(*entry) for entry in stored.fingerprints], hidden.kept)
+    secrets.digests = {name: masking.digest(value) for name, value in secrets.secret_variables.items()}
+    secrets.digests.update(hidden.digests)
     record = records.launch(run)
-    return stored.over(_in_clear(record)) if record else stored
+    return secrets.over(in_clear(record)) if record else secrets
 
 
 def is_withheld(records: Records, run: int) -> bool:
     """Whether a run is another user's and has secrets, without which its log cannot be masked."""
-    path = records.path("runs", run, "secrets.json")
+    path = records.part_path(run, parts.SECRETS)
     try:
         return os.path.getsize(path) > _EMPTY_FILE_BYTES and not os.access(path, os.R_OK)
     except OSError:
         return False
 
 
-def public_process(process: Json, record: Json) -> Json:
-    """The command line and the variables of a record or of its process, as they may leave the node."""
-    env = process.get("env") and variables.shown(process["env"], written_variables(record))
-    return {**process, "argv": masking.split_argv(process["argv"])[0], "env": env}
-
-
-def public_record(record: Json, secrets: Secrets, alive: bool) -> Json:
-    """`hidden` says where a relaunch would get each hidden variable from: `login`, `kept`, or nowhere if `lost`."""
-    public = public_process(record, record)
-    public["hidden"] = {}
-    for name in (name for name, value in (public["env"] or {}).items() if value == MASK):
-        if name in os.environ and masking.digest(os.environ[name]) == secrets.digests.get(name):
-            public["hidden"][name] = "login"
-        elif alive or name in secrets.kept or f"env.{name}" in secrets.values:
-            public["hidden"][name] = "kept"
-        else:
-            public["hidden"][name] = "lost"
-    exposed = list(_in_clear(record).values.values())
-    if exposed and record.get("profile"):
-        public["profile"] = _without(record["profile"], exposed)
-        public["stop_command"] = masking.mask_command(record.get("stop_command") or [])
-        public["edits"] = [_edit_without(edit, exposed) for edit in record.get("edits") or []]
-    return public
-
-
-def _without(value: Any, secrets: list[str]) -> Any:
-    if isinstance(value, dict):
-        return {key: KEEP if item in secrets else _without(item, secrets) for key, item in value.items()}
-    if isinstance(value, list):
-        return [MASK if item in secrets else _without(item, secrets) for item in value]
-    return masking.mask_text(value, secrets) if isinstance(value, str) and MASK not in value else value
-
-
-def _edit_without(edit: str, secrets: list[str]) -> str:
-    name, _, value = edit.partition("=")
-    return f"{name}={{ keep = true }}" if any(secret in value for secret in secrets) else edit
-
-
-def comparable_prints(records: Records, run: int, salt: str) -> dict[str, str]:
-    """For each secret and variable, a value that tells same from different within one console's salt."""
-    secrets, record = load(records, run), records.launch(run) or {}
-    digests = {name: masking.digest(value) for name, value in secrets.values.items()}
-    of_process = (records.read(run, "variables") or {}).get("process_digests") or {}
-    digests.update({f"env.{name}": digest for name, digest in {**secrets.digests, **of_process}.items()})
-    for name, value in ((records.read(run, "process") or record).get("env") or {}).items():
-        if value != MASK:
-            digests[f"env.{name}"] = masking.digest(value)
-    return {
-        name: hmac.new(salt.encode(), digest.encode(), hashlib.sha256).hexdigest()[:12]
-        for name, digest in digests.items()
-    }
-
-
-def _live_environments(records: Records, run: int) -> Iterator[dict[str, str]]:
-    for pid in sorted(ownership.members(records.read(run, "status") or {}, procs.table())):
-        yield procs.environ(pid) or {}
-
-
 def hidden_variables(records: Records, run: int) -> dict[str, str]:
     """All that can be had: from the record, from this login where it has the same, and from the run's processes."""
     secrets = load(records, run)
-    found = {name[4:]: value for name, value in secrets.values.items() if name.startswith("env.")}
-    found.update(secrets.kept)
+    found = {**secrets.secret_variables, **secrets.kept}
     missing = {name: digest for name, digest in secrets.digests.items() if name not in found}
-    if missing:
-        live = _live_environments(records, run) if run in records.active() else []
-        for env in (dict(os.environ), *live):
-            found.update({n: env[n] for n, digest in missing.items() if n in env and masking.digest(env[n]) == digest})
+    if not missing:
+        return found
+    environments = [dict(os.environ)]
+    if run in records.active():
+        pids = sorted(ownership.processes_of(records.status(run), procs.table()))
+        environments += [procs.environ(pid) or {} for pid in pids]
+    for env in environments:
+        for name, digest in missing.items():
+            if name in env and masking.digest(env[name]) == digest:
+                found[name] = env[name]
     return found
 
 
 def keep_for_relaunch(records: Records, run: int) -> None:
     """Store the hidden variables that only the run's processes have, before those are gone."""
-    stored = records.read(run, "variables")
+    stored = records.read(run, parts.VARIABLES)
     if stored:
-        secret = load(records, run).values
+        secret = load(records, run).secret_variables
         needed = {
             name: value
             for name, value in hidden_variables(records, run).items()
-            if os.environ.get(name) != value and f"env.{name}" not in secret
+            if os.environ.get(name) != value and name not in secret
         }
-        records.write(run, "variables", {**stored, "kept": {**stored["kept"], **needed}})
+        records.write(run, parts.VARIABLES, replace(stored, kept={**stored.kept, **needed}))
 
 
 def forget_inherited(records: Records, run: int) -> None:
     """Once no rollback can follow. A server that was started by hand has no profile, so it keeps all."""
-    stored, record = records.read(run, "variables"), records.launch(run) or {}
-    if stored and record.get("profile"):
-        written = record["profile"].get("env") or {}
-        kept = {n: v for n, v in stored["kept"].items() if n in written or variables.ENGINE_VARIABLES.fullmatch(n)}
-        records.write(run, "variables", {**stored, "kept": kept})
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(records.part_path(run, parts.SNAPSHOT))
+    stored = records.read(run, parts.VARIABLES)
+    record = records.launch(run)
+    if stored and record and record.profile:
+        kept = {
+            name: value
+            for name, value in stored.kept.items()
+            if name in record.profile.env or variables.ENGINE_VARIABLES.fullmatch(name)
+        }
+        records.write(run, parts.VARIABLES, replace(stored, kept=kept))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from servedeck.backends.protocol.codec import Decoder, decoder_of, resolve
+from servedeck.backends.protocol.messages import AgentSettings
 
 Result = TypeVar("Result")
 Progress = TypeVar("Progress")
@@ -40,6 +41,14 @@ class LongChange(Operation[Result, Progress]):
     """Changes something, or loads the node, and reports its progress meanwhile."""
 
     changes = True
+
+
+def why_refused(operation: type[Operation[Any, Any]], settings: AgentSettings) -> str | None:
+    if settings.readonly and operation.changes:
+        return "This console is read-only."
+    if settings.url_only and operation.needs_shell:
+        return "A URL can be watched and benchmarked only."
+    return None
 
 
 def _type_argument(kind: type, position: int) -> Any:

@@ -26,7 +26,8 @@ async def copy_through_tmux(text: str) -> bool:
 async def edit_file(path: Path) -> None:
     editor = shlex.split(os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi")
     try:
-        status = await (await asyncio.create_subprocess_exec(*editor, str(path))).wait()
+        process = await asyncio.create_subprocess_exec(*editor, str(path))
+        status = await process.wait()
     except OSError as error:
         raise ServedeckError(f"Cannot run the editor {editor[0]}: {error.strerror}.", "Set $EDITOR.") from None
     if status:

@@ -1,0 +1,65 @@
+"""Answers the operations that look at a launch, and the one that starts and stops servers."""
+
+from __future__ import annotations
+
+from servedeck.backends.agent.calls import Call
+from servedeck.backends.agent.context import Context
+from servedeck.backends.agent.handlers.table import handles
+from servedeck.backends.agent.launchers import handover, inspecting
+from servedeck.backends.protocol.operations.launching import (
+    CatalogOutput,
+    ChangeResult,
+    ChangeServers,
+    ConfigFile,
+    FindPortHolder,
+    Inspect,
+    Inspection,
+    OwnAddress,
+    PortHolder,
+    ReadCatalog,
+    ReadConfig,
+    Step,
+    Survey,
+    TakeSurvey,
+)
+
+
+@handles(Inspect)
+def inspect(context: Context, request: Inspect, call: Call[None]) -> Inspection:
+    return inspecting.inspect(context.records, context.settings.engines[request.engine], request)
+
+
+@handles(ReadConfig)
+def read_config(context: Context, request: ReadConfig, call: Call[None]) -> ConfigFile:
+    return inspecting.read_config(request.path, request.cwd)
+
+
+@handles(ReadCatalog)
+def read_catalog(context: Context, request: ReadCatalog, call: Call[None]) -> CatalogOutput:
+    return inspecting.catalog_output(context.records, request)
+
+
+@handles(FindPortHolder)
+def find_port_holder(context: Context, request: FindPortHolder, call: Call[None]) -> PortHolder | None:
+    return inspecting.port_holder(request.port)
+
+
+@handles(OwnAddress)
+def own_address(context: Context, request: OwnAddress, call: Call[None]) -> str:
+    return inspecting.own_address()
+
+
+@handles(TakeSurvey)
+def take_survey(context: Context, request: TakeSurvey, call: Call[None]) -> Survey:
+    return inspecting.survey(context.records, context.settings.engines, request)
+
+
+@handles(ChangeServers)
+def change_servers(context: Context, request: ChangeServers, call: Call[Step]) -> ChangeResult:
+    with context.delaying_exit():
+        for order in request.stops:
+            server = context.servers.current.get(order.server)
+            if server:
+                server.bookkeeper.save_log()
+        keeper = handover.start_keeper(context.bundle, handover.Job(context.settings, request))
+    return handover.follow(keeper, call)

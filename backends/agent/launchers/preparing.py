@@ -1,0 +1,108 @@
+"""The last checks of a change, under its locks, and the records of its launches. Nothing is stopped yet."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass, replace
+
+from servedeck.backends.agent.launchers import snapshots
+from servedeck.backends.agent.launchers.resolving import Resolver, whole_command
+from servedeck.backends.agent.launchers.stopping import StopTarget
+from servedeck.backends.agent.processes import ownership, procs
+from servedeck.backends.agent.servers.server import TrackedServer
+from servedeck.backends.agent.servers.tracker import Servers
+from servedeck.backends.agent.store import parts, run_secrets
+from servedeck.backends.agent.store.parts import ExactCommand, Snapshot
+from servedeck.backends.agent.store.records import Records
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.operations.launching import LaunchOrder, StopOrder
+from servedeck.backends.protocol.records import Restart, RunRecord, RunStatus
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    """A launch that has its record, and its command with the secrets filled in."""
+
+    run: int
+    order: LaunchOrder
+    record: RunRecord
+    status: RunStatus
+    command: ExactCommand
+    log_command: list[str]
+    snapshot: Snapshot | None
+
+
+def stop_target(servers: Servers, order: StopOrder, drain_s: float) -> StopTarget:
+    server = servers.current.get(order.server)
+    if server is None or server.replaced or (server.alive and not order.was_alive):
+        raise AgentError("The server changed after the plan was made. Look again, then repeat.", "refused")
+    command: list[str] = []
+    if server.alive:
+        words = order.stop_command or server.record.stop_command
+        command = whole_command(servers.records, servers.records.numbers(), "stop_command", words)
+    if not command:
+        _require_ours_to_signal(server)
+    return StopTarget(server, command, order.routes, drain_s)
+
+
+def _require_ours_to_signal(server: TrackedServer) -> None:
+    owner = server.record.owner
+    if server.alive and owner.is_supervisor:
+        raise AgentError(f"The server belongs to {owner.name}; its profile needs a stop_command.", "refused")
+    me = procs.owner(os.getpid())
+    others = {process.owner for process in server.describe_processes() if process.owner and process.owner != me}
+    if others and os.geteuid() != 0:
+        raise AgentError(f"The server's processes belong to {', '.join(sorted(others))}.", "refused")
+
+
+def keep_way_back(server: TrackedServer, may_return: bool) -> None:
+    """Stores what only the running processes know. A server that was started by hand has no profile to say it."""
+    if server.run and (may_return or server.record.adopted):
+        with contextlib.suppress(OSError):
+            run_secrets.keep_for_relaunch(server.data.records, server.run)
+    if may_return:
+        with contextlib.suppress(OSError):
+            snapshots.take(server)
+
+
+def require_place_is_free(servers: Servers, record: RunRecord, stopped: list[StopTarget]) -> None:
+    """Refuses where somebody else has started a server since the plan was made."""
+    stopped_ids = {target.server.id for target in stopped}
+    for server in servers.current.values():
+        has_same_profile = record.name and (server.record.name, server.record.role) == (record.name, record.role)
+        if (has_same_profile or server.port == record.port) and server.alive and server.id not in stopped_ids:
+            what = f"run {server.run}" if server.run else f"a server on port {server.port}"
+            raise AgentError(f"{server.record.user} started {what} after the plan was made.", "refused")
+
+
+def resolve(records: Records, order: LaunchOrder) -> Resolver:
+    resolved = Resolver(records, order.command)
+    if resolved.problems:
+        raise AgentError(" ".join(resolved.problems))
+    return resolved
+
+
+def create_run(records: Records, order: LaunchOrder, user: str, restart: Restart | None) -> PreparedRun:
+    resolved = resolve(records, order)
+    snapshot = records.read(resolved.relaunch, parts.SNAPSHOT) if resolved.relaunch else None
+    engines_own_command = snapshot.command if snapshot else None
+    record = replace(
+        order.record,
+        argv=resolved.masked_argv(),
+        env=resolved.recorded_env(),
+        cwd=resolved.cwd,
+        user=user,
+        started=time.time(),
+        without_wrapper=engines_own_command is not None,
+    )
+    token = os.urandom(8).hex()
+    status = RunStatus(record.port, procs.boot_id(), token, keeper=ownership.own_id(), restart=restart)
+    try:
+        with records.numbering():
+            run = records.create(record, status, resolved.secrets().files())
+    except OSError as error:
+        raise AgentError(f"Cannot write a run record in {records.root}: {error.strerror}.") from None
+    command = engines_own_command or ExactCommand(resolved.argv, resolved.env, resolved.cwd)
+    return PreparedRun(run, order, record, status, command, resolved.log_command, snapshot)

@@ -1,0 +1,71 @@
+"""Sends the node's state once a second, as the changes since the last time."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from servedeck.backends.agent.context import Context
+from servedeck.backends.agent.logs import growth
+from servedeck.backends.agent.processes import ownership, procs
+from servedeck.backends.agent.store import activity
+from servedeck.backends.protocol import masking
+from servedeck.backends.protocol.messages import Trouble
+from servedeck.backends.protocol.readings import GpuReading, NodeReading, ProcessInfo
+from servedeck.backends.protocol.snapshots import Snapshot
+
+PERIOD_S = 1
+LAUNCH_PERIOD_S = 0.5
+
+
+class Sampler:
+    """Takes snapshots of the node, and remembers the last one that it sent."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._sent = Snapshot()
+        self._lock = threading.Lock()
+
+    def send_sample(self) -> None:
+        with self._lock:
+            snapshot = self._take_snapshot()
+            self.context.stop_watches(except_for=self.context.servers.current)
+            self.context.send(snapshot.changes_since(self._sent))
+            self._sent = snapshot
+
+    def _take_snapshot(self) -> Snapshot:
+        context = self.context
+        gpus = context.gpus.readings()
+        servers = {reading.id: reading for reading in context.servers.readings()}
+        node = NodeReading(
+            gpu_note=context.gpus.note,
+            driver=context.gpus.driver,
+            disk_full=growth.is_full(context.records.root),
+            activity=activity.recent(context.records),
+            gpu_holders=self._gpu_holders(gpus),
+        )
+        return Snapshot(round(time.time(), 2), node, tuple(gpus), servers)
+
+    def _gpu_holders(self, gpus: list[GpuReading]) -> tuple[ProcessInfo, ...]:
+        known = {holder.pid: holder for holder in self._sent.node.gpu_holders}
+        holders = []
+        for pid in sorted({pid for gpu in gpus for pid, _ in gpu.processes}):
+            process = None if pid in known else procs.process(pid)
+            if process:
+                holders.append(ownership.describe(process))
+            elif pid in known:
+                holders.append(known[pid])
+        return tuple(holders)
+
+    def keep_sampling(self) -> None:
+        context = self.context
+        context.gpus.wait_for_readings(2)
+        while True:
+            try:
+                self.send_sample()
+            except Exception as error:  # one odd process or record must not end the samples
+                context.send(Trouble(masking.mask_text(repr(error))))
+            is_launching = any(server.is_launching for server in context.servers.current.values())
+            period = LAUNCH_PERIOD_S if is_launching else PERIOD_S
+            context.sample_now.wait(period - time.monotonic() % period)
+            context.sample_now.clear()

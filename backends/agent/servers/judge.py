@@ -1,0 +1,179 @@
+"""The one judge of a run's state: what its log says, set against what the node saw of its processes."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass, replace
+
+from servedeck.backends.protocol.records import RunRecord, RunStatus, StopRecord
+from servedeck.backends.protocol.report import Failure, Report
+from servedeck.backends.protocol.states import CauseId, State
+
+WITHHELD = "its log is withheld, since it may hold secrets that only its owner can mask"
+WAY_BACK = "G in the console, or `servedeck up --rollback`, starts the last good launch"
+_ASKED_TO_END = (0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT)
+
+
+@dataclass(frozen=True)
+class LostWorker:
+    """A process that the server cannot serve without."""
+
+    title: str
+    pid: int
+    signal: int | None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """All that the node has seen of a run, apart from its log."""
+
+    record: RunRecord
+    status: RunStatus
+    alive: bool
+    has_keeper: bool = False
+    stop: StopRecord | None = None
+    is_being_stopped: bool = False
+    suspended: bool = False
+    listening: bool = False
+    lost_worker: LostWorker | None = None
+    withheld: bool = False
+    status_unreadable: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The log's report with the run's true state, and a note where that state needs one."""
+
+    report: Report
+    note: str = ""
+
+
+def judge(log: Report, observed: Observation) -> Verdict:
+    if observed.status.ready_at:
+        log = replace(log, phase="serving")
+    elif log.phase == "serving" and not observed.record.adopted:  # a line in the log proves nothing
+        log = replace(log, phase="warmup")
+    verdict = _judge_living(log, observed) if observed.alive else _judge_ended(log, observed)
+    notes = [verdict.note, _rollback_note(verdict.report.state, observed)]
+    return replace(verdict, note="; ".join(note for note in notes if note))
+
+
+def _not_failed(log: Report, state: State, note: str = "") -> Verdict:
+    return Verdict(replace(log, state=state, failure=None), note)
+
+
+def _failed(log: Report, cause: CauseId, summary: str, note: str = "") -> Verdict:
+    return Verdict(replace(log, state="failed", failure=Failure(cause, "", summary=summary)), note)
+
+
+def _ending(exit_status: int | None) -> str:
+    if exit_status is None:
+        return "its exit status is unknown"
+    signals = {-member.value: member.name for member in signal.Signals}
+    if exit_status in signals:
+        return f"it was ended by {signals[exit_status]}"
+    return f"its exit status was {exit_status}"
+
+
+def _judge_living(log: Report, observed: Observation) -> Verdict:
+    if observed.stop and observed.is_being_stopped:
+        return _not_failed(log, "stopping", f"being stopped by {observed.stop.user}")
+    if log.state == "failed" and log.failure and log.failure.certain:
+        return Verdict(log, "its processes are still there")
+    if log.state in ("stopping", "stopped"):
+        return Verdict(replace(log, state="stopping"))
+    if observed.lost_worker:
+        return _worker_died(log, observed.lost_worker)
+    if observed.suspended:
+        return _not_failed(log, "unknown", "its process is suspended; `kill -CONT` resumes it")
+    if observed.status.ready_at:
+        failing_requests = log.failure if log.state == "ready" else None
+        return Verdict(replace(log, state="ready", failure=failing_requests), _ready_note(observed))
+    return _not_ready_yet(log, observed)
+
+
+def _worker_died(log: Report, worker: LostWorker) -> Verdict:
+    cause: CauseId = "host_oom_killed" if worker.signal == signal.SIGKILL else "unknown"
+    how = _ending(-worker.signal if worker.signal else None)
+    return _failed(log, cause, f"{worker.title} (pid {worker.pid}) has died: {how}. The port may still answer.")
+
+
+def _ready_note(observed: Observation) -> str:
+    stop = observed.stop
+    if stop and stop.failed:
+        return f"{stop.user} could not stop it. {stop.error}"
+    if observed.status.unproved:
+        return f"ready by its log; its port is not asked, since {observed.status.unproved}"
+    return _withheld_note(observed)
+
+
+def _not_ready_yet(log: Report, observed: Observation) -> Verdict:
+    status = observed.status
+    waiting = f"no real answer yet: {status.unanswered}" if status.unanswered else ""
+    may_be_serving = log.phase == "serving" or (log.phase is None and observed.listening)
+    if not (observed.record.adopted and may_be_serving):
+        return _not_failed(log, "starting", waiting)
+    if status.unproved and log.phase is None:
+        return _not_failed(log, "unknown", f"it has no log to judge by, and is not asked: {status.unproved}")
+    return _not_failed(log, "unknown", waiting or "waiting for its answer to one request")
+
+
+def _judge_ended(log: Report, observed: Observation) -> Verdict:
+    status = observed.status
+    stop = observed.stop
+    if status.error:
+        return _failed(log, status.cause or "unknown", f"It was not started. {status.error}")
+    if stop and not stop.failed and stop.was != "failed":
+        return _not_failed(log, "stopped", f"stopped by {stop.user}")
+    if log.state == "failed":
+        return Verdict(log, "" if status.exit is None else _ending(status.exit))
+    if stop and stop.cause and stop.summary:  # it had failed in a way that its log does not show
+        return _failed(log, stop.cause, stop.summary)
+    if observed.status_unreadable:
+        return _not_failed(log, "unknown", "its status.json cannot be read")
+    return _ended_unasked(log, observed)
+
+
+def _ended_unasked(log: Report, observed: Observation) -> Verdict:
+    status = observed.status
+    record = observed.record
+    lacks_log_end = record.adopted and (status.log_lost or not record.log)
+    came_up = status.ready_at or (record.adopted and log.phase == "serving")
+    if not (came_up or lacks_log_end):
+        return _failed(log, "unknown", _why_it_never_came_up(status), _withheld_note(observed))
+    if log.state in ("stopping", "stopped") or status.exit in _ASKED_TO_END:
+        return _not_failed(log, "stopped", "stopped from outside servedeck")
+    if status.rebooted:
+        return _not_failed(log, "stopped", "the node was rebooted")
+    if lacks_log_end:
+        return _not_failed(log, "stopped", "it has ended; without the end of its log, nobody can say why")
+    summary = f"The server ended without a known error; {_ending(status.exit)}."
+    return _failed(log, "unknown", summary, _withheld_note(observed))
+
+
+def _why_it_never_came_up(status: RunStatus) -> str:
+    if status.rebooted:
+        return "The node was rebooted before the server was ready."
+    if not status.launched:
+        return "Its keeper ended before the server was started."
+    return f"The server ended before it was ready, without a known error; {_ending(status.exit)}."
+
+
+def _withheld_note(observed: Observation) -> str:
+    return WITHHELD if observed.withheld else ""
+
+
+def _rollback_note(state: State, observed: Observation) -> str:
+    """Tells the next connection that a rollback which the plan promised has not happened."""
+    restart = observed.status.restart
+    if restart is None or (observed.stop and observed.stop.done):
+        return ""
+    if state == "failed" and restart.problems:
+        return f"{' '.join(restart.problems).rstrip('.')}; {WAY_BACK}"
+    if observed.has_keeper or not restart.owes_rollback:
+        return ""
+    if state == "failed":
+        return f"its keeper ended, so the node did not roll it back; {WAY_BACK}"
+    if state == "starting":
+        return "its keeper has ended, so the node will not roll it back"
+    return ""

@@ -1,0 +1,263 @@
+"""One server on the node: its run's record, joined with its processes and its log."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass, replace
+
+from servedeck.backends.agent.gpus.nvml import Gpus
+from servedeck.backends.agent.logs.feed import LogFile
+from servedeck.backends.agent.logs.growth import Growth
+from servedeck.backends.agent.logs.server_log import ServerLog
+from servedeck.backends.agent.processes import discovery, ownership, procs
+from servedeck.backends.agent.processes.procs import ProcessTable
+from servedeck.backends.agent.server_api import client
+from servedeck.backends.agent.server_api.readiness import Reach
+from servedeck.backends.agent.servers.bookkeeping import Bookkeeper
+from servedeck.backends.agent.servers.judge import LostWorker, Observation, judge
+from servedeck.backends.agent.servers.run_data import RunData
+from servedeck.backends.agent.servers.work import WorkMeter
+from servedeck.backends.agent.store import parts, public
+from servedeck.backends.protocol.engines import EngineTraits
+from servedeck.backends.protocol.masking import Mask
+from servedeck.backends.protocol.readings import LogGrowth, ProcessInfo, ServerReading
+from servedeck.backends.protocol.records import ProcessRecord, RunRecord, RunStatus
+from servedeck.backends.protocol.report import Report
+
+SETTLE_S = 2
+"""A failure's first line comes before its traceback; the diagnosis waits this long for the rest."""
+
+
+@dataclass(frozen=True)
+class _PublicParts:
+    """What may leave the node of a run's record, with what it was worked out from."""
+
+    record: RunRecord
+    process: ProcessRecord
+    made_from: object
+
+
+class TrackedServer:
+    """`observe` looks at its processes. `reading` then reads its log, and has it judged."""
+
+    def __init__(self, server_id: str, data: RunData, engine: EngineTraits, gpus: Gpus) -> None:
+        self.id = server_id
+        self.data = data
+        self.run = data.run
+        self.record = data.record
+        self.engine = engine
+        self.bookkeeper = Bookkeeper(data, engine)
+        self.observed = Observation(data.record, data.status(), alive=False)
+        self.processes: ProcessTable = {}
+        self.replaced = False
+        self.command_log: str | None = None
+        """The output of a profile's log_command, for a server that has no log file."""
+        self._workers: dict[str, str] = {}
+        self._descriptions: dict[tuple[int, str], ProcessInfo] = {}
+        self._work = WorkMeter(gpus)
+        self._log: ServerLog | None = None
+        self._log_masks: list[Mask] = []
+        self._growth: Growth | None = None
+        self._endpoint: client.Endpoint | None = None
+        self._public: _PublicParts | None = None
+
+    @property
+    def status(self) -> RunStatus:
+        return self.observed.status
+
+    @property
+    def alive(self) -> bool:
+        return self.observed.alive
+
+    @property
+    def present(self) -> bool:
+        """Whether there is anything of it to stop."""
+        return self.alive or bool(self.status.process_ids)
+
+    @property
+    def is_launching(self) -> bool:
+        return self.alive and not self.status.ready_at
+
+    @property
+    def port(self) -> int:
+        return self.status.port or self.record.port
+
+    @property
+    def masks(self) -> list[Mask]:
+        return self.data.secrets().masks
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+    def observe(self, table: ProcessTable | None) -> None:
+        """With no table, the node has no new process, so only the known ones are read again."""
+        status = self.data.status()
+        has_keeper = ownership.is_keeper_running(status, status.keeper)
+        if status.keeper and not has_keeper:  # it may have written the end just before it exited
+            status = self.data.status()
+        self._find_processes(status, table)
+        running = status.boot == procs.boot_id() and procs.is_running(status.pid, status.start)
+        alive = running or (has_keeper and not status.ended)
+        if status.ended or not has_keeper:
+            status = self._update_record(status, alive)
+        stop = self.data.read(parts.STOP)
+        top = self.processes.get(status.pid or 0)
+        self.observed = Observation(
+            self.record,
+            replace(status, process_ids=ownership.ids_of(self.processes)),
+            alive,
+            has_keeper,
+            stop,
+            is_being_stopped=bool(stop and not stop.failed and ownership.is_keeper_running(status, stop.keeper)),
+            suspended=top is not None and top.state == "T",
+            listening=running and not has_keeper and not status.ready_at and self._is_listening(status),
+            lost_worker=self._lost_worker(status) if running else None,
+            withheld=self.data.is_withheld,
+            status_unreadable=self.data.is_status_unreadable,
+        )
+
+    def _find_processes(self, status: RunStatus, table: ProcessTable | None) -> None:
+        known = self.processes
+        if table is None:
+            current = filter(None, map(procs.process, known))
+            self.processes = {process.pid: process for process in current if process.start == known[process.pid].start}
+            return
+        remembered = [*status.process_ids, *ownership.ids_of(known)]
+        self.processes = ownership.processes_of(replace(status, process_ids=remembered), table)
+        self._endpoint = None  # a new process may share its port
+
+    def _update_record(self, status: RunStatus, alive: bool) -> RunStatus:
+        if alive:
+            self.bookkeeper.record_living(status, self.processes)
+        elif not status.ended:
+            self.bookkeeper.record_end(status)
+            return self.data.status()
+        elif not ownership.ids_of(self.processes):
+            self.bookkeeper.close_record()
+        return status
+
+    def _is_listening(self, status: RunStatus) -> bool:
+        port = status.port or self.record.port
+        return any(listener.port == port for listener in procs.listeners(status.pid))
+
+    def _lost_worker(self, status: RunStatus) -> LostWorker | None:
+        self._workers = ownership.workers({**status.workers, **self._workers}, self.processes, self.engine.worker)
+        for pid, title in self._workers.items():
+            process = self.processes.get(int(pid))
+            if process is None:
+                return LostWorker(title, int(pid), None)
+            if not process.alive:
+                return LostWorker(title, process.pid, process.wait_status & 0x7F)
+        return None
+
+    def access(self) -> discovery.Access:
+        return discovery.access(self.status.pid or 0, self.engine, self.data.secrets().values)
+
+    def reach(self) -> Reach:
+        pid = self.status.pid or 0
+        pids = [pid for pid, _ in self.status.process_ids]
+        endpoint = self._endpoint
+        if not (endpoint and endpoint.is_still_proved() and self.status.ready_at):
+            endpoint = client.own_endpoint(pid, pids, self.port, self.access())
+        self._endpoint = endpoint
+        if endpoint:
+            return Reach(endpoint, None, bool(self._workers))
+        keepers_reason = self.status.unproved if self.observed.has_keeper else None
+        return Reach(None, client.why_unproved(pid, pids, self.port) or keepers_reason, bool(self._workers))
+
+    def log_path(self) -> str | None:
+        if self.observed.withheld:
+            return None
+        own = self.data.records.log_path(self.run) if self.run else None
+        if not self.record.adopted:
+            return own
+        if own and not self.alive and not self.status.log_in_place and (self.status.log_lost or os.path.exists(own)):
+            return self.command_log or own
+        return self.record.log or self.command_log
+
+    def log_file(self) -> LogFile:
+        path = self.log_path()
+        is_users_file = path is not None and path == self.record.log
+        return LogFile(
+            path,
+            self.masks,
+            finished=not self.alive,
+            appended=self.record.adopted,
+            writer=(self.status.pid or 0, self.status.start or 0) if is_users_file else None,
+            has_copy=self.bookkeeper.copy is not None,
+        )
+
+    def _read_log(self, log_file: LogFile) -> ServerLog:
+        if self._log is None or log_file.masks != self._log_masks:  # a wrapper's key becomes known a moment later
+            self.close()
+            self._log = ServerLog(self.record.engine, self.engine)
+            self._log_masks = log_file.masks
+        self._log.advance(log_file, self.status)
+        return self._log
+
+    def reading(self) -> ServerReading:
+        log_file = self.log_file()
+        log = self._read_log(log_file)
+        verdict = judge(log.report, self.observed)
+        shown = self._public_parts()
+        secrets = self.data.secrets().values
+        is_working = self.is_launching and self.status.pid in self.processes
+        return ServerReading(
+            self.id,
+            self.port,
+            shown.record,
+            self.status,
+            verdict.report,
+            verdict.note,
+            settled=self._is_settled(verdict.report, log.written),
+            alive=self.alive,
+            has_keeper=self.observed.has_keeper,
+            replaced=self.replaced,
+            stop=self.observed.stop,
+            argv=tuple(shown.process.argv),
+            env=shown.process.env,
+            processes=self.describe_processes(),
+            has_key=discovery.FIRST_KEY in secrets or "api-key" in secrets,
+            listening=self.observed.listening,
+            work=self._work.measure(self.processes) if is_working else None,
+            has_log=log_file.path is not None,
+            log_written=log.written,
+            log_growth=self._log_growth(log_file.path) if self.alive and log_file.path else None,
+            traffic_logged=log.traffic_logged,
+        )
+
+    def _is_settled(self, report: Report, written: float | None) -> bool:
+        if not self.alive or report.cause != "unknown" or written is None:
+            return True
+        return time.time() - written >= SETTLE_S
+
+    def _public_parts(self) -> _PublicParts:
+        process = self.data.read(parts.PROCESS)
+        secrets = self.data.secrets()
+        made_from = (process, secrets, self.alive)
+        if self._public is None or self._public.made_from != made_from:
+            self._public = _PublicParts(
+                public.public_record(self.record, secrets, self.alive),
+                public.public_process(process or self.record, self.record),
+                made_from,
+            )
+        return self._public
+
+    def describe_processes(self) -> tuple[ProcessInfo, ...]:
+        """Each is described again only when it changes its name."""
+        descriptions = {}
+        for pid, process in sorted(self.processes.items()):
+            if process.alive:
+                key = (pid, process.name)
+                descriptions[key] = self._descriptions.get(key) or ownership.describe(process)
+        self._descriptions = descriptions
+        return tuple(descriptions.values())
+
+    def _log_growth(self, path: str) -> LogGrowth | None:
+        if self._growth is None:
+            self._growth = Growth(path)
+        if self.data.writable and not (self.observed.has_keeper or self.record.adopted):
+            self._growth.make_room()
+        return self._growth.warning()

@@ -1,0 +1,72 @@
+"""The files in a run's folder, each with its type. The private ones never leave the node."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from servedeck.backends.protocol.codec import unknown_keys
+from servedeck.backends.protocol.engines import EffectiveSettings
+from servedeck.backends.protocol.facts import Facts
+from servedeck.backends.protocol.records import Notes, ProcessRecord, RunRecord, RunStatus, StopRecord
+from servedeck.backends.protocol.summary import Summary
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class StoredSecrets:
+    """That this file exists tells other users that the log may hold a secret."""
+
+    values: dict[str, str] = field(default_factory=dict)
+    fingerprints: list[tuple[str, int, str]] = field(default_factory=list)
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class HiddenVariables:
+    kept: dict[str, str]
+    digests: dict[str, str] = field(default_factory=dict)
+    process_digests: dict[str, str] = field(default_factory=dict)
+    """As the engine's own process got them, behind any wrapper."""
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class ExactCommand:
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a rollback needs of a server's process beyond its record."""
+
+    cpus: list[int]
+    nice: int
+    limits: dict[str, tuple[int, int]]
+    command: ExactCommand | None = None
+    """The engine's own, where its wrapper has changed since the launch."""
+
+
+@dataclass(frozen=True)
+class Part(Generic[T]):
+    name: str
+    kind: type[T]
+    private: bool = False
+    required: tuple[str, ...] = ()
+    """Keys that the file must have, although the type has a default for them."""
+
+
+RUN = Part("run", RunRecord, required=("argv", "started"))
+PROCESS = Part("process", ProcessRecord)
+STATUS = Part("status", RunStatus)
+STOP = Part("stop", StopRecord)
+FACTS = Part("facts", Facts)
+EFFECTIVE = Part("effective", EffectiveSettings)
+SUMMARY = Part("summary", Summary)
+NOTES = Part("notes", Notes)
+SECRETS = Part("secrets", StoredSecrets, private=True)
+VARIABLES = Part("variables", HiddenVariables, private=True)
+SNAPSHOT = Part("snapshot", Snapshot, private=True)

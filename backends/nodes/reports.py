@@ -1,0 +1,39 @@
+"""Adds to a node's report what only the operator's side knows."""
+
+from dataclasses import replace
+
+from servedeck.backends.engines.base import Engine
+from servedeck.backends.protocol.engines import EffectiveSettings
+from servedeck.backends.protocol.records import RunStatus
+from servedeck.backends.protocol.report import Report, phase_seconds
+
+
+def with_effective(report: Report, effective: EffectiveSettings | None) -> Report:
+    """What the server's API told stands in where the log is missing or silent."""
+    if effective is None:
+        return report
+    return replace(
+        report,
+        flags={**effective.flags, **report.flags},
+        derived={**effective.derived, **report.derived},
+        kv_tokens=report.kv_tokens or effective.kv_tokens,
+        version=report.version or effective.version,
+    )
+
+
+def with_requested(report: Report, engine: Engine, argv: tuple[str, ...]) -> Report:
+    """The command line, where the log has no flags yet, or the engine logs only some of those that it runs with."""
+    if engine.log.dumps_flags and report.flags:
+        return report
+    requested = engine.flags.settings(engine.requested(list(argv)))
+    if report.flags:
+        return replace(report, flags={**requested, **report.flags})
+    return replace(report, given=requested)
+
+
+def timeline(report: Report, status: RunStatus, now: float) -> dict[str, float | None]:
+    """Seconds in each phase. The keeper's clock also covers the silent imports before the log's first line."""
+    if not status.phases or status.ready_seen_late:
+        return phase_seconds(report.phases, report.last_time)
+    end = status.ready_at or status.ended or now
+    return phase_seconds(tuple((phase.name, min(end, phase.time)) for phase in status.phases), end)

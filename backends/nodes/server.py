@@ -1,0 +1,185 @@
+"""A server, as the operator sees it at one moment."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from servedeck.backends.engines.base import Engine
+from servedeck.backends.engines.other import OTHER
+from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.readings import URL_SERVER, ProcessInfo, ServerReading, server_id
+from servedeck.backends.protocol.records import Owner, Restart, RunRecord, RunStatus, StopRecord
+from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.states import Role, State
+
+
+class ServerId(NamedTuple):
+    """One launch of a server: its node, and its id there."""
+
+    node: str
+    key: str
+
+    @classmethod
+    def of_run(cls, node: str, run: int) -> "ServerId":
+        return cls(node, server_id(run))
+
+
+class Address(NamedTuple):
+    """Where a server is, whichever launch is there now."""
+
+    node: str
+    port: int
+
+
+class RateSample(NamedTuple):
+    total_tok_s: float | None
+    per_request_tok_s: float | None
+
+
+@dataclass(frozen=True)
+class Server:
+    """A profile's server on a node, or a process that was found there, with its latest run."""
+
+    node: str
+    reading: ServerReading
+    """What the node says of it, with its verdict."""
+    report: Report
+    """The node's report, with the command line's flags, the live rate and the fixes."""
+    note: str = ""
+    phase_s: dict[str, float | None] = field(default_factory=dict)
+    elapsed_s: float | None = None
+    """Since it became ready or its stop began, or else how long it has been, or was, starting."""
+    quiet_s: float | None = None
+    rates: tuple[RateSample, ...] = ()
+    """One a second, while it is ready."""
+    models: tuple[tuple[str, str], ...] = ()
+    """A router's models, each with its status."""
+
+    @property
+    def id(self) -> str:
+        return self.reading.id
+
+    @property
+    def full_id(self) -> ServerId:
+        return ServerId(self.node, self.id)
+
+    @property
+    def port(self) -> int:
+        return self.reading.port
+
+    @property
+    def address(self) -> Address:
+        return Address(self.node, self.port)
+
+    @property
+    def record(self) -> RunRecord:
+        return self.reading.record
+
+    @property
+    def status(self) -> RunStatus:
+        return self.reading.status
+
+    @property
+    def stop(self) -> StopRecord | None:
+        return self.reading.stop
+
+    @property
+    def restart(self) -> Restart | None:
+        return self.status.restart
+
+    @property
+    def run(self) -> int | None:
+        return self.record.run
+
+    @property
+    def pid(self) -> int | None:
+        return self.status.pid
+
+    @property
+    def owner(self) -> Owner:
+        return self.record.owner
+
+    @property
+    def alive(self) -> bool:
+        return self.reading.alive
+
+    @property
+    def processes(self) -> tuple[ProcessInfo, ...]:
+        return self.reading.processes
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        return self.reading.argv
+
+    @property
+    def env(self) -> dict[str, str] | None:
+        return self.reading.env
+
+    @property
+    def has_log(self) -> bool:
+        return self.reading.has_log
+
+    @property
+    def settled(self) -> bool:
+        """False while more of a failure's lines may follow."""
+        return self.reading.settled
+
+    @property
+    def engine(self) -> Engine:
+        return ENGINES.get(self.report.engine, OTHER)
+
+    @property
+    def state(self) -> State:
+        return self.report.state
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def settings(self) -> Settings:
+        """What it runs with: the effective settings, and the command line where those are not known."""
+        return {**self.engine.flags.settings(self.engine.requested(list(self.argv))), **self.report.effective}
+
+    @property
+    def role(self) -> Role:
+        return self.engine.topology.role_of(self.settings)
+
+    @property
+    def launch_id(self) -> str:
+        """What it shares with the servers that were launched together with it; its own id if it was found running."""
+        return self.record.deployment_id or self.id
+
+    @property
+    def deployment_addresses(self) -> list[Address]:
+        servers = self.record.deployment_servers
+        if len(servers) < 2:
+            return [self.address]
+        return [Address(server.node, server.port) for server in servers]
+
+    @property
+    def present(self) -> bool:
+        """Whether there is anything of it to stop."""
+        return self.alive or bool(self.processes)
+
+    @property
+    def awaits_dismissal(self) -> bool:
+        """Whether it has failed, and nobody has acknowledged that with a stop."""
+        return self.state == "failed" and not (self.stop and self.stop.done)
+
+    @property
+    def label(self) -> str:
+        where = self.node if self.id == URL_SERVER else f"{self.node}:{self.port}"
+        label = f"{self.name or self.engine.title} on {where}"
+        return f"{label} (run {self.run})" if self.run else label
+
+    def document(self) -> dict[str, Any]:
+        return {
+            **self.report.document(),
+            "pid": self.pid,
+            "port": self.port,
+            "run": self.run,
+            "profile": self.name or None,
+            "note": self.note or None,
+            "models": [{"name": name, "status": status} for name, status in self.models] or None,
+        }

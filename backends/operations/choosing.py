@@ -1,0 +1,134 @@
+"""Which server an operator means, in the console and on the command line."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.node import Node
+from servedeck.backends.nodes.server import Server
+from servedeck.profiles.errors import InputError, ServedeckError
+
+if TYPE_CHECKING:
+    from servedeck.profiles.model import Profile
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`[NODE] [--port P | --profile NAME]`."""
+
+    node: str | None = None
+    port: int | None = None
+    profile: str | None = None
+
+    @property
+    def names_a_server(self) -> bool:
+        return bool(self.port or self.profile)
+
+
+def choose_server(servers: Iterable[Server]) -> Server | None:
+    """A running server before a failed one, and that before one that was stopped. Of one server's runs, the newest."""
+
+    def preference(server: Server) -> tuple[object, ...]:
+        return (
+            not server.alive,
+            not server.present,
+            not (server.present or server.awaits_dismissal),
+            server.record.role == "router",
+            server.port if server.alive else 0,
+            -(server.run or 0),
+        )
+
+    return min(servers, key=preference, default=None)
+
+
+async def one_node(fleet: Fleet, name: str | None) -> Node:
+    names = fleet.expand([name or "local"])
+    if len(names) != 1:
+        raise InputError(f"{name} is a group; this command takes one node.", f"Choose from {', '.join(names)}.")
+    return await fleet.connect(names[0])
+
+
+def _is_of_profile(server: Server, name: str, saved: "Profile | None") -> bool:
+    if server.name:
+        return server.name == name
+    # A supervised server that was found has no record of its profile, so the profile's port stands for it.
+    return saved is not None and bool(saved.stop_command) and server.port == saved.flags.get("port")
+
+
+async def _candidates(fleet: Fleet, selection: Selection) -> list[Server]:
+    if selection.port and selection.profile:
+        raise InputError("Give --port or --profile, not both.")
+    file = fleet.profiles.find(selection.profile) if selection.profile else None
+    name = file.name if file else selection.profile
+    if file and selection.node is None:
+        from servedeck.backends.operations.server_specs import nodes_of
+
+        nodes = await fleet.connect_all(nodes_of(file.profile))
+    else:
+        nodes = [await one_node(fleet, selection.node)]
+    if selection.names_a_server:
+        await asyncio.gather(*(node.recall(name, selection.port) for node in nodes))
+    servers = [server for node in nodes for server in node.state.servers if selection.port in (None, server.port)]
+    if name is None:
+        return servers
+    return [server for server in servers if _is_of_profile(server, name, file.profile if file else None)]
+
+
+async def selected_servers(fleet: Fleet, selection: Selection) -> list[Server]:
+    """The servers of the one launch that is meant; none where there is none. In a restart that is the new one."""
+    candidates = await _candidates(fleet, selection)
+    present = [server for server in candidates if server.present]
+    staying = [server for server in present if server.stop is None or server.stop.failed]
+    if present:
+        require_one_launch(staying or present)
+        return staying or present
+    ended = choose_server(candidates)
+    return [ended] if ended else []
+
+
+async def selected_server(fleet: Fleet, selection: Selection) -> Server:
+    server = choose_server(await selected_servers(fleet, selection))
+    if server:
+        return server
+    missing = f"{selection.node or 'local'} has no server"
+    if selection.port:
+        missing += f" on port {selection.port}"
+    if selection.profile:
+        missing += f" of profile {selection.profile}"
+    raise ServedeckError(f"{missing}.", "`servedeck status` shows what runs.")
+
+
+def require_one_launch(servers: list[Server]) -> None:
+    if len({server.launch_id for server in servers}) > 1:
+        labels = "; ".join(f"{server.label}, {server.state}" for server in servers)
+        raise InputError(f"Several servers are there: {labels}.", "Choose with --port or --profile.")
+
+
+def _failures_beside(fleet: Fleet, servers: list[Server]) -> list[Server]:
+    """The other servers that `status` lists on their nodes, as failed."""
+    nodes = {server.node for server in servers if server.present}
+    own = {server.full_id for server in servers}
+    return [
+        other
+        for other in fleet.servers()
+        if other.node in nodes and other.awaits_dismissal and other.full_id not in own
+    ]
+
+
+async def servers_to_stop(fleet: Fleet, selection: Selection) -> list[Server]:
+    """Beside a running server, it may be a failed one that is meant, so the operator must say."""
+    servers = await selected_servers(fleet, selection)
+    if not selection.names_a_server:
+        require_one_launch([*servers, *_failures_beside(fleet, servers)])
+    return servers
+
+
+async def server_to_wait_for(fleet: Fleet, selection: Selection) -> Server:
+    """A later launch that has failed at once may be the one that is awaited, so the operator must say."""
+    server = await selected_server(fleet, selection)
+    if not selection.names_a_server:
+        later = [other for other in _failures_beside(fleet, [server]) if (other.run or 0) > (server.run or 0)]
+        require_one_launch([server, *later])
+    return server

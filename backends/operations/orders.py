@@ -1,0 +1,114 @@
+"""Turns a draft into the orders that its nodes are given."""
+
+import asyncio
+import os
+from dataclasses import dataclass, replace
+
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.node import Node
+from servedeck.backends.operations import install, typed_values
+from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.import_files import read_yaml
+from servedeck.backends.operations.install import Install
+from servedeck.backends.operations.redaction import without_secrets
+from servedeck.backends.operations.server_specs import ServerSpec, nodes_of, server_specs, with_references
+from servedeck.backends.protocol.codec import decode
+from servedeck.backends.protocol.operations.launching import LaunchOrder, OwnAddress, ReadConfig, SecretSources
+from servedeck.backends.protocol.records import Deployment, DeploymentServer, RunRecord, StoredProfile
+from servedeck.profiles.errors import InputError
+from servedeck.profiles.model import Profile
+
+
+@dataclass(frozen=True)
+class InspectedOrder:
+    """One server's order, with what its node has for it."""
+
+    spec: ServerSpec
+    order: LaunchOrder
+    install: Install
+
+
+def require_shell(node: Node) -> Node:
+    if node.spec.url:
+        raise node.spec.no_shell()
+    if not node.hello.has_proc:
+        raise InputError(f"{node.name} is not Linux, so servers cannot be run there.", "Name a Linux node.")
+    return node
+
+
+async def address_of(node: Node, profile: Profile | None = None) -> str:
+    in_profile = profile.addresses.get(node.name) if profile else None
+    return in_profile or node.spec.address or await node.ask(OwnAddress())
+
+
+async def resolve_specs(fleet: Fleet, draft: Draft) -> list[ServerSpec]:
+    nodes = [require_shell(node) for node in await fleet.connect_all(nodes_of(draft.profile, draft.on))]
+    if len(nodes) == 1:
+        addresses = {nodes[0].name: "127.0.0.1"}
+    else:
+        addresses = {node.name: await address_of(node, draft.profile) for node in nodes}
+    specs = server_specs(draft.profile, draft.on, addresses)
+    typed_values.refuse_unusable(draft.profile, specs)
+    return [await _with_config_file(fleet.node(spec.node), spec, draft.profile.cwd) for spec in specs]
+
+
+async def _with_config_file(node: Node, spec: ServerSpec, cwd: str) -> ServerSpec:
+    path = spec.settings.get(spec.engine.flags.config_flag)
+    if not isinstance(path, str):
+        return spec
+    file = await node.ask(ReadConfig(path, cwd))
+    if file.error:
+        return replace(spec, file_problem=f"The config file {path} cannot be read: {file.error}.")
+    try:
+        flags = read_yaml(file.text, path)
+    except InputError as error:
+        return replace(spec, file_problem=error.problem)
+    return replace(spec, config_file_flags={name: value for name, value in flags.items() if value is not None})
+
+
+async def launch_orders(
+    fleet: Fleet, draft: Draft, specs: list[ServerSpec], replaced_runs: list[int | None] | None = None
+) -> list[InspectedOrder]:
+    """`replaced_runs` has, for each server, the run whose secrets its own are compared with."""
+    profile = without_secrets(draft.profile)
+    servers = [DeploymentServer(spec.node, spec.port, spec.role) for spec in specs]
+    record = RunRecord(
+        profile.engine,
+        specs[0].port,
+        draft.name,
+        path=str(draft.file.path) if draft.file else None,
+        profile=decode(StoredProfile, profile.document()),
+        edits=[str(edit) for edit, _ in draft.staged] if draft.file else [],
+        stop_command=profile.stop_command,
+        deployment=Deployment(servers, os.urandom(6).hex()),
+    )
+    orders = [
+        _launch_order(fleet.node(spec.node), draft, spec, record, replaced_run)
+        for spec, replaced_run in zip(specs, replaced_runs or [None] * len(specs), strict=True)
+    ]
+    return list(await asyncio.gather(*orders))
+
+
+async def _launch_order(
+    node: Node, draft: Draft, spec: ServerSpec, record: RunRecord, replaced_run: int | None
+) -> InspectedOrder:
+    earlier = draft.relaunches.get((spec.node, spec.role))
+    sources = SecretSources(
+        draft.secrets_from if len(record.deployment_servers) == 1 else [],
+        draft.name,
+        spec.role,
+        spec.port,
+        relaunch=earlier.number if earlier else None,
+    )
+    found = await install.inspect(node, spec, draft.profile, sources, replaced_run)
+    command = install.command_of(spec, draft.profile, sources, found.catalog)
+    if earlier and earlier.record.adopted:  # reading its words as flags and writing them again could lose one
+        program, *words = earlier.record.argv
+        command = replace(command, argv=with_references([earlier.record.program or program, *words]))
+    order = LaunchOrder(
+        command,
+        replace(record, role=spec.role, port=spec.port),
+        spec.engine.api.ready_check(found.settings),
+        needs_port=spec.rank == 0,
+    )
+    return InspectedOrder(spec, order, found)

@@ -1,0 +1,122 @@
+"""Follows launched servers until they are ready, or one has failed."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.server import Server, ServerId
+from servedeck.backends.nodes.state import NodeState
+from servedeck.backends.protocol.readings import blame_order, run_of
+from servedeck.backends.protocol.states import Role
+from servedeck.backends.runs.history import store_flags
+from servedeck.profiles.errors import ServedeckError
+
+OnProgress = Callable[[list[Server]], None]
+LAST_WORDS_S = 3
+SETTINGS_S = 5
+_LEAD_ORDER: dict[Role, int] = {"router": 0, "": 1, "prefill": 2, "decode": 2, "follower": 3}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the servers of one deployment stand."""
+
+    servers: list[Server]
+    error: str | None = None
+    """Why one more of them was not even started."""
+
+    @property
+    def ready(self) -> bool:
+        return self.error is None and all(server.state == "ready" for server in self.servers)
+
+    @property
+    def failed(self) -> bool:
+        return self.error is not None or self.lead.state == "failed"
+
+    @property
+    def lead(self) -> Server:
+        """The server that failed of its own accord, else the one that takes requests."""
+        failed = [server for server in self.servers if server.state == "failed"]
+        if failed:
+            return min(failed, key=lambda server: blame_order(server.report, server.alive))
+        return min(self.servers, key=lambda server: _LEAD_ORDER[server.role])
+
+    def document(self) -> dict[str, Any]:
+        members = [{**server.document(), "node": server.node} for server in self.servers]
+        return {**self.lead.document(), "members": members}
+
+
+def _will_not_be_ready(server: Server) -> bool:
+    if server.state == "unknown":
+        return server.status.unproved is not None and not server.has_log
+    return server.state in ("failed", "stopped") and server.settled
+
+
+async def follow_runs(fleet: Fleet, ids: list[ServerId]) -> None:
+    """Keeps their runs in view when a rollback or another operator replaces them."""
+    for name in {server.node for server in ids}:
+        if runs := [run for server in ids if server.node == name and (run := run_of(server.key))]:
+            await fleet.node(name).follow_runs(runs)
+
+
+async def wait_for_outcome(fleet: Fleet, ids: list[ServerId], on_progress: OnProgress | None = None) -> Outcome:
+    """Wait until all are ready, or one has failed or stopped. No timer ends it, and a lost link only delays it."""
+
+    def decided(_: NodeState) -> Outcome | None:
+        servers = fleet.find(ids)
+        missing = set(ids) - {server.full_id for server in servers}
+        if any(run_of(server.key) is None for server in missing):
+            raise ServedeckError("That server is no longer there.", "See `servedeck status`.")
+        if missing:  # a new agent has yet to be told to follow it
+            return None
+        if on_progress:
+            on_progress(servers)
+        outcome = Outcome(servers)
+        return outcome if outcome.ready or any(map(_will_not_be_ready, servers)) else None
+
+    await follow_runs(fleet, ids)
+    waits = [asyncio.create_task(fleet.node(name).until(decided)) for name in {server.node for server in ids}]
+    try:
+        outcome = await next(asyncio.as_completed(waits))
+    finally:
+        for wait in waits:
+            wait.cancel()
+    if not outcome.ready:
+        outcome = await _after_last_words(fleet, ids, outcome)
+    for server in outcome.servers:
+        await _store_settings(fleet, server)
+    return Outcome(fleet.find(ids) or outcome.servers) if outcome.ready else outcome
+
+
+async def _after_last_words(fleet: Fleet, ids: list[ServerId], outcome: Outcome) -> Outcome:
+    """The first error comes a moment before the exit, and a peer's error can come before its cause."""
+    latest = outcome
+
+    def all_have_ended(_: NodeState) -> bool:
+        nonlocal latest
+        servers = fleet.find(ids)
+        if len(servers) == len(ids) and not any(server.state == "stopping" for server in servers):
+            latest = Outcome(servers)  # a rollback that stops a failed server hides its failure meanwhile
+        return not any(server.alive for server in servers)
+
+    with contextlib.suppress(TimeoutError):
+        await fleet.node(outcome.lead.node).until(all_have_ended, LAST_WORDS_S)
+    return latest
+
+
+async def _store_settings(fleet: Fleet, server: Server) -> None:
+    node = fleet.node(server.node)
+    if server.state == "ready" and (watch := node.watches.get(server.id)):
+        with contextlib.suppress(TimeoutError):
+            await node.until(lambda _: watch.has_read_settings, SETTINGS_S)
+    if not node.readonly:
+        await store_flags(node, node.state.server(server.id) or server)
+
+
+async def wait_for_outcomes(
+    fleet: Fleet, launches: list[list[ServerId]], on_progress: OnProgress | None = None
+) -> list[Outcome]:
+    return list(await asyncio.gather(*(wait_for_outcome(fleet, ids, on_progress) for ids in launches)))

@@ -1,0 +1,245 @@
+"""Works out the plan for a launch or a stop, without changing anything."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+from servedeck.backends.engines.checks import Problem
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.node import Node
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.state import NodeState
+from servedeck.backends.operations import exposure, inheritance, predictions
+from servedeck.backends.operations.checks import Checks, error, warning
+from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.orders import InspectedOrder, launch_orders, require_shell, resolve_specs
+from servedeck.backends.operations.plans import Launch, Plan
+from servedeck.backends.operations.server_specs import ServerSpec
+from servedeck.backends.protocol.limits import DRAIN_S
+from servedeck.backends.protocol.masking import MASK, OTHER_MASK, is_secret_flag, split_argv
+from servedeck.backends.protocol.states import Role
+from servedeck.backends.runs.history import last_good
+from servedeck.backends.runs.run import FlagChange
+from servedeck.profiles.errors import UnreachableError
+from servedeck.profiles.model import Profile
+from servedeck.profiles.values import counted, same_value
+
+RELEASE_S = 2.5
+ANSWER_S = 4
+ROLLBACK_S = 60
+_STOP_ORDER: dict[Role, int] = {"router": 0, "": 1, "prefill": 1, "decode": 1, "follower": 2}
+
+
+def _is_rolling_back(state: NodeState) -> bool:
+    """Whether a keeper is about to bring a server back, which a plan made now would not know of."""
+    for server in (*state.servers, *state.replaced_servers):
+        restart = server.restart
+        if restart and restart.owes_rollback and server.reading.has_keeper:
+            has_failed = any(other.run in restart.runs and other.state == "failed" for other in state.servers)
+            if has_failed or restart.stage == "rolling_back":
+                return True
+    return False
+
+
+async def wait_for_steady_state(node: Node) -> None:
+    """Lets a rollback get under way, and a server that was found only now answer, so that a plan shows them."""
+    with contextlib.suppress(TimeoutError):
+        await node.until(lambda state: not _is_rolling_back(state), ROLLBACK_S)
+    with contextlib.suppress(TimeoutError):
+        await node.until(lambda _: not any(watch.is_being_asked for watch in node.watches.values()), ANSWER_S)
+
+
+async def deployment_of(fleet: Fleet, servers: list[Server]) -> list[Server]:
+    """These servers with the others of their deployments, in the order of stopping."""
+    await fleet.connect_all(_nodes_of(servers))
+    return _known_deployment_servers(fleet, servers)
+
+
+def _nodes_of(servers: list[Server]) -> list[str]:
+    return list(dict.fromkeys(address.node for server in servers for address in server.deployment_addresses))
+
+
+def _known_deployment_servers(fleet: Fleet, servers: list[Server]) -> list[Server]:
+    deployments = {server.record.deployment_id for server in servers} - {""}
+    chosen = {server.full_id for server in servers}
+    found = [other for other in fleet.servers() if other.full_id in chosen or other.record.deployment_id in deployments]
+    unique = {}
+    for server in sorted(found, key=lambda server: server.full_id in chosen):
+        hello = fleet.node(server.node).hello  # one machine can be open under two names
+        unique[hello.hostname, hello.state_dir, server.id, server.pid] = server
+    return sorted(unique.values(), key=lambda server: _STOP_ORDER[server.role])
+
+
+def _requests_in_flight(stops: list[Server]) -> list[Problem]:
+    return [
+        warning(None, f"{server.label} has {counted(server.report.traffic.running, 'request')} in flight.")
+        for server in stops
+        if server.report.traffic and server.report.traffic.running
+    ]
+
+
+def _why_it_may_not_stop(stops: list[Server], stop_command: list[str]) -> str:
+    for server in stops:
+        if server.alive and server.owner.is_supervisor and not (stop_command or server.record.stop_command):
+            return (
+                f"{server.label} belongs to {server.owner.name} and is never signalled behind its back. "
+                "Set stop_command, log_command and command in a profile, as in the docker and systemd examples."
+            )
+    return ""
+
+
+async def plan_stop(
+    fleet: Fleet, servers: list[Server], profile: Profile | None = None, drain_s: float = DRAIN_S
+) -> Plan:
+    """A node that is out of reach does not keep the others' servers running."""
+    for node in await fleet.connect_all([server.node for server in servers]):
+        await wait_for_steady_state(require_shell(node))
+    names = _nodes_of(servers)
+    reached = await asyncio.gather(*map(fleet.connect, names), return_exceptions=True)
+    unreached = [name for name, node in zip(names, reached, strict=True) if not isinstance(node, Node)]
+    stops = [server for server in _known_deployment_servers(fleet, servers) if server.node not in unreached]
+    stop_command = profile.stop_command if profile else []
+    left_running = [warning(None, f"{name} is out of reach, so its servers are not stopped.") for name in unreached]
+    return Plan(
+        servers[0].name,
+        stops,
+        findings=[*_requests_in_flight(stops), *left_running],
+        stop_command=stop_command,
+        drain_s=drain_s,
+        refusal=_why_it_may_not_stop(stops, stop_command),
+        unreached=unreached,
+    )
+
+
+async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> Plan:
+    """Every node is checked before any is touched."""
+    specs = await resolve_specs(fleet, draft)
+    for spec in specs:
+        await fleet.node(spec.node).recall(draft.name, spec.port)
+        await wait_for_steady_state(fleet.node(spec.node))
+    stops, other_servers = await _servers_to_stop(fleet, draft, specs)
+    predecessors = [_predecessor(fleet.node(spec.node), draft.name, spec) for spec in specs]
+    inspected = await launch_orders(fleet, draft, specs, [old.run if old else None for old in predecessors])
+    checks = [_check(fleet, draft, one, old, stops) for one, old in zip(inspected, predecessors, strict=True)]
+    launches = []
+    findings = _requests_in_flight(stops)
+    for launch, problems in await asyncio.gather(*checks):
+        launches.append(launch)
+        findings += [replace(problem, message=f"{launch.spec.label}: {problem.message}") for problem in problems]
+    findings += _disagreements(specs)
+    findings.sort(key=lambda problem: problem.severity != "error")
+    stop_command = draft.profile.stop_command
+    refusal = _why_it_may_not_stop(stops, stop_command)
+    return Plan(draft.name, stops, launches, findings, other_servers, stop_command, drain_s, refusal)
+
+
+async def _servers_to_stop(fleet: Fleet, draft: Draft, specs: list[ServerSpec]) -> tuple[list[Server], list[Server]]:
+    """All that a launch replaces, and those of them that are on its ports without being its own."""
+    nodes = {spec.node for spec in specs}
+    addresses = {spec.address for spec in specs}
+    own = []
+    others = []
+    for server in fleet.servers():
+        if not (server.present and server.node in nodes):
+            continue
+        if (draft.name and server.name == draft.name) or server.address == draft.replaces:
+            own.append(server)
+        elif server.alive and server.address in addresses:
+            others.append(server)
+    try:
+        return [server for server in await deployment_of(fleet, [*own, *others]) if server.present], others
+    except UnreachableError as problem:
+        raise UnreachableError(
+            f"A server of the running deployment is out of reach. {problem.problem}", problem.next_step
+        ) from None
+
+
+def _predecessor(node: Node, name: str, spec: ServerSpec) -> Server | None:
+    """The server whose place a launch takes; one that runs comes first."""
+    for server in node.state.servers:
+        if server.port == spec.port or (name and (server.name, server.record.role) == (name, spec.role)):
+            return server
+    return None
+
+
+async def _check(
+    fleet: Fleet, draft: Draft, inspected: InspectedOrder, predecessor: Server | None, stops: list[Server]
+) -> tuple[Launch, list[Problem]]:
+    spec = inspected.spec
+    found = inspected.install
+    node = fleet.node(spec.node)
+    replaced = [server for server in stops if server.node == node.name]
+
+    def check(state: NodeState) -> list[Problem]:
+        return Checks(spec, draft.profile, state, found, replaced).all()
+
+    def has_free_gpus(state: NodeState) -> bool:
+        return not any(problem.severity == "error" and problem.cause == "gpu_occupied" for problem in check(state))
+
+    with contextlib.suppress(TimeoutError):  # the last reading can still list a launch that has just ended
+        await node.until(has_free_gpus, RELEASE_S)
+    problems = [*check(node.state), *inheritance.problems(spec, found.inspection.env, replaced)]
+    prediction, likely_failures = await _predict(node, inspected)
+    problems += likely_failures
+    reach = exposure.of_launch(spec, found)
+    takes_requests = spec.engine.topology.role_of(found.settings) != "follower"
+    if predecessor and takes_requests and (predecessor.present or predecessor.name == draft.name):
+        problems += exposure.problems(predecessor, reach)
+    good = await last_good(node, draft.name, spec.role, spec.port)
+    launch = Launch(
+        spec,
+        inspected.order,
+        _changes(spec, predecessor, found.inspection.changed_secrets) if predecessor else [],
+        prediction,
+        expected_s=good.seconds_to_ready if good else None,
+        reach=str(reach) if takes_requests else "",
+    )
+    return launch, problems
+
+
+async def _predict(node: Node, inspected: InspectedOrder) -> tuple[str, list[Problem]]:
+    """The prediction as text, or else as a problem where the launch is likely to fail."""
+    spec = inspected.spec
+    settings = inspected.install.settings
+    if spec.role == "router":
+        return "", []
+    earlier = await predictions.earlier_runs(node, spec.engine, settings)
+    visible_gpus = inspected.install.inspection.env.get("CUDA_VISIBLE_DEVICES")
+    best = predictions.best_prediction(spec.engine, earlier, settings, visible_gpus)
+    if best is None:
+        return "", []
+    run, prediction = best
+    if prediction.verdict == "fits" or prediction.verdict == "unknown":
+        return prediction.describe(run), []
+    # Whether the weights fit is arithmetic; what capture will cost is only an estimate.
+    problem = error if prediction.verdict == "kv_budget_too_small" else warning
+    return "", [problem(prediction.verdict, f"This launch is likely to fail. {prediction.describe(run)}")]
+
+
+def _changes(spec: ServerSpec, old: Server, changed_secrets: list[str]) -> list[FlagChange]:
+    if old.engine is not spec.engine:
+        return []
+    old_flags = spec.engine.requested(old.record.argv)
+    before = {name: MASK if is_secret_flag(name) else value for name, value in old_flags.items()}  # however many keys
+    masked_argv, _ = split_argv([word if isinstance(word, str) else MASK for word in spec.argv()])
+    after = spec.engine.requested(masked_argv)
+    new_env = {name: word if isinstance(word, str) else MASK for name, word in spec.variables().items()}
+    for name in {**old.record.profile_env, **new_env}:
+        before[f"env.{name}"] = (old.record.env or {}).get(name)
+        after[f"env.{name}"] = new_env.get(name)
+    names = [name for name in {**before, **after} if not same_value(before.get(name), after.get(name))]
+    changes = [FlagChange(name, before.get(name), after.get(name)) for name in names]
+    return changes + [FlagChange(name, MASK, OTHER_MASK) for name in changed_secrets if name not in names]
+
+
+def _disagreements(specs: list[ServerSpec]) -> list[Problem]:
+    """Prefill and decode find these out only on their first request, or never."""
+    settings = {spec.role: {**spec.settings, **spec.env} for spec in specs}
+    prefill = settings.get("prefill", {})
+    decode = settings.get("decode", {})
+    must_agree = specs[0].engine.topology.must_agree
+    return [
+        warning("kv_transfer_failure", f"{name} differs between prefill and decode, and should agree.")
+        for name in {**prefill, **decode}
+        if must_agree and must_agree.fullmatch(name) and not same_value(prefill.get(name), decode.get(name))
+    ]

@@ -1,0 +1,51 @@
+"""Puts a fix, a past run or a log's values into a draft."""
+
+from servedeck.backends.nodes.node import Node
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.importing import from_log, from_record
+from servedeck.backends.operations.server_specs import nodes_of
+from servedeck.backends.protocol.report import Fix
+from servedeck.backends.protocol.states import Role
+from servedeck.backends.runs.diff import Diff
+from servedeck.backends.runs.run import Run
+from servedeck.profiles.edits import parse_edit
+from servedeck.profiles.errors import ServedeckError
+
+
+def stage_fix(draft: Draft, fix: Fix, role: Role) -> None:
+    """In a deployment, only the role that failed gets it."""
+    prefix = f"roles.{role}." if role else ""
+    draft.stage([parse_edit(prefix + edit) for edit in fix.edits])
+
+
+def stage_run(node: Node, run: Run, draft: Draft | None) -> Draft:
+    """Returns the draft that holds it, which is a new one where the run was another server's."""
+    if run.stored.record is None:
+        raise ServedeckError(f"The record of run {run.number} is damaged.")
+    if draft is None or (run.name != draft.name and (node.name, run.port) != draft.replaces):
+        draft = Draft(run.name, from_record(run.record, node.name, node.hello.env).profile, on=node.name)
+    draft.stage_run(run, node.hello.env)
+    return draft
+
+
+def stage_logged_flags(draft: Draft, diff: Diff) -> None:
+    """The flags that differ get their values from the diff's first side, which is a log."""
+    logged = from_log(diff.a.report, draft.catalog).profile.flags
+    differing = {draft.canonical(one.name) for one in diff.differences if one.section == "flags"}
+    kept = {name: value for name, value in draft.profile.flags.items() if draft.canonical(name) not in differing}
+    taken = {name: value for name, value in logged.items() if name in differing}
+    draft.become(draft.profile.model_copy(update={"flags": kept | taken}))
+
+
+def open_on_node(draft: Draft, node: Node, server: Server | None) -> None:
+    """A profile that names no node is for this one. It stands for `server` if that has its name and its address."""
+    nodes = nodes_of(draft.profile)
+    draft.on = node.name if len(nodes) == 1 and not draft.profile.nodes else None
+    port = draft.profile.flags.get("port", draft.engine.program.default_port)
+    if server is None or server.node != (draft.on or nodes[0]) or server.port != port:
+        return
+    if server.record.supervisor:
+        node.follow_with(server, draft.profile.log_command)
+    if server.name == draft.name:
+        draft.replaces = server.address

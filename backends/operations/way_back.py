@@ -1,0 +1,106 @@
+"""Plans the way back from a launch, and the relaunch of a past run."""
+
+from dataclasses import replace
+from typing import Literal
+
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations.checks import error
+from servedeck.backends.operations.draft import Draft, draft_to_relaunch
+from servedeck.backends.operations.orders import launch_orders, resolve_specs
+from servedeck.backends.operations.outcomes import Outcome
+from servedeck.backends.operations.planning import plan_launch
+from servedeck.backends.operations.plans import Plan, WayBack
+from servedeck.backends.protocol.limits import DRAIN_S
+from servedeck.backends.protocol.operations.launching import Relaunch
+from servedeck.backends.protocol.operations.runs import RunFilter
+from servedeck.backends.runs.history import find_runs, last_good, last_good_before, open_run
+from servedeck.backends.runs.run import Run
+from servedeck.profiles.errors import ServedeckError, UnreachableError
+from servedeck.profiles.model import Profile
+
+RollBackTo = Literal["what_it_stops", "last_good", "nothing"]
+"""`last_good` is what it stops too, and the last good launch where it stops no working server."""
+
+
+def turned_off(plan: Plan, why_not: str = WayBack.why_not) -> Plan:
+    return replace(plan, way_back=WayBack(enabled=False, why_not=why_not))
+
+
+async def plan_restart(
+    fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S, roll_back_to: RollBackTo = "what_it_stops"
+) -> Plan:
+    """A launch, with all that its rollback needs."""
+    async with fleet.rolling_back:
+        plan = await plan_launch(fleet, draft, drain_s)
+    if roll_back_to == "nothing":
+        return turned_off(plan)
+    if roll_back_to == "last_good":
+        spec = plan.launches[0].spec
+        good = await last_good(fleet.node(spec.node), plan.name, spec.role, spec.port)
+        plan = replace(plan, way_back=WayBack(last_good=good))
+    return await _with_relaunches(fleet, plan, draft.profile)
+
+
+async def _with_relaunches(fleet: Fleet, plan: Plan, profile: Profile) -> Plan:
+    """Gives the way back to the keeper, where all of it lies on the plan's one node."""
+    if not plan.is_on_one_node:
+        return plan
+    relaunches = []
+    problems = []
+    for fallback in plan.returning:
+        try:
+            run = await open_run(fleet.node(fallback.node), fallback.run)
+            if len({server.node for server in run.record.deployment_servers}) > 1:
+                return plan
+            relaunches.append(await _relaunch_of(fleet, run, profile))
+        except UnreachableError:
+            raise
+        except ServedeckError as problem:
+            reason = f"{fallback.label} could not be brought back if this launch fails. {problem.problem}"
+            problems.append(error(None, f"{reason} To go on all the same, turn rolling back off."))
+    return replace(plan, way_back=replace(plan.way_back, relaunches=relaunches, problems=problems))
+
+
+async def _relaunch_of(fleet: Fleet, run: Run, profile: Profile) -> Relaunch:
+    """It worked until a moment ago, so no check stands in its way."""
+    runs = await _deployment_runs(fleet, run)
+    draft = draft_to_relaunch(fleet, runs, profile)
+    inspected = await launch_orders(fleet, draft, await resolve_specs(fleet, draft))
+    others = [other.number for other in runs if other.number != run.number]
+    summary = f"rolled back to {draft.name or draft.engine.title}"
+    return Relaunch([run.number, *others], [one.order for one in inspected], summary)
+
+
+async def _deployment_runs(fleet: Fleet, run: Run) -> list[Run]:
+    """A run with the others that were launched together with it."""
+    servers = run.record.deployment_servers
+    if len(servers) < 2:
+        return [run]
+    runs = []
+    for node in await fleet.connect_all([server.node for server in servers]):
+        runs += await find_runs(node, RunFilter(deployment=run.record.deployment_id), limit=len(servers))
+    return runs or [run]
+
+
+async def plan_relaunch(
+    fleet: Fleet, run: Run, in_place_of: list[Server], supervised_by: Profile | None = None
+) -> tuple[Draft, Plan]:
+    """A past launch again. It stops what is left of `in_place_of`, on whichever port that is."""
+    draft = draft_to_relaunch(fleet, await _deployment_runs(fleet, run), supervised_by)
+    plan = await plan_launch(fleet, draft)
+    leaving = {server.full_id for server in in_place_of}
+    planned = {server.full_id for server in plan.stops}
+    more = [server for server in fleet.find(leaving - planned) if server.present]
+    other_servers = [server for server in plan.other_servers if server.full_id not in leaving]
+    return draft, replace(plan, stops=[*plan.stops, *more], other_servers=other_servers)
+
+
+async def plan_last_good(fleet: Fleet, servers: list[Server], profile: Profile) -> tuple[Draft, Plan]:
+    """The last good launch in a failed one's place."""
+    failed = Outcome(servers).lead
+    good = await last_good_before(fleet.node(failed.node), failed)
+    if good is None:
+        raise ServedeckError(f"{failed.node} has no earlier good run of this server to go back to.")
+    draft, plan = await plan_relaunch(fleet, good, servers, profile)
+    return draft, await _with_relaunches(fleet, plan, profile)

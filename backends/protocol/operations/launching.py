@@ -1,0 +1,214 @@
+"""Operations that look at a launch before it happens, and the one that starts and stops servers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from servedeck.backends.protocol.engines import ReadyCheck, Route
+from servedeck.backends.protocol.facts import CodeFacts, ModelFacts
+from servedeck.backends.protocol.operations.base import LongChange, Query
+from servedeck.backends.protocol.records import RunRecord
+from servedeck.backends.protocol.states import Role
+from servedeck.backends.protocol.words import Word
+
+
+@dataclass(frozen=True)
+class SecretSources:
+    """Which earlier runs hold a launch's secrets."""
+
+    runs: list[int] = field(default_factory=list)
+    """Asked first. Then come the runs of this profile, role and port."""
+    name: str = ""
+    role: Role = ""
+    port: int | None = None
+    relaunch: int | None = None
+    """The run whose whole environment it gets again."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """A program to run on the node."""
+
+    argv: list[Word]
+    env: dict[str, Word] = field(default_factory=dict)
+    cwd: str = ""
+    stop_command: list[str] = field(default_factory=list)
+    log_command: list[str] = field(default_factory=list)
+    secrets: SecretSources = field(default_factory=SecretSources)
+
+
+@dataclass(frozen=True)
+class Space:
+    state_dir: str
+    state_writable: bool
+    disk_free: int | None
+    shm_free: int | None
+
+
+@dataclass(frozen=True)
+class PortHolder:
+    """With no pid, it is another user's process."""
+
+    pid: int | None = None
+    title: str = ""
+    owner: str | None = None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    program: str | None
+    python: str | None
+    cwd_exists: bool
+    env: dict[str, str]
+    models: dict[str, ModelFacts]
+    space: Space
+    has_key: bool = False
+    port_holder: PortHolder | None = None
+    start_problems: list[str] = field(default_factory=list)
+    secret_problems: list[str] = field(default_factory=list)
+    changed_secrets: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Inspect(Query[Inspection]):
+    """What the node has for a launch."""
+
+    command: Command
+    engine: str
+    port: int
+    models: dict[str, str]
+    python: str
+    earlier_python: str
+    replaced_run: int | None
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    text: str = ""
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class ReadConfig(Query[ConfigFile]):
+    """An engine's own file of flags, with its secrets masked."""
+
+    path: str
+    cwd: str
+
+
+@dataclass(frozen=True)
+class CatalogOutput:
+    """`code` is None where the program does not run, and `output` also where the engine is not installed."""
+
+    code: CodeFacts | None
+    output: str | None
+
+
+@dataclass(frozen=True)
+class ReadCatalog(Query[CatalogOutput]):
+    """What an engine prints about its flags. The node caches it until the install changes."""
+
+    command: Command
+    package: str
+    extra_env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class FindPortHolder(Query["PortHolder | None"]):
+    port: int
+
+
+@dataclass(frozen=True)
+class OwnAddress(Query[str]):
+    """The node's first address that is not loopback."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    space: Space
+    engines: dict[str, str | None]
+    py_spy: str | None
+    kills_at_logout: bool
+
+
+@dataclass(frozen=True)
+class TakeSurvey(Query[Survey]):
+    """What `doctor` reports."""
+
+    pythons: list[str]
+    programs: dict[str, str]
+    """By engine."""
+
+
+@dataclass(frozen=True)
+class StopOrder:
+    server: str
+    was_alive: bool
+    """When the plan was made."""
+    stop_command: list[str] = field(default_factory=list)
+    """In place of the one in its record."""
+    routes: list[Route] = field(default_factory=list)
+    """These show whether requests are in flight."""
+
+
+@dataclass(frozen=True)
+class LaunchOrder:
+    command: Command
+    record: RunRecord
+    ready: ReadyCheck
+    needs_port: bool = True
+
+    @property
+    def waits_for_peers(self) -> bool:
+        """A router is started only once its prefill and decode servers are ready."""
+        return self.record.role == "router"
+
+
+@dataclass(frozen=True)
+class Relaunch:
+    """One earlier launch that a rollback brings back."""
+
+    runs: list[int]
+    """Its runs. While all of them still work, nothing is started."""
+    launches: list[LaunchOrder]
+    summary: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """Progress of a change."""
+
+    text: str
+    run: int | None = None
+    """The first run that it launches."""
+    paused: bool = False
+
+
+@dataclass(frozen=True)
+class ChangeResult:
+    runs: list[int]
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class ChangeServers(LongChange[ChangeResult, Step]):
+    """Stops some servers, then starts some. A detached keeper does it, and rolls back if a launch fails.
+
+    The reply comes once the launches have been started, apart from any that waits for its peers.
+    """
+
+    samples_first = True
+    node: str
+    """The operator's name for the node."""
+    summary: str
+    drain_s: float
+    locked_profile: str = ""
+    stops: list[StopOrder] = field(default_factory=list)
+    launches: list[LaunchOrder] = field(default_factory=list)
+    rollback: list[Relaunch] = field(default_factory=list)
+    may_return: bool = False
+    """Whether the stopped servers may have to come back, by this keeper or by the console."""
+    next: RunRecord | None = None
+    """Where a restart has several launches, the first of them."""
+    pause: bool = False
+    """Waits between the stops and the launches until the request is cancelled, or its agent is gone."""

@@ -1,0 +1,148 @@
+"""Operations on run records."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from servedeck.backends.protocol.engines import EffectiveSettings
+from servedeck.backends.protocol.facts import Facts
+from servedeck.backends.protocol.messages import LogPiece
+from servedeck.backends.protocol.operations.base import Change, Query
+from servedeck.backends.protocol.records import Notes, ProcessRecord, RunRecord, RunStatus
+from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.states import Role
+from servedeck.backends.protocol.summary import Summary
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A run's record as it may leave the node. `record` is None where that part is damaged or from a newer release."""
+
+    run: int
+    record: RunRecord | None = None
+    status: RunStatus = field(default_factory=RunStatus)
+    process: ProcessRecord | None = None
+    facts: Facts = field(default_factory=Facts)
+    effective: EffectiveSettings | None = None
+    summary: Summary | None = None
+    notes: Notes = field(default_factory=Notes)
+    secret_prints: dict[str, str] = field(default_factory=dict)
+    """For each secret and variable, a value that tells same from different within one console's salt."""
+    log_bytes: int = 0
+    withheld: bool = False
+
+
+@dataclass(frozen=True)
+class RunFilter:
+    """A run must meet every condition that is given."""
+
+    name: str | None = None
+    role: Role | None = None
+    engine: str | None = None
+    deployment: str | None = None
+    port: int | None = None
+    command: list[str] | None = None
+    """The words that its command line begins with."""
+    argument: str | None = None
+    came_up: bool | None = None
+    has: Literal["process", "facts"] | None = None
+
+
+@dataclass(frozen=True)
+class RunPage:
+    runs: list[StoredRun]
+    total: int
+    baseline: int | None
+
+
+@dataclass(frozen=True)
+class FindRuns(Query[RunPage]):
+    """The newest runs that meet a filter, out of all that the node has."""
+
+    salt: str
+    limit: int
+    before: int | None
+    where: RunFilter
+
+
+@dataclass(frozen=True)
+class ReadRun(Query[StoredRun]):
+    run: int
+    salt: str
+
+
+@dataclass(frozen=True)
+class JudgedRun:
+    report: Report
+    log: list[LogPiece]
+    """Its launch and its end."""
+
+
+@dataclass(frozen=True)
+class JudgeRun(Query[JudgedRun]):
+    """Reads a past run's log again, so that its diagnosis is this version's."""
+
+    run: int
+
+
+@dataclass(frozen=True)
+class SkippedFiles(Query["dict[str, str]"]):
+    """The stored files that this agent could not use, each with the reason."""
+
+
+@dataclass(frozen=True)
+class DiskUse(Query[int]):
+    pass
+
+
+@dataclass(frozen=True)
+class StoreSummary(Change[None]):
+    run: int
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class StoreEffective(Change[None]):
+    run: int
+    effective: EffectiveSettings
+
+
+@dataclass(frozen=True)
+class SetNote(Change[None]):
+    run: int
+    note: str
+
+
+@dataclass(frozen=True)
+class CapLog(Change[None]):
+    run: int
+    keep_bytes: int
+
+
+@dataclass(frozen=True)
+class MarkImported(Change[None]):
+    """From now on the profile of that name gets its secrets from this run, wherever it is launched on the node."""
+
+    run: int
+    name: str
+
+
+@dataclass(frozen=True)
+class ForgetInherited(Change[None]):
+    """Once no rollback can follow, the node need not keep what a run had inherited."""
+
+    run: int
+
+
+@dataclass(frozen=True)
+class SetBaseline(Change[None]):
+    run: int | None
+
+
+@dataclass(frozen=True)
+class Prune(Change["list[int]"]):
+    """The runs that would go; given those as `confirmed`, the runs that went."""
+
+    keep: int
+    confirmed: list[int] | None = None

@@ -1,0 +1,118 @@
+"""Operations on the node's present servers: following, asking and reading their logs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Optional
+
+from servedeck.backends.protocol.engines import Poll, ReadyCheck, Route
+from servedeck.backends.protocol.messages import LogPiece, LogPosition
+from servedeck.backends.protocol.operations.base import Query, Target
+from servedeck.backends.protocol.readings import ProcessInfo
+
+
+@dataclass(frozen=True)
+class Refresh(Query[None]):
+    samples_first = True
+
+
+@dataclass(frozen=True)
+class Recall(Query[None]):
+    """Lists a server again that was stopped long ago."""
+
+    samples_first = True
+    name: str | None
+    port: int | None
+
+
+@dataclass(frozen=True)
+class FollowRuns(Query[None]):
+    """Keeps these runs in the samples even when others take their place."""
+
+    samples_first = True
+    runs: list[int]
+
+
+@dataclass(frozen=True)
+class WatchServer(Query[None]):
+    """Has a server's log and its polls sent as events. One with no keeper is also asked whether it is ready."""
+
+    needs_shell = False
+    target: Target
+    ready: ReadyCheck
+    routes: list[Route]
+    log_command: list[str] = field(default_factory=list)
+    resume: LogPosition | None = None
+
+
+@dataclass(frozen=True)
+class HttpAnswer:
+    status: int
+    text: str
+
+
+@dataclass(frozen=True)
+class HttpGet(Query[HttpAnswer]):
+    """The agent adds the key, and masks the answer."""
+
+    needs_shell = False
+    target: Target
+    path: str
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Verify(Query["str | None"]):
+    """Sends a real request. The result says so if the server is only slow; any other failure is an error."""
+
+    needs_shell = False
+    target: Target
+    check: ReadyCheck
+    timeout: float
+
+
+@dataclass(frozen=True)
+class PollOnce(Query[Optional[Poll]]):
+    needs_shell = False
+    target: Target
+    routes: list[Route]
+
+
+@dataclass(frozen=True)
+class LogSource:
+    """A listed server by its id, or else a past run by its number."""
+
+    server: str | None = None
+    run: int | None = None
+
+
+@dataclass(frozen=True)
+class ReadLog(Query[LogPiece]):
+    """Up to a megabyte of whole lines from the start of a range, or from its end."""
+
+    source: LogSource
+    start: int
+    end: int | None = None
+    backwards: bool = False
+
+
+@dataclass(frozen=True)
+class SearchLog(Query["list[LogPiece]"]):
+    source: LogSource
+    text: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Stack:
+    process: ProcessInfo
+    text: str
+
+
+@dataclass(frozen=True)
+class DumpStacks(Query["list[Stack]"]):
+    """Each rank's Python stack, through py-spy."""
+
+    server: str
+    python: str

@@ -1,0 +1,135 @@
+"""What a sample says of a node, its GPUs and its servers. Unknown is None, never 0."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Optional, Tuple
+
+from servedeck.backends.protocol.records import RunRecord, RunStatus, StopRecord
+from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.states import CauseId
+
+DRIVER_MISMATCH = "NVIDIA driver and library differ in version: it was upgraded without a reboot."
+SECONDARY_CAUSES: tuple[CauseId, ...] = ("rendezvous_timeout", "nccl_failure", "watchdog_timeout", "unknown")
+"""What a server reports when it is really a peer that has failed."""
+URL_SERVER = "url"
+"""The id of the one server behind a URL."""
+GpuUse = Tuple[int, Optional[int]]
+"""A pid, and the MiB that it holds."""
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    used_mib: int | None = None
+    free_mib: int | None = None
+    total_mib: int | None = None
+    util: int | None = None
+    temp_c: int | None = None
+    power_w: int | None = None
+    power_limit_w: int | None = None
+    throttle: int | None = None
+    ecc_errors: int | None = None
+    xid: int | None = None
+    mig: bool | None = None
+    unified: bool | None = None
+    problem: str | None = None
+    age_s: int | None = None
+    """Set once the driver has not answered for a while."""
+    processes: tuple[GpuUse, ...] = ()
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    pid: int
+    title: str
+    owner: str | None = None
+    started: float = 0
+
+
+@dataclass(frozen=True)
+class Activity:
+    """Who did what on a node."""
+
+    time: float
+    user: str
+    text: str
+    uid: int | None = None
+
+
+@dataclass(frozen=True)
+class NodeReading:
+    gpu_note: str | None = None
+    driver: str | None = None
+    disk_full: bool = False
+    activity: tuple[Activity, ...] = ()
+    gpu_holders: tuple[ProcessInfo, ...] = ()
+    """The processes on the GPUs that this node's /proc has."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """Whether a quiet launch is still working."""
+
+    gpu_mib: int
+    cpu_pct: int
+    read_mb_s: int
+    compilers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LogGrowth:
+    """A log that is filling its disk. Its figures are None until it has been measured twice."""
+
+    bytes_s: float | None = None
+    full_in_s: float | None = None
+
+
+@dataclass(frozen=True)
+class ServerReading:
+    """One server, with the node's verdict on its run."""
+
+    id: str
+    port: int
+    record: RunRecord
+    status: RunStatus
+    report: Report
+    """What its log says, with the judged state and failure."""
+    note: str = ""
+    """Where the state needs one."""
+    settled: bool = True
+    """False while more of a failure's lines may follow."""
+    alive: bool = False
+    has_keeper: bool = False
+    replaced: bool = False
+    """Another run has its place. It is reported only because the operator follows it."""
+    stop: StopRecord | None = None
+    argv: tuple[str, ...] = ()
+    env: dict[str, str] | None = None
+    processes: tuple[ProcessInfo, ...] = ()
+    has_key: bool = False
+    listening: bool = False
+    """Set only while a server with no keeper is not yet known to be ready."""
+    work: Work | None = None
+    has_log: bool = False
+    log_written: float | None = None
+    log_growth: LogGrowth | None = None
+    traffic_logged: float | None = None
+    """When the report's traffic was logged, on the node's clock."""
+
+
+def server_id(run: int) -> str:
+    return f"run-{run}"
+
+
+def run_of(server: str) -> int | None:
+    """The run behind a server's id. A server that could not be recorded has none."""
+    kind, _, number = server.partition("-")
+    return int(number) if kind == "run" else None
+
+
+def blame_order(report: Report, alive: bool) -> tuple[bool, bool, bool]:
+    """Of a deployment's failed servers, the one that failed of its own accord sorts first."""
+    return (report.cause in SECONDARY_CAUSES, report.cause != "unknown", alive)

@@ -1,0 +1,251 @@
+"""The parts of a run's record that may leave the node. Each is one JSON file in the run's folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Tuple
+
+from servedeck.backends.protocol.codec import unknown_keys
+from servedeck.backends.protocol.states import CauseId, Phase, Role, State
+
+ProcessId = Tuple[int, int]
+"""A pid with its start time, which tells it from a later process of the same number."""
+HiddenSource = Literal["login", "kept", "lost"]
+OwnerKind = Literal["servedeck", "shell", "container", "systemd", "supervisor"]
+RestartStage = Literal["starting", "guarding", "rolling_back", "restoring", "done"]
+"""`guarding` waits for the launch to be ready or to fail, and `restoring` for what the rollback has started."""
+CONTAINER_RUNTIME = "a container runtime"
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Who starts and stops a server."""
+
+    kind: OwnerKind
+    name: str
+
+    @property
+    def is_supervisor(self) -> bool:
+        """Such a server is stopped through its owner, and never signalled."""
+        return self.kind not in ("servedeck", "shell")
+
+
+@dataclass(frozen=True)
+class StoredRole:
+    """What the node needs to know of a profile's role. The rest is carried in `unknown`."""
+
+    command: list[str] = field(default_factory=list)
+    flags: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, Any] = field(default_factory=dict)
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class StoredProfile:
+    """A profile as it was launched, without its secrets."""
+
+    env: dict[str, Any]
+    command: list[str] = field(default_factory=list)
+    flags: dict[str, Any] = field(default_factory=dict)
+    roles: dict[str, StoredRole] = field(default_factory=dict)
+    stop_command: list[str] = field(default_factory=list)
+    log_command: list[str] = field(default_factory=list)
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class DeploymentServer:
+    node: str
+    port: int
+    role: Role
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The servers that one plan launched together."""
+
+    servers: list[DeploymentServer] = field(metadata={"json": "members"})
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class RunId:
+    node: str
+    run: int
+
+
+@dataclass(frozen=True)
+class FallbackRun:
+    """A run on the same node that comes back if this launch fails."""
+
+    run: int
+    label: str
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """run.json: what a run was asked to be. The node fills in the fields from `run` on."""
+
+    engine: str
+    port: int
+    name: str = ""
+    role: Role = ""
+    path: str | None = None
+    profile: StoredProfile | None = None
+    edits: list[str] = field(default_factory=list)
+    stop_command: list[str] = field(default_factory=list)
+    deployment: Deployment | None = None
+    rollback_of: RunId | None = None
+    falls_back_to: list[FallbackRun] = field(default_factory=list)
+    run: int | None = None
+    argv: list[str] = field(default_factory=list)
+    env: dict[str, str] | None = None
+    """None where the process is another user's."""
+    cwd: str | None = None
+    user: str | None = None
+    started: float = 0
+    without_wrapper: bool = False
+    """A rollback started the engine's own command, since its wrapper had changed."""
+    adopted: bool = field(default=False, metadata={"json": "found"})
+    """It was found running. Only such a run has a `program`, a `log` of its own and a `supervisor`."""
+    program: str | None = None
+    log: str | None = None
+    supervisor: str | None = None
+    hidden: dict[str, HiddenSource] | None = None
+    """Where a relaunch would get each hidden variable from. It is worked out when the record leaves the node."""
+    unknown: dict[str, Any] = unknown_keys()
+
+    @property
+    def owner(self) -> Owner:
+        if self.supervisor == CONTAINER_RUNTIME:
+            return Owner("container", self.supervisor)
+        if self.supervisor:
+            return Owner("systemd" if self.supervisor.startswith("systemd") else "supervisor", self.supervisor)
+        if self.stop_command:
+            return Owner("supervisor", self.stop_command[0])
+        return Owner("shell", self.user or "") if self.adopted else Owner("servedeck", self.user or "")
+
+    @property
+    def deployment_id(self) -> str:
+        return self.deployment.id if self.deployment else ""
+
+    @property
+    def deployment_servers(self) -> list[DeploymentServer]:
+        return self.deployment.servers if self.deployment else []
+
+    @property
+    def profile_env(self) -> dict[str, Any]:
+        return self.profile.env if self.profile else {}
+
+
+@dataclass(frozen=True)
+class ProcessRecord:
+    """process.json: the engine's own command line and environment, which a wrapper may have added to."""
+
+    argv: list[str]
+    env: dict[str, str] | None = None
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class PhaseMark:
+    name: Phase
+    time: float
+    used_mib: dict[str, int | None] = field(default_factory=dict)
+    """By the GPU's UUID."""
+
+
+@dataclass(frozen=True)
+class LogMark:
+    """Tells later whether a file still holds this launch's log."""
+
+    size: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class Restart:
+    """How far a keeper has come with a plan. It stands in the status of the plan's first run."""
+
+    stage: RestartStage
+    runs: list[int]
+    """The plan's own launches so far."""
+    rolls_back: bool = False
+    error: str | None = None
+    """Why a later launch of the plan got no run."""
+    restored: list[list[int]] = field(default_factory=list)
+    """The runs that the rollback started, by deployment."""
+    rollback_steps: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    unknown: dict[str, Any] = unknown_keys()
+
+    @property
+    def owes_rollback(self) -> bool:
+        """Whether a failure would still have to be rolled back."""
+        return self.rolls_back and self.stage not in ("restoring", "done")
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """status.json: what has been seen of a run. These are facts; the judge turns them into a state."""
+
+    port: int | None = None
+    """A wrapper may have moved it from the port that was asked for."""
+    boot: str | None = None
+    token: str | None = None
+    keeper: ProcessId | None = None
+    pid: int | None = None
+    start: int | None = None
+    session: int | None = None
+    process_ids: list[ProcessId] = field(default_factory=list, metadata={"json": "members"})
+    workers: dict[str, str] = field(default_factory=dict)
+    """The titles, by pid, of the processes that it cannot serve without."""
+    steps: list[str] = field(default_factory=list)
+    phases: list[PhaseMark] = field(default_factory=list)
+    launched: float | None = None
+    ready_at: float | None = None
+    ready_seen_late: bool = False
+    """No keeper was watching, so it may have been ready long before `ready_at`."""
+    unanswered: str | None = None
+    unproved: str | None = None
+    """Why no request is sent to it."""
+    ended: float | None = None
+    exit: int | None = None
+    error: str | None = None
+    """Why it was not started."""
+    cause: CauseId | None = None
+    rebooted: bool = False
+    log_mark: LogMark | None = None
+    log_lost: bool = False
+    log_in_place: bool = False
+    restart: Restart | None = None
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class StopRecord:
+    """stop.json: who stopped a run, or acknowledged its failure."""
+
+    user: str
+    keeper: ProcessId
+    time: float | None = None
+    was: State | None = None
+    cause: CauseId | None = None
+    summary: str = ""
+    """With `cause`, the failure that it had then, which its log may not show."""
+    next: RunRecord | None = None
+    """The launch that was to follow, where a restart has several."""
+    done: bool = False
+    failed: bool = False
+    error: str = ""
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class Notes:
+    """notes.json: what operators have added to a run."""
+
+    note: str = ""
+    cap_bytes: int | None = None
+    imported_as: list[str] = field(default_factory=list)
+    unknown: dict[str, Any] = unknown_keys()

@@ -1,0 +1,50 @@
+"""What the run records add to a failure: the last good run to compare it with, and the cause of a rollback."""
+
+from dataclasses import dataclass
+
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.node import Node
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.protocol.records import RunId, RunRecord
+from servedeck.backends.protocol.report import Report
+from servedeck.backends.runs.history import last_good_before, open_run
+from servedeck.backends.runs.run import Run
+
+
+@dataclass(frozen=True)
+class RolledBack:
+    """A failed launch whose place the old server has taken again."""
+
+    node: str
+    run: int
+    record: RunRecord
+    report: Report
+
+    @property
+    def id(self) -> RunId:
+        return RunId(self.node, self.run)
+
+
+async def compare_with_last_good(node: Node, server: Server) -> Run | None:
+    """Returns the server's last good run. If the server has failed, its fixes draw on that run from now on."""
+    good = await last_good_before(node, server)
+    if good and server.state == "failed":
+        node.compare_with(server, await _report_of(node, good))
+    return good
+
+
+async def failure_behind(fleet: Fleet, server: Server, last_good: Run | None) -> RolledBack | None:
+    """The launch after whose failure this server is coming back. It may have been another console's."""
+    cause = server.record.rollback_of
+    if cause is None or server.state != "starting" or cause.node not in fleet.nodes:
+        return None
+    failed = await open_run(fleet.node(cause.node), cause.run)
+    if not (failed.engine and failed.report and failed.report.failure):
+        return None
+    good_report = await _report_of(fleet.node(server.node), last_good) if last_good else None
+    report = failed.engine.advisor.advise(failed.report, good_report)
+    return RolledBack(failed.node, failed.number, failed.record, report)
+
+
+async def _report_of(node: Node, run: Run) -> Report | None:
+    return (await open_run(node, run.number)).report

@@ -1,0 +1,132 @@
+"""One launch of a server, as its record tells it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from servedeck.backends.engines.base import Engine
+from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.nodes.logbook import Logbook
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.facts import Facts
+from servedeck.backends.protocol.masking import MASK, OTHER_MASK
+from servedeck.backends.protocol.operations.runs import StoredRun
+from servedeck.backends.protocol.records import ProcessRecord, RunRecord, RunStatus
+from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.summary import Summary
+from servedeck.profiles.values import Flags, change_text, same_value
+
+DAMAGED_RECORD = RunRecord(engine="", port=0)
+
+
+@dataclass(frozen=True)
+class FlagChange:
+    """A flag, or a variable as `env.NAME`, that one launch has differently from another. None is unset."""
+
+    name: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        return change_text(self.name, self.before, self.after)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's record on a node, with the summary of its launch."""
+
+    node: str
+    stored: StoredRun
+    summary: Summary
+    """A damaged record has only an `unknown` state."""
+    report: Report | None = None
+    """Only for a run that was opened."""
+    book: Logbook | None = None
+
+    @property
+    def number(self) -> int:
+        return self.stored.run
+
+    @property
+    def record(self) -> RunRecord:
+        return self.stored.record or DAMAGED_RECORD
+
+    @property
+    def status(self) -> RunStatus:
+        return self.stored.status
+
+    @property
+    def facts(self) -> Facts:
+        return self.stored.facts
+
+    @property
+    def engine(self) -> Engine | None:
+        return ENGINES.get(self.record.engine)
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def port(self) -> int | None:
+        return self.status.port or self.record.port or None
+
+    @property
+    def note(self) -> str:
+        return self.stored.notes.note
+
+    @property
+    def process(self) -> ProcessRecord:
+        """The engine's own command line and environment, which a wrapper may have added to."""
+        return self.stored.process or ProcessRecord(self.record.argv, self.record.env)
+
+    @property
+    def requested(self) -> Flags:
+        return self.engine.requested(self.process.argv) if self.engine else {}
+
+    @property
+    def is_good(self) -> bool:
+        return bool(self.status.ready_at) and self.summary.state != "failed"
+
+    @property
+    def seconds_to_ready(self) -> float | None:
+        status = self.status
+        if not status.ready_at:
+            return None
+        if self.record.adopted or status.ready_seen_late:  # it may have been ready long before anybody asked
+            phases = [seconds for seconds in self.summary.phase_s.values() if seconds is not None]
+            return sum(phases) if phases else None
+        return status.ready_at - status.launched if status.launched else None
+
+    def changes_since(self, earlier: "Run") -> list[FlagChange]:
+        """What was asked for differently."""
+        before = earlier.requested
+        after = self.requested
+        if not (earlier.record.adopted or self.record.adopted):  # such a run has no list of its own variables
+            before = {**before, **earlier.own_variables()}
+            after = {**after, **self.own_variables()}
+        changes = []
+        for name in {**before, **after}:
+            secret_before = earlier.stored.secret_prints.get(name)
+            secret_after = self.stored.secret_prints.get(name)
+            if not same_value(before.get(name), after.get(name)):
+                changes.append(FlagChange(name, before.get(name), after.get(name)))
+            elif secret_before and secret_after and secret_before != secret_after:
+                changes.append(FlagChange(name, MASK, OTHER_MASK))
+        return changes
+
+    def own_variables(self) -> Flags:
+        return {f"env.{name}": value for name, value in self.record.profile_env.items()}
+
+    def document(self) -> dict[str, Any]:
+        return {
+            **Report(self.record.engine).document(),
+            **encode(self.summary),
+            "run": self.number,
+            "node": self.node,
+            "profile": self.name or None,
+            "port": self.port,
+            "started": self.record.started or None,
+            "user": self.record.user,
+            "note": self.note or None,
+            "seconds_to_ready": self.seconds_to_ready,
+        }
