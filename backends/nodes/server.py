@@ -168,6 +168,14 @@ class Server:
         return self.state == "failed" and not (self.stop and self.stop.done)
 
     @property
+    def missed_its_rollback(self) -> bool:
+        """Whether its plan promised a rollback that the node could not make. Its note then says why."""
+        restart = self.restart
+        if restart is None:
+            return False
+        return bool(restart.problems) or (restart.owes_rollback and not self.reading.has_keeper)
+
+    @property
     def label(self) -> str:
         where = self.node if self.id == URL_SERVER else f"{self.node}:{self.port}"
         label = f"{self.name or self.engine.title} on {where}"

@@ -145,7 +145,7 @@ class LivePane(Pane):
                 note += wrapped(_peer_failure(peer, server), width, "bad")
         if report.failure:
             self.cursor = min(self.cursor, max(0, len(report.fixes) - 1))
-            still = note if server.present else []
+            still = note if server.present or server.missed_its_rollback else []
             return [
                 rule("Launch", width),
                 chain,
