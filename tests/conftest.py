@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from servedeck.backends.nodes.fleet import Fleet
 from tests.support.box import Box
+from tests.support.memory.cluster import Cluster
 from tests.support.tmux import Tmux
 
 settings.register_profile(
@@ -22,6 +23,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def box(tmp_path):
     with contextlib.closing(Box(tmp_path)) as made:
         yield made
+
+
+@pytest.fixture
+async def cluster(tmp_path, monkeypatch):
+    """Nodes in memory, and the profile `llm`."""
+    monkeypatch.setenv("SERVEDECK_USER", "ops")
+    made = Cluster(tmp_path)
+    made.profile()
+    yield made
+    await made.close()
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -37,6 +37,7 @@ class Fleet:
         ssh_config: str | None = None,
         readonly: bool = False,
         specs: dict[str, NodeSpec] | None = None,
+        open_pipe: Callable[[NodeSpec], Awaitable[Pipe]] | None = None,
     ) -> None:
         self.config_dir = config_dir or locations.config_dir()
         self.ssh_config = ssh_config
@@ -49,6 +50,7 @@ class Fleet:
         self.config: Config | None = None
         self.rolling_back = asyncio.Lock()
         """Held while this console itself starts a rollback, which a plan must wait for."""
+        self._open_pipe = open_pipe or self._open_transport
         self._ssh: Ssh | None = None
         self._system_ssh: SystemSsh | None = None
         self._urls: dict[str, NodeSpec] = {}
@@ -127,7 +129,7 @@ class Fleet:
         found = (self.nodes[node].state.server(key) for node, key in ids if node in self.nodes)
         return [server for server in found if server]
 
-    async def _open_pipe(self, spec: NodeSpec) -> Pipe:
+    async def _open_transport(self, spec: NodeSpec) -> Pipe:
         python = spec.python or "python3"
         if spec.ssh:
             return await self._ssh_transport().open(spec.ssh, python)

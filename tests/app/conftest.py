@@ -1,4 +1,4 @@
-"""The console under Textual's pilot, on the demo's simulated nodes."""
+"""The console under Textual's pilot, on the demo's simulated nodes or on a node in memory."""
 
 import contextlib
 from dataclasses import replace
@@ -65,5 +65,21 @@ def console(monkeypatch):
             async with app.run_test(size=size) as pilot:
                 yield Operator(app, pilot)
             assert app.crash is None
+
+    return opened
+
+
+@pytest.fixture
+def memory_console(cluster, monkeypatch):
+    """Opens the cluster's node `local`. A dialog takes its answer at once."""
+    monkeypatch.delenv("TMUX", raising=False)
+    monkeypatch.setattr("servedeck.tui.dialogs.GUARD_S", 0)
+
+    @contextlib.asynccontextmanager
+    async def opened(readonly=False):
+        app = Console(cluster.open_fleet(readonly), ["local"])
+        async with app.run_test(size=(120, 40)) as pilot:
+            yield Operator(app, pilot)
+        assert app.crash is None
 
     return opened

@@ -55,21 +55,6 @@ async def test_a_fix_goes_on_top_of_the_edits_of_a_launch_that_was_rolled_back(c
         await operator.see("run 4 READY", absent="kv_budget_too_small")
 
 
-async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_key(console):
-    async with console("dense-vllm") as operator:
-        await operator.see("READY")
-        await operator.press("2", "a", *"gpu-memory-utilization=0.2", "enter", "R")
-        await operator.see("likely to fail", "rolls back to dense-vllm")
-        await operator.confirm("do not roll back", "r")
-        await operator.see("rolling back is turned off")
-        await operator.confirm("in spite of the errors", "F")
-        await operator.see("FAILED", "kv_budget_too_small", "G go back", absent="restarting on")
-        await operator.press("2", "a", *"env.MINE=1", "enter", "G")
-        await operator.see("This drops the staged edits of MINE;")
-        await operator.confirm("gpu-memory-utilization 0.2 → unset")
-        await operator.see("run 3 READY")
-
-
 async def test_the_editor_completes_validates_toggles_unsets_and_undoes(console):
     async with console("yesterday") as operator:
         await operator.see("FAILED")
@@ -214,13 +199,6 @@ async def test_escape_cancels_a_job_only_on_its_own_pane(console):
         await operator.see("comparing on box2", absent="esc cancel")
         await operator.press("1", "escape")
         await operator.see("Cancelled comparing")
-
-
-async def test_a_read_only_console_offers_no_change(console):
-    async with console("yesterday", readonly=True) as operator:
-        await operator.see("READ-ONLY", "FAILED", absent="restart")
-        await operator.press("R")
-        await operator.see("This console is read-only")
 
 
 async def test_every_pane_draws_at_every_size_and_the_mouse_and_palette_reach_them(console):

@@ -44,21 +44,6 @@ def test_every_node_is_checked_before_any_is_stopped(box, pair):
     assert all(map(is_alive, pids))
 
 
-def test_a_member_out_of_reach_does_not_keep_the_others_running(box, pair):
-    first, second = box.up()["members"]
-    box.configure(nodes={**box.config["nodes"], "b": {"command": ["false"]}})
-    assert "members on b are out of reach and may still run" in box.run("down", "a", "--yes", status=3).stderr
-    assert not is_alive(first["pid"]) and is_alive(second["pid"])
-
-
-def test_the_member_that_failed_is_named(box, pair):
-    box.write("a/extra", f"--gate {box.root}/never")
-    box.write("b/extra", "--faults crash")
-    report = box.up(status=1)
-    assert report["cause"] == "oom_weights"
-    assert [(member["node"], member["state"]) for member in report["members"]] == [("a", "starting"), ("b", "failed")]
-
-
 async def test_a_restart_that_was_cut_short_is_named_and_can_go_on(box, pair, open_fleet):
     old = box.up()["pid"]
     (box.root / "may-exit").unlink()

@@ -49,18 +49,6 @@ def test_a_crashed_server_is_listed_until_it_is_dismissed(box, tmux):
     assert box.servers() == []
 
 
-def test_beside_a_failed_server_a_bare_down_or_wait_asks_which_is_meant(box):
-    box.profile("good")
-    box.profile("bad", {"port": free_port(), "faults": "crash"})
-    box.up(name="good")
-    box.up(name="bad", status=1)
-    for words in (["down", "--yes"], ["wait"]):
-        assert "Several servers are there" in box.run(*words, status=2).stderr
-    dismissed = box.run("down", "--profile=bad")
-    assert (dismissed.stdout, dismissed.stderr.split()[0]) == ("", "Dismissed")
-    assert [server["state"] for server in box.servers()] == ["ready"]
-
-
 def test_down_dismisses_each_failure_in_turn_and_a_stopped_server_can_still_be_named(box):
     for name in ("one", "two"):
         box.profile(name, {"port": free_port(), "faults": "crash"})

@@ -1,0 +1,74 @@
+"""What the console shows of a node in memory."""
+
+from tests.support.memory.node import PORT
+from tests.support.memory.runs import Fails, Launch
+from tests.support.restarting import start, up
+
+
+async def test_a_ready_server_shows_its_rate_and_its_gpus(cluster, memory_console):
+    cluster.local.add_gpus(2)
+    cluster.local.start_by_hand().serve(requests=4, tok_s=320)
+    async with memory_console() as operator:
+        await operator.see("run 1 READY")
+        await operator.app.session.node.connected()
+        cluster.local.advance(2)
+        await operator.see("run 1 READY", "320.0 tok/s from counters", "80.0 tok/s", "68.4/80.0")
+
+
+async def test_the_plan_says_what_changes_and_escape_leaves_all_as_it_was(cluster, memory_console):
+    await up(cluster.fleet)
+    async with memory_console() as operator:
+        await operator.see("run 1 READY")
+        await operator.press("2", "a", *"env.A=1", "enter", "R")
+        await operator.see("Restart llm", "env.A unset → 1", f"rolls back to llm on local:{PORT} (run 1)")
+        await operator.press("escape")
+        await operator.see("STAGED", absent="Restart llm")
+    assert cluster.local.states() == {1: "ready"}
+
+
+async def test_a_failed_launch_keeps_its_cause_on_screen_while_the_rollback_starts(cluster, memory_console):
+    await up(cluster.fleet)
+    cluster.local.next_launches(Fails(), Launch.HANGS)
+    async with memory_console() as operator:
+        await operator.see("run 1 READY")
+        await operator.press("R")
+        await operator.confirm("Restart llm")
+        await operator.see("Run 2 failed", "oom_weights", "run 3 STARTING")
+        cluster.local.runs[3].become_ready()
+        await operator.see("Run 2 failed", "oom_weights", "run 3 READY")
+
+
+async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_key(cluster, memory_console):
+    await up(cluster.fleet)
+    cluster.local.next_launches(Fails())
+    async with memory_console() as operator:
+        await operator.see("run 1 READY")
+        await operator.press("2", "a", *"env.A=1", "enter", "R")
+        await operator.confirm("do not roll back", "r")
+        await operator.see("rolling back is turned off")
+        await operator.confirm("Restart llm")
+        await operator.see("run 2 FAILED", "oom_weights", "G go back", absent="restarting on")
+        await operator.press("2", "a", *"env.B=1", "enter", "G")
+        await operator.see("This drops the staged edits of B;")
+        await operator.confirm("env.A 1 → unset")
+        await operator.see("run 3 READY")
+
+
+async def test_a_failure_that_lost_its_keeper_says_that_it_was_not_rolled_back(cluster, memory_console):
+    await up(cluster.fleet)
+    cluster.local.next_launches(Launch.HANGS)
+    await start(cluster.fleet)
+    cluster.local.kill_keepers()
+    cluster.local.runs[2].fail()
+    async with memory_console() as operator:
+        await operator.see("run 2 FAILED", "the node did not roll it back", "G go back")
+
+
+async def test_a_read_only_console_offers_no_change_and_refuses_its_keys(cluster, memory_console):
+    cluster.local.start_by_hand()
+    async with memory_console(readonly=True) as operator:
+        await operator.see("READ-ONLY", "run 1 READY", absent="restart")
+        await operator.press("R", "X")
+        await operator.see("This console is read-only")
+        assert not operator.in_dialog
+    assert cluster.local.states() == {1: "ready"}

@@ -1,0 +1,154 @@
+"""What the agent in memory answers. An operation that has no handler here fails the test that asks for it."""
+
+import json
+
+from servedeck.backends.engines.catalog import MARK
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.facts import CodeFacts, ModelFacts
+from servedeck.backends.protocol.operations import launching, measuring, runs, watching
+from servedeck.backends.protocol.readings import run_of
+from tests.support.memory.keeper import MemoryKeeper
+
+HANDLERS = {}
+FREE_BYTES = 1 << 40
+FLAG_TYPES = {
+    "model-path": "str",
+    "host": "str",
+    "port": "int",
+    "tp-size": "int",
+    "nnodes": "int",
+    "node-rank": "int",
+    "dist-init-addr": "str",
+    "disaggregation-mode": "str",
+    "disaggregation-bootstrap-port": "int",
+    "max-running-requests": "int",
+    "mem-fraction-static": "float",
+}
+"""The flags of the engine that is installed on the node."""
+
+
+def handles(*operations):
+    def register(function):
+        HANDLERS.update(dict.fromkeys(operations, function))
+        return function
+
+    return register
+
+
+def _run(agent, number):
+    if number not in agent.node.runs:
+        raise AgentError(f"There is no run {number}.", "input")
+    return agent.node.runs[number]
+
+
+@handles(watching.Refresh, watching.Recall, runs.ForgetInherited)
+async def do_nothing(agent, request, send_progress):
+    """This node lists its stopped servers all the time, and keeps no secrets."""
+
+
+@handles(watching.FollowRuns)
+async def follow_runs(agent, request, send_progress):
+    agent.followed = set(request.runs)
+
+
+@handles(watching.WatchServer)
+async def watch_server(agent, request, send_progress):
+    agent.watch(_run(agent, run_of(request.target.server)), request.routes, request.resume)
+
+
+def _matches(run, where):
+    record = run.record
+    return (
+        where.name in (None, record.name)
+        and where.role in (None, record.role)
+        and where.engine in (None, record.engine)
+        and where.deployment in (None, record.deployment_id)
+        and where.port in (None, record.port)
+        and where.argument in (None, *record.argv)
+        and (where.command is None or record.argv[: len(where.command)] == where.command)
+        and (not where.came_up or run.status.ready_at is not None)
+        and where.has is None  # no run here has facts or a process record
+    )
+
+
+@handles(runs.FindRuns)
+async def find_runs(agent, request, send_progress):
+    earlier = [run for run in agent.node.newest_first() if request.before is None or run.number < request.before]
+    found = [run.stored() for run in earlier if _matches(run, request.where)]
+    return runs.RunPage(found[: request.limit], len(agent.node.runs), baseline=None)
+
+
+@handles(runs.ReadRun)
+async def read_run(agent, request, send_progress):
+    return _run(agent, request.run).stored()
+
+
+@handles(runs.JudgeRun)
+async def judge_run(agent, request, send_progress):
+    run = _run(agent, request.run)
+    return runs.JudgedRun(run.verdict().report, [run.log_from(0)])
+
+
+@handles(runs.StoreSummary)
+async def store_summary(agent, request, send_progress):
+    _run(agent, request.run).summary = request.summary
+
+
+@handles(runs.StoreEffective)
+async def store_effective(agent, request, send_progress):
+    _run(agent, request.run).effective = request.effective
+
+
+@handles(runs.SkippedFiles)
+async def skipped_files(agent, request, send_progress):
+    return {}
+
+
+@handles(measuring.FindBenchmarks, measuring.FindComparisons, measuring.FindProbes)
+async def find_results(agent, request, send_progress):
+    return ()
+
+
+@handles(launching.OwnAddress)
+async def own_address(agent, request, send_progress):
+    return f"{agent.node.name}.invalid"
+
+
+@handles(launching.Inspect)
+async def inspect(agent, request, send_progress):
+    """Every program and model is there."""
+    holders = [run.process for run in agent.node.running() if run.record.port == request.port]
+    return launching.Inspection(
+        program="/usr/bin/python3",
+        python="/usr/bin/python3",
+        cwd_exists=True,
+        env=request.command.env,
+        models={role: ModelFacts({"hidden_size": 576}, 1 << 28, name) for role, name in request.models.items()},
+        space=launching.Space("/state", True, FREE_BYTES, FREE_BYTES),
+        port_holder=launching.PortHolder(holders[0].pid, holders[0].title, holders[0].owner) if holders else None,
+    )
+
+
+def _argparse_action(name, kind):
+    return {
+        "spellings": [f"--{name}"],
+        "dest": name.replace("-", "_"),
+        "type": kind,
+        "choices": [],
+        "help": "",
+        "action": "_StoreAction",
+        "removed": "",
+    }
+
+
+@handles(launching.ReadCatalog)
+async def read_catalog(agent, request, send_progress):
+    actions = [_argparse_action(name, kind) for name, kind in FLAG_TYPES.items()]
+    return launching.CatalogOutput(CodeFacts({"sglang": "0.5.9"}, installed=True), MARK + json.dumps(actions))
+
+
+@handles(launching.ChangeServers)
+async def change_servers(agent, request, send_progress):
+    assert not request.pause, "a pause needs the real keeper"
+    keeper = MemoryKeeper(agent.node, agent.settings.user, request)
+    return keeper.start(send_progress)
