@@ -170,6 +170,8 @@ class Server:
     @property
     def missed_its_rollback(self) -> bool:
         """Whether its plan promised a rollback that the node could not make. Its note then says why."""
+        if self.record.rollback_of and not self.status.ready_at:
+            return self.state == "failed"
         restart = self.restart
         if restart is None:
             return False

@@ -1,12 +1,15 @@
 """A log that fills its disk, and a disk that is full. The disk is a small tmpfs, mounted for the agent alone."""
 
+import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.support import rigs
+from tests.support.box import is_alive
 from tests.support.waiting import wait_for
 
 DISK_MB = 120
@@ -15,12 +18,7 @@ DISK_MB = 120
 @pytest.fixture
 def disk(box):
     """Makes the node's state folder a file system of its own, and returns the path to it from outside."""
-    folder = box.root / "disk"
-    folder.mkdir()
-    rigs.require(os.geteuid() == 0, "root, to mount a small file system,")
-    script = f"mount -t tmpfs -o size={DISK_MB}m small {folder} && echo mounted && exec sleep 600"
-    holder = box.spawn([rigs.program("unshare"), "--mount", "sh", "-c", script], stdout=subprocess.PIPE)
-    rigs.require(holder.stdout.readline(), "a mount namespace")
+    holder, folder = box.small_disk(DISK_MB)
     enter = [rigs.program("nsenter"), f"--mount=/proc/{holder.pid}/ns/mnt"]
     box.configure(nodes={"local": {"command": enter, "state_dir": str(folder)}})
     return Path(f"/proc/{holder.pid}/root{folder}")
@@ -63,3 +61,15 @@ def test_a_disk_that_fills_during_a_launch_is_named_and_the_launch_is_ready_once
     (disk / "filler").unlink()
     assert box.json("wait", "--timeout=30")["state"] == "ready"
     assert "is full" in named and box.json("status")["nodes"][0]["disk_note"] is None
+
+
+def test_a_server_that_dies_on_a_full_disk_is_not_ready_and_its_end_is_recorded_later(box, disk):
+    box.profile()
+    pid = box.up()["pid"]
+    (status,) = disk.glob("machines/*/runs/1/status.json")
+    subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler", "bs=1M"], capture_output=True)
+    os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: not is_alive(pid))
+    assert [server["state"] for server in box.servers()] == ["failed"]
+    (disk / "filler").unlink()
+    wait_for(lambda: json.loads(status.read_text()).get("exit") == -signal.SIGKILL)

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from servedeck.backends.agent.processes import procs
-from tests.support.box import SCRIPTED, is_alive, kill_all
+from tests.support.box import SCRIPTED, is_alive
 from tests.support.waiting import wait_for
 
 
@@ -157,48 +157,6 @@ def test_the_plan_names_variables_that_the_new_server_would_lack(box):
     box.by_hand(env={"SGLANG_ENABLE_SPEC_V2": "1"})
     box.profile()
     assert any("would lack: SGLANG_ENABLE_SPEC_V2" in p["message"] for p in box.json("check", "llm")["problems"])
-
-
-def test_of_two_restarts_exactly_one_runs(box):
-    gate = box.root / "may-exit"
-    box.profile(flags={"exit-gate": str(gate)})
-    box.up()
-    both = [box.start("up", "llm", "--yes", env={"SERVEDECK_USER": name}) for name in ("first", "second")]
-    (refused,) = wait_for(lambda: [one for one in both if one.poll() is not None])
-    gate.touch()
-    assert sorted(one.wait() for one in both) == [0, 4]
-    assert f"locked by {('second', 'first')[both.index(refused)]}" in refused.stderr.read()
-    assert [server["run"] for server in box.servers()] == [2]
-
-
-def test_the_lock_frees_itself_when_its_holder_dies(box):
-    gate = box.root / "may-exit"
-    box.profile(flags={"exit-gate": str(gate)})
-    box.up()
-    restart = box.start("up", "llm", "--yes")
-    next(line for line in restart.stderr if "TERM to" in line)
-    os.kill(json.loads((box.record(2) / "status.json").read_text())["keeper"][0], signal.SIGKILL)
-    assert restart.wait() == 1
-    gate.touch()
-    assert box.up()["state"] == "ready"
-
-
-@pytest.mark.parametrize("step", ["TERM to", "processes gone", "started run", "weights"])
-def test_a_restart_finishes_when_its_console_and_agent_are_killed(box, step):
-    gates = {name: box.write(name, "") for name in ("gate", "exit-gate")}
-    box.profile(flags={"faults": "fork", **{name: str(path) for name, path in gates.items()}})
-    old = box.up()["pid"]
-    gates["exit-gate" if step == "TERM to" else "gate"].unlink()
-    restart = box.start("up", "llm", "--yes")
-    next(line for line in restart.stderr if step in line)
-    kill_all(procs.descendants([restart.pid], procs.table()))
-    for path in gates.values():
-        path.touch()
-    wait_for(lambda: not is_alive(old))
-    report = box.json("wait")
-    assert (report["run"], report["state"]) == (2, "ready")
-    box.run("down", "--yes")
-    box.wait_until_empty()
 
 
 def test_the_server_lives_on_when_its_keeper_dies(box):

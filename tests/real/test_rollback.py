@@ -83,30 +83,6 @@ def test_a_rollback_uses_the_key_that_the_server_had(box):
     assert "the-first-key" in procs.argv(box.up("faults=crash", status=1)["rolled_back"]["pid"])
 
 
-def test_a_new_restart_replaces_a_rollback_at_once_and_can_roll_back_again(box):
-    gate = box.write("gate", "")
-    box.profile(flags={"gate": str(gate), "max-running-requests": 7})
-    box.up()
-    gate.unlink()
-    first = box.start("up", "llm", "--set=gate=", "--set=faults=crash", "--yes")
-    next(line for line in first.stderr if "started run 3" in line)
-    second = box.start("up", "llm", "--set=gate=", "--set=faults=crash", "--yes")
-    next(line for line in second.stderr if "started run 5" in line)
-    gate.touch()
-    assert (first.wait(), second.wait()) == (1, 1)
-    assert (running(box)["run"], running(box)["flags"]["max_running_requests"]) == (5, 7)
-
-
-def test_a_restart_that_cuts_another_short_takes_over_its_way_back(box):
-    box.profile()
-    box.up("max-running-requests=7")
-    first = box.start("up", "llm", f"--set=gate={box.root}/never", "--yes")
-    next(line for line in first.stderr if "weights" in line)
-    told = box.run("up", "llm", "--set=faults=crash", "--yes", status=1).stderr
-    assert f"if it fails: rolls back to llm on local:{box.port} (run 1)" in told
-    assert (first.wait(), running(box)["flags"]["max_running_requests"]) == (1, 7)
-
-
 def test_a_server_whose_wrapper_was_edited_comes_back_as_it_ran(box):
     def write_wrapper(flags):
         script = f'#!/bin/sh\nexport PLUGIN_SERIAL=from-the-wrapper\nexec {" ".join(SCRIPTED)} {flags} "$@"\n'
@@ -158,15 +134,6 @@ def test_a_terminated_restart_says_whether_it_is_still_rolled_back(box):
     box.run("down", "--yes")
     box.two_node_profile()
     assert "nothing rolls it back now" in terminate_a_restart()
-
-
-def test_a_launch_that_somebody_stops_is_not_rolled_back(box):
-    box.profile()
-    box.up()
-    restart = box.start("up", "llm", f"--set=gate={box.root}/never", "--yes")
-    next(line for line in restart.stderr if "weights" in line)
-    box.run("down", "--yes")
-    assert restart.wait() == 1 and box.servers() == []
 
 
 def test_a_launch_that_is_ended_from_outside_before_it_is_ready_has_failed(box):

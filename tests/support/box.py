@@ -24,6 +24,7 @@ SITE = {
     "sglang/__init__.py": "",
     "sglang/launch_server.py": "import sys, scripted; scripted.main(sys.argv[1:])",
     "sglang/srt/server_args.py": "from scripted import ServerArgs",
+    "sglang_router/launch_router.py": "import sys, scripted; scripted.main(sys.argv[1:])",
     "vllm/entrypoints/cli/main.py": "import sys, scripted; scripted.main(sys.argv[2:])",
     "scripted.py": Path(__file__).with_name("scripted.py").read_text(),
 }
@@ -119,6 +120,16 @@ class Box:
 
     def gpu_state(self, *rules):
         self.write("gpus.new", "\n".join(rules) + "\n").replace(self.root / "gpus")
+
+    def small_disk(self, megabytes):
+        """Mounts a file system in a namespace of its own. Returns the process that holds that, and the path."""
+        folder = self.root / "disk"
+        folder.mkdir()
+        rigs.require(os.geteuid() == 0, "root, to mount a small file system,")
+        script = f"mount -t tmpfs -o size={megabytes}m small {folder} && echo mounted && exec sleep 7200"
+        holder = self.spawn([rigs.program("unshare"), "--mount", "sh", "-c", script], stdout=subprocess.PIPE)
+        rigs.require(holder.stdout.readline(), "a mount namespace")
+        return holder, folder
 
     def configure(self, **keys):
         self.config.update(keys)

@@ -26,7 +26,16 @@ FAULTS += [
     "asleep",
     "flood",
     "no-ready-line",
+    "fail-and-stay",
 ]
+WORKER = """import os, signal, sys, time
+signal.sigwait([signal.SIGTERM])
+print(os.getpid(), file=open(sys.argv[1] + ".reached", "a"), flush=True)
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.02)
+"""
+TRACEBACK = 'Scheduler hit an exception: Traceback (most recent call last):\n  File "model.py", line 1, in load'
+OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 
 
 class ServerArgs:
@@ -42,6 +51,11 @@ class ServerArgs:
         parser.add_argument("--faults", nargs="+", choices=FAULTS, default=[])
         parser.add_argument("--gate", help="It stays in the weights phase until this file exists.")
         parser.add_argument("--exit-gate", help="After TERM, it stays until this file exists.")
+        parser.add_argument("--worker-gate", help="It has a worker, which after TERM stays until this file exists.")
+        parser.add_argument("--disaggregation-mode")
+        parser.add_argument("--pd-disaggregation", action="store_true")
+        parser.add_argument("--prefill", nargs="+")
+        parser.add_argument("--decode", nargs="+")
         parser.add_argument("--replay", help="Write this log in pieces of any size, and do nothing else.")
         parser.add_argument("--tok-s", type=float, help="The rate of each stream.")
         parser.add_argument("--requests-file", help="Append each request's path and key to this file.")
@@ -118,6 +132,8 @@ class Server:
         }
         if "reranker" in self.flags.faults:
             documents |= {"/v1/completions": None, "/health": {"ok": True}}
+        if self.flags.disaggregation_mode:
+            documents["/health_generate"] = {"ok": True}
         if "asleep" in self.flags.faults:
             documents["/is_sleeping"] = {"is_sleeping": True}
         return documents.get(path) and json.dumps(documents[path])
@@ -184,8 +200,30 @@ def flood():
 
 
 def pass_gate(path):
-    while path and not os.path.exists(path):
+    """The file beside the gate lists the processes that have come this far."""
+    if not path:
+        return
+    with contextlib.suppress(OSError), open(f"{path}.reached", "a") as reached:
+        print(os.getpid(), file=reached)
+    while not os.path.exists(path):
         time.sleep(0.02)
+
+
+def start_worker(gate):
+    """TERM is blocked from its first moment, so that it cannot miss its gate."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    subprocess.Popen([sys.executable, "-S", "-c", WORKER, gate])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def fail_and_stay():
+    """Like a buffered log, it writes its error once the disk has room."""
+    unwritten = f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {TRACEBACK}\n{OUT_OF_MEMORY}\n".encode()
+    while unwritten:
+        with contextlib.suppress(OSError):
+            unwritten = unwritten[os.write(1, unwritten) :]
+        time.sleep(0.05)
+    signal.pause()
 
 
 def main(words):
@@ -207,6 +245,8 @@ def main(words):
         subprocess.Popen(["sglang::scheduler_TP0", "-S", "-c", script], executable=sys.executable)
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         subprocess.run(["sh", "-c", "sleep 600 &"])  # an orphan from its first moment
+    if flags.worker_gate:
+        start_worker(flags.worker_gate)
     log(f"server_args=ServerArgs({', '.join(f'{name}={value!r}' for name, value in vars(flags).items())})")
     log(f"Signing in to the model hub with {os.environ.get('HF_TOKEN', 'no token')}")
     log("Load weight begin. avail mem=78.00 GB")
@@ -214,6 +254,8 @@ def main(words):
     if "die-silently" in flags.faults:
         os._exit(7)
     if "crash" in flags.faults:
-        log('Scheduler hit an exception: Traceback (most recent call last):\n  File "model.py", line 1, in load')
-        sys.exit("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.")
+        log(TRACEBACK)
+        sys.exit(OUT_OF_MEMORY)
+    if "fail-and-stay" in flags.faults:
+        fail_and_stay()
     asyncio.run(serve(flags))

@@ -4,11 +4,11 @@ import asyncio
 import time
 
 
-def wait_for(condition, seconds=60, explain=lambda: ""):
+def wait_for(condition, seconds=60, explain=lambda: "", pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"it never came true\n{explain()}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

@@ -163,7 +163,8 @@ async def _run_hook(fleet: Fleet, outcome: Outcome) -> None:
 async def _say_what_serves(restart: RestartInProgress, result: RestartResult, profile: str) -> None:
     """Ends with the cause and with what runs now, since the rollback's own steps push the diagnosis up the screen."""
     lead = result.launch.lead
-    if lead.state == "stopped" and restart.plan.returning:
+    was_cut_short = lead.state == "stopped" and bool(restart.plan.returning)
+    if was_cut_short:
         say("Somebody stopped or replaced this launch, so it is not rolled back.")
     if result.restored and lead.report.failure:
         say(f"Run {lead.run} failed ({lead.report.cause}): {lead.report.failure.summary}")
@@ -174,8 +175,10 @@ async def _say_what_serves(restart: RestartInProgress, result: RestartResult, pr
         else:
             say(f"The rollback did not work either: {back.label} is {back.state}, and does not serve.")
     node = restart.fleet.node(lead.node)
-    is_served = any(server.state == "ready" and server.port == lead.port for server in node.state.servers)
-    if lead.state != "failed" or result.restored or is_served:
+    successors = [server for server in node.state.servers if server.port == lead.port]
+    is_served = any(server.state in ("ready", "starting") for server in successors)
+    is_back = any(restored.ready for restored in result.restored)
+    if not (lead.state == "failed" or was_cut_short) or is_back or is_served:
         return
     if good := await last_good_before(node, lead):
         say(

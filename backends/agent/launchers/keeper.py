@@ -8,16 +8,16 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import tempfile
 import threading
 import time
 from dataclasses import replace
-from typing import Callable, Iterator
+from typing import Callable
 
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.boot import Bundle
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.launchers.handover import Job, KeeperMessage
+from servedeck.backends.agent.launchers.reserve import DiskReserve
 from servedeck.backends.agent.launchers.rolling_back import Rollback, TakenOverError
 from servedeck.backends.agent.launchers.rollout import FAILURES, Orders, Progress, Rollout
 from servedeck.backends.agent.servers.tracker import Servers
@@ -31,7 +31,8 @@ from servedeck.backends.protocol.readings import run_of
 from servedeck.backends.protocol.records import Restart, RestartStage
 
 GUARD_PERIOD_S = 0.25
-RESERVED_BYTES = 1 << 20
+LAST_WRITE_S = 3600
+"""How long a keeper whose work is done stays for a full disk to take its records."""
 
 
 def _tell(message: KeeperMessage) -> None:
@@ -57,22 +58,32 @@ class Keeper:
             change.may_return,
             change.next,
         )
+        self.reserve = DiskReserve(self.records)
         self.rollout = Rollout(self.servers, job.settings.user, orders, self._tell_step)
 
     def run(self) -> None:
         in_background(self.servers.gpus.keep_sampling)
+        if self.change.rollback:
+            self.reserve.take()
         try:
-            with self._room_for_rollback():
-                self._stop_and_start()
-                progress = self._guard()
+            self._stop_and_start()
+            progress = self._guard()
             if progress == "failed" and self.change.rollback:
                 self._roll_back()
             elif progress == "ready":
+                self.reserve.release()
                 self._forget_way_back()
         except AgentError as error:
             _tell(KeeperMessage(refusal=masking.mask_text(str(error)), refusal_kind=error.kind))
+        self.reserve.release()
         self._enter("done")
         self.servers.close()
+
+    def finish_records(self) -> None:
+        """What a full disk has refused is only in this process's memory."""
+        deadline = time.monotonic() + LAST_WRITE_S
+        while not self.records.catch_up() and time.monotonic() < deadline:
+            time.sleep(1)
 
     def _tell_step(self, text: str, paused: bool = False) -> None:
         _tell(KeeperMessage(Step(text, next(iter(self.rollout.runs), None), paused)))
@@ -83,17 +94,6 @@ class Keeper:
 
     def _enter(self, stage: RestartStage) -> None:
         self._note(lambda restart: replace(restart, stage=stage, runs=self.rollout.runs, error=self.rollout.error))
-
-    @contextlib.contextmanager
-    def _room_for_rollback(self) -> Iterator[None]:
-        """Holds back some of the disk, so that a rollback can write its record when the launch has filled it."""
-        with contextlib.ExitStack() as held:
-            if self.change.rollback:
-                with contextlib.suppress(OSError):
-                    reserve = held.enter_context(tempfile.TemporaryFile(dir=self.records.root))
-                    os.posix_fallocate(reserve.fileno(), 0, RESERVED_BYTES)
-            yield
-        self.records.catch_up()
 
     def _stop_and_start(self) -> None:
         rollout = self.rollout
@@ -133,6 +133,8 @@ class Keeper:
     def _roll_back(self) -> None:
         self._enter("rolling_back")
         rollback = Rollback(self.rollout, self.change, self._note_rollback_step)
+        self.reserve.release()
+        self.reserve.wait_for_room()
         restored: list[Rollout] = []
         all_are_back = True
         for relaunch in self.change.rollback:
@@ -154,6 +156,8 @@ class Keeper:
 
     def _wait_until_ready(self, restored: list[Rollout]) -> bool:
         while True:
+            if any(rollout.waiting for rollout in restored):  # a router has yet to get its record
+                self.reserve.wait_for_room()
             progress = [rollout.advance() for rollout in restored]
             self._note_restored(restored)
             if "starting" not in progress:
@@ -187,10 +191,12 @@ def main(bundle: Bundle, line: bytes) -> None:
     returning = [order for relaunch in job.change.rollback for order in relaunch.launches]
     for order in [*job.change.launches, *returning]:
         reader_for(order.record.engine)
+    keeper = Keeper(job)
     try:
-        Keeper(job).run()
+        keeper.run()
     finally:
         # Python starts no thread once the main one has ended, and the recorders still need to.
         for thread in threading.enumerate():
             if not thread.daemon and thread is not threading.current_thread():
                 thread.join()
+        keeper.finish_records()

@@ -27,12 +27,20 @@ def processes_of(status: RunStatus, table: ProcessTable) -> ProcessTable:
         recorded.append((status.pid, status.start))
     proved = {pid for pid, start in recorded if pid in table and table[pid].start == start}
     session = {process.pid for process in table.values() if process.session == status.session}
-    if status.token and status.start:
-        unproved = (session | _possible_orphans(status.start, table)) - proved
+    since = _earliest_start(status)
+    if status.token and since:
+        unproved = (session | _possible_orphans(since, table)) - proved
         proved |= {pid for pid in unproved if (procs.environ(pid) or {}).get(RUN_VARIABLE) == status.token}
     if session & proved:
         proved |= session
     return {pid: table[pid] for pid in procs.descendants(proved, table) - {os.getpid()}}
+
+
+def _earliest_start(status: RunStatus) -> int | None:
+    """A keeper can be killed after it has started the server, and before it has written that down."""
+    if status.start is None and status.keeper:
+        return status.keeper[1]
+    return status.start
 
 
 def _possible_orphans(since: int, table: ProcessTable) -> set[int]:

@@ -10,7 +10,6 @@ from servedeck.backends.protocol.report import Failure, Report
 from servedeck.backends.protocol.states import CauseId, State
 
 WITHHELD = "its log is withheld, since it may hold secrets that only its owner can mask"
-WAY_BACK = "G in the console, or `servedeck up --rollback`, starts the last good launch"
 _ASKED_TO_END = (0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT)
 
 
@@ -54,7 +53,7 @@ def judge(log: Report, observed: Observation) -> Verdict:
     elif log.phase == "serving" and not observed.record.adopted:  # a line in the log proves nothing
         log = replace(log, phase="warmup")
     verdict = _judge_living(log, observed) if observed.alive else _judge_ended(log, observed)
-    notes = [verdict.note, _rollback_note(verdict.report.state, observed)]
+    notes = [verdict.note, _restart_note(verdict.report.state, observed)]
     return replace(verdict, note="; ".join(note for note in notes if note))
 
 
@@ -163,17 +162,41 @@ def _withheld_note(observed: Observation) -> str:
     return WITHHELD if observed.withheld else ""
 
 
-def _rollback_note(state: State, observed: Observation) -> str:
-    """Tells the next connection that a rollback which the plan promised has not happened."""
-    restart = observed.status.restart
-    if restart is None or (observed.stop and observed.stop.done):
-        return ""
-    if state == "failed" and restart.problems:
-        return f"{' '.join(restart.problems).rstrip('.')}; {WAY_BACK}"
-    if observed.has_keeper or not restart.owes_rollback:
+def _restart_note(state: State, observed: Observation) -> str:
+    """Tells the next connection what a plan promised that has not happened, and what to do about it."""
+    if observed.stop and observed.stop.done:
         return ""
     if state == "failed":
-        return f"its keeper ended, so the node did not roll it back; {WAY_BACK}"
-    if state == "starting":
+        reason = _why_nothing_came_back(observed)
+        return f"{reason}; {_way_back(observed.record)}" if reason else ""
+    restart = observed.status.restart
+    if restart is None or observed.has_keeper:
+        return ""
+    if state == "starting" and restart.owes_rollback:
         return "its keeper has ended, so the node will not roll it back"
+    lacks_router = restart.stage == "guarding" and len(restart.runs) < len(observed.record.deployment_servers)
+    if state == "ready" and lacks_router:
+        return f"its keeper ended before it started the router; `{_up_command(observed.record)}` starts all again"
     return ""
+
+
+def _why_nothing_came_back(observed: Observation) -> str:
+    status = observed.status
+    restart = status.restart
+    if restart and restart.problems:
+        return " ".join(restart.problems).rstrip(".")
+    if restart and restart.owes_rollback and not observed.has_keeper:
+        return "its keeper ended, so the node did not roll it back"
+    if observed.record.rollback_of is None or status.ready_at:
+        return ""
+    if status.launched or status.error:
+        return "it was a rollback, and has failed too"
+    return "its keeper ended during a rollback"
+
+
+def _up_command(record: RunRecord) -> str:
+    return f"servedeck up {record.name or 'PROFILE'}"
+
+
+def _way_back(record: RunRecord) -> str:
+    return f"G in the console starts the last good launch, and `{_up_command(record)} --rollback` falls back to it"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.logs.feed import LogFile
-from servedeck.backends.agent.logs.growth import Growth
+from servedeck.backends.agent.logs.growth import Growth, is_full
 from servedeck.backends.agent.logs.server_log import ServerLog
 from servedeck.backends.agent.processes import discovery, ownership, procs
 from servedeck.backends.agent.processes.procs import ProcessTable
@@ -99,7 +99,7 @@ class TrackedServer:
             status = self.data.status()
         self._find_processes(status, table)
         running = status.boot == procs.boot_id() and procs.is_running(status.pid, status.start)
-        alive = running or (has_keeper and not status.ended)
+        alive = running or (has_keeper and not status.ended and not self._is_end_unwritten(status))
         if status.ended or not has_keeper:
             status = self._update_record(status, alive)
         stop = self.data.read(parts.STOP)
@@ -117,6 +117,11 @@ class TrackedServer:
             withheld=self.data.is_withheld,
             status_unreadable=self.data.is_status_unreadable,
         )
+
+    def _is_end_unwritten(self, status: RunStatus) -> bool:
+        """Once the engine's process is gone, its keeper records the end, unless the disk is full."""
+        has_run = bool(status.ready_at or self.data.read(parts.PROCESS))
+        return has_run and is_full(self.data.records.root)
 
     def _find_processes(self, status: RunStatus, table: ProcessTable | None) -> None:
         known = self.processes
