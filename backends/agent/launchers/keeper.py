@@ -19,7 +19,7 @@ from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.launchers.handover import Job, KeeperMessage
 from servedeck.backends.agent.launchers.reserve import DiskReserve
 from servedeck.backends.agent.launchers.rolling_back import Rollback, TakenOverError
-from servedeck.backends.agent.launchers.rollout import FAILURES, Orders, Progress, Rollout
+from servedeck.backends.agent.launchers.rollout import FAILURES, Orders, Rollout, RolloutState
 from servedeck.backends.agent.servers.tracker import Servers
 from servedeck.backends.agent.store import locks, run_secrets
 from servedeck.backends.agent.store.records import Records
@@ -120,7 +120,7 @@ class Keeper:
     def _has_more_to_do(self) -> bool:
         return bool(self.change.rollback or self.rollout.waiting)
 
-    def _guard(self) -> Progress | None:
+    def _guard(self) -> RolloutState | None:
         """No timer ends a launch."""
         while self._has_more_to_do():
             progress = self.rollout.advance()

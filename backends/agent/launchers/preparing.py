@@ -7,14 +7,14 @@ import os
 import time
 from dataclasses import dataclass, replace
 
-from servedeck.backends.agent.launchers import snapshots
+from servedeck.backends.agent.launchers import process_snapshots
 from servedeck.backends.agent.launchers.resolving import Resolver, whole_command
 from servedeck.backends.agent.launchers.stopping import StopTarget
 from servedeck.backends.agent.processes import ownership, procs
 from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.agent.servers.tracker import Servers
 from servedeck.backends.agent.store import parts, run_secrets
-from servedeck.backends.agent.store.parts import ExactCommand, Snapshot
+from servedeck.backends.agent.store.parts import ExactCommand, ProcessSnapshot
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.operations.launching import LaunchOrder, StopOrder
@@ -31,7 +31,7 @@ class PreparedRun:
     status: RunStatus
     command: ExactCommand
     log_command: list[str]
-    snapshot: Snapshot | None
+    snapshot: ProcessSnapshot | None
 
 
 def stop_target(servers: Servers, order: StopOrder, drain_s: float) -> StopTarget:
@@ -64,7 +64,7 @@ def keep_way_back(server: TrackedServer, may_return: bool) -> None:
             run_secrets.keep_for_relaunch(server.data.records, server.run)
     if may_return:
         with contextlib.suppress(OSError):
-            snapshots.take(server)
+            process_snapshots.take(server)
 
 
 def require_place_is_free(servers: Servers, record: RunRecord, stopped: list[StopTarget]) -> None:

@@ -15,7 +15,7 @@ from typing import Callable
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.installs import facts
-from servedeck.backends.agent.launchers import snapshots
+from servedeck.backends.agent.launchers import process_snapshots
 from servedeck.backends.agent.launchers.preparing import PreparedRun
 from servedeck.backends.agent.logs import files
 from servedeck.backends.agent.logs.following import Follower
@@ -125,7 +125,7 @@ class Recorder:
             env={**self.prepared.command.env, ownership.RUN_VARIABLE: self.status.token or ""},
             cwd=self.prepared.command.cwd,
             start_new_session=True,
-            preexec_fn=functools.partial(snapshots.apply_to_this_process, snapshot) if snapshot else None,
+            preexec_fn=functools.partial(process_snapshots.apply_to_this_process, snapshot) if snapshot else None,
         )
 
     def _end_log_command(self) -> None:

@@ -19,7 +19,7 @@ from servedeck.backends.protocol.operations.launching import LaunchOrder, StopOr
 from servedeck.backends.protocol.readings import ServerReading, server_id
 from servedeck.backends.protocol.records import Restart, RunRecord, StopRecord
 
-Progress = Literal["starting", "ready", "failed", "taken_over"]
+RolloutState = Literal["starting", "ready", "failed", "taken_over"]
 """`taken_over` is a launch that somebody has stopped or replaced."""
 FAILURES = (AgentError, OSError, ValueError)
 
@@ -161,7 +161,7 @@ class Rollout:
         servers = self.servers.refresh()
         return [servers[server_id(run)].reading() for run in self.runs]
 
-    def progress(self) -> Progress:
+    def progress(self) -> RolloutState:
         readings = self.readings()
         if any(map(_was_stopped_by_another, readings)):
             return "taken_over"
@@ -169,7 +169,7 @@ class Rollout:
             return "failed"
         return "ready" if all(reading.report.state == "ready" for reading in readings) else "starting"
 
-    def advance(self) -> Progress:
+    def advance(self) -> RolloutState:
         """Starts a router once its peers are ready."""
         progress = self.progress()
         if progress != "ready" or not self.waiting:

@@ -40,7 +40,7 @@ class ExactCommand:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ProcessSnapshot:
     """What a rollback needs of a server's process beyond its record."""
 
     cpus: list[int]
@@ -69,4 +69,4 @@ SUMMARY = Part("summary", Summary)
 NOTES = Part("notes", Notes)
 SECRETS = Part("secrets", StoredSecrets, private=True)
 VARIABLES = Part("variables", HiddenVariables, private=True)
-SNAPSHOT = Part("snapshot", Snapshot, private=True)
+SNAPSHOT = Part("snapshot", ProcessSnapshot, private=True)

@@ -10,7 +10,7 @@ from servedeck.backends.agent.installs.programs import find_program
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.agent.store import parts
-from servedeck.backends.agent.store.parts import ExactCommand, Snapshot
+from servedeck.backends.agent.store.parts import ExactCommand, ProcessSnapshot
 from servedeck.backends.protocol.records import RunRecord
 
 LIMITS = ("RLIMIT_NOFILE", "RLIMIT_MEMLOCK", "RLIMIT_STACK")
@@ -59,7 +59,7 @@ def take(server: TrackedServer) -> None:
         if not (record.without_wrapper or _wrapper_has_changed(record)):
             return  # the wrapper will set all of this again
         command = _exact_command(pid, process.argv)
-    snapshot = Snapshot(
+    snapshot = ProcessSnapshot(
         cpus=_cpus(list(server.processes)),
         nice=os.getpriority(os.PRIO_PROCESS, pid),
         limits={name: resource.prlimit(pid, getattr(resource, name)) for name in LIMITS},
@@ -68,7 +68,7 @@ def take(server: TrackedServer) -> None:
     server.data.records.write(server.run, parts.SNAPSHOT, snapshot)
 
 
-def apply_to_this_process(snapshot: Snapshot) -> None:
+def apply_to_this_process(snapshot: ProcessSnapshot) -> None:
     """As far as this user may."""
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, snapshot.cpus)
