@@ -56,9 +56,10 @@ class Rollback:
     async def start(self, say: Say, failed: Server | None = None) -> list[list[ServerId]]:
         """Start each launch again, and return the servers of each. One that cannot start does not stop the rest."""
         returning = []
+        undone = failed or next(iter(self.fleet.find(self.started)), None)
         async with self.fleet.rolling_back:
             for earlier in self.runs:
-                reason = RunId(failed.node, failed.run) if failed and failed.run else earlier
+                reason = RunId(undone.node, undone.run) if undone and undone.run else earlier
                 try:
                     returning.append(await self._start_one(earlier, reason, say))
                 except ServedeckError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from servedeck.backends.agent.servers.judge import LostWorker, Observation, judge
-from servedeck.backends.protocol.records import Restart, RunRecord, RunStatus, StopRecord
+from servedeck.backends.protocol.records import Restart, RunId, RunRecord, RunStatus, StopRecord
 from servedeck.backends.protocol.report import Failure, Report
 
 SILENT = Report("sglang")
@@ -18,6 +18,7 @@ EXCEPTION_AT_THE_END = Report("sglang", "failed", "serving", failure=Failure("un
 FAILING_REQUESTS = replace(SERVING, failure=Failure("oom_runtime", "out of memory"))
 
 OURS = RunRecord("sglang", 30000)
+RETURNING = replace(OURS, rollback_of=RunId("local", 2))
 FOUND = RunRecord("sglang", 30000, adopted=True, log="/home/ops/log")
 FOUND_WITHOUT_LOG = replace(FOUND, log=None)
 STOP = StopRecord("ann", (1, 1), was="ready")
@@ -103,6 +104,8 @@ ROWS = {
     "its keeper was lost": Row(LOADING, living(restart=OWED), "starting", words="will not roll it back"),
     "nobody rolled back": Row(CRASHED, ended(restart=OWED), "failed", "oom_weights", "did not roll it back; G in"),
     "the rollback broke off": Row(CRASHED, ended(restart=NOT_BACK), "failed", "oom_weights", "brought back; G in"),
+    "brought back": Row(SERVING, living(RETURNING, ready_at=5), "ready", words="brought back in place of run 2"),
+    "a rollback that failed": Row(CRASHED, ended(RETURNING), "failed", "oom_weights", "has failed too; G in"),
     "a missed rollback was dismissed": Row(
         CRASHED, replace(ended(restart=OWED), stop=replace(STOP, was="failed", done=True)), "failed", "oom_weights"
     ),

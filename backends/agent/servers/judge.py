@@ -103,6 +103,8 @@ def _ready_note(observed: Observation) -> str:
         return f"{stop.user} could not stop it. {stop.error}"
     if observed.status.unproved:
         return f"ready by its log; its port is not asked, since {observed.status.unproved}"
+    if observed.record.rollback_of and not observed.withheld:
+        return f"brought back in place of run {observed.record.rollback_of.run}"
     return _withheld_note(observed)
 
 
