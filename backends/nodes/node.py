@@ -71,6 +71,11 @@ class Node:
         if not self._tasks:
             self.spawn(self._stay_connected())
 
+    async def start_agent(self) -> None:
+        """Returns once the agent has been sent its program, or the node has turned out to be unreachable."""
+        self.start()
+        await self.until(lambda _: self._client is not None or self.error is not None)
+
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -117,6 +122,7 @@ class Node:
     async def _session(self) -> None:
         pipe = await self._open_pipe(self.spec)
         self._client = AgentClient(self.name, pipe, self._on_event)
+        self._changed.set()
         settings = AgentSettings(
             {name: engine.traits for name, engine in ENGINES.items()},
             operator_name(),

@@ -73,8 +73,8 @@ def live(box):
         yield Figure("Agent: CPU", agent_cpu, "%", 0.3, peer_cpu)
         yield Figure("Agent: memory", megabytes(agent), "MB", 40)
         yield Figure("Agent: bytes beside the log's", sent - logged, "kB/s", 2)
-        yield Figure("Keeper: CPU", keeper_cpu, "%")
-        yield Figure("Keeper: memory", megabytes(keeper), "MB")
+        yield Figure("Keeper: CPU", keeper_cpu, "%", 0.2)
+        yield Figure("Keeper: memory", megabytes(keeper), "MB", 35)
 
 
 def start(box):
@@ -92,7 +92,7 @@ def start(box):
     yield Figure("First GPU figures on screen", ours, "s", 2, empty)
     commands = [[SERVEDECK, "status", "--json"], [BIN / "gpustat"]]
     ours, gpustat = medians([lambda argv=argv: run_quietly(box, argv)[0] for argv in commands])
-    yield Figure("status --json", ours, "s", 0.6, gpustat)
+    yield Figure("status --json", ours, "s", 0.5, gpustat)
 
 
 def latency(box):

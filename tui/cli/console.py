@@ -1,9 +1,11 @@
 """The two commands that open the console."""
 
+import asyncio
 import gc
 import io
 import signal
 import sys
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import click
@@ -12,6 +14,7 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.profiles.errors import InputError
 from servedeck.tui.cli.common import ssh_option, terminal_look
 
+Opening = Callable[[], Coroutine[Any, Any, None]]
 mouse_option = click.option("--no-mouse", is_flag=True, help="Leave the mouse to the terminal, for selecting text.")
 
 
@@ -38,17 +41,20 @@ class _Terminal(io.FileIO):
             return len(data)
 
 
-def _open(fleet: Fleet, names: list[str], no_mouse: bool, **options: Any) -> None:
+async def _run(fleet: Fleet, names: list[str], no_mouse: bool, opening: Opening | None = None) -> None:
     look = terminal_look(sys.stdout)
+    first = fleet.node(names[0])
+    if first.spec.link == "local":  # it asks no questions, so its agent can start while Textual is loaded
+        await first.start_agent()
     from servedeck.tui.app import Console
 
     screen = io.BufferedWriter(_Terminal(sys.stderr.fileno(), "w", closefd=False))
     sys.__stderr__ = io.TextIOWrapper(screen, sys.stderr.encoding, "replace")  # type: ignore[misc]
-    app = Console(fleet, names, look, **options)
+    app = Console(fleet, names, look, opening)
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda *_: app.exit())
     gc.freeze()  # what is loaded by now lives as long as the console, and need not be scanned again
-    app.run(mouse=not no_mouse)
+    await app.run_async(mouse=not no_mouse)
     if app.crash:
         raise app.crash
 
@@ -68,7 +74,7 @@ def console(nodes: tuple[str, ...], readonly: bool, no_mouse: bool, ssh_config: 
     fleet = Fleet(ssh_config=ssh_config, readonly=readonly)
     names = [fleet.node(name).name for name in fleet.expand(list(nodes))]
     _require_terminal(nodes)
-    _open(fleet, names, no_mouse)
+    asyncio.run(_run(fleet, names, no_mouse))
 
 
 @click.command(short_help="Open the console on simulated nodes.")
@@ -79,4 +85,4 @@ def demo(no_mouse: bool) -> None:
 
     _require_terminal(())
     with World() as world:
-        _open(world.fleet, world.fleet.expand([]), no_mouse, opening=world.open_scenes)
+        asyncio.run(_run(world.fleet, world.fleet.expand([]), no_mouse, world.open_scenes))
