@@ -1,6 +1,7 @@
 """The keys that start and stop servers. Each shows a plan first, and only `y` confirms it."""
 
 import asyncio
+import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -79,13 +80,14 @@ class Changes:
         key, plan = await self._confirm_launch(plan)
         if not key:
             return
+        confirmed_at = time.monotonic()
         self.host.show_pane("Live")
         self.session.look_at(plan.addresses)
         restart = RestartInProgress(self.session.fleet, plan, draft.profile)
         with self.host.working(f"{plan.verb}ing") as job:
             job.outlives_console = plan.outlives_console
             await restart.start(self.host.progress, force=key == "F")
-        self.session.launched(draft, plan.addresses)
+        self.session.launched(draft, plan.addresses, confirmed_at)
         if plan.returning and not plan.outlives_console:
             self._guarded.add(restart)
         try:

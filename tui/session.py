@@ -280,12 +280,18 @@ class Session:
             if any(edit.key == staged.key for staged, _ in made.draft.staged)
         ]
 
-    def launched(self, draft: "Draft", addresses: list[Address]) -> None:
-        """From now on the new run's own record says what its profile is."""
-        self._picked = {name: picked for name, picked in self._picked.items() if picked is not draft}
-        self._held = {at: held for at, held in self._held.items() if at not in addresses and held is not draft}
+    def launched(self, draft: "Draft", addresses: list[Address], confirmed_at: float) -> None:
+        """From now on the new run's own record says what its profile is. An edit made since the plan stays staged."""
+
+        def is_kept(other: "Draft", address: Address | None = None) -> bool:
+            return other.edited_at > confirmed_at or (other is not draft and address not in addresses)
+
+        self._picked = {name: picked for name, picked in self._picked.items() if is_kept(picked)}
+        self._held = {at: held for at, held in self._held.items() if is_kept(held, at)}
         self._drafts = {
-            at: made for at, made in self._drafts.items() if at not in addresses and made.draft is not draft
+            at: made
+            for at, made in self._drafts.items()
+            if is_kept(made.draft, at) and (made.is_edited or at not in addresses)
         }
         self.look_at(addresses)
 

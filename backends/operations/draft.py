@@ -1,5 +1,6 @@
 """A profile being edited: what is saved, what is staged, and the way back."""
 
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -36,6 +37,8 @@ class Draft:
     catalog: Catalog | None = None
     relaunches: dict[tuple[str, Role], Run] = field(default_factory=dict)
     """By node and role, the runs to start again with exactly their command line and environment."""
+    edited_at: float = field(default=0, compare=False)
+    """On the monotonic clock."""
     _versions: list[Profile] = field(default_factory=list)
 
     @classmethod
@@ -77,6 +80,7 @@ class Draft:
         if profile != self.profile:
             self._versions.append(profile)
             self.relaunches = {}
+            self.edited_at = time.monotonic()
 
     def undo(self) -> bool:
         return bool(self._versions and self._versions.pop())

@@ -1,5 +1,8 @@
 """What the console shows of a node in memory."""
 
+import asyncio
+
+from servedeck.backends.operations.restarts import RestartInProgress
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Fails, Launch
 from tests.support.restarting import start, up
@@ -52,6 +55,27 @@ async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_
         await operator.see("This drops the staged edits of B;")
         await operator.confirm("env.A 1 → unset")
         await operator.see("run 3 READY")
+
+
+async def test_an_edit_that_is_staged_while_the_old_server_stops_stays_staged(cluster, memory_console, monkeypatch):
+    await up(cluster.fleet)
+    has_stopped = asyncio.Event()
+    start_at_once = RestartInProgress.start
+
+    async def start_slowly(*arguments, **options):
+        await has_stopped.wait()
+        await start_at_once(*arguments, **options)
+
+    monkeypatch.setattr(RestartInProgress, "start", start_slowly)
+    async with memory_console() as operator:
+        await operator.see("run 1 READY")
+        await operator.press("2", "a", *"env.A=1", "enter", "R")
+        await operator.confirm("Restart llm")
+        await operator.see("restarting")
+        await operator.press("2", "a", *"env.B=1", "enter")
+        await operator.see("staged edits: 2")
+        has_stopped.set()
+        await operator.see("run 2 READY", "staged edits: 2", absent="restarting")
 
 
 async def test_a_failure_that_lost_its_keeper_says_that_it_was_not_rolled_back(cluster, memory_console):

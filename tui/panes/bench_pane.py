@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from dataclasses import replace
 
 from servedeck.backends.measure import ab
@@ -163,6 +164,7 @@ class BenchPane(Pane):
             shown = planned.without_rollback() if shown is planned else planned
         if not key:
             return
+        confirmed_at = time.monotonic()
         self.host.show_pane("Bench")
         comparison = Comparison(fleet, shown, self._progress, force=key == "F")
         try:
@@ -179,7 +181,7 @@ class BenchPane(Pane):
         self.cursor = 0
         self.experiment = None if result.failure else experiment
         if self.session.existing_draft and not comparison.returning:
-            self.session.launched(self.session.existing_draft, planned.plans[1].addresses)
+            self.session.launched(self.session.existing_draft, planned.plans[1].addresses, confirmed_at)
 
     async def _confirm(self, node: str, planned: ab.Schedule, keys: dict[str, str]) -> str | None:
         offered = keys | rollback_key(planned.plans[0].way_back.enabled) if keys else {}
