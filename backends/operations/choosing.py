@@ -1,7 +1,7 @@
 """Which server an operator means, in the console and on the command line."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,17 @@ def choose_server(servers: Iterable[Server]) -> Server | None:
         )
 
     return min(servers, key=preference, default=None)
+
+
+def worst_server(servers: Sequence[Server]) -> Server | None:
+    """The one that stands for its node. One that has ended counts while its deployment runs on, or if nothing runs."""
+
+    def trouble_first(server: Server) -> tuple[object, ...]:
+        return (server.state != "failed", server.state == "ready", -(server.run or 0))
+
+    running = {server.launch_id for server in servers if server.alive}
+    current = [server for server in servers if server.launch_id in running]
+    return min(current or servers, key=trouble_first, default=None)
 
 
 async def one_node(fleet: Fleet, name: str | None) -> Node:

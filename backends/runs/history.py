@@ -55,6 +55,13 @@ class RunList:
         earlier = (other for other in (*self.runs, *self.older) if other.number < run.number)
         return next((other for other in earlier if is_run_of(other, run.name, run.port)), None)
 
+    def to_compare_with(self, run: Run) -> int | None:
+        """The baseline, or else the same server's previous launch, or else any earlier run."""
+        if self.baseline not in (None, run.number):
+            return self.baseline
+        earlier = self.before(run) or next((other for other in self.runs if other.number < run.number), None)
+        return earlier.number if earlier else None
+
     def speed(self, number: int) -> float | None:
         """Decode tok/s at the lowest concurrency of a run's last benchmark."""
         result = next((result for result in self.benchmarks if result.run == number), None)

@@ -128,9 +128,8 @@ class RunsPane(Pane):
         await self._show_diff(diff_runs(self.session.fleet, a, b), a)
 
     async def diff(self) -> None:
-        run, past = self._chosen(), self.session.archive.run_list
-        earlier = past.before(run) or next((other for other in past.runs if other.number < run.number), None)
-        other = past.baseline if past.baseline not in (None, run.number) else earlier.number if earlier else None
+        run = self._chosen()
+        other = self.session.archive.run_list.to_compare_with(run)
         if other is None:
             raise ServedeckError("There is no earlier run to compare with. Mark a baseline with m.")
         await self._compare(other, run.number)

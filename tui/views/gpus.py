@@ -1,7 +1,7 @@
 """GPUs: a row each, or a cell each where there are many nodes."""
 
-from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import Gpu, NodeState
+from servedeck.backends.operations.choosing import worst_server
 from servedeck.tui.views.text import (
     STATE_STYLES,
     Cell,
@@ -123,15 +123,8 @@ def node_status(node: NodeState) -> Span:
         return f"STALE {duration(node.age_s)}", "warn"
     if node.age_s is None:
         return ("UNREACHABLE", "bad") if node.error else ("connecting", "dim")
-    worst = _worst_server(node)
+    worst = worst_server(node.servers)
     return (worst.state.upper(), STATE_STYLES[worst.state]) if worst else dim("no server")
-
-
-def _worst_server(node: NodeState) -> Server | None:
-    """One that has ended counts only while its deployment runs on, or where nothing runs."""
-    running = {server.launch_id for server in node.servers if server.alive}
-    current = [server for server in node.servers if server.launch_id in running] or node.servers
-    return min(current, key=lambda s: (s.state != "failed", s.state == "ready", -(s.run or 0)), default=None)
 
 
 def has_trouble(node: NodeState) -> bool:
@@ -149,7 +142,7 @@ def node_row(node: NodeState, name_width: int) -> Line:
             min(6, gpu.used_mib * 7 // gpu.total_mib)
         ], "dim" if node.stale else "accent" if ours else "warn" if gpu.holders else "rule"
 
-    server = _worst_server(node)
+    server = worst_server(node.servers)
     rate = sum(s.report.traffic.total_tok_s or 0 for s in node.servers if s.report.traffic) if not node.stale else 0
     detail = (
         (server.report.cause or server.report.phase or "").replace("_", " ")
