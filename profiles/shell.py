@@ -48,6 +48,8 @@ class ShellCommand:
     virtualenv: str
     unresolved: list[str]
     """What could not be known without running the script."""
+    unknown_values: frozenset[str]
+    """Each expansion, such as `$TOKEN`, that was left as it is written."""
 
 
 @dataclass
@@ -59,6 +61,7 @@ class _Shell:
     cwd: str = ""
     virtualenv: str = ""
     unresolved: list[str] = field(default_factory=list)
+    unknown_values: set[str] = field(default_factory=set)
 
     def substitute(self, match: re.Match[str]) -> str:
         if escaped := match["escaped"]:
@@ -74,6 +77,7 @@ class _Shell:
         if name == "HOME" and match.start() == 0:
             return "~"
         self.unresolved.append(f"{match[0]} has no known value")
+        self.unknown_values.add(match[0])
         return "" if name in ("@", "*") else match[0]
 
     def expand(self, word: str) -> list[str]:
@@ -115,7 +119,8 @@ class _Shell:
         if self.run_builtin(argv):
             return None
         env = {name: value for name, value in self.variables.items() if name in self.exported}
-        return ShellCommand(argv, env | assigned, self.cwd, self.virtualenv, list(dict.fromkeys(self.unresolved)))
+        unresolved = list(dict.fromkeys(self.unresolved))
+        return ShellCommand(argv, env | assigned, self.cwd, self.virtualenv, unresolved, frozenset(self.unknown_values))
 
     def run_builtin(self, argv: list[str]) -> bool:
         """Returns whether the command is the shell's own business."""

@@ -53,8 +53,8 @@ def from_shell(text: str) -> Imported:
         "engine": engine.name,
         "command": [_program_path(command[0], launch), *command[1:]],
         "cwd": launch.cwd,
-        "flags": {name: _as_reference(value) if is_secret_flag(name) else value for name, value in flags.items()},
-        "env": {name: _as_reference(value) for name, value in launch.env.items()},
+        "flags": flags | {name: _as_reference(value, launch) for name, value in flags.items() if is_secret_flag(name)},
+        "env": {name: _as_reference(value, launch) for name, value in launch.env.items()},
     }
     return to_profile(document, notes)
 
@@ -78,10 +78,10 @@ def _program_path(program: str, launch: ShellCommand) -> str:
     return path if path.startswith(("/", "~")) else posixpath.relpath(path, launch.cwd or ".")
 
 
-def _as_reference(value: Any) -> Any:
-    """A variable that the script does not set is left for the node to resolve."""
+def _as_reference(value: Any, launch: ShellCommand) -> Any:
+    """A variable that the script does not set is left for the node to resolve. In single quotes, it is only text."""
     variable = _UNRESOLVED_VARIABLE.fullmatch(str(value))
-    return {"env": variable[1]} if variable else value
+    return {"env": variable[1]} if variable and value in launch.unknown_values else value
 
 
 def from_yaml(text: str, path: Path, engine_name: str | None) -> Imported:

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from servedeck.backends.agent.server_api.polling import Poller
@@ -124,7 +124,7 @@ def test_its_name_decides_nothing_outside_its_folder(engine):
 
 
 WORD = st.text(st.characters(codec="utf-8", exclude_categories=["Cc"]), max_size=12).filter(
-    lambda t: not t.startswith(("-", "~"))
+    lambda t: not t.startswith(("-", "~")) and t.lower() != "false"  # a switch that is off is left out
 )
 NUMBER = st.integers(-99, 10**9) | st.floats(0.001, 1000)
 NAME = st.from_regex(r"x[a-z]{1,4}(-[a-z]{1,3})?", fullmatch=True)
@@ -138,6 +138,7 @@ NAME = st.from_regex(r"x[a-z]{1,4}(-[a-z]{1,3})?", fullmatch=True)
     env=st.dictionaries(st.from_regex(r"X_[A-F]{1,5}", fullmatch=True), WORD, max_size=3),
     cwd=st.sampled_from(["", "/srv/a b", "~/work"]),
 )
+@example(flags={}, env={"X_A": "$WORD"}, cwd="")
 def test_a_profile_goes_to_a_command_line_and_back_unchanged(name, flags, env, cwd):
     model = {ENGINES[name].flags.model_flags["model"][0]: "/models/it's here"}
     profile = Profile(engine=name, command=list(ENGINES[name].program.command), flags=model | flags, env=env, cwd=cwd)
