@@ -230,6 +230,19 @@ done
         assert server["note"] == "ops could not stop it. stop_command failed, and nothing was signalled: not allowed"
         assert "FAILED to stop" in (await open_fleet().connect("local")).state.activity[-1].text
 
+    def test_its_process_is_not_found_anew_while_its_keeper_is_recording_it(self, box, control):
+        box.profile(**control)
+        box.up()
+        path = box.record(1) / "status.json"
+        keeper = json.loads(path.read_text())["keeper"][0]
+        os.kill(keeper, signal.SIGSTOP)
+        wait_for(lambda: procs.process(keeper).state == "T")
+        status = json.loads(path.read_text())
+        with_the_start_commands_id = {**status, "pid": status["session"], "process_ids": [], "ready_at": None}
+        path.write_text(json.dumps(with_the_start_commands_id))
+        assert [server["run"] for server in box.servers()] == [1]
+        os.kill(keeper, signal.SIGCONT)
+
     def test_it_is_restarted_and_followed_through_its_commands(self, box, control):
         box.profile(**control)
         first, second = box.up(), box.up("max-running-requests=5")

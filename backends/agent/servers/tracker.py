@@ -43,7 +43,7 @@ class Servers:
             for server in servers.values():
                 server.observe(table)
             for pid, engine_name in engine_processes.items():
-                if not self._is_accounted_for(pid, engine_name, servers):
+                if not self._is_accounted_for(pid, engine_processes, servers):
                     servers.update(self._adopt(pid, engine_name))
             for key in self.current.keys() - servers.keys():
                 self.current[key].close()
@@ -82,15 +82,13 @@ class Servers:
         data = RunData(self.records, replace(record, run=run), self.readonly)
         return TrackedServer(server_id(run), data, self.engines[record.engine], self.gpus)
 
-    def _is_accounted_for(self, pid: int, engine_name: str, servers: dict[str, TrackedServer]) -> bool:
+    def _is_accounted_for(self, pid: int, engine_processes: dict[int, str], servers: dict[str, TrackedServer]) -> bool:
         if any(pid in server.processes for server in servers.values()):
             return True
         # The keeper of a supervised launch is looking for its process, and knows it by the port.
-        port = discovery.port_of(pid, self.engines[engine_name])
-        return any(
-            server.port == port and server.alive and server.record.stop_command and not server.data.read(parts.PROCESS)
-            for server in servers.values()
-        )
+        port = discovery.port_of(pid, self.engines[engine_processes[pid]])
+        supervised = [server for server in servers.values() if server.alive and server.record.stop_command]
+        return any(server.port == port and server.status.pid not in engine_processes for server in supervised)
 
     def _adopt(self, pid: int, engine_name: str) -> dict[str, TrackedServer]:
         engine = self.engines[engine_name]
