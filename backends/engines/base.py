@@ -1,6 +1,6 @@
 """An engine, as the rest of servedeck sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -62,8 +62,8 @@ class Engine:
             drains_on_term=self.program.drains_on_term,
         )
 
-    def requested(self, argv: list[str], catalog: Catalog | None = None) -> Flags:
+    def requested(self, argv: list[str], catalog: Catalog | None = None, wrapper: Sequence[str] = ()) -> Flags:
         """The flags on a whole command line."""
-        _, words = self.program.split(argv)
+        _, words = self.program.split(argv, wrapper)
         flags, _ = self.flags.syntax.parse(words, catalog)
         return flags

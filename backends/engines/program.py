@@ -1,6 +1,7 @@
 """How an engine is started, and how its process is recognised."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 PYTHON = r"(?:[^\x00]*/)?python[\d.]*t?\x00(?:-[a-ln-zA-Z]+\x00)*"
@@ -26,17 +27,20 @@ class Program:
     """Separates several API keys in one value. Repeating the flag then adds keys."""
     drains_on_term: bool = False
 
-    def split(self, argv: list[str]) -> tuple[list[str], list[str]]:
-        """A command line as the command and the words after it. Any words before the engine's are its wrapper."""
-        end = self._command_length(argv)
+    def split(self, argv: list[str], wrapper: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+        """A command line as the command and the words after it. Any words before the engine's are its wrapper.
+
+        Behind a `wrapper` that hides the engine, even a short flag or a bare word is known to be the engine's.
+        """
+        end = self._command_length(argv, wrapper)
         return argv[:end], argv[end:]
 
-    def _command_length(self, argv: list[str]) -> int:
+    def _command_length(self, argv: list[str], wrapper: Sequence[str]) -> int:
         for start in range(len(argv)):
             entry = self.entry.match("\0".join(argv[start:]) + "\0")
             if entry:
                 return start + entry[0].count("\0")
         for index, word in enumerate(argv):
-            if word.startswith("--"):
+            if word.startswith("--") or (wrapper and index == len(wrapper)):
                 return index
         return len(argv)

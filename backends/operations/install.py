@@ -96,6 +96,8 @@ async def _with_catalog(node: Node, spec: ServerSpec, profile: Profile, found: I
     engine = spec.engine
     argv = _catalog_command(spec, found.inspection)
     if argv is None:
+        if not engine.catalog.script:
+            return replace(found, why_no_catalog="the profile's command is not the engine itself")
         return replace(found, why_no_catalog="set `python` in the profile to the server's interpreter")
     plain_env: dict[str, Word] = {name: word for name, word in spec.variables().items() if isinstance(word, str)}
     request = ReadCatalog(Command(argv, plain_env, profile.cwd), engine.program.package, engine.catalog.env)

@@ -219,10 +219,10 @@ async def _predict(node: Node, inspected: InspectedOrder) -> tuple[str, list[Pro
 def _changes(spec: ServerSpec, old: Server, changed_secrets: list[str]) -> list[FlagChange]:
     if old.engine is not spec.engine:
         return []
-    old_flags = spec.engine.requested(old.record.argv)
+    old_flags = spec.engine.requested(old.record.argv, wrapper=old.record.profile_command)
     before = {name: MASK if is_secret_flag(name) else value for name, value in old_flags.items()}  # however many keys
     masked_argv, _ = split_argv([word if isinstance(word, str) else MASK for word in spec.argv()])
-    after = spec.engine.requested(masked_argv)
+    after = spec.engine.requested(masked_argv, wrapper=spec.command)
     new_env = {name: word if isinstance(word, str) else MASK for name, word in spec.variables().items()}
     for name in {**old.record.profile_env, **new_env}:
         before[f"env.{name}"] = (old.record.env or {}).get(name)

@@ -134,6 +134,16 @@ class RunRecord:
         return self.deployment.servers if self.deployment else []
 
     @property
+    def profile_command(self) -> list[str]:
+        """The words of `argv` before the profile's flags. Empty where the engine's usual command was used."""
+        if self.profile is None:
+            return []
+        role = self.profile.roles.get(self.role)
+        if role and (role.command or self.role == "router"):
+            return role.command
+        return self.profile.command
+
+    @property
     def profile_env(self) -> dict[str, Any]:
         return self.profile.env if self.profile else {}
 

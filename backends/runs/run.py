@@ -81,7 +81,7 @@ class Run:
 
     @property
     def requested(self) -> Flags:
-        return self.engine.requested(self.process.argv) if self.engine else {}
+        return self.engine.requested(self.process.argv, wrapper=self.record.profile_command) if self.engine else {}
 
     @property
     def is_good(self) -> bool:

@@ -183,3 +183,12 @@ def test_a_memory_setting_below_zero_is_refused(engine):
 def test_a_secret_flag_becomes_a_reference(engine):
     words = engine.flags.syntax.words({"api-key": {"file": "~/key"}})
     assert words == ["--api-key", SecretReference("api-key", file="~/key")]
+
+
+def test_behind_a_wrapper_every_flag_is_read(engine):
+    model = {engine.flags.model_flags["model"][0]: "/models/one"}
+    wrapper = ["bash", "-e", "/srv/serve"]
+    (spec,) = server_specs(Profile(engine=engine.name, command=wrapper, flags=model | {"port": 1}), None, {})
+    assert "/models/one" in engine.requested(spec.argv(), wrapper=wrapper).values()
+    short = engine.requested([*wrapper, "-m", "/models/one", "--port", "1"], wrapper=wrapper)
+    assert list(short.values()) == ["/models/one", 1]
