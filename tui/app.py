@@ -120,6 +120,7 @@ class Console(DialogApp):
     def _draw(self, width: int, height: int) -> list[Line]:
         session, node = self.session, self.session.node.state
         flags = ["SIMULATED"] * node.simulated + ["READ-ONLY"] * session.fleet.readonly + ["FROZEN"] * self.frozen
+        flags += [f"{other.name or other.port} FAILED, press s" for other in session.other_failures[:1]]
         body = height - CHROME_ROWS
         status = chrome.activity_line(node.activity[-1], node.utc_offset) if node.activity else []
         status = chrome.job_line(self.job) if self.job else status

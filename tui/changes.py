@@ -51,7 +51,8 @@ class Changes:
     async def confirm(self, plan: "Plan") -> str | None:
         from servedeck.tui.views.plans import plan_lines
 
-        title = f"{plan.verb.capitalize()} {plan.name or 'the server'} on {', '.join(plan.nodes)}?"
+        as_it_was = f" as it was in run {plan.repeats_run}" if plan.repeats_run else ""
+        title = f"{plan.verb.capitalize()} {plan.name or 'the server'} on {', '.join(plan.nodes)}{as_it_was}?"
         keys = confirming_keys(plan.verb, bool(plan.refusal), bool(plan.errors))
         if keys and plan.launches and plan.fallbacks:
             keys |= rollback_key(plan.way_back.enabled)

@@ -91,6 +91,12 @@ class Session:
         return len(self.node.state.servers) > 1
 
     @property
+    def other_failures(self) -> list[Server]:
+        """The node's failed servers that are not in view."""
+        in_view = self.server.launch_id if self.server else None
+        return [other for other in self.node.state.servers if other.awaits_dismissal and other.launch_id != in_view]
+
+    @property
     def is_cut_off(self) -> bool:
         return self.node.error is not None
 

@@ -19,13 +19,17 @@ from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableE
 
 Say = Callable[[str], None]
 ENDED_S = 8
+LONGEST_CHANGE = 60
 
 
 def public_change(change: FlagChange) -> str:
     """For the activity line. Every user of the node can read that, as they can a command line but no environment."""
     if re.match(r"(roles\.\w+\.)?env\.", change.name):
         return change.name
-    return str(change)[:60]
+    text = str(change)
+    if len(text) <= LONGEST_CHANGE:
+        return text
+    return f"{change.name} changed"
 
 
 def _summary(plan: Plan, launches: list[Launch]) -> str:

@@ -69,6 +69,8 @@ class Plan:
     unreached: list[str] = field(default_factory=list)
     """Nodes whose servers a stop has to leave."""
     way_back: WayBack = field(default_factory=WayBack)
+    repeats_run: int | None = None
+    """The earlier run that it starts again."""
 
     @property
     def working_stops(self) -> list[list[Server]]:
@@ -110,7 +112,11 @@ class Plan:
 
     @property
     def problems(self) -> list[Problem]:
-        return [*self.way_back.problems, *self.findings]
+        problems = [*self.way_back.problems, *self.findings]
+        abandoned = list(dict.fromkeys(fallback for server in self.stops for fallback in _pending_fallbacks(server)))
+        if abandoned and not self.launches:
+            problems.append(Problem("warning", None, f"This ends a restart, so {_labels(abandoned)} stays down too."))
+        return problems
 
     @property
     def errors(self) -> list[Problem]:

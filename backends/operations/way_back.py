@@ -14,7 +14,7 @@ from servedeck.backends.operations.plans import Plan, WayBack
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.operations.launching import Relaunch
 from servedeck.backends.protocol.operations.runs import RunFilter
-from servedeck.backends.runs.history import find_runs, last_good, last_good_before, open_run
+from servedeck.backends.runs.history import find_runs, open_run, run_to_go_back_to
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile
@@ -37,7 +37,7 @@ async def plan_restart(
         return turned_off(plan)
     if roll_back_to == "last_good":
         spec = plan.launches[0].spec
-        good = await last_good(fleet.node(spec.node), plan.name, spec.role, spec.port)
+        good = await run_to_go_back_to(fleet.node(spec.node), plan.name, spec.role, spec.port)
         plan = replace(plan, way_back=WayBack(last_good=good))
     return await _with_relaunches(fleet, plan, draft.profile)
 
@@ -96,11 +96,15 @@ async def plan_relaunch(
     return draft, replace(plan, stops=[*plan.stops, *more], other_servers=other_servers)
 
 
+async def launch_to_go_back_to(fleet: Fleet, failed: Server) -> Run | None:
+    return await run_to_go_back_to(fleet.node(failed.node), failed.name, failed.record.role, failed.port, failed.run)
+
+
 async def plan_last_good(fleet: Fleet, servers: list[Server], profile: Profile) -> tuple[Draft, Plan]:
     """The last good launch in a failed one's place."""
     failed = Outcome(servers).lead
-    good = await last_good_before(fleet.node(failed.node), failed)
+    good = await launch_to_go_back_to(fleet, failed)
     if good is None:
         raise ServedeckError(f"{failed.node} has no earlier good run of this server to go back to.")
     draft, plan = await plan_relaunch(fleet, good, servers, profile)
-    return draft, await _with_relaunches(fleet, plan, profile)
+    return draft, await _with_relaunches(fleet, replace(plan, repeats_run=good.number), profile)

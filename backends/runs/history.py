@@ -138,6 +138,23 @@ async def last_good_before(node: Node, server: Server) -> Run | None:
     return await last_good(node, server.name, server.record.role, server.port, server.run)
 
 
+async def _owed_on(node: Node, port: int) -> Run | None:
+    """The working server that was stopped for a launch on this port, if nothing has come up there since."""
+    page = await node.ask(FindRuns(node.salt, PAGE, None, RunFilter(port=port)))
+    for stored in page.runs:
+        if stored.status.ready_at or (stored.record and stored.record.adopted):
+            break
+        if stored.record and stored.record.falls_back_to:
+            with contextlib.suppress(InputError):  # it has been pruned
+                return await open_run(node, stored.record.falls_back_to[0].run)
+    return None
+
+
+async def run_to_go_back_to(node: Node, name: str, role: Role, port: int, other_than: int | None = None) -> Run | None:
+    """What a rollback that was not made would have started, or else the last good run."""
+    return await _owed_on(node, port) or await last_good(node, name, role, port, other_than)
+
+
 async def interpreters(node: Node, engine: Engine) -> list[str]:
     """The Pythons that this engine last ran under."""
     runs = await find_runs(node, RunFilter(engine=engine.name, has="facts"), limit=5)

@@ -32,7 +32,7 @@ async def test_typing_never_confirms_a_plan_and_a_stop_is_seen_through(console, 
         assert operator.in_dialog and operator.app.session.server.state == "ready"
         operator.app.screen.armed_at = 0
         await operator.press("y")
-        await operator.see("Stopped: stopped by", "processes gone, port free", absent="TP0")
+        await operator.see("It is not running: stopped by", "processes gone, port free", absent="TP0")
 
 
 async def test_a_fix_goes_on_top_of_the_edits_of_a_launch_that_was_rolled_back(console):

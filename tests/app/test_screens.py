@@ -88,6 +88,16 @@ async def test_a_failure_that_lost_its_keeper_says_that_it_was_not_rolled_back(c
         await operator.see("run 2 FAILED", "the node did not roll it back", "G go back")
 
 
+async def test_beside_a_working_server_the_header_names_a_failed_one(cluster, memory_console):
+    cluster.local.start_by_hand(port=PORT + 1)
+    cluster.local.next_launches(Fails())
+    await up(cluster.fleet)
+    async with memory_console() as operator:
+        await operator.see("run 1 READY", "llm FAILED, press s")
+        await operator.press("s")
+        await operator.see("run 2 FAILED", absent="press s")
+
+
 async def test_a_read_only_console_offers_no_change_and_refuses_its_keys(cluster, memory_console):
     cluster.local.start_by_hand()
     async with memory_console(readonly=True) as operator:

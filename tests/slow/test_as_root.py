@@ -32,7 +32,7 @@ def test_the_lock_and_the_activity_line_hold_between_users(box, tmux):
     stop = box.start("down", "--yes")
     next(line for line in stop.stderr if "TERM to" in line)
     refused = box.run("up", "llm", "--on=other", "--yes", "--force", "--replace", status=4)
-    assert "locked by ops (stopped llm)" in refused.stderr and is_alive(pid)
+    assert "locked by ops (in progress: stopped llm)" in refused.stderr and is_alive(pid)
     gate.touch()
     assert stop.wait() == 0
     tmux.open("other")

@@ -280,6 +280,8 @@ def second_up(restart):
     if restart.step == "launch":  # its own launch is not to wait at the first one's gate
         restart.node.box.profile(flags=restart.node.new_setup(restart.outcome).flags)
     assert _second_operator(restart, "up", "llm") in (0, 1, 4)
+    if restart.is_held and restart.step == "launch":
+        assert "second stopped this launch" in restart.up.said()
 
 
 def second_down(restart):

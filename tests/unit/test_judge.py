@@ -104,6 +104,10 @@ ROWS = {
     "its keeper was lost": Row(LOADING, living(restart=OWED), "starting", words="will not roll it back"),
     "nobody rolled back": Row(CRASHED, ended(restart=OWED), "failed", "oom_weights", "did not roll it back; G in"),
     "the rollback broke off": Row(CRASHED, ended(restart=NOT_BACK), "failed", "oom_weights", "brought back; G in"),
+    "stopped on a full disk": Row(
+        SERVING, replace(ended(ready_at=5, exit=143), is_disk_full=True), "stopped", words="the disk is full"
+    ),
+    "coming back": Row(LOADING, living(RETURNING), "starting", words="coming back in place of run 2"),
     "brought back": Row(SERVING, living(RETURNING, ready_at=5), "ready", words="brought back in place of run 2"),
     "a rollback that failed": Row(CRASHED, ended(RETURNING), "failed", "oom_weights", "has failed too; G in"),
     "a missed rollback was dismissed": Row(

@@ -3,7 +3,9 @@
 import pytest
 
 from servedeck.backends.operations import execution
+from servedeck.backends.operations.choosing import Selection, servers_to_stop
 from servedeck.backends.operations.planning import plan_stop
+from servedeck.backends.operations.way_back import plan_last_good
 from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableError
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Fails, Launch
@@ -149,3 +151,32 @@ async def test_a_node_out_of_reach_prevents_a_restart_but_not_the_stop_of_the_ot
         await down(cluster.fleet, node="a")
     assert cluster.nodes["a"].states() == {1: "stopped"}
     assert cluster.nodes["b"].states() == {1: "ready"}
+
+
+async def test_after_a_missed_rollback_the_way_back_is_the_server_that_was_stopped(cluster):
+    await up(cluster.fleet, "max-running-requests=7")
+    await down(cluster.fleet)
+    by_hand = cluster.local.start_by_hand()
+    cluster.local.next_launches(Launch.HANGS, Fails())
+    await start(cluster.fleet)
+    cluster.local.kill_keepers()
+    cluster.local.runs[3].fail()
+    failed = (await up(cluster.fleet, roll_back_to="nothing")).launch.lead
+
+    planned = await plan(cluster.fleet, roll_back_to="last_good")
+    assert [fallback.run for fallback in planned.returning] == [by_hand.number]
+    _, going_back = await plan_last_good(cluster.fleet, [failed], cluster.fleet.profiles.load("llm").profile)
+    assert going_back.repeats_run == by_hand.number
+
+    await up(cluster.fleet)
+    await down(cluster.fleet)
+    planned = await plan(cluster.fleet, roll_back_to="last_good")
+    assert [fallback.run for fallback in planned.returning] == [5]
+
+
+async def test_stopping_a_launch_says_that_its_way_back_ends_too(cluster):
+    await up(cluster.fleet)
+    cluster.local.next_launches(Launch.HANGS)
+    await start(cluster.fleet)
+    planned = await plan_stop(cluster.fleet, await servers_to_stop(cluster.fleet, Selection()))
+    assert [problem.message for problem in planned.problems] == [f"This ends a restart, so {RUN_1} stays down too."]

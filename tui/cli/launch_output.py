@@ -42,7 +42,9 @@ def _step_text(server: Server) -> str:
     words = [launch.PHASE_NAMES.get(server.report.phase or "", "starting")]
     if bar := _progress_bar(server.report):
         words += [f"{bar.done}/{bar.total}", bar.size]
-    return " ".join(word for word in [*words, server.note] if word)
+    if server.note:
+        words.append(f"({server.note})")
+    return " ".join(word for word in words if word)
 
 
 class Narrator:

@@ -14,9 +14,9 @@ from servedeck.backends.operations.hooks import run_hook
 from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.restarts import Listener, RestartInProgress, RestartResult
-from servedeck.backends.operations.way_back import RollBackTo, plan_restart, turned_off
+from servedeck.backends.operations.way_back import RollBackTo, launch_to_go_back_to, plan_restart, turned_off
+from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.protocol.report import Report
-from servedeck.backends.runs.history import last_good_before
 from servedeck.profiles.errors import InterruptError, ServedeckError
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit_json, say, show, with_fleet
@@ -165,7 +165,7 @@ async def _say_what_serves(restart: RestartInProgress, result: RestartResult, pr
     lead = result.launch.lead
     was_cut_short = lead.state == "stopped" and bool(restart.plan.returning)
     if was_cut_short:
-        say("Somebody stopped or replaced this launch, so it is not rolled back.")
+        say(f"{lead.stop.user if lead.stop else 'Somebody'} stopped this launch, so it is not rolled back.")
     if result.restored and lead.report.failure:
         say(f"Run {lead.run} failed ({lead.report.cause}): {lead.report.failure.summary}")
     for restored in result.restored:
@@ -174,13 +174,15 @@ async def _say_what_serves(restart: RestartInProgress, result: RestartResult, pr
             say(f"Rolled back: {back.label} is ready.")
         else:
             say(f"The rollback did not work either: {back.label} is {back.state}, and does not serve.")
-    node = restart.fleet.node(lead.node)
-    successors = [server for server in node.state.servers if server.port == lead.port]
-    is_served = any(server.state in ("ready", "starting") for server in successors)
     is_back = any(restored.ready for restored in result.restored)
-    if not (lead.state == "failed" or was_cut_short) or is_back or is_served:
+    if is_back or not (lead.state == "failed" or was_cut_short):
         return
-    if good := await last_good_before(node, lead):
+    node = restart.fleet.node(lead.node)
+    await node.ask(Refresh())
+    on_its_port = [server for server in node.state.servers if server.port == lead.port]
+    if successor := next((server for server in on_its_port if server.state in ("ready", "starting")), None):
+        say(f"{successor.label} is {successor.state} on that port.")
+    elif good := await launch_to_go_back_to(restart.fleet, lead):
         say(
             f"Nothing serves in its place. The last good launch is run {good.number}: G in the console starts it, "
             f"and `servedeck up {profile} --rollback` falls back to it."

@@ -165,7 +165,7 @@ class LivePane(Pane):
         if server.state == "stopped":
             return [
                 rule("Server", width),
-                *wrapped(f"Stopped: {server.note}. R starts it again.", width, "dim"),
+                *wrapped(f"It is not running: {server.note}. R starts it again.", width, "dim"),
                 *(note if server.processes else []),
             ]
         pool = f"KV pool {report.kv_tokens:,} tokens" if report.kv_tokens else ""

@@ -39,9 +39,9 @@ def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: 
         who = f"started by {server.record.user}" + " by hand" * bool(server.record.adopted)
         foreign = " It is not this profile's server." * (server in plan.other_servers)
         if server.alive:
-            tree = counted(len(server.processes), "process")
+            tree = f"pid {server.pid}, {counted(len(server.processes), 'process')}" if server.pid else "no process yet"
             rows += wrapped(
-                f"{server.label}: {server.state}, pid {server.pid}, {tree}, {who}.{foreign}",
+                f"{server.label}: {server.state}, {tree}, {who}.{foreign}",
                 width,
                 "",
                 _label("stop", "warn"),

@@ -67,7 +67,7 @@ class Rollout:
         stopped = [self.servers.current.get(order.server) for order in self.orders.stops]
         ports = [server.port for server in stopped if server] + [order.record.port for order in self.orders.launches]
         names = [f"Port {port}" for port in ports] + [f"Profile {name}" for name in self.orders.locked_profiles if name]
-        return locks.acquire(names, f"{self.user} ({self.orders.summary})")
+        return locks.acquire(names, f"{self.user} (in progress: {self.orders.summary})")
 
     def prepare(self, restart: Restart | None = None) -> None:
         """Raises where the change cannot be made. `restart` goes into the first run's status."""

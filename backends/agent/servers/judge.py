@@ -37,6 +37,7 @@ class Observation:
     lost_worker: LostWorker | None = None
     withheld: bool = False
     status_unreadable: bool = False
+    is_disk_full: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,8 +104,6 @@ def _ready_note(observed: Observation) -> str:
         return f"{stop.user} could not stop it. {stop.error}"
     if observed.status.unproved:
         return f"ready by its log; its port is not asked, since {observed.status.unproved}"
-    if observed.record.rollback_of and not observed.withheld:
-        return f"brought back in place of run {observed.record.rollback_of.run}"
     return _withheld_note(observed)
 
 
@@ -143,6 +142,8 @@ def _ended_unasked(log: Report, observed: Observation) -> Verdict:
     if not (came_up or lacks_log_end):
         return _failed(log, "unknown", _why_it_never_came_up(status), _withheld_note(observed))
     if log.state in ("stopping", "stopped") or status.exit in _ASKED_TO_END:
+        if observed.is_disk_full:
+            return _not_failed(log, "stopped", "who stopped it is not on record, since the disk is full")
         return _not_failed(log, "stopped", "stopped from outside servedeck")
     if status.rebooted:
         return _not_failed(log, "stopped", "the node was rebooted")
@@ -171,6 +172,9 @@ def _restart_note(state: State, observed: Observation) -> str:
     if state == "failed":
         reason = _why_nothing_came_back(observed)
         return f"{reason}; {_way_back(observed.record)}" if reason else ""
+    if observed.record.rollback_of and state in ("starting", "ready"):
+        how = "coming back" if state == "starting" else "brought back"
+        return f"{how} in place of run {observed.record.rollback_of.run}"
     restart = observed.status.restart
     if restart is None or observed.has_keeper:
         return ""

@@ -116,6 +116,7 @@ class TrackedServer:
             lost_worker=self._lost_worker(status) if running else None,
             withheld=self.data.is_withheld,
             status_unreadable=self.data.is_status_unreadable,
+            is_disk_full=not (alive or stop) and is_full(self.data.records.root),
         )
 
     def _is_end_unwritten(self, status: RunStatus) -> bool:
