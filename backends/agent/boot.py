@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import json
@@ -73,4 +74,8 @@ def _return_memory() -> None:
 def start(modules: str, entry: str) -> None:
     bundle = Bundle(*json.loads(modules))
     sys.meta_path.insert(0, bundle)
-    importlib.import_module(entry).main(bundle, sys.stdin.buffer.readline())
+    gc.disable()  # imports make many objects and no garbage
+    program = importlib.import_module(entry)
+    gc.freeze()
+    gc.enable()
+    program.main(bundle, sys.stdin.buffer.readline())

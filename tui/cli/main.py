@@ -92,3 +92,5 @@ def main() -> None:
 
         _print_error(crash_message(error))
         sys.exit(1)
+    finally:
+        gc.freeze()  # or Python would search all that it has loaded for garbage, just before it exits
