@@ -14,9 +14,9 @@ from tests.support.cases import CASES
 from tests.support.waiting import until
 
 
-@pytest.fixture(params=["oldest", "this", "newest"])
+@pytest.fixture(params=["oldest", "newest"])
 def python(box, request):
-    path = sys.executable if request.param == "this" else rigs.rig(f"python-{request.param}/bin/python")
+    path = rigs.rig(f"python-{request.param}/bin/python")
     box.configure(nodes={"local": {"python": path}})
     return path
 

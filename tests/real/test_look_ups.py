@@ -6,10 +6,8 @@ import shutil
 import signal
 import time
 
-import pytest
-
 from servedeck.backends.agent.processes import procs
-from tests.support.box import SCRIPTED, free_port
+from tests.support.box import SCRIPTED, free_port, kill_all
 
 BENCH = ["bench", "--requests=1", "--max-tokens=16"]
 KEY = "the-imported-servers-key"
@@ -104,31 +102,38 @@ def test_the_baseline_and_an_old_runs_speed_outlast_any_number_of_benchmarks(box
     assert all(run["bench_tok_s"] for run in box.json("runs")["runs"])
 
 
-@pytest.mark.parametrize(
-    ("name", "fields", "reason"),
-    [
-        ("result", {"format": 2, "levels": "in another form"}, "from a newer servedeck"),
-        ("result", {"levels": [{"concurrency": "one"}]}, "damaged"),
-        ("status.json", {"ready_at": "yesterday", "members": 5, "keeper": "x", "phases": [3]}, "damaged"),
-        ("run.json", {"argv": 5}, "damaged"),
-        ("stop.json", {"keeper": None}, "damaged"),
-        ("facts.json", {"hardware": [], "code": 1}, "damaged"),
-        ("secrets.json", {"values": ["x"]}, "damaged"),
-    ],
-)
-def test_a_stored_file_of_the_wrong_shape_is_skipped_with_a_note(box, name, fields, reason):
+WRONG_SHAPES = [
+    ("result", {"format": 2, "levels": "in another form"}, "from a newer servedeck"),
+    ("result", {"levels": [{"concurrency": "one"}]}, "damaged"),
+    ("status.json", {"ready_at": "yesterday", "members": 5, "keeper": "x", "phases": [3]}, "damaged"),
+    ("run.json", {"argv": 5}, "damaged"),
+    ("stop.json", {"keeper": None}, "damaged"),
+    ("facts.json", {"hardware": [], "code": 1}, "damaged"),
+    ("secrets.json", {"values": ["x"]}, "damaged"),
+]
+
+
+def test_a_stored_file_of_the_wrong_shape_is_skipped_with_a_note(box):
     box.profile(flags={"api-key": KEY})
     box.up()
     box.run(*BENCH)
     box.up()
     box.run("down", "--yes")
-    path = results(box)[0] if name == "result" else box.record(2) / name
-    change(path, **fields)
-    before = path.read_bytes()
-    listed = box.json("runs")
-    assert listed["notes"] == [f"{path} was skipped: it is {reason}."] and len(listed["runs"]) == 2
-    assert box.up()["state"] == "ready" and box.json(*BENCH)["levels"]
-    assert path.read_bytes() == before
+    box.wait_until_empty()
+    records = box.record(1).parents[1]
+    intact = shutil.copytree(records, box.root / "intact")
+    for name, fields, reason in WRONG_SHAPES:
+        shutil.rmtree(records)
+        shutil.copytree(intact, records)
+        path = results(box)[0] if name == "result" else box.record(2) / name
+        change(path, **fields)
+        before = path.read_bytes()
+        listed = box.json("runs")
+        assert listed["notes"] == [f"{path} was skipped: it is {reason}."] and len(listed["runs"]) == 2
+        assert box.up()["state"] == "ready" and box.json(*BENCH)["levels"]
+        assert path.read_bytes() == before
+        kill_all(box.processes())
+        box.wait_until_empty()
 
 
 def test_a_result_from_the_future_hides_no_later_one(box):

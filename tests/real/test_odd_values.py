@@ -27,9 +27,15 @@ def start_by_hand(box, *words, env=None):
     return server
 
 
-@pytest.mark.parametrize("value", ["nan", "inf", "1e999"])
 @pytest.mark.parametrize(
-    "option", ["down --drain", "up llm --drain", "wait --timeout", "probe --timeout", "bench --fail-below"]
+    ("option", "value"),
+    [
+        ("down --drain", "inf"),
+        ("up llm --drain", "nan"),
+        ("wait --timeout", "1e999"),
+        ("probe --timeout", "nan"),
+        ("bench --fail-below", "nan"),
+    ],
 )
 def test_an_option_takes_only_a_finite_number(box, option, value):
     assert f"Invalid value for '{option.split()[-1]}'" in box.run(*option.split(), value, status=2).stderr

@@ -1,6 +1,7 @@
 """What earlier releases stored opens whole. `tests/support/record_release.py` made the files with their real code."""
 
 import json
+import secrets
 from pathlib import Path
 
 import pytest
@@ -66,8 +67,9 @@ def released_server(box):
     releases.install(box, RUNNING, ports)
     record = box.record(1)
     (record / "log").write_text("")
+    token = secrets.token_hex(8)  # with the stored one, a test beside this would take the server for its own
     env = {
-        "SERVEDECK_RUN": read_json(record / "status.json")["token"],
+        "SERVEDECK_RUN": token,
         "NCCL_DEBUG": "WARN",
         "HF_TOKEN": "made-up-hub-token",
     }
@@ -78,7 +80,7 @@ def released_server(box):
     wait_for(lambda: "fired up" in (record / "log").read_text())
     start = start_ticks(server.pid)
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    identity = {"boot": boot, "pid": server.pid, "start": start, "session": server.pid}
+    identity = {"boot": boot, "pid": server.pid, "start": start, "session": server.pid, "token": token}
     update_json(record / "status.json", {**identity, "members": [[server.pid, start]]})
     return server
 

@@ -26,7 +26,7 @@ def llamacpp():
     return [program, "-m", model, "-c", 2048, "-t", 1], {}, "ctx-size=1024", "spec-type=draft-mtp"
 
 
-@pytest.mark.xdist_group("whole-loop")  # a group starts before single tests, so these do not trail at the end
+@pytest.mark.xdist_group("engines")  # a group starts before single tests, so these do not trail at the end
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("engine", [sglang, vllm, llamacpp])
 def test_import_restart_status_bench_failed_restart_and_down(box, engine):

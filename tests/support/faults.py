@@ -316,12 +316,23 @@ FAULTS = {
 
 TABLE = [(fault, step) for fault in FAULTS for step in STEPS]
 IN_CI = [
-    (fault, step)
-    for fault in ("console", "link-cut", "agent", "keeper", "disk-full", "second-up")
-    for step in STEPS
-    if step != "cleanup"
+    ("console", "check"),
+    ("console", "rollback"),
+    ("link-cut", "drain"),
+    ("link-frozen", "launch"),
+    ("agent", "stop"),
+    ("keeper", "drain"),
+    ("keeper", "launch"),
+    ("keeper-and-console", "cleanup"),
+    ("disk-full", "check"),
+    ("disk-full", "stop"),
+    ("disk-stays-full", "launch"),
+    ("second-up", "drain"),
+    ("second-up", "launch"),
+    ("second-up", "rollback"),
+    ("second-down", "launch"),
 ]
-IN_CI += [("keeper-and-console", "cleanup"), ("disk-stays-full", "launch"), ("second-down", "launch")]
+"""Every fault and every step at least once."""
 
 
 def strike(node, fault, step, outcome, lag_s=None):

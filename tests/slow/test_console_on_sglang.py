@@ -6,7 +6,6 @@ from tests.support.box import is_alive
 from tests.support.sshd import Sshd
 
 
-@pytest.mark.xdist_group("whole-loop")
 @pytest.mark.timeout(1200)
 def test_watch_edit_restart_benchmark_probe_and_stop(box, tmux):
     sshd = Sshd(box, "box1", box.gpu_env())
