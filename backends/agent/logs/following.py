@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
+from dataclasses import dataclass
 from typing import Iterator
 
 from servedeck.backends.agent.logs import files
@@ -15,6 +16,7 @@ from servedeck.backends.protocol.messages import LogPiece, LogPosition
 TAIL_BYTES = 128 << 10
 SCAN_BYTES = 32 << 20
 MAX_LINE_BYTES = 1 << 20
+MARKER_BYTES = 256
 LAUNCH_SEARCH_S = 1.0
 TROUBLE = [b"Error", b"Traceback", b"Exception", b"timeout (", b"SIGTERM", b"sigquit", b"SIGQUIT"]
 _FRAME_END = re.compile(rb"(?:it/s|s/it)\]\s*$")
@@ -25,18 +27,42 @@ def _line_start(handle: int, position: int) -> int:
     return before + os.pread(handle, position - before, before).rfind(b"\n") + 1
 
 
+@dataclass(frozen=True)
+class _Search:
+    """Where the last launch began when a log had this size and ended in these bytes."""
+
+    size: int
+    last_bytes: bytes
+    launch: int
+
+
+_searches: dict[tuple[int, int], _Search] = {}
+"""By device and inode. A log is followed once for the judge and once for the console, but searched only once."""
+
+
 def _last_launch(handle: int, size: int, markers: list[bytes]) -> int:
     """Where the last launch begins. A search that runs out of time takes the file's start."""
+    status = os.fstat(handle)
+    file = (status.st_dev, status.st_ino)
+    earlier = _searches.get(file)
+    if earlier is None or files.bytes_before(handle, earlier.size) != earlier.last_bytes:
+        earlier = _Search(0, b"", 0)
+    found = _search_backwards(handle, max(0, earlier.size - MARKER_BYTES), size, markers)
+    launch = earlier.launch if found is None else found
+    _searches[file] = _Search(size, files.bytes_before(handle, size), launch)
+    return launch
+
+
+def _search_backwards(handle: int, first: int, end: int, markers: list[bytes]) -> int | None:
     deadline = time.monotonic() + LAUNCH_SEARCH_S
-    end = size
-    while end > 0 and time.monotonic() < deadline:
-        start = max(0, end - BLOCK)
-        data = os.pread(handle, end - start + 256, start)
+    while end > first and time.monotonic() < deadline:
+        start = max(first, end - BLOCK)
+        data = os.pread(handle, end - start + MARKER_BYTES, start)
         if any(marker in data for marker in markers):
             position = start + max(data.rfind(marker) for marker in markers)
             return 0 if position < TAIL_BYTES else _line_start(handle, position)
         end = start
-    return 0
+    return None
 
 
 def _count_lines(handle: int, start: int, end: int) -> int | None:
