@@ -6,14 +6,13 @@ import importlib
 import inspect
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from textual import events
 from textual.app import ComposeResult
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.protocol.results import StoredResult
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui import chrome
 from servedeck.tui.actions import ACTIONS, PANES, Action, key_name
@@ -29,6 +28,9 @@ from servedeck.tui.reports import save_report
 from servedeck.tui.session import Session
 from servedeck.tui.views.look import Look
 from servedeck.tui.views.text import Line, line, padded, wrapped
+
+if TYPE_CHECKING:
+    from servedeck.backends.protocol.results import StoredResult
 
 MESSAGE_S, MESSAGE_OVER_JOB_S = 12, 3
 COALESCE_S = 0.04
@@ -294,7 +296,7 @@ class Console(DialogApp):
             self.job.text, self.job.done, self.job.total = text, done, total
             self._redraw_soon()
 
-    async def save_report(self, title: str, lines: list[Line], result: StoredResult | None = None) -> None:
+    async def save_report(self, title: str, lines: list[Line], result: "StoredResult | None" = None) -> None:
         self.say(await save_report(self.session.fleet, title, lines, result, self.copy_to_clipboard))
 
     # The app's own actions

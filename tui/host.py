@@ -3,11 +3,13 @@
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from servedeck.backends.protocol.results import StoredResult
 from servedeck.tui.session import Session
 from servedeck.tui.views.text import Line
+
+if TYPE_CHECKING:
+    from servedeck.backends.protocol.results import StoredResult
 
 Draw = Callable[[int], list[Line]]
 
@@ -55,4 +57,4 @@ class Host(Protocol):
 
     async def choose(self, title: str, choices: dict[str, str]) -> str | None: ...
 
-    async def save_report(self, title: str, lines: list[Line], result: StoredResult | None = None) -> None: ...
+    async def save_report(self, title: str, lines: list[Line], result: "StoredResult | None" = None) -> None: ...

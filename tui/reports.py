@@ -5,15 +5,18 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.protocol.masking import mask_text
-from servedeck.backends.protocol.results import StoredResult
 from servedeck.profiles import locations
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import create_numbered
 from servedeck.profiles.text import visible
 from servedeck.tui.views.text import Line, as_text
+
+if TYPE_CHECKING:
+    from servedeck.backends.protocol.results import StoredResult
 
 
 def markdown(title: str, lines: list[Line], simulated: bool) -> str:
@@ -23,7 +26,7 @@ def markdown(title: str, lines: list[Line], simulated: bool) -> str:
 
 
 async def save_report(
-    fleet: Fleet, title: str, lines: list[Line], result: StoredResult | None, copy: Callable[[str], None]
+    fleet: Fleet, title: str, lines: list[Line], result: "StoredResult | None", copy: Callable[[str], None]
 ) -> str:
     """Says where it went. Whether a terminal took the copy cannot be known, so there is always a file."""
     from servedeck.backends.measure.export import export

@@ -8,9 +8,7 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Address, Server
 from servedeck.backends.operations.choosing import choose_server
-from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, FindProbes
 from servedeck.backends.protocol.records import RunId
-from servedeck.backends.protocol.results import AbResult, ProbeResult
 from servedeck.backends.runs.failures import RolledBack, compare_with_last_good, failure_behind
 from servedeck.backends.runs.history import PAGE, RunList, list_runs
 from servedeck.backends.runs.run import Run
@@ -18,6 +16,7 @@ from servedeck.profiles.errors import ServedeckError
 
 if TYPE_CHECKING:
     from servedeck.backends.operations.draft import Draft
+    from servedeck.backends.protocol.results import AbResult, ProbeResult
     from servedeck.profiles.model import Profile
 
 
@@ -26,8 +25,8 @@ class Archive:
     """A node's stored runs and results, read again whenever something happens on it."""
 
     run_list: RunList = field(default_factory=RunList)
-    comparisons: tuple[AbResult, ...] = ()
-    probes: tuple[ProbeResult, ...] = ()
+    comparisons: tuple["AbResult", ...] = ()
+    probes: tuple["ProbeResult", ...] = ()
     last_good: dict[str, Run | None] = field(default_factory=dict)
     """By the server's id."""
     limit: int = PAGE
@@ -169,6 +168,8 @@ class Session:
         return outdated
 
     async def read_archive(self) -> None:
+        from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, FindProbes
+
         node, archive = self.node, self.archive
         with contextlib.suppress(ServedeckError):
             if node.spec.url:  # its results lie among this machine's own

@@ -50,6 +50,8 @@ class Fleet:
         self.config: Config | None = None
         self.rolling_back = asyncio.Lock()
         """Held while this console itself starts a rollback, which a plan must wait for."""
+        self.early_agent: Pipe | None = None
+        """From `start_local_agent`, until a node takes it."""
         self._open_pipe = open_pipe or self._open_transport
         self._ssh: Ssh | None = None
         self._system_ssh: SystemSsh | None = None
@@ -134,10 +136,17 @@ class Fleet:
         if spec.ssh:
             return await self._ssh_transport().open(spec.ssh, python)
         if not spec.command:
-            return await open_command([], spec.python or sys.executable)
+            return self._take_early_agent(spec) or await open_command([], spec.python or sys.executable)
         if os.path.basename(spec.command[0]) == "ssh":
             return await self._system_ssh_transport().open_command(list(spec.command), spec.name, python)
         return await open_command(list(spec.command), python)
+
+    def _take_early_agent(self, spec: NodeSpec) -> Pipe | None:
+        if spec.python or spec.replaced_modules:
+            return None
+        pipe = self.early_agent
+        self.early_agent = None
+        return pipe
 
     def _ssh_transport(self) -> "Ssh":
         if self._ssh is None:
@@ -161,5 +170,7 @@ class Fleet:
 
     async def close(self) -> None:
         await asyncio.gather(*(node.close() for node in self.nodes.values()))
+        if self.early_agent:
+            await self.early_agent.close()
         if self._ssh:
             self._ssh.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.registry import ENGINES
@@ -11,7 +12,6 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.codec import decode
 from servedeck.backends.protocol.engines import EffectiveSettings
-from servedeck.backends.protocol.operations.measuring import FindBenchmarks
 from servedeck.backends.protocol.operations.runs import (
     FindRuns,
     JudgeRun,
@@ -25,11 +25,13 @@ from servedeck.backends.protocol.operations.runs import (
     StoreSummary,
 )
 from servedeck.backends.protocol.report import Report
-from servedeck.backends.protocol.results import BenchResult
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.protocol.summary import Summary
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import InputError, ServedeckError
+
+if TYPE_CHECKING:
+    from servedeck.backends.protocol.results import BenchResult
 
 PAGE = 40
 LATEST_BENCHMARKS = 12
@@ -44,7 +46,7 @@ class RunList:
     """Newest first."""
     total: int = 0
     baseline: int | None = None
-    benchmarks: tuple[BenchResult, ...] = ()
+    benchmarks: tuple["BenchResult", ...] = ()
     older: tuple[Run, ...] = ()
 
     def get(self, number: int | None) -> Run | None:
@@ -177,6 +179,8 @@ async def _referred_to(node: Node, runs: list[Run]) -> list[Run]:
 
 
 async def list_runs(node: Node, limit: int = PAGE) -> RunList:
+    from servedeck.backends.protocol.operations.measuring import FindBenchmarks
+
     runs: list[Run] = []
     while True:
         before = runs[-1].number if runs else None

@@ -51,7 +51,8 @@ class AgentClient:
 
     async def run(self, program: bytes, settings: AgentSettings) -> None:
         """Start the agent and serve its messages, until it raises why the link is gone. The caller closes the pipe."""
-        self.pipe.write(program)
+        if not self.pipe.has_program:
+            self.pipe.write(program)
         self._send(settings)
         reading = asyncio.create_task(self._read())
         keeping_alive = asyncio.create_task(self._keep_alive())

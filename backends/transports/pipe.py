@@ -39,6 +39,8 @@ class Pipe:
     errors: Reader
     write: Callable[[bytes], object]
     close: Callable[[], Awaitable[None]]
+    has_program: bool = False
+    """Whether it has been sent the agent already."""
 
 
 class ErrorTail:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.protocol.limits import DRAIN_S
+from servedeck.backends.transports.early_start import start_local_agent
 from servedeck.profiles.errors import InputError, RefusedError
 from servedeck.profiles.text import json_text, visible
 from servedeck.tui.cli.numbers import LONGEST_WAIT_S, FiniteRange
@@ -54,6 +54,8 @@ profile_option = click.option("--profile", metavar="NAME", help="The server's pr
 
 
 def _complete_profiles(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    from servedeck.backends.nodes.fleet import Fleet
+
     return [name for name in Fleet().profiles.names() if name.startswith(typed) and name.isprintable()]
 
 
@@ -170,7 +172,18 @@ def with_fleet(command: Callable[..., Awaitable[int | None]]) -> Callable[..., N
     @functools.wraps(command)
     def run(ssh_config: str | None, readonly: bool, **options: Any) -> None:
         async def main() -> int | None:
-            async with Fleet(ssh_config=ssh_config, readonly=readonly) as fleet:
+            may_be_local = options.get("nodes") in ((), ("local",))
+            early_agent = await start_local_agent() if may_be_local else None
+            from servedeck.backends.nodes.fleet import Fleet
+
+            try:
+                fleet = Fleet(ssh_config=ssh_config, readonly=readonly)
+            except InputError:
+                if early_agent:
+                    await early_agent.close()
+                raise
+            fleet.early_agent = early_agent
+            async with fleet:
                 fleet.prompter = TerminalPrompter() if sys.stdin.isatty() else None
                 return await command(fleet, **options)
 

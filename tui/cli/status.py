@@ -5,19 +5,17 @@ from typing import TYPE_CHECKING
 
 import click
 
-from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.nodes.one_look import look_once
-from servedeck.backends.nodes.server import Server
-from servedeck.backends.nodes.state import NodeState
-from servedeck.backends.protocol.codec import encode
 from servedeck.profiles.errors import UnreachableError
 from servedeck.tui.cli.common import emit, json_option, say, with_fleet
 
-if TYPE_CHECKING:  # the views load rich, which `--json` does not wait for
+if TYPE_CHECKING:  # these load while the agent starts, and the views not at all for `--json`
+    from servedeck.backends.nodes.fleet import Fleet
+    from servedeck.backends.nodes.server import Server
+    from servedeck.backends.nodes.state import NodeState
     from servedeck.tui.views.text import Line
 
 
-def _server_lines(server: Server, width: int) -> "list[Line]":
+def _server_lines(server: "Server", width: int) -> "list[Line]":
     from servedeck.tui.views import launch
     from servedeck.tui.views.text import STATE_STYLES, dim, duration, line
 
@@ -37,7 +35,7 @@ def _server_lines(server: Server, width: int) -> "list[Line]":
     return [*rows, *launch.cause(report, width), *launch.fixes(report, width), *launch.hints(report, width)]
 
 
-def _node_lines(node: NodeState, width: int) -> "list[Line]":
+def _node_lines(node: "NodeState", width: int) -> "list[Line]":
     from servedeck.tui.views import gpus
     from servedeck.tui.views.text import line, wrapped
 
@@ -57,12 +55,14 @@ def _node_lines(node: NodeState, width: int) -> "list[Line]":
 @click.argument("nodes", nargs=-1)
 @json_option
 @with_fleet
-async def status(fleet: Fleet, nodes: tuple[str, ...], as_json: bool) -> int:
+async def status(fleet: "Fleet", nodes: tuple[str, ...], as_json: bool) -> int:
     """Show the GPUs and servers of NODES, once. Exits 3 if a node is out of reach, after reporting the others.
 
     \b
       servedeck status box1 box2 --json
     """
+    from servedeck.backends.nodes.one_look import look_once
+
     chosen = [fleet.node(name) for name in fleet.expand(list(nodes))]
     states = await asyncio.gather(*map(look_once, chosen))
     document = {"nodes": [state.document() for state in states]}
@@ -77,7 +77,7 @@ async def status(fleet: Fleet, nodes: tuple[str, ...], as_json: bool) -> int:
 @click.argument("node", required=False)
 @json_option
 @with_fleet
-async def doctor(fleet: Fleet, node: str | None, as_json: bool) -> None:
+async def doctor(fleet: "Fleet", node: str | None, as_json: bool) -> None:
     """Say what works on NODE and what is missing.
 
     \b
@@ -85,6 +85,7 @@ async def doctor(fleet: Fleet, node: str | None, as_json: bool) -> None:
     """
     from servedeck.backends.operations.choosing import one_node
     from servedeck.backends.operations.doctor import examine
+    from servedeck.backends.protocol.codec import encode
     from servedeck.tui.views.text import wrapped
 
     findings = await examine(await one_node(fleet, node))

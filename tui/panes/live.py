@@ -1,10 +1,11 @@
 """The Live pane: GPUs, the launch or the traffic, and the cause after a failure."""
 
+from typing import TYPE_CHECKING
+
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.nodes.unfinished import unfinished
 from servedeck.backends.protocol.report import Fix
-from servedeck.backends.protocol.results import StoredResult
 from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.chrome import activity_line
@@ -15,6 +16,9 @@ from servedeck.tui.views import gpus, launch
 from servedeck.tui.views.logs import log_line, merged
 from servedeck.tui.views.runs import changes_text, outcome
 from servedeck.tui.views.text import Line, dim, line, rule, side_by_side, wrapped
+
+if TYPE_CHECKING:
+    from servedeck.backends.protocol.results import StoredResult
 
 WIDE, TALL = 150, 34
 LEFT, RIGHT = 29, 42
@@ -221,7 +225,7 @@ class LivePane(Pane):
         elif x < LEFT and 0 < y <= len(self._clickable):
             self.session.show(self.session.fleet.node(self._clickable[y - 1].name))
 
-    def report(self) -> tuple[list[Line], StoredResult | None]:
+    def report(self) -> "tuple[list[Line], StoredResult | None]":
         node, server = self.session.node.state, self.session.server
         rows = gpus.gpu_section([node], REPORT_WIDTH)
         if server:

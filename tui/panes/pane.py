@@ -1,6 +1,10 @@
-from servedeck.backends.protocol.results import StoredResult
+from typing import TYPE_CHECKING
+
 from servedeck.tui.host import Host
 from servedeck.tui.views.text import Line, dim, ends, rule, selected, window, wrapped
+
+if TYPE_CHECKING:
+    from servedeck.backends.protocol.results import StoredResult
 
 REPORT_WIDTH = 120
 
@@ -26,7 +30,7 @@ class Pane:
         if y >= self._list_starts:
             self.cursor = self.top + y - self._list_starts
 
-    def report(self) -> tuple[list[Line], StoredResult | None]:
+    def report(self) -> "tuple[list[Line], StoredResult | None]":
         """What `c` saves: lines, and the result behind them if there is one."""
         return self.draw(REPORT_WIDTH, 60), None
 

@@ -69,6 +69,8 @@ class Finder:
         self.changed = current != self._known
         self._known = current
         found = {pid: engine for pid, (_, engine) in current.items() if engine}
+        if len(found) < 2:
+            return found
         return {pid: engine for pid, engine in found.items() if not any(a.pid in found for a in procs.ancestors(pid))}
 
 

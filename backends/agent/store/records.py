@@ -38,7 +38,7 @@ class Records(StateFolder):
         self._writing = threading.Lock()
 
     def part_path(self, run: int, part: Part[Any]) -> str:
-        return self.path("runs", run, f"{part.name}.json")
+        return f"{self.root}/runs/{run}/{part.name}.json"
 
     def log_path(self, run: int) -> str:
         return self.path("runs", run, "log")
