@@ -1,8 +1,6 @@
-"""The whole loop over real SSH, on each real engine."""
+"""The whole loop over real SSH, on a real engine."""
 
 import json
-
-import pytest
 
 from tests.support import rigs
 from tests.support.box import is_alive
@@ -26,10 +24,7 @@ def llamacpp():
     return [program, "-m", model, "-c", 2048, "-t", 1], {}, "ctx-size=1024", "spec-type=draft-mtp"
 
 
-@pytest.mark.xdist_group("engines")  # a group starts before single tests, so these do not trail at the end
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("engine", [sglang, vllm, llamacpp])
-def test_import_restart_status_bench_failed_restart_and_down(box, engine):
+def import_restart_bench_roll_back_and_stop(box, engine):
     command, env, good_edit, bad_edit = engine()
     sshd = Sshd(box, "box1")
     seen = []
