@@ -1,5 +1,7 @@
 """Five incidents from running SGLang by hand, each answered on screen. The nodes are simulated."""
 
+from tests.support.waiting import until
+
 
 async def test_the_same_command_worked_yesterday(console):
     async with console("yesterday") as operator:
@@ -36,6 +38,7 @@ async def test_out_of_memory_in_graph_capture(console):
         await operator.see("Run 4 failed", "Out of GPU memory in graph capture", "mem-fraction-static 0.95 → 0.8")
         await operator.see("run 5", "TP4")
         await operator.press("l")
+        await until(lambda: operator.app.pane_name == "Log")  # the Live pane shows the error too
         await operator.see("torch.OutOfMemoryError")
         await operator.press("1", "enter", "R")
         await operator.confirm("mem-fraction-static 0.88 → 0.8")
