@@ -4,9 +4,10 @@ import re
 import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_serializer
 
-from servedeck.profiles.values import TypedFloat, flag_name, flag_value, is_reference
+from servedeck.profiles.durations import parse_duration
+from servedeck.profiles.values import TypedFloat, flag_name, flag_value, is_reference, number
 
 FLAG_NAME = re.compile(r"[A-Za-z0-9][\w.+-]*")
 VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -76,6 +77,53 @@ FlagTable = dict[Annotated[str, AfterValidator(_flag_key)], Annotated[Any, After
 EnvTable = dict[Annotated[str, AfterValidator(_variable_key)], Annotated[Any, AfterValidator(_variable_value)]]
 
 
+def _time_limit(value: Any) -> str:
+    if not (isinstance(value, str) and parse_duration(value)):
+        raise ValueError('must be a time above 0 with its unit, in quotes, as in "500ms" or "2s"')
+    return value
+
+
+def _percentage(value: Any) -> Any:
+    if isinstance(value, str):
+        value = number(value.strip().removesuffix("%").strip())
+    elif isinstance(value, float) and 0 < value < 1:
+        raise ValueError(f'could be a share or a percentage; write {value * 100:g} or "{value:g}%"')
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 100:
+        raise ValueError("must be a percentage from 0 to 100")
+    return float(value)
+
+
+def _program_words(value: Any) -> Any:
+    """Typed as one line it looks like a shell's, but no shell reads it."""
+    if isinstance(value, str):
+        words = shlex.shlex(value, punctuation_chars=True)
+        words.whitespace_split = True
+        words.commenters = ""
+        if operator := next((word for word in words if not word.strip("|&;<>")), None):
+            raise ValueError(f"is not run by a shell, so {operator} means nothing; write it as sh -c '...'")
+    return _split_words(value)
+
+
+TimeLimit = Annotated[str, BeforeValidator(_time_limit)]
+Percentage = Annotated[float, BeforeValidator(_percentage)]
+
+
+class Slo(BaseModel):
+    """What a server's requests are held to."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    ttft: TimeLimit = ""
+    tpot: TimeLimit = ""
+    e2e: TimeLimit = ""
+    target: Percentage = 95.0
+    errors: Percentage = 5.0
+
+    @field_serializer("target", "errors")
+    def _unmistakable(self, percentage: float) -> float | str:
+        return f"{percentage:g}%" if 0 < percentage < 1 else percentage
+
+
 class Role(BaseModel):
     """What one kind of server in a deployment has of its own."""
 
@@ -98,6 +146,8 @@ class Profile(Role):
     cwd: str = ""
     stop_command: Command = []
     log_command: Command = []
+    on_alert: Annotated[list[str], BeforeValidator(_program_words)] = []
+    slo: Slo = Slo()
     addresses: dict[str, str] = {}
     roles: dict[Literal["prefill", "decode", "router"], Role] = {}
 

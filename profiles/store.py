@@ -12,7 +12,7 @@ from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import create_text, line_of, parse_toml, read_text, write_text
 from servedeck.profiles.locations import EXAMPLES
 from servedeck.profiles.misplaced import misplaced_in_profile
-from servedeck.profiles.model import LINKING_KEYS, PROFILE_KEYS, Profile
+from servedeck.profiles.model import LINKING_KEYS, PROFILE_KEYS, Profile, Slo
 from servedeck.profiles.problems import describe_problems
 from servedeck.profiles.text import invalid_text_at
 from servedeck.profiles.values import flag_name
@@ -69,6 +69,12 @@ class ProfileStore:
         advice = f"Did you mean {close[0]}?" if close else "See `servedeck profile list`, or give a path."
         raise InputError(f"No profile named {name_or_path} in {self.folder}.", advice)
 
+    def has(self, name_or_path: str) -> bool:
+        try:
+            return self.locate(name_or_path).exists()
+        except InputError:
+            return False
+
     def find(self, name_or_path: str) -> ProfileFile | None:
         """None where there is no usable file, as for the name of another operator's profile."""
         try:
@@ -104,7 +110,7 @@ def read_profile(path: Path, extending: tuple[Path, ...] = ()) -> ProfileFile:
     try:
         profile = Profile.model_validate(merged)
     except ValidationError as error:
-        problems += describe_problems(error, path, text, PROFILE_KEYS)
+        problems += describe_problems(error, path, text, (*PROFILE_KEYS, *Slo.model_fields))
     if problems:
         raise InputError("\n".join(problems), "Correct the file. The engine's flags belong under [flags].")
     return ProfileFile(path.absolute(), text, profile, inherited)

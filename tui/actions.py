@@ -8,7 +8,7 @@ PANES = ("Live", "Profile", "Log", "Runs", "Bench", "Probe")
 class Action(NamedTuple):
     key: str
     handler: str
-    """`owner.method`, where the owner is a pane, `app`, `session` or `changes`."""
+    """`owner.method`, where the owner is a pane, `app`, `session`, `changes` or `alerts`."""
     label: str
     help: str
     pane: str = ""
@@ -132,6 +132,7 @@ ACTIONS = [
         "",
         ("Live", "Log", "Bench", "Probe"),
     ),
+    Action("!", "alerts.show_all", "alerts", "List the alerts of the last week"),
     Action("f", "app.freeze", "freeze", "Freeze the screen, to select text"),
     Action("t", "app.switch_theme", "theme", "Switch between dark and light"),
     Action(":", "app.show_palette", "commands", "Search all commands", "", PANES),

@@ -59,6 +59,7 @@ class Console(DialogApp):
         self._opening = opening
         self._owners: dict[str, Any] = {"app": self, "session": self.session, "changes": Changes(self)}
         self._alerts = Alerts(self, self.bell)
+        self._owners["alerts"] = self._alerts
         self._message: tuple[float, Line] = (0, [])
         self._warned = (0.0, "")
         self._drawn_at = 0.0
@@ -125,6 +126,7 @@ class Console(DialogApp):
         flags += [f"{other.name or other.port} FAILED, press s" for other in session.other_failures[:1]]
         body = height - CHROME_ROWS
         status = chrome.activity_line(node.activity[-1], node.utc_offset) if node.activity else []
+        status = self._alerts.missed_line() or status
         status = chrome.job_line(self.job) if self.job else status
         status = self._message[1] if time.monotonic() < self._message[0] else status
         offered = [action for action in self._available() if self.pane_name in action.footer]

@@ -8,7 +8,6 @@ from servedeck.tui.dialogs import key_hints
 from servedeck.tui.host import Job
 from servedeck.tui.views.gpus import node_status
 from servedeck.tui.views.text import (
-    STATE_STYLES,
     Cell,
     Line,
     clock,
@@ -21,21 +20,22 @@ from servedeck.tui.views.text import (
     rule,
     table,
 )
+from servedeck.tui.views.traffic import state_word
 
 
 def header(node: NodeState, server: Server | None, nodes: list[NodeState], flags: list[str], width: int) -> Line:
     left = line((f" {node.name}", "strong"))
     if server:
-        state = server.state.upper() + (" after" if server.state == "failed" else "")
+        word, style = state_word(server)
+        state = f"{word} after" if server.state == "failed" else word
+        is_timed = server.elapsed_s is not None and server.state != "stopped" and server.health in (None, "ok")
         what = [
             server.name or f"{server.engine.name}:{server.port}",
             server.record.role,
             f"run {server.run}" * bool(server.run),
         ]
-        left += line(
-            f"  {' '.join(filter(None, what))}", (f"  {state}", "dim" if node.stale else STATE_STYLES[server.state])
-        )
-        left += line(f" {duration(server.elapsed_s)}" * (server.state != "stopped" and server.elapsed_s is not None))
+        left += line(f"  {' '.join(filter(None, what))}", (f"  {state}", "dim" if node.stale else style))
+        left += line(f" {duration(server.elapsed_s)}" if is_timed else "")
         if server.record.user and width >= 100:
             left += line(dim(f"  by {server.record.user}"))
     fresh = sum(other.age_s is not None and not other.stale for other in nodes)

@@ -19,6 +19,7 @@ GREETING = b"servedeck-agent-1"
 BOOT_MODULE = "servedeck.backends.agent.boot"
 AGENT_MODULE = "servedeck.backends.agent.main"
 KEEPER_MODULE = "servedeck.backends.agent.launchers.keeper"
+WATCH_KEEPER_MODULE = "servedeck.backends.agent.monitoring.watch_keeper"
 
 
 class Bundle:

@@ -9,14 +9,19 @@ from typing import Callable, Container, Iterator
 
 from servedeck.backends.agent.boot import Bundle
 from servedeck.backends.agent.gpus.nvml import Gpus
+from servedeck.backends.agent.logs.feed import LogFile
 from servedeck.backends.agent.server_api.client import Endpoint
+from servedeck.backends.agent.servers.judge import WITHHELD
 from servedeck.backends.agent.servers.tracker import Servers
-from servedeck.backends.agent.servers.watching import CounterWatch
+from servedeck.backends.agent.servers.watching import ServingWatch
+from servedeck.backends.agent.store import run_secrets
+from servedeck.backends.agent.store.events import EventLog
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.masking import Mask
 from servedeck.backends.protocol.messages import AgentSettings, Event
 from servedeck.backends.protocol.operations.base import Target
+from servedeck.backends.protocol.operations.watching import LogSource
 
 LONGEST_EXIT_DELAY_S = 10
 
@@ -30,9 +35,10 @@ class Context:
         self.send = send
         self.user = settings.user
         self.records = Records(settings.state_dir)
+        self.events = EventLog(self.records)
         self.gpus = Gpus()
         self.servers = Servers(settings.engines, self.records, self.gpus, settings.readonly)
-        self.watches: dict[str, CounterWatch] = {}
+        self.watches: dict[str, ServingWatch] = {}
         self.sample_now = threading.Event()
         self._delaying: set[object] = set()
 
@@ -55,6 +61,15 @@ class Context:
         if target.url:
             return [target.url.key]
         return self.servers.get(target.server).masks
+
+    def log_of(self, source: LogSource) -> LogFile:
+        if source.run is not None and run_secrets.is_withheld(self.records, source.run):
+            raise AgentError(f"Run {source.run} is another user's: {WITHHELD}.", "refused")
+        if source.server is None and source.run is not None:
+            from servedeck.backends.agent.store import history
+
+            return history.log_file(self.records, source.run)
+        return self.servers.get(source.server or "").log_file()
 
     def stop_watches(self, except_for: Container[str] = ()) -> None:
         for key in list(self.watches):

@@ -4,18 +4,43 @@ from __future__ import annotations
 
 import threading
 import time
+from dataclasses import replace
 
 from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.logs import growth
 from servedeck.backends.agent.processes import ownership, procs
 from servedeck.backends.agent.store import activity
 from servedeck.backends.protocol import masking
+from servedeck.backends.protocol.alerts import ALERT_KINDS, ServerEvent
 from servedeck.backends.protocol.messages import Trouble
 from servedeck.backends.protocol.readings import GpuReading, NodeReading, ProcessInfo
 from servedeck.backends.protocol.snapshots import Snapshot
+from servedeck.backends.protocol.xids import Xid, worst_first
 
 PERIOD_S = 1
 LAUNCH_PERIOD_S = 0.5
+ALERTS_S = 7 * 86400
+MOST_ALERTS = 30
+XIDS_S = 86400
+
+
+def _recent_alerts(events: list[ServerEvent]) -> tuple[ServerEvent, ...]:
+    since = time.time() - ALERTS_S
+    alerts = [event for event in events if event.time > since and event.kind in (*ALERT_KINDS, "alert_failed")]
+    return tuple(alerts[-MOST_ALERTS:])
+
+
+def _with_recorded_xids(gpus: list[GpuReading], events: list[ServerEvent]) -> list[GpuReading]:
+    """The driver tells of no Xid from before we came, but a keeper may have heard it."""
+    recorded: dict[int | None, list[Xid]] = {}
+    since = time.time() - XIDS_S
+    for event in events:
+        if event.xid is not None and event.time > since:
+            recorded.setdefault(event.gpu, []).append(Xid(event.xid, event.time))
+    return [
+        replace(gpu, xids=worst_first([*gpu.xids, *recorded[gpu.index]])) if gpu.index in recorded else gpu
+        for gpu in gpus
+    ]
 
 
 class Sampler:
@@ -35,13 +60,15 @@ class Sampler:
 
     def _take_snapshot(self) -> Snapshot:
         context = self.context
-        gpus = context.gpus.readings()
+        events = context.events.latest()
+        gpus = _with_recorded_xids(context.gpus.readings(), events)
         servers = {reading.id: reading for reading in context.servers.readings()}
         node = NodeReading(
             gpu_note=context.gpus.note,
             driver=context.gpus.driver,
             disk_full=growth.is_full(context.records.root),
             activity=activity.recent(context.records),
+            alerts=_recent_alerts(events),
             gpu_holders=self._gpu_holders(gpus),
         )
         return Snapshot(round(time.time(), 2), node, tuple(gpus), servers)
@@ -49,7 +76,7 @@ class Sampler:
     def _gpu_holders(self, gpus: list[GpuReading]) -> tuple[ProcessInfo, ...]:
         known = {holder.pid: holder for holder in self._sent.node.gpu_holders}
         holders = []
-        for pid in sorted({pid for gpu in gpus for pid, _ in gpu.processes}):
+        for pid in sorted({pid for gpu in gpus for pid, _ in gpu.processes or ()}):
             process = None if pid in known else procs.process(pid)
             if process:
                 holders.append(ownership.describe(process))

@@ -9,8 +9,10 @@ from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.demo import sglang_launch
+from servedeck.backends.demo.past_night import write_night
 from servedeck.backends.demo.simulated_nvml import SimulatedNode
 from servedeck.backends.nodes.spec import NodeSpec
+from servedeck.backends.operations.alerting import alerting_of
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.server_specs import server_specs
 from servedeck.backends.protocol import variables
@@ -31,7 +33,10 @@ class PastRuns:
     env: dict[str, str]
     code: CodeFacts | None
 
-    def write(self, number: int, draft: Draft, edits: list[str], began: float) -> None:
+    def write(
+        self, number: int, draft: Draft, edits: list[str], began: float, served_until: float | None = None
+    ) -> None:
+        """With `served_until`, it also has a recorded history."""
         spec = server_specs(draft.profile, None, {})[0]
         argv = [str(word) for word in spec.argv()]
         flags = vars(sglang_launch.parse_flags(argv[3:]))
@@ -57,13 +62,16 @@ class PastRuns:
         if launch.failed:
             status = RunStatus(spec.port, procs.boot_id(), launched=began, ended=now, exit=1)
         else:
-            status = RunStatus(spec.port, procs.boot_id(), launched=began, ready_at=now, ended=now + SERVED_S, exit=0)
+            ended = served_until or now + SERVED_S
+            status = RunStatus(spec.port, procs.boot_id(), launched=began, ready_at=now, ended=ended, exit=0)
         model = facts.model(flags["model_path"], {}, str(self.home))
         records = Records(self.node.state_dir)
         records.write(number, parts.RUN, record)
         records.write(number, parts.STATUS, status)
         records.write(number, parts.FACTS, Facts(self.code, {"model": model}, self._hardware_facts()))
         Path(records.log_path(number)).write_text(log)
+        if served_until and draft.file:
+            write_night(records, record, self.hardware, alerting_of(draft.file).limits)
 
     def _hardware_facts(self) -> HardwareFacts:
         gpus = [

@@ -5,7 +5,7 @@ from typing import Literal
 
 from servedeck.backends.demo.simulated_launch import ModelCosts
 from servedeck.backends.demo.simulated_nvml import SimulatedNode
-from servedeck.profiles.model import Profile, Role
+from servedeck.profiles.model import Profile, Role, Slo
 
 BIG_NODE = SimulatedNode("Simulated 96 GB PCIe", gpu_mib=97249, gpu_count=8, memory_mhz=14000)
 SMALL_NODE = SimulatedNode("Simulated 48 GB PCIe", gpu_mib=49140, gpu_count=2, memory_mhz=6000)
@@ -77,6 +77,8 @@ class Scene:
     opening: Literal["serving", "launching", "as left"] = "serving"
     inherited: dict[str, str] = field(default_factory=dict)
     """Variables that the running server got from a login, and that the profile lacks."""
+    has_night: bool = False
+    """Whether its first run has served through last night, with a slow hour."""
 
 
 _GIANT_FLAGS = {
@@ -90,10 +92,11 @@ SCENES = [
     Scene(
         "giant",
         "Launching again after running out of memory in graph capture",
-        Profile(engine="sglang", flags=_GIANT_FLAGS),
+        Profile(engine="sglang", flags=_GIANT_FLAGS, slo=Slo(ttft="2s")),
         {"box1": replace(BIG_NODE, users=24, narrow=5)},
         past=[[], ["mem-fraction-static=0.95", "max-running-requests=8"]],
         opening="launching",
+        has_night=True,
     ),
     Scene(
         "yesterday",

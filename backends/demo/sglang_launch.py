@@ -18,6 +18,7 @@ from servedeck.backends.demo.simulated_launch import (
     progress_bar,
     traceback,
 )
+from servedeck.backends.demo.simulated_metrics import histogram_series
 
 FLAGS = [
     Flag("model-path model", "The model's folder or hub name."),
@@ -304,6 +305,11 @@ class SGLangLaunch(Launch):
             "sglang:token_usage": self.kv_usage(counters.running),
             'sglang:realtime_tokens_total{mode="decode"}': counters.tokens,
             "sglang:num_requests_total": counters.finished,
+            'sglang:realtime_tokens_total{mode="prefill_compute"}': counters.prompt_tokens,
+            **histogram_series("sglang:time_to_first_token_seconds", counters.ttft),
+            **histogram_series("sglang:inter_token_latency_seconds", counters.itl),
+            **histogram_series("sglang:queue_time_seconds", counters.queue),
+            **histogram_series("sglang:e2e_request_latency_seconds", counters.e2e),
         }
         if self.draft_steps:
             metrics["sglang:spec_accept_length"] = self.accept_length

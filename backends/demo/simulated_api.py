@@ -10,11 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from servedeck.backends.demo.simulated_launch import Counters, Launch
+from servedeck.backends.demo.simulated_metrics import histogram_of
 
 VOCABULARY = """the harbour ferry morning tide keeper lantern market road letter winter baker map river bridge garden
 engine carries opens follows remembers crosses measures quietly slowly beyond under because although every narrow
 bright"""
 WORDS = VOCABULARY.split()
+PROMPT_TOKENS = 48
+ANSWER_TOKENS = 400
 CORRUPTS_ABOVE = 60
 CACHE_HEADER = "x-prefill-cache"
 """Set by the simulated router where prefill has the hierarchical cache on: faster, and wrong under load."""
@@ -63,7 +66,7 @@ class Generation:
     def send(self, text: str) -> None:
         event = {
             "choices": [{"delta": {"content": text}, "finish_reason": "stop" if self.is_complete else None}],
-            "usage": {"prompt_tokens": 48, "completion_tokens": int(self.sent)},
+            "usage": {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": int(self.sent)},
         }
         self.writer.write(f"data: {json.dumps(event)}\n\n".encode())
 
@@ -79,6 +82,7 @@ class Api:
         self.generations: list[Generation] = []
         self.counters = Counters()
         self._last_request = 0.0
+        self._users_tokens = 0.0
         self._launch_noise = random.gauss(1, 0.012)
         self._request_arrived = asyncio.Event()
 
@@ -114,12 +118,35 @@ class Api:
             for generation in self.generations[: counters.running]:
                 self._advance(generation)
             counters.tokens += round(counters.running * self.launch.accept_length * steps)
+            self._count_latencies(steps)
             counters.steps += counters.running * steps
             elapsed = time.monotonic() - logged_at
             if elapsed > 1:
                 self.log(self.launch.rate_line(counters, (counters.tokens - logged_tokens) / elapsed))
                 logged_at = time.monotonic()
                 logged_tokens = counters.tokens
+
+    def _count_request(self, tokens: int, times: int = 1) -> None:
+        counters = self.counters
+        step_s = self._step_seconds()
+        wait_s = step_s * (0.1 + counters.queued * ANSWER_TOKENS / max(1, counters.running))
+        counters.finished += times
+        counters.prompt_tokens += times * PROMPT_TOKENS
+        counters.queue += histogram_of(wait_s, times)
+        counters.ttft += histogram_of(wait_s + step_s * random.uniform(4, 12), times)
+        counters.e2e += histogram_of(wait_s + step_s * tokens / self.launch.accept_length, times)
+
+    def _count_latencies(self, steps: int) -> None:
+        """Each of the simulated users' requests is taken to have the same length."""
+        counters = self.counters
+        self._users_tokens += max(0, counters.running - len(self.generations)) * self.launch.accept_length * steps
+        answered, self._users_tokens = divmod(self._users_tokens, ANSWER_TOKENS)
+        if answered:
+            self._count_request(ANSWER_TOKENS, int(answered))
+        tokens_per_gap = 1 if self.launch.engine == "vllm" else self.launch.accept_length
+        counters.itl += histogram_of(
+            self._step_seconds() / tokens_per_gap, round(counters.running * steps * tokens_per_gap)
+        )
 
     def _advance(self, generation: Generation) -> None:
         before = int(generation.sent)
@@ -158,11 +185,12 @@ class Api:
     async def _generate(self, request: Request, writer: asyncio.StreamWriter) -> None:
         if not self.generations:
             self.log(self.launch.prefill_line())
-        generation = Generation(writer, json.loads(request.body)["max_tokens"], CACHE_HEADER in request.headers)
+        wanted = json.loads(request.body).get("max_tokens", ANSWER_TOKENS)
+        generation = Generation(writer, wanted, CACHE_HEADER in request.headers)
         self.generations.append(generation)
         self._request_arrived.set()
         await generation.done.wait()
-        self.counters.finished += 1
+        self._count_request(generation.wanted)
         self._last_request = time.time()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

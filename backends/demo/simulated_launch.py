@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from servedeck.backends.protocol.counts import Histogram
+
 CONTEXT_GIB = 0.97
 """What CUDA itself takes of a GPU."""
 TOKENS_PER_REQUEST = 5200
@@ -77,6 +79,11 @@ class Counters:
     tokens: int = 0
     steps: int = 0
     finished: int = 0
+    prompt_tokens: int = 0
+    ttft: Histogram = field(default_factory=Histogram)
+    itl: Histogram = field(default_factory=Histogram)
+    queue: Histogram = field(default_factory=Histogram)
+    e2e: Histogram = field(default_factory=Histogram)
 
 
 @dataclass

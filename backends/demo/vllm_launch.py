@@ -15,6 +15,7 @@ from servedeck.backends.demo.simulated_launch import (
     progress_bar,
     traceback,
 )
+from servedeck.backends.demo.simulated_metrics import histogram_series
 
 FLAGS = [
     Flag("model", "The model's folder or hub name."),
@@ -162,6 +163,11 @@ class VllmLaunch(Launch):
             "vllm:kv_cache_usage_perc": self.kv_usage(counters.running),
             "vllm:generation_tokens_total": counters.tokens,
             "vllm:request_success_total": counters.finished,
+            "vllm:prompt_tokens_total": counters.prompt_tokens,
+            **histogram_series("vllm:time_to_first_token_seconds", counters.ttft),
+            **histogram_series("vllm:inter_token_latency_seconds", counters.itl),
+            **histogram_series("vllm:request_queue_time_seconds", counters.queue),
+            **histogram_series("vllm:e2e_request_latency_seconds", counters.e2e),
         }
         if self.draft_steps:
             metrics["vllm:spec_decode_num_drafts_total"] = counters.steps

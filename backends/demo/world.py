@@ -19,15 +19,19 @@ from servedeck.backends.agent.installs import facts
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store import locks
 from servedeck.backends.agent.store.records import Records
+from servedeck.backends.demo.past_night import NIGHT_RUN_S
 from servedeck.backends.demo.past_runs import PastRuns
 from servedeck.backends.demo.scenes import MODELS, SCENES, Scene
 from servedeck.backends.demo.simulated_nvml import HARDWARE_FILE, SimulatedNode
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.spec import NodeSpec
 from servedeck.backends.operations import execution
+from servedeck.backends.operations.choosing import Selection, selected_server
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.planning import plan_launch
 from servedeck.backends.protocol.records import ProcessId
+from servedeck.backends.serving.history import History, read_history
+from servedeck.backends.serving.spans import TypedSpan
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import write_profile
@@ -147,7 +151,10 @@ class World:
             for number, edits in enumerate(scene.past, start=1):
                 draft = Draft.of_file(self.fleet.profiles.load(scene.profile), edits=edits)
                 hours_ago = 0.1 + 22 * (len(scene.past) - number)
-                past.write(number, draft, edits, began=time.time() - hours_ago * HOUR)
+                if scene.has_night and number == 1:
+                    past.write(number, draft, edits, time.time() - NIGHT_RUN_S, served_until=time.time() - 0.11 * HOUR)
+                else:
+                    past.write(number, draft, edits, began=time.time() - hours_ago * HOUR)
 
     async def _open(self, scene: Scene) -> None:
         plan = await plan_launch(self.fleet, Draft.of_file(self.fleet.profiles.load(scene.profile)))
@@ -161,6 +168,12 @@ class World:
         scenes = [scene for scene in self.scenes if scene.opening != "as left"]
         for together in (scenes[:1], scenes[1:]):  # the first is the one in view
             await asyncio.gather(*map(self._open, together))
+
+    async def last_night(self, span: TypedSpan) -> History:
+        scene = next(scene for scene in self.scenes if scene.has_night)
+        async with self.fleet:
+            server = await selected_server(self.fleet, Selection(profile=scene.profile))
+            return await read_history(self.fleet.node(server.node), server, span)
 
     def _keepers(self) -> list[ProcessId]:
         statuses = []

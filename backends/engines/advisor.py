@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from servedeck.backends.engines.bottlenecks import Relief
 from servedeck.backends.engines.checks import Problem
 from servedeck.backends.engines.flags import FlagRules
 from servedeck.backends.engines.remedies import FailedLaunch, Remedies, Remedy
@@ -16,6 +17,7 @@ class Advisor:
 
     remedies: Remedies = {}
     """By cause, what works out the fixes that are this engine's own."""
+    relief = Relief()
 
     def __init__(self, flags: FlagRules) -> None:
         self._flags = flags

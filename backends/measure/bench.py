@@ -2,11 +2,10 @@
 
 import contextlib
 import statistics
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from servedeck.backends.engines.api import Counters
 from servedeck.backends.measure import storing
 from servedeck.backends.measure.bench_figures import reduce_level
 from servedeck.backends.measure.workload import Workload
@@ -14,13 +13,19 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import POWER_CAP
-from servedeck.backends.nodes.traffic import accept_length
 from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.planning import deployment_of
-from servedeck.backends.protocol.operations.measuring import LoadProgress, LoadResult, RunLoad
-from servedeck.backends.protocol.operations.watching import PollOnce
+from servedeck.backends.protocol.counts import Counts
+from servedeck.backends.protocol.operations.measuring import (
+    LoadProgress,
+    LoadResult,
+    MarkBenchmark,
+    ReadCounts,
+    RunLoad,
+)
 from servedeck.backends.protocol.results import BenchResult, Level
-from servedeck.profiles.errors import RefusedError, ServedeckError
+from servedeck.backends.serving.using import require_no_harmful_sleep, server_to_use
+from servedeck.profiles.errors import ServedeckError
 
 STALL_S = 120
 QUIET_S = 15
@@ -39,13 +44,32 @@ class BenchProgress:
     levels: tuple[Level, ...] = ()
 
 
-async def _counters(node: Node, server: Server) -> Counters | None:
-    routes = server.engine.api.routes(server.settings, has_log=True)
-    with contextlib.suppress(ServedeckError, AttributeError, TypeError, LookupError):
-        poll = await node.ask(PollOnce(node.target_of(server), routes))
-        if poll and not poll.is_condition:
-            return server.engine.api.read_poll(poll.path, poll.data)
+async def _counters(node: Node, server: Server) -> Counts | None:
+    with contextlib.suppress(ServedeckError):
+        return await node.ask(ReadCounts(node.target_of(server), server.engine.api.metering(server.settings)))
     return None
+
+
+@contextlib.asynccontextmanager
+async def _marked(fleet: Fleet, servers: list[Server]) -> AsyncIterator[None]:
+    """Their history then shows the load as a benchmark."""
+
+    async def mark(is_running: bool) -> None:
+        for server in servers:
+            with contextlib.suppress(ServedeckError):
+                await fleet.node(server.node).ask(MarkBenchmark(server.id, is_running))
+
+    await mark(True)
+    try:
+        yield
+    finally:
+        await mark(False)
+
+
+def _requests_between(before: Counts, after: Counts) -> int:
+    """By their end-to-end times where there are any, since an engine can count a stream's response seconds late."""
+    grown = after - before
+    return grown.e2e.samples if grown.e2e and grown.e2e.samples else grown.requests or 0
 
 
 def _progress_text(activity: str, update: LoadProgress) -> str:
@@ -118,13 +142,13 @@ class _Benchmark:
         for gpu in state.gpus_of(self.decoder):
             if gpu.throttled or (gpu.throttle or 0) & POWER_CAP:
                 self._note(f"A GPU was throttled during the run: {gpu.throttled or 'power cap'}.")
-        traffic = next((server.report.traffic for server in state.servers if server.id == self.decoder.id), None)
+        traffic = next((server.report.throughput for server in state.servers if server.id == self.decoder.id), None)
         if traffic and traffic.accept_length and traffic.total_tok_s:
             self.accept_lengths.append(traffic.accept_length)
 
-    def _accept_length(self, before: Counters | None, after: Counters | None) -> float | None:
+    def _accept_length(self, before: Counts | None, after: Counts | None) -> float | None:
         """From the engine's counters where it has them, or else the mean of what it reported meanwhile."""
-        if before and after and (counted := accept_length(before, after)):
+        if before and after and (counted := (after - before).accept_length):
             return counted
         return statistics.fmean(self.accept_lengths) if self.accept_lengths else None
 
@@ -140,7 +164,7 @@ class _Benchmark:
         load = await self._load(concurrency, conversations, is_warm_up=False)
         after = await _counters(self.decode_node, self.decoder)
         level = reduce_level(concurrency, load, self._accept_length(before, after))
-        if before and after and (after.finished or 0) - (before.finished or 0) > level.requests:
+        if before and after and _requests_between(before, after) > level.requests:
             self._note("The server had other traffic during the run.")
         if level.client_cpu > CLIENT_LIMIT:
             self._note(f"At concurrency {concurrency} the client was the limit ({level.client_cpu:.0%} of a core).")
@@ -149,7 +173,7 @@ class _Benchmark:
         return level
 
     async def run(self) -> BenchResult:
-        traffic = self.decoder.report.traffic
+        traffic = self.decoder.report.throughput
         if traffic and traffic.running and traffic.total_tok_s and traffic.source != "log":
             self._note("The server had other traffic when the run began.")
         for concurrency in self.workload.concurrency:
@@ -174,11 +198,10 @@ async def benchmark(
     fleet: Fleet, server: Server, workload: Workload, progress: Callable[[BenchProgress], None]
 ) -> BenchResult:
     """Measure a server, or its deployment through the server that takes requests. Cancelling ends the load."""
-    bench = _Benchmark(fleet, await deployment_of(fleet, [server]), workload, progress)
-    lead = bench.server
-    if lead.state != "ready":
-        raise ServedeckError(f"{lead.label} is {lead.state}, not ready.", lead.note or "Wait for it.")
-    if lead.role in ("prefill", "decode", "follower"):
-        raise RefusedError(f"{lead.label} takes no requests of its own.", "Benchmark its router, or its first node.")
-    result = await bench.run()
+    lead = await server_to_use(fleet, server)
+    require_no_harmful_sleep(lead)
+    servers = await deployment_of(fleet, [server])
+    bench = _Benchmark(fleet, servers, workload, progress)
+    async with _marked(fleet, servers):
+        result = await bench.run()
     return await storing.store(bench.node, result, f'ran bench "{workload.preset}" on run {lead.run or "-"}')

@@ -7,6 +7,7 @@ from typing import Literal
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.reading.lines import Lines
 from servedeck.backends.engines.reading.reader import FRAME
+from servedeck.backends.engines.reading.responses import GENERATION_ROUTE
 from servedeck.backends.protocol.messages import LogPiece
 
 LAUNCH_CHARACTERS = 512 << 10
@@ -14,7 +15,7 @@ TAIL_CHARACTERS = 512 << 10
 FOLD_WINDOW = 48
 _ERROR = re.compile(r"Traceback|\w(Error|Exception)\b|ERROR|[Ww]atchdog timeout|: error|\bfailed\b|Killed")
 _NUMBERS = re.compile(r"\d+")
-_SERVER_ERROR = re.compile(r'" 5\d\d (?!Service)')
+_FAILED_REQUEST = re.compile(r'"(\w+) ([^\s?]+)\S* HTTP/[\d.]+" ([45]\d\d)')
 PIECE_OVERHEAD = 200
 """In characters, so that many tiny pieces count too."""
 RowKind = Literal["text", "error", "progress", "rate", "noise", "gap"]
@@ -164,7 +165,7 @@ class Rows:
     def _add(self, line: str) -> None:
         reader = self.book.engine.reader
         rate = all(mark in line for mark in reader.rate_marks)
-        noise = any(mark in line for mark in reader.noise_marks) and not _SERVER_ERROR.search(line)
+        noise = any(mark in line for mark in reader.noise_marks) and not _is_failed_request(line)
         if (rate or noise) and not self.everything:
             return
         for segment in self._lines.segments(line):
@@ -203,6 +204,16 @@ def _is_next_frame(last: Row, row: Row) -> bool:
     return last.kind == row.kind == "progress" and (last.line == row.line or last.text[:12] == row.text[:12])
 
 
+def _is_failed_request(line: str) -> bool:
+    """A poll that is turned away, as during the warm-up, is none."""
+    failed = _FAILED_REQUEST.search(line)
+    if failed is None:
+        return False
+    method, route, status = failed.groups()
+    is_generation = method == "POST" and GENERATION_ROUTE.search(route) is not None
+    return is_generation or (status.startswith("5") and status not in ("501", "503"))
+
+
 def _kind(text: str, is_rate: bool, is_noise: bool) -> RowKind:
     if is_rate:
         return "rate"
@@ -210,4 +221,5 @@ def _kind(text: str, is_rate: bool, is_noise: bool) -> RowKind:
         return "noise"
     if "%" in text and FRAME.search(text):
         return "progress"
-    return "error" if len(text) < 3000 and _ERROR.search(text) and "Ignore import" not in text else "text"
+    is_error = len(text) < 3000 and (_ERROR.search(text) or _is_failed_request(text))
+    return "error" if is_error and "Ignore import" not in text else "text"

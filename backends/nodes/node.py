@@ -22,7 +22,7 @@ from servedeck.backends.protocol.engines import EffectiveSettings
 from servedeck.backends.protocol.messages import AgentSettings, Event, Hello, LogGrew, Polled, Sample, Trouble
 from servedeck.backends.protocol.operations.base import Operation, Progress, Result, Target
 from servedeck.backends.protocol.operations.runs import StoreEffective
-from servedeck.backends.protocol.operations.watching import FollowRuns, HttpGet, Recall
+from servedeck.backends.protocol.operations.watching import FollowRuns, HttpGet, LookAtServing, Recall
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.snapshots import Snapshot
 from servedeck.backends.transports.client import AgentClient
@@ -271,7 +271,7 @@ class Node:
             self.spec.simulated,
             str(self.error) if self.error else None,
             now=now,
-            gpus=name_holders(self.snapshot.gpus, servers, node.gpu_holders),
+            gpus=name_holders(self.snapshot.gpus, servers, node.gpu_holders, self.hello.utc_offset),
             gpu_note=node.gpu_note,
             servers=tuple(server for server in servers if not server.reading.replaced),
             replaced_servers=tuple(server for server in servers if server.reading.replaced),
@@ -305,6 +305,13 @@ class Node:
         """List a server again that was stopped long ago."""
         await self.ask(Recall(name, port))
         await self.connected()
+
+    async def look_at(self, server: Server) -> Server:
+        """The server with its load of this very moment, where that can be had."""
+        if server.state == "ready":
+            with contextlib.suppress(ServedeckError):
+                await self.ask(LookAtServing(server.id))
+        return self.state.server(server.id) or server
 
     def target_of(self, server: Server) -> Target:
         return Target(server.id)

@@ -4,13 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from servedeck.backends.engines.base import Engine
+from servedeck.backends.engines.bottlenecks import Bottleneck, Launched, find_bottleneck
 from servedeck.backends.engines.other import OTHER
 from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.readings import URL_SERVER, ProcessInfo, ServerReading, server_id
 from servedeck.backends.protocol.records import Owner, Restart, RunRecord, RunStatus, StopRecord
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.states import Role, State
+from servedeck.backends.protocol.traffic import Health, Serving, Traffic
 
 
 class ServerId(NamedTuple):
@@ -52,8 +55,8 @@ class Server:
     quiet_s: float | None = None
     rates: tuple[RateSample, ...] = ()
     """One a second, while it is ready."""
-    models: tuple[tuple[str, str], ...] = ()
-    """A router's models, each with its status."""
+    serving: Serving | None = None
+    """None until it has been ready, and once it has ended."""
 
     @property
     def id(self) -> str:
@@ -133,6 +136,37 @@ class Server:
         return self.report.state
 
     @property
+    def health(self) -> Health | None:
+        return self.serving.health if self.serving and self.state == "ready" else None
+
+    @property
+    def health_is_in_doubt(self) -> bool:
+        return self.serving.is_in_doubt if self.serving else self.alive and self.status.ready_at is not None
+
+    @property
+    def traffic(self) -> Traffic | None:
+        return self.serving.traffic if self.serving and self.state == "ready" else None
+
+    @property
+    def bottleneck(self) -> Bottleneck | None:
+        if self.traffic is None or self.health == "stalled" or not (self.traffic.running or self.traffic.queued):
+            return None
+        return find_bottleneck(self.traffic, Launched(self.settings, self.report), self.engine.advisor.relief)
+
+    @property
+    def is_in_trouble(self) -> bool:
+        """What `status --check` fails for. One whose own process is suspended is not ready, and is stalled too."""
+        is_unwell = self.serving is not None and self.serving.health in ("stalled", "degraded")
+        return self.awaits_dismissal or (is_unwell and self.state in ("ready", "unknown"))
+
+    @property
+    def trouble(self) -> str:
+        """In a sentence, for one that `is_in_trouble`."""
+        if self.serving and self.state != "failed":
+            return f"{self.label} is {self.serving.health}. {self.serving.reason}"
+        return f"{self.label} has failed. {self.report.failure.summary if self.report.failure else ''}".strip()
+
+    @property
     def name(self) -> str:
         return self.record.name
 
@@ -184,6 +218,9 @@ class Server:
         return f"{label} (run {self.run})" if self.run else label
 
     def document(self) -> dict[str, Any]:
+        serving = self.serving if self.state == "ready" else None
+        models = serving.models if serving else ()
+        bottleneck = self.bottleneck
         return {
             **self.report.document(),
             "pid": self.pid,
@@ -191,5 +228,9 @@ class Server:
             "run": self.run,
             "profile": self.name or None,
             "note": self.note or None,
-            "models": [{"name": name, "status": status} for name, status in self.models] or None,
+            "models": [{"name": name, "status": status} for name, status in models] or None,
+            "health": self.health,
+            "health_reason": serving.reason if serving else None,
+            "traffic": encode(self.traffic),
+            "limited_by": bottleneck.document() if bottleneck else None,
         }

@@ -1,13 +1,14 @@
 """A node and its GPUs, as the operator sees them at one moment."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.readings import Activity, GpuReading, ProcessInfo
+from servedeck.backends.protocol.xids import Xid
 
 STALE_S = 3
-_THROTTLES = {0x8: "hardware slowdown", 0x20: "thermal", 0x40: "thermal", 0x80: "power brake"}
 POWER_CAP = 0x4
 
 
@@ -41,23 +42,24 @@ class Gpu(GpuReading):
     """A GPU's reading, with its processes named."""
 
     holders: tuple[Holder, ...] = ()
+    utc_offset: int = 0
+    came_up_at: float = 0
+    """When the last of the servers on it that are ready was launched. It has worked since any earlier Xid."""
 
     @property
-    def throttled(self) -> str:
-        return ", ".join(dict.fromkeys(text for bit, text in _THROTTLES.items() if (self.throttle or 0) & bit))
+    def open_xids(self) -> list[Xid]:
+        return [xid for xid in self.xids if xid.time > self.came_up_at]
 
     @property
     def trouble(self) -> str:
-        troubles = [self.problem] if self.problem else []
-        if self.age_s:
-            troubles.append(f"no answer for {self.age_s}s")
-        if self.xid:
-            troubles.append(f"Xid {self.xid}")
+        troubles = [self.present_trouble] if self.present_trouble else []
+        troubles += [f"Xid {xid.code} at {self._time_of(xid)}" for xid in self.open_xids]
         if self.ecc_errors:
             troubles.append(f"{self.ecc_errors} ECC errors")
-        if self.throttled:
-            troubles.append(f"throttled: {self.throttled}")
         return "; ".join(troubles)
+
+    def _time_of(self, xid: Xid) -> str:
+        return time.strftime("%H:%M", time.gmtime(xid.time + self.utc_offset))
 
     @property
     def unattributed_mib(self) -> int:
@@ -75,12 +77,13 @@ class Gpu(GpuReading):
             "temperature_c": self.temp_c,
             "power_w": self.power_w,
             "trouble": self.trouble or None,
-            "processes": [holder.document() for holder in self.holders],
+            "processes": None if self.processes is None else [holder.document() for holder in self.holders],
+            "xids": [{"code": xid.code, "time": xid.time, "meaning": xid.meaning} for xid in self.xids],
         }
 
 
 def name_holders(
-    readings: tuple[GpuReading, ...], servers: list[Server], processes: tuple[ProcessInfo, ...]
+    readings: tuple[GpuReading, ...], servers: list[Server], processes: tuple[ProcessInfo, ...], utc_offset: int
 ) -> tuple[Gpu, ...]:
     """`processes` are those on the GPUs, whether they are a server's or not."""
     others = {process.pid: process for process in processes}
@@ -95,7 +98,14 @@ def name_holders(
             return Holder(pid, mib, others[pid].title, others[pid].owner)
         return Holder(pid, mib)
 
-    return tuple(Gpu(**vars(gpu), holders=tuple(holder(pid, mib) for pid, mib in gpu.processes)) for gpu in readings)
+    launched = {server.id: server.record.started for server in servers if server.state == "ready"}
+
+    def named(gpu: GpuReading) -> Gpu:
+        holders = tuple(holder(pid, mib) for pid, mib in gpu.processes or ())
+        came_up_at = max((launched.get(one.server or "", 0) for one in holders), default=0)
+        return Gpu(**vars(gpu), holders=holders, utc_offset=utc_offset, came_up_at=came_up_at)
+
+    return tuple(map(named, readings))
 
 
 @dataclass(frozen=True)

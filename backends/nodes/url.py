@@ -64,7 +64,7 @@ class UrlNode(Node):
         self._greeted.set()
         if isinstance(event, Tick) and self._is_current:
             self._take(replace(self.snapshot, time=time.time()))
-        if isinstance(event, Polled) and event.error:
+        if isinstance(event, Polled) and event.serving.error:
             self._poll_failed.set()
         super()._on_event(event)
 

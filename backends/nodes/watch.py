@@ -4,18 +4,19 @@ import time
 from collections import deque
 from dataclasses import dataclass, replace
 
-from servedeck.backends.engines.api import MODEL_LIST, Condition
+from servedeck.backends.engines.api import MODEL_LIST
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.nodes import reports
+from servedeck.backends.nodes.live_rate import IDLE, LiveRate
 from servedeck.backends.nodes.logbook import Logbook, Rows
 from servedeck.backends.nodes.server import RateSample, Server
-from servedeck.backends.nodes.traffic import TrafficMeter
 from servedeck.backends.protocol.engines import EffectiveSettings
 from servedeck.backends.protocol.messages import LogGrew, LogPosition, Polled
 from servedeck.backends.protocol.operations.base import Target
 from servedeck.backends.protocol.operations.watching import WatchServer
 from servedeck.backends.protocol.readings import ServerReading
-from servedeck.backends.protocol.report import Report, Traffic
+from servedeck.backends.protocol.report import Report, Throughput
+from servedeck.backends.protocol.traffic import Serving
 
 RATES_S = 120
 
@@ -37,7 +38,8 @@ class Watch:
         self.reading = reading
         self.book = Logbook(engine)
         self.rows = Rows(self.book)
-        self.meter = TrafficMeter(engine.log.rate_lifetime_s)
+        self.rate = LiveRate(engine.log.rate_lifetime_s)
+        self.serving: Serving | None = None
         self.effective: EffectiveSettings | None = None
         self.last_good: Report | None = None
         self.log_command: list[str] = []
@@ -45,12 +47,10 @@ class Watch:
         """The present agent has been asked to watch it."""
         self.attached = False
         """Its log so far has arrived."""
-        self.has_counters = False
         self.asked_for_settings = False
         self.has_read_settings = False
         self._rates: deque[RateSample] = deque(maxlen=RATES_S)
         self._rated_second = 0
-        self._condition: Condition | None = None
         self._position: LogPosition | None = None
         self._advice: _Advice | None = None
         self._only_lists_models = False
@@ -68,22 +68,19 @@ class Watch:
     def request(self, target: Target) -> WatchServer:
         requested = self.engine.flags.settings(self.engine.requested(list(self.reading.argv)))
         settings = {**self.effective.flags, **requested} if self.effective else requested
-        takes_requests = self.engine.topology.role_of(settings) not in ("follower", "router")
-        routes = self.engine.api.routes(settings, self.has_log) if takes_requests else []
-        self.has_counters = bool(routes)
         check = self.engine.api.watch_check(settings)
         self._only_lists_models = check.requests == (MODEL_LIST,)
-        return WatchServer(target, check, routes, self.log_command, self._position)
+        return WatchServer(target, check, self.engine.api.metering(settings), self.log_command, self._position)
 
     def on_reading(self, reading: ServerReading, now: float) -> None:
         self.reading = reading
-        logged = reading.report.traffic
-        if logged and logged.at is not None and reading.traffic_logged is not None:
-            self.meter.logged(logged, time.monotonic(), age_s=max(0, now - reading.traffic_logged))
+        logged = reading.report.throughput
+        if logged and logged.at is not None and reading.throughput_logged is not None:
+            self.rate.logged(logged, time.monotonic(), age_s=max(0, now - reading.throughput_logged))
         if reading.report.state == "ready" and int(now) != self._rated_second:
             self._rated_second = int(now)
-            traffic = self._traffic() or Traffic()
-            self._rates.append(RateSample(traffic.total_tok_s, traffic.per_request_tok_s))
+            throughput = self._throughput() or Throughput()
+            self._rates.append(RateSample(throughput.total_tok_s, throughput.per_request_tok_s))
 
     def on_log(self, event: LogGrew) -> None:
         for piece in event.pieces:
@@ -91,25 +88,13 @@ class Watch:
         self._position = event.position
 
     def on_poll(self, event: Polled) -> None:
-        poll = event.poll
-        error = event.error
-        counters = None
-        self._condition = None
-        try:
-            if poll and poll.is_condition:
-                self._condition = self.engine.api.read_condition(poll.path, poll.data)
-            elif poll:
-                counters = self.engine.api.read_poll(poll.path, poll.data)
-        except (AttributeError, TypeError, LookupError, ValueError):
-            error = "its API answered with something unexpected"
-        self.meter.polled(counters, event.clock, time.monotonic(), error)
+        self.serving = event.serving
 
     def server(self, now: float) -> Server:
         reading = self.reading
         report = reports.with_effective(reading.report, self.effective)
         report = reports.with_requested(report, self.engine, reading.argv)
-        report = self._with_advice(replace(report, traffic=self._traffic(), hints=self._hints()))
-        condition = self._ready_condition()
+        report = self._with_advice(replace(report, throughput=self._throughput(), hints=self._hints()))
         return Server(
             self.node,
             reading,
@@ -119,24 +104,26 @@ class Watch:
             elapsed_s=self._elapsed_s(now),
             quiet_s=None if reading.log_written is None else max(0, now - reading.log_written),
             rates=tuple(self._rates),
-            models=condition.models if condition else (),
+            serving=self.serving if reading.alive else None,
         )
 
-    def _ready_condition(self) -> Condition | None:
-        return self._condition if self.reading.report.state == "ready" else None
-
-    def _traffic(self) -> Traffic | None:
-        if condition := self._ready_condition():
-            return Traffic(0.0, 0) if condition.asleep else None  # a router's own log has no rate
-        if self.reading.report.state in ("ready", "stopping"):
-            return self.meter.current(time.monotonic(), self.has_log)
-        return None
+    def _throughput(self) -> Throughput | None:
+        serving = self.serving
+        if self.reading.report.state not in ("ready", "stopping") or (serving and serving.models):
+            return None  # a router's own log has no rate
+        if serving and serving.health == "asleep":
+            return IDLE
+        silence_is_idle = self.has_log and not (serving and (serving.error or serving.health == "stalled"))
+        return self.rate.current(serving.throughput if serving else None, time.monotonic(), silence_is_idle)
 
     def _own_note(self) -> str:
-        if self.reading.report.state == "ready" and self._only_lists_models and self.reading.record.adopted:
+        if self.reading.report.state != "ready":
+            return ""
+        if self._only_lists_models and self.reading.record.adopted:
             return "it lists its models, and is not asked for a token"
-        condition = self._ready_condition()
-        return condition.note if condition else ""
+        if self.serving and self.serving.models:
+            return "a router: " + ", ".join(f"{name} is {status}" for name, status in self.serving.models)
+        return "asleep, and left so" if self.serving and self.serving.health == "asleep" else ""
 
     def _elapsed_s(self, now: float) -> float | None:
         reading = self.reading
@@ -157,11 +144,13 @@ class Watch:
 
     def _hints(self) -> tuple[str, ...]:
         hints = self._log_warnings()
-        if self.reading.report.state == "ready":
-            if stalled_s := self.meter.stalled_s(time.monotonic()):
-                hints.append(f"Requests are running, but no token has come for {stalled_s:.0f} s.")
-            if self.meter.error:
-                hints.append(f"Its counters cannot be read: {self.meter.error}.")
+        serving = self.serving if self.reading.report.state == "ready" else None
+        if serving and serving.error:
+            hints.append(f"Its counters cannot be read: {serving.error}.")
+        if serving and serving.lacks_metrics:
+            hints.append(
+                f"Metrics are off, so some figures are missing. The edit {self.engine.api.metrics_edit} adds them."
+            )
         return (*hints, *self.reading.report.hints)
 
     def _log_warnings(self) -> list[str]:

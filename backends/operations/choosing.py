@@ -1,6 +1,7 @@
 """Which server an operator means, in the console and on the command line."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -12,6 +13,8 @@ from servedeck.profiles.errors import InputError, ServedeckError
 
 if TYPE_CHECKING:
     from servedeck.profiles.model import Profile
+
+FIRST_ANSWER_S = 30
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def worst_server(servers: Sequence[Server]) -> Server | None:
     """The one that stands for its node. One that has ended counts while its deployment runs on, or if nothing runs."""
 
     def trouble_first(server: Server) -> tuple[object, ...]:
-        return (server.state != "failed", server.state == "ready", -(server.run or 0))
+        return (server.state != "failed", not server.is_in_trouble, server.state == "ready", -(server.run or 0))
 
     running = {server.launch_id for server in servers if server.alive}
     current = [server for server in servers if server.launch_id in running]
@@ -109,6 +112,16 @@ async def selected_server(fleet: Fleet, selection: Selection) -> Server:
     if selection.profile:
         missing += f" of profile {selection.profile}"
     raise ServedeckError(f"{missing}.", "`servedeck status` shows what runs.")
+
+
+async def server_once_known(fleet: Fleet, selection: Selection) -> Server:
+    """A server that has only just been found is asked whether it is ready, which takes a moment."""
+    chosen = await selected_server(fleet, selection)
+    node = fleet.node(chosen.node)
+    watch = node.watches[chosen.id]
+    with contextlib.suppress(TimeoutError):
+        await node.until(lambda _: not (watch.is_being_asked and watch.reading.alive), FIRST_ANSWER_S)
+    return await node.look_at(node.state.server(chosen.id) or chosen)
 
 
 def require_one_launch(servers: list[Server]) -> None:

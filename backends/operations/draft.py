@@ -77,6 +77,8 @@ class Draft:
         self.become(apply_edits(self.profile, edits, self.canonical))
 
     def become(self, profile: Profile) -> None:
+        """Limits and alerts stay the file's, whichever launch this stands for."""
+        profile = profile.model_copy(update={"slo": self.saved.slo, "on_alert": self.saved.on_alert})
         if profile != self.profile:
             self._versions.append(profile)
             self.relaunches = {}

@@ -48,7 +48,7 @@ def _summary(plan: Plan, launches: list[Launch]) -> str:
 
 def _stop_order(plan: Plan, server: Server) -> StopOrder:
     stop_command = [] if server.record.stop_command else plan.stop_command
-    return StopOrder(server.id, server.alive, stop_command, server.engine.api.routes(server.settings, has_log=False))
+    return StopOrder(server.id, server.alive, stop_command, server.engine.api.metering(server.settings))
 
 
 def _change_for(plan: Plan, node: str, stops: list[Server], launches: list[Launch]) -> ChangeServers:

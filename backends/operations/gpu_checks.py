@@ -102,7 +102,7 @@ class GpuChecks:
             message = f"GPU {gpu.index}: {gpu.trouble}."
             if gpu.problem or gpu.age_s:
                 yield Problem(self._severity, "cuda_fault", message)
-            elif gpu.xid or gpu.ecc_errors:  # an Xid can be no more than the last server's own fault
+            elif gpu.open_xids or gpu.ecc_errors:  # an Xid can be no more than the last server's own fault
                 yield Problem("warning", "cuda_fault", message)
 
     def _occupancy(self, gpus: list[Gpu]) -> Iterator[Problem]:

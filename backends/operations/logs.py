@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator
 from servedeck.backends.nodes.logbook import Logbook, Piece
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.protocol.operations.serving import FindInLog
 from servedeck.backends.protocol.operations.watching import DumpStacks, LogSource, ReadLog, SearchLog, Stack
-from servedeck.profiles.errors import ServedeckError, UnreachableError
+from servedeck.profiles.errors import InputError, ServedeckError, UnreachableError
 
 MOST_SEARCHED_GAPS = 20
 FOLLOW_PAUSE_S = 0.2
@@ -25,13 +26,15 @@ async def load_matches(node: Node, source: LogSource, book: Logbook, text: str) 
         book.fill(gap, await node.ask(SearchLog(source, text, gap.start, gap.end)))
 
 
-async def whole_log(node: Node, source: LogSource, follow: bool) -> AsyncIterator[str]:
+async def whole_log(
+    node: Node, source: LogSource, follow: bool, start: int = 0, end: int | None = None
+) -> AsyncIterator[str]:
     """A log from its start. Following goes on through a lost link, and neither loses nor repeats a line."""
-    offset = 0
-    while True:
+    offset = start
+    while end is None or offset < end:
         alive = any(server.id == source.server and server.alive for server in node.state.servers)
         try:
-            piece = await node.ask(ReadLog(source, offset))
+            piece = await node.ask(ReadLog(source, offset, end))
         except UnreachableError:
             if not follow:
                 raise
@@ -49,6 +52,13 @@ async def whole_log(node: Node, source: LogSource, follow: bool) -> AsyncIterato
             await asyncio.sleep(FOLLOW_PAUSE_S)
         else:
             return
+
+
+async def offset_at(node: Node, source: LogSource, moment: float) -> int:
+    offset = await node.ask(FindInLog(source, moment))
+    if offset is None:
+        raise InputError("The lines of that log carry no date and time.", "Leave out --since and --until.")
+    return offset
 
 
 async def stacks(node: Node, server: Server) -> list[Stack]:

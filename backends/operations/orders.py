@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations import install, typed_values
+from servedeck.backends.operations.alerting import alerting_of
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.import_files import read_yaml
 from servedeck.backends.operations.install import Install
@@ -16,7 +17,7 @@ from servedeck.backends.protocol.codec import decode
 from servedeck.backends.protocol.operations.launching import LaunchOrder, OwnAddress, ReadConfig, SecretSources
 from servedeck.backends.protocol.records import Deployment, DeploymentServer, RunRecord, StoredProfile
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.model import Profile
+from servedeck.profiles.model import Profile, Slo
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ async def launch_orders(
     fleet: Fleet, draft: Draft, specs: list[ServerSpec], replaced_runs: list[int | None] | None = None
 ) -> list[InspectedOrder]:
     """`replaced_runs` has, for each server, the run whose secrets its own are compared with."""
-    profile = without_secrets(draft.profile)
+    # Limits and alerts are the server's, and no part of one launch.
+    profile = without_secrets(draft.profile).model_copy(update={"slo": Slo(), "on_alert": []})
     servers = [DeploymentServer(spec.node, spec.port, spec.role) for spec in specs]
     record = RunRecord(
         profile.engine,
@@ -110,5 +112,7 @@ async def _launch_order(
         replace(record, role=spec.role, port=spec.port),
         spec.engine.api.ready_check(found.settings),
         needs_port=spec.rank == 0,
+        metering=spec.engine.api.metering(found.settings),
+        alerting=alerting_of(draft.file) if draft.file else None,
     )
     return InspectedOrder(spec, order, found)

@@ -51,6 +51,8 @@ class Outcome:
 
 def _will_not_be_ready(server: Server) -> bool:
     if server.state == "unknown":
+        if server.is_in_trouble:
+            return True
         return server.status.unproved is not None and not server.has_log
     return server.state in ("failed", "stopped") and server.settled
 
@@ -114,6 +116,17 @@ async def _store_settings(fleet: Fleet, server: Server) -> None:
             await node.until(lambda _: watch.has_read_settings, SETTINGS_S)
     if not node.readonly:
         await store_flags(node, node.state.server(server.id) or server)
+
+
+async def wait_until_health_is_known(fleet: Fleet, ids: list[ServerId]) -> None:
+    """While work waits and nothing moves, it takes up to 20 s to tell a stall from a pause."""
+    for one in ids:
+
+        def is_known(state: NodeState, key: str = one.key) -> bool:
+            server = state.server(key)
+            return server is None or not server.health_is_in_doubt
+
+        await fleet.node(one.node).until(is_known)
 
 
 async def wait_for_outcomes(

@@ -70,12 +70,14 @@ def _known_deployment_servers(fleet: Fleet, servers: list[Server]) -> list[Serve
     return sorted(unique.values(), key=lambda server: _STOP_ORDER[server.role])
 
 
-def _requests_in_flight(stops: list[Server]) -> list[Problem]:
-    return [
-        warning(None, f"{server.label} has {counted(server.report.traffic.running, 'request')} in flight.")
-        for server in stops
-        if server.report.traffic and server.report.traffic.running
-    ]
+async def _requests_in_flight(fleet: Fleet, stops: list[Server]) -> list[Problem]:
+    problems = []
+    for server in await asyncio.gather(*(fleet.node(server.node).look_at(server) for server in stops)):
+        load = server.report.throughput
+        in_flight = (load.running or 0) + (load.queued or 0) if load else 0
+        if in_flight:
+            problems.append(warning(None, f"{server.label} has {counted(in_flight, 'request')} in flight."))
+    return problems
 
 
 def _why_it_may_not_stop(stops: list[Server], stop_command: list[str]) -> str:
@@ -103,7 +105,7 @@ async def plan_stop(
     return Plan(
         servers[0].name,
         stops,
-        findings=[*_requests_in_flight(stops), *left_running],
+        findings=[*await _requests_in_flight(fleet, stops), *left_running],
         stop_command=stop_command,
         drain_s=drain_s,
         refusal=_why_it_may_not_stop(stops, stop_command),
@@ -122,7 +124,7 @@ async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> P
     inspected = await launch_orders(fleet, draft, specs, [old.run if old else None for old in predecessors])
     checks = [_check(fleet, draft, one, old, stops) for one, old in zip(inspected, predecessors, strict=True)]
     launches = []
-    findings = _requests_in_flight(stops)
+    findings = await _requests_in_flight(fleet, stops)
     for launch, problems in await asyncio.gather(*checks):
         launches.append(launch)
         findings += [replace(problem, message=f"{launch.spec.label}: {problem.message}") for problem in problems]

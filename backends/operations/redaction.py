@@ -29,6 +29,8 @@ def without_secrets(part: Part) -> Part:
         update["roles"] = {name: without_secrets(role) for name, role in part.roles.items()}
         update["stop_command"] = mask_command(part.stop_command)
         update["log_command"] = mask_command(part.log_command)
+        # A pager's address is its key, and looks like any other.
+        update["on_alert"] = [*part.on_alert[:1], MASK] if part.on_alert[1:] else part.on_alert
     return part.model_copy(update=update)
 
 

@@ -24,6 +24,7 @@ class EngineTraits:
     landmarks: dict[Phase, tuple[str, ...]]
     """The phases that it has, in order, each with the text that begins it."""
     traffic_markers: tuple[str, ...]
+    """Log text that shows it serves requests."""
     worker: str
     """A pattern for the first 15 characters of the processes that it cannot serve without."""
     port_variable: str
@@ -45,18 +46,10 @@ class TrialRequest:
 
 @dataclass(frozen=True)
 class Route:
-    """A route to poll, and what to keep of its answer: Prometheus `series` with their `labels`, or else JSON `keys`."""
+    """A route whose answer matches `pattern` while the server is in some condition, such as sleep."""
 
     path: str
-    series: tuple[str, ...] | None = None
-    labels: tuple[str, ...] = ()
-    keys: tuple[str, ...] = ()
-    busy: tuple[str, ...] = ()
-    """The series or keys that count requests in flight."""
-    pattern: str | None = None
-    """Matches an answer that shows a condition, such as sleep, in which later routes must not be asked."""
-    lasting: bool = False
-    """Whether a server that does not show the condition now never will."""
+    pattern: str
 
 
 @dataclass(frozen=True)
@@ -80,13 +73,14 @@ class ReadyCheck:
 
 
 @dataclass(frozen=True)
-class Poll:
-    """What was kept of one route's answer."""
+class Metering:
+    """What a server's meter must know of its flags."""
 
-    path: str
-    data: Any
-    busy: float = 0
-    is_condition: bool = False
+    engine: str = ""
+    """Empty for a server that counts no tokens of its own, such as a router."""
+    may_sleep: bool = False
+    steps_per_line: int = 1
+    """Decode steps between two lines of its log."""
 
 
 @dataclass(frozen=True)

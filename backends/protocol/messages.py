@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, Union
 
 from servedeck.backends.protocol.deltas import Delta
-from servedeck.backends.protocol.engines import EngineTraits, Poll
+from servedeck.backends.protocol.engines import EngineTraits
+from servedeck.backends.protocol.traffic import Serving
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,10 @@ class LogGrew:
 
 @dataclass(frozen=True)
 class Polled:
+    """Sent when a ready server's figures have changed."""
+
     server: str
-    clock: float
-    """The agent's monotonic clock."""
-    poll: Poll | None = None
-    error: str | None = None
+    serving: Serving
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Optional, Tuple
 
+from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.protocol.records import RunRecord, RunStatus, StopRecord
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.states import CauseId
+from servedeck.backends.protocol.xids import Xid
 
 DRIVER_MISMATCH = "NVIDIA driver and library differ in version: it was upgraded without a reboot."
 SECONDARY_CAUSES: tuple[CauseId, ...] = ("rendezvous_timeout", "nccl_failure", "watchdog_timeout", "unknown")
 """What a server reports when it is really a peer that has failed."""
 URL_SERVER = "url"
 """The id of the one server behind a URL."""
+_THROTTLES = {0x8: "hardware slowdown", 0x20: "thermal", 0x40: "thermal", 0x80: "power brake"}
 GpuUse = Tuple[int, Optional[int]]
 """A pid, and the MiB that it holds."""
 
@@ -32,13 +35,28 @@ class GpuReading:
     power_limit_w: int | None = None
     throttle: int | None = None
     ecc_errors: int | None = None
-    xid: int | None = None
+    xids: tuple[Xid, ...] = ()
+    """Worst first."""
     mig: bool | None = None
     unified: bool | None = None
     problem: str | None = None
     age_s: int | None = None
     """Set once the driver has not answered for a while."""
-    processes: tuple[GpuUse, ...] = ()
+    processes: tuple[GpuUse, ...] | None = None
+
+    @property
+    def throttled(self) -> str:
+        return ", ".join(dict.fromkeys(text for bit, text in _THROTTLES.items() if (self.throttle or 0) & bit))
+
+    @property
+    def present_trouble(self) -> str:
+        """What is wrong at this moment, as against errors that it has had."""
+        troubles = [self.problem] if self.problem else []
+        if self.age_s:
+            troubles.append(f"no answer for {self.age_s}s")
+        if self.throttled:
+            troubles.append(f"throttled: {self.throttled}")
+        return "; ".join(troubles)
 
 
 @dataclass(frozen=True)
@@ -65,6 +83,8 @@ class NodeReading:
     driver: str | None = None
     disk_full: bool = False
     activity: tuple[Activity, ...] = ()
+    alerts: tuple[ServerEvent, ...] = ()
+    """The latest of the last week, oldest first."""
     gpu_holders: tuple[ProcessInfo, ...] = ()
     """The processes on the GPUs that this node's /proc has."""
 
@@ -116,7 +136,7 @@ class ServerReading:
     has_log: bool = False
     log_written: float | None = None
     log_growth: LogGrowth | None = None
-    traffic_logged: float | None = None
+    throughput_logged: float | None = None
     """When the report's traffic was logged, on the node's clock."""
 
 

@@ -41,7 +41,9 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class Throughput:
+    """A server's load over the last seconds."""
+
     total_tok_s: float | None = None
     running: int | None = None
     queued: int | None = None
@@ -51,10 +53,7 @@ class Traffic:
     source: Literal["log", "API", "counters"] = "log"
     at: float | None = None
     """When it was logged, on the log's own clock."""
-
-    @property
-    def per_request_tok_s(self) -> float | None:
-        return self.total_tok_s / self.running if self.total_tok_s is not None and self.running else None
+    per_request_tok_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ class Report:
     shards: Progress | None = None
     captures: tuple[Progress, ...] = ()
     memory: Memory = Memory()
-    traffic: Traffic | None = None
+    throughput: Throughput | None = None
     failure: Failure | None = None
     fixes: tuple[Fix, ...] = ()
     hints: tuple[str, ...] = ()
@@ -115,6 +114,12 @@ class Report:
         return {**self.flags, **self.derived}
 
     @property
+    def request_context(self) -> int | None:
+        """The tokens that one request can have, where slots divide the KV pool among them."""
+        context = self.derived.get("slot_context")
+        return context if isinstance(context, int) else None
+
+    @property
     def capture(self) -> Progress | None:
         return next((bar for bar in reversed(self.captures) if bar.total is not None), None)
 
@@ -126,7 +131,8 @@ class Report:
             "state": self.state,
             "phase": self.phase,
             "kv_tokens": self.kv_tokens,
-            "decode_tok_s": self.traffic.total_tok_s if self.traffic else None,
+            "request_context": self.request_context,
+            "decode_tok_s": self.throughput.total_tok_s if self.throughput else None,
             "graph_capture": self.capture and {"done": self.capture.done, "total": self.capture.total},
             "flags": self.flags,
             "cause": self.cause,

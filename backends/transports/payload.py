@@ -14,6 +14,7 @@ SHIPPED = (
     "engines/**/__init__.py",
     "engines/reading/**/*.py",
     "engines/*/reader.py",
+    "engines/*/meter.py",
     "engines/*/log_patterns.py",
     "engines/sglang/graphs.py",
 )

@@ -1,4 +1,4 @@
-"""One engine, one console and one report for all the checks in test_engine.py."""
+"""One engine, one console and one report for all the checks in a module."""
 
 import contextlib
 import os
@@ -60,7 +60,7 @@ def idle_gpu(settings):
 
 @pytest.fixture(scope="module")
 def report(request, settings, idle_gpu):
-    folder = settings.report_folder
+    folder = settings.report_folder / getattr(request.module, "REPORT_FOLDER", "")
     if folder.exists() and any(folder.iterdir()):
         pytest.fail(f"{folder} is not empty. Name a new folder in SERVEDECK_GPU_REPORT.", pytrace=False)
     report = Report(folder, [item.name for item in request.session.items if item.path == request.path])

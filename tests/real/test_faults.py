@@ -67,7 +67,7 @@ async def test_an_api_that_misbehaves_gives_a_hint_and_no_rate(box, open_fleet, 
     box.up()
     node = await open_fleet().connect("local")
     await node.until(lambda state: hint in " ".join(state.servers[0].report.hints))
-    assert (node.state.servers[0].state, node.state.servers[0].report.traffic) == ("ready", None)
+    assert (node.state.servers[0].state, node.state.servers[0].report.throughput) == ("ready", None)
 
 
 def test_after_a_reboot_the_old_ids_mean_nothing(box):

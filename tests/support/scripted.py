@@ -167,7 +167,7 @@ class Server:
                     log("Prefill batch, #new-seq: 1, #new-token: 9, #running-req: 0, #queue-req: 0")
                 self.running += 1
                 try:
-                    await self.stream(writer, json.loads(body)["max_tokens"])
+                    await self.stream(writer, json.loads(body).get("max_tokens", 24))
                 finally:
                     self.running, self.finished = self.running - 1, self.finished + 1
             else:

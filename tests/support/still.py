@@ -53,7 +53,7 @@ def _server(state, log):
         processes=ranks if alive else (),
         has_log=True,
         log_written=NOW,
-        traffic_logged=NOW,
+        throughput_logged=NOW,
     )
 
 
@@ -78,5 +78,5 @@ def node_in(state):
     node = StillNode(NodeSpec("box1", ssh="box1"), None, False)
     node._on_event(Snapshot(NOW, gpus=gpus, servers={server.id: server}).changes_since(Snapshot()))
     node._on_event(LogGrew(server.id, [LogPiece("text", 0, len(log), log)], LogPosition(len(log))))
-    node.watches[server.id].meter.lifetime_s = 10**6
+    node.watches[server.id].rate.lifetime_s = 10**6
     return node

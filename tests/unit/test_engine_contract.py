@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from servedeck.backends.agent.server_api.polling import Poller
 from servedeck.backends.engines.other import OTHER
 from servedeck.backends.engines.reading.causes import CAUSES
+from servedeck.backends.engines.reading.registry import meter_for
 from servedeck.backends.engines.registry import ENGINES, read_log
 from servedeck.backends.operations.command_line import command_line
 from servedeck.backends.operations.import_files import from_shell
@@ -93,10 +93,11 @@ def test_its_command_is_found_and_imported_and_a_mention_of_it_is_not(engine):
 
 
 def test_its_poll_gives_the_running_requests(engine):
-    sample, route = SAMPLES[engine.name], next(r for r in engine.api.routes({}, has_log=True) if not r.pattern)
-    data = Poller([])._filtered(route, (FIXTURES / sample.poll).read_text())
-    counters = engine.api.read_poll(route.path, data)
-    assert counters.gauges.running == sample.running and counters.tokens is not None
+    sample = SAMPLES[engine.name]
+    route = "/slots" if sample.poll.endswith(".json") else "/metrics"
+    meter = meter_for(engine.api.metering({}))
+    meter.update(lambda path: (200, (FIXTURES / sample.poll).read_text()) if path == route else (404, ""))
+    assert meter.gauges.running == sample.running and meter.progress is not None
 
 
 def test_every_cause_is_put_into_words_with_edits_that_parse(engine):
@@ -158,16 +159,13 @@ def over_the_link(value):
 def test_what_it_tells_the_agent_arrives_whole_and_can_show_readiness(any_engine, settings):
     api = any_engine.api
     checks = [api.ready_check(settings), api.watch_check(settings)]
-    routes = api.routes(settings, has_log=False)
-    for value in [any_engine.traits, *checks, *routes]:
+    for value in [any_engine.traits, *checks, api.metering(settings)]:
         assert over_the_link(value) == value
     is_follower = any_engine.topology.role_of(settings) == "follower"
     for check in checks:
         assert bool(check.requests) != is_follower
         assert bool(check.markers) == is_follower
-    for route in routes:
-        assert route.pattern or route.busy
-        assert set(route.busy) <= set(route.series or route.keys)
+    assert not (is_follower and api.metering(settings).engine)
 
 
 def test_a_plain_launch_has_no_problem_and_one_rank(engine):

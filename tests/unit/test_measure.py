@@ -11,14 +11,10 @@ from hypothesis import strategies as st
 
 from servedeck.backends.agent.load.output_checks import suspicion
 from servedeck.backends.agent.load.streams import Stream, ToolCall
-from servedeck.backends.agent.server_api.polling import pick_series
-from servedeck.backends.engines.api import Counters
 from servedeck.backends.measure import stats
 from servedeck.backends.measure.bench_figures import decode_rate
 from servedeck.backends.measure.workload import PROMPT_SETS, make_workload, read_prompts
-from servedeck.backends.nodes.traffic import TrafficMeter
 from servedeck.backends.protocol.operations.measuring import TimedRequest
-from servedeck.backends.protocol.report import Traffic
 from servedeck.profiles.errors import InputError
 from tests.support.rigs import FIXTURES
 from tests.support.scripted import chunk
@@ -67,25 +63,6 @@ def test_the_rate_leaves_out_the_first_chunks_tokens():
 def test_a_percentile_lies_between_the_two_nearest_values():
     assert [stats.percentile([40, 10, 20, 30], percent) for percent in (50, 99)] == pytest.approx([25, 39.7])
     assert (stats.percentile([7], 99), stats.percentile([], 50)) == (7, None)
-
-
-@given(
-    st.text(st.sampled_from('ab_{}="\\ ,\n1.e+#') | st.characters()), st.floats(allow_nan=False, allow_infinity=False)
-)
-def test_a_series_is_found_among_any_text(junk, value):
-    text = f'{junk}\nwanted_too 1\nwanted{{model="a}} b",rank="3"}} {value}\n{junk}'
-    assert pick_series(text, ["wanted", "a"], ["rank"])["wanted"] == [[{"rank": "3"}, value]]
-
-
-def test_a_rate_expires_into_idle_and_counters_give_the_next():
-    meter = TrafficMeter(lifetime_s=6)
-    meter.logged(Traffic(90.0, 2, at=100), now=0)
-    assert (meter.current(5, True).total_tok_s, meter.current(7, True).total_tok_s) == (90, 0)
-    for clock, tokens in ((10, 1000), (12, 1300)):
-        meter.polled(Counters(Traffic(running=3), {"": tokens}), clock, clock)
-    assert (meter.current(12, True).total_tok_s, meter.current(12, True).per_request_tok_s) == (150, 50)
-    meter.polled(Counters(Traffic(running=3), {"": 1300}), 14, 14)  # 0.5.9's gauges linger
-    assert meter.current(14, True).total_tok_s == 0
 
 
 @pytest.mark.parametrize(

@@ -15,20 +15,41 @@ from tests.support.operations import OPERATIONS
 
 # Written out, so that a change to a declaration has to be made twice.
 CHANGING = {
+    "AskModel",
     "CapLog",
     "ChangeServers",
+    "CloseTunnel",
     "ForgetInherited",
+    "MarkBenchmark",
     "MarkImported",
+    "OpenTunnel",
     "Prune",
+    "ReadTunnel",
     "RunLoad",
     "RunRanks",
     "SaveResult",
+    "SendTestAlert",
     "SetBaseline",
     "SetNote",
+    "StartWatch",
+    "StopWatch",
     "StoreEffective",
     "StoreSummary",
+    "WriteTunnel",
 }
-FOR_A_URL = {"FindBenchmarks", "HttpGet", "PollOnce", "RunLoad", "SaveResult", "Verify", "WatchServer"}
+FOR_A_URL = {
+    "AskModel",
+    "FindApi",
+    "FindBenchmarks",
+    "HttpGet",
+    "LookAtServing",
+    "MarkBenchmark",
+    "ReadCounts",
+    "RunLoad",
+    "SaveResult",
+    "Verify",
+    "WatchServer",
+}
 NEEDING_A_SHELL = set(OPERATIONS) - FOR_A_URL
 MODES = pytest.mark.parametrize(
     ("readonly", "is_url", "expected"),

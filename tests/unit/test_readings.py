@@ -31,7 +31,7 @@ def test_the_notes_before_a_dump_belong_to_the_launch_that_follows():
 def test_only_data_parallel_ranks_add_up(rank, total):
     line = "Decode batch, #running-req: 1, gen throughput (token/s): 100.0, #queue-req: 0"
     log = launch("serving") + "".join(logged(AT.replace("TP1", rank.format(n)), line) for n in (0, 1))
-    assert read(log).traffic.total_tok_s == total
+    assert read(log).throughput.total_tok_s == total
 
 
 @pytest.mark.parametrize(
@@ -47,11 +47,11 @@ def slot_rate(second, slot):
 
 def test_a_llama_slot_that_has_ended_no_longer_counts():
     serving = LLAMA + LLAMA_READY + slot_rate(10, 0)
-    assert read(serving + slot_rate(11, 1)).traffic.total_tok_s == 100
+    assert read(serving + slot_rate(11, 1)).throughput.total_tok_s == 100
     released = "0.10.500.000 I slot      release: id  0 | task 1 | stop processing\n"
-    assert read(serving + released + slot_rate(11, 1)).traffic.total_tok_s == 50
+    assert read(serving + released + slot_rate(11, 1)).throughput.total_tok_s == 50
     short = "0.50.000.000 I        eval time = 100.00 ms /  8 tokens ( 12.50 ms per token,  80.00 tokens per second)\n"
-    assert read(serving + short).traffic.total_tok_s == 80
+    assert read(serving + short).throughput.total_tok_s == 80
 
 
 def test_llama_hints_are_about_the_last_launch_and_the_last_trial():

@@ -15,7 +15,7 @@ from servedeck.backends.measure import ab as comparing
 from servedeck.backends.measure.bench import BenchProgress, benchmark
 from servedeck.backends.measure.bench_figures import compare_to_baseline
 from servedeck.backends.measure.comparison import Comparison, TakenOverError
-from servedeck.backends.measure.export import write_export
+from servedeck.backends.measure.export import FORMATS, write_export
 from servedeck.backends.measure.workload import PRESETS, PROMPT_SETS, Workload, make_workload
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
@@ -31,7 +31,7 @@ from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import InputError, InterruptError, RefusedError, ServedeckError
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit, say, show, with_fleet
-from servedeck.tui.cli.export_option import export_option
+from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.numbers import FiniteRange
 from servedeck.tui.views.bench_lines import bench_lines, comparison_lines
 from servedeck.tui.views.plans import schedule_lines
@@ -95,7 +95,7 @@ async def _after_first_answer(node: Node, server: Server) -> Server:
 @click.option(
     "--fail-below", type=FiniteRange(0), metavar="TOK_S", help="Exit 1 if the last level's total tok/s is lower."
 )
-@export_option
+@export_option_for(FORMATS)
 @common.json_option
 @workload_options
 @with_fleet
@@ -178,7 +178,7 @@ async def _compare(comparison: Comparison) -> AbResult:
 @click.option("--no-rollback", is_flag=True, help="If it ends badly or is interrupted, leave the server as it is.")
 @common.force_option
 @common.yes_option
-@export_option
+@export_option_for(FORMATS)
 @common.json_option
 @workload_options
 @with_fleet

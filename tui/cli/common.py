@@ -51,6 +51,10 @@ drain_option = click.option(
     help="How long requests in flight may take to finish.",
 )
 profile_option = click.option("--profile", metavar="NAME", help="The server's profile, in place of its port.")
+since_option = click.option(
+    "--since", metavar="TIME", help="A duration ago (10m, 8h, 7d), 03:00, or an ISO date and time."
+)
+until_option = click.option("--until", metavar="TIME", help="Written as --since.")
 
 
 def _complete_profiles(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:

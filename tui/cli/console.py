@@ -12,7 +12,7 @@ import click
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.profiles.errors import InputError
-from servedeck.tui.cli.common import ssh_option, terminal_look
+from servedeck.tui.cli.common import show, since_option, ssh_option, terminal_look, until_option
 
 Opening = Callable[[], Coroutine[Any, Any, None]]
 mouse_option = click.option("--no-mouse", is_flag=True, help="Leave the mouse to the terminal, for selecting text.")
@@ -79,10 +79,22 @@ def console(nodes: tuple[str, ...], readonly: bool, no_mouse: bool, ssh_config: 
 
 @click.command(short_help="Open the console on simulated nodes.")
 @mouse_option
-def demo(no_mouse: bool) -> None:
+@click.option("--history", is_flag=True, help="Print a simulated server's last day, as `history` would, and end.")
+@since_option
+@until_option
+def demo(no_mouse: bool, history: bool, since: str | None, until: str | None) -> None:
     """Open the console on simulated nodes. It needs no GPU and leaves nothing behind."""
     from servedeck.backends.demo.world import World
+    from servedeck.backends.serving.spans import TypedSpan
+    from servedeck.tui.views.history import history_lines
 
+    if (since or until) and not history:
+        raise click.UsageError("--since and --until go with --history.")
+    if history:
+        with World() as world:
+            night = asyncio.run(world.last_night(TypedSpan(since, until)))
+        show(lambda width: history_lines(night, width))
+        return
     _require_terminal(())
     with World() as world:
         asyncio.run(_run(world.fleet, world.fleet.expand([]), no_mouse, world.open_scenes))

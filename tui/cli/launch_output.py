@@ -11,7 +11,8 @@ from servedeck.profiles.errors import RefusedError, ServedeckError
 from servedeck.tui.cli.common import ChangingLine, confirm, say, show
 from servedeck.tui.views import launch
 from servedeck.tui.views.plans import plan_lines
-from servedeck.tui.views.text import STATE_STYLES, Line, as_text, dim, line
+from servedeck.tui.views.text import Line, as_text, dim, line
+from servedeck.tui.views.traffic import state_word
 
 
 async def approve(plan: Plan, yes: bool, force: bool, may_replace: bool) -> None:
@@ -75,7 +76,7 @@ def outcome_lines(outcome: Outcome, width: int) -> list[Line]:
     rows = []
     for server in outcome.servers:
         pid = f"  pid {server.pid}" if server.alive and server.pid else ""
-        state = (server.state.upper(), STATE_STYLES[server.state])
+        state = state_word(server)
         rows.append(line(f" {server.label}  ", state, dim(f"{pid}  {server.note}")))
     lead = outcome.lead
     if lead.state != "stopped":

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from servedeck.backends.measure import probe_pause
-from servedeck.backends.measure.export import write_export
+from servedeck.backends.measure.export import FORMATS, write_export
 from servedeck.backends.measure.probe_plan import (
     VARIANTS,
     BusyError,
@@ -21,7 +21,7 @@ from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.results import Backend
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import confirm, emit, say, show, with_fleet
-from servedeck.tui.cli.export_option import export_option
+from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.numbers import LONGEST_WAIT_S, FiniteRange
 from servedeck.tui.views.plans import pause_lines, probe_plan_lines
 from servedeck.tui.views.probe_lines import probe_lines
@@ -45,7 +45,7 @@ from servedeck.tui.views.probe_lines import probe_lines
     help="For each step.  [default: 120 to start, 30 a size]",
 )
 @common.yes_option
-@export_option
+@export_option_for(FORMATS)
 @common.json_option
 @with_fleet
 async def probe(

@@ -12,12 +12,13 @@ from servedeck.backends.nodes.server import ServerId
 from servedeck.backends.operations import choosing, execution
 from servedeck.backends.operations.choosing import Selection
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.logs import whole_log
-from servedeck.backends.operations.outcomes import Outcome, wait_for_outcome
+from servedeck.backends.operations.logs import offset_at, whole_log
+from servedeck.backends.operations.outcomes import Outcome, wait_for_outcome, wait_until_health_is_known
 from servedeck.backends.operations.planning import deployment_of, plan_stop, wait_for_steady_state
 from servedeck.backends.operations.way_back import plan_restart
 from servedeck.backends.protocol.operations.watching import LogSource
 from servedeck.backends.protocol.report import Report
+from servedeck.backends.serving.spans import TypedSpan
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import drain_option, emit, emit_json, node_argument, say, show, with_fleet
 from servedeck.tui.cli.launch_output import Narrator, approve, outcome_lines
@@ -100,7 +101,7 @@ async def down(
 async def wait(
     fleet: Fleet, node: str | None, port: int | None, profile: str | None, timeout: float | None, as_json: bool
 ) -> int:
-    """Wait until a server has answered a real request. Exits 1 if it fails or the time runs out.
+    """Wait until a server has answered a real request. Exits 1 if it fails or is stalled, or the time runs out.
 
     \b
       servedeck wait box1 --timeout 900
@@ -115,8 +116,16 @@ async def wait(
             chosen = await choosing.server_to_wait_for(fleet, selection)
             awaited = [server.full_id for server in await deployment_of(fleet, [chosen])]
             await wait_for_outcome(fleet, awaited, Narrator(fleet).on_progress)
+            await wait_until_health_is_known(fleet, awaited)
     outcome = Outcome(fleet.find(awaited) or [await choosing.selected_server(fleet, selection)])
     emit(as_json, outcome.document(), lambda width: outcome_lines(outcome, width))
+    for server in outcome.servers:
+        if server.serving and server.serving.health == "stalled" and server.state != "failed":
+            say(f"servedeck: {server.trouble}")
+            return 1
+        if server.serving and server.serving.is_in_doubt:
+            say(f"servedeck: after {timeout or 0:g} s, {server.label} is not getting on with its requests.")
+            return 1
     if outcome.lead.state == "unknown" and outcome.lead.status.unproved:
         say(f"servedeck: whether it is ready cannot be known: {outcome.lead.note}.")
     elif outcome.lead.state in ("starting", "unknown"):
@@ -130,6 +139,8 @@ async def wait(
 @common.profile_option
 @click.option("--run", "number", type=click.IntRange(1), help="A past run's log.")
 @click.option("--follow", "-f", is_flag=True, help="Go on until the server ends.")
+@common.since_option
+@common.until_option
 @common.json_option
 @with_fleet
 async def logs(
@@ -139,16 +150,20 @@ async def logs(
     profile: str | None,
     number: int | None,
     follow: bool,
+    since: str | None,
+    until: str | None,
     as_json: bool,
 ) -> None:
     """Print a server's whole log, with secrets masked and terminal escapes removed.
 
     \b
       servedeck logs box1 -f
-      servedeck logs --run 41
+      servedeck logs --run 41 --since 03:00 --until 03:10
     """
     if follow and as_json:
         raise click.UsageError("--json gives one document, so it cannot go with --follow.")
+    if follow and until:
+        raise click.UsageError("--until cannot go with --follow.")
     if number:
         source_node = await choosing.one_node(fleet, node)
         source = LogSource(run=number)
@@ -159,8 +174,13 @@ async def logs(
         saved = fleet.profiles.find(profile) if profile else None
         if saved and not server.has_log:
             await source_node.follow_until_quiet(server, saved.profile.log_command)
+    first, last = TypedSpan(since, until).on_clock(source_node.now(), source_node.hello.utc_offset)
+    start = 0 if first is None else await offset_at(source_node, source, first)
+    end = None if last is None else await offset_at(source_node, source, last + 1)
+    if end is not None and end <= start:
+        say(f"Run {source.run or '-'} logged nothing in that time. `servedeck history` shows which run was there.")
     lines = []
-    async for text in whole_log(source_node, source, follow):
+    async for text in whole_log(source_node, source, follow, start, end):
         rows = [plain(row) for row in text.splitlines() if row]
         if as_json:
             lines += rows

@@ -16,19 +16,21 @@ if TYPE_CHECKING:  # these load while the agent starts, and the views not at all
 
 
 def _server_lines(server: "Server", width: int) -> "list[Line]":
-    from servedeck.tui.views import launch
-    from servedeck.tui.views.text import STATE_STYLES, dim, duration, line
+    from servedeck.tui.views import launch, traffic
+    from servedeck.tui.views.text import dim, duration, line
 
     report = server.report
     elapsed = f" {duration(server.elapsed_s)}" if server.pid and server.elapsed_s is not None else ""
     pid = f"  pid {server.pid}" if server.pid else ""
-    state = (server.state.upper(), STATE_STYLES[server.state])
+    state = traffic.state_word(server)
     rows = [line(f" {server.label}  ", state, elapsed, dim(f"{pid}  {server.note}"))]
     if server.state == "ready":
         chart_styles = ("accent", "good")
+        rows += traffic.health_lines(server, width)
         rows += [
             [(text, style) for text, style in row if style not in chart_styles] for row in launch.serving(server, 0)
         ]
+        rows += traffic.traffic_lines(server, width)
     elif server.state == "starting":
         rows.append(launch.phase_chain(report, server.phase_s, list(server.engine.log.landmarks), width))
         rows += launch.progress(server, None, width)
@@ -53,24 +55,29 @@ def _node_lines(node: "NodeState", width: int) -> "list[Line]":
 
 @click.command(short_help="Show GPUs and servers, once.")
 @click.argument("nodes", nargs=-1)
+@click.option("--check", is_flag=True, help="Exit 1 if a server has failed, or is stalled or degraded.")
 @json_option
 @with_fleet
-async def status(fleet: "Fleet", nodes: tuple[str, ...], as_json: bool) -> int:
+async def status(fleet: "Fleet", nodes: tuple[str, ...], check: bool, as_json: bool) -> int:
     """Show the GPUs and servers of NODES, once. Exits 3 if a node is out of reach, after reporting the others.
 
     \b
       servedeck status box1 box2 --json
+      servedeck status --check > /dev/null
     """
     from servedeck.backends.nodes.one_look import look_once
 
     chosen = [fleet.node(name) for name in fleet.expand(list(nodes))]
-    states = await asyncio.gather(*map(look_once, chosen))
+    states = await asyncio.gather(*(look_once(node, say) for node in chosen))
     document = {"nodes": [state.document() for state in states]}
     emit(as_json, document, lambda width: [row for state in states for row in _node_lines(state, width)])
     errors = [state.error for state in states if state.error]
     for error in errors:
         say(f"servedeck: {error}")
-    return UnreachableError.status if errors else 0
+    troubled = [server for state in states for server in state.servers if check and server.is_in_trouble]
+    for server in troubled:
+        say(f"servedeck: {server.trouble}")
+    return UnreachableError.status if errors else int(bool(troubled))
 
 
 @click.command(short_help="Say what works on a node and what is missing.")

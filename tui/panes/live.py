@@ -12,7 +12,7 @@ from servedeck.tui.chrome import activity_line
 from servedeck.tui.host import Host
 from servedeck.tui.panes import live_sides
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
-from servedeck.tui.views import gpus, launch
+from servedeck.tui.views import gpus, launch, traffic
 from servedeck.tui.views.logs import log_line, merged
 from servedeck.tui.views.runs import changes_text, outcome
 from servedeck.tui.views.text import Line, dim, line, rule, side_by_side, wrapped
@@ -172,8 +172,11 @@ class LivePane(Pane):
                 *wrapped(f"It is not running: {server.note}. R starts it again.", width, "dim"),
                 *(note if server.processes else []),
             ]
-        pool = f"KV pool {report.kv_tokens:,} tokens" if report.kv_tokens else ""
+        pool = launch.pool_text(report)
         figures = launch.serving(server, width, node.stale) if server.state != "unknown" else []
+        if not node.stale:
+            brief = traffic.brief_line(server.traffic)
+            figures = [*traffic.health_lines(server, width), *figures, *([brief] if brief else [])]
         return [
             rule("Serving", width, dim(" · ".join(filter(None, [server.engine.title, f"port {server.port}", pool])))),
             *figures,

@@ -3,7 +3,6 @@
 from servedeck.backends.nodes.state import Gpu, NodeState
 from servedeck.backends.operations.choosing import worst_server
 from servedeck.tui.views.text import (
-    STATE_STYLES,
     Cell,
     Line,
     Span,
@@ -16,6 +15,7 @@ from servedeck.tui.views.text import (
     rule,
     wrapped,
 )
+from servedeck.tui.views.traffic import state_word
 
 PURPOSES = {"weights": "weights", "kv": "KV", "graphs": "graphs", "server": "rest", "other": "other", "free": "free"}
 
@@ -124,7 +124,7 @@ def node_status(node: NodeState) -> Span:
     if node.age_s is None:
         return ("UNREACHABLE", "bad") if node.error else ("connecting", "dim")
     worst = worst_server(node.servers)
-    return (worst.state.upper(), STATE_STYLES[worst.state]) if worst else dim("no server")
+    return state_word(worst) if worst else dim("no server")
 
 
 def has_trouble(node: NodeState) -> bool:
@@ -143,7 +143,9 @@ def node_row(node: NodeState, name_width: int) -> Line:
         ], "dim" if node.stale else "accent" if ours else "warn" if gpu.holders else "rule"
 
     server = worst_server(node.servers)
-    rate = sum(s.report.traffic.total_tok_s or 0 for s in node.servers if s.report.traffic) if not node.stale else 0
+    rate = (
+        sum(s.report.throughput.total_tok_s or 0 for s in node.servers if s.report.throughput) if not node.stale else 0
+    )
     detail = (
         (server.report.cause or server.report.phase or "").replace("_", " ")
         if server and server.state in ("failed", "starting")

@@ -103,7 +103,7 @@ def progress(server: Server, usual_s: float | None, width: int) -> list[Line]:
         rows.append(_bar("shards", report.shards, width))
     if report.phase == "graph_capture":
         rows += [_bar(f"{bar.kind} graphs"[-24:], bar, width) for bar in report.captures[-1:]]
-    facts = [f"KV pool {report.kv_tokens:,} tokens"] * bool(report.kv_tokens) if report.kv_tokens else []
+    facts = [pool_text(report)] if report.kv_tokens else []
     facts += [f"{bar.kind} graphs {bar.done}/{bar.total}" for bar in report.captures[:-1] if bar.total]
     facts += [f"this phase took {duration(usual_s)} in the last good run"] if usual_s and usual_s >= 1 else []
     rows += [[dim(" " + " · ".join(facts))]] if facts else []
@@ -136,9 +136,17 @@ def quiet(server: Server, width: int) -> list[Line]:
     )
 
 
+def pool_text(report: Report) -> str:
+    if not report.kv_tokens:
+        return ""
+    is_divided = report.request_context is not None and report.request_context < report.kv_tokens
+    share = f", {report.request_context:,} a request" if is_divided else ""
+    return f"KV pool {report.kv_tokens:,} tokens{share}"
+
+
 def serving(server: Server, width: int, stale: bool = False) -> list[Line]:
-    traffic = server.report.traffic
-    if traffic is None or stale:
+    throughput = server.report.throughput
+    if throughput is None or stale:
         return [
             [
                 dim(
@@ -148,32 +156,34 @@ def serving(server: Server, width: int, stale: bool = False) -> list[Line]:
                 )
             ]
         ]
-    idle = traffic.total_tok_s == 0 and not traffic.running
+    idle = (
+        throughput.total_tok_s == 0 and throughput.running == 0 and not throughput.queued and server.health != "stalled"
+    )
     spark = max(0, min(60, width - 46))
     rate = (
         ("idle", "dim")
         if idle
         else dim("measuring")
-        if traffic.total_tok_s is None
-        else (figure(traffic.total_tok_s, " tok/s"), "strong")
+        if throughput.total_tok_s is None
+        else (figure(throughput.total_tok_s, " tok/s"), "strong")
     )
-    each = figure(traffic.per_request_tok_s, " tok/s") if traffic.per_request_tok_s else "-"
+    each = figure(throughput.per_request_tok_s, " tok/s") if throughput.per_request_tok_s else "-"
     totals = [sample.total_tok_s for sample in server.rates]
     singles = [sample.per_request_tok_s for sample in server.rates]
     limit = server.report.effective.get("max_running_requests")
     facts = {
-        "running": figure(traffic.running) + (f"/{limit}" if limit and traffic.running is not None else ""),
-        "queued": None if traffic.queued is None else figure(traffic.queued),
-        "KV": None if traffic.kv_usage is None else f"{traffic.kv_usage:.0%}",
-        "accept length": f"{traffic.accept_length:.2f}" if traffic.accept_length and not idle else None,
-        "decode graphs": None if traffic.graphs is None else "yes" if traffic.graphs else "NO",
+        "running": figure(throughput.running) + (f"/{limit}" if limit and throughput.running is not None else ""),
+        "queued": None if throughput.queued is None else figure(throughput.queued),
+        "KV": None if throughput.kv_usage is None else f"{throughput.kv_usage:.0%}",
+        "accept length": f"{throughput.accept_length:.2f}" if throughput.accept_length and not idle else None,
+        "decode graphs": None if throughput.graphs is None else "yes" if throughput.graphs else "NO",
     }
     return [
         line(
             dim(" decode total "),
             (sparkline(totals, spark), "accent"),
             (f"{rate[0]:>14}", rate[1]),
-            dim(f"  from {traffic.source}" * (not idle)),
+            dim(f"  from {throughput.source}" * (not idle)),
         ),
         line(dim(" per request  "), (sparkline(singles, spark), "good"), f"{each:>14}"),
         [span for name, value in facts.items() if value for span in line(dim(f" {name} "), value, "  ")],
@@ -181,12 +191,8 @@ def serving(server: Server, width: int, stale: bool = False) -> list[Line]:
 
 
 def hints(report: Report, width: int, limit: int | None = None) -> list[Line]:
-    urgent = sorted(
-        report.hints, key=lambda hint: not hint.startswith(("NO GPU", "Capture began", "Requests are", "Its "))
-    )
-    styles = [
-        "warn" if hint.startswith(("NO GPU", "Capture began", "Requests are", "Its ")) else "dim" for hint in urgent
-    ]
+    urgent = sorted(report.hints, key=lambda hint: not hint.startswith(("NO GPU", "Capture began", "Its ")))
+    styles = ["warn" if hint.startswith(("NO GPU", "Capture began", "Its ")) else "dim" for hint in urgent]
     rows = [wrapped(hint, width, style, dim(" · ")) for hint, style in zip(urgent, styles, strict=True)]
     return [row for hint in rows[:limit] for row in hint]
 
@@ -251,9 +257,9 @@ def memory_lines(report: Report, width: int) -> list[Line]:
 
 def report_lines(report: Report, seconds: dict[str, float | None], possible: list[str], width: int) -> list[Line]:
     """A whole launch, for `explain` and for a past run."""
-    facts = [f"KV pool {report.kv_tokens:,} tokens"] if report.kv_tokens else []
+    facts = [pool_text(report)] if report.kv_tokens else []
     facts += [f"{bar.kind} graphs {bar.done}/{bar.total}" for bar in report.captures if bar.total]
-    facts += [f"last rate {figure(report.traffic.total_tok_s, ' tok/s')}"] if report.traffic else []
+    facts += [f"last rate {figure(report.throughput.total_tok_s, ' tok/s')}"] if report.throughput else []
     rows = [phase_chain(report, seconds, possible, width), *wrapped(" · ".join(facts), width)]
     return [
         *filter(None, rows),

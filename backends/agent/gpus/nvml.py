@@ -11,14 +11,19 @@ from typing import Any
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.protocol.readings import DRIVER_MISMATCH, GpuReading, GpuUse
+from servedeck.backends.protocol.xids import Xid, worst_first
 
 MIB = 1 << 20
 NOT_SUPPORTED = 3
 NO_PERMISSION = 4
-TIMEOUT = 10
 FUNCTION_NOT_FOUND = 13
 XID_EVENT = 8
 SLOW_READINGS_EVERY = 15
+OTHER_PROCESSES_EVERY = 5
+FRESH_S = 0.9
+ANSWER_S = 0.5
+HUNG_S = 2.5
+XID_PAUSE_S = 2
 INIT_PROBLEMS = {
     12: "No NVIDIA driver on this node (libnvidia-ml.so.1 was not found).",
     9: "The NVIDIA driver is installed but not loaded.",
@@ -52,6 +57,12 @@ def _use_of(process: Any) -> GpuUse:
     return (process.pid, None if held is None else held // MIB)
 
 
+def _address(handle: Any) -> int | None:
+    import ctypes
+
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
 class Device:
     """One GPU, with its last reading."""
 
@@ -62,7 +73,11 @@ class Device:
         self.reading = GpuReading(index)
         self.read_at = time.monotonic()
         self.first_read = threading.Event()
-        self.xid: int | None = None
+        self.xids: tuple[Xid, ...] = ()
+        self.is_wanted = threading.Event()
+        self.is_done = threading.Event()
+        """With `is_wanted`, for readings on demand."""
+        self._other_processes: list[GpuUse] = []
         self._lasting = GpuReading(index)
         """Its identity, and the figures that are read only now and then."""
         self._error_code = 0
@@ -121,10 +136,23 @@ class Device:
             temp_c=self.get("TemperatureV", 0, older="Temperature"),
             power_w=_watts(self.get("PowerUsage")),
             throttle=self.get("CurrentClocksEventReasons", older="CurrentClocksThrottleReasons"),
-            processes=tuple(map(_use_of, self.get("ComputeRunningProcesses") or ())),
-            xid=self.xid,
+            processes=self._processes(),
             problem=self._problem,  # last, since any of the calls above may set it
         )
+
+    def _processes(self) -> tuple[GpuUse, ...] | None:
+        """A process can be on several of the three lists. Two are mostly empty, and are then read less often."""
+        computing = self.get("ComputeRunningProcesses")
+        if computing is None:
+            return None
+        if self._other_processes or self._samples % OTHER_PROCESSES_EVERY == 1:
+            lists = [self.get("GraphicsRunningProcesses"), self.get("MPSComputeRunningProcesses")]
+            self._other_processes = [_use_of(process) for found in lists for process in found or ()]
+        held: dict[int, int | None] = {}
+        for pid, mib in [*map(_use_of, computing), *self._other_processes]:
+            if held.get(pid) is None:
+                held[pid] = mib
+        return tuple(held.items())
 
     def _memory(self) -> _Memory:
         # Version 1 counts the driver's reserve as used, so an empty GPU never reads as empty.
@@ -141,7 +169,9 @@ class Device:
 class Gpus:
     """All of the node's GPUs."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_demand: bool = False) -> None:
+        """A keeper needs few readings, so its GPUs are read `on_demand` and not every second."""
+        self.on_demand = on_demand
         self.devices: list[Device] = []
         self.note: str | None = "The NVIDIA driver has not answered yet."
         self.driver: str | None = None
@@ -172,7 +202,12 @@ class Gpus:
     def _sample_forever(self, device: Device) -> None:
         while True:
             device.sample()
-            time.sleep(1 - (time.monotonic() + 0.05) % 1)  # just before the agent's report, on the full second
+            if self.on_demand:
+                device.is_wanted.clear()
+                device.is_done.set()
+                device.is_wanted.wait()
+            else:
+                time.sleep(1 - (time.monotonic() + 0.05) % 1)  # just before the agent's report, on the full second
 
     def _wait_for_xids(self) -> None:
         nvml = self.devices[0].nvml
@@ -186,9 +221,13 @@ class Gpus:
         while True:
             try:
                 event = nvml.nvmlEventSetWait_v2(events, 0)
-                self.devices[nvml.nvmlDeviceGetIndex(event.device)].xid = event.eventData
-            except nvml.NVMLError as error:
-                time.sleep(2 if error.value == TIMEOUT else 30)
+            except nvml.NVMLError:
+                time.sleep(XID_PAUSE_S)
+                continue
+            for device in self.devices:
+                # By its handle, since a GPU that has fallen off the bus no longer tells its index.
+                if device.handle and _address(device.handle) == _address(event.device):
+                    device.xids = worst_first([*device.xids, Xid(event.eventData, round(time.time(), 2))])
 
     def wait_for_readings(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -196,9 +235,22 @@ class Gpus:
         for device in self.devices:
             device.first_read.wait(max(0, deadline - time.monotonic()))
 
+    def _read_again(self) -> None:
+        now = time.monotonic()
+        stale = [device for device in self.devices if device.is_done.is_set() and now - device.read_at > FRESH_S]
+        for device in stale:
+            device.read_at = now  # from here on its age is that of the question
+            device.is_done.clear()
+            device.is_wanted.set()
+        for device in stale:
+            device.is_done.wait(max(0, now + ANSWER_S - time.monotonic()))
+
     def readings(self) -> list[GpuReading]:
+        if self.on_demand:
+            self._read_again()
         readings = []
         for device in self.devices:
+            reading = replace(device.reading, xids=device.xids) if device.xids else device.reading
             age = time.monotonic() - device.read_at
-            readings.append(replace(device.reading, age_s=round(age)) if age > 2.5 else device.reading)
+            readings.append(replace(reading, age_s=round(age)) if age > HUNG_S else reading)
         return readings

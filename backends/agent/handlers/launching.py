@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from servedeck.backends.agent import boot
 from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.handlers.table import handles
@@ -61,5 +62,5 @@ def change_servers(context: Context, request: ChangeServers, call: Call[Step]) -
             server = context.servers.current.get(order.server)
             if server:
                 server.bookkeeper.save_log()
-        keeper = handover.start_keeper(context.bundle, handover.Job(context.settings, request))
+        keeper = handover.start_keeper(context.bundle, boot.KEEPER_MODULE, handover.Job(context.settings, request))
     return handover.follow(keeper, call)

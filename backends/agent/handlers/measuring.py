@@ -6,6 +6,7 @@ The load generator and the probe are imported on first use, so that reading resu
 from __future__ import annotations
 
 import os
+import time
 
 from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.context import Context
@@ -13,8 +14,11 @@ from servedeck.backends.agent.handlers.table import handles
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store import activity
 from servedeck.backends.agent.store.results import results_of
+from servedeck.backends.engines.reading.registry import meter_for
 from servedeck.backends.protocol import masking
+from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.protocol.codec import decode, encode
+from servedeck.backends.protocol.counts import Counts
 from servedeck.backends.protocol.operations.measuring import (
     FindBenchmarks,
     FindComparisons,
@@ -24,9 +28,11 @@ from servedeck.backends.protocol.operations.measuring import (
     HasNccl,
     LoadProgress,
     LoadResult,
+    MarkBenchmark,
     RankPhase,
     RanksOutcome,
     RanksStarted,
+    ReadCounts,
     ReadTopology,
     RunLoad,
     RunRanks,
@@ -44,6 +50,26 @@ def run_load(context: Context, request: RunLoad, call: Call[LoadProgress]) -> Lo
 
     result = generator.run(call, context.endpoint(request.target), request)
     return decode(LoadResult, masking.mask_json(encode(result), context.masks(request.target)))
+
+
+@handles(ReadCounts)
+def read_counts(context: Context, request: ReadCounts, call: Call[None]) -> Counts:
+    from servedeck.backends.agent.monitoring.instruments import getter_of
+
+    meter = meter_for(request.metering)
+    meter.update(getter_of(context.endpoint(request.target)))
+    return meter.counts
+
+
+@handles(MarkBenchmark)
+def mark_benchmark(context: Context, request: MarkBenchmark, call: Call[None]) -> None:
+    watch = context.watches.get(request.server)
+    if watch and watch.is_serving:
+        watch.look("benchmark_begins" if request.is_running else "benchmark_ends")
+    server = context.servers.current.get(request.server)
+    if server and server.run and request.is_running:
+        message = f"{context.user} began a benchmark."
+        context.events.add(ServerEvent(time.time(), "benchmark", message, server.run, server.port))
 
 
 @handles(FindTorch)

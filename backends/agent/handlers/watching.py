@@ -11,14 +11,9 @@ from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.handlers.table import handles
 from servedeck.backends.agent.installs.programs import find_py_spy
 from servedeck.backends.agent.logs import files
-from servedeck.backends.agent.logs.feed import LogFile
 from servedeck.backends.agent.server_api import client
-from servedeck.backends.agent.server_api.polling import Poller
-from servedeck.backends.agent.servers.judge import WITHHELD
 from servedeck.backends.agent.servers.watching import watch_for
-from servedeck.backends.agent.store import run_secrets
 from servedeck.backends.protocol import masking
-from servedeck.backends.protocol.engines import Poll
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.messages import LogPiece
 from servedeck.backends.protocol.operations.watching import (
@@ -26,8 +21,7 @@ from servedeck.backends.protocol.operations.watching import (
     FollowRuns,
     HttpAnswer,
     HttpGet,
-    LogSource,
-    PollOnce,
+    LookAtServing,
     ReadLog,
     Recall,
     Refresh,
@@ -86,24 +80,16 @@ def verify(context: Context, request: Verify, call: Call[None]) -> str | None:
     return None
 
 
-@handles(PollOnce)
-def poll_once(context: Context, request: PollOnce, call: Call[None]) -> Poll | None:
-    return Poller(request.routes).poll(context.endpoint(request.target))
-
-
-def _log_of(context: Context, source: LogSource) -> LogFile:
-    if source.run is not None and run_secrets.is_withheld(context.records, source.run):
-        raise AgentError(f"Run {source.run} is another user's: {WITHHELD}.", "refused")
-    if source.server is None and source.run is not None:
-        from servedeck.backends.agent.store import history
-
-        return history.log_file(context.records, source.run)
-    return context.servers.get(source.server or "").log_file()
+@handles(LookAtServing)
+def look_at_serving(context: Context, request: LookAtServing, call: Call[None]) -> None:
+    watch = context.watches.get(request.server)
+    if watch and watch.is_serving:
+        watch.look()
 
 
 @handles(ReadLog)
 def read_log(context: Context, request: ReadLog, call: Call[None]) -> LogPiece:
-    log = _log_of(context, request.source)
+    log = context.log_of(request.source)
     piece = files.read_range(log.path, request.start, request.end, request.backwards, log.finished)
     return files.masked([piece], log.masks)[0]
 
@@ -111,7 +97,7 @@ def read_log(context: Context, request: ReadLog, call: Call[None]) -> LogPiece:
 @handles(SearchLog)
 def search_log(context: Context, request: SearchLog, call: Call[None]) -> list[LogPiece]:
     """What matches only inside a secret is left out, or a search could spell the secret out."""
-    log = _log_of(context, request.source)
+    log = context.log_of(request.source)
     found = files.masked(files.search(log.path, request.text, request.start, request.end), log.masks)
     return [piece for piece in found if request.text.lower() in piece.text.lower()]
 

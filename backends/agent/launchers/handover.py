@@ -32,7 +32,7 @@ class KeeperMessage:
     refusal_kind: ErrorKind = "failed"
 
 
-def start_keeper(bundle: boot.Bundle, job: Job) -> subprocess.Popen[bytes]:
+def start_keeper(bundle: boot.Bundle, module: str, job: object) -> subprocess.Popen[bytes]:
     """Once this returns, the keeper no longer needs the agent."""
     keeper = subprocess.Popen(
         [sys.executable, *boot.PYTHON_ARGUMENTS],
@@ -43,7 +43,7 @@ def start_keeper(bundle: boot.Bundle, job: Job) -> subprocess.Popen[bytes]:
         start_new_session=True,
     )
     assert keeper.stdin
-    keeper.stdin.write(bundle.pack(boot.KEEPER_MODULE) + wire.to_line(job))
+    keeper.stdin.write(bundle.pack(module) + wire.to_line(job))
     keeper.stdin.flush()
     return keeper
 

@@ -23,16 +23,15 @@ from servedeck.backends.agent.launchers.rollout import FAILURES, Orders, Rollout
 from servedeck.backends.agent.servers.tracker import Servers
 from servedeck.backends.agent.store import locks, run_secrets
 from servedeck.backends.agent.store.records import Records
-from servedeck.backends.engines.reading.registry import reader_for
+from servedeck.backends.engines.reading.registry import meter_for, reader_for
 from servedeck.backends.protocol import masking, wire
 from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.limits import LAST_WRITE_S
 from servedeck.backends.protocol.operations.launching import ChangeResult, Relaunch, Step
 from servedeck.backends.protocol.readings import run_of
 from servedeck.backends.protocol.records import Restart, RestartStage
 
 GUARD_PERIOD_S = 0.25
-LAST_WRITE_S = 3600
-"""How long a keeper whose work is done stays for a full disk to take its records."""
 
 
 def _tell(message: KeeperMessage) -> None:
@@ -47,7 +46,7 @@ class Keeper:
         self.change = change = job.change
         self.records = Records(job.settings.state_dir)
         # Only an agent adopts servers, and finishes the records of runs that have no keeper.
-        self.servers = Servers(job.settings.engines, self.records, Gpus(), readonly=True)
+        self.servers = Servers(job.settings.engines, self.records, Gpus(on_demand=True), readonly=True)
         self.servers.followed = {run for run in (run_of(order.server) for order in change.stops) if run}
         orders = Orders(
             change.summary,
@@ -191,6 +190,7 @@ def main(bundle: Bundle, line: bytes) -> None:
     returning = [order for relaunch in job.change.rollback for order in relaunch.launches]
     for order in [*job.change.launches, *returning]:
         reader_for(order.record.engine)
+        meter_for(order.metering)
     keeper = Keeper(job)
     try:
         keeper.run()

@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from servedeck.backends.agent.launchers import process_snapshots
 from servedeck.backends.agent.launchers.resolving import Resolver, whole_command
 from servedeck.backends.agent.launchers.stopping import StopTarget
+from servedeck.backends.agent.monitoring.alert_command import alerting_of
 from servedeck.backends.agent.processes import ownership, procs
 from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.agent.servers.tracker import Servers
 from servedeck.backends.agent.store import parts, run_secrets
 from servedeck.backends.agent.store.parts import ExactCommand, ProcessSnapshot
 from servedeck.backends.agent.store.records import Records
+from servedeck.backends.protocol.alerts import Alerting, Limits
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.operations.launching import LaunchOrder, StopOrder
 from servedeck.backends.protocol.records import Restart, RunRecord, RunStatus
@@ -44,7 +46,7 @@ def stop_target(servers: Servers, order: StopOrder, drain_s: float) -> StopTarge
         command = whole_command(servers.records, servers.records.numbers(), "stop_command", words)
     if not command:
         _require_ours_to_signal(server)
-    return StopTarget(server, command, order.routes, drain_s)
+    return StopTarget(server, command, order.metering, drain_s)
 
 
 def _require_ours_to_signal(server: TrackedServer) -> None:
@@ -84,6 +86,13 @@ def resolve(records: Records, order: LaunchOrder) -> Resolver:
     return resolved
 
 
+def _alerting(records: Records, order: LaunchOrder) -> Alerting | None:
+    """A launch that has no profile on the operator's machine keeps the alerts of the run that it comes from."""
+    earlier = order.command.secrets.relaunch or next(iter(order.command.secrets.runs), None)
+    alerting = order.alerting or (alerting_of(records, earlier) if earlier else Alerting())
+    return alerting if alerting.command or alerting.limits != Limits() else None
+
+
 def create_run(records: Records, order: LaunchOrder, user: str, restart: Restart | None) -> PreparedRun:
     resolved = resolve(records, order)
     snapshot = records.read(resolved.relaunch, parts.SNAPSHOT) if resolved.relaunch else None
@@ -99,9 +108,13 @@ def create_run(records: Records, order: LaunchOrder, user: str, restart: Restart
     )
     token = os.urandom(8).hex()
     status = RunStatus(record.port, procs.boot_id(), token, keeper=ownership.own_id(), restart=restart)
+    private_parts = resolved.secrets().files()
+    alerting = _alerting(records, order)
+    if alerting:
+        private_parts[parts.ALERTING] = alerting
     try:
         with records.numbering():
-            run = records.create(record, status, resolved.secrets().files())
+            run = records.create(record, status, private_parts)
     except OSError as error:
         raise AgentError(f"Cannot write a run record in {records.root}: {error.strerror}.") from None
     command = engines_own_command or ExactCommand(resolved.argv, resolved.env, resolved.cwd)

@@ -20,10 +20,14 @@ from servedeck.backends.agent.launchers.preparing import PreparedRun
 from servedeck.backends.agent.logs import files
 from servedeck.backends.agent.logs.following import Follower
 from servedeck.backends.agent.logs.growth import Growth
+from servedeck.backends.agent.monitoring.monitor import LOOK_S
+from servedeck.backends.agent.monitoring.recording import Recording
 from servedeck.backends.agent.processes import discovery, ownership, procs
 from servedeck.backends.agent.processes.procs import ProcessTable
 from servedeck.backends.agent.server_api import client
 from servedeck.backends.agent.server_api.readiness import Answer, Reach, Readiness
+from servedeck.backends.agent.servers.run_data import RunData
+from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.agent.store import parts, run_secrets
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking, variables
@@ -31,6 +35,7 @@ from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.messages import LogPosition
+from servedeck.backends.protocol.readings import server_id
 from servedeck.backends.protocol.records import PhaseMark, ProcessRecord, RunStatus
 from servedeck.backends.protocol.states import Phase
 
@@ -38,7 +43,7 @@ from servedeck.backends.protocol.states import Phase
 SUPERVISOR_APPEAR_S = 60
 WRAPPER_APPEAR_S = 2
 LAUNCH_PERIOD_S = 0.2
-SERVING_PERIOD_S = 5
+SERVING_PERIOD_S = 10
 LONGEST_ASKING_PAUSE_S = 15
 
 
@@ -62,6 +67,10 @@ class Recorder:
         self._ended = threading.Event()
         self._is_identified = False
         self._updating = threading.Lock()
+        data = RunData(records, replace(prepared.record, run=self.run), readonly=True)
+        self._recording = Recording(
+            TrackedServer(server_id(self.run), data, engine, gpus), gpus, prepared.order.metering
+        )
 
     @property
     def port(self) -> int:
@@ -143,6 +152,8 @@ class Recorder:
             self._end_log_command()
         self.update(lambda status: replace(self._answer.added_to(status), ended=time.time(), exit=exit_status))
         self._close_record()
+        self._recording.finish()
+        self._recording.wait_for_disk()
 
     def _close_record(self) -> None:
         """A run stays active while any of its processes is left, or its end is not on the disk."""
@@ -157,6 +168,7 @@ class Recorder:
         in_background(self._await_exit, child)
         in_background(self._await_readiness)
         in_background(self._guard_the_disk)
+        in_background(self._keep_recording)
         self._enter("init")
         outlived_command = False
         with contextlib.closing(follower):
@@ -291,9 +303,18 @@ class Recorder:
             reach = self._reach()
             if not was_logged:
                 reach = replace(reach, unproved=None)
-            self._answer = self._readiness.attempt(reach) or self._answer
+            answer = self._readiness.attempt(reach) or self._answer
+            try:
+                if answer.ready_at:  # before anybody hears of it, so that their first request is counted
+                    self._recording.begin()
+            finally:
+                self._answer = answer
             if reach.endpoint and self._answer.unanswered:
                 pause = min(pause * 1.3, LONGEST_ASKING_PAUSE_S)  # each attempt costs the server a log line
+
+    def _keep_recording(self) -> None:
+        while not self._ended.wait(LOOK_S):
+            self._recording.step()
 
     def _guard_the_disk(self) -> None:
         growth = Growth(self.records.log_path(self.run))

@@ -9,6 +9,7 @@ from typing import Callable, Literal
 from servedeck.backends.agent.launchers import preparing
 from servedeck.backends.agent.launchers.recorder import Recorder
 from servedeck.backends.agent.launchers.stopping import Stop, StopTarget
+from servedeck.backends.agent.monitoring import keeper_link
 from servedeck.backends.agent.processes import ownership
 from servedeck.backends.agent.servers.tracker import Servers
 from servedeck.backends.agent.store import activity, locks, parts
@@ -21,6 +22,7 @@ from servedeck.backends.protocol.records import Restart, RunRecord, StopRecord
 
 RolloutState = Literal["starting", "ready", "failed", "taken_over"]
 """`taken_over` is a launch that somebody has stopped or replaced."""
+LAST_POLL_S = 2
 FAILURES = (AgentError, OSError, ValueError)
 
 
@@ -138,6 +140,7 @@ class Rollout:
         if earlier and earlier.was == "failed":  # a second stop must not make a failure look asked for
             stop = replace(stop, was="failed", cause=earlier.cause, summary=earlier.summary)
         self._record_stop(target, stop)
+        keeper_link.ask(self.records, target.server.run, "write_history", LAST_POLL_S)  # its counts end with it
         try:
             Stop(target, self.servers.gpus, self.step).run()
         except (AgentError, OSError) as error:

@@ -9,12 +9,14 @@ from typing import Callable
 
 from servedeck.backends.agent.background import run_command
 from servedeck.backends.agent.gpus.nvml import Gpus
+from servedeck.backends.agent.monitoring.instruments import getter_of
 from servedeck.backends.agent.processes import ownership, procs
 from servedeck.backends.agent.processes.procs import ProcessTable
 from servedeck.backends.agent.server_api import client
-from servedeck.backends.agent.server_api.polling import Poller
 from servedeck.backends.agent.servers.server import TrackedServer
-from servedeck.backends.protocol.engines import Route
+from servedeck.backends.engines.reading.meter import Meter
+from servedeck.backends.engines.reading.registry import meter_for
+from servedeck.backends.protocol.engines import Metering
 from servedeck.backends.protocol.errors import AgentError
 
 TERM_S = 10
@@ -31,7 +33,7 @@ class StopTarget:
 
     server: TrackedServer
     stop_command: list[str]
-    routes: list[Route]
+    metering: Metering
     drain_s: float
 
 
@@ -128,12 +130,12 @@ class Stop:
         return bool(self.status.ready_at or listening or procs.connections(self.port))
 
     def _wait_for_requests(self, top: int, seconds: float) -> None:
-        poller = Poller(self.target.routes)
+        meter = meter_for(self.target.metering)
         endpoint = client.own_endpoint(top, self.remaining(), self.port, self.target.server.access())
         deadline = time.monotonic() + seconds
         announced = False
         while time.monotonic() < deadline and procs.is_running(top, self.status.start):
-            in_flight = self._in_flight(poller, endpoint)
+            in_flight = self._in_flight(meter, endpoint)
             if in_flight is None:
                 return
             if not announced:
@@ -141,13 +143,13 @@ class Stop:
             announced = True
             time.sleep(0.5)
 
-    def _in_flight(self, poller: Poller, endpoint: client.Endpoint | None) -> str | None:
+    def _in_flight(self, meter: Meter, endpoint: client.Endpoint | None) -> str | None:
         """A server in a long prefill may not answer a poll, or count the request yet. Its connection is open."""
         is_too_busy_to_answer = False
         try:
-            poll = poller.poll(endpoint) if endpoint else None
-            if poll and poll.busy:
-                return f"requests in flight: {poll.busy:.0f}"
+            meter.update(getter_of(endpoint) if endpoint else None)
+            if meter.gauges.in_flight:
+                return f"requests in flight: {meter.gauges.in_flight}"
         except AgentError as error:
             is_too_busy_to_answer = isinstance(error, client.NoAnswerError)
         own = procs.handles_of(self.remaining())
@@ -165,7 +167,7 @@ class Stop:
         self.gpus.wait_for_readings(5)
         floors = {}
         for gpu in self.gpus.readings():
-            held = [mib for pid, mib in gpu.processes if pid in self.ever_seen]
+            held = [mib for pid, mib in gpu.processes or () if pid in self.ever_seen]
             if held and gpu.used_mib is not None:
                 floors[gpu.index] = gpu.used_mib - sum(mib or 0 for mib in held) + MEMORY_SLACK_MIB
         return floors
@@ -173,7 +175,7 @@ class Stop:
     def _confirm_memory(self, floors: dict[int, int]) -> None:
         def listed() -> list[int]:
             readings = self.gpus.readings()
-            return [gpu.index for gpu in readings if any(pid in self.ever_seen for pid, _ in gpu.processes)]
+            return [gpu.index for gpu in readings if any(pid in self.ever_seen for pid, _ in gpu.processes or ())]
 
         def high() -> list[int]:
             readings = self.gpus.readings()

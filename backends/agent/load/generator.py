@@ -12,13 +12,12 @@ from typing import Any
 
 from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.load import output_checks
-from servedeck.backends.agent.load.streams import Stream
+from servedeck.backends.agent.load.streams import Stream, chat_request
 from servedeck.backends.agent.server_api import client as api
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.operations.measuring import LoadProgress, LoadResult, Prompt, RunLoad, TimedRequest
 
 STAGGER_S = 0.0005
-CONNECT_S = 30
 TICK_S = 0.1
 TICKS_PER_REPORT = 4
 KEPT_GAPS = 2000
@@ -139,12 +138,7 @@ class Load:
         fields = {"model": self.model, "messages": messages, "stream": True, **self.request.body}
         if prompt.tools:
             fields["tools"] = prompt.tools
-        body = json.dumps(fields).encode()
-        host = f"[{self.endpoint.host}]" if ":" in self.endpoint.host else self.endpoint.host
-        headers = {**self.endpoint.headers(), "Host": f"{host}:{self.endpoint.port}"}
-        head = f"POST {self.endpoint.prefix}/v1/chat/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
-        head += "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        return head.encode() + b"\r\n" + body
+        return chat_request(self.endpoint, fields)
 
     async def _ask(self, messages: list[dict[str, Any]], prompt: Prompt, word: str) -> Stream:
         http_request = self._http_request(messages, prompt)
@@ -157,7 +151,7 @@ class Load:
             if not self.endpoint.is_still_proved():
                 raise ConnectionError("the server has closed its port")
             opening = loop.create_connection(lambda: connection, self.endpoint.host, self.endpoint.port, ssl=self.tls)
-            transport, _ = await asyncio.wait_for(opening, CONNECT_S)
+            transport, _ = await asyncio.wait_for(opening, api.CONNECT_S)
             sent_at = time.perf_counter()
             transport.write(http_request)
             self.open.add(connection)
@@ -177,7 +171,7 @@ class Load:
         details = stream.usage.get("prompt_tokens_details")
         suspect = None
         if not stream.error:
-            text = "".join(stream.text)
+            text = stream.whole_text
             suspect = output_checks.suspicion(
                 text,
                 list(stream.calls.values()),
@@ -207,7 +201,7 @@ class Load:
 
 def _answer_messages(stream: Stream) -> list[dict[str, Any]]:
     """The assistant's turn, and a made-up result for each call of it that can be sent back."""
-    turn: dict[str, Any] = {"role": "assistant", "content": "".join(stream.text)}
+    turn: dict[str, Any] = {"role": "assistant", "content": stream.whole_text}
     messages = [turn]
     for number, call in enumerate(stream.calls.values()):
         try:
@@ -228,7 +222,6 @@ def _allow_open_files(wanted: int) -> None:
 
 
 def run(call: Call[LoadProgress], endpoint: api.Endpoint, request: RunLoad) -> LoadResult:
-    if api.is_resting(endpoint, request.harmful_sleep):
-        raise AgentError("The server is asleep, and a request could crash it. Wake it first.", "refused")
+    api.require_awake(endpoint, request.harmful_sleep)
     _allow_open_files(request.concurrency + 256)
     return asyncio.run(Load(call, endpoint, request).run())

@@ -1,4 +1,4 @@
-"""One streamed chat response, from raw HTTP bytes to its timings and text."""
+"""One streamed chat request, and its response from raw HTTP bytes to its timings and text."""
 
 from __future__ import annotations
 
@@ -6,10 +6,29 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from servedeck.backends.agent.server_api.client import Endpoint
 from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
 
 MAX_STREAM_BYTES = 256 << 20
 _decode = json.JSONDecoder().decode
+
+
+def _error_message(body: bytes) -> str:
+    try:
+        document = json.loads(body)
+        error = document.get("error", document)
+        return str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, AttributeError, LookupError, RecursionError):
+        return body[:250].decode(errors="replace")
+
+
+def chat_request(endpoint: Endpoint, fields: dict[str, Any]) -> bytes:
+    body = json.dumps(fields).encode()
+    host = f"[{endpoint.host}]" if ":" in endpoint.host else endpoint.host
+    headers = {**endpoint.headers(), "Host": f"{host}:{endpoint.port}"}
+    head = f"POST {endpoint.prefix}/v1/chat/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
+    head += "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return head.encode() + b"\r\n" + body
 
 
 @dataclass
@@ -29,6 +48,8 @@ class Stream:
         self.ended = False
         self.times: list[float] = []
         self.text: list[str] = []
+        self.reasoning: list[str] = []
+        """With `text`, an item for each of `times`."""
         self.calls: dict[Any, ToolCall] = {}
         self.usage: dict[str, Any] = {}
         self.first_tokens: int | None = None
@@ -39,6 +60,10 @@ class Stream:
         self._chunk_left = 0
         self._length: int | None = None
         self._received = 0
+
+    @property
+    def whole_text(self) -> str:
+        return "".join(reasoning + text for reasoning, text in zip(self.reasoning, self.text))
 
     def feed(self, data: bytes, now: float) -> None:
         if self.ended:
@@ -59,7 +84,7 @@ class Stream:
 
     def close(self) -> None:
         if self.status not in (None, 200):
-            self.fail(f"HTTP {self.status}: {self._body[:250].decode(errors='replace')}")
+            self.fail(f"HTTP {self.status}: {_error_message(self._body)}")
         elif self.finish is None:
             self.fail("the stream ended with no finish reason")
         self.ended = True
@@ -128,18 +153,20 @@ class Stream:
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             # Some servers send the same reasoning under both names.
-            text = (delta.get("reasoning_content") or delta.get("reasoning") or "") + (delta.get("content") or "")
+            reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+            text = delta.get("content") or ""
             calls = delta.get("tool_calls")
             for call in calls or ():
                 whole = self.calls.setdefault(call.get("index"), ToolCall())
                 piece = call.get("function") or {}
                 whole.name += piece.get("name") or ""
                 whole.arguments += piece.get("arguments") or ""
-            if text or calls:
+            if reasoning + text or calls:  # anything but text fails here
                 if not self.times:
                     self.first_tokens = self.usage.get("completion_tokens")
                 self.times.append(now)
                 self.text.append(text)
+                self.reasoning.append(reasoning)
             self.finish = choice.get("finish_reason") or self.finish
         if self.finish in ("abort", "error"):
             self.fail(f"the server ended the request with `{self.finish}`")

@@ -40,7 +40,7 @@ _searches: dict[tuple[int, int], _Search] = {}
 """By device and inode. A log is followed once for the judge and once for the console, but searched only once."""
 
 
-def _last_launch(handle: int, size: int, markers: list[bytes]) -> int:
+def last_launch(handle: int, size: int, markers: list[bytes]) -> int:
     """Where the last launch begins. A search that runs out of time takes the file's start."""
     status = os.fstat(handle)
     file = (status.st_dev, status.st_ino)
@@ -163,7 +163,7 @@ class Follower:
         return [LogPiece("reset"), *self._launch_of_long_log(handle, status.st_size)]
 
     def _launch_of_long_log(self, handle: int, size: int) -> list[LogPiece]:
-        start = _last_launch(handle, size, self._launch_markers) if self._launch_markers else 0
+        start = last_launch(handle, size, self._launch_markers) if self._launch_markers else 0
         head = os.pread(handle, LAUNCH_BYTES, start)
         ready = [head.find(marker) for marker in self._ready_markers if marker in head]
         last_newline = head.find(b"\n", min(ready)) if ready else head.rfind(b"\n")

@@ -9,7 +9,7 @@ from servedeck.backends.engines.reading.registry import reader_for
 from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.messages import LogPiece
 from servedeck.backends.protocol.records import RunStatus
-from servedeck.backends.protocol.report import Report, Traffic
+from servedeck.backends.protocol.report import Report, Throughput
 
 
 class ServerLog:
@@ -19,7 +19,7 @@ class ServerLog:
         reader_class = reader_for(engine_name)
         assert reader_class
         self.report = Report(engine_name)
-        self.traffic_logged: float | None = None
+        self.throughput_logged: float | None = None
         self._reader_class = reader_class
         self._reader = reader_class()
         self._feed = LogFeed(engine)
@@ -42,11 +42,13 @@ class ServerLog:
             self._reported_ending = (log.finished, exited_badly)
             if log.finished:
                 self._reader.finish()
-            earlier_traffic = self.report.traffic
+            earlier_throughput = self.report.throughput
             self.report = self._reader.report(exited=exited_badly)
-            if self.report.traffic and self.report.traffic != earlier_traffic:
+            if self.report.throughput and self.report.throughput != earlier_throughput:
                 is_catching_up = any(piece.kind == "reset" for piece in pieces)
-                self.traffic_logged = self._logged_at(self.report.traffic, status) if is_catching_up else time.time()
+                self.throughput_logged = (
+                    self._logged_at(self.report.throughput, status) if is_catching_up else time.time()
+                )
         return pieces
 
     def _take(self, piece: LogPiece) -> None:
@@ -57,11 +59,11 @@ class ServerLog:
         else:  # after a rotation the server goes on, so what was read of its launch still holds
             self._reader.skip(piece.lines)
 
-    def _logged_at(self, traffic: Traffic, status: RunStatus) -> float | None:
+    def _logged_at(self, throughput: Throughput, status: RunStatus) -> float | None:
         """For a line that was there before we looked: by its own clock, and no later than the file's last change."""
-        if not traffic.at:
+        if not throughput.at:
             return None
         now = time.time()
         uptime = now - (status.launched or now)
-        age = self._reader.age(traffic.at, now + time.localtime().tm_gmtoff, uptime)
+        age = self._reader.age(throughput.at, now + time.localtime().tm_gmtoff, uptime)
         return min(now - age, self.written or now)

@@ -155,7 +155,7 @@ class Ranks:
 
 def _is_stuck(before: GpuReading, now: GpuReading) -> bool:
     holds_memory = (now.used_mib or 0) > (before.used_mib or 0) + 256
-    spins = (now.util or 0) > 95 and not now.processes
+    spins = (now.util or 0) > 95 and now.processes == ()
     return holds_memory or spins
 
 

@@ -117,6 +117,11 @@ def owner(pid: int) -> str | None:
         return None
 
 
+def groups(pid: int) -> set[int]:
+    rows = [row for row in read(f"/proc/{pid}/status").splitlines() if row.startswith(("Gid:", "Groups:"))]
+    return {int(group) for row in rows for group in row.split()[1:]}
+
+
 @functools.lru_cache(maxsize=1)
 def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id").strip()

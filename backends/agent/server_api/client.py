@@ -27,6 +27,8 @@ class Endpoint(NamedTuple):
     verify: bool = False
     proof: tuple[str, str] | None = None
     """The server's handle in /proc and the listening socket behind it. A URL that the operator typed needs none."""
+    bound_to: str = ""
+    """The address that it listens on, which can be every one."""
 
     @classmethod
     def of_url(cls, url: UrlEndpoint) -> Endpoint:
@@ -56,6 +58,7 @@ class NoAnswerError(AgentError):
     """A request ran out of time."""
 
 
+CONNECT_S = 30
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _UNSUPPORTED = (400, 404, 405, 501)
 
@@ -85,9 +88,8 @@ def own_endpoint(pid: int, pids: Iterable[int], port: int, access: Access) -> En
         return None
     own = found.socket
     tls = any(word.replace("_", "-").startswith("--ssl-cert") for word in procs.argv(pid))
-    return Endpoint(
-        _LOOPBACK.get(own.host, own.host), port, access.key, tls, access.prefix, proof=(found.handle, own.link)
-    )
+    host = _LOOPBACK.get(own.host, own.host)
+    return Endpoint(host, port, access.key, tls, access.prefix, proof=(found.handle, own.link), bound_to=own.host)
 
 
 def why_unproved(pid: int, pids: Iterable[int], port: int) -> str | None:
@@ -135,8 +137,19 @@ def request(endpoint: Endpoint, path: str, body: Any = None, timeout: float = 5)
         connection.close()
 
 
-def served_model(endpoint: Endpoint) -> str:
-    """A router lists models that it has not loaded, and a request for one of those would unload another."""
+def connect(endpoint: Endpoint) -> socket.socket:
+    """A plain connection, without TLS."""
+    if not endpoint.is_still_proved():
+        raise AgentError("its port is closed")
+    try:
+        link = socket.create_connection((endpoint.host, endpoint.port), CONNECT_S)
+    except OSError as error:
+        raise AgentError(f"It cannot be connected to: {error.strerror or 'timed out'}.") from None
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return link
+
+
+def _model_states(endpoint: Endpoint) -> dict[str, object]:
     status, content = request(endpoint, "/v1/models")
     if status in (401, 403):
         raise AgentError(f"the server refused the API key (HTTP {status})")
@@ -147,7 +160,18 @@ def served_model(endpoint: Endpoint) -> str:
         states = {}
     if not states:
         raise AgentError(f"/v1/models named no model (HTTP {status})")
-    for name, state in states.items():
+    return states
+
+
+def listed_models(endpoint: Endpoint) -> list[str]:
+    """Those that are loaded come first."""
+    states = _model_states(endpoint)
+    return sorted(states, key=lambda name: states[name] != "loaded")
+
+
+def served_model(endpoint: Endpoint) -> str:
+    """A router lists models that it has not loaded, and a request for one of those would unload another."""
+    for name, state in _model_states(endpoint).items():
         if state == "loaded":
             return name
     raise AgentError("none of its models is loaded, and servedeck loads none")
@@ -162,11 +186,16 @@ def is_resting(endpoint: Endpoint, conditions: Iterable[Route]) -> bool:
     """Whether a request for a token would load or wake a model."""
     for route in conditions:
         status, content = request(endpoint, route.path)
-        if status == 200 and route.pattern and re.search(route.pattern, content.decode(errors="replace")):
+        if status == 200 and re.search(route.pattern, content.decode(errors="replace")):
             return True
         if status not in (200, *_UNSUPPORTED):
             raise AgentError(f"{route.path} answered HTTP {status}")
     return False
+
+
+def require_awake(endpoint: Endpoint, harmful_sleep: Iterable[Route]) -> None:
+    if is_resting(endpoint, harmful_sleep):
+        raise AgentError("The server is asleep, and a request could crash it. Wake it first.", "refused")
 
 
 def verify(endpoint: Endpoint, check: ReadyCheck, timeout: float = 600) -> None:

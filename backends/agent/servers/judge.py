@@ -46,6 +46,8 @@ class Verdict:
 
     report: Report
     note: str = ""
+    is_unexplained: bool = False
+    """It counts as stopped only because nothing shows that it failed."""
 
 
 def judge(log: Report, observed: Observation) -> Verdict:
@@ -148,7 +150,8 @@ def _ended_unasked(log: Report, observed: Observation) -> Verdict:
     if status.rebooted:
         return _not_failed(log, "stopped", "the node was rebooted")
     if lacks_log_end:
-        return _not_failed(log, "stopped", "it has ended; without the end of its log, nobody can say why")
+        verdict = _not_failed(log, "stopped", "it has ended; without the end of its log, nobody can say why")
+        return replace(verdict, is_unexplained=True)
     summary = f"The server ended without a known error; {_ending(status.exit)}."
     return _failed(log, "unknown", summary, _withheld_note(observed))
 

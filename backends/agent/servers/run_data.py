@@ -10,6 +10,7 @@ from servedeck.backends.agent.store import parts, run_secrets
 from servedeck.backends.agent.store.parts import Part
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.store.run_secrets import Secrets
+from servedeck.backends.protocol.counts import Counts
 from servedeck.backends.protocol.deltas import Delta, difference, patched
 from servedeck.backends.protocol.records import RunRecord, RunStatus
 
@@ -26,6 +27,7 @@ class RunData:
         self.writable = self.run is not None and not readonly
         self._additions: Delta = {}
         self._lock = threading.Lock()
+        self._own_traffic = Counts()
         self._secrets = Secrets()
         self._secrets_read_from: object = None
 
@@ -62,6 +64,15 @@ class RunData:
                 # The next agent asks the server again, so it must not find this one's failed attempt.
                 self.records.try_write(self.run, parts.STATUS, replace(status, unanswered=None))
             self._additions = difference(self.stored_status(), status)
+
+    def own_traffic(self) -> Counts:
+        """What servedeck's own test of its readiness has added to its totals."""
+        return self.read(parts.OWN_TRAFFIC) or self._own_traffic
+
+    def set_own_traffic(self, counts: Counts) -> None:
+        self._own_traffic = counts
+        if self.run is not None and self.writable:
+            self.records.try_write(self.run, parts.OWN_TRAFFIC, counts)
 
     def secrets(self) -> Secrets:
         """The same object for as long as the files are the same."""

@@ -15,7 +15,7 @@ from servedeck.backends.agent.processes.procs import ProcessTable
 from servedeck.backends.agent.server_api import client
 from servedeck.backends.agent.server_api.readiness import Reach
 from servedeck.backends.agent.servers.bookkeeping import Bookkeeper
-from servedeck.backends.agent.servers.judge import LostWorker, Observation, judge
+from servedeck.backends.agent.servers.judge import LostWorker, Observation, Verdict, judge
 from servedeck.backends.agent.servers.run_data import RunData
 from servedeck.backends.agent.servers.work import WorkMeter
 from servedeck.backends.agent.store import parts, public
@@ -82,6 +82,10 @@ class TrackedServer:
     @property
     def port(self) -> int:
         return self.status.port or self.record.port
+
+    @property
+    def worker_pids(self) -> set[int]:
+        return set(map(int, self._workers))
 
     @property
     def masks(self) -> list[Mask]:
@@ -203,6 +207,9 @@ class TrackedServer:
         self._log.advance(log_file, self.status)
         return self._log
 
+    def verdict(self) -> Verdict:
+        return judge(self._read_log(self.log_file()).report, self.observed)
+
     def reading(self) -> ServerReading:
         log_file = self.log_file()
         log = self._read_log(log_file)
@@ -217,7 +224,7 @@ class TrackedServer:
             self.status,
             verdict.report,
             verdict.note,
-            settled=self._is_settled(verdict.report, log.written),
+            settled=self.is_settled(verdict.report),
             alive=self.alive,
             has_keeper=self.observed.has_keeper,
             replaced=self.replaced,
@@ -231,10 +238,11 @@ class TrackedServer:
             has_log=log_file.path is not None,
             log_written=log.written,
             log_growth=self._log_growth(log_file.path) if self.alive and log_file.path else None,
-            traffic_logged=log.traffic_logged,
+            throughput_logged=log.throughput_logged,
         )
 
-    def _is_settled(self, report: Report, written: float | None) -> bool:
+    def is_settled(self, report: Report) -> bool:
+        written = self._log.written if self._log else None
         if not self.alive or report.cause != "unknown" or written is None:
             return True
         return time.time() - written >= SETTLE_S

@@ -69,13 +69,13 @@ class Servers:
         servers = {key: server for key, server in self.current.items() if server.run is None}
         latest = self.listing.latest()
         for run in sorted({*self.listing.shown(latest), *self.followed}, reverse=True):
-            server = self.current.get(server_id(run)) or self._track(run)
+            server = self.current.get(server_id(run)) or self.track(run)
             if server:
                 server.replaced = run not in latest
                 servers[server.id] = server
         return servers
 
-    def _track(self, run: int) -> TrackedServer | None:
+    def track(self, run: int) -> TrackedServer | None:
         record = self.records.launch(run)
         if record is None or record.engine not in self.engines:
             return None

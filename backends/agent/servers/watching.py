@@ -1,4 +1,4 @@
-"""Watches one server for a console: sends its log, confirms that it answers, and polls its counters."""
+"""Watches one server for a console: sends its log, confirms that it answers, and reports how it is serving."""
 
 from __future__ import annotations
 
@@ -6,77 +6,96 @@ import os
 import subprocess
 import threading
 import time
-from dataclasses import replace
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.logs.feed import LogFeed
+from servedeck.backends.agent.monitoring import keeper_link
+from servedeck.backends.agent.monitoring.keeper_link import Errand
 from servedeck.backends.agent.server_api import client
-from servedeck.backends.agent.server_api.polling import Poller
-from servedeck.backends.agent.server_api.readiness import Answer, Readiness
+from servedeck.backends.agent.servers.confirming import Confirmer
 from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.agent.servers.tracker import Servers
-from servedeck.backends.protocol.engines import Poll
+from servedeck.backends.agent.store import parts
+from servedeck.backends.protocol.alerts import Alerting, Limits
+from servedeck.backends.protocol.counts import Counts
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.messages import Event, LogGrew, Polled
 from servedeck.backends.protocol.operations.watching import WatchServer
 from servedeck.backends.protocol.readings import URL_SERVER
-from servedeck.backends.protocol.records import RunStatus
+from servedeck.backends.protocol.traffic import Serving
 
-# Every poll writes a line to the server's log, so an idle server is polled seldom and its log wakes us instead.
-BUSY_POLL_S = 2.0
-NO_LOG_POLL_S = 5.0
-IDLE_POLL_S = 60.0
+if TYPE_CHECKING:  # a server with a keeper needs none here
+    from servedeck.backends.agent.monitoring.monitor import Monitor
+
+POLL_S = 2.0
 LAUNCH_READ_S = 0.08
-LONGEST_CONFIRM_PAUSE_S = 30
 
 
-class CounterWatch:
-    """Polls a server's counters until it is stopped."""
+class ServingWatch:
+    """Reports how a server is serving until it is stopped. This class alone is for a URL."""
 
     def __init__(self, server_id: str, request: WatchServer, send: Callable[[Event], None]) -> None:
         self.server_id = server_id
         self.request = request
         self.send = send
         self.stopped = threading.Event()
-        self.traffic_logged = threading.Event()
+        self._monitor: Monitor | None = None
+        self._sent: Serving | None = None
+        self._looking = threading.Lock()
 
     def start(self) -> None:
-        in_background(self._keep_polling)
+        in_background(self._keep_looking)
 
     def stop(self) -> None:
         self.stopped.set()
-        self.traffic_logged.set()
 
-    def _is_alive(self) -> bool:
+    def look(self, errand: Errand = "look") -> None:
+        """The figures are sent before this returns, where they have changed."""
+        with self._looking:
+            serving = self._ask_keeper(errand) or self._look_ourselves(errand)
+            if serving != self._sent:
+                self._sent = serving
+                self.send(Polled(self.server_id, serving))
+
+    def _ask_keeper(self, errand: Errand) -> Serving | None:
+        return None
+
+    def _look_ourselves(self, errand: Errand) -> Serving:
+        if self._monitor is None:
+            self._monitor = self._new_monitor()
+        else:
+            self._monitor.look(is_wanted=True)
+        if errand in ("benchmark_begins", "benchmark_ends"):
+            self._monitor.is_benchmarked = errand == "benchmark_begins"
+        return self._monitor.serving
+
+    def _new_monitor(self) -> Monitor:
+        from servedeck.backends.agent.monitoring.instruments import Instruments
+        from servedeck.backends.agent.monitoring.monitor import Monitor
+        from servedeck.backends.agent.monitoring.serving import Launch
+
+        assert self.request.target.url
+        instruments = Instruments(client.Endpoint.of_url(self.request.target.url))
+        return Monitor(instruments, self.request.metering, Limits(), Launch(None, Counts()))
+
+    @property
+    def is_serving(self) -> bool:
         return True
 
-    def _idle_pause(self) -> float:
-        return NO_LOG_POLL_S
+    def _keep_looking(self) -> None:
+        while self.is_serving and not self.stopped.is_set():
+            self.look()
+            self.stopped.wait(POLL_S + 0.5 - (time.monotonic() + 0.5) % 1)  # on a full second, with the samples
+        self._drop_monitor()
 
-    def _poll(self, poller: Poller) -> Poll | None:
-        assert self.request.target.url
-        return poller.poll(client.Endpoint.of_url(self.request.target.url))
-
-    def _keep_polling(self) -> None:
-        poller = Poller(self.request.routes)
-        was_busy = False
-        while poller.routes and self._is_alive() and not self.stopped.is_set():
-            self.traffic_logged.clear()
-            is_busy = False
-            try:
-                poll = self._poll(poller)
-                is_busy = bool(poll and poll.busy)
-                self.send(Polled(self.server_id, time.monotonic(), poll))
-            except AgentError as error:
-                self.send(Polled(self.server_id, time.monotonic(), error=str(error)))
-            self.stopped.wait(BUSY_POLL_S - time.monotonic() % 1)
-            if not (is_busy or was_busy):
-                self.traffic_logged.wait(self._idle_pause() - BUSY_POLL_S)
-            was_busy = is_busy
+    def _drop_monitor(self) -> None:
+        if self._monitor:
+            self._monitor.instruments.close()
+        self._monitor = None
 
 
-class ServerWatch(CounterWatch):
+class ServerWatch(ServingWatch):
     """For one of the node's own servers, also sends the log, and finds out whether one with no keeper is ready."""
 
     def __init__(
@@ -87,7 +106,8 @@ class ServerWatch(CounterWatch):
         self.server: TrackedServer = servers.get(request.target.server)
         self.sample_now = sample_now
         self._feed = LogFeed(self.server.engine, request.resume)
-        self._readiness = Readiness(request.ready, self.server.engine)
+        self._confirmer = Confirmer(self.server, request.ready, request.metering, servers.gpus)
+        self._confirmer.on_change = sample_now.set
         self._log_command: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -97,7 +117,7 @@ class ServerWatch(CounterWatch):
         if self.server.log_path():
             self._send_log()  # before the reply, so that the caller has it
             in_background(self._keep_sending_log)
-        in_background(self._confirm_then_poll)
+        in_background(self._confirm_then_look)
 
     def stop(self) -> None:
         super().stop()
@@ -123,11 +143,8 @@ class ServerWatch(CounterWatch):
         pieces = self._feed.read(self.server.log_file())
         if not (pieces and self._feed.follower):
             return False
-        text = "".join(piece.text for piece in pieces)
-        if any(marker in text for marker in self.server.engine.traffic_markers):
-            self.traffic_logged.set()
         if not self.server.status.ready_at:
-            self._readiness.read(text)
+            self._confirmer.read("".join(piece.text for piece in pieces))
         self.send(LogGrew(self.server_id, pieces, self._feed.follower.position))
         return True
 
@@ -137,53 +154,40 @@ class ServerWatch(CounterWatch):
                 self.sample_now.set()  # so that the phase and the progress bars keep up with the log
         self._feed.close()
 
-    def _confirm_then_poll(self) -> None:
-        pause = 0.5
-        while self.server.is_launching:
-            answer = Answer() if self.server.observed.has_keeper else self._ask()
-            if answer.ready_at:
-                break
-            if answer.unanswered:
-                pause = min(pause * 1.5, LONGEST_CONFIRM_PAUSE_S)
+    def _confirm_then_look(self) -> None:
+        was_launching = self.server.is_launching
+        for pause in self._confirmer.attempts():
             if self.stopped.wait(pause):
                 return
-        self._keep_polling()
-
-    def _ask(self) -> Answer:
-        reach = self.server.reach()
-        before = self.server.status
-        answer = self._readiness.attempt(reach) or Answer(unanswered=before.unanswered, unproved=reach.unproved)
-        was_launched_by_us = not self.server.record.adopted
-
-        def with_answer(status: RunStatus) -> RunStatus:
-            return replace(answer.added_to(status), ready_seen_late=bool(answer.ready_at) and was_launched_by_us)
-
-        if with_answer(before) != before:
-            self.server.data.update(with_answer)
-            self.sample_now.set()
-        if answer.ready_at:
-            self.server.bookkeeper.mark_log()
+        if was_launching and self.server.alive and not self.server.observed.has_keeper:
             in_background(self.servers.facts, self.server)
-        return answer
+        self._keep_looking()
 
-    def _is_alive(self) -> bool:
-        return self.server.alive
+    @property
+    def is_serving(self) -> bool:
+        return self.server.alive and bool(self.server.data.status().ready_at)
 
-    def _idle_pause(self) -> float:
-        return IDLE_POLL_S if self.server.log_path() else NO_LOG_POLL_S
+    def _ask_keeper(self, errand: Errand) -> Serving | None:
+        serving = keeper_link.ask(self.servers.records, self.server.run, errand)
+        if serving:
+            self._drop_monitor()
+        return serving
 
-    def _poll(self, poller: Poller) -> Poll | None:
-        reach = self.server.reach()
-        if reach.endpoint:
-            return poller.poll(reach.endpoint)
-        if reach.unproved:
-            return None
-        raise AgentError("its port is closed")
+    def _new_monitor(self) -> Monitor:
+        from servedeck.backends.agent.monitoring.instruments import NodeInstruments
+        from servedeck.backends.agent.monitoring.monitor import Monitor
+        from servedeck.backends.agent.monitoring.serving import Launch
+
+        server = self.server
+        began = server.status.launched if server.record.adopted else server.status.ready_at
+        launch = Launch(time.time() - (began or server.record.started), server.data.own_traffic())
+        limits = (server.data.read(parts.ALERTING) or Alerting()).limits
+        return Monitor(NodeInstruments(server, self.servers.gpus), self.request.metering, limits, launch)
 
 
 def watch_for(
     servers: Servers, request: WatchServer, send: Callable[[Event], None], sample_now: threading.Event
-) -> CounterWatch:
+) -> ServingWatch:
     if request.target.url:
-        return CounterWatch(URL_SERVER, request, send)
+        return ServingWatch(URL_SERVER, request, send)
     return ServerWatch(servers, request, send, sample_now)

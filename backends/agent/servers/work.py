@@ -29,7 +29,7 @@ def _totals(processes: ProcessTable, gpus: Gpus) -> _Totals:
         time.monotonic(),
         cpu_ticks=sum(process.cpu_ticks for process in processes.values()),
         read_bytes=sum(int(count[1]) for count in counts if count),
-        gpu_mib=sum(mib or 0 for gpu in gpus.readings() for pid, mib in gpu.processes if pid in processes),
+        gpu_mib=sum(mib or 0 for gpu in gpus.readings() for pid, mib in gpu.processes or () if pid in processes),
     )
 
 

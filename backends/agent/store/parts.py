@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from servedeck.backends.protocol.alerts import Alerting
 from servedeck.backends.protocol.codec import unknown_keys
+from servedeck.backends.protocol.counts import Counts
 from servedeck.backends.protocol.engines import EffectiveSettings
 from servedeck.backends.protocol.facts import Facts
-from servedeck.backends.protocol.records import Notes, ProcessRecord, RunRecord, RunStatus, StopRecord
+from servedeck.backends.protocol.records import Notes, ProcessId, ProcessRecord, RunRecord, RunStatus, StopRecord
 from servedeck.backends.protocol.summary import Summary
 
 T = TypeVar("T")
@@ -51,6 +53,16 @@ class ProcessSnapshot:
 
 
 @dataclass(frozen=True)
+class RecordingKeeper:
+    """The process that records a run's traffic."""
+
+    process: ProcessId
+    boot: str
+    is_watch: bool
+    """`watch` started it, so it can be ended while the server runs on."""
+
+
+@dataclass(frozen=True)
 class Part(Generic[T]):
     name: str
     kind: type[T]
@@ -70,3 +82,6 @@ NOTES = Part("notes", Notes)
 SECRETS = Part("secrets", StoredSecrets, private=True)
 VARIABLES = Part("variables", HiddenVariables, private=True)
 SNAPSHOT = Part("snapshot", ProcessSnapshot, private=True)
+ALERTING = Part("alerting", Alerting, private=True)
+RECORDING = Part("recording", RecordingKeeper)
+OWN_TRAFFIC = Part("own_traffic", Counts)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 
-from servedeck.backends.agent.store import parts, run_secrets
+from servedeck.backends.agent.store import parts, period_files, run_secrets
 from servedeck.backends.agent.store.folder import TOO_NEW
 from servedeck.backends.agent.store.listing import Listing
 from servedeck.backends.agent.store.records import Records
@@ -72,4 +72,5 @@ def prune(records: Records, keep: int, confirmed: list[int] | None) -> list[int]
     removed = sorted(set(old) & set(confirmed))
     for run in removed:
         shutil.rmtree(records.path("runs", run))
+    period_files.remove([file for file in period_files.period_files(records) if file.run in removed])
     return removed

@@ -3,6 +3,7 @@
 from servedeck.backends.engines.advisor import Advisor
 from servedeck.backends.engines.checks import Problem, check_at_least
 from servedeck.backends.engines.llamacpp.fixes import REMEDIES
+from servedeck.backends.engines.llamacpp.relief import LlamaRelief
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.profiles.values import whole
@@ -12,6 +13,7 @@ class LlamaAdvisor(Advisor):
     """Checks llama-server's context size, and knows the fixes for its failures."""
 
     remedies = REMEDIES
+    relief = LlamaRelief()
 
     def check(self, settings: Settings, env: dict[str, str], models: dict[str, ModelFacts]) -> list[Problem]:
         return check_at_least(settings, 0, "ctx_size")

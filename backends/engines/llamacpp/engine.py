@@ -59,7 +59,7 @@ LLAMACPP = Engine(
             "warmup": ("warming up the model", "initializing slots"),
             "serving": ("listening on http",),
         },
-        traffic_markers=("processing task", "n_decoded", "sleeping state", "instance name=", "child_to_router"),
+        traffic_markers=("processing task", "n_decoded"),
         rate_lifetime_s=5,
         dumps_flags=False,
     ),

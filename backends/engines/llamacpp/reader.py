@@ -10,7 +10,7 @@ from servedeck.backends.engines.reading.errors import ErrorCollector
 from servedeck.backends.engines.reading.numbers import NUMBER, parse_number
 from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.reading.reader import LogReader
-from servedeck.backends.protocol.report import Memory, Traffic
+from servedeck.backends.protocol.report import Memory, Throughput
 
 _SETTINGS = {"n_ctx": "ctx_size", "n_batch": "batch_size", "n_ubatch": "ubatch_size", "n_seq_max": "parallel"}
 _SOURCE = r"(?:\w+ +)?[\w()]+: +"
@@ -126,6 +126,7 @@ class LlamaCppReader(LogReader):
 
     @on(r"slot .*new slot,? n_ctx(?:_slot)? = (\d{1,12})")
     def _slot(self, match: re.Match[str], rank: str) -> None:
+        self.derived["slot_context"] = int(match[1])
         if "ctx_size" in self.flags:
             return
         is_pool_shared = any("kv_unified = true" in note for note in self.notes)
@@ -171,12 +172,12 @@ class LlamaCppReader(LogReader):
         on_gpus = [gib for device, gib in sizes.items() if not re.match(r"CPU|\w+_Host", device)]
         return max(on_gpus or sizes.values(), default=None)
 
-    def computed_hints(self, traffic: Traffic | None) -> list[str]:
+    def computed_hints(self, throughput: Throughput | None) -> list[str]:
         if self.offloaded_layers >= self.layers:
             return []
         return [f"Only {self.offloaded_layers} of {self.layers} layers are on the GPU; the rest run on the CPU."]
 
-    def traffic(self) -> Traffic | None:
+    def throughput(self) -> Throughput | None:
         """Each slot reports its own rate about every three seconds, from its hundredth token on."""
         rates: dict[float | None, float] = {}
         newest = None
@@ -190,10 +191,11 @@ class LlamaCppReader(LogReader):
             if line > self.release_lines.get(slot, 0):
                 rates.setdefault(slot, parse_number(entry.text, "tg = +") or 0)
         if rates and not self._has_later_request(newest or 0):
-            return Traffic(total_tok_s=round(sum(rates.values()), 2), running=len(rates), at=newest)
+            total = sum(rates.values())
+            return Throughput(round(total, 2), len(rates), per_request_tok_s=total / len(rates), at=newest)
         if self.last_request_tok_s is None:
             return None
-        return Traffic(total_tok_s=self.last_request_tok_s)
+        return Throughput(total_tok_s=self.last_request_tok_s)
 
     def _has_later_request(self, rate_time: float) -> bool:
         """Whether a request has ended since the last rate line, which is old by now."""

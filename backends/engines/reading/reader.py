@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -13,12 +14,12 @@ from servedeck.backends.engines.reading.entries import Handler, LogEntry, wall_c
 from servedeck.backends.engines.reading.error_lines import FailurePatterns
 from servedeck.backends.engines.reading.errors import ErrorCollector, Evidence
 from servedeck.backends.engines.reading.lines import Lines, plain, unwrap
-from servedeck.backends.engines.reading.numbers import parse_duration
+from servedeck.backends.engines.reading.numbers import parse_duration, parse_number
 from servedeck.backends.engines.reading.patterns import NOTHING, Patterns
 from servedeck.backends.engines.reading.transfers import FailedTransfer, FailedTransfers
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.masking import mask_json, mask_text
-from servedeck.backends.protocol.report import Failure, Memory, Progress, Report, Stage, Traffic
+from servedeck.backends.protocol.report import Failure, Memory, Progress, Report, Stage, Throughput
 from servedeck.backends.protocol.states import CauseId, Phase, State
 
 if TYPE_CHECKING:
@@ -107,7 +108,7 @@ class LogReader:
     def memory(self) -> Memory:
         return Memory()
 
-    def traffic(self) -> Traffic | None:
+    def throughput(self) -> Throughput | None:
         return None
 
     def shows_tokens(self, text: str) -> bool:
@@ -118,7 +119,7 @@ class LogReader:
         """Whether the server shows in some other way that it has worked since a line."""
         return False
 
-    def computed_hints(self, traffic: Traffic | None) -> list[str]:
+    def computed_hints(self, throughput: Throughput | None) -> list[str]:
         return []
 
     # What its handlers call.
@@ -185,6 +186,17 @@ class LogReader:
                 for entry in self.records(segment):
                     if self.rate_marks[0] in entry.text:
                         yield number, entry
+
+    def rate_per_request(self, total: float | None, latest: list[LogEntry], running_label: str) -> float | None:
+        """A line's rate is that since the line before, when more requests may have run than are left now."""
+        streams = 0.0
+        for entry in latest:
+            same_rank = (
+                other for _, other in self.recent() if other.rank == entry.rank and running_label in other.text
+            )
+            lines = itertools.islice((other for other in same_rank if self.shows_tokens(other.text)), 2)
+            streams += max(parse_number(line.text, running_label) or 0 for line in (entry, *lines))
+        return total / streams if total and streams else None
 
     # Reading.
 
@@ -337,7 +349,7 @@ class LogReader:
 
     def _report(self, exited: bool) -> Report:
         failure = self._failure(exited)
-        traffic = self.traffic()
+        throughput = self.throughput()
         phases = self.phases
         if failure and failure.cause in _KV_SIZING_CAUSES and self.phase in ("weights", "compile"):
             phases += (("kv_cache", self.clock),)
@@ -355,9 +367,9 @@ class LogReader:
             shards=self.shards,
             captures=self.captures,
             memory=self.memory(),
-            traffic=traffic,
+            throughput=throughput,
             failure=failure or self._transfer_failure(),
-            hints=(*self.hints, *self.computed_hints(traffic)),
+            hints=(*self.hints, *self.computed_hints(throughput)),
             notes=tuple(self.notes),
             phases=tuple((name, self.seconds(clock) if clock else None) for name, clock in phases),
             last_time=self.seconds(self.clock) if self.clock else None,

@@ -1,20 +1,33 @@
-"""Finds an engine's log reader, and imports no other."""
+"""Finds an engine's log reader and its meter, and imports no other engine's."""
 
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from servedeck.backends.engines.reading.meter import Meter
     from servedeck.backends.engines.reading.reader import LogReader
+    from servedeck.backends.protocol.engines import Metering
 
-_READERS = {"sglang": "SGLangReader", "vllm": "VllmReader", "llamacpp": "LlamaCppReader"}
-"""The class in each engine's `reader.py`, by the engine's name, which is also its folder's."""
+_CLASS_PREFIXES = {"sglang": "SGLang", "vllm": "Vllm", "llamacpp": "LlamaCpp"}
+"""By the engine's name, which is also its folder's."""
+
+
+def _class_of(engine_name: str, part: str) -> Any:
+    module = importlib.import_module(f"servedeck.backends.engines.{engine_name}.{part}")
+    return getattr(module, _CLASS_PREFIXES[engine_name] + part.capitalize())
 
 
 def reader_for(engine_name: str) -> type[LogReader] | None:
-    if engine_name not in _READERS:
+    if engine_name not in _CLASS_PREFIXES:
         return None
-    module = importlib.import_module(f"servedeck.backends.engines.{engine_name}.reader")
-    reader: type[LogReader] = getattr(module, _READERS[engine_name])
+    reader: type[LogReader] = _class_of(engine_name, "reader")
     return reader
+
+
+def meter_for(metering: Metering) -> Meter:
+    from servedeck.backends.engines.reading.meter import Meter
+
+    kind: type[Meter] = _class_of(metering.engine, "meter") if metering.engine in _CLASS_PREFIXES else Meter
+    return kind(metering)

@@ -5,6 +5,7 @@ from servedeck.backends.engines.checks import Problem, check_at_least, check_sha
 from servedeck.backends.engines.model_config import context_limit
 from servedeck.backends.engines.sglang.fixes import LONGER_CONTEXT, REMEDIES
 from servedeck.backends.engines.sglang.memory import FRACTION
+from servedeck.backends.engines.sglang.relief import SGLangRelief
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.profiles.values import whole
@@ -14,6 +15,7 @@ class SGLangAdvisor(Advisor):
     """Checks SGLang's sizes and context length, and knows the fixes for its failures."""
 
     remedies = REMEDIES
+    relief = SGLangRelief()
 
     def check(self, settings: Settings, env: dict[str, str], models: dict[str, ModelFacts]) -> list[Problem]:
         return [
@@ -23,7 +25,7 @@ class SGLangAdvisor(Advisor):
         ]
 
     def suggestions(self, settings: Settings) -> list[str]:
-        return [] if settings.get("enable_metrics") else ["enable-metrics would give tok/s from counters."]
+        return [] if settings.get("enable_metrics") else ["enable-metrics would give latencies, and exact rates."]
 
 
 def _check_context(settings: Settings, env: dict[str, str], models: dict[str, ModelFacts]) -> list[Problem]:

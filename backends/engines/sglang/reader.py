@@ -12,7 +12,7 @@ from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.reading.reader import MAX_RANKS, LogReader
 from servedeck.backends.engines.sglang.graphs import graph_settings
 from servedeck.backends.engines.sglang.log_patterns import FAILURE_PATTERNS, FOLLOWER_READY, HINTS, NOTES
-from servedeck.backends.protocol.report import Memory, Progress, Traffic
+from servedeck.backends.protocol.report import Memory, Progress, Throughput
 
 LOW_HEADROOM_GIB = 1.5
 SAME_MOMENT_S = 10
@@ -235,7 +235,7 @@ class SGLangReader(LogReader):
             graphs=max(self.graphs_gib.values(), default=None),
         )
 
-    def traffic(self) -> Traffic | None:
+    def throughput(self) -> Throughput | None:
         entries = self._latest_decode_entries()
         if not entries:
             return None
@@ -244,7 +244,7 @@ class SGLangReader(LogReader):
         accepted = _column(batches, "accept len")
         usage = _column(batches, "token usage") or _column(batches, "full token usage")
         graphs = [batch[name].startswith("True") for batch in batches for name in batch if name.endswith(" graph")]
-        return Traffic(
+        return Throughput(
             total_tok_s=round(sum(rates), 2) if rates else None,
             running=int(sum(_column(batches, "#running-req"))),
             queued=int(sum(_column(batches, "#queue-req"))),
@@ -252,6 +252,7 @@ class SGLangReader(LogReader):
             accept_length=sum(accepted) / len(accepted) if accepted else None,
             graphs=all(graphs) if graphs else None,
             at=self.seconds(entries[0].clock) or 0,
+            per_request_tok_s=self.rate_per_request(sum(rates), entries, "#running-req: "),
         )
 
     def _latest_decode_entries(self) -> list[LogEntry]:
@@ -277,13 +278,13 @@ class SGLangReader(LogReader):
         """A prefill server generates nothing, so its batches have to do."""
         return sum(later > line for later, _ in self.recent()) > 2
 
-    def computed_hints(self, traffic: Traffic | None) -> list[str]:
+    def computed_hints(self, throughput: Throughput | None) -> list[str]:
         hints = []
         context = self.derived.get("context_length")
         if context and self.kv_tokens and self.kv_tokens < context:
             hints.append(f"The KV pool ({self.kv_tokens:,} tokens) is smaller than the context length ({context:,}).")
-        if traffic and traffic.graphs is False and any(bar.kind != "prefill" for bar in self.captures):
-            hints.append(f"A batch of {traffic.running} ran outside the captured sizes, without a graph.")
+        if throughput and throughput.graphs is False and any(bar.kind != "prefill" for bar in self.captures):
+            hints.append(f"A batch of {throughput.running} ran outside the captured sizes, without a graph.")
         headroom = self.free.at_capture
         is_capturing = self.phase == "graph_capture" and not self.errors.has_fatal
         if is_capturing and headroom is not None and headroom < LOW_HEADROOM_GIB:

@@ -5,6 +5,7 @@ from servedeck.backends.engines.checks import Problem, Severity, check_at_least,
 from servedeck.backends.engines.model_config import context_limit
 from servedeck.backends.engines.vllm.fixes import REMEDIES
 from servedeck.backends.engines.vllm.flags import SHARE, parse_length
+from servedeck.backends.engines.vllm.relief import VllmRelief
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.facts import ModelFacts
 
@@ -13,6 +14,7 @@ class VllmAdvisor(Advisor):
     """Checks vLLM's sizes and context length, and knows the fixes for its failures."""
 
     remedies = REMEDIES
+    relief = VllmRelief()
 
     def check(self, settings: Settings, env: dict[str, str], models: dict[str, ModelFacts]) -> list[Problem]:
         return [

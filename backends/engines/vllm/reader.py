@@ -12,7 +12,7 @@ from servedeck.backends.engines.reading.numbers import NUMBER, parse_number
 from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.reading.reader import LogReader
 from servedeck.backends.engines.vllm.log_patterns import FAILURE_PATTERNS, HINTS, NOTES
-from servedeck.backends.protocol.report import Memory, Progress, Traffic
+from servedeck.backends.protocol.report import Memory, Progress, Throughput
 
 SAME_MOMENT_S = 5
 _DEFAULT_BLOCK_SIZE = 16
@@ -209,9 +209,9 @@ class VllmReader(LogReader):
     def memory(self) -> Memory:
         return self.logged_memory
 
-    def traffic(self) -> Traffic | None:
+    def throughput(self) -> Throughput | None:
         """The last line of each engine, added up."""
-        by_engine: dict[str, str] = {}
+        by_engine: dict[str, LogEntry] = {}
         accept_length = None
         newest = None
         for _, entry in self.recent():
@@ -222,16 +222,18 @@ class VllmReader(LogReader):
             if newest - moment > SAME_MOMENT_S or name in by_engine:
                 break
             if "Avg generation" in entry.text:
-                by_engine[name] = entry.text
+                by_engine[name] = entry
             accept_length = accept_length or parse_number(entry.text, "Mean acceptance length: ")
-        lines = list(by_engine.values())
+        lines = [entry.text for entry in by_engine.values()]
         if not lines:
             return None
-        return Traffic(
-            total_tok_s=round(sum(_column(lines, "generation throughput: ")), 2),
+        total = sum(_column(lines, "generation throughput: "))
+        return Throughput(
+            total_tok_s=round(total, 2),
             running=int(sum(_column(lines, "Running: "))),
             queued=int(sum(_column(lines, "(?:Waiting|Pending): "))),
             kv_usage=max(_column(lines, "GPU KV cache usage: ")) / 100,
             accept_length=accept_length,
             at=newest,
+            per_request_tok_s=self.rate_per_request(total, list(by_engine.values()), "Running: "),
         )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from servedeck.backends.protocol.engines import ReadyCheck, Route
+from servedeck.backends.protocol.alerts import Alerting
+from servedeck.backends.protocol.engines import Metering, ReadyCheck
 from servedeck.backends.protocol.facts import CodeFacts, ModelFacts
 from servedeck.backends.protocol.operations.base import LongChange, Query
 from servedeck.backends.protocol.records import RunRecord
@@ -147,8 +148,7 @@ class StopOrder:
     """When the plan was made."""
     stop_command: list[str] = field(default_factory=list)
     """In place of the one in its record."""
-    routes: list[Route] = field(default_factory=list)
-    """These show whether requests are in flight."""
+    metering: Metering = field(default_factory=Metering)
 
 
 @dataclass(frozen=True)
@@ -157,6 +157,8 @@ class LaunchOrder:
     record: RunRecord
     ready: ReadyCheck
     needs_port: bool = True
+    metering: Metering = field(default_factory=Metering)
+    alerting: Alerting | None = None
 
     @property
     def waits_for_peers(self) -> bool:

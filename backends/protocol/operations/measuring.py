@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal, Tuple, Union
 
-from servedeck.backends.protocol.engines import Route
+from servedeck.backends.protocol.counts import Counts
+from servedeck.backends.protocol.engines import Metering, Route
 from servedeck.backends.protocol.operations.base import Change, LongChange, Query, Target
 from servedeck.backends.protocol.results import (
     AbResult,
@@ -252,3 +253,21 @@ class FindProbes(Query[Tuple[ProbeResult, ...]]):
     hardware: str | None = None
     backend: Backend | None = None
     world_size: int | None = None
+
+
+@dataclass(frozen=True)
+class ReadCounts(Query[Counts]):
+    """A server's totals, as far as its API gives them."""
+
+    needs_shell = False
+    target: Target
+    metering: Metering
+
+
+@dataclass(frozen=True)
+class MarkBenchmark(Change[None]):
+    """So that a server's history does not take the load for its users'. The mark also ends with the agent."""
+
+    needs_shell = False
+    server: str
+    is_running: bool

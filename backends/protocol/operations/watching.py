@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Optional
 
-from servedeck.backends.protocol.engines import Poll, ReadyCheck, Route
+from servedeck.backends.protocol.engines import Metering, ReadyCheck
 from servedeck.backends.protocol.messages import LogPiece, LogPosition
 from servedeck.backends.protocol.operations.base import Query, Target
 from servedeck.backends.protocol.readings import ProcessInfo
@@ -35,12 +34,12 @@ class FollowRuns(Query[None]):
 
 @dataclass(frozen=True)
 class WatchServer(Query[None]):
-    """Has a server's log and its polls sent as events. One with no keeper is also asked whether it is ready."""
+    """Has a server's log and figures sent as events. One with no keeper is also asked whether it is ready."""
 
     needs_shell = False
     target: Target
     ready: ReadyCheck
-    routes: list[Route]
+    metering: Metering
     log_command: list[str] = field(default_factory=list)
     resume: LogPosition | None = None
 
@@ -72,10 +71,11 @@ class Verify(Query["str | None"]):
 
 
 @dataclass(frozen=True)
-class PollOnce(Query[Optional[Poll]]):
+class LookAtServing(Query[None]):
+    """Has a watched server's figures of this very moment sent before the reply."""
+
     needs_shell = False
-    target: Target
-    routes: list[Route]
+    server: str
 
 
 @dataclass(frozen=True)

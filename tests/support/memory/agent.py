@@ -3,10 +3,11 @@
 import asyncio
 
 from servedeck.backends.agent import boot
-from servedeck.backends.agent.server_api.polling import pick_series
+from servedeck.backends.agent.monitoring.instruments import Instruments
+from servedeck.backends.agent.monitoring.monitor import Monitor
 from servedeck.backends.protocol import wire
+from servedeck.backends.protocol.alerts import Limits
 from servedeck.backends.protocol.codec import decode
-from servedeck.backends.protocol.engines import Poll
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.messages import AgentSettings, Hello, LogGrew, LogPosition, Polled
 from servedeck.backends.protocol.operations.base import why_refused
@@ -15,6 +16,20 @@ from servedeck.backends.protocol.wire import Reply, Request
 from servedeck.backends.transports.pipe import Pipe
 from tests.support.memory.handlers import HANDLERS
 from tests.support.operations import OPERATIONS
+
+
+class MemoryInstruments(Instruments):
+    """A run's metrics, on its node's clock."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.run = run
+
+    def clock(self):
+        return self.run.node.now
+
+    def getter(self):
+        return lambda path: (200, self.run.metrics()) if path == "/metrics" else (404, "")
 
 
 class MemoryAgent:
@@ -28,7 +43,8 @@ class MemoryAgent:
         self._has_program = False
         self._has_exited = False
         self._sent = Snapshot()
-        self._routes = {}
+        self._meterings = {}
+        self._monitors = {}
         self._log_ends = {}
         self._calls = set()
 
@@ -111,9 +127,12 @@ class MemoryAgent:
         self._sent = snapshot
         for run in self._log_ends:
             self._send_log(run)
+            if run not in self._monitors:
+                self._poll(run)
 
-    def watch(self, run, routes, resume):
-        self._routes[run] = routes
+    def watch(self, run, metering, resume):
+        self._meterings[run] = metering
+        self._poll(run)
         self._log_ends[run] = resume.end if resume else 0
         self._send_log(run)
 
@@ -124,8 +143,14 @@ class MemoryAgent:
             self._send_event(LogGrew(run.id, [piece], LogPosition(piece.end)))
 
     def send_polls(self):
-        for run, routes in self._routes.items():
-            if routes and run.state == "ready":
-                route = routes[0]
-                poll = Poll(route.path, pick_series(run.metrics(), route.series, route.labels))
-                self._send_event(Polled(run.id, self.node.now, poll))
+        for run in self._meterings:
+            self._poll(run)
+
+    def _poll(self, run):
+        if run.state != "ready":
+            return
+        if run in self._monitors:
+            self._monitors[run].look(is_wanted=True)
+        else:
+            self._monitors[run] = Monitor(MemoryInstruments(run), self._meterings[run], Limits())
+        self._send_event(Polled(run.id, self._monitors[run].serving))

@@ -53,7 +53,12 @@ async def follow_runs(agent, request, send_progress):
 
 @handles(watching.WatchServer)
 async def watch_server(agent, request, send_progress):
-    agent.watch(_run(agent, run_of(request.target.server)), request.routes, request.resume)
+    agent.watch(_run(agent, run_of(request.target.server)), request.metering, request.resume)
+
+
+@handles(watching.LookAtServing)
+async def look_at_serving(agent, request, send_progress):
+    agent.send_polls()
 
 
 def _matches(run, where):

@@ -1,0 +1,1 @@
+"""A ready server's traffic and health, their history, and its alerts."""

@@ -1,0 +1,266 @@
+"""Follows one ready server's traffic and health. A keeper runs one, and so does an agent where there is no keeper.
+
+Every poll writes a line to the server's log, so an idle server is not polled. Its log and its clients wake us.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Callable
+
+from servedeck.backends.agent.monitoring import serving
+from servedeck.backends.agent.monitoring.health import Signs, StallClock
+from servedeck.backends.agent.monitoring.instruments import GpuNews, Instruments, is_computing
+from servedeck.backends.agent.monitoring.serving import Findings, Launch
+from servedeck.backends.agent.monitoring.timeline import Moment, Timeline
+from servedeck.backends.agent.server_api.client import NoAnswerError
+from servedeck.backends.engines.reading.meter import Gauges
+from servedeck.backends.engines.reading.registry import meter_for
+from servedeck.backends.protocol.alerts import Limits
+from servedeck.backends.protocol.engines import Metering
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.limits import STALL_S
+from servedeck.backends.protocol.traffic import WORST_LAST, GpuSample, Health, Period, Serving
+
+LOOK_S = 2.5
+"""How often a keeper looks. Most looks read only the log and the connections."""
+POLL_S = 9.5
+IDLE_S = 59
+WANTED_IDLE_POLL_S = 5
+"""While a console is open on an idle server whose requests leave no trace in a log."""
+WAITING_S = 1
+"""A connection that has been silent this long is no quick health check."""
+LONGEST_UNCOUNTED_S = 60
+
+
+class Monitor:
+    """Call `look` every few seconds. Each finished period goes to `on_period`, with times on the wall clock."""
+
+    def __init__(
+        self,
+        instruments: Instruments,
+        metering: Metering,
+        limits: Limits,
+        launch: Launch | None = None,
+        on_period: Callable[[Period], None] | None = None,
+    ) -> None:
+        """With a `launch`, its first minute shows the totals since then."""
+        self.instruments = instruments
+        self.meter = meter_for(metering)
+        self.limits = limits
+        self.gpus = GpuNews()
+        self.is_benchmarked = False
+        self._on_period = on_period
+        self._launch = launch
+        self._error: str | None = None
+        self._unanswered_since: float | None = None
+        self._benchmarked_at: float | None = None
+        self._is_busy = False
+        self._has_news = False
+        self._has_moved = False
+        self._has_unstarted_stream = False
+        self._worst: Health = "ok"
+        self._serving = Serving("ok", "")
+        now = self._looked_at = self._polled_at = self._began = instruments.clock()
+        self._active_until: float | None = None
+        self._read_log()
+        self._clients = instruments.clients()
+        self._update_meter(now)
+        self._timeline = Timeline(self._moment(now))
+        self._stall = StallClock(now, self.meter.progress)
+        self._judge(now)
+        if self._stall.signs.waiting and self._clients and (self.meter.has_live_tokens or self._stall.signs.suspended):
+            # Its clients show that it has been quiet for longer. A few seconds of our own must still confirm that.
+            self._stall.backdate(min(STALL_S - 2, *(client.silent_s for client in self._clients)))
+
+    @property
+    def serving(self) -> Serving:
+        return self._serving
+
+    def look(self, is_wanted: bool = False) -> None:
+        """`is_wanted` says that somebody waits for the figures of this very moment."""
+        now = self.instruments.clock()
+        was_idle = not (self._is_busy or self._has_news)
+        self._notice_activity(now)
+        if was_idle and self._has_news:
+            self._end_idle_period()
+        must_poll = self._must_poll(now, is_wanted, was_idle)
+        if must_poll:
+            self._poll(now)
+        elif self._is_known_idle and (is_wanted or now - self._timeline.last.time >= IDLE_S):
+            self._add(self._moment(now))
+        if must_poll or not (self._is_busy or self._has_news):
+            self._judge(now)
+        self._looked_at = now
+
+    def finish(self) -> None:
+        """For a server that has ended. What it counted since the last poll is lost, unless its log has it."""
+        has_news = self._read_log() or self._has_news or self._is_busy
+        if self.meter.source == "log" or not has_news:
+            self.meter.update(None)
+            self._add(replace(self._timeline.last, time=self.instruments.clock(), counts=self.meter.counts))
+
+    # Noticing work.
+
+    def _read_log(self) -> bool:
+        news = self.instruments.read_log()
+        if news is None:
+            return False
+        if news.has_gap:
+            self.meter.skip_log()
+            self._launch = self._launch and replace(self._launch, is_log_whole=False)
+        return self.meter.read_log(news.text)
+
+    def _notice_activity(self, now: float) -> None:
+        is_logged = self._read_log()
+        self._clients = self.instruments.clients()
+        clients = self._clients or []
+        is_waiting = any(client.is_unanswered and client.silent_s >= WAITING_S for client in clients)
+        # Alone, bytes in motion may be somebody's scrape of its metrics.
+        is_streaming = any(client.silent_s < now - self._looked_at for client in clients)
+        if is_logged or is_waiting or (is_streaming and not self.meter.logs_requests):
+            self._has_news = True
+        if is_logged or is_waiting or is_streaming:
+            self._active_until = None
+        elif self._active_until is None:
+            self._active_until = now
+
+    @property
+    def _is_known_idle(self) -> bool:
+        return self.meter.logs_requests and not (self._is_busy or self._has_news)
+
+    def _must_poll(self, now: float, is_wanted: bool, was_idle: bool) -> bool:
+        if self._is_known_idle:
+            return False
+        waited_s = now - self._polled_at
+        if not (self._is_busy or self._has_news):
+            return waited_s >= (WANTED_IDLE_POLL_S if is_wanted else IDLE_S)
+        return is_wanted or was_idle or self._stall.quiet_s > 0 or waited_s >= POLL_S
+
+    # Polling.
+
+    def _update_meter(self, now: float) -> None:
+        meter = self.meter
+        progress = meter.progress
+        streams_begun = meter.streams_begun
+        counts = meter.counts
+        self._error = None
+        unanswered_since = self._unanswered_since
+        self._unanswered_since = None
+        try:
+            meter.update(self.instruments.getter())
+        except AgentError as error:
+            self._error = str(error)
+            if isinstance(error, NoAnswerError):
+                self._unanswered_since = now if unanswered_since is None else unanswered_since
+        self._has_moved = meter.progress != progress
+        if self._has_moved or not self._clients:
+            self._has_unstarted_stream = False
+        elif meter.streams_begun > streams_begun:
+            self._has_unstarted_stream = True
+        has_worked = now > self._began and meter.counts != counts
+        self._is_busy = bool(has_worked or self._gauges().in_flight or self._waiting() or self._unanswered_since)
+        self._has_news = False
+        self._polled_at = now
+
+    def _gauges(self) -> Gauges:
+        """The server's own, set right by its connections. An engine updates its gauges only now and then."""
+        gauges = self.meter.gauges
+        if self._error and self.meter.source != "log":
+            return Gauges()
+        if self._clients is None or gauges.running is None:
+            return gauges
+        if not self._clients:
+            if self._has_moved and gauges.open_requests is None:  # work can also come by other ways than this port
+                return gauges
+            return replace(gauges, running=0, queued=0, open_requests=0, tok_s=None)
+        requests = sum(client.is_unanswered or client.silent_s < LOOK_S for client in self._clients)
+        if gauges.queued is None and self.meter.queues_silently:
+            unanswered = sum(client.is_unanswered for client in self._clients)
+            has_no_free_slot = gauges.running >= (self.meter.slots or 0) > 0
+            return replace(gauges, queued=min(unanswered, max(0, requests - gauges.running)) if has_no_free_slot else 0)
+        if not gauges.running and gauges.open_requests:
+            return replace(gauges, running=max(0, min(gauges.open_requests, requests) - (gauges.queued or 0)))
+        return gauges
+
+    def _waiting(self) -> int:
+        """Requests that have had no byte for a while."""
+        in_flight = self.meter.gauges.in_flight
+        if self._clients is None:
+            return in_flight
+        silent = [client for client in self._clients if client.silent_s >= WAITING_S]
+        if in_flight or self._has_unstarted_stream:
+            return min(len(silent), in_flight or len(silent))
+        return sum(client.is_unanswered for client in silent)
+
+    def _moment(self, now: float) -> Moment:
+        self.gpus = self.instruments.gpus()
+        answering = [gpu for gpu in self.gpus.readings if not gpu.age_s]
+        samples = tuple(GpuSample(gpu.index, gpu.util, gpu.used_mib, gpu.power_w, gpu.temp_c) for gpu in answering)
+        watts = [gpu.power_w for gpu in answering if gpu.index in self.gpus.own and gpu.power_w is not None]
+        power_w = sum(watts) if watts and len(watts) == len(self.gpus.own) else None
+        is_counted = self._error is None or self.meter.source == "log"
+        return Moment(now, self.meter.counts, self._gauges(), samples, power_w, is_counted)
+
+    def _poll(self, now: float) -> None:
+        self._update_meter(now)
+        moment = self._moment(now)
+        last = self._timeline.last
+        if last.is_counted and not moment.is_counted and now - last.time < LONGEST_UNCOUNTED_S:
+            return  # the next good poll covers this time too
+        ended_at = self._active_until
+        is_over = self.meter.logs_requests and not moment.gauges.in_flight and self._clients is not None
+        if is_over and ended_at is not None and last.time < ended_at < now:
+            # A rate must not be thinned by the idle time after the load.
+            self._add(replace(last, time=ended_at, counts=moment.counts, is_counted=moment.is_counted))
+            self._timeline.begin_next_with(moment.gauges, moment.gpus, moment.power_w)
+        self._add(moment)
+
+    def _end_idle_period(self) -> None:
+        """It ends at the last look, before the work began."""
+        if self.meter.logs_requests and self._looked_at > self._timeline.last.time:
+            self._add(replace(self._timeline.last, time=self._looked_at))
+        self._timeline.begin_next_with(Gauges(), (), None)
+
+    def _add(self, moment: Moment) -> None:
+        period = self._timeline.add(moment)
+        if period is None:
+            self._launch = None
+            return
+        if self.is_benchmarked:
+            self._benchmarked_at = moment.time
+        if self._on_period:
+            to_wall = self.instruments.wall_clock() - self.instruments.clock()
+            start, end = round(period.start + to_wall, 2), round(period.end + to_wall, 2)
+            benchmark = self.is_benchmarked or None
+            self._on_period(replace(period, start=start, end=end, health=self._worst, benchmark=benchmark))
+        self._worst = self._serving.health
+
+    # Judging.
+
+    def _signs(self) -> Signs:
+        effort = self.instruments.effort()
+        own = self.gpus.own_readings
+        # On a GPU, a scheduler spins on the CPU even while it hangs.
+        cpu_counts = not own or self.meter.computes_on_cpu
+        is_working = effort.is_compiling or any(map(is_computing, own)) or (effort.is_cpu_busy and cpu_counts)
+        waiting = 0 if self.meter.is_asleep else self._waiting()
+        return Signs(self.meter.progress, waiting, is_working, effort.suspended)
+
+    def _judge(self, now: float) -> None:
+        self._stall.update(now, self._signs())
+        findings = Findings(
+            self.meter,
+            self._timeline,
+            self._stall,
+            self.limits,
+            self._gauges(),
+            launch=self._launch,
+            watched_s=now - self._began,
+            error=self._error,
+            unanswered_s=0 if self._unanswered_since is None else now - self._unanswered_since,
+            benchmarked_at=self._benchmarked_at,
+            was_degraded=self._serving.health == "degraded",
+        )
+        self._serving = serving.serving_of(findings)
+        self._worst = max(self._worst, self._serving.health, key=WORST_LAST.index)

@@ -1,0 +1,170 @@
+"""Turns what a monitor has found into a server's health and its figures of the moment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from servedeck.backends.agent.monitoring.health import StallClock, broken_limits
+from servedeck.backends.agent.monitoring.timeline import KEPT_S, Moment, Timeline, between
+from servedeck.backends.engines.reading.meter import Gauges, Meter
+from servedeck.backends.protocol.alerts import Limits
+from servedeck.backends.protocol.counts import Counts
+from servedeck.backends.protocol.limits import STALL_S
+from servedeck.backends.protocol.report import Throughput
+from servedeck.backends.protocol.traffic import Basis, Health, Period, Serving, Traffic, traffic_of
+
+WINDOW_S = 60
+RATE_S = 1.5
+"""The shortest time over which a rate is worked out."""
+LONGEST_RATE_S = 30
+ENOUGH_REQUESTS = 10
+NOTABLE_QUIET_S = 5
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Where a server's totals begin, for a monitor that has come later."""
+
+    age_s: float | None
+    """At the monitor's first look. A URL does not tell it."""
+    own_traffic: Counts
+    """servedeck's own test of its readiness."""
+    is_log_whole: bool = True
+
+
+@dataclass(frozen=True)
+class Findings:
+    meter: Meter
+    timeline: Timeline
+    stall: StallClock
+    limits: Limits
+    gauges: Gauges
+    launch: Launch | None
+    watched_s: float
+    error: str | None
+    unanswered_s: float
+    """For how long our own polls have got no answer."""
+    benchmarked_at: float | None
+    was_degraded: bool
+
+
+def _totals(found: Findings) -> Period | None:
+    """They stand in for the window until there is one."""
+    launch = found.launch
+    last = found.timeline.last
+    if launch is None or found.watched_s >= WINDOW_S or not last.is_counted:
+        return None
+    if found.meter.source == "log" and not launch.is_log_whole:
+        return None
+    seconds = 0 if launch.age_s is None else launch.age_s + found.watched_s
+    return Period(last.time - seconds, last.time, seconds, last.counts - launch.own_traffic)
+
+
+def _traffic(found: Findings, window: Period, totals: Period | None) -> Traffic:
+    gauges = found.gauges
+    period = totals or window
+    basis: Basis = "recorded"
+    if found.launch:
+        basis = "since_launch" if totals else "watched"
+    is_benchmarked = found.benchmarked_at is not None and found.benchmarked_at > period.start
+    now = replace(period, running=gauges.running, queued=gauges.queued, kv_usage=gauges.kv_usage)
+    if not (totals or window.seconds):
+        now = replace(now, counts=Counts())
+    traffic = traffic_of(replace(now, benchmark=is_benchmarked), basis)
+    return replace(traffic, accept_length=traffic.accept_length or (gauges.accept_length if gauges.running else None))
+
+
+def _rate_per_request(meter: Meter, first: Moment, last: Moment, total: float) -> float | None:
+    """The time between tokens gives it, however many requests came and went meanwhile."""
+    grown = last.counts - first.counts
+    if meter.source == "metrics" and grown.itl and grown.itl.mean_s:
+        tokens_per_gap = (grown.accept_length or 1) if meter.itl_counts_steps else 1
+        return round(tokens_per_gap / grown.itl.mean_s, 1)
+    streams = max(first.gauges.running or 0, last.gauges.running or 0)
+    return round(total / streams, 1) if total and streams else None
+
+
+def _throughput(found: Findings) -> Throughput | None:
+    meter = found.meter
+    gauges = found.gauges
+    if gauges.running is None or meter.models or not meter.was_polled:
+        return None
+    running = gauges.running or (None if found.stall.signs.waiting and not gauges.queued else 0)
+    throughput = Throughput(gauges.tok_s, running, gauges.queued, gauges.kv_usage, gauges.accept_length, source="API")
+    last = found.timeline.last
+    first = found.timeline.at_least_back(RATE_S)
+    if meter.has_live_tokens and first and first.is_counted and last.time - first.time <= LONGEST_RATE_S:
+        grown = last.counts - first.counts
+        total = round((grown.decode_tokens or 0) / (last.time - first.time), 1)
+        return replace(
+            throughput,
+            total_tok_s=total,
+            per_request_tok_s=_rate_per_request(meter, first, last, total) if total else None,
+            accept_length=grown.accept_length or gauges.accept_length,
+            source="counters",
+        )
+    return throughput if gauges.running else replace(throughput, total_tok_s=0.0)
+
+
+def _broken(found: Findings, window: Period, totals: Period | None) -> list[str]:
+    counts = window.counts
+    if totals and 0 < totals.seconds <= KEPT_S:  # so young a server's totals are recent
+        counts = totals.counts
+    elif 0 < (counts.requests or 0) < ENOUGH_REQUESTS and _looks_bad(counts, found.limits):
+        counts = found.timeline.last.counts - found.timeline.start_of_window(KEPT_S).counts
+    return broken_limits(counts, found.limits, found.was_degraded)
+
+
+def _looks_bad(counts: Counts, limits: Limits) -> bool:
+    """Whether a minute's few requests would break a limit if there were more like them."""
+    return bool(broken_limits(counts + counts + counts, limits, was_broken=False))
+
+
+def _why_it_is_ok(found: Findings, window: Period) -> str:
+    stall = found.stall
+    if stall.signs.waiting and stall.quiet_s >= NOTABLE_QUIET_S:
+        doing = "it is computing, as in a long prefill" if stall.signs.is_computing else "that is not yet a stall"
+        return f"No token has come for {stall.quiet_s:.0f} s; {doing}."
+    if stall.signs.progress is None and found.meter.source is None:
+        return "It is running. It counts no tokens that can be read, so a stall would not be seen."
+    if found.gauges.in_flight or stall.signs.waiting or window.counts.shows_work:
+        return "It is answering requests."
+    return "It is idle."
+
+
+def _health(found: Findings, window: Period, totals: Period | None) -> tuple[Health, str]:
+    if found.stall.reason:
+        return "stalled", found.stall.reason
+    if found.meter.is_asleep:
+        return "asleep", "It has been put to sleep, and servedeck leaves it so."
+    if found.unanswered_s >= STALL_S and not found.stall.signs.is_computing:
+        return "degraded", f"It has not answered for {found.unanswered_s:.0f} s: {found.error}."
+    broken = _broken(found, window, totals)
+    return ("degraded", " ".join(broken)) if broken else ("ok", _why_it_is_ok(found, window))
+
+
+def serving_of(found: Findings) -> Serving:
+    timeline = found.timeline
+    window = between(timeline.start_of_window(WINDOW_S), timeline.last)
+    totals = _totals(found)
+    health, reason = _health(found, window, totals)
+    traffic = _traffic(found, window, totals)
+    if health == "degraded" and traffic.benchmark:
+        reason += " A benchmark is part of that."
+    signs = found.stall.signs
+    has_seen_progress = found.watched_s > 0 and found.stall.quiet_s == 0
+    is_held_up = bool(signs.suspended) or (
+        bool(signs.waiting) and signs.progress is not None and not signs.is_computing
+    )
+    return Serving(
+        health,
+        reason,
+        traffic,
+        _throughput(found),
+        is_in_doubt=is_held_up and not has_seen_progress and health != "stalled",
+        has_keeper=found.launch is None,
+        source=found.meter.source,
+        error=found.error,
+        lacks_metrics=found.meter.lacks_metrics,
+        models=found.meter.models,
+    )

@@ -1,0 +1,125 @@
+"""What every engine's meter shares. A meter turns a server's log and its answers into counts and gauges."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any, Callable, ClassVar
+
+from servedeck.backends.engines.reading.prometheus import MetricsPage
+from servedeck.backends.protocol.counts import Counts
+from servedeck.backends.protocol.engines import Metering
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.traffic import Source
+
+Get = Callable[[str], "tuple[int, str]"]
+"""Asks the server for a path, and gives the status and the text. It raises AgentError where there is no answer."""
+_NO_SUCH_ROUTE = (404, 501)
+
+
+@dataclass(frozen=True)
+class Gauges:
+    """A server's load at one moment, as the server tells it."""
+
+    running: int | None = None
+    queued: int | None = None
+    kv_usage: float | None = None
+    open_requests: int | None = None
+    """As its HTTP front end counts them, which goes on when the scheduler hangs."""
+    tok_s: float | None = None
+    """Its own figure, where it has no counter to work one out from."""
+    accept_length: float | None = None
+
+    @property
+    def in_flight(self) -> int:
+        return max((self.running or 0) + (self.queued or 0), self.open_requests or 0)
+
+
+class Meter:
+    """For a server that tells nothing. Each engine's own meter adds what that engine tells."""
+
+    itl_counts_steps: ClassVar[bool] = False
+    """Whether a gap between tokens is one between steps, each of which can yield several."""
+    queues_silently: ClassVar[bool] = False
+    """Whether only its metrics say how many requests wait for a slot."""
+    computes_on_cpu: ClassVar[bool] = False
+    """Whether it may do part of a step on the CPU although it has GPUs."""
+
+    def __init__(self, metering: Metering) -> None:
+        self.metering = metering
+        self.counts = Counts()
+        """Since the launch, as far as the log and the polls have shown."""
+        self.gauges = Gauges()
+        self.source: Source | None = None
+        self.has_live_tokens = False
+        """Whether decode tokens are counted as they come, and so give a rate over a few seconds."""
+        self.progress: object = None
+        """Changes whenever the server gets on with its work. None where that cannot be seen."""
+        self.streams_begun = 0
+        """Requests that its log shows as accepted. One can be accepted long before its first token."""
+        self.slots: int | None = None
+        """How many requests it runs at once, where it `queues_silently`."""
+        self.is_asleep = False
+        self.models: tuple[tuple[str, str], ...] = ()
+        self.missing_routes: set[str] = set()
+        self.was_polled = False
+
+    def read_log(self, text: str) -> bool:
+        """Takes whole lines. Returns whether they show a request, or anything else that is worth a poll."""
+        return False
+
+    @property
+    def logs_requests(self) -> bool:
+        """Whether its log is known to show every request, so that a quiet log means an idle server."""
+        return False
+
+    def skip_log(self) -> None:
+        """Part of the log was passed over."""
+
+    def poll(self, get: Get) -> None:
+        """Asks the server for no more than it must, and never in a way that wakes it."""
+
+    def update(self, get: Get | None) -> None:
+        """Brings the figures up to date. With no `get`, from the log alone."""
+        try:
+            if get:
+                self.was_polled = True
+                self.poll(get)
+        except (AttributeError, TypeError, LookupError, ValueError, RecursionError):
+            raise AgentError("its API answered with something unexpected") from None
+        finally:
+            self.sum_up()
+
+    def sum_up(self) -> None:
+        """Sets the public figures from what the log and the last good poll have shown."""
+
+    def text_at(self, get: Get, path: str) -> str | None:
+        """None where the server has no such route, which is then never asked for again."""
+        if path in self.missing_routes:
+            return None
+        status, text = get(path)
+        if status in _NO_SUCH_ROUTE:
+            self.missing_routes.add(path)
+            return None
+        if status != 200:
+            raise AgentError(f"{path} answered HTTP {status}")
+        return text
+
+    def json_at(self, get: Get, path: str) -> Any:
+        text = self.text_at(get, path)
+        return None if text is None else json.loads(text)
+
+    def metrics(self, get: Get, prefix: str) -> MetricsPage | None:
+        """None where they are turned off."""
+        text = self.text_at(get, "/metrics")
+        if text is None:
+            return None
+        if prefix in text:
+            return MetricsPage(text)
+        if "# TYPE " not in text:
+            raise AgentError("/metrics answered with nothing that can be read")
+        return None
+
+    @property
+    def lacks_metrics(self) -> bool:
+        return "/metrics" in self.missing_routes

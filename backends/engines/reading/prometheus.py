@@ -1,0 +1,95 @@
+"""Reads a few series out of a /metrics page, which can hold a thousand."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from typing import Iterator, NamedTuple
+
+from servedeck.backends.protocol.counts import Histogram, bucket_name
+
+_LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+_REPEATING = ("tp_rank", "pp_rank", "moe_ep_rank", "pid")
+"""The ranks of one replica repeat each other's figures, where more than one of them reports."""
+_REPLICA = ("dp_rank", "engine")
+
+
+class _Labels(NamedTuple):
+    values: dict[str, str]
+    series: tuple[tuple[str, str], ...]
+    """What tells a series from all but its repeats."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_labels(text: str) -> _Labels:
+    values = dict(_LABEL.findall(text))
+    return _Labels(values, tuple(item for item in values.items() if item[0] not in _REPEATING))
+
+
+class MetricsPage:
+    """A series that is missing, or has no finite value, gives None."""
+
+    def __init__(self, text: str) -> None:
+        self._text = f"\n{text}\n"
+
+    def _lines(self, name: str) -> Iterator[tuple[_Labels, float]]:
+        start = self._text.find(f"\n{name}")
+        while start >= 0:
+            end = self._text.index("\n", start + 1)
+            rest = self._text[start + 1 + len(name) : end]
+            start = self._text.find(f"\n{name}", end)
+            if not rest.startswith(("{", " ")):  # a longer name
+                continue
+            labels, _, words = rest.rpartition("}")
+            try:
+                value = float(words.split()[0])
+            except (ValueError, IndexError):
+                continue
+            if math.isfinite(value):
+                yield _parse_labels(labels), value
+
+    def series(self, name: str) -> list[tuple[dict[str, str], float]]:
+        """Each with its labels, and without the repeats."""
+        found: dict[object, tuple[dict[str, str], float]] = {}
+        for labels, value in self._lines(name):
+            if labels.series not in found or value > found[labels.series][1]:
+                found[labels.series] = (labels.values, value)
+        return list(found.values())
+
+    def counter(self, name: str, **wanted: str) -> int | None:
+        """The sum over replicas, and over all labels but the wanted ones."""
+        series = self.series(name)
+        if not series:
+            return None
+        return round(sum(value for labels, value in series if wanted.items() <= labels.items()))
+
+    def gauges(self, name: str) -> list[float]:
+        """One for each replica. Where a gauge is also broken down by some label, its largest value is the whole."""
+        largest: dict[object, float] = {}
+        for labels, value in self.series(name):
+            replica = tuple(map(labels.get, _REPLICA))
+            largest[replica] = max(value, largest.get(replica, value))
+        return list(largest.values())
+
+    def gauge_total(self, name: str) -> int | None:
+        values = self.gauges(name)
+        return round(sum(values)) if values else None
+
+    def histogram(self, name: str) -> Histogram | None:
+        """Flags change the edges, so they are taken from the page."""
+        up_to: dict[float, float] = {}
+        for labels, value in self.series(f"{name}_bucket"):
+            edge = float(labels["le"])
+            up_to[edge] = up_to.get(edge, 0) + value
+        if not up_to:
+            return None
+        buckets = {}
+        low = 0.0
+        below = 0.0
+        for high, reached in sorted(up_to.items()):
+            if reached > below:
+                buckets[bucket_name(low, high)] = round(reached - below)
+            low = high
+            below = reached
+        return Histogram(sum(value for _, value in self.series(f"{name}_sum")), buckets)

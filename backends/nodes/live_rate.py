@@ -1,0 +1,46 @@
+"""The live rate: from counters where there are any, else from the log, and never a rate that has expired."""
+
+from dataclasses import replace
+
+from servedeck.backends.protocol.report import Throughput
+
+LONGEST_LINE_GAP_S = 30
+IDLE = Throughput(0.0, 0)
+
+
+class LiveRate:
+    """Joins a server's logged rate with its polled figures. Its times are on the monotonic clock."""
+
+    def __init__(self, lifetime_s: float) -> None:
+        self.lifetime_s = lifetime_s
+        self._logged: Throughput | None = None
+        self._logged_at = 0.0
+        self._line_gap = 0.0
+
+    def logged(self, throughput: Throughput | None, now: float, age_s: float = 0) -> None:
+        previous = self._logged
+        if throughput is None or (previous and _without_rate(throughput) == _without_rate(previous)):
+            return
+        gap = (throughput.at or 0) - (previous.at or 0) if previous else 0
+        diluted = previous is not None and gap > self._lifetime()  # its interval includes the idle time before it
+        self._line_gap = gap if gap < LONGEST_LINE_GAP_S and not (diluted and self._line_gap) else 0
+        self._logged = _without_rate(throughput) if diluted else throughput
+        self._logged_at = now - age_s
+
+    def _lifetime(self) -> float:
+        return max(self.lifetime_s, 2 * self._line_gap)
+
+    def current(self, polled: Throughput | None, now: float, silence_is_idle: bool) -> Throughput | None:
+        fresh = self._logged if self._logged and now - self._logged_at <= self._lifetime() else None
+        if polled is None:
+            return fresh or (IDLE if silence_is_idle else None)
+        if fresh is None:
+            return polled
+        joined = replace(polled, graphs=fresh.graphs, accept_length=polled.accept_length or fresh.accept_length)
+        if polled.source == "counters" or polled.running == 0 or fresh.total_tok_s is None:
+            return joined
+        return replace(joined, total_tok_s=fresh.total_tok_s, per_request_tok_s=fresh.per_request_tok_s, source="log")
+
+
+def _without_rate(throughput: Throughput) -> Throughput:
+    return replace(throughput, total_tok_s=None, per_request_tok_s=None)

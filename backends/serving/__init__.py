@@ -1,0 +1,1 @@
+"""Using a ready server, and its history and alerts."""

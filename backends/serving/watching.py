@@ -1,0 +1,67 @@
+"""Gives a server a keeper that records it and raises its alerts, or new limits to the keeper that it has."""
+
+from dataclasses import dataclass, replace
+
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations import choosing
+from servedeck.backends.operations.alerting import alerting_of
+from servedeck.backends.operations.choosing import Selection
+from servedeck.backends.operations.planning import deployment_of
+from servedeck.backends.operations.server_specs import server_specs
+from servedeck.backends.protocol.operations.serving import SendTestAlert, StartWatch, StopWatch
+from servedeck.backends.runs.history import open_run
+from servedeck.profiles.errors import ServedeckError
+from servedeck.profiles.store import ProfileFile
+
+
+@dataclass(frozen=True)
+class Watched:
+    """What `watch` has done to one server."""
+
+    server: Server
+    has_changed: bool
+    """Whether a keeper was started, or ended."""
+    profile: ProfileFile | None = None
+    """Its limits and on_alert are now this profile's."""
+
+
+async def servers_to_watch(fleet: Fleet, selection: Selection) -> list[Server]:
+    """A server that was started by hand has no profile, so a profile's node and port stand for it."""
+    named = await choosing.selected_servers(fleet, selection)
+    if selection.profile and not any(server.alive for server in named):
+        profile = fleet.profiles.load(selection.profile).profile
+        spec = server_specs(profile, selection.node, {})[0]
+        found = await choosing.selected_servers(fleet, Selection(spec.node, spec.port))
+        named = [server for server in found if not server.name and server.engine is spec.engine] or named
+    server = choosing.choose_server(named) or await choosing.selected_server(fleet, selection)
+    if not server.alive:
+        raise ServedeckError(f"{server.label} is not running.", "`servedeck history` shows its past.")
+    return [one for one in await deployment_of(fleet, [server]) if one.alive]
+
+
+async def _profile_for(fleet: Fleet, server: Server, selection: Selection) -> ProfileFile | None:
+    """The one that was named, else its own, else the one that it was imported as."""
+    if selection.profile or server.name:
+        name = selection.profile or server.record.path or server.name
+        # A file that is there but broken must say so, or the keeper would silently keep its old limits.
+        return fleet.profiles.load(name) if fleet.profiles.has(name) else None
+    imported = (await open_run(fleet.node(server.node), server.run)).stored.notes.imported_as if server.run else []
+    names = [name for name in imported if fleet.profiles.has(name)]
+    return fleet.profiles.load(names[0]) if len(names) == 1 else None
+
+
+async def start_watch(fleet: Fleet, server: Server, selection: Selection) -> Watched:
+    file = await _profile_for(fleet, server, selection)
+    api = server.engine.api
+    request = StartWatch(server.id, api.watch_check(server.settings), api.metering(server.settings))
+    is_new = await fleet.node(server.node).ask(replace(request, alerting=alerting_of(file) if file else None))
+    return Watched(server, is_new, file)
+
+
+async def stop_watch(fleet: Fleet, server: Server) -> Watched:
+    return Watched(server, await fleet.node(server.node).ask(StopWatch(server.id)))
+
+
+async def send_test_alert(fleet: Fleet, server: Server) -> None:
+    await fleet.node(server.node).ask(SendTestAlert(server.id))
