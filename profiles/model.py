@@ -10,6 +10,7 @@ from servedeck.profiles.durations import parse_duration
 from servedeck.profiles.values import TypedFloat, flag_name, flag_value, is_reference, number
 
 FLAG_NAME = re.compile(r"[A-Za-z0-9][\w.+-]*")
+_SHELL_OPERATOR = re.compile(r"\d?>|[|&;<]+$")
 VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
@@ -95,13 +96,10 @@ def _percentage(value: Any) -> Any:
 
 def _program_words(value: Any) -> Any:
     """Typed as one line it looks like a shell's, but no shell reads it."""
-    if isinstance(value, str):
-        words = shlex.shlex(value, punctuation_chars=True)
-        words.whitespace_split = True
-        words.commenters = ""
-        if operator := next((word for word in words if not word.strip("|&;<>")), None):
-            raise ValueError(f"is not run by a shell, so {operator} means nothing; write it as sh -c '...'")
-    return _split_words(value)
+    words = _split_words(value)
+    if isinstance(value, str) and (operator := next(filter(_SHELL_OPERATOR.match, words), None)):
+        raise ValueError(f"is not run by a shell, so {operator} means nothing; write it as sh -c '...'")
+    return words
 
 
 TimeLimit = Annotated[str, BeforeValidator(_time_limit)]

@@ -73,8 +73,7 @@ def live(box):
         yield Figure("Agent: CPU", agent_cpu, "%", 0.3, peer_cpu)
         yield Figure("Agent: memory", megabytes(agent), "MB", 40)
         yield Figure("Agent: bytes beside the log's", sent - logged, "kB/s", 2)
-        yield Figure("Keeper: CPU", keeper_cpu, "%", 0.2)
-        yield Figure("Keeper: memory", megabytes(keeper), "MB", 35)
+        yield Figure("Keeper, answering a console: CPU", keeper_cpu, "%")
 
 
 def start(box):

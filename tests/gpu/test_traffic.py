@@ -8,7 +8,7 @@ import pytest
 
 from tests.gpu.nvidia_smi import read_gpus
 from tests.support import after_ready
-from tests.support.after_ready import KEY, Pager, server_of
+from tests.support.after_ready import KEY, Pager, limit_of_kind
 from tests.support.load import Client
 from tests.support.waiting import wait_for
 
@@ -68,9 +68,6 @@ def test_connect_and_ask_reach_the_model(box, note):
 
 
 def test_recorded_figures_agree_with_a_client(box, settings, note):
-    wait_for(lambda: server_of(box)["traffic"]["requests"] and not server_of(box)["traffic"]["running"], 30)
-    quiet_from = time.time()
-    wait_for(lambda: box.json("history", f"--since={quiet_from:.2f}")["until"] > quiet_from + 4, 30)
     with energy_counter(settings) as joules:
         began = time.time()
         before = joules()
@@ -94,12 +91,8 @@ def test_no_request_is_in_flight_once_the_last_has_ended(box, note):
     ids=["slots", "kv"],
 )
 def test_it_names_what_limits_it(box, commands, note, kinds, streams, words, tokens):
-    def limit():
-        (server,) = commands.json("status")["nodes"][0]["servers"]
-        return server["limited_by"] if server["limited_by"] and server["limited_by"]["kind"] in kinds else None
-
     with Client(box.port, KEY).load(streams, tokens, words):
-        found = wait_for(limit, 30, lambda: server_of(box)["limited_by"])
+        found = wait_for(lambda: limit_of_kind(box, *kinds), 30, box.servers)
         commands.servedeck("status").output()
     note(f"{found['evidence']} Offered `{' '.join(found['edits'])}`.")
     assert found["edits"]

@@ -45,6 +45,17 @@ def test_the_keys_of_a_servers_life(box):
     golden.assert_keys_kept("keys-of-a-server", documents)
 
 
+def test_the_keys_of_a_ready_servers_use_and_history(box):
+    box.env |= box.gpu_env(1)
+    box.profile(flags={"enable-metrics": True})
+    box.gpu_state(f"0 proc {box.up()['pid']} 100")
+    documents = {"ask": box.json("ask", "Hello"), "connect": box.json("connect"), "watch": box.json("watch")}
+    documents["status"] = {"traffic": box.servers()[0]["traffic"]}
+    history = box.json("history")
+    documents["history"] = {**history, "samples": history["samples"][-1:], "gaps": []}
+    golden.assert_keys_kept("keys-of-serving", documents)
+
+
 def install_stored_results(box):
     """Measuring is slow, so the measurements here also show that earlier releases' results still count."""
     hardware = {releases.HARDWARE: releases.hardware_id(box)}

@@ -1,14 +1,18 @@
 """Real llama-server on the CPU."""
 
 import concurrent.futures
+import contextlib
+import json
+import socket
 import subprocess
 from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.support import rigs
+from tests.support import after_ready, rigs
 from tests.support.box import is_alive
+from tests.support.load import Client
 from tests.support.waiting import wait_for
 
 
@@ -127,3 +131,30 @@ def test_a_key_from_a_file_protects_the_server_and_is_not_on_its_command_line(bo
     url = f"http://127.0.0.1:{box.port}/props"
     assert httpx.get(url, trust_env=False).status_code == 401
     assert httpx.get(url, headers={"Authorization": "Bearer a-key-from-a-file"}, trust_env=False).is_success
+
+
+def test_its_traffic_is_recorded_from_its_log_and_its_queue_is_seen_without_metrics(box, llama):
+    pager = after_ready.Pager(box)
+    program, model = rigs.llama()
+    flags = {"m": model, "c": 2048, "t": 1, "parallel": 2, "api-key": after_ready.KEY}
+    box.profile(flags=flags, engine="llamacpp", command=[program], on_alert=pager.command)
+    assert box.up()["request_context"] == 1024
+    client = Client(box.port, after_ready.KEY)
+    with client.load(streams=1, tokens=6) as measured:  # several requests come and go between two polls
+        wait_for(lambda: len(measured.ttfts_ms) >= 10, 120)
+    summary = after_ready.history_since(box, measured.began, len(measured.ttfts_ms))["summary"]
+    assert summary["decode_tok_s"] * summary["window_s"] == pytest.approx(measured.tokens, rel=0.03)
+    assert (summary["requests"], summary["ttft_ms"]["samples"]) == (len(measured.ttfts_ms),) * 2
+
+    with contextlib.ExitStack() as clients:
+        body = json.dumps(client.body(tokens=900))
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nAuthorization: Bearer {after_ready.KEY}\r\nHost: x\r\n"
+        for _ in range(6):
+            link = clients.enter_context(socket.create_connection(("127.0.0.1", box.port)))
+            link.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        server = wait_for(lambda: [one for one in box.servers() if one["traffic"]["queued"] == 4], explain=box.servers)[
+            0
+        ]
+    assert server["limited_by"]["edits"] == ["parallel=6", "ctx-size=6144"]
+    after_ready.refusals_are_counted_exactly(box, too_long_words=3000)
+    after_ready.a_crash_runs_the_hook_once(box, pager)

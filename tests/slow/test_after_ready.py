@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.support import after_ready, whole_loop
-from tests.support.after_ready import KEY, Pager, server_of
+from tests.support.after_ready import KEY, Pager, limit_of_kind, server_of
 from tests.support.load import Client, Measured
 from tests.support.waiting import wait_for
 
@@ -23,8 +23,8 @@ def test_a_keeper_records_judges_and_alerts(box, engine):
 
     client = Client(box.port, KEY)
     with client.load(streams=5, tokens=30):
-        limit = wait_for(lambda: server_of(box)["limited_by"], 60)
-    assert limit["kind"] == "slots" and limit["edits"][0].startswith(more_slots.partition("=")[0])
+        limit = wait_for(lambda: limit_of_kind(box, "slots"), 60, box.servers, pause=1)
+    assert limit["edits"][0].startswith(more_slots.partition("=")[0])
     assert not box.json("check", "llm", *(f"--set={edit}" for edit in limit["edits"]))["problems"]
 
     long_prefill = Measured()

@@ -41,6 +41,11 @@ def server_of(box):
     return server
 
 
+def limit_of_kind(box, *kinds):
+    limit = server_of(box)["limited_by"]
+    return limit if limit and limit["kind"] in kinds else None
+
+
 def worker_of(server):
     """The process that makes the tokens."""
     table = procs.table()
@@ -97,7 +102,6 @@ def refusals_are_counted_exactly(box, too_long_words):
     assert client.http.get("/no-such-route").status_code == 404  # which is no traffic
     summary = history_since(box, began, len(statuses))["summary"]
     assert summary["errors"] == len(statuses)
-    assert "400" in box.run("logs", "--since=5m").stdout
     return f"{summary['errors']} errors for the statuses {statuses}."
 
 

@@ -353,14 +353,14 @@ LLAMA_STEPS = [
         "build: 7000 (0a1b2c3) with cc 13.3.0 for x86_64-linux-gnu": LAUNCHED_AGAIN,
         "warning: no usable GPU found, --gpu-layers option will be ignored": {"phase": None},
         "       eval time =     640.00 ms /    16 tokens (   40.00 ms per token,    25.00 tokens per second)": {
-            "traffic.total_tok_s": 25
+            "throughput.total_tok_s": 25
         },
         "srv    operator(): operator(): cleaning up before exit...": {"state": "stopped"},
         "Received second interrupt, terminating immediately.": {"state": "stopped"},
         "[41234] main: exiting due to model loading error": READY,
     }),
     *steps("llamacpp", LLAMA_SERVING + SLOT_RATE, "", {
-        "slot      release: id  3 | task 0 | stop processing: n_tokens = 119, truncated = 0": {"traffic": None},
+        "slot      release: id  3 | task 0 | stop processing: n_tokens = 119, truncated = 0": {"throughput": None},
     }),
     *steps("llamacpp", LLAMA + "llama_context: failed to allocate compute buffers\n", "", {
         "sched_reserve: compute buffer allocation failed, retrying without pipeline parallelism": STILL_STARTING,

@@ -19,6 +19,7 @@ FAULTS = ["crash", "die-silently", "ignore-term", "fork", "hang", "401", "garbag
 FAULTS += [
     "never-answer",
     "corrupt",
+    "escapes",
     "mute",
     "pings",
     "hang-completions",
@@ -97,7 +98,7 @@ class Server:
         document = {"choices": [{"delta": delta, "finish_reason": finish}], "usage": {"completion_tokens": tokens}}
         return chunk(f"data: {json.dumps(document)}\n\n".encode())
 
-    async def stream(self, writer, wanted):
+    async def stream(self, writer, wanted, tools):
         """Reasoning first, several tokens a chunk, on a fixed schedule, and every third event in two packets."""
         flags, began = self.flags, time.monotonic()
         tok_s = flags.tok_s or default_rate(wanted)
@@ -112,11 +113,15 @@ class Server:
             if number == 2 and "error-in-200" in flags.faults:
                 return writer.write(chunk(b'data: {"error": {"message": "the scheduler gave up"}}\n\n'))
             text = "<|im_end|>" if "corrupt" in flags.faults and self.running > 60 else f"w{random.getrandbits(40):x} "
+            text = f"\x1b[2J{text}" if "escapes" in flags.faults else text
             text = "" if "mute" in flags.faults else text
             event = self.event({"reasoning_content" if number < 4 else "content": text}, tokens)
             for part in (event[:40], event[40:]) if number % 3 == 0 else (event,):
                 writer.write(part)
             self.tokens += flags.chunk_tokens
+        if any(tool["function"]["name"] == "get_time" for tool in tools):
+            for piece in ({"name": "get_time", "arguments": '{"zone"'}, {"arguments": ': "UTC"}'}):
+                writer.write(self.event({"tool_calls": [{"index": 0, "function": piece}]}, wanted))
         writer.write(self.event({}, wanted, "length") + chunk(b"data: [DONE]\n\n") + chunk(b""))
 
     def answer(self, path):
@@ -152,13 +157,14 @@ class Server:
             first, *rows = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
             headers = {name.lower(): value.strip() for name, _, value in (row.partition(":") for row in rows)}
             body, path = await reader.readexactly(int(headers.get("content-length", 0))), first.split()[1]
-            log(f'INFO:     127.0.0.1:1 - "{first}" 200 OK')
+            is_refused = self.flags.api_key and headers.get("authorization") != f"Bearer {self.flags.api_key}"
+            log(f'INFO:     127.0.0.1:1 - "{first}" {"401 Unauthorized" if is_refused else "200 OK"}')
             if self.flags.requests_file:
                 with open(self.flags.requests_file, "a") as file:
                     print(path, headers.get("authorization", ""), file=file)
             if path == "/v1/completions" and "hang-completions" in self.flags.faults:
                 await asyncio.sleep(3600)
-            if self.flags.api_key and headers.get("authorization") != f"Bearer {self.flags.api_key}":
+            if is_refused:
                 writer.write(b"HTTP/1.1 401 Unauthorized\r\n\r\n")
             elif path == "/metrics" and {"hang", "401", "garbage", "endless"} & set(self.flags.faults):
                 await self.misbehave(writer)
@@ -167,7 +173,8 @@ class Server:
                     log("Prefill batch, #new-seq: 1, #new-token: 9, #running-req: 0, #queue-req: 0")
                 self.running += 1
                 try:
-                    await self.stream(writer, json.loads(body).get("max_tokens", 24))
+                    fields = json.loads(body)
+                    await self.stream(writer, fields.get("max_tokens", 24), fields.get("tools", []))
                 finally:
                     self.running, self.finished = self.running - 1, self.finished + 1
             else:

@@ -13,6 +13,7 @@ from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.masking import is_secret_variable, mask_text, split_argv
 from servedeck.backends.protocol.operations.launching import Inspection, Space
 from servedeck.backends.protocol.readings import DRIVER_MISMATCH
+from servedeck.backends.protocol.xids import Xid
 from servedeck.profiles.model import Profile
 
 CONFIG = {"num_attention_heads": 28, "num_key_value_heads": 4, "max_position_embeddings": 262144}
@@ -62,7 +63,7 @@ def test_a_check(flags, inspected, expected):
     [
         ({"problem": "needs a reset"}, ("error", "cuda_fault")),
         ({"age_s": 20}, ("error", "cuda_fault")),
-        ({"xid": 79}, ("warning", "cuda_fault")),
+        ({"xids": (Xid(79, 1),)}, ("warning", "cuda_fault")),
         ({"ecc_errors": 2}, ("warning", "cuda_fault")),
         ({"gpu_note": DRIVER_MISMATCH}, ("error", "broken_install")),
     ],

@@ -84,7 +84,7 @@ def verify(context: Context, request: Verify, call: Call[None]) -> str | None:
 def look_at_serving(context: Context, request: LookAtServing, call: Call[None]) -> None:
     watch = context.watches.get(request.server)
     if watch and watch.is_serving:
-        watch.look()
+        watch.look("look_now")
 
 
 @handles(ReadLog)

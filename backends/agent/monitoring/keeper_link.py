@@ -22,7 +22,7 @@ from servedeck.backends.protocol.traffic import Serving
 
 PATIENCE_S = 10
 MOST_BYTES = 1 << 20
-Errand = Literal["look", "write_history", "benchmark_begins", "benchmark_ends"]
+Errand = Literal["look", "look_now", "write_history", "benchmark_begins", "benchmark_ends"]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ Every poll writes a line to the server's log, so an idle server is not polled. I
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Callable
 
@@ -62,7 +63,7 @@ class Monitor:
         self._worst: Health = "ok"
         self._serving = Serving("ok", "")
         now = self._looked_at = self._polled_at = self._began = instruments.clock()
-        self._active_until: float | None = None
+        self._active_at = now
         self._read_log()
         self._clients = instruments.clients()
         self._update_meter(now)
@@ -77,14 +78,14 @@ class Monitor:
     def serving(self) -> Serving:
         return self._serving
 
-    def look(self, is_wanted: bool = False) -> None:
-        """`is_wanted` says that somebody waits for the figures of this very moment."""
+    def look(self, is_wanted: bool = False, is_urgent: bool = False) -> None:
+        """A console's regular looks are wanted. A plan or a command waits for this very one, which is urgent too."""
         now = self.instruments.clock()
         was_idle = not (self._is_busy or self._has_news)
         self._notice_activity(now)
         if was_idle and self._has_news:
-            self._end_idle_period()
-        must_poll = self._must_poll(now, is_wanted, was_idle)
+            self._end_idle_period(now)
+        must_poll = not self._is_known_idle and (is_urgent or self._is_poll_due(now, is_wanted, was_idle))
         if must_poll:
             self._poll(now)
         elif self._is_known_idle and (is_wanted or now - self._timeline.last.time >= IDLE_S):
@@ -113,25 +114,31 @@ class Monitor:
 
     def _notice_activity(self, now: float) -> None:
         is_logged = self._read_log()
+        earlier = self._clients or []
         self._clients = self.instruments.clients()
         clients = self._clients or []
         is_waiting = any(client.is_unanswered and client.silent_s >= WAITING_S for client in clients)
+        silent_s = min((client.silent_s for client in clients), default=math.inf)
+        is_streaming = silent_s < now - self._looked_at
         # Alone, bytes in motion may be somebody's scrape of its metrics.
-        is_streaming = any(client.silent_s < now - self._looked_at for client in clients)
         if is_logged or is_waiting or (is_streaming and not self.meter.logs_requests):
             self._has_news = True
-        if is_logged or is_waiting or is_streaming:
-            self._active_until = None
-        elif self._active_until is None:
-            self._active_until = now
+        if is_waiting:
+            self._active_at = now
+        elif is_streaming:
+            self._active_at = now - silent_s
+        elif is_logged or any(client.is_unanswered or client.silent_s < WAITING_S for client in earlier):
+            self._active_at = self._since_last_look(now)
+
+    def _since_last_look(self, now: float) -> float:
+        """The best guess at when something happened that the last look did not show."""
+        return (self._looked_at + now) / 2
 
     @property
     def _is_known_idle(self) -> bool:
         return self.meter.logs_requests and not (self._is_busy or self._has_news)
 
-    def _must_poll(self, now: float, is_wanted: bool, was_idle: bool) -> bool:
-        if self._is_known_idle:
-            return False
+    def _is_poll_due(self, now: float, is_wanted: bool, was_idle: bool) -> bool:
         waited_s = now - self._polled_at
         if not (self._is_busy or self._has_news):
             return waited_s >= (WANTED_IDLE_POLL_S if is_wanted else IDLE_S)
@@ -208,18 +215,17 @@ class Monitor:
         last = self._timeline.last
         if last.is_counted and not moment.is_counted and now - last.time < LONGEST_UNCOUNTED_S:
             return  # the next good poll covers this time too
-        ended_at = self._active_until
+        ended_at = self._active_at
         is_over = self.meter.logs_requests and not moment.gauges.in_flight and self._clients is not None
-        if is_over and ended_at is not None and last.time < ended_at < now:
+        if is_over and last.time < ended_at < now - WAITING_S:
             # A rate must not be thinned by the idle time after the load.
             self._add(replace(last, time=ended_at, counts=moment.counts, is_counted=moment.is_counted))
             self._timeline.begin_next_with(moment.gauges, moment.gpus, moment.power_w)
         self._add(moment)
 
-    def _end_idle_period(self) -> None:
-        """It ends at the last look, before the work began."""
-        if self.meter.logs_requests and self._looked_at > self._timeline.last.time:
-            self._add(replace(self._timeline.last, time=self._looked_at))
+    def _end_idle_period(self, now: float) -> None:
+        if self.meter.logs_requests:
+            self._add(replace(self._timeline.last, time=self._since_last_look(now)))
         self._timeline.begin_next_with(Gauges(), (), None)
 
     def _add(self, moment: Moment) -> None:

@@ -87,7 +87,7 @@ class Recording:
             if is_gone or self._monitor is None or time.monotonic() - self._judged_at >= JUDGE_S:
                 self._judge()
             if self._monitor and self.server.alive and not is_gone:
-                self._look(self._monitor, is_wanted=False)
+                self._look(self._monitor)
 
     def finish(self) -> None:
         """Returns once its last alert has gone out."""
@@ -97,7 +97,7 @@ class Recording:
                 self._listener.close()
             self._judge()
             if self._monitor and self.server.alive:
-                self._monitor.look(is_wanted=True)
+                self._monitor.look(is_wanted=True, is_urgent=True)
             elif self._monitor:
                 self._monitor.finish()
             self._history.close()
@@ -119,7 +119,7 @@ class Recording:
             monitor = self._monitor
             assert monitor
             if not self._is_finished and (errand != "look" or time.monotonic() - self._looked_at > FRESH_S):
-                self._look(monitor, is_wanted=True)
+                self._look(monitor, is_wanted=True, is_urgent=errand != "look")
             if errand == "write_history":
                 self._history.flush()
             elif errand == "benchmark_begins":
@@ -128,10 +128,10 @@ class Recording:
                 self._benchmarks.discard(asker)
             return monitor.serving
 
-    def _look(self, monitor: Monitor, is_wanted: bool) -> None:
+    def _look(self, monitor: Monitor, is_wanted: bool = False, is_urgent: bool = False) -> None:
         monitor.limits = alerting_of(self.records, self.run).limits
         monitor.is_benchmarked = bool(self._benchmarks)
-        monitor.look(is_wanted)
+        monitor.look(is_wanted, is_urgent)
         self._looked_at = time.monotonic()
         self._benchmarks = {pid for pid in self._benchmarks if procs.process(pid)}
         if not (self._has_failed or self.server.observed.is_being_stopped):

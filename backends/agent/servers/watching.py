@@ -50,7 +50,7 @@ class ServingWatch:
     def stop(self) -> None:
         self.stopped.set()
 
-    def look(self, errand: Errand = "look") -> None:
+    def look(self, errand: Errand) -> None:
         """The figures are sent before this returns, where they have changed."""
         with self._looking:
             serving = self._ask_keeper(errand) or self._look_ourselves(errand)
@@ -65,7 +65,7 @@ class ServingWatch:
         if self._monitor is None:
             self._monitor = self._new_monitor()
         else:
-            self._monitor.look(is_wanted=True)
+            self._monitor.look(is_wanted=True, is_urgent=errand != "look")
         if errand in ("benchmark_begins", "benchmark_ends"):
             self._monitor.is_benchmarked = errand == "benchmark_begins"
         return self._monitor.serving
@@ -85,7 +85,7 @@ class ServingWatch:
 
     def _keep_looking(self) -> None:
         while self.is_serving and not self.stopped.is_set():
-            self.look()
+            self.look("look" if self._sent else "look_now")
             self.stopped.wait(POLL_S + 0.5 - (time.monotonic() + 0.5) % 1)  # on a full second, with the samples
         self._drop_monitor()
 

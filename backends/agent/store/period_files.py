@@ -23,7 +23,7 @@ HOUR = 3600
 DAY = 24 * HOUR
 IDLE_PERIOD_S = 55
 SHORTEST_PAUSE_S = 5
-"""Idle time shorter than this is counted with the load around it."""
+"""A pause shorter than this is counted with the load before it."""
 JOINED_WITHIN_S = 1
 _GZIP = 31
 _NAME = re.compile(r"(\d+)-(\d+)s-(\d+)\.jsonl(\.gz)?")
@@ -100,8 +100,9 @@ def _must_stay_apart(earlier: Period, later: Period) -> bool:
     """At the finest resolution, the start and the end of a load or a stall stay sharp."""
     if (earlier.benchmark, earlier.health) != (later.benchmark, later.health):
         return True
-    idle = earlier if earlier.is_idle else later
-    return earlier.is_idle != later.is_idle and idle.seconds >= SHORTEST_PAUSE_S
+    if earlier.is_idle:
+        return not later.is_idle
+    return later.is_idle and later.seconds >= SHORTEST_PAUSE_S
 
 
 class PeriodWriter:

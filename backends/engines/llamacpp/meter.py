@@ -17,7 +17,7 @@ _DECODED = re.compile(r"n_decoded = +(\d{1,9})")
 _DRAFTS = re.compile(r"draft acceptance.*\( *(\d{1,9}) accepted")
 _RELEASED = re.compile(r"stop processing: n_(?:tokens|past) = (\d{1,9}), truncated = (\d)")
 _FAILED = re.compile(r" send_error: task id = \d+")
-_REFUSED = re.compile(r": got exception: |Unauthorized: Invalid API Key")
+_REFUSED = re.compile(r": got exception: |[Uu]nauthorized: Invalid API Key")
 _NEWS = ("sleeping state", "instance name=", "child_to_router")
 _NOTHING_YET = Counts(
     requests=0,
@@ -74,7 +74,7 @@ class _Tasks:
             self._read_timing(line)
         elif "send_error" in line and _FAILED.search(line):
             self._add(Counts(errors=1))
-        elif ("exception" in line or "Unauthorized" in line) and _REFUSED.search(line):
+        elif ("exception" in line or "API Key" in line) and _REFUSED.search(line):
             self._add(Counts(requests=1, errors=1))
         else:
             return False

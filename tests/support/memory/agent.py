@@ -150,7 +150,7 @@ class MemoryAgent:
         if run.state != "ready":
             return
         if run in self._monitors:
-            self._monitors[run].look(is_wanted=True)
+            self._monitors[run].look(is_wanted=True, is_urgent=True)
         else:
             self._monitors[run] = Monitor(MemoryInstruments(run), self._meterings[run], Limits())
         self._send_event(Polled(run.id, self._monitors[run].serving))
