@@ -25,7 +25,7 @@ def test_a_keeper_records_judges_and_alerts(box, engine):
     with client.load(streams=5, tokens=30):
         limit = wait_for(lambda: limit_of_kind(box, "slots"), 60, box.servers, pause=1)
     assert limit["edits"][0].startswith(more_slots.partition("=")[0])
-    assert not box.json("check", "llm", *(f"--set={edit}" for edit in limit["edits"]))["problems"]
+    box.run("check", "llm", *(f"--set={edit}" for edit in limit["edits"]))
 
     long_prefill = Measured()
     client.stream(long_prefill, tokens=2, words=1800)

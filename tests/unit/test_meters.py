@@ -58,6 +58,15 @@ def test_sglangs_streams_are_counted_before_their_responses_are():
     assert counts.ttft.mean_s == pytest.approx(30.88697 / 432)
 
 
+def test_first_tokens_that_sglangs_live_counter_leaves_out_are_added_once_they_show():
+    def decoded(live, finished, meter):
+        page = f'sglang:realtime_tokens_total{{mode="decode"}} {live}\nsglang:generation_tokens_total {finished}\n'
+        return metered("sglang", pages={"/metrics": page}, meter=meter).counts.decode_tokens
+
+    meter = metered("sglang")
+    assert [decoded(*counters, meter) for counters in ((5, 0), (33, 36), (40, 36), (44, 48))] == [5, 36, 43, 48]
+
+
 def test_sglangs_lingering_gauges_are_set_right_by_its_loads():
     loads = json.dumps({"loads": [{"num_running_reqs": 0, "num_waiting_reqs": 0, "token_usage": 0}]})
     meter = metered("sglang", pages={"/metrics": recorded("sglang-0.5.9/metrics-2-during.txt"), "/v1/loads": loads})

@@ -177,6 +177,7 @@ class SGLangMeter(Meter):
         self._access = AccessLog()
         self._lines = _BatchLines(metering.steps_per_line)
         self._batch_lines = 0
+        self._first_tokens = 0
         self._metrics: Counts | None = None
         self._polled: Gauges | None = None
         self._tokens_held: float | None = None
@@ -201,12 +202,23 @@ class SGLangMeter(Meter):
         if page is None:
             self._polled = self._read_loads(get)
             return
-        self._metrics = _counts(page, self._access.responses)
+        self._metrics = self._with_first_tokens(_counts(page, self._access.responses), page)
         self._polled = gauges = _gauges(page)
         if gauges.in_flight and not gauges.open_requests:  # the gauges can stay for 30 s after the last request
             with contextlib.suppress(AgentError):
                 present = self._read_loads(get) or gauges
                 self._polled = replace(gauges, running=present.running, queued=present.queued)
+
+    def _with_first_tokens(self, counts: Counts, page: MetricsPage) -> Counts:
+        """Unless it overlaps its steps, its live counter leaves out each request's first token.
+
+        Its count of finished requests' tokens has them, so whatever that is ahead by is added.
+        """
+        if counts.decode_tokens is None:
+            return counts
+        finished = page.counter("sglang:generation_tokens_total") or 0
+        self._first_tokens = max(self._first_tokens, finished - counts.decode_tokens)
+        return replace(counts, decode_tokens=counts.decode_tokens + self._first_tokens)
 
     def _read_loads(self, get: Get) -> Gauges | None:
         document = self.json_at(get, "/v1/loads")
