@@ -22,6 +22,11 @@ KEEPER_MODULE = "servedeck.backends.agent.launchers.keeper"
 WATCH_KEEPER_MODULE = "servedeck.backends.agent.monitoring.watch_keeper"
 
 
+def _packed(text: str) -> bytes:
+    body = zlib.compress(text.encode(), 3)
+    return b"%d\n" % len(body) + body
+
+
 class Bundle:
     """The modules that run on a node, and the importer that finds them there.
 
@@ -42,10 +47,8 @@ class Bundle:
 
     def pack(self, entry: str) -> bytes:
         """What `BOOT` reads from stdin. The entry module's `main` gets this bundle and the next line."""
-        modules = json.dumps([self.sources, self.files])
-        program = f"{self.source_of(BOOT_MODULE)}\nstart({modules!r}, {entry!r})\n"
-        body = zlib.compress(program.encode(), 3)
-        return b"%d\n" % len(body) + body
+        program = f"{self.source_of(BOOT_MODULE)}\nstart({entry!r})\n"
+        return _packed(program) + _packed(json.dumps([self.sources, self.files]))
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.sources and name not in self.files:
@@ -72,11 +75,13 @@ def _return_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def start(modules: str, entry: str) -> None:
-    bundle = Bundle(*json.loads(modules))
+def start(entry: str) -> None:
+    """The modules come apart from this program, whose own text would stay in memory."""
+    stdin = sys.stdin.buffer
+    bundle = Bundle(*json.loads(zlib.decompress(stdin.read(int(stdin.readline())))))
     sys.meta_path.insert(0, bundle)
     gc.disable()  # imports make many objects and no garbage
     program = importlib.import_module(entry)
     gc.freeze()
     gc.enable()
-    program.main(bundle, sys.stdin.buffer.readline())
+    program.main(bundle, stdin.readline())

@@ -235,9 +235,9 @@ class Gpus:
         for device in self.devices:
             device.first_read.wait(max(0, deadline - time.monotonic()))
 
-    def _read_again(self) -> None:
+    def _read_again(self, fresh_s: float) -> None:
         now = time.monotonic()
-        stale = [device for device in self.devices if device.is_done.is_set() and now - device.read_at > FRESH_S]
+        stale = [device for device in self.devices if device.is_done.is_set() and now - device.read_at > fresh_s]
         for device in stale:
             device.read_at = now  # from here on its age is that of the question
             device.is_done.clear()
@@ -245,12 +245,14 @@ class Gpus:
         for device in stale:
             device.is_done.wait(max(0, now + ANSWER_S - time.monotonic()))
 
-    def readings(self) -> list[GpuReading]:
+    def readings(self, fresh_s: float = FRESH_S) -> list[GpuReading]:
+        """On demand, a GPU is read again where its last reading is older than `fresh_s`."""
         if self.on_demand:
-            self._read_again()
+            self._read_again(fresh_s)
         readings = []
         for device in self.devices:
             reading = replace(device.reading, xids=device.xids) if device.xids else device.reading
             age = time.monotonic() - device.read_at
-            readings.append(replace(reading, age_s=round(age)) if age > HUNG_S else reading)
+            is_hung = age > HUNG_S and not device.is_done.is_set()
+            readings.append(replace(reading, age_s=round(age)) if is_hung else reading)
         return readings

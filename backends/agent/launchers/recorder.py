@@ -44,6 +44,7 @@ SUPERVISOR_APPEAR_S = 60
 WRAPPER_APPEAR_S = 2
 LAUNCH_PERIOD_S = 0.2
 SERVING_PERIOD_S = 10
+SERVING_PROCESSES_S = 60
 LONGEST_ASKING_PAUSE_S = 15
 
 
@@ -171,12 +172,17 @@ class Recorder:
         in_background(self._keep_recording)
         self._enter("init")
         outlived_command = False
+        is_steady = False
+        looked_at = 0.0
         with contextlib.closing(follower):
             while self._is_running(child):
                 if self._command_exited.is_set() and time.time() - self._command_exited_at > 1:
                     outlived_command = True
-                self._look(finder, follower)
-                is_steady = self.records.catch_up() and self.status.ready_at
+                if not is_steady or time.monotonic() - looked_at > SERVING_PROCESSES_S:
+                    looked_at = time.monotonic()
+                    self._look(finder, follower)
+                self._cap_log()
+                is_steady = self.records.catch_up() and self.status.ready_at is not None
                 self._pause(SERVING_PERIOD_S if is_steady else LAUNCH_PERIOD_S)
             if not self.status.ready_at:
                 self._read_launch(follower, finished=True)
@@ -197,7 +203,6 @@ class Recorder:
         )
         if answer.ready_at:
             self._enter("serving")
-        self._cap_log()
 
     def _pause(self, seconds: float) -> None:
         if self._command_exited.is_set():

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from servedeck.backends.agent.logs.following import Follower
+from servedeck.backends.agent.gpus.nvml import FRESH_S, Gpus
+from servedeck.backends.agent.logs.following import TROUBLE, Follower
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.processes.connections import Client, clients_of
 from servedeck.backends.agent.server_api import client
@@ -15,10 +17,10 @@ from servedeck.backends.engines.reading.meter import Get
 from servedeck.backends.protocol.readings import GpuReading
 
 if TYPE_CHECKING:
-    from servedeck.backends.agent.gpus.nvml import Gpus
     from servedeck.backends.agent.servers.server import TrackedServer
 
 POLL_TIMEOUT_S = 3
+_TROUBLE = [word.decode() for word in TROUBLE]
 BUSY_CPU_SHARE = 0.15
 BUSY_GPU_PCT = 50
 BUSY_POWER_SHARE = 0.4
@@ -110,6 +112,7 @@ class NodeInstruments(Instruments):
 
     def __init__(self, server: TrackedServer, gpus: Gpus) -> None:
         super().__init__()
+        self.logged_trouble_at = -math.inf
         self._server = server
         self._gpus = gpus
         self._own_gpus: frozenset[int] = frozenset()
@@ -143,16 +146,19 @@ class NodeInstruments(Instruments):
             pieces = pieces[max(starts, default=0) :]
             text = "".join(piece.text for piece in pieces)
             return LogNews(text[max(0, *map(text.rfind, markers)) :], any(piece.kind == "gap" for piece in pieces))
-        return LogNews("".join(piece.text for piece in pieces), any(piece.kind == "gap" for piece in pieces))
+        text = "".join(piece.text for piece in pieces)
+        if any(word in text for word in _TROUBLE):
+            self.logged_trouble_at = self.clock()
+        return LogNews(text, any(piece.kind == "gap" for piece in pieces))
 
     def clients(self) -> list[Client] | None:
         if self._endpoint is None:
             self.getter()
         return clients_of(self._endpoint.host, self._endpoint.port) if self._endpoint else None
 
-    def gpus(self) -> GpuNews:
+    def gpus(self, fresh_s: float = FRESH_S) -> GpuNews:
         """A GPU that has failed no longer lists its processes, so each stays the server's once it has been."""
-        readings = tuple(self._gpus.readings())
+        readings = tuple(self._gpus.readings(fresh_s))
         pids = self._server.processes.keys()
         self._own_gpus |= {gpu.index for gpu in readings if any(pid in pids for pid, _ in gpu.processes or ())}
         return GpuNews(readings, self._own_gpus)

@@ -28,7 +28,9 @@ from servedeck.backends.protocol.limits import LAST_WRITE_S
 from servedeck.backends.protocol.traffic import Serving
 
 JUDGE_S = 9.5
-PROCESS_TABLE_S = 60
+THOROUGH_S = 60
+"""How often all processes and the whole log are gone through while nothing looks wrong."""
+GPUS_FRESH_S = 15
 FRESH_S = 0.2
 """Figures this young do for a second console too."""
 
@@ -54,7 +56,7 @@ class Recording:
         self._has_failed = False
         self._is_finished = False
         self._judged_at = 0.0
-        self._listed_at = 0.0
+        self._thorough_at = 0.0
         self._looked_at = 0.0
         self._lock = threading.RLock()
 
@@ -142,20 +144,21 @@ class Recording:
         server = self.server
         now = self._judged_at = time.monotonic()
         known = {pid for pid, _ in server.data.stored_status().process_ids} <= server.processes.keys()
-        if known and server.processes and now - self._listed_at < PROCESS_TABLE_S:
-            server.observe(None)
-        else:
-            self._listed_at = now
-            server.observe(procs.table())
+        is_thorough = not (known and server.processes) or now - self._thorough_at >= THOROUGH_S
+        if is_thorough:
+            self._thorough_at = now
+        server.observe(procs.table() if is_thorough else None)
         self._watch_gpus()
-        failure = self._failure(server.verdict())
+        looks_well = self.has_begun and server.alive and not server.observed.lost_worker
+        has_logged_trouble = now - self._instruments.logged_trouble_at < 2 * JUDGE_S
+        failure = self._failure(server.verdict()) if is_thorough or has_logged_trouble or not looks_well else None
         if failure and not self._has_failed:
             self._has_failed = True
             self._alerter.tell(failure)
         self._catch_up()
 
     def _watch_gpus(self) -> None:
-        gpus = self._instruments.gpus()
+        gpus = self._instruments.gpus(GPUS_FRESH_S)
         is_asked_to_end = self.server.observed.stop is not None
         events = list(self._alarms.on_xids(gpus))
         if is_asked_to_end:  # a process that is killed on a GPU leaves an Xid

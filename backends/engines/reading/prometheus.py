@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import re
-from typing import Iterator, NamedTuple
+from typing import Dict, Iterator, NamedTuple, Tuple
 
 from servedeck.backends.protocol.counts import Histogram, bucket_name
 
+Series = Tuple[Dict[str, str], float]
+"""Its labels and its value."""
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 _REPEATING = ("tp_rank", "pp_rank", "moe_ep_rank", "pid")
 """The ranks of one replica repeat each other's figures, where more than one of them reports."""
@@ -32,6 +34,7 @@ class MetricsPage:
 
     def __init__(self, text: str) -> None:
         self._text = f"\n{text}\n"
+        self._series: dict[str, list[Series]] = {}
 
     def _lines(self, name: str) -> Iterator[tuple[_Labels, float]]:
         start = self._text.find(f"\n{name}")
@@ -49,9 +52,14 @@ class MetricsPage:
             if math.isfinite(value):
                 yield _parse_labels(labels), value
 
-    def series(self, name: str) -> list[tuple[dict[str, str], float]]:
+    def series(self, name: str) -> list[Series]:
         """Each with its labels, and without the repeats."""
-        found: dict[object, tuple[dict[str, str], float]] = {}
+        if name not in self._series:
+            self._series[name] = self._read(name)
+        return self._series[name]
+
+    def _read(self, name: str) -> list[Series]:
+        found: dict[object, Series] = {}
         for labels, value in self._lines(name):
             if labels.series not in found or value > found[labels.series][1]:
                 found[labels.series] = (labels.values, value)
