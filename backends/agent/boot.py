@@ -15,6 +15,7 @@ from typing import Any
 # This exact shape passes through bash, zsh, fish and tcsh: no newline, `!`, backslash or single quote.
 BOOT = "import sys,zlib;b=sys.stdin.buffer;exec(zlib.decompress(b.read(int(b.readline()))))"
 PYTHON_ARGUMENTS = ["-I", "-S", "-u", "-c", BOOT]
+M_ARENA_MAX = -8
 GREETING = b"servedeck-agent-1"
 BOOT_MODULE = "servedeck.backends.agent.boot"
 AGENT_MODULE = "servedeck.backends.agent.main"
@@ -64,15 +65,19 @@ class Bundle:
         cached = SourceFileLoader(name, self.files[name]).get_code(name) if name in self.files else None
         exec(cached or compile(self.sources[name], name, "exec", dont_inherit=True), module.__dict__)
         if not cached:
-            _return_memory()
+            return_memory()
 
 
-def _return_memory() -> None:
-    """Compiling pynvml takes some 20 MB, which the C library would keep."""
+def _call_libc(name: str, *arguments: int) -> None:
     with contextlib.suppress(ImportError, AttributeError, OSError):
         import ctypes
 
-        ctypes.CDLL(None).malloc_trim(0)
+        getattr(ctypes.CDLL(None), name)(*arguments)
+
+
+def return_memory() -> None:
+    """Compiling pynvml takes some 20 MB, and reading a launch several, which the C library would keep."""
+    _call_libc("malloc_trim", 0)
 
 
 def start(entry: str) -> None:
@@ -81,6 +86,10 @@ def start(entry: str) -> None:
     bundle = Bundle(*json.loads(zlib.decompress(stdin.read(int(stdin.readline())))))
     sys.meta_path.insert(0, bundle)
     gc.disable()  # imports make many objects and no garbage
+    if "pynvml" in bundle.sources:
+        _call_libc("mallopt", M_ARENA_MAX, 1)  # or each thread keeps a heap of its own
+        with contextlib.suppress(Exception):  # reading the GPUs reports that
+            importlib.import_module("pynvml")  # first, so that the rest fills the gaps that its compiling leaves
     program = importlib.import_module(entry)
     gc.freeze()
     gc.enable()

@@ -25,30 +25,30 @@ SECONDS = 60
 DAYS = 30
 
 
-def _cost(box, what):
-    keeper = json.loads((box.record(1) / "recording.json").read_text())["process"][0]
+def _cost(box, sshd, what):
+    keeper = json.loads((box.record(1, "box1") / "recording.json").read_text())["process"][0]
     with Client(box.port).load(streams=3, tokens=24):
         time.sleep(10)
         (cpu,) = rates([lambda: 100 * cpu_seconds(keeper)], SECONDS)
-    assert len(box.json("history")["samples"][-1]["gpus"]) == 8
+    assert len(box.json("history", "box1", sshd.option)["samples"][-1]["gpus"]) == 8
     yield Figure(f"{what}: CPU under load", cpu, "%", 0.2)
     yield Figure(f"{what}: memory", megabytes(keeper), "MB", 35)
 
 
 def keeper(box):
-    """On real SGLang, whose page of metrics has 100 kB."""
-    box.env |= box.gpu_env(8)
-    box.sglang_profile(flags={"enable-metrics": True})
-    pid = box.up()["pid"]
+    """On real SGLang, whose page of metrics has 100 kB. Over SSH it must compile its modules, which takes memory."""
+    sshd = Sshd(box, "box1", box.gpu_env(8))
+    box.sglang_profile(flags={"enable-metrics": True}, nodes=["box1"])
+    pid = box.up(options=[sshd.option])["pid"]
     box.gpu_state(f"* proc {pid} 900")
-    yield from _cost(box, "Keeper")
+    yield from _cost(box, sshd, "Keeper")
     time.sleep(30)
-    log = box.record(1) / "log"
+    log = box.record(1, "box1") / "log"
     (lines,) = rates([lambda: log.read_text().count("\n")], 70)
     yield Figure("Keeper: lines an hour in an idle log", 3600 * lines, "", 0)
-    os.kill(json.loads((box.record(1) / "status.json").read_text())["keeper"][0], 9)
-    box.run("watch")
-    yield from _cost(box, "Keeper from `watch`")
+    os.kill(json.loads((box.record(1, "box1") / "status.json").read_text())["keeper"][0], 9)
+    box.run("watch", "box1", sshd.option)
+    yield from _cost(box, sshd, "Keeper from `watch`")
 
 
 def _histograms(chance, mean_s):

@@ -7,6 +7,7 @@ import threading
 import time
 from dataclasses import replace
 
+from servedeck.backends.agent.boot import return_memory
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.monitoring import keeper_link
 from servedeck.backends.agent.monitoring.alarms import Alarms
@@ -79,13 +80,15 @@ class Recording:
                 self.records.write_eventually(self.run, parts.OWN_TRAFFIC, self._monitor.meter.counts)
                 self.records.write_eventually(self.run, parts.RECORDING, self.keeper)
             self._alerter.clear_earlier_runs()
+            return_memory()
 
     def step(self) -> None:
         with self._lock:
             if self._is_finished:
                 return
             status = self.server.status
-            is_gone = not procs.is_running(status.pid, status.start)
+            # A launch's own keeper hears of the end at once, and calls `finish`.
+            is_gone = self.keeper.is_watch and not procs.is_running(status.pid, status.start)
             if is_gone or self._monitor is None or time.monotonic() - self._judged_at >= JUDGE_S:
                 self._judge()
             if self._monitor and self.server.alive and not is_gone:
@@ -131,7 +134,8 @@ class Recording:
             return monitor.serving
 
     def _look(self, monitor: Monitor, is_wanted: bool = False, is_urgent: bool = False) -> None:
-        monitor.limits = alerting_of(self.records, self.run).limits
+        if is_wanted:
+            self._read_limits()
         monitor.is_benchmarked = bool(self._benchmarks)
         monitor.look(is_wanted, is_urgent)
         self._looked_at = time.monotonic()
@@ -139,6 +143,11 @@ class Recording:
         if not (self._has_failed or self.server.observed.is_being_stopped):
             for event in self._alarms.on_serving(time.time(), monitor.serving):
                 self._alerter.tell(event)
+
+    def _read_limits(self) -> None:
+        """`watch` can change them at any time."""
+        if self._monitor:
+            self._monitor.limits = alerting_of(self.records, self.run).limits
 
     def _judge(self) -> None:
         server = self.server
@@ -149,6 +158,7 @@ class Recording:
             self._thorough_at = now
         server.observe(procs.table() if is_thorough else None)
         self._watch_gpus()
+        self._read_limits()
         looks_well = self.has_begun and server.alive and not server.observed.lost_worker
         has_logged_trouble = now - self._instruments.logged_trouble_at < 2 * JUDGE_S
         failure = self._failure(server.verdict()) if is_thorough or has_logged_trouble or not looks_well else None
