@@ -115,6 +115,29 @@ def test_a_request_to_an_engine_that_froze_while_idle_is_a_stall(is_streamed):
     assert 17 <= server.seconds_until("stalled") < 30
 
 
+@pytest.mark.parametrize("patience_s", [3, 4, 7])
+def test_a_client_that_gives_up_early_and_tries_again_does_not_hide_a_stall(patience_s):
+    server = PaperServer()
+    server.is_frozen = True
+    for _ in range(35 // patience_s):
+        server.streams = 0
+        server.begin_streams(1)
+        server.run(patience_s)
+    assert server.serving.health == "stalled"
+
+
+def test_totals_that_first_answer_late_are_no_burst_of_traffic():
+    server = PaperServer()
+    server.answer(500)
+    server.read_log()
+    server.answer()
+    server.is_deaf = True
+    server.watch()
+    server.is_deaf = False
+    server.run(100)
+    assert whole(server.periods).requests == 0
+
+
 def test_a_stall_outlasts_the_clients_that_give_up():
     server = PaperServer()
     server.is_frozen = True

@@ -30,10 +30,10 @@ class Signs:
 class StallClock:
     """Times how long work has waited while nothing progressed."""
 
-    def __init__(self, now: float, progress: object) -> None:
+    def __init__(self, now: float) -> None:
         self.reason = ""
         """Why it is stalled; empty while it is not."""
-        self.signs = Signs(progress)
+        self.signs = Signs(None)
         self._now = now
         self._quiet_since = now
         self._computed_at = now

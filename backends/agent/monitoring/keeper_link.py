@@ -90,7 +90,7 @@ class Listener:
                 link, _ = self._socket.accept()
             except OSError:
                 return
-            with link, contextlib.suppress(OSError):
+            with link, contextlib.suppress(Exception):  # that agent then polls for itself
                 self._serve(link)
 
     def _serve(self, link: socket.socket) -> None:

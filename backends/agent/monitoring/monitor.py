@@ -12,6 +12,7 @@ from typing import Callable
 from servedeck.backends.agent.monitoring import serving
 from servedeck.backends.agent.monitoring.health import Signs, StallClock
 from servedeck.backends.agent.monitoring.instruments import GpuNews, Instruments, is_computing
+from servedeck.backends.agent.monitoring.requests_now import WAITING_S, corrected_gauges, waiting_requests
 from servedeck.backends.agent.monitoring.serving import Findings, Launch
 from servedeck.backends.agent.monitoring.timeline import Moment, Timeline
 from servedeck.backends.agent.server_api.client import NoAnswerError
@@ -29,8 +30,6 @@ POLL_S = 9.5
 IDLE_S = 59
 WANTED_IDLE_POLL_S = 5
 """While a console is open on an idle server whose requests leave no trace in a log."""
-WAITING_S = 1
-"""A connection that has been silent this long is no quick health check."""
 LONGEST_UNCOUNTED_S = 60
 
 
@@ -64,11 +63,11 @@ class Monitor:
         self._serving = Serving("ok", "")
         now = self._looked_at = self._polled_at = self._began = instruments.clock()
         self._active_at = now
+        self._stall = StallClock(now)
         self._read_log()
         self._clients = instruments.clients()
         self._update_meter(now)
         self._timeline = Timeline(self._moment(now))
-        self._stall = StallClock(now, self.meter.progress)
         self._judge(now)
         if self._stall.signs.waiting and self._clients and (self.meter.has_live_tokens or self._stall.signs.suspended):
             # Its clients show that it has been quiet for longer. A few seconds of our own must still confirm that.
@@ -171,34 +170,13 @@ class Monitor:
         self._polled_at = now
 
     def _gauges(self) -> Gauges:
-        """The server's own, set right by its connections. An engine updates its gauges only now and then."""
-        gauges = self.meter.gauges
         if self._error and self.meter.source != "log":
             return Gauges()
-        if self._clients is None or gauges.running is None:
-            return gauges
-        if not self._clients:
-            if self._has_moved and gauges.open_requests is None:  # work can also come by other ways than this port
-                return gauges
-            return replace(gauges, running=0, queued=0, open_requests=0, tok_s=None)
-        requests = sum(client.is_unanswered or client.silent_s < LOOK_S for client in self._clients)
-        if gauges.queued is None and self.meter.queues_silently:
-            unanswered = sum(client.is_unanswered for client in self._clients)
-            has_no_free_slot = gauges.running >= (self.meter.slots or 0) > 0
-            return replace(gauges, queued=min(unanswered, max(0, requests - gauges.running)) if has_no_free_slot else 0)
-        if not gauges.running and gauges.open_requests:
-            return replace(gauges, running=max(0, min(gauges.open_requests, requests) - (gauges.queued or 0)))
-        return gauges
+        return corrected_gauges(self.meter, self._clients, self._has_moved)
 
     def _waiting(self) -> int:
-        """Requests that have had no byte for a while."""
-        in_flight = self.meter.gauges.in_flight
-        if self._clients is None:
-            return in_flight
-        silent = [client for client in self._clients if client.silent_s >= WAITING_S]
-        if in_flight or self._has_unstarted_stream:
-            return min(len(silent), in_flight or len(silent))
-        return sum(client.is_unanswered for client in silent)
+        is_quiet = not self._has_moved and self._stall.quiet_s > 0
+        return waiting_requests(self.meter, self._clients, self._has_unstarted_stream, is_quiet)
 
     def _moment(self, now: float) -> Moment:
         self.gpus = self.instruments.gpus()
@@ -207,7 +185,7 @@ class Monitor:
         watts = [gpu.power_w for gpu in answering if gpu.index in self.gpus.own and gpu.power_w is not None]
         power_w = sum(watts) if watts and len(watts) == len(self.gpus.own) else None
         is_counted = self._error is None or self.meter.source == "log"
-        return Moment(now, self.meter.counts, self._gauges(), samples, power_w, is_counted)
+        return Moment(now, self.meter.counts, self._gauges(), samples, power_w, is_counted, self.meter.source)
 
     def _poll(self, now: float) -> None:
         self._update_meter(now)

@@ -83,7 +83,7 @@ class Recording:
             return_memory()
 
     def step(self) -> None:
-        with self._lock:
+        with self._lock, contextlib.suppress(Exception):  # one odd process or answer must not end the recording
             if self._is_finished:
                 return
             status = self.server.status

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from servedeck.backends.engines.reading.meter import Gauges
 from servedeck.backends.protocol.counts import Counts
-from servedeck.backends.protocol.traffic import GpuSample, Period, mean, mean_gpu
+from servedeck.backends.protocol.traffic import GpuSample, Period, Source, mean, mean_gpu
 
 KEPT_S = 300
 
@@ -24,6 +24,7 @@ class Moment:
     """Of the server's own GPUs."""
     is_counted: bool = True
     """False where its counters could not be read."""
+    source: Source | None = None
     joules: float = 0
     """Since the timeline began."""
 
@@ -65,9 +66,10 @@ class Timeline:
         return self._moments[-1]
 
     def add(self, moment: Moment) -> Period | None:
-        """Returns the period that it ends. Where a counter has fallen, the server has restarted and all begins anew."""
+        """Returns the period that it ends. All begins anew where its counts are not the last moment's, carried on."""
         last = self.last
-        if _has_fallen(last.counts.decode_tokens, moment.counts.decode_tokens):
+        has_new_source = last.source is not None and moment.source != last.source
+        if has_new_source or _has_fallen(last.counts.decode_tokens, moment.counts.decode_tokens):
             self._moments = deque([moment])
             return None
         watts = mean(last.power_w, moment.power_w) or 0

@@ -25,6 +25,7 @@ IDLE_PERIOD_S = 55
 SHORTEST_PAUSE_S = 5
 """A pause shorter than this is counted with the load before it."""
 JOINED_WITHIN_S = 1
+WORTH_COMPRESSING_BYTES = 32 << 10
 _GZIP = 31
 _NAME = re.compile(r"(\d+)-(\d+)s-(\d+)\.jsonl(\.gz)?")
 
@@ -82,6 +83,8 @@ def _compress(folder: StateFolder, path: str) -> None:
     if os.path.exists(f"{path}.gz"):  # from an earlier keeper of this run
         return
     try:
+        if os.path.getsize(path) < WORTH_COMPRESSING_BYTES:
+            return
         packer = zlib.compressobj(wbits=_GZIP)
         with open(path, "rb") as plain, open(folder.open_file(scratch, os.O_WRONLY | os.O_TRUNC), "wb") as packed:
             for block in iter(lambda: plain.read(1 << 16), b""):
