@@ -55,8 +55,9 @@ def answers():
     os._exit(0)
 
 threading.Thread(target=answers).start()
-size = sys.stdin.buffer.readline()
-agent.stdin.write(size + sys.stdin.buffer.read(int(size)))
+for _ in ("the loader", "the sources"):
+    size = sys.stdin.buffer.readline()
+    agent.stdin.write(size + sys.stdin.buffer.read(int(size)))
 noise = {"requests": NOISE, "oversized": [b'"' + b"x" * (33 << 20) + b'"'], "answers": []}[sys.argv[1]]
 copy(sys.stdin.buffer, agent.stdin, noise)
 agent.stdin.close()
