@@ -89,7 +89,7 @@ def test_a_server_started_by_hand_gives_totals_until_it_is_watched(box):
     assert len(pager.events("failed")) == 1
 
 
-def test_a_suspended_worker_is_a_stall_with_or_without_a_keeper(box):
+def test_a_suspended_worker_is_a_stall_with_or_without_a_keeper(box, tmux):
     pager = Pager(box)
     box.profile(flags={"faults": "fork"}, on_alert=pager.command)
     server = box.up()
@@ -98,6 +98,10 @@ def test_a_suspended_worker_is_a_stall_with_or_without_a_keeper(box):
         assert "sglang::scheduler_TP0" in pager.wait_for("stalled")["message"]
         assert server_of(box)["health"] == "stalled"
         assert "is stalled" in box.run("wait", status=1).stderr
+        tmux.open()
+        tmux.see("run 1  STALLED")
+        tmux.type("q")
+        tmux.see("exited 0")
         for keeper in keepers(box):
             os.kill(keeper, signal.SIGKILL)
         checked = box.run("status", "--check", status=1)
@@ -158,3 +162,10 @@ def test_logs_are_cut_to_a_span(box):
     earlier = box.run("logs", f"--until={began:.1f}").stdout
     assert "chat/completions" in later and "server_args" not in later
     assert "server_args" in earlier and "chat/completions" not in earlier
+
+
+def test_the_demo_has_a_slow_hour_at_three_in_the_morning(box):
+    rows = box.run("demo", "--history").stdout.splitlines()
+    assert "SIMULATED" in rows[0]
+    hours = {row.split()[1][:2] for row in rows if "degraded" in row or "limit broken" in row}
+    assert hours == {"03"}

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from servedeck.backends.agent.processes import procs
+from tests.support.after_ready import Pager
 from tests.support.box import SCRIPTED, is_alive
 from tests.support.waiting import wait_for
 
@@ -242,6 +243,21 @@ done
         path.write_text(json.dumps(with_the_start_commands_id))
         assert [server["run"] for server in box.servers()] == [1]
         os.kill(keeper, signal.SIGCONT)
+
+    def test_a_watch_goes_on_with_the_server_that_it_starts_after_a_crash(self, box, control):
+        pager = Pager(box)
+        box.profile(on_alert=pager.command)
+        start = [*control["command"], "--port", box.port]
+        box.spawn(start).wait()
+        pid = wait_for(lambda: procs.port_holder(box.port))
+        box.run("wait")
+        box.run("watch", "--profile=llm")
+        os.kill(pid, signal.SIGKILL)
+        pager.wait_for("failed")
+        box.spawn(start).wait()
+        pager.wait_for("recovered")
+        assert [(event["kind"], event["run"]) for event in pager.events()] == [("failed", 1), ("recovered", 2)]
+        assert not box.json("watch")["servers"][0]["changed"]
 
     def test_it_is_restarted_and_followed_through_its_commands(self, box, control):
         box.profile(**control)

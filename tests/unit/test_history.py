@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import random
+import shutil
 from dataclasses import replace
 from datetime import datetime
 
@@ -24,6 +25,7 @@ from servedeck.backends.serving.spans import TypedSpan
 from servedeck.profiles.errors import InputError
 from servedeck.tui.views.history import history_lines
 from servedeck.tui.views.text import as_text
+from tests.support.rigs import FIXTURES
 
 START = 1_800_000_000
 FINE, MEDIUM, COARSE = RESOLUTIONS
@@ -218,3 +220,16 @@ def test_a_gap_is_a_gap_in_every_form_and_thins_no_rate(history):
     assert [row["kind"] for row in rows] == ["gap", "launched", "sample", "sample", "gap", "failed", "sample"]
     assert (rows[3]["requests"], rows[3]["ttft_ms_mean"], rows[4]["requests"]) == ("3", "250", "")
     assert rows[5]["message"] == "'=1+1\\x1b[2J"
+
+
+@pytest.mark.parametrize("resolution", RESOLUTIONS)
+def test_what_a_keeper_stored_of_a_real_llama_server_opens_whole(records, resolution):
+    shutil.copytree(FIXTURES / "stored-history", records.path(), dirs_exist_ok=True)
+    periods = read(records, resolution)
+    counts = sum((one.counts for one in periods), Counts())
+    assert (counts.requests, counts.errors, counts.decode_tokens, counts.cached_tokens) == (29, 13, 63, 217)
+    assert counts.ttft.total_s == pytest.approx(7.97578)
+    assert counts.ttft.buckets == {"0.5:0.6": 2, "0.6:0.8": 3, "0.8:1": 3, "1:1.25": 2}
+    assert (periods[0].start, periods[-1].end, periods[-1].health) == (1798739814.49, 1798739835.12, "degraded")
+    (event,) = EventLog(records).between(0, 2 * START)
+    assert (event.kind, event.run, event.port, event.profile, event.cause) == ("failed", 1, 10056, "llm", "unknown")
