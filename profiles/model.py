@@ -117,6 +117,10 @@ class Slo(BaseModel):
     target: Percentage = 95.0
     errors: Percentage = 5.0
 
+    @property
+    def limits_times(self) -> bool:
+        return bool(self.ttft or self.tpot or self.e2e)
+
     @field_serializer("target", "errors")
     def _unmistakable(self, percentage: float) -> float | str:
         return f"{percentage:g}%" if 0 < percentage < 1 else percentage

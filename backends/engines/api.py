@@ -42,6 +42,10 @@ class Api:
     def metering(self, settings: Settings) -> Metering:
         return Metering()
 
+    def times_requests(self, settings: Settings) -> bool:
+        """Whether it tells how long requests take, which limits are judged by."""
+        return True
+
     def embeds(self, settings: Settings) -> bool:
         """Whether it serves embeddings, and no chat."""
         return False

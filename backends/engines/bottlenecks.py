@@ -14,6 +14,8 @@ FULL_KV_PCT = 80
 """A scheduler keeps room for the tokens that are yet to come, so it stops admitting well before 100%."""
 HALF_KV_PCT = 50
 SLOW_PREFILL_MS = 2000
+SHORT_PROMPT_TOKENS = 256
+"""Every engine reads several prompts of this length in one step."""
 NOTABLE_QUEUE_MS = 100
 RECENT_S = 300
 
@@ -84,6 +86,8 @@ def _at_the_cap(traffic: Traffic, server: Launched, relief: Relief, slots: int) 
 
 def _prefill(traffic: Traffic, server: Launched, relief: Relief, has_queue: bool) -> Bottleneck | None:
     if not traffic.prefill_tok_s or traffic.prefill_tok_s <= (traffic.decode_tok_s or 0):
+        return None
+    if traffic.requests and traffic.prefill_tok_s * (traffic.window_s or 0) / traffic.requests < SHORT_PROMPT_TOKENS:
         return None
     first_token_ms = max(0, (_mean_ms(traffic.ttft_ms) or 0) - (_mean_ms(traffic.queue_ms) or 0))
     if not has_queue and first_token_ms < SLOW_PREFILL_MS:

@@ -13,6 +13,7 @@ class LiveRate:
 
     def __init__(self, lifetime_s: float) -> None:
         self.lifetime_s = lifetime_s
+        self.steps_per_line = 1
         self._logged: Throughput | None = None
         self._logged_at = 0.0
         self._line_gap = 0.0
@@ -32,6 +33,8 @@ class LiveRate:
 
     def current(self, polled: Throughput | None, now: float, silence_is_idle: bool) -> Throughput | None:
         fresh = self._logged if self._logged and now - self._logged_at <= self._lifetime() else None
+        if fresh and fresh.per_request_tok_s and self.steps_per_line / fresh.per_request_tok_s > LONGEST_LINE_GAP_S:
+            fresh = _without_rate(fresh)  # so long an interval has idle time in it, though we saw no earlier line
         if polled is None:
             return fresh or (IDLE if silence_is_idle else None)
         if fresh is None:

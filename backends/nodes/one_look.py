@@ -43,3 +43,14 @@ async def look_once(node: Node, say: Callable[[str], None] = lambda text: None) 
             say(f"{server.label} is not getting on. Watching it for up to {STALL_S} s, to tell whether it is stalled.")
         await node.until(lambda state: not any(map(_may_be_stalled, state.servers)), STALL_PATIENCE_S)
     return node.state
+
+
+async def look_for_trouble(node: Node, say: Callable[[str], None]) -> NodeState:
+    """A server that is slow to give its first answer may only be busy, so it gets as long as a stall takes."""
+    state = await look_once(node, say)
+    if state.error or not any(server.owes_an_answer for server in state.servers):
+        return state
+    with contextlib.suppress(UnreachableError, TimeoutError):
+        await node.until(lambda state: not any(server.owes_an_answer for server in state.servers), STALL_S)
+        return await look_once(node, say)
+    return node.state

@@ -155,16 +155,27 @@ class Server:
 
     @property
     def is_in_trouble(self) -> bool:
-        """What `status --check` fails for. One whose own process is suspended is not ready, and is stalled too."""
+        """Failed, stalled or degraded. One whose own process is suspended is not ready, and is stalled too."""
         is_unwell = self.serving is not None and self.serving.health in ("stalled", "degraded")
         return self.awaits_dismissal or (is_unwell and self.state in ("ready", "unknown"))
 
     @property
-    def trouble(self) -> str:
-        """In a sentence, for one that `is_in_trouble`."""
-        if self.serving and self.state != "failed":
+    def owes_an_answer(self) -> bool:
+        """Whether it should be serving, and has been asked in vain."""
+        return self.alive and self.state == "unknown" and not (self.status.unproved or self.is_in_trouble)
+
+    @property
+    def trouble(self) -> str | None:
+        """Why `status --check` fails for it, which it also does where good health cannot be shown."""
+        if self.awaits_dismissal:
+            return f"{self.label} has failed. {self.report.failure.summary if self.report.failure else ''}".strip()
+        if self.serving and self.is_in_trouble:
             return f"{self.label} is {self.serving.health}. {self.serving.reason}"
-        return f"{self.label} has failed. {self.report.failure.summary if self.report.failure else ''}".strip()
+        if self.owes_an_answer:
+            return f"{self.label} is not answering ({self.note})."
+        if self.serving and self.serving.has_unchecked_limits:
+            return f"{self.label} does not time its requests, so the limits in its [slo] cannot be checked."
+        return None
 
     @property
     def name(self) -> str:

@@ -44,7 +44,7 @@ class NodeSpec:
 
     def no_shell(self) -> RefusedError:
         return RefusedError(
-            f"{self.name} is a URL: it can be watched and benchmarked only.", "Reach its node over SSH."
+            f"{self.name} is a URL: it can only be shown, asked and benchmarked.", "Reach its node over SSH."
         )
 
     def endpoint(self) -> UrlEndpoint:

@@ -70,7 +70,9 @@ class Watch:
         settings = {**self.effective.flags, **requested} if self.effective else requested
         check = self.engine.api.watch_check(settings)
         self._only_lists_models = check.requests == (MODEL_LIST,)
-        return WatchServer(target, check, self.engine.api.metering(settings), self.log_command, self._position)
+        metering = self.engine.api.metering(settings)
+        self.rate.steps_per_line = metering.steps_per_line
+        return WatchServer(target, check, metering, self.log_command, self._position)
 
     def on_reading(self, reading: ServerReading, now: float) -> None:
         self.reading = reading
@@ -123,7 +125,9 @@ class Watch:
             return "it lists its models, and is not asked for a token"
         if self.serving and self.serving.models:
             return "a router: " + ", ".join(f"{name} is {status}" for name, status in self.serving.models)
-        return "asleep, and left so" if self.serving and self.serving.health == "asleep" else ""
+        if self.serving and self.serving.health == "asleep":
+            return "the next request wakes it" if self.engine.api.wakes_on_request else "asleep, and left so"
+        return ""
 
     def _elapsed_s(self, now: float) -> float | None:
         reading = self.reading
@@ -151,6 +155,8 @@ class Watch:
             hints.append(
                 f"Metrics are off, so some figures are missing. The edit {self.engine.api.metrics_edit} adds them."
             )
+        if serving and serving.has_unchecked_limits:
+            hints.append("It does not time its requests, so the limits in its [slo] cannot be checked.")
         return (*hints, *self.reading.report.hints)
 
     def _log_warnings(self) -> list[str]:

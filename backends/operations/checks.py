@@ -58,7 +58,7 @@ class Checks:
     def all(self) -> list[Problem]:
         problems = [*self._program(), *self._port(), *self._proxy(), *self._disk(), *self._shared_memory()]
         if self.spec.role != "router":
-            problems += [*self._flags(), *self._models()]
+            problems += [*self._flags(), *self._models(), *self._limits()]
             problems += GpuChecks(self.spec, self.node, self.install, self.replaced).all()
         return problems
 
@@ -108,6 +108,11 @@ class Checks:
                 yield error("bad_flag", f"{first_spelling} and {name} are the same flag; keep one.")
             elif flag and flag.deprecated and value is not False:
                 yield warning("bad_flag", f"{name} is deprecated. {flag.help}"[:200])
+
+    def _limits(self) -> Iterator[Problem]:
+        api = self.spec.engine.api
+        if self.profile.slo.limits_times and not api.times_requests(self.spec.settings):
+            yield warning(None, f"The limits in [slo] cannot be checked without the edit {api.metrics_edit}.")
 
     def _port(self) -> Iterator[Problem]:
         port = self.spec.port

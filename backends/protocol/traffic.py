@@ -210,5 +210,9 @@ class Serving:
     """Why its counters cannot be read."""
     lacks_metrics: bool = False
     """It has answered that its metrics are turned off."""
+    has_unchecked_limits: bool = False
+    """Its profile limits times that it does not tell."""
+    slot_wait_s: float | None = None
+    """Only where its times leave out the queue: about how long a request that came now would wait."""
     models: tuple[tuple[str, str], ...] = ()
     """A router's models, each with its status."""

@@ -106,9 +106,12 @@ def sample_document(period: Period) -> dict[str, Any]:
 
 
 async def read_history(
-    node: Node, of: Server | int, typed: TypedSpan, by_port: bool = False, most_periods: int = SHOWN_PERIODS
+    node: Node, of: Server | int, typed: TypedSpan, name: str | None = None, most_periods: int = SHOWN_PERIODS
 ) -> History:
-    """Of a server's last day, or of one run from its start, unless the span says otherwise."""
+    """Of a server's last day, or of one run from its start, unless the span says otherwise.
+
+    `name` is the profile to follow, in place of the server's own. An empty one takes every run on its port.
+    """
     now = node.now()
     since, until = typed.on_clock(now, node.hello.utc_offset)
     if since is not None and since > now:
@@ -120,7 +123,7 @@ async def read_history(
         title = f"run {of} on {node.name}"
     else:
         since = min(now, until) - DAY_S if since is None else since
-        name = "" if by_port else of.name
+        name = of.name if name is None else name
         request = ReadHistory(since, until, most_periods, name=name, role=of.record.role, port=of.port)
         title = f"{name or of.engine.title} on {node.name}:{of.port}"
     span = await node.ask(request)

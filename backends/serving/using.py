@@ -23,6 +23,8 @@ TOKEN_PATIENCE_S = 300
 async def server_to_use(fleet: Fleet, server: Server) -> Server:
     """Of a deployment, the one that takes requests."""
     lead = Outcome(await deployment_of(fleet, [server])).lead
+    if lead.state in ("failed", "stopped"):
+        raise ServedeckError(f"{lead.label} has {lead.state}.", "`servedeck status` says more.")
     if lead.state != "ready":
         raise ServedeckError(f"{lead.label} is {lead.state}, not ready.", lead.note or "`servedeck wait` waits for it.")
     if lead.role in ("prefill", "decode", "follower"):

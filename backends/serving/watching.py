@@ -8,7 +8,7 @@ from servedeck.backends.operations import choosing
 from servedeck.backends.operations.alerting import alerting_of
 from servedeck.backends.operations.choosing import Selection
 from servedeck.backends.operations.planning import deployment_of
-from servedeck.backends.operations.server_specs import server_specs
+from servedeck.backends.operations.server_specs import ServerSpec, server_specs
 from servedeck.backends.protocol.operations.serving import SendTestAlert, StartWatch, StopWatch
 from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import ServedeckError
@@ -26,12 +26,24 @@ class Watched:
     """Its limits and on_alert are now this profile's."""
 
 
+def _first_spec(fleet: Fleet, profile: str, node: str | None) -> ServerSpec:
+    return server_specs(fleet.profiles.load(profile).profile, node, {})[0]
+
+
+async def server_with_history(fleet: Fleet, selection: Selection) -> Server:
+    """A profile's runs are no longer listed once another run has taken its port. That one then stands for it."""
+    name = selection.profile
+    if name and fleet.profiles.has(name) and not await choosing.selected_servers(fleet, selection):
+        spec = _first_spec(fleet, name, selection.node)
+        selection = Selection(spec.node, spec.port)
+    return await choosing.selected_server(fleet, selection)
+
+
 async def servers_to_watch(fleet: Fleet, selection: Selection) -> list[Server]:
     """A server that was started by hand has no profile, so a profile's node and port stand for it."""
     named = await choosing.selected_servers(fleet, selection)
     if selection.profile and not any(server.alive for server in named):
-        profile = fleet.profiles.load(selection.profile).profile
-        spec = server_specs(profile, selection.node, {})[0]
+        spec = _first_spec(fleet, selection.profile, selection.node)
         found = await choosing.selected_servers(fleet, Selection(spec.node, spec.port))
         named = [server for server in found if not server.name and server.engine is spec.engine] or named
     server = choosing.choose_server(named) or await choosing.selected_server(fleet, selection)

@@ -169,3 +169,32 @@ def test_the_demo_has_a_slow_hour_at_three_in_the_morning(box):
     assert "SIMULATED" in rows[0]
     hours = {row.split()[1][:2] for row in rows if "degraded" in row or "limit broken" in row}
     assert hours == {"03"}
+
+
+def test_with_no_log_only_a_watched_servers_end_is_a_failure_and_its_profile_keeps_its_history(box):
+    box.profile()
+    box.up()
+    box.run("down", "--yes")
+    for run, stays_watched in ((2, False), (3, True)):
+        server = box.by_hand(shell="exec {} > /dev/null 2>&1")
+        box.run("wait")
+        box.run("watch", "--profile=llm")
+        if not stays_watched:
+            box.run("watch", "--stop")
+        server.kill()
+        server.wait()
+        box.wait_until_empty()
+        box.run("status", "--check", status=int(stays_watched))
+        newest = box.json("runs")["runs"][0]
+        assert (newest["run"], newest["state"]) == (run, "failed" if stays_watched else "stopped")
+    events = box.json("history", "--profile=llm")["events"]
+    assert ({event["run"] for event in events}, events[-1]["kind"]) == ({1, 2, 3}, "failed")
+
+
+def test_a_limit_on_times_that_the_server_does_not_tell_never_passes_for_kept(box):
+    box.profile(slo={"ttft": "10ms"})
+    assert "without the edit enable-metrics=true" in box.run("check", "llm").stdout
+    box.up()
+    assert "cannot be checked" in box.run("status", "--check", status=1).stderr
+    box.up("enable-metrics=true")
+    box.run("status", "--check")

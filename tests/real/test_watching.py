@@ -112,7 +112,7 @@ def test_a_server_that_sleeps_stays_asleep_and_a_console_does_not_keep_it_awake(
     tmux.see("asleep")
     for node in ("local", f"http://127.0.0.1:{box.port}"):
         (server,) = box.servers(node)
-        assert (server["state"], server["note"]) == ("ready", "asleep, and left so")
+        assert (server["state"], server["note"]) == ("ready", "the next request wakes it")
     box.run("down", "--yes")
     assert "exiting sleeping state" not in (box.root / "hand.log").read_text()
 
@@ -139,6 +139,7 @@ def test_status_of_a_url_whose_completions_hang_ends_and_says_so(box):
     box.by_hand("--faults", "hang-completions")
     (server,) = box.servers(f"http://127.0.0.1:{box.port}")
     assert server["state"] == "unknown" and "/v1/completions did not answer" in server["note"]
+    assert "is not answering" in box.run("status", f"http://127.0.0.1:{box.port}", "--check", status=1).stderr
 
 
 @pytest.mark.timeout(200)

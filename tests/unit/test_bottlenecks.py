@@ -43,6 +43,7 @@ def launched(name):
         ({"running": 2, "queued": 0, "kv_used_pct": 99, "preemptions": 3}, "preemption"),
         ({"running": 2, "queued": 0, "kv_used_pct": 9, "preemptions": 3, "window_s": 90000}, None),
         ({"running": 1, "queued": 0, "kv_used_pct": 20, **LONG_PROMPTS}, "prefill"),
+        ({"running": 0, "queued": 2, "requests": 5, "prefill_tok_s": 2, "decode_tok_s": 1}, None),
         ({"running": 1, "queued": 1, "kv_used_pct": 5, "queue_ms": Distribution(9, 2)}, None),
     ],
 )

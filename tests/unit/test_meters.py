@@ -251,3 +251,19 @@ def test_a_logged_rate_expires_into_idle_and_counters_come_before_it():
     assert (rate.current(None, 5, True).total_tok_s, rate.current(None, 7, True).total_tok_s) == (90, 0)
     assert rate.current(Throughput(None, 3, source="API"), 5, True).total_tok_s == 90
     assert rate.current(Throughput(150.0, 3, source="counters"), 5, True).total_tok_s == 150
+
+
+def test_a_first_line_that_averages_over_minutes_gives_no_rate():
+    rate = LiveRate(lifetime_s=6)
+    rate.steps_per_line = 40
+    rate.logged(Throughput(0.4, 4, at=400, per_request_tok_s=0.1), now=0)
+    assert rate.current(Throughput(None, 4, source="API"), 1, True).total_tok_s is None
+    rate.logged(Throughput(48.0, 4, at=403, per_request_tok_s=12), now=3)
+    assert rate.current(Throughput(None, 4, source="API"), 4, True).total_tok_s == 48
+
+
+def test_requests_that_sglangs_scheduler_has_not_yet_reported_are_not_added_to_its_queue():
+    loads = {"loads": [{"num_running_reqs": 4, "num_waiting_reqs": 3, "num_unreceived_reqs": 4}]}
+    meter = meter_for(Metering("sglang"))
+    meter.update(lambda path: (200, json.dumps(loads)) if path == "/v1/loads" else (404, ""))
+    assert (meter.gauges.running, meter.gauges.queued, meter.gauges.in_flight) == (4, 3, 7)

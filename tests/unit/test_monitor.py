@@ -6,10 +6,11 @@ import operator
 import pytest
 
 from servedeck.backends.agent.monitoring.alarms import Alarms
+from servedeck.backends.agent.monitoring.health import broken_by_queue
 from servedeck.backends.agent.monitoring.instruments import Effort, GpuNews
 from servedeck.backends.agent.monitoring.serving import Launch
 from servedeck.backends.protocol.alerts import Limits
-from servedeck.backends.protocol.counts import Counts
+from servedeck.backends.protocol.counts import Counts, Histogram
 from servedeck.backends.protocol.readings import GpuReading
 from servedeck.backends.protocol.traffic import traffic_of
 from servedeck.backends.protocol.xids import Xid, worst_first
@@ -322,3 +323,9 @@ def test_gpu_trouble_must_last_and_an_xid_is_told_once_and_only_pages_for_its_ow
 def test_xids_are_listed_worst_first_each_with_its_latest_time():
     xids = worst_first([Xid(45, 9), Xid(48, 8), Xid(45, 3), Xid(999, 4), Xid(79, 1)])
     assert xids == (Xid(79, 1), Xid(48, 8), Xid(999, 4), Xid(45, 9))
+
+
+@pytest.mark.parametrize(("wait_s", "broken"), [(None, 0), (0, 0), (1, 1), (5, 2)])
+def test_the_wait_for_a_slot_counts_against_limits_where_the_engine_leaves_it_out(wait_s, broken):
+    counts = Counts(ttft=Histogram.of(0.3, 9), e2e=Histogram.of(2.5, 9))
+    assert len(broken_by_queue(counts, Limits(ttft_s=1, e2e_s=5), wait_s)) == broken

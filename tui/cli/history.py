@@ -49,10 +49,12 @@ async def history(
     """
     if number and (port or profile):
         raise click.UsageError("Give --run, or else --port or --profile.")
-    subject: Server | int = number or await choosing.selected_server(fleet, Selection(node, port, profile))
+    subject: Server | int = number or await watching.server_with_history(fleet, Selection(node, port, profile))
     source = fleet.node(subject.node) if isinstance(subject, Server) else await choosing.one_node(fleet, node)
     most_periods = EVERY_PERIOD if export else SHOWN_PERIODS
-    found = await read_history(source, subject, TypedSpan(since, until), bool(port), most_periods)
+    file = fleet.profiles.find(profile) if profile else None
+    name = file.name if file else profile
+    found = await read_history(source, subject, TypedSpan(since, until), "" if port else name, most_periods)
     if export:
         write_text_export(export, history_text(found, export.suffix))
     if as_json:
@@ -72,7 +74,11 @@ def _started_text(watched: Watched) -> str:
     limits = ", ".join(f"{name} {value}" for name, value in profile.slo.model_dump(exclude_defaults=True).items())
     hook = f"runs {profile.on_alert[0]} for each alert" if profile.on_alert else "has no on_alert"
     slo = f"the limits {limits}" if limits else "no [slo]"
-    return f"{text} From profile {watched.profile.name}, it has {slo} and {hook}."
+    text += f" From profile {watched.profile.name}, it has {slo} and {hook}."
+    api = watched.server.engine.api
+    if profile.slo.limits_times and not api.times_requests(watched.server.settings):
+        text += f" Its times cannot be checked without the edit {api.metrics_edit}."
+    return text
 
 
 def _stopped_text(watched: Watched) -> str:

@@ -55,7 +55,9 @@ def _node_lines(node: "NodeState", width: int) -> "list[Line]":
 
 @click.command(short_help="Show GPUs and servers, once.")
 @click.argument("nodes", nargs=-1)
-@click.option("--check", is_flag=True, help="Exit 1 if a server has failed, or is stalled or degraded.")
+@click.option(
+    "--check", is_flag=True, help="Exit 1 if a server has failed, is stalled or degraded, or does not answer."
+)
 @json_option
 @with_fleet
 async def status(fleet: "Fleet", nodes: tuple[str, ...], check: bool, as_json: bool) -> int:
@@ -65,16 +67,17 @@ async def status(fleet: "Fleet", nodes: tuple[str, ...], check: bool, as_json: b
       servedeck status box1 box2 --json
       servedeck status --check > /dev/null
     """
-    from servedeck.backends.nodes.one_look import look_once
+    from servedeck.backends.nodes.one_look import look_for_trouble, look_once
 
     chosen = [fleet.node(name) for name in fleet.expand(list(nodes))]
-    states = await asyncio.gather(*(look_once(node, say) for node in chosen))
+    look = look_for_trouble if check else look_once
+    states = await asyncio.gather(*(look(node, say) for node in chosen))
     document = {"nodes": [state.document() for state in states]}
     emit(as_json, document, lambda width: [row for state in states for row in _node_lines(state, width)])
     errors = [state.error for state in states if state.error]
     for error in errors:
         say(f"servedeck: {error}")
-    troubled = [server for state in states for server in state.servers if check and server.is_in_trouble]
+    troubled = [server for state in states for server in state.servers if check and server.trouble]
     for server in troubled:
         say(f"servedeck: {server.trouble}")
     return UnreachableError.status if errors else int(bool(troubled))

@@ -39,10 +39,11 @@ def _phases(report: Report, seconds: dict[str, float | None], possible: list[str
     entered = list(dict.fromkeys([*seconds, *filter(None, [report.phase])]))
     done = report.phase == "serving" or report.state in ("failed", "stopped")
     furthest = max((possible.index(name) for name in entered if name in possible), default=-1)
-    current = {"failed": "bad", "starting": "accent"}.get(report.state, "good" if report.phase == "serving" else "dim")
-    return [(name, current if name == report.phase else "good") for name in entered] + [
-        (n, "dim") for n in possible[furthest + 1 :] if not done
-    ]
+    current = {"failed": "bad", "starting": "accent"}.get(report.state, "dim")
+    if report.phase == "serving":  # its launch went well, whatever came later
+        current = "good"
+    styled = [(name, current if name == report.phase else "good") for name in entered]
+    return styled if done else [*styled, *((name, "dim") for name in possible[furthest + 1 :])]
 
 
 def phase_chain(report: Report, seconds: dict[str, float | None], possible: list[str], width: int) -> Line:

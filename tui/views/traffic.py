@@ -22,6 +22,8 @@ _BOTTLENECKS = {"slots": "slots", "kv": "KV cache", "prefill": "prefill", "preem
 
 def state_word(server: Server) -> Span:
     """Green means that the server is answering."""
+    if server.state == "unknown" and server.serving and server.serving.health == "stalled":  # it is suspended
+        return "STALLED", HEALTH_STYLES["stalled"]
     if server.health and server.health != "ok":
         return server.health.upper(), HEALTH_STYLES[server.health]
     return server.state.upper(), STATE_STYLES[server.state]
@@ -131,6 +133,10 @@ def traffic_lines(server: Server, width: int) -> list[Line]:
     if traffic.benchmark:
         remarks.append("with a benchmark")
     rows = [*counts_lines(traffic, ", ".join(remarks), width), *latency_table(traffic, width)]
+    wait_s = server.serving.slot_wait_s
+    if wait_s is not None:
+        now = f", which is now about {milliseconds(wait_s * 1000)}" if wait_s else ""
+        rows += wrapped(f"These times leave out the wait for a slot{now}.", width, "warn" if wait_s else "dim")
     if not server.serving.has_keeper and server.run:
         advice = (
             f"Nothing records it. `servedeck watch {server.node} --port {server.port}` gives it history and alerts."

@@ -63,6 +63,7 @@ def judge_run(context: Context, request: JudgeRun, call: Call[None]) -> JudgedRu
         stop=records.read(run, parts.STOP),
         withheld=run_secrets.is_withheld(records, run),
         status_unreadable=records.is_skipped(run, parts.STATUS),
+        was_watched=parts.is_watched(records.read(run, parts.RECORDING)),
     )
     with contextlib.closing(ServerLog(record.engine, context.settings.engines[record.engine])) as log:
         pieces = [] if observed.withheld else log.advance(history.log_file(records, run), status)

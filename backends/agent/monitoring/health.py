@@ -116,3 +116,17 @@ def broken_limits(counts: Counts, limits: Limits, was_broken: bool) -> list[str]
         _too_slow("End-to-end time", counts.e2e, limits.e2e_s, limits, was_broken),
     ]
     return [sentence for sentence in found if sentence]
+
+
+def broken_by_queue(counts: Counts, limits: Limits, wait_s: float | None) -> list[str]:
+    """For an engine whose times leave out the wait for a slot."""
+    sentences = []
+    for name, times, limit_s in (("first token", counts.ttft, limits.ttft_s), ("answer", counts.e2e, limits.e2e_s)):
+        if not (wait_s and limit_s and times and times.mean_s and times.samples >= FEWEST_REQUESTS):
+            continue
+        if times.mean_s + wait_s > limit_s:
+            sentences.append(
+                f"With the wait for a slot, each {name} takes about {time_text(times.mean_s + wait_s)}, "
+                f"against a limit of {time_text(limit_s)}."
+            )
+    return sentences

@@ -184,8 +184,8 @@ class Recording:
         if report.state == "failed" and failure and self.server.is_settled(report):
             summary = failure.summary or CAUSES[failure.cause].summary
             note = f" {verdict.note[0].upper()}{verdict.note[1:]}." if verdict.note else ""
-            message = f"{summary}{note} See `servedeck logs --run {self.run}`."
+            message = f"{summary}{note}"
+            if self.server.record.log or not self.server.record.adopted:
+                message += f" See `servedeck logs --run {self.run}`."
             return ServerEvent(time.time(), "failed", message, cause=failure.cause)
-        if verdict.is_unexplained:
-            return ServerEvent(time.time(), "failed", "It has ended unasked, and has no log that could say why.")
         return None

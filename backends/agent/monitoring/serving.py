@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from servedeck.backends.agent.monitoring.health import StallClock, broken_limits
+from servedeck.backends.agent.monitoring.health import StallClock, broken_by_queue, broken_limits
 from servedeck.backends.agent.monitoring.timeline import KEPT_S, Moment, Timeline, between
 from servedeck.backends.engines.reading.meter import Gauges, Meter
 from servedeck.backends.protocol.alerts import Limits
@@ -77,7 +77,7 @@ def _traffic(found: Findings, window: Period, totals: Period | None) -> Traffic:
 def _rate_per_request(meter: Meter, first: Moment, last: Moment, total: float) -> float | None:
     """The time between tokens gives it, however many requests came and went meanwhile."""
     grown = last.counts - first.counts
-    if meter.source == "metrics" and grown.itl and grown.itl.mean_s:
+    if grown.itl and grown.itl.mean_s:
         tokens_per_gap = (grown.accept_length or 1) if meter.itl_counts_steps else 1
         return round(tokens_per_gap / grown.itl.mean_s, 1)
     streams = max(first.gauges.running or 0, last.gauges.running or 0)
@@ -112,7 +112,24 @@ def _broken(found: Findings, window: Period, totals: Period | None) -> list[str]
         counts = totals.counts
     elif 0 < (counts.requests or 0) < ENOUGH_REQUESTS and _looks_bad(counts, found.limits):
         counts = found.timeline.last.counts - found.timeline.start_of_window(KEPT_S).counts
-    return broken_limits(counts, found.limits, found.was_degraded)
+    broken = broken_limits(counts, found.limits, found.was_degraded)
+    return broken or broken_by_queue(counts, found.limits, _slot_wait_s(found, counts))
+
+
+def _slot_wait_s(found: Findings, counts: Counts) -> float | None:
+    """Each slot ends a request in about the mean time, and so takes the next one from the queue."""
+    meter = found.meter
+    if not (meter.queues_silently and counts.e2e and counts.e2e.mean_s):
+        return None
+    slots = meter.slots or found.gauges.running or 1
+    return round((found.gauges.queued or 0) * counts.e2e.mean_s / slots, 2)
+
+
+def _has_unchecked_limits(found: Findings) -> bool:
+    meter = found.meter
+    limits = found.limits
+    is_known = bool(meter.metering.engine) and meter.was_polled and not (found.error or meter.is_asleep)
+    return is_known and meter.counts.ttft is None and bool(limits.ttft_s or limits.tpot_s or limits.e2e_s)
 
 
 def _looks_bad(counts: Counts, limits: Limits) -> bool:
@@ -136,7 +153,7 @@ def _health(found: Findings, window: Period, totals: Period | None) -> tuple[Hea
     if found.stall.reason:
         return "stalled", found.stall.reason
     if found.meter.is_asleep:
-        return "asleep", "It has been put to sleep, and servedeck leaves it so."
+        return "asleep", "It is asleep, and no poll wakes it."
     if found.unanswered_s >= STALL_S and not found.stall.signs.is_computing:
         return "degraded", f"It has not answered for {found.unanswered_s:.0f} s: {found.error}."
     broken = _broken(found, window, totals)
@@ -166,5 +183,7 @@ def serving_of(found: Findings) -> Serving:
         source=found.meter.source,
         error=found.error,
         lacks_metrics=found.meter.lacks_metrics,
+        has_unchecked_limits=_has_unchecked_limits(found),
+        slot_wait_s=_slot_wait_s(found, (totals or window).counts),
         models=found.meter.models,
     )

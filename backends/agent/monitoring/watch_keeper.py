@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.boot import Bundle
@@ -80,6 +80,8 @@ class WatchKeeper:
             if server.alive and server.status.ready_at and not recording.has_begun:
                 recording.begin()
         recording.finish()
+        if server.alive:
+            self.records.try_write(recording.run, parts.RECORDING, replace(recording.keeper, has_left=True))
         if not self.stopped.is_set():
             recording.wait_for_disk()
         return not server.alive

@@ -38,6 +38,8 @@ class Observation:
     withheld: bool = False
     status_unreadable: bool = False
     is_disk_full: bool = False
+    was_watched: bool = False
+    """Its operator has asked to be told of its end."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,6 @@ class Verdict:
 
     report: Report
     note: str = ""
-    is_unexplained: bool = False
-    """It counts as stopped only because nothing shows that it failed."""
 
 
 def judge(log: Report, observed: Observation) -> Verdict:
@@ -149,9 +149,10 @@ def _ended_unasked(log: Report, observed: Observation) -> Verdict:
         return _not_failed(log, "stopped", "stopped from outside servedeck")
     if status.rebooted:
         return _not_failed(log, "stopped", "the node was rebooted")
+    if lacks_log_end and observed.was_watched:
+        return _failed(log, "unknown", "It has ended unasked, and has no log that could say why.")
     if lacks_log_end:
-        verdict = _not_failed(log, "stopped", "it has ended; without the end of its log, nobody can say why")
-        return replace(verdict, is_unexplained=True)
+        return _not_failed(log, "stopped", "it has ended; without the end of its log, nobody can say why")
     summary = f"The server ended without a known error; {_ending(status.exit)}."
     return _failed(log, "unknown", summary, _withheld_note(observed))
 

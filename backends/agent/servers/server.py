@@ -121,6 +121,7 @@ class TrackedServer:
             withheld=self.data.is_withheld,
             status_unreadable=self.data.is_status_unreadable,
             is_disk_full=not (alive or stop) and is_full(self.data.records.root),
+            was_watched=not alive and parts.is_watched(self.data.read(parts.RECORDING)),
         )
 
     def _is_end_unwritten(self, status: RunStatus) -> bool:

@@ -60,6 +60,12 @@ class RecordingKeeper:
     boot: str
     is_watch: bool
     """`watch` started it, so it can be ended while the server runs on."""
+    has_left: bool = False
+    """It was ended before the server was."""
+
+
+def is_watched(keeper: RecordingKeeper | None) -> bool:
+    return keeper is not None and keeper.is_watch and not keeper.has_left
 
 
 @dataclass(frozen=True)

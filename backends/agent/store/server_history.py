@@ -46,7 +46,8 @@ def _life_of(records: Records, run: int, has_failure_on_record: bool) -> Iterato
     else:
         how = f" in place of run {record.rollback_of.run}" if record.rollback_of else ""
         edits = f", with edits to {', '.join(edit.partition('=')[0] for edit in record.edits)}" if record.edits else ""
-        yield ServerEvent(record.started, "launched", f"{record.user} launched run {run}{how}{edits}.")
+        launched = status.launched or record.started
+        yield ServerEvent(launched, "launched", f"{record.user} launched run {run}{how}{edits}.")
         if status.ready_at and not status.ready_seen_late:
             yield ServerEvent(status.ready_at, "ready", f"Run {run} was ready.")
     if not status.ended or has_failure_on_record:

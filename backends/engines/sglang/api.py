@@ -51,6 +51,9 @@ class SGLangApi(Api):
             return Metering()
         return Metering("sglang", steps_per_line=whole(settings.get("decode_log_interval"), DECODE_LOG_INTERVAL))
 
+    def times_requests(self, settings: Settings) -> bool:
+        return bool(settings.get("enable_metrics"))
+
     def embeds(self, settings: Settings) -> bool:
         return bool(settings.get("is_embedding"))
 

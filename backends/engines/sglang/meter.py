@@ -166,9 +166,11 @@ def _column(loads: Any, key: str) -> list[float]:
 
 def _loads_gauges(loads: Any) -> Gauges:
     running = round(sum(_column(loads, "num_running_reqs")))
-    queued = round(sum(_column(loads, "num_waiting_reqs")) + sum(_column(loads, "num_unreceived_reqs")))
+    queued = round(sum(_column(loads, "num_waiting_reqs")))
+    # These came after the scheduler's last report. They may be running by now, in place of those that it counts.
+    unreceived = round(sum(_column(loads, "num_unreceived_reqs"))) or None
     rate = sum(_column(loads, "gen_throughput")) or None  # 0.5.9 leaves it at 0 unless metrics are on
-    return Gauges(running, queued, max(_column(loads, "token_usage")), tok_s=rate if running else 0)
+    return Gauges(running, queued, max(_column(loads, "token_usage")), unreceived, tok_s=rate if running else 0)
 
 
 class SGLangMeter(Meter):

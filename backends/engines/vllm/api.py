@@ -30,6 +30,9 @@ class VllmApi(Api):
             return Metering()
         return Metering("vllm", may_sleep=bool(settings.get("enable_sleep_mode")))
 
+    def times_requests(self, settings: Settings) -> bool:
+        return not settings.get("disable_log_stats")
+
     def embeds(self, settings: Settings) -> bool:
         return settings.get("runner") == "pooling" or "embed" in (settings.get("task"), settings.get("convert"))
 

@@ -47,7 +47,7 @@ def why_refused(operation: type[Operation[Any, Any]], settings: AgentSettings) -
     if settings.readonly and operation.changes:
         return "This console is read-only."
     if settings.url_only and operation.needs_shell:
-        return "A URL can be watched and benchmarked only."
+        return "A URL can only be shown, asked and benchmarked."
     return None
 
 
