@@ -58,10 +58,6 @@ class Timeline:
         self._moments = deque([first])
 
     @property
-    def first(self) -> Moment:
-        return self._moments[0]
-
-    @property
     def last(self) -> Moment:
         return self._moments[-1]
 
