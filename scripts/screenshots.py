@@ -15,8 +15,8 @@ from textual.pilot import Pilot
 from servedeck.backends.demo.world import World
 from servedeck.tui.app import Console
 from servedeck.tui.dialogs import Dialog, TextDialog
-from servedeck.tui.views.look import Look
-from servedeck.tui.views.text import as_text
+from servedeck.tui.render.look import Look
+from servedeck.tui.render.text import as_text
 
 SMALL, LARGE = (80, 23), (160, 47)
 KEPT = {"launch-80", "launch-160", "serving-160", "failed-80", "plan-80", "profile-80", "log-80", "runs-80"}

@@ -9,8 +9,8 @@ from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.serving.missed import AlertInbox, NewAlerts
 from servedeck.profiles.values import counted
 from servedeck.tui.host import Host
-from servedeck.tui.views.events import EVENT_STYLES, event_lines, event_text
-from servedeck.tui.views.text import Line, clock, line, wrapped
+from servedeck.tui.render.events import EVENT_STYLES, event_lines, event_text
+from servedeck.tui.render.text import Line, clock, line, wrapped
 
 MISSED_SHOWN_S = 60
 

@@ -24,10 +24,10 @@ from servedeck.tui.host import Job
 from servedeck.tui.keyboard import Keyboard, Typed, key_of
 from servedeck.tui.lines_view import LinesView
 from servedeck.tui.panes.pane import Pane
+from servedeck.tui.render.look import Look
+from servedeck.tui.render.text import Line, line, padded, wrapped
 from servedeck.tui.reports import save_report
 from servedeck.tui.session import Session
-from servedeck.tui.views.look import Look
-from servedeck.tui.views.text import Line, line, padded, wrapped
 
 if TYPE_CHECKING:
     from servedeck.backends.protocol.results import StoredResult

@@ -49,7 +49,7 @@ class Changes:
         return self.session.server
 
     async def confirm(self, plan: "Plan") -> str | None:
-        from servedeck.tui.views.plans import plan_lines
+        from servedeck.tui.render.plans import plan_lines
 
         as_it_was = f" as it was in run {plan.repeats_run}" if plan.repeats_run else ""
         title = f"{plan.verb.capitalize()} {plan.name or 'the server'} on {', '.join(plan.nodes)}{as_it_was}?"

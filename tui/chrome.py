@@ -6,8 +6,8 @@ from servedeck.backends.protocol.readings import Activity
 from servedeck.tui.actions import ACTIONS, PANES, Action, key_name
 from servedeck.tui.dialogs import key_hints
 from servedeck.tui.host import Job
-from servedeck.tui.views.gpus import node_status
-from servedeck.tui.views.text import (
+from servedeck.tui.render.gpus import node_status
+from servedeck.tui.render.text import (
     Cell,
     Line,
     clock,
@@ -20,7 +20,7 @@ from servedeck.tui.views.text import (
     rule,
     table,
 )
-from servedeck.tui.views.traffic import state_word
+from servedeck.tui.render.traffic import state_word
 
 
 def header(node: NodeState, server: Server | None, nodes: list[NodeState], flags: list[str], width: int) -> Line:

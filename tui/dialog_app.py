@@ -8,8 +8,8 @@ from textual.theme import Theme
 
 from servedeck.tui.dialogs import ChoiceDialog, Dialog, InputDialog, TextDialog
 from servedeck.tui.host import Draw
-from servedeck.tui.views.look import Look
-from servedeck.tui.views.text import wrapped
+from servedeck.tui.render.look import Look
+from servedeck.tui.render.text import wrapped
 
 
 def _theme(look: Look) -> Theme:

@@ -17,8 +17,8 @@ from textual.widgets.option_list import Option
 from servedeck.backends.engines.reading.lines import plain
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.lines_view import LinesView
-from servedeck.tui.views.look import Look
-from servedeck.tui.views.text import Line, dim, ends, line, padded, wrapped
+from servedeck.tui.render.look import Look
+from servedeck.tui.render.text import Line, dim, ends, line, padded, wrapped
 
 GUARD_S = 0.5
 """On a shared keyboard, a key meant for something else must not confirm a plan that has just appeared."""

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from servedeck.tui.render.text import Line
 from servedeck.tui.session import Session
-from servedeck.tui.views.text import Line
 
 if TYPE_CHECKING:
     from servedeck.backends.protocol.results import StoredResult

@@ -9,8 +9,8 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from servedeck.tui.painter import Painter
-from servedeck.tui.views.look import Look
-from servedeck.tui.views.text import Line, fit, padded
+from servedeck.tui.render.look import Look
+from servedeck.tui.render.text import Line, fit, padded
 
 
 class LinesView(Widget):

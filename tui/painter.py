@@ -6,8 +6,8 @@ import itertools
 from rich.color import ColorSystem
 from rich.style import Style
 
-from servedeck.tui.views.look import Look
-from servedeck.tui.views.text import Line
+from servedeck.tui.render.look import Look
+from servedeck.tui.render.text import Line
 
 Codes = tuple[str, str, str]
 """The terminal's attributes, foreground and background."""

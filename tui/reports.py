@@ -13,7 +13,7 @@ from servedeck.profiles import locations
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import create_numbered
 from servedeck.profiles.text import visible
-from servedeck.tui.views.text import Line, as_text
+from servedeck.tui.render.text import Line, as_text
 
 if TYPE_CHECKING:
     from servedeck.backends.protocol.results import StoredResult

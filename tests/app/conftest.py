@@ -10,7 +10,7 @@ from servedeck.backends.demo.world import World
 from servedeck.tui.app import Console
 from servedeck.tui.dialogs import Dialog, TextDialog
 from servedeck.tui.lines_view import LinesView
-from servedeck.tui.views.text import as_text
+from servedeck.tui.render.text import as_text
 from tests.support import rigs
 from tests.support.box import free_port
 from tests.support.waiting import until

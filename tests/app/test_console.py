@@ -7,7 +7,7 @@ from textual import events
 from servedeck.tui import dialogs
 from servedeck.tui.actions import ACTIONS, PANES
 from servedeck.tui.panes.profile import ProfilePane
-from servedeck.tui.views.text import as_text
+from servedeck.tui.render.text import as_text
 from tests.support.rigs import REPOSITORY
 from tests.support.waiting import until
 

@@ -3,8 +3,8 @@
 import os
 import signal
 
-from servedeck.tui.views.gpus import node_row
-from servedeck.tui.views.text import as_text
+from servedeck.tui.render.gpus import node_row
+from servedeck.tui.render.text import as_text
 from tests.support.waiting import until
 
 

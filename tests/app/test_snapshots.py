@@ -7,8 +7,8 @@ import pytest
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.tui.app import Console
-from servedeck.tui.views.look import Look
-from servedeck.tui.views.text import fit
+from servedeck.tui.render.look import Look
+from servedeck.tui.render.text import fit
 from tests.support.still import node_in
 
 

@@ -15,7 +15,7 @@ from servedeck.backends.protocol.counts import Counts, Histogram
 from servedeck.backends.protocol.traffic import GpuSample, Period
 from servedeck.backends.serving.history import read_history
 from servedeck.backends.serving.spans import TypedSpan
-from servedeck.tui.views.history import history_lines
+from servedeck.tui.render.history import history_lines
 from tests.benchmarks.measuring import Figure, cpu_seconds, medians, megabytes, rates, run_quietly, seconds_of
 from tests.support.box import SERVEDECK
 from tests.support.load import Client

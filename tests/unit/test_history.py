@@ -23,8 +23,8 @@ from servedeck.backends.serving.history import Gap, History
 from servedeck.backends.serving.history_export import history_text
 from servedeck.backends.serving.spans import TypedSpan
 from servedeck.profiles.errors import InputError
-from servedeck.tui.views.history import history_lines
-from servedeck.tui.views.text import as_text
+from servedeck.tui.render.history import history_lines
+from servedeck.tui.render.text import as_text
 from tests.support.rigs import FIXTURES
 
 START = 1_800_000_000

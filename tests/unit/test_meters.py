@@ -17,7 +17,7 @@ from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.messages import LogPiece
 from servedeck.backends.protocol.report import Throughput
 from servedeck.backends.protocol.traffic import distribution
-from servedeck.tui.views.traffic import percentile
+from servedeck.tui.render.traffic import percentile
 from tests.support.rigs import FIXTURES
 
 

@@ -1,6 +1,6 @@
 """Tables and wrapping."""
 
-from servedeck.tui.views.text import as_text, dim, length, table, wrapped
+from servedeck.tui.render.text import as_text, dim, length, table, wrapped
 
 MARKUP = "[bold]x[/] :smile: [/oops]"
 

@@ -33,8 +33,8 @@ from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit, say, show, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.numbers import FiniteRange
-from servedeck.tui.views.bench_lines import bench_lines, comparison_lines
-from servedeck.tui.views.plans import schedule_lines
+from servedeck.tui.render.bench_lines import bench_lines, comparison_lines
+from servedeck.tui.render.plans import schedule_lines
 
 MOST_SWEEP_VALUES = 24
 FIRST_ANSWER_S = 15

@@ -18,8 +18,8 @@ from servedeck.profiles.text import json_text, visible
 from servedeck.tui.cli.numbers import LONGEST_WAIT_S, FiniteRange
 
 if TYPE_CHECKING:
-    from servedeck.tui.views.look import Look
-    from servedeck.tui.views.text import Line
+    from servedeck.tui.render.look import Look
+    from servedeck.tui.render.text import Line
 
 F = TypeVar("F", bound=Callable[..., Any])
 Draw = Callable[[int], "list[Line]"]
@@ -69,7 +69,7 @@ def profile_argument(name: str = "profile", required: bool = True) -> Callable[[
 
 def terminal_look(stream: Any) -> "Look":
     """Read before Textual starts, which takes NO_COLOR out of the environment."""
-    from servedeck.tui.views.look import Look
+    from servedeck.tui.render.look import Look
 
     locale = next(filter(None, map(os.environ.get, ("LC_ALL", "LANG"))), "UTF-8")
     unicode = "utf" in (stream.encoding or "").lower() and "utf" in locale.lower()

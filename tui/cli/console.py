@@ -86,7 +86,7 @@ def demo(no_mouse: bool, history: bool, since: str | None, until: str | None) ->
     """Open the console on simulated nodes. It needs no GPU and leaves nothing behind."""
     from servedeck.backends.demo.world import World
     from servedeck.backends.serving.spans import TypedSpan
-    from servedeck.tui.views.history import history_lines
+    from servedeck.tui.render.history import history_lines
 
     if (since or until) and not history:
         raise click.UsageError("--since and --until go with --history.")

@@ -9,8 +9,8 @@ from servedeck.backends.engines.registry import ENGINES, predict_from_log, read_
 from servedeck.backends.protocol.report import Report, phase_seconds
 from servedeck.profiles.errors import InputError
 from servedeck.tui.cli.common import emit, json_option, set_option
-from servedeck.tui.views.launch import report_lines
-from servedeck.tui.views.text import STATE_STYLES, Line, line, rule, wrapped
+from servedeck.tui.render.launch import report_lines
+from servedeck.tui.render.text import STATE_STYLES, Line, line, rule, wrapped
 
 
 @click.command(short_help="Say what a log file shows, and why it failed.")

@@ -17,7 +17,7 @@ from servedeck.backends.serving.watching import Watched
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit_json, say, show, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
-from servedeck.tui.views.history import history_lines
+from servedeck.tui.render.history import history_lines
 
 
 @click.command(short_help="Show a server's recorded traffic, GPUs and events.")

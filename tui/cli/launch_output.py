@@ -9,10 +9,10 @@ from servedeck.backends.operations.plans import Plan
 from servedeck.backends.protocol.report import Progress, Report
 from servedeck.profiles.errors import RefusedError, ServedeckError
 from servedeck.tui.cli.common import ChangingLine, confirm, say, show
-from servedeck.tui.views import launch
-from servedeck.tui.views.plans import plan_lines
-from servedeck.tui.views.text import Line, as_text, dim, line
-from servedeck.tui.views.traffic import state_word
+from servedeck.tui.render import launch
+from servedeck.tui.render.plans import plan_lines
+from servedeck.tui.render.text import Line, as_text, dim, line
+from servedeck.tui.render.traffic import state_word
 
 
 async def approve(plan: Plan, yes: bool, force: bool, may_replace: bool) -> None:

@@ -23,8 +23,8 @@ from servedeck.tui.cli import common
 from servedeck.tui.cli.common import confirm, emit, say, show, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.numbers import LONGEST_WAIT_S, FiniteRange
-from servedeck.tui.views.plans import pause_lines, probe_plan_lines
-from servedeck.tui.views.probe_lines import probe_lines
+from servedeck.tui.render.plans import pause_lines, probe_plan_lines
+from servedeck.tui.render.probe_lines import probe_lines
 
 
 @click.command(short_help="Time an allreduce across GPUs.")

@@ -29,7 +29,7 @@ from servedeck.profiles.store import ProfileStore, examples, profile_text, read_
 from servedeck.profiles.text import visible
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit, emit_json, json_option, say, with_fleet
-from servedeck.tui.views.text import Cell, Line, dim, line, table
+from servedeck.tui.render.text import Cell, Line, dim, line, table
 
 
 @click.group(short_help="List, show, edit and import profiles.")

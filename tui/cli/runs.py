@@ -9,8 +9,8 @@ from servedeck.backends.runs import history
 from servedeck.backends.runs.diff import diff_named
 from servedeck.profiles.values import counted
 from servedeck.tui.cli.common import confirm, emit, json_option, say, with_fleet, yes_option
-from servedeck.tui.views.runs import diff_lines, runs_table
-from servedeck.tui.views.text import Line, dim, line, size_text, wrapped
+from servedeck.tui.render.runs import diff_lines, runs_table
+from servedeck.tui.render.text import Line, dim, line, size_text, wrapped
 
 
 @click.command(short_help="List a node's launches.")

@@ -23,7 +23,7 @@ from servedeck.tui.cli import common
 from servedeck.tui.cli.common import drain_option, emit, emit_json, node_argument, say, show, with_fleet
 from servedeck.tui.cli.launch_output import Narrator, approve, outcome_lines
 from servedeck.tui.cli.numbers import FiniteRange
-from servedeck.tui.views.plans import plan_lines
+from servedeck.tui.render.plans import plan_lines
 
 
 @click.command(short_help="Show a profile's plan and checks; change nothing.")

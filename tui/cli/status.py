@@ -12,12 +12,12 @@ if TYPE_CHECKING:  # these load while the agent starts, and the views not at all
     from servedeck.backends.nodes.fleet import Fleet
     from servedeck.backends.nodes.server import Server
     from servedeck.backends.nodes.state import NodeState
-    from servedeck.tui.views.text import Line
+    from servedeck.tui.render.text import Line
 
 
 def _server_lines(server: "Server", width: int) -> "list[Line]":
-    from servedeck.tui.views import launch, traffic
-    from servedeck.tui.views.text import dim, duration, line
+    from servedeck.tui.render import launch, traffic
+    from servedeck.tui.render.text import dim, duration, line
 
     report = server.report
     elapsed = f" {duration(server.elapsed_s)}" if server.pid and server.elapsed_s is not None else ""
@@ -38,8 +38,8 @@ def _server_lines(server: "Server", width: int) -> "list[Line]":
 
 
 def _node_lines(node: "NodeState", width: int) -> "list[Line]":
-    from servedeck.tui.views import gpus
-    from servedeck.tui.views.text import line, wrapped
+    from servedeck.tui.render import gpus
+    from servedeck.tui.render.text import line, wrapped
 
     rows = [line((node.name, "strong"))]
     if node.error:
@@ -96,7 +96,7 @@ async def doctor(fleet: "Fleet", node: str | None, as_json: bool) -> None:
     from servedeck.backends.operations.choosing import one_node
     from servedeck.backends.operations.doctor import examine
     from servedeck.backends.protocol.codec import encode
-    from servedeck.tui.views.text import wrapped
+    from servedeck.tui.render.text import wrapped
 
     findings = await examine(await one_node(fleet, node))
 

@@ -24,8 +24,8 @@ from servedeck.profiles.values import counted
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import ChangingLine, emit, emit_json, say, with_fleet
 from servedeck.tui.cli.numbers import FiniteRange
-from servedeck.tui.views.text import Line, dim, figure, line
-from servedeck.tui.views.traffic import milliseconds, state_word
+from servedeck.tui.render.text import Line, dim, figure, line
+from servedeck.tui.render.traffic import milliseconds, state_word
 
 ANY_PORT = "any"
 

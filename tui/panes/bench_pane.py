@@ -20,9 +20,9 @@ from servedeck.tui.changes import confirming_keys, rollback_key
 from servedeck.tui.dialogs import TOGGLE_KEY
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
-from servedeck.tui.views.bench_lines import bench_lines, comparison_lines, history_lines, levels_table
-from servedeck.tui.views.plans import schedule_lines
-from servedeck.tui.views.text import Line, wrapped
+from servedeck.tui.render.bench_lines import bench_lines, comparison_lines, history_lines, levels_table
+from servedeck.tui.render.plans import schedule_lines
+from servedeck.tui.render.text import Line, wrapped
 
 
 def _stored_order(result: BenchResult | AbResult) -> tuple[int, float]:

@@ -12,10 +12,10 @@ from servedeck.tui.chrome import activity_line
 from servedeck.tui.host import Host
 from servedeck.tui.panes import live_sides
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
-from servedeck.tui.views import gpus, launch, traffic
-from servedeck.tui.views.logs import log_line, merged
-from servedeck.tui.views.runs import changes_text, outcome
-from servedeck.tui.views.text import Line, dim, line, rule, side_by_side, wrapped
+from servedeck.tui.render import gpus, launch, traffic
+from servedeck.tui.render.logs import log_line, merged
+from servedeck.tui.render.runs import changes_text, outcome
+from servedeck.tui.render.text import Line, dim, line, rule, side_by_side, wrapped
 
 if TYPE_CHECKING:
     from servedeck.backends.protocol.results import StoredResult

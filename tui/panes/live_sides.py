@@ -6,10 +6,10 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.protocol.facts import CodeFacts
 from servedeck.profiles.values import counted, show_value
+from servedeck.tui.render import gpus, launch
+from servedeck.tui.render.runs import outcome
+from servedeck.tui.render.text import Cell, Line, dim, figure, length, line, rule, selected, size_text, table, wrapped
 from servedeck.tui.session import Session
-from servedeck.tui.views import gpus, launch
-from servedeck.tui.views.runs import outcome
-from servedeck.tui.views.text import Cell, Line, dim, figure, length, line, rule, selected, size_text, table, wrapped
 
 MOST_NODES, MOST_RUNS, MOST_FLAGS = 10, 5, 14
 

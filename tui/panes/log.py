@@ -12,8 +12,8 @@ from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import Pane
-from servedeck.tui.views.logs import log_line, merged
-from servedeck.tui.views.text import Line, dim, rule, selected, window, wrapped
+from servedeck.tui.render.logs import log_line, merged
+from servedeck.tui.render.text import Line, dim, rule, selected, window, wrapped
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 from typing import TYPE_CHECKING
 
 from servedeck.tui.host import Host
-from servedeck.tui.views.text import Line, dim, ends, rule, selected, window, wrapped
+from servedeck.tui.render.text import Line, dim, ends, rule, selected, window, wrapped
 
 if TYPE_CHECKING:
     from servedeck.backends.protocol.results import StoredResult

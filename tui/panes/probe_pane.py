@@ -18,9 +18,9 @@ from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.changes import confirming_keys
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
-from servedeck.tui.views.plans import pause_lines, probe_plan_lines
-from servedeck.tui.views.probe_lines import probe_lines, topology_lines
-from servedeck.tui.views.text import Line, wrapped
+from servedeck.tui.render.plans import pause_lines, probe_plan_lines
+from servedeck.tui.render.probe_lines import probe_lines, topology_lines
+from servedeck.tui.render.text import Line, wrapped
 
 
 class ProbePane(Pane):

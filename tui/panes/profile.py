@@ -18,8 +18,8 @@ from servedeck.profiles.store import examples
 from servedeck.profiles.values import flag_name, show_value, value_text
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import Pane
-from servedeck.tui.views.settings import explanation, settings_lines
-from servedeck.tui.views.text import Line, dim, line, padded, rule, wrapped
+from servedeck.tui.render.settings import explanation, settings_lines
+from servedeck.tui.render.text import Line, dim, line, padded, rule, wrapped
 
 DETAIL_ROWS, LONG_VALUE = 3, 20
 

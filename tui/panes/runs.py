@@ -10,9 +10,9 @@ from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
 from servedeck.tui.host import Host
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
-from servedeck.tui.views.launch import report_lines
-from servedeck.tui.views.runs import diff_lines, runs_table
-from servedeck.tui.views.text import Line, clock, dim, rule, size_text, wrapped
+from servedeck.tui.render.launch import report_lines
+from servedeck.tui.render.runs import diff_lines, runs_table
+from servedeck.tui.render.text import Line, clock, dim, rule, size_text, wrapped
 
 LARGE_LOG_BYTES, CAP_BYTES, KEPT_RUNS = 1 << 30, 256 << 20, 20
 

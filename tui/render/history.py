@@ -2,9 +2,9 @@
 
 from servedeck.backends.protocol.traffic import Period, traffic_of
 from servedeck.backends.serving.history import Gap, History
-from servedeck.tui.views.events import event_lines
-from servedeck.tui.views.text import Cell, Line, clock, dim, duration, figure, heading, line, meter, table
-from servedeck.tui.views.traffic import HEALTH_STYLES, counts_lines, latency_table, milliseconds, percentile
+from servedeck.tui.render.events import event_lines
+from servedeck.tui.render.text import Cell, Line, clock, dim, duration, figure, heading, line, meter, table
+from servedeck.tui.render.traffic import HEALTH_STYLES, counts_lines, latency_table, milliseconds, percentile
 
 ROWS = 30
 BAR_WIDTH = 10

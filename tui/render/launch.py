@@ -5,7 +5,7 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.readings import Work
 from servedeck.backends.protocol.report import Fix, Progress, Report
 from servedeck.profiles.values import counted, show_value, snake
-from servedeck.tui.views.text import (
+from servedeck.tui.render.text import (
     Cell,
     Line,
     dim,

@@ -1,7 +1,7 @@
 """Alerts and other events as lines."""
 
 from servedeck.backends.protocol.alerts import EventKind, ServerEvent
-from servedeck.tui.views.text import Line, dim, wrapped
+from servedeck.tui.render.text import Line, dim, wrapped
 
 EVENT_STYLES: dict[EventKind, str] = {
     "failed": "bad",

@@ -4,8 +4,8 @@ from servedeck.backends.runs.diff import Diff
 from servedeck.backends.runs.history import RunList
 from servedeck.backends.runs.run import FlagChange, Run
 from servedeck.profiles.values import change_text, show_value
-from servedeck.tui.views.launch import PHASE_NAMES
-from servedeck.tui.views.text import (
+from servedeck.tui.render.launch import PHASE_NAMES
+from servedeck.tui.render.text import (
     STATE_STYLES,
     Cell,
     Line,

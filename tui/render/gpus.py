@@ -2,7 +2,7 @@
 
 from servedeck.backends.nodes.state import Gpu, NodeState
 from servedeck.backends.operations.choosing import worst_server
-from servedeck.tui.views.text import (
+from servedeck.tui.render.text import (
     Cell,
     Line,
     Span,
@@ -15,7 +15,7 @@ from servedeck.tui.views.text import (
     rule,
     wrapped,
 )
-from servedeck.tui.views.traffic import state_word
+from servedeck.tui.render.traffic import state_word
 
 PURPOSES = {"weights": "weights", "kv": "KV", "graphs": "graphs", "server": "rest", "other": "other", "free": "free"}
 

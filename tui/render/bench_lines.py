@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from servedeck.backends.measure.storing import why_not_comparable
 from servedeck.backends.protocol.results import AbResult, BenchResult, Distribution, Level, MeasuredLaunch, Verdict
 from servedeck.profiles.values import counted
-from servedeck.tui.views.text import Cell, Line, clock, dim, ends, figure, heading, line, meter, rule, table, wrapped
+from servedeck.tui.render.text import Cell, Line, clock, dim, ends, figure, heading, line, meter, rule, table, wrapped
 
 P99_SAMPLES = 100
 LISTED_BENCHMARKS = 12

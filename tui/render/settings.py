@@ -2,7 +2,7 @@
 
 from servedeck.backends.operations.flag_table import Setting
 from servedeck.profiles.values import same_value, show_value
-from servedeck.tui.views.text import Cell, Line, Span, heading, table
+from servedeck.tui.render.text import Cell, Line, Span, heading, table
 
 _ORIGINS = {
     "staged": ("STAGED", "warn"),

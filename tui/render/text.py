@@ -84,7 +84,7 @@ def rule(title: str, width: int, *extra: Cell) -> Line:
 
 def wrapped(text: str, width: int, style: str = "", lead: Cell = " ") -> list[Line]:
     """Later lines are indented as far as the lead is wide. Blank lines are dropped."""
-    from servedeck.tui.views import rich_layout  # slow to import, and not needed with --json
+    from servedeck.tui.render import rich_layout  # slow to import, and not needed with --json
 
     prefix = line(lead)
     indent = length(prefix)
@@ -105,7 +105,7 @@ def table(
     rows: Sequence[Sequence[Cell]], align: str, width: int, shrink: Sequence[int] = (), gap: int = 2
 ) -> list[Line]:
     """Aligned columns, `<` or `>` each. The columns in `shrink` give way, widest first, where it is too wide."""
-    from servedeck.tui.views import rich_layout  # slow to import, and not needed with --json
+    from servedeck.tui.render import rich_layout  # slow to import, and not needed with --json
 
     columns = []
     for position, side in enumerate(align):

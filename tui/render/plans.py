@@ -5,8 +5,8 @@ from servedeck.backends.measure.probe_pause import Pause
 from servedeck.backends.measure.probe_plan import ProbePlan
 from servedeck.backends.operations.plans import Plan
 from servedeck.profiles.values import counted
-from servedeck.tui.views.runs import changes_text
-from servedeck.tui.views.text import Line, Span, dim, duration, size_text, wrapped
+from servedeck.tui.render.runs import changes_text
+from servedeck.tui.render.text import Line, Span, dim, duration, size_text, wrapped
 
 MOST_CHANGES = 12
 

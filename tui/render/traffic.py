@@ -2,7 +2,7 @@
 
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.traffic import Distribution, Traffic
-from servedeck.tui.views.text import (
+from servedeck.tui.render.text import (
     STATE_STYLES,
     Cell,
     Line,

@@ -1,7 +1,7 @@
 """Log rows."""
 
 from servedeck.backends.nodes.logbook import Row
-from servedeck.tui.views.text import Line, dim, line
+from servedeck.tui.render.text import Line, dim, line
 
 _STYLES = {"error": "bad", "progress": "accent", "rate": "dim", "noise": "dim"}
 

@@ -13,8 +13,8 @@ from servedeck.backends.protocol.results import (
     Variant,
     sums_are_right,
 )
-from servedeck.tui.views.bench_lines import bars
-from servedeck.tui.views.text import Cell, Line, dim, figure, heading, meter, rule, size_text, table, wrapped
+from servedeck.tui.render.bench_lines import bars
+from servedeck.tui.render.text import Cell, Line, dim, figure, heading, meter, rule, size_text, table, wrapped
 
 SLOWEST_PAIRS = 8
 _PATH_NAMES: dict[LinkPath, str] = {
