@@ -7,13 +7,14 @@ import time
 from dataclasses import replace
 
 from servedeck.backends.agent.context import Context
+from servedeck.backends.agent.host import HostMeter
 from servedeck.backends.agent.logs import growth
-from servedeck.backends.agent.processes import ownership, procs
+from servedeck.backends.agent.processes import ownership, procs, strangers
 from servedeck.backends.agent.store import activity
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.alerts import ALERT_KINDS, ServerEvent
 from servedeck.backends.protocol.messages import Trouble
-from servedeck.backends.protocol.readings import GpuReading, NodeReading, ProcessInfo
+from servedeck.backends.protocol.readings import GpuReading, NodeReading, ProcessInfo, ServerReading
 from servedeck.backends.protocol.snapshots import Snapshot
 from servedeck.backends.protocol.xids import Xid, worst_first
 
@@ -48,6 +49,7 @@ class Sampler:
 
     def __init__(self, context: Context) -> None:
         self.context = context
+        self._host = HostMeter()
         self._sent = Snapshot()
         self._lock = threading.Lock()
 
@@ -66,15 +68,17 @@ class Sampler:
         node = NodeReading(
             gpu_note=context.gpus.note,
             driver=context.gpus.driver,
+            host=self._host.reading(time.monotonic()),
             disk_full=growth.is_full(context.records.root),
             activity=activity.recent(context.records),
             alerts=_recent_alerts(events),
-            gpu_holders=self._gpu_holders(gpus),
+            gpu_holders=self._gpu_holders(gpus, servers),
         )
         return Snapshot(round(time.time(), 2), node, tuple(gpus), servers)
 
-    def _gpu_holders(self, gpus: list[GpuReading]) -> tuple[ProcessInfo, ...]:
+    def _gpu_holders(self, gpus: list[GpuReading], servers: dict[str, ServerReading]) -> tuple[ProcessInfo, ...]:
         known = {holder.pid: holder for holder in self._sent.node.gpu_holders}
+        of_servers = {process.pid for server in servers.values() for process in server.processes}
         holders = []
         for pid in sorted({pid for gpu in gpus for pid, _ in gpu.processes or ()}):
             process = None if pid in known else procs.process(pid)
@@ -82,7 +86,13 @@ class Sampler:
                 holders.append(ownership.describe(process))
             elif pid in known:
                 holders.append(known[pid])
-        return tuple(holders)
+        return tuple(holder if holder.pid in of_servers else self._with_command(holder) for holder in holders)
+
+    def _with_command(self, stranger: ProcessInfo) -> ProcessInfo:
+        if stranger.command:
+            return stranger
+        secrets = [mask for server in self.context.servers.current.values() for mask in server.masks]
+        return replace(stranger, command=strangers.command_of(stranger.pid, secrets))
 
     def keep_sampling(self) -> None:
         context = self.context

@@ -122,6 +122,7 @@ class World:
             },
             replaced_modules=(
                 ("pynvml", HERE / "simulated_nvml.py"),
+                ("servedeck.backends.agent.host", HERE / "simulated_host.py"),
                 ("servedeck.backends.agent.probe.rank", HERE / "probe_rank.py"),
             ),
             simulated=True,

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.protocol.operations.measuring import SaveResult
+from servedeck.backends.protocol.operations.measuring import FindComparisons, SaveResult
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult
 from servedeck.profiles.errors import ServedeckError
 
@@ -26,6 +27,13 @@ async def store(node: Node, result: Result, activity: str = "") -> Result:
         note = f"This result could not be stored: {error.problem}"
         return replace(result, notes=(*(result.notes or ()), note))
     return result
+
+
+async def last_comparison(node: Node, of: RunsOf) -> AbResult | None:
+    """The newest A/B of one server, finished or not."""
+    if node.spec.url:
+        return None
+    return next(iter(await node.ask(FindComparisons(limit=1, of=of))), None)
 
 
 def why_not_comparable(a: BenchResult | AbResult, b: BenchResult | AbResult) -> str | None:

@@ -51,6 +51,11 @@ class Row:
     clock: str = ""
     ranks: list[str] = field(default_factory=list)
     gap: Piece | None = None
+    offset: int = 0
+    """Its place in the file, for ordering: its piece's start, plus the lines before it in that piece.
+
+    Masking changes how long a line is, so its own byte offset is not known.
+    """
 
 
 def _count_within(pieces: list[Piece], characters: int) -> int:
@@ -141,6 +146,8 @@ class Rows:
         self._continuations: set[str] = set()
         self._repeating = False
         self._live: Row | None = None
+        self._offset = 0
+        """Of the line that is being read."""
 
     def current(self) -> list[Row]:
         if self._edition != self.book.edition:
@@ -151,14 +158,18 @@ class Rows:
             self._rows.pop()
             self._live = None
         for piece in fresh:
-            for line in self._lines.feed(piece.text or ""):
+            if not self._lines.pending:
+                self._offset = piece.start
+            for count, line in enumerate(self._lines.feed(piece.text or ""), start=1):
                 self._number = None if self._number is None else self._number + 1
                 self._add(line)
+                self._offset = piece.start + count
             if piece.text is None:
                 self._number = None if self._number is None or piece.lines is None else self._number + piece.lines
-                self._rows.append(Row(f"{(piece.end - piece.start) / 1e6:,.1f} MB not loaded", "gap", gap=piece))
+                size = f"{(piece.end - piece.start) / 1e6:,.1f} MB"
+                self._rows.append(Row(f"{size} not loaded", "gap", gap=piece, offset=piece.start))
         if fresh and (tail := Lines().segments(self._lines.pending[-2000:])):
-            self._live = Row(tail[-1], "progress")
+            self._live = Row(tail[-1], "progress", offset=self._offset)
             self._rows.append(self._live)
         return self._rows
 
@@ -173,7 +184,8 @@ class Rows:
                 text = record.text.rstrip()
                 ranks = [record.rank] if record.rank else []
                 if text:
-                    self._append(Row(text, _kind(text, rate, noise), self._number, record.clock, ranks))
+                    kind = _kind(text, rate, noise)
+                    self._append(Row(text, kind, self._number, record.clock, ranks, offset=self._offset))
 
     def _append(self, row: Row) -> None:
         if self._rows and _is_next_frame(self._rows[-1], row):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.nodes.recent import RecentGpuUse
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.spec import NodeSpec
 from servedeck.backends.nodes.state import NodeState, name_holders
@@ -52,6 +53,7 @@ class Node:
         self.watches: dict[str, Watch] = {}
         self.hello = Hello()
         self.snapshot = Snapshot()
+        self.recent_gpu_use = RecentGpuUse()
         self.error: ServedeckError | None = None
         self.salt = ""
         self.on_change: Callable[[Node], None] = lambda node: None
@@ -172,6 +174,7 @@ class Node:
         self._sampled_at = time.monotonic()
         self._is_current = True
         self.error = None
+        self.recent_gpu_use.add(snapshot.time, snapshot.gpus)
         for key in self.watches.keys() - snapshot.servers.keys():
             del self.watches[key]
         for key, reading in snapshot.servers.items():
@@ -271,8 +274,11 @@ class Node:
             self.spec.simulated,
             str(self.error) if self.error else None,
             now=now,
-            gpus=name_holders(self.snapshot.gpus, servers, node.gpu_holders, self.hello.utc_offset),
+            gpus=name_holders(
+                self.snapshot.gpus, servers, node.gpu_holders, self.hello.utc_offset, self.recent_gpu_use.by_gpu
+            ),
             gpu_note=node.gpu_note,
+            host=node.host,
             servers=tuple(server for server in servers if not server.reading.replaced),
             replaced_servers=tuple(server for server in servers if server.reading.replaced),
             activity=node.activity,

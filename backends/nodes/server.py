@@ -7,6 +7,7 @@ from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.bottlenecks import Bottleneck, Launched, find_bottleneck
 from servedeck.backends.engines.other import OTHER
 from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.nodes.recent import TrafficPoint
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.readings import URL_SERVER, ProcessInfo, ServerReading, server_id
@@ -53,6 +54,8 @@ class Server:
     elapsed_s: float | None = None
     """Since it became ready or its stop began, or else how long it has been, or was, starting."""
     quiet_s: float | None = None
+    recent: tuple[TrafficPoint, ...] = ()
+    """The finished 10 s steps of the last 15 minutes in which it was seen ready, oldest first."""
     rates: tuple[RateSample, ...] = ()
     """One a second, while it is ready."""
     serving: Serving | None = None

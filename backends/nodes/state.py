@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from servedeck.backends.nodes.server import Server
-from servedeck.backends.protocol.readings import Activity, GpuReading, ProcessInfo
+from servedeck.backends.protocol.readings import Activity, GpuReading, HostReading, ProcessInfo
 from servedeck.backends.protocol.xids import Xid
 
 STALE_S = 3
@@ -23,6 +23,9 @@ class Holder:
     owner: str | None = None
     server: str | None = None
     rank: str = ""
+    command: str | None = None
+    """Masked and cut. Like `started`, only for a process that is no server's."""
+    started: float | None = None
 
     def __str__(self) -> str:
         return f"{self.title} (pid {self.pid}, {self.owner})" if self.title else f"pid {self.pid} of another namespace"
@@ -34,6 +37,8 @@ class Holder:
             "name": self.title,
             "user": self.owner,
             "rank": self.rank or None,
+            "command": self.command,
+            "started": self.started,
         }
 
 
@@ -45,6 +50,8 @@ class Gpu(GpuReading):
     utc_offset: int = 0
     came_up_at: float = 0
     """When the last of the servers on it that are ready was launched. It has worked since any earlier Xid."""
+    recent_util: tuple[float | None, ...] = ()
+    """The mean of each finished 10 s step, oldest first. None is a step that was not seen."""
 
     @property
     def open_xids(self) -> list[Xid]:
@@ -83,7 +90,11 @@ class Gpu(GpuReading):
 
 
 def name_holders(
-    readings: tuple[GpuReading, ...], servers: list[Server], processes: tuple[ProcessInfo, ...], utc_offset: int
+    readings: tuple[GpuReading, ...],
+    servers: list[Server],
+    processes: tuple[ProcessInfo, ...],
+    utc_offset: int,
+    recent_util: dict[int, tuple[float | None, ...]],
 ) -> tuple[Gpu, ...]:
     """`processes` are those on the GPUs, whether they are a server's or not."""
     others = {process.pid: process for process in processes}
@@ -95,7 +106,8 @@ def name_holders(
             rank = server.engine.topology.rank_of(process.title)
             return Holder(pid, mib, process.title, process.owner, server.id, rank)
         if pid in others:
-            return Holder(pid, mib, others[pid].title, others[pid].owner)
+            other = others[pid]
+            return Holder(pid, mib, other.title, other.owner, command=other.command, started=other.started or None)
         return Holder(pid, mib)
 
     launched = {server.id: server.record.started for server in servers if server.state == "ready"}
@@ -103,7 +115,8 @@ def name_holders(
     def named(gpu: GpuReading) -> Gpu:
         holders = tuple(holder(pid, mib) for pid, mib in gpu.processes or ())
         came_up_at = max((launched.get(one.server or "", 0) for one in holders), default=0)
-        return Gpu(**vars(gpu), holders=holders, utc_offset=utc_offset, came_up_at=came_up_at)
+        recent = recent_util.get(gpu.index, ())
+        return Gpu(**vars(gpu), holders=holders, utc_offset=utc_offset, came_up_at=came_up_at, recent_util=recent)
 
     return tuple(map(named, readings))
 
@@ -133,6 +146,7 @@ class NodeState:
     """The node's clock. Every age is worked out on it, so clocks that disagree do no harm."""
     gpus: tuple[Gpu, ...] = ()
     gpu_note: str | None = None
+    host: HostReading | None = None
     servers: tuple[Server, ...] = ()
     replaced_servers: tuple[Server, ...] = ()
     """Launches that are followed although others have taken their place."""

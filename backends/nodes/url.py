@@ -77,6 +77,8 @@ class UrlNode(Node):
         watch.effective = await self.read_settings(engine, self._target)
         watch.has_read_settings = True
         status = await self._ask_for_answer(watch, FIRST_ANSWER_S)
+        if URL_SERVER in self.watches:  # it was lost for a while
+            watch.recent = self.watches[URL_SERVER].recent
         self.watches = {URL_SERVER: watch}
         watch.attached = True
         await self.ask(watch.request(self._target))

@@ -9,6 +9,7 @@ from servedeck.backends.engines.base import Engine
 from servedeck.backends.nodes import reports
 from servedeck.backends.nodes.live_rate import IDLE, LiveRate
 from servedeck.backends.nodes.logbook import Logbook, Rows
+from servedeck.backends.nodes.recent import RecentTraffic
 from servedeck.backends.nodes.server import RateSample, Server
 from servedeck.backends.protocol.engines import EffectiveSettings
 from servedeck.backends.protocol.messages import LogGrew, LogPosition, Polled
@@ -39,6 +40,7 @@ class Watch:
         self.book = Logbook(engine)
         self.rows = Rows(self.book)
         self.rate = LiveRate(engine.log.rate_lifetime_s)
+        self.recent = RecentTraffic()
         self.serving: Serving | None = None
         self.effective: EffectiveSettings | None = None
         self.last_good: Report | None = None
@@ -79,6 +81,9 @@ class Watch:
         logged = reading.report.throughput
         if logged and logged.at is not None and reading.throughput_logged is not None:
             self.rate.logged(logged, time.monotonic(), age_s=max(0, now - reading.throughput_logged))
+        self.recent.move_to(now)
+        if reading.report.state == "ready" and self.serving:
+            self.recent.add(self._throughput(), self.serving)
         if reading.report.state == "ready" and int(now) != self._rated_second:
             self._rated_second = int(now)
             throughput = self._throughput() or Throughput()
@@ -105,6 +110,7 @@ class Watch:
             phase_s=reports.timeline(report, reading.status, now),
             elapsed_s=self._elapsed_s(now),
             quiet_s=None if reading.log_written is None else max(0, now - reading.log_written),
+            recent=self.recent.points,
             rates=tuple(self._rates),
             serving=self.serving if reading.alive else None,
         )

@@ -60,6 +60,9 @@ class _Table:
         self.model_config = model_config
         self.flags = draft.engine.flags
         self.catalog = draft.catalog
+        installed = self.catalog.flags if self.catalog else []
+        self._installed_fields = {flag.field for flag in installed}
+        self._installed_fields |= {self.flags.field(flag.name, self.catalog) for flag in installed}
         self.staged = {edit.key: edit for edit, _ in draft.staged}
         self.role = server.record.role if server else ""
         self.effective: Settings = {}
@@ -83,7 +86,7 @@ class _Table:
         shown = {self.flags.field(row.edit.name, self.catalog) for row in own if row.edit.role in ("", self.role)}
         installed = self.catalog.flags if self.catalog else []
         names = {flag.field: flag.name for flag in installed if not (flag.removed or flag.deprecated)}
-        fields = [*self.requested, *self.effective]
+        fields = [*self.requested, *filter(self._is_flag, self.effective)]
         if everything:
             fields += names
         return [
@@ -91,6 +94,12 @@ class _Table:
             for field in dict.fromkeys(fields)
             if field not in shown
         ]
+
+    def _is_flag(self, field: str) -> bool:
+        """An engine also prints the fields that it keeps for itself."""
+        if field.startswith("_"):
+            return False
+        return self.catalog is None or field in self._installed_fields
 
     def _flag_row(self, edit: Edit) -> Setting:
         flag = self.catalog.find(edit.name) if self.catalog else None

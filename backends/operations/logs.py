@@ -61,6 +61,24 @@ async def offset_at(node: Node, source: LogSource, moment: float) -> int:
     return offset
 
 
+async def load_moment(node: Node, source: LogSource, book: Logbook, moment: float) -> int:
+    """Loads the log around a time. The first row whose `offset` is at least the result is of that time or later."""
+    offset = await node.ask(FindInLog(source, moment))
+    if offset is None:
+        raise ServedeckError("The lines of that log carry no date and time.")
+    piece = next((piece for piece in book.pieces if piece.start <= offset < piece.end), None)
+    if piece is None:
+        return offset
+    if piece.text is None:
+        before = await node.ask(ReadLog(source, piece.start, offset, backwards=True))
+        after = await node.ask(ReadLog(source, offset, piece.end))
+        book.fill(piece, [found for found in (before, after) if found.text])
+        return offset
+    # The text that is held has been masked, so only the node can say how many of its lines lie before an offset.
+    earlier = [text async for text in whole_log(node, source, follow=False, start=piece.start, end=offset)]
+    return piece.start + sum(text.count("\n") for text in earlier)
+
+
 async def stacks(node: Node, server: Server) -> list[Stack]:
     """Each rank's Python stack, through py-spy on the node."""
     return await node.ask(DumpStacks(server.id, python=server.argv[0]))

@@ -193,3 +193,32 @@ def mask_command(words: list[str]) -> list[str]:
         if follows_flag or _CREDENTIAL.search(word):
             masked[position] = MASK
     return masked
+
+
+def _is_secret_setting(name: str, value: str) -> bool:
+    return is_secret_variable(re.sub(r"[.-]", "_", name.lstrip("+-")), value)
+
+
+def _holds_secret_setting(text: str) -> bool:
+    """A shell line, or a title that a process has given itself, can hold whole commands in one word."""
+    words = text.split()
+    return len(words) > 1 and _mask_settings(words) != words
+
+
+def _mask_settings(words: list[str]) -> list[str]:
+    masked = []
+    for before, word in zip(["", *words], words):
+        name, equals, value = word.partition("=")
+        is_flag_value = re.fullmatch(r"-[\w.-]+", before) and not word.startswith("--")
+        if (is_flag_value and _is_secret_setting(before, word)) or _holds_secret_setting(word):
+            masked.append(MASK)
+        elif equals and _is_secret_setting(name, value):
+            masked.append(f"{name}={MASK}")
+        else:
+            masked.append(word)
+    return masked
+
+
+def mask_any_program(words: list[str]) -> list[str]:
+    """For a program whose flags are not known: any setting that is named like a secret variable is one too."""
+    return _mask_settings(mask_command(words))

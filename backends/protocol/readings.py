@@ -65,6 +65,20 @@ class ProcessInfo:
     title: str
     owner: str | None = None
     started: float = 0
+    command: str | None = None
+    """Masked and cut. Only a process on a GPU that is no server's has it."""
+
+
+@dataclass(frozen=True)
+class HostReading:
+    """The node's CPUs and RAM."""
+
+    cpu_pct: int | None = None
+    """Of all its CPUs together."""
+    cpu_count: int | None = None
+    ram_used_mib: int | None = None
+    """All that is not available to a new process, so without the page cache."""
+    ram_total_mib: int | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +95,7 @@ class Activity:
 class NodeReading:
     gpu_note: str | None = None
     driver: str | None = None
+    host: HostReading | None = None
     disk_full: bool = False
     activity: tuple[Activity, ...] = ()
     alerts: tuple[ServerEvent, ...] = ()

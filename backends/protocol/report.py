@@ -24,6 +24,7 @@ class Progress:
     free_gib: float | None = None
     first_free_gib: float | None = None
     left_s: int | None = None
+    """From its pace since its first steps, which can be far slower than the rest."""
 
 
 @dataclass(frozen=True)

@@ -216,3 +216,5 @@ class Serving:
     """Only where its times leave out the queue: about how long a request that came now would wait."""
     models: tuple[tuple[str, str], ...] = ()
     """A router's models, each with its status."""
+    prefill_tok_s: float | None = None
+    """Of the last seconds."""

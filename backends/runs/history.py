@@ -24,6 +24,7 @@ from servedeck.backends.protocol.operations.runs import (
     StoreEffective,
     StoreSummary,
 )
+from servedeck.backends.protocol.operations.runs import RunsOf as RunsOf
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.protocol.summary import Summary
@@ -55,13 +56,14 @@ class RunList:
     def before(self, run: Run) -> Run | None:
         """The previous launch of the same server."""
         earlier = (other for other in (*self.runs, *self.older) if other.number < run.number)
-        return next((other for other in earlier if is_run_of(other, run.name, run.port)), None)
+        server = server_of(run)
+        return next((other for other in earlier if server.includes(other.record, other.port)), None)
 
     def to_compare_with(self, run: Run) -> int | None:
-        """The baseline, or else the same server's previous launch, or else any earlier run."""
+        """The baseline, or else the same server's previous launch."""
         if self.baseline not in (None, run.number):
             return self.baseline
-        earlier = self.before(run) or next((other for other in self.runs if other.number < run.number), None)
+        earlier = self.before(run)
         return earlier.number if earlier else None
 
     def speed(self, number: int) -> float | None:
@@ -70,9 +72,8 @@ class RunList:
         return result.levels[0].decode_tok_s if result and result.levels else None
 
 
-def is_run_of(run: Run, name: str, port: int | None) -> bool:
-    """Whether a run was a launch of the server with this profile or this port."""
-    return run.port == port or (bool(name) and run.name == name and not run.record.role)
+def server_of(launch: Run | Server) -> RunsOf:
+    return RunsOf(launch.name, launch.record.role, launch.port)
 
 
 def _summary(report: Report, phase_s: dict[str, float | None]) -> Summary:
@@ -163,35 +164,35 @@ async def interpreters(node: Node, engine: Engine) -> list[str]:
     return list(dict.fromkeys(run.facts.python for run in runs if run.facts.python))
 
 
-async def _referred_to(node: Node, runs: list[Run]) -> list[Run]:
+async def _referred_to(node: Node, runs: list[Run], of: RunsOf | None) -> list[Run]:
     """The listed servers' own runs, and the launch before each, where they lie beyond the page."""
     shown = {run.number for run in runs}
     found: dict[int, Run] = {}
-    for number in {server.run for server in node.state.servers if server.run} - shown:
+    servers = [server for server in node.state.servers if of is None or of.includes(server.record, server.port)]
+    for number in {server.run for server in servers if server.run} - shown:
         found |= {run.number: run for run in await find_runs(node, before=number + 1)}
-    oldest_of_each_server = {(run.name, run.port): run for run in runs if run.stored.record}
+    oldest_of_each_server = {server_of(run): run for run in runs if run.stored.record}
     for run in [*oldest_of_each_server.values(), *found.values()]:
-        earlier = await find_runs(node, RunFilter(port=run.port), before=run.number)
-        if run.name:
-            earlier += await find_runs(node, RunFilter(name=run.name, role=""), before=run.number)
+        earlier = await find_runs(node, RunFilter(of=of or server_of(run)), before=run.number)
         found |= {other.number: other for other in earlier if other.number not in shown}
     return sorted(found.values(), key=lambda run: -run.number)
 
 
-async def list_runs(node: Node, limit: int = PAGE) -> RunList:
+async def list_runs(node: Node, limit: int = PAGE, of: RunsOf | None = None) -> RunList:
+    """The node's newest runs, or only one server's, with their benchmarks."""
     from servedeck.backends.protocol.operations.measuring import FindBenchmarks
 
     runs: list[Run] = []
     while True:
         before = runs[-1].number if runs else None
-        page = await node.ask(FindRuns(node.salt, min(PAGE, limit - len(runs)), before, ANY_RUN))
+        page = await node.ask(FindRuns(node.salt, min(PAGE, limit - len(runs)), before, RunFilter(of=of)))
         runs += [await _listed(node, stored) for stored in page.runs]
         if len(page.runs) < PAGE or len(runs) >= limit:
             break
-    older = await _referred_to(node, runs) if page.total > len(runs) else []
+    older = await _referred_to(node, runs, of) if page.total > len(runs) else []
     numbers = (page.baseline, *(run.number for run in (*runs, *older)))
-    latest = await node.ask(FindBenchmarks(limit=LATEST_BENCHMARKS))
-    own = await node.ask(FindBenchmarks(runs=numbers, newest_only=True))
+    latest = await node.ask(FindBenchmarks(limit=LATEST_BENCHMARKS, of=of))
+    own = await node.ask(FindBenchmarks(runs=numbers, newest_only=True, of=of))
     benchmarks = (*latest, *(result for result in own if result not in latest))
     return RunList(tuple(runs), page.total, page.baseline, benchmarks, tuple(older))
 

@@ -16,6 +16,12 @@ from servedeck.backends.protocol.summary import Summary
 from servedeck.profiles.values import Flags, change_text, same_value
 
 DAMAGED_RECORD = RunRecord(engine="", port=0)
+LIBRARY_ORDER = ("torch", "flashinfer", "sgl", "nvidia_nccl", "triton", "transformers", "python")
+"""How the names begin, with those first that most often change a server's speed."""
+
+
+def _library_rank(name: str) -> int:
+    return next((rank for rank, start in enumerate(LIBRARY_ORDER) if name.startswith(start)), len(LIBRARY_ORDER))
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,18 @@ class Run:
     @property
     def engine(self) -> Engine | None:
         return ENGINES.get(self.record.engine)
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The engine's, under its name, and then its libraries'. A checkout has only the one that it tells itself."""
+        installed = dict(self.facts.code.versions) if self.facts.code else {}
+        package = self.engine.program.package if self.engine else ""
+        own = installed.pop(package or "engine", None)
+        logged = self.report.version if self.report else None
+        answered = self.stored.effective.version if self.stored.effective else None
+        versions = {self.record.engine: own or logged or answered}
+        versions |= {name: installed[name] for name in sorted(installed, key=_library_rank)}
+        return {name: version for name, version in versions.items() if version}
 
     @property
     def name(self) -> str:

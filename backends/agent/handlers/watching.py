@@ -17,6 +17,7 @@ from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.messages import LogPiece
 from servedeck.backends.protocol.operations.watching import (
+    CompletePath,
     DumpStacks,
     FollowRuns,
     HttpAnswer,
@@ -116,3 +117,10 @@ def dump_stacks(context: Context, request: DumpStacks, call: Call[None]) -> list
         dump = run_command([py_spy, "dump", "--nonblocking", "--pid", str(process.pid)], STACK_S)[1]
         stacks.append(Stack(process, masking.mask_text(dump, server.masks)))
     return stacks
+
+
+@handles(CompletePath)
+def complete_path(context: Context, request: CompletePath, call: Call[None]) -> list[str]:
+    from servedeck.backends.agent.installs import paths
+
+    return paths.complete(request.typed)

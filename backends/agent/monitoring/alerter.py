@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.monitoring import alert_command
-from servedeck.backends.agent.store.events import EventLog, is_of_server
+from servedeck.backends.agent.store.events import EventLog
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.alerts import ALERT_KINDS, ServerEvent
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.records import RunRecord
 
 _NEED_AN_ALL_CLEAR = ("failed", "stalled", "limit_broken")
@@ -51,7 +52,7 @@ class Alerter:
         port = self.records.port(self.run)
         earlier = [event for event in self.log.latest() if event.kind in kinds]
         for event in reversed(earlier):
-            if event.run and is_of_server(self.records, event.run, self.record.name, self.record.role, port):
+            if event.run and self.records.is_run_of(event.run, RunsOf(self.record.name, self.record.role, port)):
                 if event.kind != "recovered" and event.run < self.run:
                     message = f"Run {self.run} is ready in place of run {event.run}."
                     self.tell(ServerEvent(time.time(), "recovered", message, recovered_from=event.kind))

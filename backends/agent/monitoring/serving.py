@@ -106,6 +106,15 @@ def _throughput(found: Findings) -> Throughput | None:
     return throughput if gauges.running else replace(throughput, total_tok_s=0.0)
 
 
+def _prefill_rate(timeline: Timeline) -> float | None:
+    first = timeline.at_least_back(RATE_S)
+    last = timeline.last
+    if not (first and first.is_counted and last.is_counted) or last.counts.prefill_tokens is None:
+        return None
+    tokens = max(0, last.counts.prefill_tokens - (first.counts.prefill_tokens or 0))
+    return round(tokens / (last.time - first.time), 1)
+
+
 def _broken(found: Findings, window: Period, totals: Period | None) -> list[str]:
     counts = window.counts
     if totals and 0 < totals.seconds <= KEPT_S:  # so young a server's totals are recent
@@ -186,4 +195,5 @@ def serving_of(found: Findings) -> Serving:
         has_unchecked_limits=_has_unchecked_limits(found),
         slot_wait_s=_slot_wait_s(found, (totals or window).counts),
         models=found.meter.models,
+        prefill_tok_s=_prefill_rate(timeline),
     )

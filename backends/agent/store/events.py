@@ -24,16 +24,6 @@ def _name_at(moment: float) -> str:
     return time.strftime("%Y-%m.jsonl", time.gmtime(min(max(0, moment), _LAST_TIME)))
 
 
-def is_of_server(records: Records, run: int, name: str, role: str, port: int | None) -> bool:
-    """A profile's runs are one server on whichever port. A run without a profile goes by its port."""
-    record = records.launch(run)
-    if record is None:
-        return False
-    if name and record.name:
-        return (record.name, record.role) == (name, role)
-    return records.port(run) == port
-
-
 class EventLog:
     def __init__(self, records: Records) -> None:
         self._records = records

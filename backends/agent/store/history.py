@@ -78,6 +78,8 @@ def _matches(records: Records, run: int, where: RunFilter) -> bool:
 
 def find(records: Records, request: FindRuns) -> RunPage:
     numbers = records.numbers()
+    if request.where.of:
+        numbers = [run for run in numbers if records.is_run_of(run, request.where.of)]
     earlier = (run for run in numbers if request.before is None or run < request.before)
     matching = (run for run in earlier if _matches(records, run, request.where))
     runs = [describe(records, run, request.salt) for run in itertools.islice(matching, request.limit)]

@@ -15,6 +15,7 @@ from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.folder import StateFolder
 from servedeck.backends.agent.store.parts import Part
 from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.records import Notes, RunRecord, RunStatus
 
 T = TypeVar("T")
@@ -103,6 +104,10 @@ class Records(StateFolder):
         """A wrapper may have moved it from the port that was asked for."""
         record = self.launch(run)
         return self.status(run).port or (record.port if record else None)
+
+    def is_run_of(self, run: int | None, server: RunsOf) -> bool:
+        record = None if run is None else self.launch(run)
+        return run is not None and record is not None and server.includes(record, self.port(run))
 
     def baseline(self) -> int | None:
         stored = self.read_as(self.path("baseline.json"), RunNumber)

@@ -12,6 +12,7 @@ from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, FindProbes
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult, StoredResult
 
 T = TypeVar("T")
@@ -99,6 +100,8 @@ class Results:
                 continue
             if wanted.runs is not None and entry.subject.run not in wanted.runs:
                 continue
+            if wanted.of and not self.records.is_run_of(entry.subject.run, wanted.of):
+                continue
             if not (wanted.newest_only and entry.subject in seen):
                 chosen.append(entry)
                 seen.add(entry.subject)
@@ -110,7 +113,13 @@ class Results:
             for result in self._on_hardware(AbResult, wanted.hardware)
             if _matches(wanted.metric, result.metric) and _matches(wanted.concurrency, result.concurrency)
         )
+        if wanted.of:
+            server = wanted.of
+            found = (result for result in found if self._has_launched(result, server))
         return tuple(itertools.islice(found, wanted.limit))
+
+    def _has_launched(self, result: AbResult, server: RunsOf) -> bool:
+        return any(self.records.is_run_of(launch.run, server) for launch in result.launches)
 
     def probes(self, wanted: FindProbes) -> tuple[ProbeResult, ...]:
         found = (

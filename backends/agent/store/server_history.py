@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Iterator
 
 from servedeck.backends.agent.store import parts
-from servedeck.backends.agent.store.events import EventLog, is_of_server
+from servedeck.backends.agent.store.events import EventLog
 from servedeck.backends.agent.store.history import require_run
 from servedeck.backends.agent.store.period_files import RESOLUTIONS, PeriodFile, Resolution, period_files
 from servedeck.backends.agent.store.period_reading import read_periods
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.alerts import ServerEvent
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.operations.serving import ReadHistory, RecordedSpan
 from servedeck.backends.protocol.traffic import Period
 
@@ -24,7 +25,7 @@ def runs_of(records: Records, request: ReadHistory) -> list[int]:
         return [request.run]
     runs = []
     for run in records.numbers():
-        if not is_of_server(records, run, request.name, request.role, request.port):
+        if not records.is_run_of(run, RunsOf(request.name, request.role, request.port)):
             continue
         status = records.status(run)
         if status.ready_at and status.ended and status.ended < request.since:

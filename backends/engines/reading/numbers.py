@@ -22,10 +22,8 @@ def finite_number(text: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def parse_duration(text: str | None) -> int | None:
-    """Seconds for a progress bar's `[H:]MM:SS`, which is `?` at first."""
-    if text is None or text == "?":
-        return None
+def parse_duration(text: str) -> int:
+    """Seconds for a progress bar's `[H:]MM:SS`."""
     seconds = 0
     for part in text.split(":"):
         seconds = seconds * 60 + int(part or 0)

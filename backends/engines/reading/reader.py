@@ -15,6 +15,7 @@ from servedeck.backends.engines.reading.error_lines import FailurePatterns
 from servedeck.backends.engines.reading.errors import ErrorCollector, Evidence
 from servedeck.backends.engines.reading.lines import Lines, plain, unwrap
 from servedeck.backends.engines.reading.numbers import parse_duration, parse_number
+from servedeck.backends.engines.reading.pace import Pace
 from servedeck.backends.engines.reading.patterns import NOTHING, Patterns
 from servedeck.backends.engines.reading.transfers import FailedTransfer, FailedTransfers
 from servedeck.backends.protocol.engines import Settings
@@ -25,10 +26,8 @@ from servedeck.backends.protocol.states import CauseId, Phase, State
 if TYPE_CHECKING:
     from servedeck.backends.engines.reading.causes import EngineName
 
-FRAME = re.compile(
-    r"(\d{1,3})%(?: Completed )?\|(?:[^|]{0,400}\|)? ?(\d{1,9})/(\d{1,9}) \[[\d:]+(?:<([\d:]{1,12}|\?))?[^\]]{0,40}\]"
-)
-"""One frame of a progress bar: percent, done, total and time left."""
+FRAME = re.compile(r"(\d{1,3})%(?: Completed )?\|(?:[^|]{0,400}\|)? ?(\d{1,9})/(\d{1,9}) \[([\d:]{1,12})[^\]]{0,54}\]")
+"""One frame of a progress bar: percent, done, total and time so far."""
 MAX_RANKS = 4096
 _MAX_PHASES = 500
 _MAX_NOTES = 40
@@ -78,6 +77,7 @@ class LogReader:
         self.kv_tokens: int | None = None
         self.shards: Progress | None = None
         self.captures: tuple[Progress, ...] = ()
+        self._pace = Pace()
         self.phases: tuple[tuple[Phase, str], ...] = ()
         self.stages: dict[str, Stage] = {}
         self.hints: dict[str, None] = {}
@@ -282,11 +282,16 @@ class LogReader:
         end = 0
         for frame in FRAME.finditer(text):
             label = text[end : frame.start()].strip(" :")[-200:]
-            self.on_frame(label, Progress("", int(frame[2]), int(frame[3]), left_s=parse_duration(frame[4])))
+            self.on_frame(label, self._bar_of(frame))
             end = frame.end()
         if end and text[end:].strip():
             self._take_other(LogEntry(text[end:]))
         return end > 0
+
+    def _bar_of(self, frame: re.Match[str]) -> Progress:
+        done = int(frame[2])
+        total = int(frame[3])
+        return Progress("", done, total, left_s=self._pace.left_s(done, total, parse_duration(frame[4])))
 
     def _call_handler(self, entry: LogEntry) -> bool:
         for handler in self._handlers:
@@ -339,6 +344,8 @@ class LogReader:
     def report(self, exited: bool = False) -> Report:
         """`exited` says that the process is known to have ended, which makes its last exception count."""
         saved = (self.shards, self.captures, self.phases, self.state)
+        for frame in FRAME.finditer(self.lines.pending[-_MAX_MESSAGE:]):  # its pace takes more than the last frames
+            self._bar_of(frame)
         for segment in self.lines.pending[-_MAX_MESSAGE:].split("\r")[-2:]:  # a bar has no newline until it closes
             if frames := list(FRAME.finditer(segment)):
                 self._take_frames(plain(segment[: frames[-1].end()]))

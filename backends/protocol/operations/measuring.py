@@ -8,6 +8,7 @@ from typing import Any, Literal, Tuple, Union
 from servedeck.backends.protocol.counts import Counts
 from servedeck.backends.protocol.engines import Metering, Route
 from servedeck.backends.protocol.operations.base import Change, LongChange, Query, Target
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.results import (
     AbResult,
     Backend,
@@ -233,6 +234,7 @@ class FindBenchmarks(Query[Tuple[BenchResult, ...]]):
     runs: tuple[int | None, ...] | None = None
     newest_only: bool = False
     """Keeps only the newest of each run and workload."""
+    of: RunsOf | None = None
 
 
 @dataclass(frozen=True)
@@ -243,6 +245,8 @@ class FindComparisons(Query[Tuple[AbResult, ...]]):
     hardware: str | None = None
     metric: Metric | None = None
     concurrency: int | None = None
+    of: RunsOf | None = None
+    """One of its launches was a run of this server."""
 
 
 @dataclass(frozen=True)

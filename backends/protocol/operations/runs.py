@@ -34,6 +34,21 @@ class StoredRun:
 
 
 @dataclass(frozen=True)
+class RunsOf:
+    """One server, whose runs are wanted."""
+
+    name: str
+    role: Role
+    port: int | None
+
+    def includes(self, record: RunRecord, port: int | None) -> bool:
+        """A profile's runs are one server on whichever port. Where either has no profile, the port decides."""
+        if self.name and record.name:
+            return (record.name, record.role) == (self.name, self.role)
+        return port is not None and port == self.port
+
+
+@dataclass(frozen=True)
 class RunFilter:
     """A run must meet every condition that is given."""
 
@@ -47,12 +62,14 @@ class RunFilter:
     argument: str | None = None
     came_up: bool | None = None
     has: Literal["process", "facts"] | None = None
+    of: RunsOf | None = None
 
 
 @dataclass(frozen=True)
 class RunPage:
     runs: list[StoredRun]
     total: int
+    """Of all the node's runs, or of the server's where the filter names one."""
     baseline: int | None
 
 

@@ -116,3 +116,10 @@ class DumpStacks(Query["list[Stack]"]):
 
     server: str
     python: str
+
+
+@dataclass(frozen=True)
+class CompletePath(Query["list[str]"]):
+    """The node's paths that begin with this text."""
+
+    typed: str

@@ -5,7 +5,7 @@ import json
 from servedeck.backends.engines.catalog import MARK
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.facts import CodeFacts, ModelFacts
-from servedeck.backends.protocol.operations import launching, measuring, runs, watching
+from servedeck.backends.protocol.operations import launching, measuring, runs, serving, watching
 from servedeck.backends.protocol.readings import run_of
 from tests.support.memory.keeper import MemoryKeeper
 
@@ -78,9 +78,11 @@ def _matches(run, where):
 
 @handles(runs.FindRuns)
 async def find_runs(agent, request, send_progress):
-    earlier = [run for run in agent.node.newest_first() if request.before is None or run.number < request.before]
+    server = request.where.of
+    listed = [run for run in agent.node.newest_first() if not server or server.includes(run.record, run.record.port)]
+    earlier = [run for run in listed if request.before is None or run.number < request.before]
     found = [run.stored() for run in earlier if _matches(run, request.where)]
-    return runs.RunPage(found[: request.limit], len(agent.node.runs), baseline=None)
+    return runs.RunPage(found[: request.limit], len(listed), baseline=None)
 
 
 @handles(runs.ReadRun)
@@ -112,6 +114,18 @@ async def skipped_files(agent, request, send_progress):
 @handles(measuring.FindBenchmarks, measuring.FindComparisons, measuring.FindProbes)
 async def find_results(agent, request, send_progress):
     return ()
+
+
+@handles(serving.ReadHistory)
+async def read_history(agent, request, send_progress):
+    """Whichever server is asked for."""
+    periods = [period for period in agent.node.periods if period.end > request.since and period.start < request.until]
+    return serving.RecordedSpan(periods, [])
+
+
+@handles(watching.CompletePath)
+async def complete_path(agent, request, send_progress):
+    return [path for path in agent.node.paths if path.startswith(request.typed)]
 
 
 @handles(launching.OwnAddress)

@@ -25,6 +25,10 @@ class MemoryNode:
         self.now = 1_772_000_000
         self.runs = {}
         self.activity = []
+        self.periods = []
+        """Its recorded history."""
+        self.paths = []
+        """What completes a path on it."""
         self.agents = []
         self.keepers = []
         self.asked = []

@@ -1,0 +1,35 @@
+"""Lists the paths that begin with what was typed."""
+
+from __future__ import annotations
+
+import os
+import time
+
+MOST_PATHS = 200
+LISTING_S = 1
+
+
+def _entries(folder: str, start: str) -> list[os.DirEntry[str]]:
+    """Hidden ones only once their dot is typed. Of a huge folder, those that were listed in time."""
+    deadline = time.monotonic() + LISTING_S
+    found = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            is_hidden = entry.name.startswith(".") and not start
+            if entry.name.startswith(start) and entry.name.isprintable() and not is_hidden:
+                found.append(entry)
+            if time.monotonic() > deadline:
+                break
+    return sorted(found, key=lambda entry: entry.name)[:MOST_PATHS]
+
+
+def complete(typed: str) -> list[str]:
+    head, slash, start = typed.rpartition("/")
+    lead = head + slash
+    try:
+        if typed.startswith("~") and not slash:
+            return [f"{typed}/"] if os.path.expanduser(typed) != typed else []
+        entries = _entries(os.path.join(os.path.expanduser("~"), os.path.expanduser(lead)), start)
+    except (OSError, ValueError):
+        return []
+    return [lead + entry.name + ("/" if os.path.isdir(entry.path) else "") for entry in entries]
