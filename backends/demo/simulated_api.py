@@ -89,7 +89,8 @@ class Api:
     def _simulated_requests(self) -> int:
         if time.time() - self._last_request <= USERS_KEEP_AWAY_S:
             return 0
-        return round(self.users * (1 + 0.3 * math.sin(time.time() / 7)))
+        now = time.time()
+        return round(self.users * (1 + 0.22 * math.sin(now / 47) + 0.08 * math.sin(now / 13)))
 
     def _step_seconds(self) -> float:
         seconds = self.launch.step_seconds(self.counters.running) * self._launch_noise * self.pace
@@ -112,13 +113,14 @@ class Api:
                     await asyncio.wait_for(self._request_arrived.wait(), 1)
                 due = time.monotonic()
                 continue
-            steps = 1 if self.generations else 10  # nobody reads the simulated users' tokens
+            served = self.generations[: counters.running]
+            steps = 1 if served else 10  # nobody reads the simulated users' tokens
             due += self._step_seconds() * steps
             await asyncio.sleep(due - time.monotonic())
-            for generation in self.generations[: counters.running]:
+            for generation in served:
                 self._advance(generation)
             counters.tokens += round(counters.running * self.launch.accept_length * steps)
-            self._count_latencies(steps)
+            self._count_latencies(steps, users=counters.running - len(served))
             counters.steps += counters.running * steps
             elapsed = time.monotonic() - logged_at
             if elapsed > 1:
@@ -136,10 +138,10 @@ class Api:
         counters.ttft += histogram_of(wait_s + step_s * random.uniform(4, 12), times)
         counters.e2e += histogram_of(wait_s + step_s * tokens / self.launch.accept_length, times)
 
-    def _count_latencies(self, steps: int) -> None:
+    def _count_latencies(self, steps: int, users: int) -> None:
         """Each of the simulated users' requests is taken to have the same length."""
         counters = self.counters
-        self._users_tokens += max(0, counters.running - len(self.generations)) * self.launch.accept_length * steps
+        self._users_tokens += users * self.launch.accept_length * steps
         answered, self._users_tokens = divmod(self._users_tokens, ANSWER_TOKENS)
         if answered:
             self._count_request(ANSWER_TOKENS, int(answered))

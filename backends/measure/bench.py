@@ -98,6 +98,8 @@ class _Benchmark:
         self.notes: list[str] = []
         self.accept_lengths: list[float] = []
         self.has_stalled = False
+        self._counts_at_start: Counts | None = None
+        self._requests_sent = 0
 
     def _note(self, text: str) -> None:
         if text not in self.notes:
@@ -134,6 +136,7 @@ class _Benchmark:
             harmful_sleep=tuple(self.server.engine.api.harmful_sleep),
         )
         load = await self.node.ask(request, on_progress)
+        self._requests_sent += len(load.requests)
         self.has_stalled = load.stalled == len(load.requests)
         return load
 
@@ -152,6 +155,12 @@ class _Benchmark:
             return counted
         return statistics.fmean(self.accept_lengths) if self.accept_lengths else None
 
+    def _had_other_traffic(self, before: Counts, after: Counts, level_requests: int) -> bool:
+        """An engine counts a request some time after its end, so our own earlier ones can land in this level."""
+        counted_earlier = _requests_between(self._counts_at_start or before, before)
+        still_uncounted = max(0, self._requests_sent - level_requests - counted_earlier)
+        return _requests_between(before, after) > level_requests + still_uncounted
+
     async def _level(self, concurrency: int) -> Level:
         conversations = self.workload.conversations(concurrency)
         if conversations < concurrency:
@@ -164,7 +173,7 @@ class _Benchmark:
         load = await self._load(concurrency, conversations, is_warm_up=False)
         after = await _counters(self.decode_node, self.decoder)
         level = reduce_level(concurrency, load, self._accept_length(before, after))
-        if before and after and _requests_between(before, after) > level.requests:
+        if before and after and self._had_other_traffic(before, after, level.requests):
             self._note("The server had other traffic during the run.")
         if level.client_cpu > CLIENT_LIMIT:
             self._note(f"At concurrency {concurrency} the client was the limit ({level.client_cpu:.0%} of a core).")
@@ -176,6 +185,7 @@ class _Benchmark:
         traffic = self.decoder.report.throughput
         if traffic and traffic.running and traffic.total_tok_s and traffic.source != "log":
             self._note("The server had other traffic when the run began.")
+        self._counts_at_start = await _counters(self.decode_node, self.decoder)
         for concurrency in self.workload.concurrency:
             self.levels.append(await self._level(concurrency))
             if self.has_stalled:
