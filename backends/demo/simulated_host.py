@@ -2,8 +2,6 @@
 
 import math
 
-import pynvml
-
 from servedeck.backends.protocol.readings import HostReading
 
 PERIOD_S = 5
@@ -14,7 +12,7 @@ RANK_MIB = 14 << 10
 
 
 class HostMeter:
-    """Invents its figures. `pynvml` is the simulated one here."""
+    """Invents its figures."""
 
     def __init__(self) -> None:
         self._reading: HostReading | None = None
@@ -28,6 +26,8 @@ class HostMeter:
 
 
 def _invented(now: float) -> HostReading:
+    import pynvml  # the simulated one, which finds its node only once the agent has its settings
+
     gpus = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
     ranks = sum(len(pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)) for gpu in gpus)
     mean_util = sum(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu for gpu in gpus) / len(gpus)

@@ -115,7 +115,8 @@ class RecentTraffic:
     def __init__(self) -> None:
         self.points: tuple[TrafficPoint, ...] = ()
         self._step_end = 0
-        self._seen: list[tuple[Throughput | None, Serving]] = []
+        self._seen: dict[int, tuple[Throughput | None, Serving]] = {}
+        """By the second, since samples can come in bursts."""
 
     def move_to(self, now: float) -> None:
         """Call it for every sample, whether the server is ready or not."""
@@ -124,16 +125,16 @@ class RecentTraffic:
             return
         finished = []
         if self._seen:
-            loads = [_load_of(throughput, serving) for throughput, serving in self._seen]
-            _, last = self._seen[-1]
+            loads = [_load_of(throughput, serving) for throughput, serving in self._seen.values()]
+            _, last = self._seen[max(self._seen)]
             finished.append(point_of(self._step_end, loads, _last_minute(last)))
-        self._seen = []
+        self._seen = {}
         self._step_end = step_end
         self.fill(finished)
 
-    def add(self, throughput: Throughput | None, serving: Serving) -> None:
+    def add(self, now: float, throughput: Throughput | None, serving: Serving) -> None:
         """What a ready server is doing, in the step that `move_to` has begun."""
-        self._seen.append((throughput, serving))
+        self._seen[int(now)] = (throughput, serving)
 
     def fill(self, points: Iterable[TrafficPoint]) -> None:
         """Takes those of finished steps that have no point yet."""
@@ -151,21 +152,21 @@ class RecentGpuUse:
         self.by_gpu: dict[int, tuple[float | None, ...]] = {}
         """By the GPU's index, oldest first."""
         self._step_end = 0
-        self._seen: list[tuple[GpuReading, ...]] = []
+        self._seen: dict[int, tuple[GpuReading, ...]] = {}
         self._steps: dict[int, dict[int, float | None]] = {}
 
     def add(self, now: float, gpus: tuple[GpuReading, ...]) -> None:
         step_end = end_of_step(now)
         if step_end != self._step_end:
             finished = {self._step_end: self._means()} if self._seen else {}
-            self._seen = []
+            self._seen = {}
             self._step_end = step_end
             self.fill(finished)
-        self._seen.append(gpus)
+        self._seen[int(now)] = gpus
 
     def _means(self) -> dict[int, float | None]:
         utils: dict[int, list[tuple[float, float | None]]] = {}
-        for gpus in self._seen:
+        for gpus in self._seen.values():
             for gpu in gpus:
                 utils.setdefault(gpu.index, []).append((1, None if gpu.age_s else gpu.util))
         return {index: weighted_mean(values) for index, values in utils.items()}

@@ -83,7 +83,7 @@ class Watch:
             self.rate.logged(logged, time.monotonic(), age_s=max(0, now - reading.throughput_logged))
         self.recent.move_to(now)
         if reading.report.state == "ready" and self.serving:
-            self.recent.add(self._throughput(), self.serving)
+            self.recent.add(now, self._throughput(), self.serving)
         if reading.report.state == "ready" and int(now) != self._rated_second:
             self._rated_second = int(now)
             throughput = self._throughput() or Throughput()

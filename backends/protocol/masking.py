@@ -196,7 +196,7 @@ def mask_command(words: list[str]) -> list[str]:
 
 
 def _is_secret_setting(name: str, value: str) -> bool:
-    return is_secret_variable(re.sub(r"[.-]", "_", name.lstrip("+-")), value)
+    return is_secret_variable(re.sub(r"[.-]", "_", name.lstrip("+-")).upper(), value)
 
 
 def _holds_secret_setting(text: str) -> bool:

@@ -2,11 +2,14 @@
 
 import functools
 import json
+import subprocess
 import sys
+import time
 
 import pytest
 
 from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.operations.completion import complete_path
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.report import Report
 from tests.support import rigs
@@ -127,3 +130,22 @@ def test_a_mig_gpu_gets_no_invented_figures(box):
     assert "MIG: no memory figures" in box.run("status").stdout
     box.profile(flags={"device": "cuda"})
     assert "split by MIG" in json.dumps(box.json("check", "llm"))
+
+
+async def test_a_stranger_the_host_and_paths_on_a_node_with_the_oldest_python(box, open_fleet):
+    box.configure(nodes={"local": {"python": rigs.rig("python-oldest/bin/python")}})
+    box.env |= box.gpu_env()
+    words = ["--db-pass", "first-secret", "--lr", "0.1", "second-secret", "x" * 400]
+    stranger = box.spawn(["sh", "-c", "read line", *words], {"MY_TOKEN": "second-secret"}, stdin=subprocess.PIPE)
+    box.gpu_state(f"1 proc {stranger.pid} 2048")
+    box.write("local/models/small/config.json", "{}")
+    node = await open_fleet().connect("local")
+
+    (holder,) = node.state.gpus[1].document()["processes"]
+    assert holder["command"].startswith("sh -c read line --db-pass <secret> --lr 0.1 <secret> xxx")
+    assert len(holder["command"]) == 300 and abs(holder["started"] - time.time()) < 120
+    assert "--db-pass <secret> --lr 0.1" in box.run("status").stdout
+    assert await complete_path(node, "~/mod") == ["~/models/"]
+    await node.until(lambda state: state.host.cpu_pct is not None)
+    host = node.state.host
+    assert host.cpu_count >= 1 and 0 < host.ram_used_mib < host.ram_total_mib

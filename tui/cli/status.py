@@ -37,6 +37,18 @@ def _server_lines(server: "Server", width: int) -> "list[Line]":
     return [*rows, *launch.cause(report, width), *launch.fixes(report, width), *launch.hints(report, width)]
 
 
+def _stranger_lines(node: "NodeState", width: int) -> "list[Line]":
+    from servedeck.tui.views.text import duration, wrapped
+
+    rows = []
+    strangers = {holder.pid: holder for gpu in node.gpus for holder in gpu.holders if holder.command}
+    for pid, holder in strangers.items():
+        indexes = [str(gpu.index) for gpu in node.gpus if any(other.pid == pid for other in gpu.holders)]
+        age = f", running for {duration(max(0, node.now - holder.started))}" if holder.started else ""
+        rows += wrapped(f"GPU {', '.join(indexes)}: pid {pid} of {holder.owner}{age}: {holder.command}", width, "dim")
+    return rows
+
+
 def _node_lines(node: "NodeState", width: int) -> "list[Line]":
     from servedeck.tui.render import gpus
     from servedeck.tui.render.text import line, wrapped
@@ -46,6 +58,7 @@ def _node_lines(node: "NodeState", width: int) -> "list[Line]":
         return [*rows, line((" unreachable", "bad"))]
     rows += wrapped(node.disk_note or "", width, "bad")
     rows += gpus.gpu_section([node], width)
+    rows += _stranger_lines(node, width)
     for server in node.shown_servers:
         rows += [[], *_server_lines(server, width)]
     if not node.shown_servers:

@@ -36,6 +36,7 @@ class MemoryNode:
         self.faults = []
         """What went wrong in this stand-in itself. The console might swallow it, so the fixture checks."""
         self.is_reachable = True
+        self.gpu_util = None
         self._gpu_count = 0
         self._launches = deque()
         self._changed = asyncio.Event()
@@ -150,6 +151,8 @@ class MemoryNode:
         uses = tuple((run.status.pid, SERVER_MIB // len(running)) for run in running)
         used_mib = sum(mib for _, mib in uses)
         return tuple(
-            GpuReading(index, f"GPU-{index}", "H100", used_mib, GPU_MIB - used_mib, GPU_MIB, processes=uses)
+            GpuReading(
+                index, f"GPU-{index}", "H100", used_mib, GPU_MIB - used_mib, GPU_MIB, self.gpu_util, processes=uses
+            )
             for index in range(self._gpu_count)
         )

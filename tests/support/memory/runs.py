@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from servedeck.backends.agent.servers.judge import Observation, judge
 from servedeck.backends.engines.reading.registry import reader_for
 from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.protocol.facts import Facts
 from servedeck.backends.protocol.messages import LogPiece
 from servedeck.backends.protocol.operations.runs import StoredRun
 from servedeck.backends.protocol.readings import ProcessInfo, ServerReading, server_id
@@ -47,6 +48,7 @@ class MemoryRun:
         self.stop = None
         self.summary = None
         self.effective = None
+        self.facts = Facts()
         self.requests = 0
         self.tok_s = 0
         self.tokens = 0
@@ -144,4 +146,6 @@ class MemoryRun:
         )
 
     def stored(self):
-        return StoredRun(self.number, self.record, self.status, effective=self.effective, summary=self.summary)
+        return StoredRun(
+            self.number, self.record, self.status, facts=self.facts, effective=self.effective, summary=self.summary
+        )
