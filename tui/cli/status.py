@@ -38,7 +38,7 @@ def _server_lines(server: "Server", width: int) -> "list[Line]":
 
 
 def _stranger_lines(node: "NodeState", width: int) -> "list[Line]":
-    from servedeck.tui.views.text import duration, wrapped
+    from servedeck.tui.render.text import duration, wrapped
 
     rows = []
     strangers = {holder.pid: holder for gpu in node.gpus for holder in gpu.holders if holder.command}
