@@ -1,14 +1,16 @@
 """Finding, reading and writing profile files."""
 
 import difflib
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from servedeck.profiles.errors import InputError
+from servedeck.profiles.errors import ExistsError, InputError
 from servedeck.profiles.files import create_text, line_of, parse_toml, read_text, write_text
 from servedeck.profiles.locations import EXAMPLES
 from servedeck.profiles.misplaced import misplaced_in_profile
@@ -49,6 +51,12 @@ class ProfileStore:
         if not PROFILE_NAME.fullmatch(name):
             raise InputError(f"{name!r} cannot name a profile.", "Use letters, digits, '.', '_' and '-'.")
         return self.folder / f"{name}.toml"
+
+    def path_of_new(self, name: str) -> Path:
+        path = self.path_of(name)
+        if os.path.lexists(path):
+            raise ExistsError(f"{path} exists already.", "Choose another name.")
+        return path
 
     def locate(self, name_or_path: str) -> Path:
         path = Path(name_or_path).expanduser()
@@ -185,15 +193,31 @@ def _repeated_flags(own: dict[str, Any], path: Path, text: str) -> list[str]:
     ]
 
 
-def write_profile(path: Path, profile: Profile, opened: ProfileFile | None = None) -> ProfileFile:
-    """Save a profile. Given the file as it was opened, only what changed is touched."""
-    from servedeck.profiles.toml_writer import updated_toml
-
+def _require_text(profile: Profile) -> None:
     if key := invalid_text_at(profile.document()):
         raise InputError(
             f"{key} holds a byte that is not UTF-8, which a profile cannot store. Nothing was written.",
             "Change that value, or set it in a wrapper script.",
         )
+
+
+def copy_profile(original: ProfileFile, path: Path, profile: Profile, masked: Callable[[str], str]) -> ProfileFile:
+    """Save a profile as a new file, with the original's layout and its comments, which pass through `masked`."""
+    from servedeck.profiles.toml_writer import standalone_toml, updated_toml, with_comments_changed
+
+    _require_text(profile)
+    text = updated_toml(original.text, original.profile, profile, original.inherited)
+    if original.inherited and original.path.parent.resolve() != path.parent.resolve():
+        text = standalone_toml(text, profile)
+    create_text(path, with_comments_changed(text, masked))
+    return read_profile(path)
+
+
+def write_profile(path: Path, profile: Profile, opened: ProfileFile | None = None) -> ProfileFile:
+    """Save a profile. Given the file as it was opened, only what changed is touched."""
+    from servedeck.profiles.toml_writer import updated_toml
+
+    _require_text(profile)
     if opened is None:
         create_text(path, profile_text(profile))
     elif path.exists() and read_text(path) != opened.text:

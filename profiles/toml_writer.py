@@ -3,12 +3,18 @@
 It is imported only for writing, since tomlkit is slow to import.
 """
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 import tomlkit
 
-from servedeck.profiles.model import PROFILE_KEYS, Profile
+from servedeck.profiles.model import LINKING_KEYS, PROFILE_KEYS, Profile
 from servedeck.profiles.values import flag_name
+
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:\\.|[^\\])*?"{3,5}|'{3}.*?'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|(?P<comment>#[^\r\n]*)''', re.DOTALL
+)
 
 
 def updated_toml(text: str, old: Profile | None, new: Profile, inherited: Profile | None) -> str:
@@ -18,6 +24,18 @@ def updated_toml(text: str, old: Profile | None, new: Profile, inherited: Profil
     if unset:
         document["unset"] = sorted({*document.get("unset", []), *unset})
     return tomlkit.dumps(document)
+
+
+def standalone_toml(text: str, profile: Profile) -> str:
+    """The text with all that it inherits written out, for a folder that does not have the profile it extends."""
+    document = tomlkit.parse(text)
+    for key in LINKING_KEYS:
+        document.pop(key, None)
+    return updated_toml(tomlkit.dumps(document), None, profile, None)
+
+
+def with_comments_changed(text: str, change: Callable[[str], str]) -> str:
+    return _STRING_OR_COMMENT.sub(lambda found: change(found[0]) if found["comment"] else found[0], text)
 
 
 def _keys_of(profile: Profile | None) -> dict[str, Any]:

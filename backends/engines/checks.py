@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.report import Fix
 from servedeck.backends.protocol.states import CauseId
 from servedeck.profiles.values import flag_name, number, whole
 
@@ -17,6 +18,7 @@ class Problem:
     severity: Severity
     cause: CauseId | None
     message: str
+    fix: Fix | None = None
 
 
 def check_at_least(settings: Settings, lowest: int, *fields: str) -> list[Problem]:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from servedeck.backends.nodes.node import Node
+from servedeck.backends.nodes.node import Node, operator_name
 from servedeck.backends.nodes.server import Server, ServerId
 from servedeck.backends.nodes.spec import (
     NodeSpec,
@@ -42,6 +42,7 @@ class Fleet:
         self.config_dir = config_dir or locations.config_dir()
         self.ssh_config = ssh_config
         self.readonly = readonly
+        self.user = operator_name()
         self.specs = specs
         """Given by the demo, whose nodes are then the only ones."""
         self.prompter: Prompter | None = None
@@ -111,6 +112,7 @@ class Fleet:
                 kind = UrlNode
             node = kind(spec, self._open_pipe, self.readonly)
             node.salt = self._salt
+            node.user = self.user
             node.on_change = lambda changed: self.on_change(changed)
             self.nodes[spec.name] = node
         return self.nodes[spec.name]

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.nodes.announcing import Announcer
 from servedeck.backends.nodes.recent import RecentGpuUse
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.spec import NodeSpec
@@ -25,6 +26,7 @@ from servedeck.backends.protocol.operations.base import Operation, Progress, Res
 from servedeck.backends.protocol.operations.runs import StoreEffective
 from servedeck.backends.protocol.operations.watching import FollowRuns, HttpGet, LookAtServing, Recall
 from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.sharing import Hold, Presence
 from servedeck.backends.protocol.snapshots import Snapshot
 from servedeck.backends.transports.client import AgentClient
 from servedeck.backends.transports.payload import payload
@@ -43,6 +45,13 @@ def operator_name() -> str:
     return "unknown"
 
 
+def _with_hold(server: Server, holds: tuple[Hold, ...]) -> Server:
+    hold = next((hold for hold in holds if hold.port == server.port), None)
+    if hold and (server.present or server.awaits_dismissal):
+        return replace(server, hold=hold)
+    return server
+
+
 class Node:
     """Keeps an agent running on one node, and turns its events into immutable state."""
 
@@ -56,6 +65,7 @@ class Node:
         self.recent_gpu_use = RecentGpuUse()
         self.error: ServedeckError | None = None
         self.salt = ""
+        self.user = operator_name()
         self.on_change: Callable[[Node], None] = lambda node: None
         self._open_pipe = open_pipe
         self._client: AgentClient | None = None
@@ -68,6 +78,7 @@ class Node:
         self._retry = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closing = False
+        self._announcer = Announcer(self._send_presences)
 
     def start(self) -> None:
         if not self._tasks:
@@ -127,7 +138,7 @@ class Node:
         self._changed.set()
         settings = AgentSettings(
             {name: engine.traits for name, engine in ENGINES.items()},
-            operator_name(),
+            self.user,
             self.spec.state_dir,
             self.readonly,
             self.spec.env,
@@ -156,13 +167,16 @@ class Node:
         self.touch()
 
     def _on_sample(self, sample: Sample) -> None:
-        if not self._is_current:  # a new agent reports everything again, and knows nothing of what we follow
+        is_new_agent = not self._is_current
+        if is_new_agent:  # a new agent reports everything again, and knows nothing of what we follow
             self.snapshot = Snapshot()
             for watch in self.watches.values():
                 watch.requested = False
             if self._followed:
                 self.spawn(self.follow_runs([]))
         self._take(self.snapshot.after(sample))
+        if is_new_agent:
+            self._announcer.on_new_agent()
         for watch in self.watches.values():
             if not (watch.requested or watch.reading.replaced):
                 watch.requested = True
@@ -243,6 +257,19 @@ class Node:
             self.watches[server.id].last_good = last_good
             self.touch()
 
+    def announce(self, presences: tuple[Presence, ...]) -> None:
+        """Shows the node's other operators all that this console is doing there. The agent fills in `user`."""
+        self._announcer.announce(presences)
+
+    def measuring(self, what: str, port: int | None = None) -> contextlib.AbstractContextManager[None]:
+        """Announces a measurement for as long as it runs."""
+        return self._announcer.measuring(what, port)
+
+    def _send_presences(self) -> None:
+        may_announce = not (self.readonly or self.spec.url or self._closing)
+        if may_announce and self._is_current and self._announcer.has_news:
+            self.spawn(self._announcer.send(self.ask))
+
     def touch(self) -> None:
         self._state = None
         self._changed.set()
@@ -265,7 +292,7 @@ class Node:
         # A stale node's figures stay as they were last seen; they do not run on.
         now = self.snapshot.time + min(self._age_s() or 0, 1)
         node = self.snapshot.node
-        servers = [watch.server(now) for watch in self.watches.values()]
+        servers = [_with_hold(watch.server(now), node.holds) for watch in self.watches.values()]
         servers.sort(key=lambda server: (not server.alive, server.port))
         disk_note = f"The disk of {self.hello.state_dir} is full. Logs and run records stand still until it has room."
         return NodeState(
@@ -282,6 +309,7 @@ class Node:
             servers=tuple(server for server in servers if not server.reading.replaced),
             replaced_servers=tuple(server for server in servers if server.reading.replaced),
             activity=node.activity,
+            presences=node.presences,
             utc_offset=self.hello.utc_offset,
             disk_note=disk_note if node.disk_full else None,
         )

@@ -13,6 +13,7 @@ from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.readings import URL_SERVER, ProcessInfo, ServerReading, server_id
 from servedeck.backends.protocol.records import Owner, Restart, RunRecord, RunStatus, StopRecord
 from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.sharing import Hold
 from servedeck.backends.protocol.states import Role, State
 from servedeck.backends.protocol.traffic import Health, Serving, Traffic
 
@@ -60,6 +61,7 @@ class Server:
     """One a second, while it is ready."""
     serving: Serving | None = None
     """None until it has been ready, and once it has ended."""
+    hold: Hold | None = None
 
     @property
     def id(self) -> str:
@@ -246,5 +248,6 @@ class Server:
             "health": self.health,
             "health_reason": serving.reason if serving else None,
             "traffic": encode(self.traffic),
+            "hold": encode(self.hold),
             "limited_by": bottleneck.document() if bottleneck else None,
         }

@@ -6,6 +6,7 @@ from typing import Any
 
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.readings import Activity, GpuReading, HostReading, ProcessInfo
+from servedeck.backends.protocol.sharing import Presence
 from servedeck.backends.protocol.xids import Xid
 
 STALE_S = 3
@@ -151,6 +152,8 @@ class NodeState:
     replaced_servers: tuple[Server, ...] = ()
     """Launches that are followed although others have taken their place."""
     activity: tuple[Activity, ...] = ()
+    presences: tuple[Presence, ...] = ()
+    """What the node's other connections are doing."""
     utc_offset: int = 0
     disk_note: str | None = None
 

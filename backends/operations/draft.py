@@ -11,6 +11,7 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.server import Address, Server
 from servedeck.backends.operations.importing import from_record
 from servedeck.backends.operations.redaction import without_secrets
+from servedeck.backends.protocol.masking import mask_text
 from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.run import Run
@@ -18,7 +19,7 @@ from servedeck.profiles.edits import Edit, apply_edits, changes, parse_edit
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import read_text
 from servedeck.profiles.model import Profile
-from servedeck.profiles.store import ProfileFile, ProfileStore, read_profile, write_profile
+from servedeck.profiles.store import ProfileFile, ProfileStore, copy_profile, read_profile, write_profile
 from servedeck.profiles.values import KEEP
 
 
@@ -39,6 +40,8 @@ class Draft:
     """By node and role, the runs to start again with exactly their command line and environment."""
     edited_at: float = field(default=0, compare=False)
     """On the monotonic clock."""
+    path_is_from_record: bool = False
+    """The operator did not open its file. A run's record named it."""
     _versions: list[Profile] = field(default_factory=list)
 
     @classmethod
@@ -91,6 +94,7 @@ class Draft:
         other = Draft(self.name, self.saved, self.file, self.on, self.replaces, list(self.secrets_from), self.catalog)
         other.become(profile or self.profile)
         other.relaunches = dict(self.relaunches)
+        other.path_is_from_record = self.path_is_from_record
         return other
 
     def stage_run(self, run: Run, login_env: dict[str, str]) -> None:
@@ -115,23 +119,47 @@ class Draft:
             self._versions = []
             self.stage(edits)
 
-    def save(self, store: ProfileStore, name: str | None = None) -> ProfileFile:
-        """Write the staged edits. A secret that is in the file already is left alone."""
+    def belongs_elsewhere(self, store: ProfileStore) -> bool:
+        """Whether `save` would rewrite a file that this operator neither keeps nor chose."""
+        if self.file is None or not self.path_is_from_record:
+            return False
+        return self.file.path.parent.resolve() != store.folder.resolve()
+
+    def require_no_typed_secret(self) -> None:
         hidden = {edit.key: edit for edit, _ in self.staged}
         if typed := [edit.key for edit in self._edits if edit.value != hidden[edit.key].value]:
             raise InputError(
                 f"Nothing was written, since {', '.join(typed)} would put a secret into the file.",
                 'Restart with it first, so that the node keeps it, or give it as { file = "/path" }.',
             )
+
+    def save(self, store: ProfileStore, name: str | None = None) -> ProfileFile:
+        """Write the staged edits. A secret that is in the file already is left alone."""
+        self.require_no_typed_secret()
         profile = self.profile
         if self.file is None:
             nodes = [self.on] if self.on and self.on != "local" and not profile.roles else profile.nodes
             profile = without_secrets(profile).model_copy(update={"nodes": nodes})
-        self.file = write_profile(self.file.path if self.file else store.path_of(name or self.name), profile, self.file)
-        self.name = self.file.name
-        self.saved = self.file.profile
+        path = self.file.path if self.file else store.path_of(name or self.name)
+        return self._take_file(write_profile(path, profile, self.file))
+
+    def save_as(self, store: ProfileStore, name: str) -> ProfileFile:
+        """Write a new profile without secrets, and become that. `staging.save_as` also has the node keep them."""
+        path = store.path_of_new(name)
+        if self.file is None:
+            return self.save(store, name)
+        self.require_no_typed_secret()
+        public = without_secrets(self.profile)
+        copy = copy_profile(self.file, path, public, mask_text)
+        self.path_is_from_record = False
+        return self._take_file(copy)
+
+    def _take_file(self, file: ProfileFile) -> ProfileFile:
+        self.file = file
+        self.name = file.name
+        self.saved = file.profile
         self._versions = []
-        return self.file
+        return file
 
 
 def draft_of_record(fleet: Fleet, record: RunRecord, node: str) -> Draft:
@@ -140,6 +168,7 @@ def draft_of_record(fleet: Fleet, record: RunRecord, node: str) -> Draft:
     if record.name:
         try:
             draft = Draft.of_file(fleet.profiles.load(record.path or record.name), None, record.edits)
+            draft.path_is_from_record = bool(record.path)
         except InputError:
             draft = None  # another operator's profile, or a file that is broken now: the record has a copy
     if draft is None or draft.profile.engine != record.engine:

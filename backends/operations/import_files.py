@@ -16,7 +16,12 @@ from servedeck.profiles.values import Flags, flag_name, is_too_deep, snake
 
 MOST_WRAPPER_WORDS = 60
 _NEVER_LAUNCH = ("echo", "pkill", "pgrep", "killall", "printf", "which")
+_NO_WRAPPER = (*_NEVER_LAUNCH, "cat", "curl", "grep", "kill", "mkdir", "nvidia-smi", "sleep", "tail", "tee", "wait")
 _UNRESOLVED_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
+
+
+class UnknownEngineError(InputError):
+    """The text has a command, but does not show which engine that starts."""
 
 
 def from_file(path: Path, engine_name: str | None = None) -> Imported:
@@ -24,7 +29,9 @@ def from_file(path: Path, engine_name: str | None = None) -> Imported:
     if path.suffix in (".yaml", ".yml") or _looks_like_yaml(text):
         return from_yaml(text, path, engine_name)
     try:
-        return from_shell(text)
+        return from_shell(text, engine_name)
+    except UnknownEngineError as error:
+        raise UnknownEngineError(f"{path}: {error.problem}", f"{error.next_step} Use --engine.") from None
     except InputError as error:
         raise InputError(f"{path}: {error.problem}", error.next_step) from None
 
@@ -36,17 +43,43 @@ def _looks_like_yaml(text: str) -> bool:
     return False
 
 
-def from_shell(text: str) -> Imported:
-    launches = [(command, engine) for command in read_commands(text) if (engine := _engine_launched_by(command))]
-    if not launches:
-        known = ", ".join(f"`{' '.join(engine.program.command)}`" for engine in ENGINES.values())
-        raise InputError("No engine's command was found in it.", f"It knows {known} and `sglang serve`.")
-    launch, engine = launches[-1]
+def from_shell(text: str, engine: str | None = None) -> Imported:
+    """`engine` names the one behind a wrapper that hides it. An engine's own command in the text comes first."""
+    commands = read_commands(text)
+    launches = [(command, found) for command in commands if (found := _engine_launched_by(command))]
+    if launches:
+        notes = [f"It starts {len(launches)} servers; this is the last."] if len(launches) > 1 else []
+        return _from_launch(*launches[-1], notes)
+    wrapper = _likely_wrapper(commands)
+    known = ", ".join(f"`{' '.join(one.program.command)}`" for one in ENGINES.values())
+    problem = "No engine's command was found in it."
+    advice = f"It knows {known} and `sglang serve`."
+    if wrapper is None:
+        raise InputError(problem, advice)
+    if engine is None:
+        raise UnknownEngineError(problem, f"{advice} If it calls a wrapper script, name the engine.")
+    if engine not in ENGINES:
+        raise InputError(f"There is no engine {engine}.", f"Choose from {', '.join(ENGINES)}.")
+    note = f"{wrapper.argv[0]} is taken to start {ENGINES[engine].title}, and to pass its flags on."
+    return _from_launch(wrapper, ENGINES[engine], [note])
+
+
+def _likely_wrapper(commands: list[ShellCommand]) -> ShellCommand | None:
+    """The command with the most long flags, and of those the last."""
+    candidates = [command for command in commands if posixpath.basename(command.argv[0]) not in _NO_WRAPPER]
+    return max(reversed(candidates), key=_long_flag_count, default=None)
+
+
+def _long_flag_count(command: ShellCommand) -> int:
+    return sum(word.startswith("--") for word in command.argv)
+
+
+def _from_launch(launch: ShellCommand, engine: Engine, own_notes: list[str]) -> Imported:
     command, words = engine.program.split(launch.argv)
+    if not command:
+        raise InputError("It has flags, but no command before them.")
     flags, stray = engine.flags.syntax.parse(words)
-    notes = [f"{problem}." for problem in launch.unresolved]
-    if len(launches) > 1:
-        notes.append(f"It starts {len(launches)} servers; this is the last.")
+    notes = [*(f"{problem}." for problem in launch.unresolved), *own_notes]
     if stray:
         notes.append(stray_words_note(stray))
     document = {

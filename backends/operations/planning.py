@@ -55,6 +55,14 @@ async def deployment_of(fleet: Fleet, servers: list[Server]) -> list[Server]:
     return _known_deployment_servers(fleet, servers)
 
 
+async def reachable_deployment(fleet: Fleet, servers: list[Server]) -> tuple[list[Server], list[str]]:
+    """The same without the servers on nodes that are out of reach, and the names of those nodes."""
+    names = _nodes_of(servers)
+    reached = await asyncio.gather(*map(fleet.connect, names), return_exceptions=True)
+    unreached = [name for name, node in zip(names, reached, strict=True) if not isinstance(node, Node)]
+    return [server for server in _known_deployment_servers(fleet, servers) if server.node not in unreached], unreached
+
+
 def _nodes_of(servers: list[Server]) -> list[str]:
     return list(dict.fromkeys(address.node for server in servers for address in server.deployment_addresses))
 
@@ -96,10 +104,7 @@ async def plan_stop(
     """A node that is out of reach does not keep the others' servers running."""
     for node in await fleet.connect_all([server.node for server in servers]):
         await wait_for_steady_state(require_shell(node))
-    names = _nodes_of(servers)
-    reached = await asyncio.gather(*map(fleet.connect, names), return_exceptions=True)
-    unreached = [name for name, node in zip(names, reached, strict=True) if not isinstance(node, Node)]
-    stops = [server for server in _known_deployment_servers(fleet, servers) if server.node not in unreached]
+    stops, unreached = await reachable_deployment(fleet, servers)
     stop_command = profile.stop_command if profile else []
     left_running = [warning(None, f"{name} is out of reach, so its servers are not stopped.") for name in unreached]
     return Plan(

@@ -10,6 +10,7 @@ from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.operations.launching import LaunchOrder, Relaunch
 from servedeck.backends.protocol.records import RunRecord
+from servedeck.backends.protocol.report import Fix
 from servedeck.backends.runs.run import FlagChange, Run
 
 
@@ -71,6 +72,8 @@ class Plan:
     way_back: WayBack = field(default_factory=WayBack)
     repeats_run: int | None = None
     """The earlier run that it starts again."""
+    notes: list[str] = field(default_factory=list)
+    """What is worth knowing and is no problem, such as one's own hold."""
 
     @property
     def working_stops(self) -> list[list[Server]]:
@@ -123,6 +126,16 @@ class Plan:
         return [problem for problem in self.problems if problem.severity == "error"]
 
     @property
+    def fixes(self) -> list[Fix]:
+        """What its failed checks offer, those of errors first."""
+        problems = sorted(self.problems, key=lambda problem: problem.severity != "error")
+        fixes: dict[tuple[str, ...], Fix] = {}
+        for problem in problems:
+            if problem.fix:
+                fixes.setdefault(problem.fix.edits, problem.fix)
+        return list(fixes.values())
+
+    @property
     def addresses(self) -> list[Address]:
         """Of its launches."""
         return [launch.spec.address for launch in self.launches]
@@ -157,6 +170,8 @@ class Plan:
             "starts": [{"node": spec.node, "port": spec.port, "role": spec.role or None} for spec in specs],
             "reach": [launch.reach or None for launch in self.launches],
             "rollback": self.rollback_text,
+            "fixes": encode(self.fixes),
+            "notes": self.notes,
         }
 
 

@@ -1,16 +1,21 @@
-"""Puts a fix, a past run or a log's values into a draft."""
+"""Puts a fix, a past run or a log's values into a draft, and saves a draft under a new name."""
 
+from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.importing import from_log, from_record
+from servedeck.backends.operations.planning import deployment_of
+from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import nodes_of
 from servedeck.backends.protocol.report import Fix
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.diff import Diff
+from servedeck.backends.runs.history import mark_imported
 from servedeck.backends.runs.run import Run
-from servedeck.profiles.edits import parse_edit
-from servedeck.profiles.errors import ServedeckError
+from servedeck.profiles.edits import changes, parse_edit
+from servedeck.profiles.errors import InputError, ServedeckError
+from servedeck.profiles.store import ProfileFile
 
 
 def stage_fix(draft: Draft, fix: Fix, role: Role) -> None:
@@ -49,3 +54,22 @@ def open_on_node(draft: Draft, node: Node, server: Server | None) -> None:
         node.follow_with(server, draft.profile.log_command)
     if server.name == draft.name:
         draft.replaces = server.address
+
+
+async def save_as(fleet: Fleet, draft: Draft, name: str, server: Server | None) -> ProfileFile:
+    """Saves the draft as a new profile of this operator's. It still replaces `server`, whose secrets it gets."""
+    fleet.profiles.path_of_new(name)
+    draft.require_no_typed_secret()
+    in_clear = [edit.key for edit, _ in changes(draft.profile, without_secrets(draft.profile))]
+    if in_clear and not (server and server.run):
+        raise InputError(
+            f"Nothing was written, since the copy would lack {', '.join(in_clear)}. Secrets are never copied.",
+            'Launch it first, so that the node keeps them, or give each as { file = "/path" }.',
+        )
+    if server and not fleet.readonly:
+        for member in await deployment_of(fleet, [server]):
+            await mark_imported(fleet.node(member.node), member, name)
+    file = draft.save_as(fleet.profiles, name)
+    if server:
+        draft.replaces = server.address
+    return file

@@ -8,6 +8,7 @@ from typing import Optional, Tuple
 from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.protocol.records import RunRecord, RunStatus, StopRecord
 from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.sharing import Hold, Presence
 from servedeck.backends.protocol.states import CauseId
 from servedeck.backends.protocol.xids import Xid
 
@@ -98,6 +99,9 @@ class NodeReading:
     host: HostReading | None = None
     disk_full: bool = False
     activity: tuple[Activity, ...] = ()
+    holds: tuple[Hold, ...] = ()
+    presences: tuple[Presence, ...] = ()
+    """Of the other connections."""
     alerts: tuple[ServerEvent, ...] = ()
     """The latest of the last week, oldest first."""
     gpu_holders: tuple[ProcessInfo, ...] = ()

@@ -139,7 +139,7 @@ async def _catalog_on(fleet: Fleet, node: str | None, engine: str) -> Catalog | 
 @click.option("--example", metavar="EXAMPLE", help="One of the examples in `profile list`.")
 @common.port_option
 @click.option("--on", metavar="NODE", help="With --log: the node whose installed engine gives the defaults.")
-@click.option("--engine", type=click.Choice(list(ENGINES)), help="With a YAML file: whose it is.")
+@click.option("--engine", type=click.Choice(list(ENGINES)), help="With a YAML file or a wrapper: whose it is.")
 @json_option
 @with_fleet
 async def import_profile(
