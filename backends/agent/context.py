@@ -16,6 +16,7 @@ from servedeck.backends.agent.servers.tracker import Servers
 from servedeck.backends.agent.servers.watching import ServingWatch
 from servedeck.backends.agent.store import run_secrets
 from servedeck.backends.agent.store.events import EventLog
+from servedeck.backends.agent.store.presences import OwnPresences
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.masking import Mask
@@ -36,6 +37,7 @@ class Context:
         self.user = settings.user
         self.records = Records(settings.state_dir)
         self.events = EventLog(self.records)
+        self.presences = OwnPresences(settings.user)
         self.gpus = Gpus()
         self.servers = Servers(settings.engines, self.records, self.gpus, settings.readonly)
         self.watches: dict[str, ServingWatch] = {}

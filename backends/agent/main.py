@@ -26,7 +26,7 @@ from servedeck.backends.protocol.operations.base import why_refused
 from servedeck.backends.protocol.wire import Reply, Request
 
 CANCEL_AFTER_S = 20
-"""sshd does not notice a dead link, so silence from the console ends any load or probe."""
+"""sshd does not notice a dead link, so silence from the console ends any load, probe or presence."""
 EXIT_AFTER_S = 90
 
 
@@ -107,6 +107,9 @@ class Agent:
             time.sleep(5)
             if time.monotonic() - self._heard_at > CANCEL_AFTER_S:
                 self._cancel_all()
+                self.context.presences.withdraw()
+            else:
+                self.context.presences.renew()
         self.exit()
 
     def _cancel_all(self) -> None:
@@ -115,6 +118,7 @@ class Agent:
 
     def exit(self) -> None:
         self._cancel_all()
+        self.context.presences.announce(())
         self.context.stop_watches()
         self.context.wait_until_exit_is_safe()
         os._exit(0)

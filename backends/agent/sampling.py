@@ -10,7 +10,7 @@ from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.host import HostMeter
 from servedeck.backends.agent.logs import growth
 from servedeck.backends.agent.processes import ownership, procs, strangers
-from servedeck.backends.agent.store import activity
+from servedeck.backends.agent.store import activity, holds, presences
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.alerts import ALERT_KINDS, ServerEvent
 from servedeck.backends.protocol.messages import Trouble
@@ -71,6 +71,8 @@ class Sampler:
             host=self._host.reading(time.monotonic()),
             disk_full=growth.is_full(context.records.root),
             activity=activity.recent(context.records),
+            holds=holds.current(),
+            presences=presences.of_others(),
             alerts=_recent_alerts(events),
             gpu_holders=self._gpu_holders(gpus, servers),
         )

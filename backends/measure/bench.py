@@ -61,7 +61,10 @@ async def _marked(fleet: Fleet, servers: list[Server]) -> AsyncIterator[None]:
 
     await mark(True)
     try:
-        yield
+        with contextlib.ExitStack() as announced:
+            for server in servers:
+                announced.enter_context(fleet.node(server.node).measuring("a benchmark", server.port))
+            yield
     finally:
         await mark(False)
 

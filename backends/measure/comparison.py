@@ -22,7 +22,7 @@ STOP_S = 120
 
 
 class TakenOverError(ServedeckError):
-    """Somebody else has restarted the server, so it is no longer ours to restore."""
+    """Somebody else has restarted or held the server, so it is no longer ours to restore."""
 
 
 async def _to_its_end(task: asyncio.Task[None]) -> None:
@@ -90,6 +90,8 @@ class Comparison:
             raise TakenOverError(
                 "Somebody else restarted the server, so the comparison was ended.", "Run it again to resume."
             )
+        if plan.hold_refusal and self.current and self.current.state == "ready":  # a rollback would restart it too
+            raise TakenOverError(plan.hold_refusal, "The comparison was ended. Run it again to resume.")
         # The other side's own server would share the node with this one.
         nodes = {launch.spec.node for launch in plan.launches}
         stopped = {server.full_id for server in plan.stops}
@@ -250,7 +252,10 @@ class Comparison:
         for plan in self.planned.plans:
             execution.require_no_errors(plan, self.force)
         try:
-            await self._run_all()
+            with contextlib.ExitStack() as announced:
+                for node, port in [address for plan in self.planned.plans for address in plan.addresses]:
+                    announced.enter_context(self.fleet.node(node).measuring("a comparison", port))
+                await self._run_all()
         except TakenOverError:
             raise
         except (Exception, asyncio.CancelledError) as error:

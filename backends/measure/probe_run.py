@@ -166,6 +166,13 @@ def _slowest_memory_gb_s(topology: Topology | None) -> float | None:
 
 
 async def run_probe(plan: ProbePlan, say: Say) -> ProbeResult:
+    with contextlib.ExitStack() as announced:
+        for part in plan.parts:
+            announced.enter_context(part.node.measuring("a probe"))
+        return await _probe(plan, say)
+
+
+async def _probe(plan: ProbePlan, say: Say) -> ProbeResult:
     first = plan.parts[0]
     node = first.node
     topology = await read_topology(node) if plan.backend == "nccl" else None

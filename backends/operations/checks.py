@@ -9,9 +9,12 @@ from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.checks import Problem, Severity
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
+from servedeck.backends.operations.flag_fixes import flag_fix
 from servedeck.backends.operations.gpu_checks import GpuChecks
 from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.server_specs import ServerSpec
+from servedeck.backends.protocol.masking import MASK
+from servedeck.backends.protocol.report import Fix
 from servedeck.backends.protocol.states import CauseId
 from servedeck.profiles.model import Profile
 
@@ -19,12 +22,12 @@ GIB = 1 << 30
 LEAST_DISK_BYTES = GIB / 50
 
 
-def error(cause: CauseId | None, message: str) -> Problem:
-    return Problem("error", cause, message)
+def error(cause: CauseId | None, message: str, fix: Fix | None = None) -> Problem:
+    return Problem("error", cause, message, fix)
 
 
-def warning(cause: CauseId | None, message: str) -> Problem:
-    return Problem("warning", cause, message)
+def warning(cause: CauseId | None, message: str, fix: Fix | None = None) -> Problem:
+    return Problem("warning", cause, message, fix)
 
 
 def flag_objection(engine: Engine, catalog: Catalog, name: str, value: Any) -> str | None:
@@ -103,7 +106,7 @@ class Checks:
             flag = catalog.find(name)
             first_spelling = first_spellings.setdefault(engine.flags.syntax.canonical(name, catalog), name)
             if objection := flag_objection(engine, catalog, name, value):
-                yield error("bad_flag", objection)
+                yield error("bad_flag", objection, flag_fix(self.spec, catalog, name))
             elif first_spelling != name:
                 yield error("bad_flag", f"{first_spelling} and {name} are the same flag; keep one.")
             elif flag and flag.deprecated and value is not False:
@@ -112,7 +115,8 @@ class Checks:
     def _limits(self) -> Iterator[Problem]:
         api = self.spec.engine.api
         if self.profile.slo.limits_times and not api.times_requests(self.spec.settings):
-            yield warning(None, f"The limits in [slo] cannot be checked without the edit {api.metrics_edit}.")
+            fix = Fix((api.metrics_edit,), "Turns on the metrics that time its requests.") if api.metrics_edit else None
+            yield warning(None, f"The limits in [slo] cannot be checked without the edit {api.metrics_edit}.", fix)
 
     def _port(self) -> Iterator[Problem]:
         port = self.spec.port
@@ -150,7 +154,9 @@ class Checks:
         exempt = env.get("no_proxy") or env.get("NO_PROXY") or ""
         if proxies and "127.0.0.1" not in exempt and exempt != "*":
             message = f"{proxies[0]} is set and no_proxy lacks 127.0.0.1: the warm-up may go to the proxy."
-            yield warning("warmup_unreachable", message)
+            hosts = f"{exempt},127.0.0.1" if exempt else "127.0.0.1"
+            fix = Fix((f"env.no_proxy={hosts}",), "Sends the warm-up straight to the server.")
+            yield warning("warmup_unreachable", message, None if MASK in exempt else fix)
 
     def _disk(self) -> Iterator[Problem]:
         space = self.install.inspection.space

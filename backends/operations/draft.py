@@ -149,8 +149,8 @@ class Draft:
         if self.file is None:
             return self.save(store, name)
         self.require_no_typed_secret()
-        public = without_secrets(self.profile)
-        copy = copy_profile(self.file, path, public, mask_text)
+        secrets = [str(value) for _, value in changes(self.saved, without_secrets(self.saved))]
+        copy = copy_profile(self.file, path, without_secrets(self.profile), lambda text: mask_text(text, secrets))
         self.path_is_from_record = False
         return self._take_file(copy)
 

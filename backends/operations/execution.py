@@ -32,8 +32,18 @@ def public_change(change: FlagChange) -> str:
     return f"{change.name} changed"
 
 
-def _summary(plan: Plan, launches: list[Launch]) -> str:
+def _subject(plan: Plan, stops: list[Server], launches: list[Launch]) -> str:
+    """Where each server of a deployment has a keeper of its own, their entries must not read the same."""
     name = plan.name or (plan.stops[0].engine.title if plan.stops else "a server")
+    if launches:
+        role = launches[0].spec.role if len(launches) < len(plan.launches) else ""
+    else:
+        role = stops[0].record.role if len(stops) < len(plan.stops) else ""
+    return f"{name} ({role})" if role else name
+
+
+def _summary(plan: Plan, stops: list[Server], launches: list[Launch]) -> str:
+    name = _subject(plan, stops, launches)
     if not plan.launches:
         return f"stopped {name}" if any(server.present for server in plan.stops) else f"dismissed {name}"
     if not launches:
@@ -55,13 +65,15 @@ def _change_for(plan: Plan, node: str, stops: list[Server], launches: list[Launc
     """One keeper's part of a plan."""
     return ChangeServers(
         node,
-        _summary(plan, launches),
+        _summary(plan, stops, launches),
         plan.drain_s,
         plan.name,
         [_stop_order(plan, server) for server in stops],
         [launch.order for launch in launches],
         may_return=bool(plan.launches) and plan.way_back.enabled,
         next=plan.launches[0].order.record if len(plan.launches) > 1 else None,
+        stops_for_good=not plan.launches,
+        is_rollback=plan.is_rollback,
     )
 
 

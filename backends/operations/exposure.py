@@ -9,6 +9,9 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.report import Fix
+
+ON_LOOPBACK = Fix(("host=127.0.0.1",), "Only users of the node can then reach it.")
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,13 @@ def problems(old: Server, new: Exposure) -> list[Problem]:
     before = of_server(old)
     if before.has_key and new.is_open:
         message = f"{old.label} has an API key and the new server has none, so it would be open to {new}."
-        return [Problem("error", None, f"{message} Give it api-key, or host=127.0.0.1.")]
+        return [Problem("error", None, f"{message} Give it api-key, or host=127.0.0.1.", ON_LOOPBACK)]
     if before.has_key and not new.has_key:
         return [Problem("warning", None, f"{old.label} has an API key, and the new server has none.")]
     if before.is_local and new.is_open:
-        return [Problem("warning", None, f"{old.label} listens on loopback, and the new server is open to {new}.")]
+        return [
+            Problem(
+                "warning", None, f"{old.label} listens on loopback, and the new server is open to {new}.", ON_LOOPBACK
+            )
+        ]
     return []

@@ -13,6 +13,7 @@ from servedeck.backends.operations import exposure, inheritance, predictions
 from servedeck.backends.operations.checks import Checks, error, warning
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.orders import InspectedOrder, launch_orders, require_shell, resolve_specs
+from servedeck.backends.operations.other_operators import presence_warnings, undo_warnings, with_holds
 from servedeck.backends.operations.plans import Launch, Plan
 from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.limits import DRAIN_S
@@ -20,8 +21,10 @@ from servedeck.backends.protocol.masking import MASK, OTHER_MASK, is_secret_flag
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.history import last_good
 from servedeck.backends.runs.run import FlagChange
+from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import UnreachableError
 from servedeck.profiles.model import Profile
+from servedeck.profiles.model import Role as ProfileRole
 from servedeck.profiles.values import counted, same_value
 
 RELEASE_S = 2.5
@@ -107,15 +110,16 @@ async def plan_stop(
     stops, unreached = await reachable_deployment(fleet, servers)
     stop_command = profile.stop_command if profile else []
     left_running = [warning(None, f"{name} is out of reach, so its servers are not stopped.") for name in unreached]
-    return Plan(
+    plan = Plan(
         servers[0].name,
         stops,
-        findings=[*await _requests_in_flight(fleet, stops), *left_running],
+        findings=[*await _requests_in_flight(fleet, stops), *presence_warnings(fleet, stops), *left_running],
         stop_command=stop_command,
         drain_s=drain_s,
-        refusal=_why_it_may_not_stop(stops, stop_command),
+        broken_rule=_why_it_may_not_stop(stops, stop_command),
         unreached=unreached,
     )
+    return with_holds(fleet, plan)
 
 
 async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> Plan:
@@ -129,15 +133,36 @@ async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> P
     inspected = await launch_orders(fleet, draft, specs, [old.run if old else None for old in predecessors])
     checks = [_check(fleet, draft, one, old, stops) for one, old in zip(inspected, predecessors, strict=True)]
     launches = []
-    findings = await _requests_in_flight(fleet, stops)
+    findings = [*await _requests_in_flight(fleet, stops), *presence_warnings(fleet, stops)]
     for launch, problems in await asyncio.gather(*checks):
         launches.append(launch)
-        findings += [replace(problem, message=f"{launch.spec.label}: {problem.message}") for problem in problems]
+        findings += [_of_server(problem, launch.spec, draft) for problem in problems]
+    for launch, old in zip(launches, predecessors, strict=True):
+        if old and old.alive and all(old.full_id != other.full_id for other in other_servers):
+            findings += await undo_warnings(fleet.node(old.node), draft, old, launch.changes)
     findings += _disagreements(specs)
+    findings = list(dict.fromkeys(findings))
     findings.sort(key=lambda problem: problem.severity != "error")
     stop_command = draft.profile.stop_command
     refusal = _why_it_may_not_stop(stops, stop_command)
-    return Plan(draft.name, stops, launches, findings, other_servers, stop_command, drain_s, refusal)
+    return with_holds(fleet, Plan(draft.name, stops, launches, findings, other_servers, stop_command, drain_s, refusal))
+
+
+def _of_server(problem: Problem, spec: ServerSpec, draft: Draft) -> Problem:
+    """The problem with its server's name, and its fix for that server's role."""
+    fix = problem.fix
+    role = next((role for name, role in draft.profile.roles.items() if name == spec.role), None)
+    if fix and role:
+        fix = replace(fix, edits=tuple(_for_role(fix.edits, spec.role, role)))
+    return replace(problem, message=f"{spec.label}: {problem.message}", fix=fix)
+
+
+def _for_role(edits: tuple[str, ...], name: str, role: ProfileRole) -> list[str]:
+    """A role cannot unset what it has from the whole profile, so that is corrected there, for all roles."""
+    unset = [edit for edit in map(parse_edit, edits) if edit.value is None]
+    if any(edit.name not in (role.env if edit.table == "env" else role.flags) for edit in unset):
+        return list(edits)
+    return [f"roles.{name}.{edit}" for edit in edits]
 
 
 async def _servers_to_stop(fleet: Fleet, draft: Draft, specs: list[ServerSpec]) -> tuple[list[Server], list[Server]]:

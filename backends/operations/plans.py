@@ -65,8 +65,8 @@ class Plan:
     """Those of the stops that belong to no deployment of this name."""
     stop_command: list[str] = field(default_factory=list)
     drain_s: float = DRAIN_S
-    refusal: str = ""
-    """A safety rule that stands against it, which nothing overrides."""
+    broken_rule: str = ""
+    """A safety rule that stands against it."""
     unreached: list[str] = field(default_factory=list)
     """Nodes whose servers a stop has to leave."""
     way_back: WayBack = field(default_factory=WayBack)
@@ -74,6 +74,15 @@ class Plan:
     """The earlier run that it starts again."""
     notes: list[str] = field(default_factory=list)
     """What is worth knowing and is no problem, such as one's own hold."""
+    hold_refusal: str = ""
+    """Another operator's hold that stands against it."""
+    is_rollback: bool = False
+    """It puts back what a failed change has stopped, which no hold prevents."""
+
+    @property
+    def refusal(self) -> str:
+        """Why it may not be carried out, even with force."""
+        return self.broken_rule or ("" if self.is_rollback else self.hold_refusal)
 
     @property
     def working_stops(self) -> list[list[Server]]:

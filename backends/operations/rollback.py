@@ -84,7 +84,9 @@ class Rollback:
         launches = [launch.with_record(replace(launch.order.record, rollback_of=reason)) for launch in plan.launches]
         say(f"{earlier.node}: rolling back to run {earlier.run}")
         # It worked until a moment ago, so no check stands in its way.
-        return await execute(self.fleet, turned_off(replace(plan, launches=launches)), say, force=True)
+        return await execute(
+            self.fleet, turned_off(replace(plan, launches=launches, is_rollback=True)), say, force=True
+        )
 
     async def finish_if_back(self, restored: list[Outcome]) -> None:
         if not self.problems and restored and all(outcome.ready for outcome in restored):

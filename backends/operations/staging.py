@@ -15,6 +15,7 @@ from servedeck.backends.runs.history import mark_imported
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.edits import changes, parse_edit
 from servedeck.profiles.errors import InputError, ServedeckError
+from servedeck.profiles.model import Profile
 from servedeck.profiles.store import ProfileFile
 
 
@@ -56,15 +57,22 @@ def open_on_node(draft: Draft, node: Node, server: Server | None) -> None:
         draft.replaces = server.address
 
 
+def _secrets_in_clear(profile: Profile) -> list[str]:
+    public = without_secrets(profile)
+    commands = ("command", "stop_command", "log_command", "on_alert")
+    keys = [edit.key for edit, _ in changes(profile, public)]
+    return keys + [key for key in commands if getattr(profile, key) != getattr(public, key)]
+
+
 async def save_as(fleet: Fleet, draft: Draft, name: str, server: Server | None) -> ProfileFile:
     """Saves the draft as a new profile of this operator's. It still replaces `server`, whose secrets it gets."""
     fleet.profiles.path_of_new(name)
     draft.require_no_typed_secret()
-    in_clear = [edit.key for edit, _ in changes(draft.profile, without_secrets(draft.profile))]
+    in_clear = _secrets_in_clear(draft.profile)
     if in_clear and not (server and server.run):
         raise InputError(
             f"Nothing was written, since the copy would lack {', '.join(in_clear)}. Secrets are never copied.",
-            'Launch it first, so that the node keeps them, or give each as { file = "/path" }.',
+            "Launch it first, so that the node keeps them.",
         )
     if server and not fleet.readonly:
         for member in await deployment_of(fleet, [server]):

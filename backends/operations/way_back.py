@@ -8,6 +8,7 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.checks import error
 from servedeck.backends.operations.draft import Draft, draft_to_relaunch
 from servedeck.backends.operations.orders import launch_orders, resolve_specs
+from servedeck.backends.operations.other_operators import with_holds
 from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.planning import plan_launch
 from servedeck.backends.operations.plans import Plan, WayBack
@@ -93,7 +94,7 @@ async def plan_relaunch(
     planned = {server.full_id for server in plan.stops}
     more = [server for server in fleet.find(leaving - planned) if server.present]
     other_servers = [server for server in plan.other_servers if server.full_id not in leaving]
-    return draft, replace(plan, stops=[*plan.stops, *more], other_servers=other_servers)
+    return draft, with_holds(fleet, replace(plan, stops=[*plan.stops, *more], other_servers=other_servers))
 
 
 async def launch_to_go_back_to(fleet: Fleet, failed: Server) -> Run | None:

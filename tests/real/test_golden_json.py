@@ -50,6 +50,7 @@ def test_the_keys_of_a_ready_servers_use_and_history(box):
     box.profile(flags={"enable-metrics": True})
     box.gpu_state(f"0 proc {box.up()['pid']} 100")
     documents = {"ask": box.json("ask", "Hello"), "connect": box.json("connect"), "watch": box.json("watch")}
+    documents["hold"] = box.json("hold", "an eval")
     documents["status"] = {"traffic": box.servers()[0]["traffic"]}
     history = box.json("history")
     documents["history"] = {**history, "samples": history["samples"][-1:], "gaps": []}

@@ -229,7 +229,7 @@ done
         (server,) = box.servers()
         assert (server["state"], server["pid"]) == ("ready", pid)
         assert server["note"] == "ops could not stop it. stop_command failed, and nothing was signalled: not allowed"
-        assert "FAILED to stop" in (await open_fleet().connect("local")).state.activity[-1].text
+        assert "could not stop" in (await open_fleet().connect("local")).state.activity[-1].text
 
     def test_its_process_is_not_found_anew_while_its_keeper_is_recording_it(self, box, control):
         box.profile(**control)

@@ -15,16 +15,19 @@ from tests.support.operations import OPERATIONS
 
 # Written out, so that a change to a declaration has to be made twice.
 CHANGING = {
+    "Announce",
     "AskModel",
     "CapLog",
     "ChangeServers",
     "CloseTunnel",
     "ForgetInherited",
+    "HoldServers",
     "MarkBenchmark",
     "MarkImported",
     "OpenTunnel",
     "Prune",
     "ReadTunnel",
+    "ReleaseHold",
     "RunLoad",
     "RunRanks",
     "SaveResult",

@@ -8,6 +8,7 @@ COMMANDS = {
     "up": "up",
     "check": "servers",
     "down": "servers",
+    "hold": "hold",
     "wait": "servers",
     "logs": "servers",
     "connect": "using",

@@ -1,5 +1,6 @@
 """What the commands print of a plan, of a launch in progress, and of its outcome."""
 
+import shlex
 import sys
 
 from servedeck.backends.nodes.fleet import Fleet
@@ -15,8 +16,17 @@ from servedeck.tui.render.text import Line, as_text, dim, line
 from servedeck.tui.render.traffic import state_word
 
 
+def fix_lines(plan: Plan) -> list[Line]:
+    """Never wrapped, so that the options can be copied."""
+    rows = []
+    for fix in plan.fixes:
+        options = " ".join(f"--set {shlex.quote(edit)}" for edit in fix.edits)
+        rows.append(line(dim(" fix     "), (options, "accent"), dim(f"  {fix.why}")))
+    return rows
+
+
 async def approve(plan: Plan, yes: bool, force: bool, may_replace: bool) -> None:
-    show(lambda width: plan_lines(plan, width), err=True)
+    show(lambda width: [*plan_lines(plan, width), *fix_lines(plan)], err=True)
     if plan.refusal:
         raise RefusedError("Refused. Nothing was changed.")
     if plan.other_servers and not may_replace and (yes or not sys.stdin.isatty()):

@@ -21,7 +21,7 @@ from servedeck.backends.protocol.report import Report
 from servedeck.backends.serving.spans import TypedSpan
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import drain_option, emit, emit_json, node_argument, say, show, with_fleet
-from servedeck.tui.cli.launch_output import Narrator, approve, outcome_lines
+from servedeck.tui.cli.launch_output import Narrator, approve, fix_lines, outcome_lines
 from servedeck.tui.cli.numbers import FiniteRange
 from servedeck.tui.render.plans import plan_lines
 
@@ -39,7 +39,7 @@ async def check(fleet: Fleet, profile: str, on: str | None, edits: tuple[str, ..
       servedeck check big --set tp-size=4
     """
     plan = await plan_restart(fleet, Draft.of_file(fleet.profiles.load(profile), on, list(edits)))
-    emit(as_json, plan.document(), lambda width: plan_lines(plan, width))
+    emit(as_json, plan.document(), lambda width: [*plan_lines(plan, width), *fix_lines(plan)])
     return int(bool(plan.errors or plan.refusal))
 
 

@@ -15,15 +15,17 @@ if TYPE_CHECKING:  # these load while the agent starts, and the views not at all
     from servedeck.tui.render.text import Line
 
 
-def _server_lines(server: "Server", width: int) -> "list[Line]":
+def _server_lines(node: "NodeState", server: "Server", width: int) -> "list[Line]":
     from servedeck.tui.render import launch, traffic
-    from servedeck.tui.render.text import dim, duration, line
+    from servedeck.tui.render.text import dim, duration, line, wrapped
 
     report = server.report
     elapsed = f" {duration(server.elapsed_s)}" if server.pid and server.elapsed_s is not None else ""
     pid = f"  pid {server.pid}" if server.pid else ""
     state = traffic.state_word(server)
     rows = [line(f" {server.label}  ", state, elapsed, dim(f"{pid}  {server.note}"))]
+    if server.hold:
+        rows += wrapped(f"It is {server.hold.describe(node.now, node.utc_offset)}", width, "warn")
     if server.state == "ready":
         chart_styles = ("accent", "good")
         rows += traffic.health_lines(server, width)
@@ -60,7 +62,7 @@ def _node_lines(node: "NodeState", width: int) -> "list[Line]":
     rows += gpus.gpu_section([node], width)
     rows += _stranger_lines(node, width)
     for server in node.shown_servers:
-        rows += [[], *_server_lines(server, width)]
+        rows += [[], *_server_lines(node, server, width)]
     if not node.shown_servers:
         rows += wrapped("No server is running.", width, "dim")
     return rows

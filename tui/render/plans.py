@@ -27,6 +27,10 @@ def problem_lines(plan: Plan, width: int) -> list[Line]:
     return rows
 
 
+def _note_lines(plan: Plan, width: int) -> list[Line]:
+    return [row for note in plan.notes for row in wrapped(note, width, "", _label("note"))]
+
+
 def _rollback_lines(plan: Plan, width: int) -> list[Line]:
     enabled = plan.way_back.enabled
     condition = ", as long as servedeck stays open" if plan.returning and not plan.outlives_console else ""
@@ -75,6 +79,7 @@ def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: 
         )
         rows += wrapped(launch.prediction, width, "", _label("memory"))
         rows += wrapped(launch.reach, width, "", _label("open to"))
+    rows += _note_lines(plan, width)
     if plan.launches and with_rollback:
         rows += _rollback_lines(plan, width)
     if plan.errors or plan.refusal:
@@ -114,6 +119,7 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
         rows += wrapped(f"what the running server has beyond A: {changes}", width, "warn", _label("drops", "warn"))
     for reach in dict.fromkeys(launch.reach for plan in planned.plans for launch in plan.launches):
         rows += wrapped(reach, width, "", _label("open to"))
+    rows += _note_lines(planned.plans[0], width)
     way_back = planned.plans[0].way_back
     before = ", ".join(dict.fromkeys(fallback.label for plan in planned.plans for fallback in plan.fallbacks))
     text = f"rolls back to {before or 'A'}" if way_back.enabled else way_back.why_not

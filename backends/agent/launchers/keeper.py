@@ -20,8 +20,9 @@ from servedeck.backends.agent.launchers.handover import Job, KeeperMessage
 from servedeck.backends.agent.launchers.reserve import DiskReserve
 from servedeck.backends.agent.launchers.rolling_back import Rollback, TakenOverError
 from servedeck.backends.agent.launchers.rollout import FAILURES, Orders, Rollout, RolloutState
+from servedeck.backends.agent.servers import holding
 from servedeck.backends.agent.servers.tracker import Servers
-from servedeck.backends.agent.store import locks, run_secrets
+from servedeck.backends.agent.store import activity, locks, run_secrets
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.engines.reading.registry import meter_for, reader_for
 from servedeck.backends.protocol import masking, wire
@@ -99,11 +100,21 @@ class Keeper:
         self.servers.refresh()
         held = rollout.acquire_locks()
         try:
+            stopped_ports = rollout.stopped_ports
+            if not self.change.is_rollback:
+                holding.require_not_held(
+                    self.servers, [*stopped_ports, *rollout.new_ports], rollout.user, self.change.node
+                )
+                holding.end_abandoned(self.servers, rollout.new_ports, rollout.user)
             rollout.prepare(Restart("starting", [], rolls_back=bool(self.change.rollback)))
             self._enter("starting")
             try:
                 rollout.stop()
+                if self.change.stops_for_good:
+                    holding.end_own(stopped_ports, rollout.user)
                 if self.change.pause:
+                    for port in stopped_ports:
+                        activity.log(self.records, rollout.user, f"stopped the server on port {port} for a probe")
                     self._tell_step("stopped; it starts again after the probe", paused=True)
                     sys.stdin.buffer.read()  # until the agent closes it, or dies
                 rollout.start()

@@ -86,10 +86,11 @@ def resolve(records: Records, order: LaunchOrder) -> Resolver:
     return resolved
 
 
-def _alerting(records: Records, order: LaunchOrder) -> Alerting | None:
+def _alerting(records: Records, order: LaunchOrder, resolved: Resolver) -> Alerting | None:
     """A launch that has no profile on the operator's machine keeps the alerts of the run that it comes from."""
     earlier = order.command.secrets.relaunch or next(iter(order.command.secrets.runs), None)
     alerting = order.alerting or (alerting_of(records, earlier) if earlier else Alerting())
+    alerting = replace(alerting, command=resolved.whole_alert_command(alerting.command))
     return alerting if alerting.command or alerting.limits != Limits() else None
 
 
@@ -109,7 +110,7 @@ def create_run(records: Records, order: LaunchOrder, user: str, restart: Restart
     token = os.urandom(8).hex()
     status = RunStatus(record.port, procs.boot_id(), token, keeper=ownership.own_id(), restart=restart)
     private_parts = resolved.secrets().files()
-    alerting = _alerting(records, order)
+    alerting = _alerting(records, order, resolved)
     if alerting:
         private_parts[parts.ALERTING] = alerting
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 
+from servedeck.backends.agent.monitoring.alert_command import alerting_of
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store import run_secrets
 from servedeck.backends.agent.store.records import Records
@@ -121,6 +122,16 @@ class Resolver:
             except AgentError as error:
                 self.problems.append(str(error))
         return words
+
+    def whole_alert_command(self, words: list[str]) -> list[str]:
+        """A copied profile's on_alert has no arguments, since a pager's address is its key. An earlier run has them."""
+        if words[1:] != [MASK]:
+            return words
+        for run in self._source_runs:
+            whole = alerting_of(self.records, run).command
+            if whole[:1] == words[:1]:
+                return whole
+        raise AgentError("No run of yours on this node has the arguments of on_alert. Write them out in the profile.")
 
     def secrets_changed_since(self, run: int | None) -> list[str]:
         """The names of those that an earlier run had with another value."""

@@ -11,6 +11,7 @@ from servedeck.backends.agent.launchers.recorder import Recorder
 from servedeck.backends.agent.launchers.stopping import Stop, StopTarget
 from servedeck.backends.agent.monitoring import keeper_link
 from servedeck.backends.agent.processes import ownership
+from servedeck.backends.agent.servers import holding
 from servedeck.backends.agent.servers.tracker import Servers
 from servedeck.backends.agent.store import activity, locks, parts
 from servedeck.backends.protocol import masking
@@ -57,6 +58,8 @@ class Rollout:
         self.error: str | None = None
         self._tell = tell
         self._targets: list[StopTarget] = []
+        self._has_stopped = False
+        self._is_logged = False
         peers = [order for order in orders.launches if not order.waits_for_peers]
         self._first = peers or orders.launches
         self.waiting = [order for order in orders.launches if order not in self._first]
@@ -65,9 +68,17 @@ class Rollout:
     def runs(self) -> list[int]:
         return [recorder.run for recorder in self.recorders]
 
-    def acquire_locks(self) -> list[int]:
+    @property
+    def stopped_ports(self) -> list[int]:
         stopped = [self.servers.current.get(order.server) for order in self.orders.stops]
-        ports = [server.port for server in stopped if server] + [order.record.port for order in self.orders.launches]
+        return [server.port for server in stopped if server]
+
+    @property
+    def new_ports(self) -> list[int]:
+        return [order.record.port for order in self.orders.launches]
+
+    def acquire_locks(self) -> list[int]:
+        ports = [*self.stopped_ports, *self.new_ports]
         names = [f"Port {port}" for port in ports] + [f"Profile {name}" for name in self.orders.locked_profiles if name]
         return locks.acquire(names, f"{self.user} (in progress: {self.orders.summary})")
 
@@ -86,7 +97,13 @@ class Rollout:
         except AgentError as error:
             self.give_up(error)
             raise AgentError(f"{error} Nothing was stopped.", error.kind) from None
-        activity.log(self.records, self.user, self.orders.summary)
+        holding.carry_over(self.stopped_ports, self.new_ports, self.user)
+
+    def _log_outcome(self, text: str) -> None:
+        """One entry for the whole rollout, written once it is true."""
+        if not self._is_logged:
+            self._is_logged = True
+            activity.log(self.records, self.user, text)
 
     def _create_run(self, order: LaunchOrder, restart: Restart | None) -> Recorder:
         prepared = preparing.create_run(self.records, order, self.user, restart)
@@ -115,6 +132,10 @@ class Rollout:
         self.waiting = []
         for recorder in self._unstarted():
             recorder.give_up(self.error)
+        if self._has_stopped:
+            self._log_outcome(
+                f"stopped the server on port {self._targets[0].server.port}, but could not start the new one"
+            )
 
     def stop(self) -> None:
         freed_ports = {target.server.port for target in self._targets}
@@ -123,6 +144,9 @@ class Rollout:
                 recorder.require_port()
         for target in self._targets:
             self._stop_one(target)
+            self._has_stopped = True
+        if not self.orders.launches:
+            self._log_outcome(self.orders.summary)
 
     def _stop_one(self, target: StopTarget) -> None:
         report = target.server.reading().report
@@ -146,7 +170,7 @@ class Rollout:
         except (AgentError, OSError) as error:
             reason = self._masked(str(error))
             self._record_stop(target, replace(stop, failed=True, error=reason))
-            activity.log(self.records, self.user, f"FAILED to stop the server on port {target.server.port}")
+            self._log_outcome(f"could not stop the server on port {target.server.port}")
             raise AgentError(f"The stop failed. {reason}") from None
         self._record_stop(target, replace(stop, done=True))
 
@@ -159,6 +183,7 @@ class Rollout:
             text = f"started run {recorder.run}, process {recorder.start()}"
             recorder.add_step(text)
             self._tell(text)
+        self._log_outcome(self.orders.summary)
 
     def readings(self) -> list[ServerReading]:
         servers = self.servers.refresh()

@@ -1,1 +1,1 @@
-"""What a node stores: run records, results, activity and locks."""
+"""What a node stores: run records, results, activity, locks, holds and presence."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import heapq
 import json
 import os
 import time
@@ -16,6 +15,7 @@ from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.readings import Activity
 
 SHOWN = 8
+CLOCK_SLACK_S = 5
 TAIL_BYTES = 8192
 MAX_POSTED_BYTES = 1 << 20
 OWN = "activity.jsonl"
@@ -52,7 +52,8 @@ def _tail(path: str) -> list[Activity]:
 
 
 def recent(folder: StateFolder) -> tuple[Activity, ...]:
-    own = _tail(folder.path(OWN))
-    others = [entry for entry in _tail(locks.shared_path(POSTED)) if entry.uid != os.getuid() and entry not in own]
-    # Each file is in the order of events already, whatever the clock did meanwhile.
-    return tuple(heapq.merge(own, others, key=lambda entry: entry.time))[-SHOWN:]
+    """Oldest first. One from the future dates from before the clock was set back, so it is older still."""
+    entries = [*_tail(folder.path(OWN)), *_tail(locks.shared_path(POSTED))]
+    unique = {(entry.time, entry.user, entry.text): entry for entry in entries}
+    now = time.time() + CLOCK_SLACK_S
+    return tuple(sorted(unique.values(), key=lambda entry: (entry.time < now, entry.time)))[-SHOWN:]

@@ -8,6 +8,7 @@ from servedeck.backends.engines.sglang.memory import FRACTION
 from servedeck.backends.engines.sglang.relief import SGLangRelief
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.facts import ModelFacts
+from servedeck.backends.protocol.report import Fix
 from servedeck.profiles.values import whole
 
 
@@ -43,6 +44,7 @@ def _check_context(settings: Settings, env: dict[str, str], models: dict[str, Mo
         if is_allowed:
             problems.append(Problem("warning", "context_exceeds_model", message))
         else:
+            fix = Fix((f"context-length={limit}",), f"{subject} allows no more.")
             advice = f"Set context-length={limit}, or env.{LONGER_CONTEXT}=1."
-            problems.append(Problem("error", "context_exceeds_model", f"{message} {advice}"))
+            problems.append(Problem("error", "context_exceeds_model", f"{message} {advice}", fix))
     return problems

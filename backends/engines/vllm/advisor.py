@@ -8,6 +8,7 @@ from servedeck.backends.engines.vllm.flags import SHARE, parse_length
 from servedeck.backends.engines.vllm.relief import VllmRelief
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.facts import ModelFacts
+from servedeck.backends.protocol.report import Fix
 
 
 class VllmAdvisor(Advisor):
@@ -33,4 +34,5 @@ def _check_context(settings: Settings, env: dict[str, str], model: ModelFacts | 
         return []
     severity: Severity = "warning" if env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == "1" else "error"
     message = f"The model allows {limit:,} positions, but max-model-len is {wanted:,}."
-    return [Problem(severity, "context_exceeds_model", message)]
+    fix = Fix((f"max-model-len={limit}",), "The model allows no more.") if severity == "error" else None
+    return [Problem(severity, "context_exceeds_model", message, fix)]

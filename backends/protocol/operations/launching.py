@@ -203,6 +203,7 @@ class ChangeServers(LongChange[ChangeResult, Step]):
     node: str
     """The operator's name for the node."""
     summary: str
+    """For the activity log, once it has been done."""
     drain_s: float
     locked_profile: str = ""
     stops: list[StopOrder] = field(default_factory=list)
@@ -214,3 +215,7 @@ class ChangeServers(LongChange[ChangeResult, Step]):
     """Where a restart has several launches, the first of them."""
     pause: bool = False
     """Waits between the stops and the launches until the request is cancelled, or its agent is gone."""
+    stops_for_good: bool = False
+    """No keeper starts anything in their place, so the operator's own hold on them ends."""
+    is_rollback: bool = False
+    """No hold stands in its way."""

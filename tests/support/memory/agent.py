@@ -39,6 +39,7 @@ class MemoryAgent:
         self.node = node
         self.settings = None
         self.followed = set()
+        self.presences = ()
         self.pipe = Pipe(asyncio.StreamReader(), asyncio.StreamReader(), self._receive, self._close)
         self._has_program = False
         self._has_exited = False
@@ -57,6 +58,8 @@ class MemoryAgent:
         self.pipe.errors.feed_eof()
         for call in self._calls:
             call.cancel()
+        if self.presences:
+            self.node.changed()
 
     async def _close(self):
         self.exit()
@@ -122,7 +125,7 @@ class MemoryAgent:
         latest = node.latest()
         shown = [run for run in node.newest_first() if run in latest or run.number in self.followed]
         servers = {run.id: run.reading(replaced=run not in latest) for run in shown}
-        snapshot = Snapshot(node.now, node.reading(), node.gpu_readings(), servers)
+        snapshot = Snapshot(node.now, node.reading(self), node.gpu_readings(), servers)
         self._send_event(snapshot.changes_since(self._sent))
         self._sent = snapshot
         for run in self._log_ends:

@@ -17,9 +17,11 @@ class Cluster:
         self._fleets = []
         self.fleet = self.open_fleet()
 
-    def open_fleet(self, readonly=False):
+    def open_fleet(self, readonly=False, user=None):
         specs = {name: NodeSpec(name) for name in self.nodes}
         self._fleets.append(Fleet(self.config_dir, readonly=readonly, specs=specs, open_pipe=self._open_pipe))
+        if user:
+            self._fleets[-1].user = user
         return self._fleets[-1]
 
     async def _open_pipe(self, spec):

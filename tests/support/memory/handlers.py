@@ -1,12 +1,14 @@
 """What the agent in memory answers. An operation that has no handler here fails the test that asks for it."""
 
 import json
+from dataclasses import replace
 
 from servedeck.backends.engines.catalog import MARK
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.facts import CodeFacts, ModelFacts
-from servedeck.backends.protocol.operations import launching, measuring, runs, serving, watching
+from servedeck.backends.protocol.operations import launching, measuring, runs, serving, sharing, watching
 from servedeck.backends.protocol.readings import run_of
+from servedeck.backends.protocol.sharing import Hold
 from tests.support.memory.keeper import MemoryKeeper
 
 HANDLERS = {}
@@ -41,7 +43,7 @@ def _run(agent, number):
     return agent.node.runs[number]
 
 
-@handles(watching.Refresh, watching.Recall, runs.ForgetInherited)
+@handles(watching.Refresh, watching.Recall, runs.ForgetInherited, runs.MarkImported)
 async def do_nothing(agent, request, send_progress):
     """This node lists its stopped servers all the time, and keeps no secrets."""
 
@@ -126,6 +128,38 @@ async def read_history(agent, request, send_progress):
 @handles(watching.CompletePath)
 async def complete_path(agent, request, send_progress):
     return [path for path in agent.node.paths if path.startswith(request.typed)]
+
+
+@handles(sharing.HoldServers)
+async def hold_servers(agent, request, send_progress):
+    node = agent.node
+    user = agent.settings.user
+    for other in node.holds_in_force():
+        if other.port in request.ports and other.user != user:
+            raise AgentError(f"The server is {other.describe(node.now, 0)}. Release that hold first.", "refused")
+    for port in request.ports:
+        node.holds[port] = Hold(user, request.reason, node.now, node.now + request.seconds, port)
+    node.log_activity(user, f"put a hold on {request.name}: {request.reason}")
+    node.changed()
+    return node.holds[request.ports[0]]
+
+
+@handles(sharing.ReleaseHold)
+async def release_hold(agent, request, send_progress):
+    node = agent.node
+    ended = [hold for hold in node.holds_in_force() if hold.port in request.ports and hold.user == request.holder]
+    for hold in ended:
+        del node.holds[hold.port]
+    if ended:
+        node.log_activity(agent.settings.user, f"released {request.holder}'s hold on {request.name}")
+    node.changed()
+    return next(iter(ended), None)
+
+
+@handles(sharing.Announce)
+async def announce(agent, request, send_progress):
+    agent.presences = tuple(replace(presence, user=agent.settings.user) for presence in request.presences)
+    agent.node.changed()
 
 
 @handles(launching.OwnAddress)

@@ -112,6 +112,7 @@ class MemoryKeeper:
     def start(self, send_progress):
         """Returns once the launches have been started, apart from a router."""
         rollout = self.rollout
+        self._apply_holds()
         rollout.prepare(self.change.summary)
         self._note(stage="starting")
         first_run = next(iter(rollout.numbers), None)
@@ -122,6 +123,19 @@ class MemoryKeeper:
         else:
             self._note(stage="done")
         return ChangeResult(rollout.numbers)
+
+    def _apply_holds(self):
+        stopped_ports = [run.record.port for run in self.rollout.leaving]
+        for hold in self.node.holds_in_force():
+            if hold.port not in stopped_ports or self.change.is_rollback:
+                continue
+            if hold.user != self.user:
+                refusal = hold.refusal(f"The server on port {hold.port}", self.change.node, self.node.now, 0)
+                raise AgentError(refusal, "refused")
+            if self.change.stops_for_good:
+                del self.node.holds[hold.port]
+            for order in self.change.launches:
+                self.node.holds.setdefault(order.record.port, replace(hold, port=order.record.port))
 
     def _note(self, **changes):
         restored = [rollout.numbers for rollout in self._restored]

@@ -29,6 +29,8 @@ class MemoryNode:
         """Its recorded history."""
         self.paths = []
         """What completes a path on it."""
+        self.holds = {}
+        """By port."""
         self.agents = []
         self.keepers = []
         self.asked = []
@@ -142,9 +144,13 @@ class MemoryNode:
     def running(self):
         return [run for run in self.runs.values() if run.is_running]
 
-    def reading(self):
+    def holds_in_force(self):
+        return tuple(hold for hold in self.holds.values() if hold.until > self.now)
+
+    def reading(self, agent):
         note = None if self._gpu_count else "The NVIDIA driver reports no GPU."
-        return NodeReading(note, activity=tuple(self.activity))
+        presences = tuple(one for other in self.agents if other is not agent for one in other.presences)
+        return NodeReading(note, activity=tuple(self.activity), holds=self.holds_in_force(), presences=presences)
 
     def gpu_readings(self):
         running = self.running()
