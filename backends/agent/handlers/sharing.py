@@ -8,10 +8,11 @@ from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.handlers.table import handles
 from servedeck.backends.agent.store import activity, holds, locks
+from servedeck.backends.agent.store.shared_lists import one_line
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.operations.sharing import Announce, HoldServers, ReleaseHold
-from servedeck.backends.protocol.sharing import Hold, clock_time
+from servedeck.backends.protocol.sharing import LONGEST_REASON, Hold, clock_time
 
 
 @handles(HoldServers)
@@ -22,7 +23,8 @@ def hold_servers(context: Context, request: HoldServers, call: Call[None]) -> Ho
         running = [server for server in context.servers.refresh().values() if server.alive]
         if not set(request.ports) <= {server.port for server in running}:
             raise AgentError("The server has ended, so there is nothing to hold.", "refused")
-        reason = masking.mask_text(request.reason, [mask for server in running for mask in server.masks])
+        masks = [mask for server in running for mask in server.masks]
+        reason = one_line(masking.mask_text(request.reason, masks), LONGEST_REASON)
         now = time.time()
         hold = Hold(context.user, reason, now, now + request.seconds, request.ports[0])
         holds.take(hold, request.ports)
