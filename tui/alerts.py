@@ -1,18 +1,21 @@
 """Rings the bell, and runs the configured command, when a server becomes ready or fails; and passes on alerts."""
 
 import time
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.transitions import Transitions
 from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.serving.missed import AlertInbox, NewAlerts
 from servedeck.profiles.values import counted
-from servedeck.tui.host import Host
 from servedeck.tui.render.events import EVENT_STYLES, event_lines, event_text
-from servedeck.tui.render.text import Line, clock, line, wrapped
+from servedeck.tui.render.text import Line, Span, clock, line, wrapped
+
+if TYPE_CHECKING:
+    from servedeck.tui.app import Console
 
 MISSED_SHOWN_S = 60
+NEWS_S = 12
 
 
 def _server_of(node: str, event: ServerEvent) -> str:
@@ -20,10 +23,12 @@ def _server_of(node: str, event: ServerEvent) -> str:
 
 
 class Alerts:
-    def __init__(self, host: Host, bell: Callable[[], None]) -> None:
-        self.host = host
-        self.bell = bell
-        self._transitions = Transitions(host.session.fleet)
+    """The status line speaks only of the server in view. The header has the others."""
+
+    def __init__(self, app: "Console") -> None:
+        self.app = app
+        self._news: list[tuple[float, Span]] = []
+        self._transitions = Transitions(app.session.fleet)
         self._inbox = AlertInbox()
         self._missed: list[tuple[str, ServerEvent]] = []
         self._missed_until = 0.0
@@ -31,7 +36,7 @@ class Alerts:
     def look_for_changes(self) -> None:
         for server in self._transitions.newly_ready_or_failed():
             self._announce(server)
-        for node in self.host.session.nodes:
+        for node in self.app.session.nodes:
             if news := self._inbox.take(node):
                 self._pass_on(news)
 
@@ -42,46 +47,67 @@ class Alerts:
             return
         for event in news.events:
             if event.kind != "failed":  # the server's new state has been announced
-                self.bell()
-                self.host.say(f"{_server_of(news.node, event)} {event_text(event)}", EVENT_STYLES[event.kind])
+                self.app.bell()
+                self._tell(news.node, event)
+
+    def _is_in_view(self, node: str, port: int | None) -> bool:
+        return any(server.address == (node, port) for server in self.app.session.deployment_servers)
+
+    def _tell(self, node: str, event: ServerEvent) -> None:
+        if self._is_in_view(node, event.port):
+            self.app.say(f"{_server_of(node, event)} {event_text(event)}", EVENT_STYLES[event.kind])
+        elif event.kind == "recovered":
+            self._add_news(f"{event.profile or node} RECOVERED", "good")
+        elif event.kind == "alert_failed":
+            self._add_news(f"{event.profile or node} ALERT FAILED", "warn")
+
+    def _add_news(self, text: str, style: str) -> None:
+        self._news = [*self._news[-2:], (time.monotonic() + NEWS_S, (text, style))]
+
+    def news(self) -> list[Span]:
+        return [span for until, span in reversed(self._news) if time.monotonic() < until]
 
     def missed_line(self) -> Line:
         """It leads with the latest trouble, even where that is over."""
         if not self._missed or time.monotonic() > self._missed_until:
             return []
         node, event = max(self._missed, key=lambda missed: (missed[1].kind != "recovered", missed[1].time))
-        when = clock(event.time, self.host.session.fleet.node(node).hello.utc_offset, "%a %H:%M")
+        when = clock(event.time, self.app.session.fleet.node(node).hello.utc_offset, "%a %H:%M")
         count = counted(len(self._missed), "alert")
         return line(
-            (f" Missed {count} (! lists them). ", "warn"), f"{when} {_server_of(node, event)} {event_text(event)}"
+            (f" Missed {count} (press ! to list them). ", "warn"),
+            f"{when} {_server_of(node, event)} {event_text(event)}",
         )
 
     async def show_all(self) -> None:
         self._missed = []
-        await self.host.show("Alerts of the last week", self._all_lines)
+        await self.app.show("Alerts of the last week", self._all_lines)
 
     def _all_lines(self, width: int) -> list[Line]:
-        alerts = [(node, event) for node in self.host.session.nodes for event in node.snapshot.node.alerts]
+        alerts = [(node, event) for node in self.app.session.nodes for event in node.snapshot.node.alerts]
         rows = []
         for node, event in sorted(alerts, key=lambda alert: -alert[1].time):
             when = clock(event.time, node.hello.utc_offset, "%a %H:%M")
             rows += event_lines(event, when, width, f"{_server_of(node.name, event)} ")
         if not rows:
-            return wrapped("No keeper has raised one.", width, "dim")
-        return [*rows, [], *wrapped("`servedeck history NODE` shows the traffic around them.", width, "dim")]
+            return wrapped("There have been none.", width, "dim")
+        return [*rows, [], *wrapped("The History pane shows the traffic around them.", width, "dim")]
 
     def _announce(self, server: Server) -> None:
-        self.bell()
+        self.app.bell()
         failure = server.report.failure
-        if server.state == "ready":
-            self.host.say(f"{server.label} is ready.", "good")
+        if not self._is_in_view(server.node, server.port):
+            if server.state == "ready":
+                self._add_news(f"{server.name or server.node} READY", "good")
+        elif server.state == "ready":
+            self.app.say(f"{server.label} is ready.", "good")
         else:
-            self.host.say(f"{server.label} failed. {failure.summary if failure else ''}", "bad")
-        if self.host.session.fleet.config:
-            self.host.background(self._run_hook(server))
+            self.app.say(f"{server.label} failed. {failure.summary if failure else ''}", "bad")
+        if self.app.session.fleet.config:
+            self.app.start(self._run_hook(server))
 
     async def _run_hook(self, server: Server) -> None:
         from servedeck.backends.operations.hooks import run_hook
 
-        if problem := await run_hook(self.host.session.fleet, server):
-            self.host.say(problem, "warn")
+        if problem := await run_hook(self.app.session.fleet, server):
+            self.app.say(problem, "warn")

@@ -1,97 +1,104 @@
-"""The console: wiring between the fleet, the panes and the keyboard."""
+"""The console: wiring between the fleet, the main screen and the keyboard."""
 
 import asyncio
 import contextlib
-import importlib
-import inspect
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from textual import events
-from textual.app import ComposeResult
+from textual.actions import ActionParseResult
+from textual.dom import DOMNode
+from textual.driver import Driver
+from textual.message import Message
+from textual.worker import Worker, WorkerState
 
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.nodes.node import Node
+from servedeck.backends.operations.choosing import Selection
 from servedeck.profiles.errors import ServedeckError
-from servedeck.tui import chrome
-from servedeck.tui.actions import ACTIONS, PANES, Action, key_name
+from servedeck.tui.actions.leaving import leave
 from servedeck.tui.alerts import Alerts
-from servedeck.tui.changes import Changes
 from servedeck.tui.dialog_app import DialogApp
-from servedeck.tui.dialogs import MOVES, Dialog, InputDialog
-from servedeck.tui.host import Job
-from servedeck.tui.keyboard import Keyboard, Typed, key_of
-from servedeck.tui.lines_view import LinesView
-from servedeck.tui.panes.pane import Pane
+from servedeck.tui.dialogs.base import Dialog
+from servedeck.tui.following import Following
+from servedeck.tui.forwards import Forwards
+from servedeck.tui.jobs import Job, Jobs
+from servedeck.tui.keyboard import Keyboard, Typed
+from servedeck.tui.keymap import BY_ACTION
+from servedeck.tui.main_screen import MainScreen
 from servedeck.tui.render.look import Look
-from servedeck.tui.render.text import Line, line, padded, wrapped
-from servedeck.tui.reports import save_report
+from servedeck.tui.render.text import wrapped
 from servedeck.tui.session import Session
+from servedeck.tui.terminal import TerminalDriver
 
-if TYPE_CHECKING:
-    from servedeck.backends.protocol.results import StoredResult
-
-MESSAGE_S, MESSAGE_OVER_JOB_S = 12, 3
 COALESCE_S = 0.04
-CHROME_ROWS = 4
+SAMPLE_S = 1
+CLOCK_SLACK_S = 0.2
 
 
-def _pane_class(name: str) -> Any:
-    module = {"Bench": "bench_pane", "Probe": "probe_pane"}.get(name, name.lower())
-    return getattr(importlib.import_module(f"servedeck.tui.panes.{module}"), f"{name}Pane")
+@dataclass(frozen=True)
+class Options:
+    look: Look = field(default_factory=Look)
+    selection: Selection = field(default_factory=Selection)
+    """The server to open on."""
+    refresh_s: float | None = None
+    opening: Callable[[], Coroutine[Any, Any, None]] | None = None
+    """The demo starts its servers with it."""
+    stories: Mapping[str, str] = field(default_factory=dict)
+    """The demo's note for each profile."""
 
 
 class Console(DialogApp):
-    def __init__(
-        self,
-        fleet: Fleet,
-        names: list[str],
-        look: Look | None = None,
-        opening: Callable[[], Coroutine[Any, Any, None]] | None = None,
-    ) -> None:
-        super().__init__(look or Look(), fleet.simulated)
-        self.session = Session(fleet, names)
-        self.job: Job | None = None
-        self.crash: BaseException | None = None
-        self.frozen = self._lent = False
-        self.pane_name = PANES[0]
-        self._opening = opening
-        self._owners: dict[str, Any] = {"app": self, "session": self.session, "changes": Changes(self)}
-        self._alerts = Alerts(self, self.bell)
-        self._owners["alerts"] = self._alerts
-        self._message: tuple[float, Line] = (0, [])
-        self._warned = (0.0, "")
-        self._drawn_at = 0.0
-        self._draw_soon: asyncio.TimerHandle | None = None
-        self._work: set[asyncio.Task[Any]] = set()
-        self.keyboard = Keyboard(self, self._take, super().on_event)
-        self.view = LinesView(self._draw, lambda: self.look)
+    CSS_PATH = ["app.tcss", "dialogs/dialogs.tcss", "panes/live.tcss", "panes/panes.tcss"]
 
-    def compose(self) -> ComposeResult:
-        yield self.view
+    class UpdateDue(Message):
+        """The nodes have news, or time has passed."""
+
+    def __init__(self, fleet: Fleet, names: list[str], options: Options | None = None) -> None:
+        self.options = options or Options()
+        super().__init__(self.options.look, fleet.simulated)
+        self.session = Session(fleet, names)
+        self.jobs = Jobs(self.update_soon)
+        self.alerts = Alerts(self)
+        self.forwards = Forwards(fleet, lambda text: self.say(text, "warn"))
+        self.keyboard = Keyboard(self, self._dispatch_typed, self.update_now)
+        self.main = MainScreen(self.session)
+        self.following = Following(self, names)
+        self.crash: BaseException | None = None
+        self.is_frozen = False
+        self.guarded_launches: set[object] = set()
+        """Those under way that only this console would roll back."""
+        self._is_lent = False
+        self._updated_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._loop_of_app = asyncio.get_running_loop()
+
+    def get_default_screen(self) -> MainScreen:
+        return self.main
+
+    def get_driver_class(self) -> type[Driver]:
+        return TerminalDriver
 
     def on_mount(self) -> None:
-        self.wear(self.look)
-        self.session.fleet.prompter, self.session.fleet.on_change = self, self._on_node_change
-        self.call_after_refresh(self._connect)
-
-    def _connect(self) -> None:
+        fleet = self.session.fleet
+        fleet.prompter = self
+        fleet.on_change = lambda node: self._on_news(node is self.session.node)
         for node in self.session.nodes:
             node.start()
-        self.background(self._keep_time())
-        self.background(self.keyboard.deliver())
-        self.background(self._load_panes())
-        if self._opening:
-            self.background(self._opening())
+        self.start(self.keyboard.deliver())
+        self.start(self.following.open_first_view())
+        if self.options.opening:
+            self.start(self.options.opening())
 
     async def on_unmount(self) -> None:
         self.session.fleet.on_change = lambda node: None
-        if self._draw_soon:
-            self._draw_soon.cancel()
-        for task in self._work:
-            task.cancel()
-        await asyncio.gather(*self._work, return_exceptions=True)
+        workers = list(self.workers)
+        self.workers.cancel_all()
+        await asyncio.gather(*(worker.wait() for worker in workers), return_exceptions=True)
+        if self._timer:
+            self._timer.cancel()
+        await self.forwards.close()
         await self.session.fleet.close()
 
     def _handle_exception(self, error: Exception) -> None:
@@ -99,256 +106,126 @@ class Console(DialogApp):
         self.crash = self.crash or error
         self.exit(return_code=1)
 
-    # Drawing
+    # Updates
 
-    def owner(self, name: str) -> Any:
-        """Panes are imported after the first frame, which keeps that quick."""
-        if name not in self._owners:
-            self._owners[name] = _pane_class(name)(self)
-        return self._owners[name]
+    def _update_at(self, moment: float) -> None:
+        if self._timer is None or moment < self._timer.when():
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._loop_of_app.call_at(moment, self.post_message, self.UpdateDue())
 
-    async def _load_panes(self) -> None:
-        await asyncio.sleep(1)
-        for name in PANES:
-            await asyncio.to_thread(_pane_class, name)
-        from servedeck.profiles.files import encoding_of
+    def _on_news(self, is_in_view: bool) -> None:
+        """A launch and a log are followed at once. Everything else is drawn once for each sample."""
+        is_urgent = is_in_view and self.main.follows_closely
+        pause = self.options.refresh_s or (0 if is_urgent else SAMPLE_S - COALESCE_S)
+        self._update_at(max(time.monotonic() + COALESCE_S, self._updated_at + pause))
 
-        await asyncio.to_thread(encoding_of, b"a")  # its first call loads its tables, which would delay a key
+    def update_soon(self) -> None:
+        self._update_at(time.monotonic() + COALESCE_S)
 
-    @property
-    def pane(self) -> Pane:
-        pane: Pane = self.owner(self.pane_name)
-        return pane
+    def on_console_update_due(self) -> None:
+        self._update(draws=not self.is_frozen)
 
-    def _draw(self, width: int, height: int) -> list[Line]:
-        session, node = self.session, self.session.node.state
-        flags = ["SIMULATED"] * node.simulated + ["READ-ONLY"] * session.fleet.readonly + ["FROZEN"] * self.frozen
-        flags += [f"{other.name or other.port} FAILED, press s" for other in session.other_failures[:1]]
-        body = height - CHROME_ROWS
-        status = chrome.activity_line(node.activity[-1], node.utc_offset) if node.activity else []
-        status = self._alerts.missed_line() or status
-        status = chrome.job_line(self.job) if self.job else status
-        status = self._message[1] if time.monotonic() < self._message[0] else status
-        offered = [action for action in self._available() if self.pane_name in action.footer]
-        offered = [action for action in offered if not (session.node.spec.url and action.needs_shell)]
-        return [
-            chrome.header(node, session.server, [other.state for other in session.nodes], flags, width),
-            chrome.tabs(self.pane_name, session.staged_count, width),
-            *padded(self.pane.draw(width, body), body),
-            status,
-            chrome.footer(offered, width),
-        ]
+    def update_now(self) -> None:
+        self._update(draws=True)
 
-    def redraw(self) -> None:
-        self._drawn_at, self._draw_soon = time.monotonic(), None
-        try:
-            self._alerts.look_for_changes()
-            if self.session.archive_is_outdated():
-                self.background(self.session.read_archive())
-            if not (self.frozen or self._lent):
-                alone = self._driver and not self.is_headless and len(self.screen_stack) == 1
-                self.view.redraw(self._driver.write if self._driver and alone else None)
-            if self.screen_stack and isinstance(self.screen, InputDialog) and not self._lent:
-                self.screen.view.redraw()  # its advice may rest on something that has only now been loaded
-        except Exception as error:  # called from the event loop, which would only log it
-            self._handle_exception(error)
+    def _update(self, draws: bool) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        self._updated_at = time.monotonic()
+        if not self.is_running or not self.screen_stack:
+            return
+        self._update_at(self._updated_at + (self.options.refresh_s or SAMPLE_S) + CLOCK_SLACK_S)  # ages run on
+        self.following.act_on_changes()
+        if draws and not self._is_lent:
+            self.main.redraw()
+            if isinstance(self.screen, Dialog) and self.screen.is_mounted:
+                self.screen.redraw()
 
-    def _redraw_soon(self) -> None:
-        self._draw_soon = self._draw_soon or asyncio.get_running_loop().call_later(COALESCE_S, self.redraw)
-
-    def _on_node_change(self, node: Node) -> None:
-        if node is self.session.node:
-            self._redraw_soon()
-
-    async def _keep_time(self) -> None:
-        """Ages run on even when no node reports."""
-        while True:
-            await asyncio.sleep(max(0.1, self._drawn_at + 1.2 - time.monotonic()))
-            if time.monotonic() - self._drawn_at >= 1.2:
-                self.redraw()
-
-    # Keys and mouse
-
-    def _available(self) -> list[Action]:
-        """The first action of each key that applies here and now."""
-        found: dict[str, Action] = {}
-        for action in ACTIONS:
-            allowed = action.pane in ("", self.pane_name) and not (action.changes and self.session.fleet.readonly)
-            if allowed and (not action.when or getattr(self.owner(action.handler.partition(".")[0]), action.when)):
-                found.setdefault(action.key, action)
-        return list(found.values())
+    # Keys
 
     async def on_event(self, event: events.Event) -> None:
-        if isinstance(event, Typed) and not event.is_forwarded:
-            self.keyboard.put(event)
-        else:
+        if not isinstance(event, Typed) or event.is_forwarded:
             await super().on_event(event)
+        elif not self._is_lent:
+            self.keyboard.put(event)
 
-    def _take(self, event: Typed) -> None:
-        if isinstance(event, events.Key):
-            self._press(key_of(event))
-        elif not self.session.fleet.readonly:
-            self.perform("Profile.import_command", event.text)
+    async def _dispatch_typed(self, event: Typed) -> None:
+        self.following.has_been_used = True
+        await super().on_event(event)
 
-    def _press(self, key: str) -> None:
-        action = next((action for action in self._available() if action.key == key), None)
-        if action:
-            self.perform(action.handler)
-        elif key in [str(number + 1) for number in range(len(PANES))]:
-            self.show_pane(PANES[int(key) - 1])
-        elif key in MOVES:
-            self.pane.move(MOVES[key])
-        elif key in ("left", "right"):
-            self.pane.shift(20 if key == "right" else -20)
-        elif any(action.key == key and action.changes for action in ACTIONS) and self.session.fleet.readonly:
-            self.say("This console is read-only.", "warn")
-        self.redraw()
-
-    def on_click(self, event: events.Click) -> None:
-        if isinstance(self.screen, Dialog):
-            return
-        if event.screen_y == 1:
-            edges = [sum(map(len, chrome.tab_labels(self.size.width)[: n + 1])) for n in range(len(PANES))]
-            self.show_pane(
-                next((name for name, edge in zip(PANES, edges, strict=True) if event.screen_x < edge), self.pane_name)
-            )
-        elif 1 < event.screen_y < self.size.height - 2:
-            self.pane.click(event.screen_x, event.screen_y - 2)
-        self.redraw()
-
-    def on_mouse_scroll_down(self) -> None:
-        self._wheel(3)
-
-    def on_mouse_scroll_up(self) -> None:
-        self._wheel(-3)
-
-    def _wheel(self, rows: int) -> None:
-        if not isinstance(self.screen, Dialog):
-            self.pane.move(rows)
-            self.redraw()
-
-    # What panes may ask
-
-    def show_pane(self, name: str) -> Any:
-        self.pane_name, self._message = name, self._message if name == self.pane_name else (0, [])
-        return self.pane
-
-    def perform(self, handler: str, *arguments: Any) -> None:
-        owner, _, method = handler.partition(".")
+    async def run_action(
+        self,
+        action: "str | ActionParseResult",
+        default_namespace: DOMNode | None = None,
+        namespaces: Mapping[str, DOMNode] | None = None,
+    ) -> bool:
+        """A key that cannot act says why."""
+        key = BY_ACTION.get(action) if isinstance(action, str) else None
         try:
-            result = getattr(self.owner(owner), method)(*arguments)
+            if key:
+                self.main.require_allowed(key)
+            return await super().run_action(action, default_namespace, namespaces)
         except ServedeckError as error:
-            self._report(error)
-        else:
-            if inspect.iscoroutine(result):
-                self.background(result)
+            self.report(error)
+            return True
 
-    def background(self, work: Coroutine[Any, Any, Any]) -> None:
-        def finished(task: asyncio.Task[Any]) -> None:
-            self._work.discard(task)
-            error = None if task.cancelled() else task.exception()
-            if isinstance(error, ServedeckError):
-                self._report(error)
-            elif isinstance(error, Exception):
-                self._handle_exception(error)
-            if not task.cancelled():
-                self._redraw_soon()
+    async def action_quit(self) -> None:
+        leave(self)
 
-        task = asyncio.create_task(work)
-        self._work.add(task)
-        task.add_done_callback(finished)
+    # What panes and actions use
 
-    def _report(self, error: ServedeckError) -> None:
-        self.say(" ".join(str(error).split()), "bad")
-        if len(str(error)) > self.size.width - 2:
-            self.background(self.show("Not done", lambda width: wrapped(str(error), width)))
+    def start(self, work: Awaitable[None]) -> None:
+        self.run_worker(work, exit_on_error=False)
+
+    def on_worker_state_changed(self, event: Worker.StateChanged) -> None:
+        error = event.worker.error if event.state is WorkerState.ERROR else None
+        if isinstance(error, ServedeckError):
+            self.report(error)
+        elif isinstance(error, Exception):
+            self._handle_exception(error)
+        if event.worker.is_finished:
+            self.update_soon()
 
     def say(self, text: str, style: str = "") -> None:
-        self._message = (time.monotonic() + (MESSAGE_OVER_JOB_S if self.job else MESSAGE_S), line((f" {text}", style)))
-        self._redraw_soon()
+        self.jobs.say(text, style)
 
-    @contextlib.contextmanager
-    def working(self, title: str, cancellable: bool = False) -> Iterator[Job]:
-        if self.job:
-            raise ServedeckError(
-                f"Still {self.job.title}." + f" esc on the {self.job.pane} pane cancels that." * bool(self.job.cancel)
-            )
-        task = asyncio.current_task()
-        self.job, self._message = (
-            Job(title, self.session.node.name, self.pane_name, task.cancel if task and cancellable else None),
-            (0, []),
+    def report(self, error: ServedeckError) -> None:
+        """One that is too long for the status line gets a dialog."""
+        self.say(" ".join(str(error).split()), "bad")
+        if len(str(error)) > self.size.width - 2:
+            self.start(self._show_error(str(error)))
+
+    async def _show_error(self, text: str) -> None:
+        await self.show("Not done", lambda width: wrapped(text, width))
+
+    def working(self, title: str, cancellable: bool = False) -> contextlib.AbstractContextManager[Job]:
+        session = self.session
+        return self.jobs.running(
+            Job(title, session.title, session.node.name, session.port, self.main.pane_name), cancellable
         )
-        self._redraw_soon()
-        try:
-            yield self.job
-        finally:
-            self.job = None
 
-    async def lend_terminal(self, work: Coroutine[Any, Any, None]) -> None:
-        """Nothing is drawn meanwhile, and an error waits until Textual has the terminal back."""
-        self._lent = True
-        with self.suspend():
-            (outcome,) = await asyncio.gather(work, return_exceptions=True)
-        self._lent = False
+    async def offer_to_clipboard(self, text: str) -> None:
+        """Whether a terminal took it cannot be known."""
+        from servedeck.backends.operations.local_tools import copy_through_tmux
+
+        if not await copy_through_tmux(text):
+            self.copy_to_clipboard(text)
+
+    async def on_text_selected(self) -> None:
+        if text := self.screen.get_selected_text():
+            await self.offer_to_clipboard(text)
+            self.say("The selected text was offered to the clipboard.")
+
+    async def lend_terminal(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Nothing is drawn meanwhile, keys typed ahead are dropped, and an error waits until the terminal is back."""
+        if self._is_lent:
+            return
+        self._is_lent = True
+        self.keyboard.drop_waiting()
+        with self.suspend(), self.batch_update():
+            (outcome,) = await asyncio.gather(work(), return_exceptions=True)
+        self._is_lent = False
         if outcome:
             raise outcome
-
-    def progress(self, text: str, done: int = 0, total: int = 0) -> None:
-        if self.job:
-            self.job.text, self.job.done, self.job.total = text, done, total
-            self._redraw_soon()
-
-    async def save_report(self, title: str, lines: list[Line], result: "StoredResult | None" = None) -> None:
-        self.say(await save_report(self.session.fleet, title, lines, result, self.copy_to_clipboard))
-
-    # The app's own actions
-
-    @property
-    def can_cancel(self) -> bool:
-        return bool(self.job and self.job.cancel and self.job.pane == self.pane_name)
-
-    def cancel_job(self) -> None:
-        if self.job and self.job.cancel:
-            self.job.cancel()
-            self.say(f"Cancelled {self.job.title}.", "warn")
-
-    async def copy_report(self) -> None:
-        server = self.session.server
-        await self.save_report(
-            f"{self.pane_name}: {server.label if server else self.session.node.name}", *self.pane.report()
-        )
-
-    def freeze(self) -> None:
-        self.frozen = not self.frozen
-        self.view.redraw()
-
-    def switch_theme(self) -> None:
-        self.wear(Look(self.look.colour, self.look.unicode, not self.look.light))
-
-    async def show_palette(self) -> None:
-        actions = {action.handler: action for action in self._available()}
-        panes = {name: f"{number:<6} Show the {name} pane" for number, name in enumerate(PANES, 1)}
-        chosen = await self.choose(
-            "Commands", {**{key: f"{key_name(a.key):<6} {a.help}" for key, a in actions.items()}, **panes}
-        )
-        if chosen:
-            self.show_pane(chosen) if chosen in panes else self.perform(chosen)
-
-    async def show_help(self) -> None:
-        await self.show("Keys", lambda width: chrome.help_lines(width, self.session.fleet.readonly))
-
-    def leave(self) -> None:
-        warning = ""
-        if self.job and self.job.cancel:
-            warning = f"Still {self.job.title}. q again ends that and quits."
-        elif self.job and not self.job.outlives_console:
-            warning = f"Still {self.job.title}. q again quits and leaves that half done."
-        elif self.owner("changes").owes_rollback:
-            warning = "The launch goes on, but only this console can roll it back. q again quits."
-        elif self.session.has_unkept_edits:
-            warning = "Staged edits would be lost: w writes them, and q again quits."
-        if warning and (time.monotonic() > self._warned[0] or warning != self._warned[1]):
-            self._warned = (time.monotonic() + MESSAGE_S, warning)
-            self.say(warning, "warn")
-        else:
-            self.exit()

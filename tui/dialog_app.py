@@ -1,73 +1,94 @@
-"""An app that wears a look and asks its questions in dialogs, one at a time."""
+"""An app that has a theme, and asks its questions in dialogs, one at a time."""
 
 import asyncio
-from typing import Any
+import traceback
+from collections.abc import Sequence
 
 from textual.app import App
-from textual.theme import Theme
+from textual.filter import LineFilter
 
-from servedeck.tui.dialogs import ChoiceDialog, Dialog, InputDialog, TextDialog
-from servedeck.tui.host import Draw
+from servedeck.tui.dialogs.base import Dialog
+from servedeck.tui.dialogs.choice import ChoiceDialog
+from servedeck.tui.dialogs.input import Advise, Complete, InputDialog
+from servedeck.tui.dialogs.text import Draw, TextDialog
 from servedeck.tui.render.look import Look
 from servedeck.tui.render.text import wrapped
+from servedeck.tui.themes import COLOURLESS_THEME, AsciiFilter, theme_of
 
-
-def _theme(look: Look) -> Theme:
-    colours = look.colours
-    return Theme(
-        "servedeck-light" if look.light else "servedeck",
-        primary=colours["accent"],
-        foreground=colours[""],
-        background=colours["ground"],
-        surface=colours["raised"],
-        dark=not look.light,
-    )
+_ASCII_FILTER = AsciiFilter()
 
 
 class DialogApp(App[None]):
-    CSS_PATH = "console.tcss"
-    ENABLE_COMMAND_PALETTE = False
+    ENABLE_COMMAND_PALETTE = False  # it has a key of its own, since terminals in editors take ctrl+p
 
     def __init__(self, look: Look, simulated: bool) -> None:
-        self.look, self._simulated = look, simulated
-        super().__init__(ansi_color=not look.colour)
-        self._dialog_turn = asyncio.Lock()
-
-    def wear(self, look: Look) -> None:
         self.look = look
-        self.register_theme(_theme(self.look))
-        self.theme = _theme(self.look).name if self.look.colour else "ansi-dark"
+        self._simulated = simulated
+        super().__init__(ansi_color=not look.colour)
+        self.animation_level = "none"
+        self.drawing_errors: dict[str, str] = {}
+        """What is shown for each, by where it was raised."""
+        self._dialog_turn = asyncio.Lock()
+        self.apply_theme(look)
 
-    async def _dialog(self, dialog: Dialog) -> str | None:
+    def apply_theme(self, look: Look) -> None:
+        self.look = look
+        theme = theme_of(look)
+        self.register_theme(theme)
+        self.theme = theme.name if look.colour else COLOURLESS_THEME
+
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        filters = super().get_line_filters()
+        return filters if self.look.unicode else [*filters, _ASCII_FILTER]
+
+    def note_drawing_error(self, error: Exception) -> str:
+        """Returns what to show in its place."""
+        from servedeck.tui.reports import drawing_error_message
+
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        key = f"{type(error).__name__} in {place.name}, line {place.lineno}"
+        if key not in self.drawing_errors:
+            self.drawing_errors[key] = drawing_error_message(error)
+        return self.drawing_errors[key]
+
+    async def answer_to(self, dialog: Dialog) -> str | None:
+        """Call it from a worker."""
         async with self._dialog_turn:
-            self.push_screen(dialog)
-            return await dialog.answer
+            return await self.push_screen_wait(dialog)
 
-    async def show(
-        self, title: str, draw: Draw, keys: dict[str, str] | None = None, guarded: bool = False
+    async def show(self, title: str, draw: Draw, keys: dict[str, str] | None = None) -> str | None:
+        return await self.answer_to(TextDialog(self._marked(title), draw, keys or {}, guarded=False))
+
+    async def confirm(self, title: str, content: Draw | str, keys: dict[str, str]) -> str | None:
+        draw = content if callable(content) else lambda width: wrapped(content, width)
+        return await self.answer_to(TextDialog(self._marked(title), draw, keys, guarded=True))
+
+    def _marked(self, title: str) -> str:
+        return f"{title} (SIMULATED)" if self._simulated else title
+
+    async def ask_text(
+        self,
+        title: str,
+        value: str = "",
+        advise: Advise | None = None,
+        complete: Complete | None = None,
+        secret: bool = False,
     ) -> str | None:
-        title += " (SIMULATED)" * self._simulated
-        return await self._dialog(TextDialog(title, lambda: self.look, draw, keys or {}, guarded))
-
-    async def ask_text(self, title: str, value: str = "", **options: Any) -> str | None:
-        return await self._dialog(InputDialog(title, lambda: self.look, value, **options))
+        return await self.answer_to(InputDialog(title, value, advise, complete, secret))
 
     async def choose(self, title: str, choices: dict[str, str]) -> str | None:
-        return await self._dialog(ChoiceDialog(title, lambda: self.look, choices))
+        return await self.answer_to(ChoiceDialog(title, choices))
+
+    # The transports' questions, which come from tasks that are no workers
 
     async def trust_host(self, host: str, fingerprint: str) -> bool:
         text = (
             f"This host's key is not known:\n{fingerprint}\nTrust it only if that "
             "is the fingerprint that its owner gave you."
         )
-        return bool(
-            await self.show(
-                f"Trust {host}?", lambda width: wrapped(text, width), {"y": "trust and remember"}, guarded=True
-            )
-        )
+        question = self.confirm(f"Trust {host}?", text, {"y": "trust and remember"})
+        return bool(await self.run_worker(question).wait())
 
     async def ask(self, host: str, prompt: str, secret: bool) -> str | None:
-        with self._context():  # a key's passphrase is asked for from outside the app's own tasks
-            return await self.ask_text(
-                f"Log in to {host}", advise=lambda _, width: wrapped(prompt, width), secret=secret
-            )
+        question = self.ask_text(f"Log in to {host}", advise=lambda _, width: wrapped(prompt, width), secret=secret)
+        return await self.run_worker(question).wait()

@@ -2,65 +2,98 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from textual import events
 from textual.app import App
+from textual.keys import key_to_character
+from textual.message_pump import MessagePump
+from textual.screen import Screen
+from textual.widgets import Input
 
-from servedeck.tui.dialogs import Dialog, InputDialog
+from servedeck.tui.dialogs.base import Dialog
+from servedeck.tui.dialogs.palette import Palette
 
 Typed = events.Key | events.Paste
 PATIENCE_S = 15
-"""For a dialog to open and take a key. After that the key is lost, so a busy machine must not reach it."""
-HOPS = 4
-"""Turns of the event loop that an action may take to open its dialog, or to use the answer."""
-
-ALT_DIGITS = dict(zip("¡™£¢∞§", "123456", strict=True))
+"""For a screen to take a key. After that the next key is delivered anyway."""
+LOOP_TURNS = 8
+"""Of the event loop, which an action may take to open its dialog, or to use the answer."""
+ALT_DIGITS = dict(zip("º¡™£¢∞§¶", "01234567", strict=True))
 """Textual reports alt with a digit as the character that a Mac would type."""
-
-
-def key_of(event: events.Key) -> str:
-    """A key's name in the table of actions."""
-    key = event.character if event.character and event.is_printable and event.key != "space" else event.key
-    return key[6:].upper() if key.startswith("shift+") and len(key) == 7 else {"ctrl+c": "q"}.get(key, key)
 
 
 class Keyboard:
     def __init__(
-        self, app: App[Any], to_pane: Callable[[Typed], None], to_dialog: Callable[[Typed], Awaitable[None]]
+        self, app: App[Any], dispatch: Callable[[Typed], Awaitable[None]], on_done: Callable[[], None]
     ) -> None:
-        self.app, self.to_pane, self.to_dialog = app, to_pane, to_dialog
-        self.typed: asyncio.Queue[Typed] = asyncio.Queue()
+        self._app = app
+        self._dispatch = dispatch
+        self._on_done = on_done
+        self._waiting: deque[Typed] = deque()
+        self._has_keys = asyncio.Event()
+        self.is_idle = asyncio.Event()
+        self.is_idle.set()
 
     def put(self, event: Typed) -> None:
-        """tmux turns escape and a quick next key into alt with that key."""
-        if isinstance(event, events.Key):
-            digit = None if isinstance(self.app.screen, InputDialog) else ALT_DIGITS.get(event.character or "")
-            if digit or event.key.startswith("alt+"):
-                self.typed.put_nowait(events.Key("escape", None))
-                event = events.Key(digit or event.key.removeprefix("alt+"), digit or event.character)
-        self.typed.put_nowait(event)
+        self._waiting.append(event)
+        self._wake()
+
+    def put_first(self, key: str) -> None:
+        self._waiting.appendleft(events.Key(key, key_to_character(key)))
+        self._wake()
+
+    def drop_waiting(self) -> None:
+        self._waiting.clear()
+
+    def _wake(self) -> None:
+        self.is_idle.clear()
+        self._has_keys.set()
+
+    def _next(self) -> Typed:
+        """tmux turns escape and a quick next key into alt with that key, so those are parted again."""
+        event = self._waiting.popleft()
+        if isinstance(event, events.Paste):
+            return event
+        digit = None if isinstance(self._app.focused, Input) else ALT_DIGITS.get(event.character or "")
+        if digit or event.key.startswith("alt+"):
+            self._waiting.appendleft(events.Key(digit or event.key.removeprefix("alt+"), digit or event.character))
+            return events.Key("escape", None)
+        letter = event.key.removeprefix("shift+")
+        return events.Key(letter.upper(), letter.upper()) if letter != event.key and len(letter) == 1 else event
 
     async def deliver(self) -> None:
         while True:
-            event, screen = await self.typed.get(), self.app.screen
-            if isinstance(screen, Dialog):
+            await self._has_keys.wait()
+            while self._waiting:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._through(screen, event), PATIENCE_S)
-            else:
-                self.to_pane(event)
-            for _ in range(HOPS):
-                await asyncio.sleep(0)
-            self.typed.task_done()
+                    async with asyncio.timeout(PATIENCE_S):
+                        await self._deliver_next()
+                self._on_done()
+            self._has_keys.clear()
+            self.is_idle.set()
 
-    async def _through(self, dialog: Dialog, event: Typed) -> None:
-        """Returns once the key has bubbled all the way, or has closed the dialog."""
-        await dialog.opened.wait()
-        await self.to_dialog(event)
-        for widget in (dialog.focused or dialog).ancestors_with_self:
-            if dialog.answer.done():
-                return
-            reached: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-            if widget.call_later(reached.set_result, None):
-                await asyncio.wait([reached, dialog.answer], return_when=asyncio.FIRST_COMPLETED)
+    async def _deliver_next(self) -> None:
+        while isinstance(screen := self._app.screen, Dialog | Palette):
+            await screen.wait_until_ready()
+            if self._app.screen is screen:
+                break
+        path: list[MessagePump] = list((screen.focused or screen).ancestors_with_self)
+        await self._dispatch(self._next())
+        # The key bubbles up to the app, whose bindings then send messages that bubble up in their turn.
+        for pump in [*path, *path]:
+            if pump is self._app or self._app.screen is screen:
+                await self._catch_up(pump, screen)
+        for _ in range(LOOP_TURNS):
+            await asyncio.sleep(0)
+
+    async def _catch_up(self, pump: MessagePump, screen: Screen[Any]) -> None:
+        """Returns once it has handled the messages that it has now. A screen that closes drops them."""
+        reached = asyncio.Event()
+        is_posted = pump.call_later(reached.set)
+        while is_posted and not reached.is_set() and (pump is self._app or self._app.screen is screen):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0.05):
+                    await reached.wait()

@@ -3,7 +3,6 @@
 import platform
 import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,38 +24,44 @@ def markdown(title: str, lines: list[Line], simulated: bool) -> str:
     return visible(mask_text(f"### {source}: `{title.replace('`', '')}`\n\n```text\n{body}\n```\n"))
 
 
-async def save_report(
-    fleet: Fleet, title: str, lines: list[Line], result: "StoredResult | None", copy: Callable[[str], None]
-) -> str:
-    """Says where it went. Whether a terminal took the copy cannot be known, so there is always a file."""
+def save_report(fleet: Fleet, text: str, result: "StoredResult | None") -> str:
+    """Returns where it went."""
     from servedeck.backends.measure.export import export
-    from servedeck.backends.operations.local_tools import copy_through_tmux
 
     folder = (fleet.config_dir.parent if fleet.simulated else locations.state_dir()) / "reports"
-    text = markdown(title, lines, fleet.simulated)
     path = create_numbered(folder / f"{time.strftime('%Y%m%d-%H%M%S')}.md", text)
-    saved = str(path)
-    if result:
-        for suffix in (".json", ".csv"):
-            create_numbered(path.with_suffix(suffix), export(result, suffix))
-        saved += " (and .json, .csv)"
-    if not await copy_through_tmux(text):
-        copy(text)
-    return f"Saved {saved}; also offered to the clipboard."
+    if result is None:
+        return str(path)
+    for suffix in (".json", ".csv"):
+        create_numbered(path.with_suffix(suffix), export(result, suffix))
+    return f"{path} (and .json, .csv)"
 
 
-def crash_message(error: BaseException) -> str:
-    """The report has no local variables, which can hold environments and keys."""
+def _crash_report(error: BaseException) -> str:
+    """It has no local variables, which can hold environments and keys."""
     from importlib.metadata import version
 
     report = f"servedeck {version('servedeck')} on Python {platform.python_version()}, {platform.platform()}\n\n"
-    report = mask_text(report + "".join(traceback.format_exception(error)).replace(str(Path.home()), "~"))
+    return visible(mask_text(report + "".join(traceback.format_exception(error)).replace(str(Path.home()), "~")))
+
+
+def _saved_crash_report(error: BaseException) -> Path | None:
     path = locations.state_dir() / "crashes" / f"{time.strftime('%Y%m%d-%H%M%S')}.txt"
     try:
-        path = create_numbered(path, visible(report))
+        return create_numbered(path, _crash_report(error))
     except InputError:
-        return report
-    return (
-        f"servedeck hit a bug of its own ({type(error).__name__}). Servers "
-        f"keep running.\nA redacted report is in {path}"
-    )
+        return None
+
+
+def crash_message(error: BaseException) -> str:
+    path = _saved_crash_report(error)
+    if path is None:
+        return _crash_report(error)
+    bug = f"servedeck hit a bug of its own ({type(error).__name__})."
+    return f"{bug} Servers keep running.\nA redacted report is in {path}"
+
+
+def drawing_error_message(error: Exception) -> str:
+    path = _saved_crash_report(error)
+    report = f" A redacted report is in {path}" if path else ""
+    return f"This cannot be drawn: servedeck hit a bug of its own ({type(error).__name__}).{report}"

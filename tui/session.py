@@ -1,56 +1,23 @@
-"""What the operator is looking at: the node, its server, the draft of its profile and the node's history."""
+"""What the operator is looking at: one server, or one profile that is not running. Only the operator moves it."""
 
 import contextlib
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Address, Server
-from servedeck.backends.operations.choosing import choose_server
+from servedeck.backends.operations.choosing import choose_server, is_of_profile
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.records import RunId
-from servedeck.backends.runs.failures import RolledBack, compare_with_last_good, failure_behind
-from servedeck.backends.runs.history import PAGE, RunList, list_runs
+from servedeck.backends.runs.failures import RolledBack, failure_behind
+from servedeck.backends.runs.history import server_of
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
+from servedeck.tui.archive import Archive
+from servedeck.tui.drafts import Drafts, Opened
 
 if TYPE_CHECKING:
     from servedeck.backends.operations.draft import Draft
-    from servedeck.backends.protocol.results import AbResult, ProbeResult
-    from servedeck.profiles.model import Profile
-
-
-@dataclass
-class Archive:
-    """A node's stored runs and results, read again whenever something happens on it."""
-
-    run_list: RunList = field(default_factory=RunList)
-    comparisons: tuple["AbResult", ...] = ()
-    probes: tuple["ProbeResult", ...] = ()
-    last_good: dict[str, Run | None] = field(default_factory=dict)
-    """By the server's id."""
-    limit: int = PAGE
-    read_for: object = None
-    loaded: bool = False
-
-
-@dataclass(frozen=True)
-class _ServerDraft:
-    """The draft that was made from a server's record."""
-
-    launch_id: str
-    as_made: "Profile"
-    draft: "Draft"
-
-    @property
-    def is_edited(self) -> bool:
-        return self.draft.profile != self.as_made
-
-
-def _draft_address(server: Server) -> Address:
-    """A deployment's servers share one draft, unless it was launched under names that mean other nodes here."""
-    addresses = server.deployment_addresses
-    return addresses[0] if any(address.node == server.node for address in addresses) else server.address
 
 
 class Session:
@@ -58,60 +25,103 @@ class Session:
         self.fleet = fleet
         self.nodes = list({node.name: node for node in map(fleet.node, names)}.values())
         self.node = self.nodes[0]
-        self.archives: dict[str, Archive] = {}
+        self.opened: Opened | None = None
+        self.drafts = Drafts(fleet)
+        self.moves = 0
+        """Counts the operator's moves, so that slow work can tell whether the view is still where it began."""
         self._ports: dict[str, int] = {}
-        self._picked: dict[str, Draft] = {}
-        self._drafts: dict[Address, _ServerDraft] = {}
-        self._held: dict[Address, Draft] = {}
+        self._archives: dict[tuple[str, RunsOf | None], Archive] = {}
         self._failures: dict[RunId, RolledBack] = {}
         self._closed_failures: set[RunId] = set()
+
+    # The server in view
+
+    @property
+    def port(self) -> int | None:
+        return self.opened.port if self.opened else self._ports.get(self.node.name)
 
     @property
     def server(self) -> Server | None:
         servers = self.node.state.servers
-        on_chosen_port = [server for server in servers if server.port == self._ports.get(self.node.name)]
-        return choose_server(on_chosen_port or servers)
+        if self.opened:
+            draft = self.opened.draft
+            return choose_server(one for one in servers if draft.name and is_of_profile(one, draft.name, draft.profile))
+        return choose_server(server for server in servers if self.port in (None, server.port))
 
-    def look_away(self) -> None:
-        self._ports.pop(self.node.name, None)
+    def require_server(self) -> Server:
+        if server := self.server:
+            return server
+        if self.opened:
+            raise ServedeckError(f"{self.opened.name} is not running. Press R to start it.")
+        raise ServedeckError(f"There is no server here on {self.node.name}.")
+
+    @property
+    def title(self) -> str:
+        if server := self.server:
+            return f"{server.name or server.engine.title} on {self.node.name}"
+        return f"{self.opened.name} on {self.node.name}" if self.opened else self.node.name
 
     def show(self, node: Node, port: int | None = None) -> None:
-        self.nodes += [node] * (node not in self.nodes)
+        """With no port, the server that was last shown there, or else the likeliest."""
         self.node = node
+        self.opened = None
+        self.moves += 1
         if port:
             self._ports[node.name] = port
 
-    @property
-    def has_many(self) -> bool:
-        return len(self.nodes) > 1
+    def show_server(self, server: Server) -> None:
+        self.show(self.fleet.node(server.node), server.port)
 
-    @property
-    def has_servers(self) -> bool:
-        return len(self.node.state.servers) > 1
+    def show_opened(self, opened: Opened) -> None:
+        self.show(self.fleet.node(opened.node))
+        self.opened = opened
 
-    @property
-    def other_failures(self) -> list[Server]:
-        """The node's failed servers that are not in view."""
-        in_view = self.server.launch_id if self.server else None
-        return [other for other in self.node.state.servers if other.awaits_dismissal and other.launch_id != in_view]
+    def show_whole_node(self, node: Node) -> None:
+        self._ports.pop(node.name, None)
+        self.show(node)
 
-    @property
-    def is_cut_off(self) -> bool:
-        return self.node.error is not None
+    def connect_node_in_view(self) -> None:
+        """A profile can be for a node that the console was not opened on."""
+        if self.node not in self.nodes:
+            self.nodes.append(self.node)
+            self.node.start()
 
-    def next_node(self, step: int = 1) -> None:
-        nodes = self.nodes
-        self.show(nodes[(nodes.index(self.node) + step) % len(nodes)])
+    def pin(self) -> None:
+        """Keeps the view on its server when others come, and takes it along when an opened profile gets one."""
+        server = self.server
+        if server is None or not (server.present or server.awaits_dismissal):
+            return
+        if self.opened:
+            self.drafts.opened = [one for one in self.drafts.opened if one is not self.opened]
+            if self.opened.draft.staged or not server.name:
+                self.drafts.assign(server, self.opened.draft)
+            self.opened = None
+        self._ports[server.node] = server.port
 
-    def previous_node(self) -> None:
-        self.next_node(-1)
+    def step_through_nodes(self, step: int) -> None:
+        self.connect_node_in_view()
+        if len(self.nodes) < 2:
+            raise ServedeckError(f"{self.node.name} is the only node that is open.")
+        self.show(self.nodes[(self.nodes.index(self.node) + step) % len(self.nodes)])
 
     def next_server(self) -> None:
-        ports, server = sorted({server.port for server in self.node.state.servers}), self.server
+        server = self.server
+        ports = sorted({other.port for other in self.node.state.servers} - {server.port if server else None})
+        if not ports:
+            raise ServedeckError(f"There is no other server on {self.node.name}.")
         self.show(self.node, next((port for port in ports if server and port > server.port), ports[0]))
 
-    def reconnect(self) -> None:
-        self.node.reconnect()
+    def follow_launch(self, addresses: list[Address]) -> None:
+        """To the launch's server on the node in view, since a restart can change its port."""
+        if self.opened or Address(self.node.name, self.port or 0) not in addresses:
+            address = next((one for one in addresses if one.node == self.node.name), addresses[0])
+            self.show(self.fleet.node(address.node), address.port)
+            self.connect_node_in_view()
+
+    def came_back(self, returning: Server, failed: Server) -> None:
+        if self._ports.get(failed.node) == failed.port and returning.node == failed.node:
+            self._ports[returning.node] = returning.port
+        self.drafts.hand_over(failed, returning)
 
     @property
     def deployment_servers(self) -> list[Server]:
@@ -131,59 +141,59 @@ class Session:
             for role, server in zip(roles, servers, strict=True)
         }
 
+    # Its profile
+
     @property
-    def failed_server(self) -> Server | None:
-        servers = [self.server, *self.deployment_servers]
-        return next((server for server in servers if server and server.report.failure), None)
+    def existing_draft(self) -> "Draft | None":
+        if self.opened:
+            return self.opened.draft
+        server = self.server
+        return self.drafts.existing(server) if server else None
+
+    @property
+    def draft(self) -> "Draft | None":
+        if self.opened:
+            return self.opened.draft
+        server = self.server
+        return self.drafts.of_server(server) if server and not self.node.spec.url else None
+
+    def require_draft(self) -> "Draft":
+        if draft := self.draft:
+            return draft
+        raise ServedeckError("There is no profile here yet. Press o to open or make one.")
+
+    @property
+    def staged_count(self) -> int:
+        if draft := self.existing_draft:
+            return len(draft.staged)
+        server = self.server
+        return len(server.record.edits) if server else 0
+
+    # Its past
+
+    def archive_of(self, of: RunsOf | None, node: Node | None = None) -> Archive:
+        node = node or self.node
+        if (node.name, of) not in self._archives:
+            self._archives[node.name, of] = Archive(node, of)
+        return self._archives[node.name, of]
 
     @property
     def archive(self) -> Archive:
-        return self.archives.setdefault(self.node.name, Archive())
-
-    @property
-    def last_good(self) -> Run | None:
-        server = self.server
-        return self.archive.last_good.get(server.id) if server else None
+        """With no server and no profile in view, the whole node's."""
+        if server := self.server:
+            return self.archive_of(server_of(server))
+        return self.archive_of(RunsOf(self.opened.name, "", self.opened.port) if self.opened else None)
 
     @property
     def run(self) -> Run | None:
         server = self.server
         return self.archive.run_list.get(server.run) if server else None
 
-    @property
-    def model_config(self) -> dict[str, Any] | None:
-        """The model's own config.json."""
-        run = self.run
-        return run.facts.model_config if run else None
-
-    def archive_is_outdated(self) -> bool:
-        state, archive = self.node.state, self.archive
-        signs = (
-            [(server.id, server.state, server.settled) for server in state.servers],
-            state.activity[-1:],
-            archive.limit,
-        )
-        outdated = state.age_s is not None and not state.stale and signs != archive.read_for
-        archive.read_for = signs if outdated else archive.read_for
-        return outdated
-
-    async def read_archive(self) -> None:
-        from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, FindProbes
-
-        node, archive = self.node, self.archive
+    async def read_archive(self, archive: Archive, server: Server | None) -> None:
+        await archive.read(server)
         with contextlib.suppress(ServedeckError):
-            if node.spec.url:  # its results lie among this machine's own
-                archive.run_list = RunList(benchmarks=await node.ask(FindBenchmarks(limit=PAGE, node=node.name)))
-                return
-            archive.run_list = await list_runs(node, archive.limit)
-            archive.loaded = True
-            archive.comparisons = await node.ask(FindComparisons(limit=1))
-            archive.probes = await node.ask(FindProbes(limit=1))
-            for server in node.state.servers:
-                good = await compare_with_last_good(node, server)
-                archive.last_good[server.id] = good
-                if failure := await failure_behind(self.fleet, server, good):
-                    self.note_failure(failure)
+            if server and (failure := await failure_behind(self.fleet, server, archive.last_good)):
+                self.note_failure(failure)
 
     def note_failure(self, failure: RolledBack) -> None:
         if failure.id not in self._closed_failures:
@@ -197,113 +207,6 @@ class Session:
             return None
         return self._failures.get(server.record.rollback_of)
 
-    def close_failure(self) -> None:
-        if failure := self.rolled_back:
-            self._closed_failures.add(failure.id)
-            del self._failures[failure.id]
-
-    def keep_edits(self, failed: Server, launched: "Draft") -> None:
-        """A failed launch's edits stay staged, with any that were made since, so that a fix goes on top of them."""
-        address = _draft_address(failed)
-        made = self._drafts.get(address)
-        if made and made.launch_id == failed.launch_id and made.is_edited:
-            self._held[address] = made.draft
-        else:
-            self._held[address] = launched
-
-    def came_back(self, server: Server, failed: Server) -> None:
-        if self._ports.get(failed.node) == failed.port and server.node == failed.node:
-            self._ports[server.node] = server.port
-        if draft := self._held.pop(_draft_address(failed), None):
-            self._hold(server, draft)
-
-    def _hold(self, server: Server, draft: "Draft") -> None:
-        if server.name in ("", draft.name):
-            draft.replaces = server.address
-        self._held[_draft_address(server)] = draft
-
-    def draft_of_failure(self, failure: RolledBack) -> "Draft":
-        from servedeck.backends.operations.draft import draft_of_record
-
-        assert self.server
-        address = _draft_address(self.server)
-        if address not in self._held:
-            self._hold(self.server, draft_of_record(self.fleet, failure.record, failure.node))
-        return self._held[address]
-
-    @property
-    def existing_draft(self) -> "Draft | None":
-        """The draft, if one has been made. Making one loads pydantic, which the first frame does not wait for."""
-        server = self.server
-        if self.node.name in self._picked or server is None:
-            return self._picked.get(self.node.name)
-        address = _draft_address(server)
-        if address in self._held:
-            return self._held[address]
-        made = self._drafts.get(address)
-        return made.draft if made else None
-
-    @property
-    def staged_count(self) -> int:
-        if draft := self.existing_draft:
-            return len(draft.staged)
-        server = self.server
-        return len(server.record.edits) if server else 0
-
-    @property
-    def has_unkept_edits(self) -> bool:
-        """Whether a draft holds edits that are neither in its file nor in a run's record."""
-        edited = [made.draft for made in self._drafts.values() if made.is_edited]
-        return any(draft.staged for draft in (*edited, *self._picked.values(), *self._held.values()))
-
-    @property
-    def draft(self) -> "Draft | None":
-        from servedeck.backends.operations.draft import draft_for
-
-        server = self.server
-        if self.node.name in self._picked or server is None or self.node.spec.url:
-            return self._picked.get(self.node.name)
-        address = _draft_address(server)
-        if address in self._held:
-            return self._held[address]
-        made = self._drafts.get(address)
-        if made is None or (made.launch_id != server.launch_id and not made.is_edited):  # somebody has restarted it
-            draft = draft_for(self.fleet, server)
-            self._drafts[address] = _ServerDraft(server.launch_id, draft.profile, draft)
-        return self._drafts[address].draft
-
-    def pick(self, draft: "Draft") -> None:
-        self._picked[self.node.name] = draft
-
-    def edits_dropped_by(self, draft: "Draft", addresses: list[Address]) -> list[str]:
-        """What is staged for these addresses, and would go when another draft is launched there."""
-        from servedeck.profiles.edits import changes
-
-        return [
-            edit.name
-            for address, made in self._drafts.items()
-            if address in addresses and made.draft is not draft
-            for edit, _ in changes(made.as_made, made.draft.profile, made.draft.canonical)
-            if any(edit.key == staged.key for staged, _ in made.draft.staged)
-        ]
-
-    def launched(self, draft: "Draft", addresses: list[Address], confirmed_at: float) -> None:
-        """From now on the new run's own record says what its profile is. An edit made since the plan stays staged."""
-
-        def is_kept(other: "Draft", address: Address | None = None) -> bool:
-            return other.edited_at > confirmed_at or (other is not draft and address not in addresses)
-
-        self._picked = {name: picked for name, picked in self._picked.items() if is_kept(picked)}
-        self._held = {at: held for at, held in self._held.items() if is_kept(held, at)}
-        self._drafts = {
-            at: made
-            for at, made in self._drafts.items()
-            if is_kept(made.draft, at) and (made.is_edited or at not in addresses)
-        }
-        self.look_at(addresses)
-
-    def look_at(self, addresses: list[Address]) -> None:
-        for address in reversed(addresses):
-            self._ports[address.node] = address.port
-        if all(address.node != self.node.name for address in addresses):
-            self.show(self.fleet.node(addresses[0].node))
+    def close_failure(self, failure: RolledBack) -> None:
+        self._closed_failures.add(failure.id)
+        del self._failures[failure.id]

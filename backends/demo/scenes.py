@@ -69,6 +69,8 @@ class Scene:
     profile: str
     """The profile's name."""
     description: str
+    story: str
+    """What is wrong here, and which key to try."""
     template: Profile
     """Its model is one of MODELS. Ports, command and nodes are filled in."""
     nodes: dict[str, SimulatedNode]
@@ -92,6 +94,8 @@ SCENES = [
     Scene(
         "giant",
         "Launching again after running out of memory in graph capture",
+        "Its last launch ran out of memory in graph capture. "
+        "Press 4 to see what changed since, or 7 for last night's slow hour.",
         Profile(engine="sglang", flags=_GIANT_FLAGS, slo=Slo(ttft="2s")),
         {"box1": replace(BIG_NODE, users=24, narrow=5)},
         past=[[], ["mem-fraction-static=0.95", "max-running-requests=8"]],
@@ -101,6 +105,8 @@ SCENES = [
     Scene(
         "yesterday",
         "The same command worked yesterday, or so it seems",
+        "This command seemed to work yesterday. "
+        "Press d to see what differs from that run, then u and R to bring it back.",
         Profile(engine="sglang", flags={**_GIANT_FLAGS, "mem-fraction-static": 0.55}),
         {"box2": BIG_NODE},
         past=[["mem-fraction-static=0.88"], []],
@@ -109,6 +115,8 @@ SCENES = [
     Scene(
         "eagle",
         "Runs only thanks to a variable that its profile lacks",
+        "It runs only thanks to a variable that its profile lacks. "
+        "Press R: the plan catches that before anything stops.",
         Profile(
             engine="sglang",
             flags={
@@ -125,6 +133,8 @@ SCENES = [
     Scene(
         "vision",
         "Slower than it used to be, with prefill graphs off unasked",
+        "It is slower than it was, since a flag has changed. "
+        "Press u to stage its last good run, then B to compare the two.",
         Profile(
             engine="sglang",
             flags={
@@ -141,6 +151,8 @@ SCENES = [
     Scene(
         "pair",
         "Prefill and decode whose output goes bad above 60 conversations",
+        "Its answers go bad only under load. "
+        "Press 5, then enter, and choose agents. D shows how prefill and decode differ.",
         Profile(
             engine="sglang",
             flags={
@@ -163,6 +175,7 @@ SCENES = [
     Scene(
         "dense-vllm",
         "vLLM on half of a node",
+        "Nothing is wrong here. Press C to connect and try a prompt, or H to hold it against others' restarts.",
         Profile(engine="vllm", flags={"model": "dense-70b", "tensor-parallel-size": 4, "max-model-len": 32768}),
         {"box5": replace(BIG_NODE, users=10)},
     ),

@@ -93,6 +93,10 @@ class World:
             write_profile(self.fleet.profiles.path_of(scene.profile), self._profile(scene))
         self._write_past_runs([scene for scene in scenes if scene.past])
 
+    @property
+    def stories(self) -> dict[str, str]:
+        return {scene.profile: scene.story for scene in self.scenes}
+
     def _install(self) -> None:
         site = self.root / "site"
         for name, text in SITE.items():

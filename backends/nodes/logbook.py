@@ -1,6 +1,7 @@
 """The part of a log that the console holds, and its rows with ranks folded."""
 
 import re
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,12 +14,14 @@ from servedeck.backends.protocol.messages import LogPiece
 LAUNCH_CHARACTERS = 512 << 10
 TAIL_CHARACTERS = 512 << 10
 FOLD_WINDOW = 48
+MOST_WARNINGS = 20
 _ERROR = re.compile(r"Traceback|\w(Error|Exception)\b|ERROR|[Ww]atchdog timeout|: error|\bfailed\b|Killed")
+_WARNING = re.compile(r"\bWARN(ING)?\b|\w*Warning\b|\bwarning:|^\S* ?W |Retract requests|\bpreempted\b")
 _NUMBERS = re.compile(r"\d+")
 _FAILED_REQUEST = re.compile(r'"(\w+) ([^\s?]+)\S* HTTP/[\d.]+" ([45]\d\d)')
 PIECE_OVERHEAD = 200
 """In characters, so that many tiny pieces count too."""
-RowKind = Literal["text", "error", "progress", "rate", "noise", "gap"]
+RowKind = Literal["text", "error", "warning", "progress", "rate", "noise", "gap"]
 
 
 @dataclass
@@ -146,6 +149,7 @@ class Rows:
         self._continuations: set[str] = set()
         self._repeating = False
         self._live: Row | None = None
+        self._warnings: deque[Row] = deque(maxlen=MOST_WARNINGS)
         self._offset = 0
         """Of the line that is being read."""
 
@@ -173,8 +177,15 @@ class Rows:
             self._rows.append(self._live)
         return self._rows
 
+    def warnings(self) -> tuple[Row, ...]:
+        """The latest warnings and errors since the line that says that the server is ready."""
+        self.current()
+        return tuple(self._warnings)
+
     def _add(self, line: str) -> None:
         reader = self.book.engine.reader
+        if any(mark in line for mark in self.book.engine.log.landmarks.get("serving", ())):
+            self._warnings.clear()
         rate = all(mark in line for mark in reader.rate_marks)
         noise = any(mark in line for mark in reader.noise_marks) and not _is_failed_request(line)
         if (rate or noise) and not self.everything:
@@ -185,6 +196,8 @@ class Rows:
                 ranks = [record.rank] if record.rank else []
                 if text:
                     kind = _kind(text, rate, noise)
+                    if kind == "text" and _WARNING.search(segment, 0, 300):  # the level is in the line's header
+                        kind = "warning"
                     self._append(Row(text, kind, self._number, record.clock, ranks, offset=self._offset))
 
     def _append(self, row: Row) -> None:
@@ -192,6 +205,8 @@ class Rows:
             self._rows[-1] = row
         elif not (self.fold and self._folds(row)):
             self._rows.append(row)
+            if row.kind in ("warning", "error"):
+                self._warnings.append(row)
 
     def _folds(self, row: Row) -> bool:
         """Whether another rank has said the same. A traceback's later lines carry no rank and go with its first."""

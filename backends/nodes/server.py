@@ -36,11 +36,6 @@ class Address(NamedTuple):
     port: int
 
 
-class RateSample(NamedTuple):
-    total_tok_s: float | None
-    per_request_tok_s: float | None
-
-
 @dataclass(frozen=True)
 class Server:
     """A profile's server on a node, or a process that was found there, with its latest run."""
@@ -57,8 +52,6 @@ class Server:
     quiet_s: float | None = None
     recent: tuple[TrafficPoint, ...] = ()
     """The finished 10 s steps of the last 15 minutes in which it was seen ready, oldest first."""
-    rates: tuple[RateSample, ...] = ()
-    """One a second, while it is ready."""
     serving: Serving | None = None
     """None until it has been ready, and once it has ended."""
     hold: Hold | None = None

@@ -1,7 +1,6 @@
 """All that the console gathers about one server: the node's readings of it, its log and its polls."""
 
 import time
-from collections import deque
 from dataclasses import dataclass, replace
 
 from servedeck.backends.engines.api import MODEL_LIST
@@ -10,7 +9,7 @@ from servedeck.backends.nodes import reports
 from servedeck.backends.nodes.live_rate import IDLE, LiveRate
 from servedeck.backends.nodes.logbook import Logbook, Rows
 from servedeck.backends.nodes.recent import RecentTraffic
-from servedeck.backends.nodes.server import RateSample, Server
+from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.engines import EffectiveSettings
 from servedeck.backends.protocol.messages import LogGrew, LogPosition, Polled
 from servedeck.backends.protocol.operations.base import Target
@@ -18,8 +17,6 @@ from servedeck.backends.protocol.operations.watching import WatchServer
 from servedeck.backends.protocol.readings import ServerReading
 from servedeck.backends.protocol.report import Report, Throughput
 from servedeck.backends.protocol.traffic import Serving
-
-RATES_S = 120
 
 
 @dataclass(frozen=True)
@@ -51,8 +48,6 @@ class Watch:
         """Its log so far has arrived."""
         self.asked_for_settings = False
         self.has_read_settings = False
-        self._rates: deque[RateSample] = deque(maxlen=RATES_S)
-        self._rated_second = 0
         self._position: LogPosition | None = None
         self._advice: _Advice | None = None
         self._only_lists_models = False
@@ -84,10 +79,6 @@ class Watch:
         self.recent.move_to(now)
         if reading.report.state == "ready" and self.serving:
             self.recent.add(now, self._throughput(), self.serving)
-        if reading.report.state == "ready" and int(now) != self._rated_second:
-            self._rated_second = int(now)
-            throughput = self._throughput() or Throughput()
-            self._rates.append(RateSample(throughput.total_tok_s, throughput.per_request_tok_s))
 
     def on_log(self, event: LogGrew) -> None:
         for piece in event.pieces:
@@ -111,7 +102,6 @@ class Watch:
             elapsed_s=self._elapsed_s(now),
             quiet_s=None if reading.log_written is None else max(0, now - reading.log_written),
             recent=self.recent.points,
-            rates=tuple(self._rates),
             serving=self.serving if reading.alive else None,
         )
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -46,17 +46,6 @@ def choose_server(servers: Iterable[Server]) -> Server | None:
     return min(servers, key=preference, default=None)
 
 
-def worst_server(servers: Sequence[Server]) -> Server | None:
-    """The one that stands for its node. One that has ended counts while its deployment runs on, or if nothing runs."""
-
-    def trouble_first(server: Server) -> tuple[object, ...]:
-        return (server.state != "failed", not server.is_in_trouble, server.state == "ready", -(server.run or 0))
-
-    running = {server.launch_id for server in servers if server.alive}
-    current = [server for server in servers if server.launch_id in running]
-    return min(current or servers, key=trouble_first, default=None)
-
-
 async def one_node(fleet: Fleet, name: str | None) -> Node:
     names = fleet.expand([name or "local"])
     if len(names) != 1:
@@ -64,7 +53,7 @@ async def one_node(fleet: Fleet, name: str | None) -> Node:
     return await fleet.connect(names[0])
 
 
-def _is_of_profile(server: Server, name: str, saved: "Profile | None") -> bool:
+def is_of_profile(server: Server, name: str, saved: "Profile | None") -> bool:
     if server.name:
         return server.name == name
     # A supervised server that was found has no record of its profile, so the profile's port stands for it.
@@ -87,7 +76,7 @@ async def _candidates(fleet: Fleet, selection: Selection) -> list[Server]:
     servers = [server for node in nodes for server in node.state.servers if selection.port in (None, server.port)]
     if name is None:
         return servers
-    return [server for server in servers if _is_of_profile(server, name, file.profile if file else None)]
+    return [server for server in servers if is_of_profile(server, name, file.profile if file else None)]
 
 
 async def selected_servers(fleet: Fleet, selection: Selection) -> list[Server]:

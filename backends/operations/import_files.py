@@ -31,7 +31,9 @@ def from_file(path: Path, engine_name: str | None = None) -> Imported:
     try:
         return from_shell(text, engine_name)
     except UnknownEngineError as error:
-        raise UnknownEngineError(f"{path}: {error.problem}", "If it calls a wrapper script, name the engine with --engine.") from None
+        raise UnknownEngineError(
+            f"{path}: {error.problem}", "If it calls a wrapper script, name the engine with --engine."
+        ) from None
     except InputError as error:
         raise InputError(f"{path}: {error.problem}", error.next_step) from None
 

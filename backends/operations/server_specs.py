@@ -138,6 +138,14 @@ def nodes_of(profile: Profile, on: str | None = None) -> list[str]:
     return [on] if on else nodes
 
 
+def port_of(profile: Profile) -> int:
+    """Of its first server, which is on its first node."""
+    engine = ENGINES[profile.engine]
+    role = next(iter(profile.roles.values()), Role())
+    flags = _merged(engine, profile.flags, role.flags)
+    return ServerSpec(engine, "", "", _command_of(profile), flags, profile.env | role.env, []).port
+
+
 def server_specs(profile: Profile, on: str | None, addresses: dict[str, str]) -> list[ServerSpec]:
     """In the order of starting: rank 0 before its followers, and the router last."""
     engine = ENGINES[profile.engine]

@@ -1,20 +1,19 @@
-"""Puts a fix, a past run or a log's values into a draft, and saves a draft under a new name."""
+"""Puts a fix or a log's values into a draft, and saves a draft under a new name."""
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.importing import from_log, from_record
+from servedeck.backends.operations.importing import from_log
 from servedeck.backends.operations.planning import deployment_of
 from servedeck.backends.operations.redaction import without_secrets
-from servedeck.backends.operations.server_specs import nodes_of
+from servedeck.backends.operations.server_specs import nodes_of, port_of
 from servedeck.backends.protocol.report import Fix
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.diff import Diff
 from servedeck.backends.runs.history import mark_imported
-from servedeck.backends.runs.run import Run
 from servedeck.profiles.edits import changes, parse_edit
-from servedeck.profiles.errors import InputError, ServedeckError
+from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import ProfileFile
 
@@ -23,16 +22,6 @@ def stage_fix(draft: Draft, fix: Fix, role: Role) -> None:
     """In a deployment, only the role that failed gets it."""
     prefix = f"roles.{role}." if role else ""
     draft.stage([parse_edit(prefix + edit) for edit in fix.edits])
-
-
-def stage_run(node: Node, run: Run, draft: Draft | None) -> Draft:
-    """Returns the draft that holds it, which is a new one where the run was another server's."""
-    if run.stored.record is None:
-        raise ServedeckError(f"The record of run {run.number} is damaged.")
-    if draft is None or (run.name != draft.name and (node.name, run.port) != draft.replaces):
-        draft = Draft(run.name, from_record(run.record, node.name, node.hello.env).profile, on=node.name)
-    draft.stage_run(run, node.hello.env)
-    return draft
 
 
 def stage_logged_flags(draft: Draft, diff: Diff) -> None:
@@ -44,12 +33,20 @@ def stage_logged_flags(draft: Draft, diff: Diff) -> None:
     draft.become(draft.profile.model_copy(update={"flags": kept | taken}))
 
 
+def _names_no_node(profile: Profile) -> bool:
+    return not (profile.nodes or any(role.nodes for role in profile.roles.values()))
+
+
+def node_for(profile: Profile, default: str) -> str:
+    """Its first node."""
+    return default if _names_no_node(profile) else nodes_of(profile)[0]
+
+
 def open_on_node(draft: Draft, node: Node, server: Server | None) -> None:
     """A profile that names no node is for this one. It stands for `server` if that has its name and its address."""
-    nodes = nodes_of(draft.profile)
-    draft.on = node.name if len(nodes) == 1 and not draft.profile.nodes else None
-    port = draft.profile.flags.get("port", draft.engine.program.default_port)
-    if server is None or server.node != (draft.on or nodes[0]) or server.port != port:
+    if _names_no_node(draft.profile):
+        draft.on = node.name
+    if server is None or server.address != (node_for(draft.profile, node.name), port_of(draft.profile)):
         return
     if server.record.supervisor:
         node.follow_with(server, draft.profile.log_command)

@@ -36,6 +36,10 @@ class Limits:
     """The share of requests that must meet each limit."""
     errors_pct: float = 5
 
+    @property
+    def limits_times(self) -> bool:
+        return bool(self.ttft_s or self.tpot_s or self.e2e_s)
+
 
 @dataclass(frozen=True)
 class Alerting:

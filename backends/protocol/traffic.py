@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, Optional, Tuple
 
+from servedeck.backends.protocol.alerts import Limits
 from servedeck.backends.protocol.counts import Bucket, Counts, Histogram
 from servedeck.backends.protocol.report import Throughput
 
@@ -212,6 +213,8 @@ class Serving:
     """It has answered that its metrics are turned off."""
     has_unchecked_limits: bool = False
     """Its profile limits times that it does not tell."""
+    limits: Limits | None = None
+    """Its [slo], where that limits a time."""
     slot_wait_s: float | None = None
     """Only where its times leave out the queue: about how long a request that came now would wait."""
     models: tuple[tuple[str, str], ...] = ()

@@ -10,6 +10,7 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.operations.serving import ReadHistory
 from servedeck.backends.protocol.traffic import Period, Traffic, traffic_of
 from servedeck.backends.serving.spans import DAY_S, TypedSpan
@@ -135,3 +136,11 @@ async def read_history(
         has_ended = isinstance(of, int) and not any(server.run == of and server.alive for server in node.state.servers)
         history = replace(history, until=max(times, default=now) if has_ended else max([now, *times]))
     return history if since else replace(history, since=min(times, default=history.until))
+
+
+async def read_span(node: Node, of: RunsOf, since: float, until: float, most_periods: int) -> History:
+    """Of a server that need not be running."""
+    span = await node.ask(ReadHistory(since, until, most_periods, name=of.name, role=of.role, port=of.port))
+    title = f"{of.name or 'the server'} on {node.name}:{of.port}"
+    until = min(until, node.now())
+    return History(title, since, until, node.hello.utc_offset, span.periods, span.events, node.spec.simulated)

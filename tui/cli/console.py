@@ -2,19 +2,24 @@
 
 import asyncio
 import gc
-import io
 import signal
 import sys
-from collections.abc import Callable, Coroutine
 from typing import Any
 
 import click
 
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.operations.choosing import Selection
 from servedeck.profiles.errors import InputError
 from servedeck.tui.cli.common import show, since_option, ssh_option, terminal_look, until_option
+from servedeck.tui.cli.numbers import FiniteRange
 
-Opening = Callable[[], Coroutine[Any, Any, None]]
+refresh_option = click.option(
+    "--refresh",
+    type=FiniteRange(1, 60),
+    metavar="SECONDS",
+    help="Draw new figures only this often, for a poor link. Keys still answer at once.",
+)
 mouse_option = click.option("--no-mouse", is_flag=True, help="Leave the mouse to the terminal, for selecting text.")
 
 
@@ -31,26 +36,16 @@ def _require_terminal(names: tuple[str, ...]) -> None:
         raise InputError("The console needs a terminal.", advice)
 
 
-class _Terminal(io.FileIO):
-    """Textual's writer dies of a terminal that has closed, and the app then waits for it for ever."""
-
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except OSError:
-            return len(data)
-
-
-async def _run(fleet: Fleet, names: list[str], no_mouse: bool, opening: Opening | None = None) -> None:
+async def _run(fleet: Fleet, names: list[str], no_mouse: bool, **options: Any) -> None:
     look = terminal_look(sys.stdout)
     first = fleet.node(names[0])
     if first.spec.link == "local":  # it asks no questions, so its agent can start while Textual is loaded
         await first.start_agent()
-    from servedeck.tui.app import Console
+    from servedeck.tui.app import Console, Options
+    from servedeck.tui.terminal import survive_closed_output
 
-    screen = io.BufferedWriter(_Terminal(sys.stderr.fileno(), "w", closefd=False))
-    sys.__stderr__ = io.TextIOWrapper(screen, sys.stderr.encoding, "replace")  # type: ignore[misc]
-    app = Console(fleet, names, look, opening)
+    survive_closed_output()
+    app = Console(fleet, names, Options(look, **options))
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda *_: app.exit())
     gc.freeze()  # what is loaded by now lives as long as the console, and need not be scanned again
@@ -59,30 +54,58 @@ async def _run(fleet: Fleet, names: list[str], no_mouse: bool, opening: Opening 
         raise app.crash
 
 
+def _nodes_to_open(fleet: Fleet, nodes: tuple[str, ...], selection: Selection) -> list[str]:
+    """With no node given, a profile's own are among them."""
+    if selection.port and selection.profile:
+        raise InputError("Give --port or --profile, not both.")
+    names = fleet.expand(list(nodes))
+    file = fleet.profiles.find(selection.profile) if selection.profile and not nodes else None
+    if file and (file.profile.nodes or file.profile.roles):
+        from servedeck.backends.operations.server_specs import nodes_of
+
+        configured = names if fleet.config and fleet.config.nodes else []
+        names = [*nodes_of(file.profile), *configured]
+    return list(dict.fromkeys(fleet.node(name).name for name in names))
+
+
 @click.command(short_help="Open the console (the default).")
 @click.argument("nodes", nargs=-1)
+@click.option("--profile", metavar="NAME", help="Open on this profile's server, in place of the one last shown.")
+@click.option("--port", type=click.IntRange(1, 65535), help="Open on the server with this port.")
 @click.option("--readonly", is_flag=True, help="Watch only: nothing can be started, stopped, measured or written.")
+@refresh_option
 @mouse_option
 @ssh_option
-def console(nodes: tuple[str, ...], readonly: bool, no_mouse: bool, ssh_config: str | None) -> None:
+def console(
+    nodes: tuple[str, ...],
+    profile: str | None,
+    port: int | None,
+    readonly: bool,
+    refresh: float | None,
+    no_mouse: bool,
+    ssh_config: str | None,
+) -> None:
     """Open the console on NODES: by default the configured ones, else this machine.
 
     \b
       servedeck box1 box2
-      servedeck --readonly ops@gpu7
+      servedeck --profile big
+      servedeck --readonly --refresh 5 ops@gpu7
     """
     fleet = Fleet(ssh_config=ssh_config, readonly=readonly)
-    names = [fleet.node(name).name for name in fleet.expand(list(nodes))]
+    selection = Selection(port=port, profile=profile)
+    names = _nodes_to_open(fleet, nodes, selection)
     _require_terminal(nodes)
-    asyncio.run(_run(fleet, names, no_mouse))
+    asyncio.run(_run(fleet, names, no_mouse, selection=selection, refresh_s=refresh))
 
 
 @click.command(short_help="Open the console on simulated nodes.")
+@refresh_option
 @mouse_option
 @click.option("--history", is_flag=True, help="Print a simulated server's last day, as `history` would, and end.")
 @since_option
 @until_option
-def demo(no_mouse: bool, history: bool, since: str | None, until: str | None) -> None:
+def demo(refresh: float | None, no_mouse: bool, history: bool, since: str | None, until: str | None) -> None:
     """Open the console on simulated nodes. It needs no GPU and leaves nothing behind."""
     from servedeck.backends.demo.world import World
     from servedeck.backends.serving.spans import TypedSpan
@@ -97,4 +120,7 @@ def demo(no_mouse: bool, history: bool, since: str | None, until: str | None) ->
         return
     _require_terminal(())
     with World() as world:
-        asyncio.run(_run(world.fleet, world.fleet.expand([]), no_mouse, world.open_scenes))
+        names = world.fleet.expand([])
+        asyncio.run(
+            _run(world.fleet, names, no_mouse, refresh_s=refresh, opening=world.open_scenes, stories=world.stories)
+        )

@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # these load while the agent starts, and the views not at all
 
 
 def _server_lines(node: "NodeState", server: "Server", width: int) -> "list[Line]":
+    from servedeck.backends.runs.time_left import time_left
     from servedeck.tui.render import launch, traffic
     from servedeck.tui.render.text import dim, duration, line, wrapped
 
@@ -27,40 +28,25 @@ def _server_lines(node: "NodeState", server: "Server", width: int) -> "list[Line
     if server.hold:
         rows += wrapped(f"It is {server.hold.describe(node.now, node.utc_offset)}", width, "warn")
     if server.state == "ready":
-        chart_styles = ("accent", "good")
         rows += traffic.health_lines(server, width)
-        rows += [
-            [(text, style) for text, style in row if style not in chart_styles] for row in launch.serving(server, 0)
-        ]
+        rows += launch.rate_lines(server)
         rows += traffic.traffic_lines(server, width)
     elif server.state == "starting":
-        rows.append(launch.phase_chain(report, server.phase_s, list(server.engine.log.landmarks), width))
-        rows += launch.progress(server, None, width)
-    return [*rows, *launch.cause(report, width), *launch.fixes(report, width), *launch.hints(report, width)]
-
-
-def _stranger_lines(node: "NodeState", width: int) -> "list[Line]":
-    from servedeck.tui.render.text import duration, wrapped
-
-    rows = []
-    strangers = {holder.pid: holder for gpu in node.gpus for holder in gpu.holders if holder.command}
-    for pid, holder in strangers.items():
-        indexes = [str(gpu.index) for gpu in node.gpus if any(other.pid == pid for other in gpu.holders)]
-        age = f", running for {duration(max(0, node.now - holder.started))}" if holder.started else ""
-        rows += wrapped(f"GPU {', '.join(indexes)}: pid {pid} of {holder.owner}{age}: {holder.command}", width, "dim")
-    return rows
+        rows.append(launch.chain_of(server, width))
+        rows += launch.progress(server, time_left(server, ()), width)
+    return [*rows, *launch.cause(report, width), *launch.fixes(report, width), *launch.hints(report.hints, width)]
 
 
 def _node_lines(node: "NodeState", width: int) -> "list[Line]":
-    from servedeck.tui.render import gpus
-    from servedeck.tui.render.text import line, wrapped
+    from servedeck.tui.render import gpu_panel
+    from servedeck.tui.render.text import line, rule, wrapped
 
     rows = [line((node.name, "strong"))]
     if node.error:
         return [*rows, line((" unreachable", "bad"))]
     rows += wrapped(node.disk_note or "", width, "bad")
-    rows += gpus.gpu_section([node], width)
-    rows += _stranger_lines(node, width)
+    legend = gpu_panel.memory_legend(is_brief=width < 110) if node.gpus else []
+    rows += [rule("GPU", width, *legend), *gpu_panel.gpu_rows(gpu_panel.GpuView((node,), None, True), width)]
     for server in node.shown_servers:
         rows += [[], *_server_lines(node, server, width)]
     if not node.shown_servers:

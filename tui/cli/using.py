@@ -10,22 +10,21 @@ import click
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.server import Server
-from servedeck.backends.nodes.spec import KEY_VARIABLE
 from servedeck.backends.operations import choosing
 from servedeck.backends.operations.choosing import Selection
 from servedeck.backends.protocol.codec import encode
-from servedeck.backends.protocol.operations.serving import AnswerPiece, ModelAnswer
+from servedeck.backends.protocol.operations.serving import AnswerPiece
 from servedeck.backends.serving.forwarding import forwarded
 from servedeck.backends.serving.using import Connection, Question, ask_model, connection_to, read_tools, server_to_use
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import read_text
 from servedeck.profiles.text import visible
-from servedeck.profiles.values import counted
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import ChangingLine, emit, emit_json, say, with_fleet
 from servedeck.tui.cli.numbers import FiniteRange
-from servedeck.tui.render.text import Line, dim, figure, line
-from servedeck.tui.render.traffic import milliseconds, state_word
+from servedeck.tui.render.connection import answer_figures, connection_lines
+from servedeck.tui.render.text import Line, line
+from servedeck.tui.render.traffic import state_word
 
 ANY_PORT = "any"
 
@@ -38,16 +37,7 @@ async def _chosen(fleet: Fleet, selection: Selection) -> Server:
 
 
 def _connection_lines(server: Server, connection: Connection) -> list[Line]:
-    others = f"  (also {', '.join(connection.api.models[1:])})" if connection.api.models[1:] else ""
-    key = f"needed; the curl line takes it from ${KEY_VARIABLE}" if connection.api.needs_key else "none needed"
-    return [
-        line(f" {server.label}  ", state_word(server)),
-        line(dim(" base URL  "), (connection.base_url, "strong")),
-        line(dim(" model     "), (connection.model, "strong"), dim(others)),
-        line(dim(" key       "), key),
-        [],
-        line(connection.curl),
-    ]
+    return [line(f" {server.label}  ", state_word(server)), *connection_lines(connection), [], line(connection.curl)]
 
 
 def _local_port(forward: str) -> int | None:
@@ -131,17 +121,6 @@ class _AnswerPrinter:
             self._write(piece.text)
 
 
-def _timing_text(answer: ModelAnswer) -> str:
-    facts = [f"first token {milliseconds(answer.ttft_ms)}"]
-    if answer.decode_tok_s is not None:
-        facts.append(figure(answer.decode_tok_s, " tok/s"))
-    if answer.output_tokens is not None:
-        facts.append(counted(answer.output_tokens, "token"))
-    if answer.finish_reason == "length":
-        facts.append("cut off at the token limit")
-    return " · ".join(facts)
-
-
 def _node_and_prompt(words: tuple[str, ...]) -> tuple[str | None, str]:
     if len(words) > 2:
         raise click.UsageError("Put the prompt in quotes, so that it is one word.")
@@ -195,7 +174,7 @@ async def ask(
         for call in answer.tool_calls:
             click.echo(visible(f"Tool call: {call.name}({call.arguments})"))
         if answer.ttft_ms is not None:
-            say(_timing_text(answer))
+            say(answer_figures(answer))
     if answer.error:
         say(f"servedeck: {server.label} did not finish its answer: {answer.error}")
     return int(answer.error is not None)

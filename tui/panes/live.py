@@ -1,295 +1,310 @@
-"""The Live pane: GPUs, the launch or the traffic, and the cause after a failure."""
+"""The Live pane. What leads depends on where the server is in its life: the launch, the failure or the traffic."""
 
-from typing import TYPE_CHECKING
+from typing import Literal
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, VerticalScroll
+from textual.widget import Widget
 
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.nodes.unfinished import unfinished
+from servedeck.backends.protocol.readings import URL_SERVER
 from servedeck.backends.protocol.report import Fix
-from servedeck.backends.runs.history import open_run
+from servedeck.backends.runs.time_left import time_left
 from servedeck.profiles.errors import ServedeckError
-from servedeck.tui.chrome import activity_line
-from servedeck.tui.host import Host
-from servedeck.tui.panes import live_sides
+from servedeck.tui import keymap
+from servedeck.tui.panes.live_failure import FailurePanels
+from servedeck.tui.panes.live_side import SidePanels
+from servedeck.tui.panes.live_traffic import RecentPanels, Tiles, TrafficPanels
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
-from servedeck.tui.render import gpus, launch, traffic
+from servedeck.tui.render import gpu_panel, launch, live, notices
+from servedeck.tui.render.headlines import serving_headlines, starting_headlines
 from servedeck.tui.render.logs import log_line, merged
-from servedeck.tui.render.runs import changes_text, outcome
-from servedeck.tui.render.text import Line, dim, line, rule, side_by_side, wrapped
+from servedeck.tui.render.text import Line, line, rule, wrapped
+from servedeck.tui.session import Session
+from servedeck.tui.widgets.text_view import TailView, TextView
 
-if TYPE_CHECKING:
-    from servedeck.backends.protocol.results import StoredResult
-
-WIDE, TALL = 150, 34
-LEFT, RIGHT = 29, 42
-MANY_NODES = 4
-
-
-def _peer_failure(peer: Server, in_view: Server) -> str:
-    summary = peer.report.failure.summary if peer.report.failure else ""
-    key = "s" if peer.node == in_view.node else "]"
-    return f"The {peer.record.role or 'member'} on {peer.node}:{peer.port} failed. {summary} {key} leads to it."
+Stage = Literal["idle", "starting", "failed", "serving", "zoomed"]
+TAIL_ROWS = 60
+MOST_SINGLE_GPUS = 4
+"""On a short screen. More are shown two to a row."""
 
 
-class LivePane(Pane):
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self.overview = len(self.session.nodes) > MANY_NODES and not self.session.fleet.simulated
-        self.zoomed = False
-        self._clickable: list[NodeState] = []
+class LivePane(Pane, can_focus=True):
+    BINDINGS = [
+        *keymap.bindings(keymap.OF_PANE["Live"]),
+        Binding("j,down", "move(1)", show=False),
+        Binding("k,up", "move(-1)", show=False),
+        Binding("pagedown,end", "move(20)", show=False),
+        Binding("pageup,home", "move(-20)", show=False),
+    ]
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._is_zoomed = False
+        self._summary = TextView(id="summary")
+        self._story = TextView(id="story")
+        self._tiles = Tiles()
+        self._notices = TextView(id="notices")
+        self._main = VerticalScroll(id="live-main", can_focus=False)
+        self._failure = FailurePanels()
+        self._launch = TextView("Launch", id="launch")
+        self._traffic = TrafficPanels()
+        self._gpus = TextView("GPUs", id="gpus")
+        self._log_tail = TailView("Log", id="log-tail")
+        self._recent = RecentPanels()
+        self._side = SidePanels()
+
+    def compose(self) -> ComposeResult:
+        yield self._summary
+        yield self._story
+        yield self._tiles
+        with Horizontal(id="live-columns"):
+            with self._main:
+                yield self._notices
+                yield self._failure
+                yield self._launch
+                yield self._traffic
+                yield self._gpus
+                yield self._log_tail
+            yield self._side
+        yield self._recent
 
     @property
-    def has_many(self) -> bool:
-        return self.session.has_many
+    def keyboard_target(self) -> Widget:
+        return self
 
-    @property
-    def is_running(self) -> bool:
-        return bool(self.session.server and self.session.server.alive)
+    # Drawing
 
-    @property
-    def has_failure(self) -> bool:
-        return self.session.failed_server is not None or self.has_rolled_back
+    def _stage(self, server: Server | None) -> Stage:
+        if self._is_zoomed:
+            return "zoomed"
+        if server is None or server.state == "stopped":
+            return "idle"
+        if server.report.failure:
+            return "failed"
+        has_served = server.state == "ready" or server.status.ready_at is not None or server.id == URL_SERVER
+        return "serving" if has_served else "starting"
 
-    @property
-    def has_rolled_back(self) -> bool:
-        return self.session.rolled_back is not None
+    def redraw(self) -> None:
+        session = self.session
+        node = session.node.state
+        server = session.server
+        stage = self._stage(server)
+        rolled_back = None if self._is_zoomed else session.rolled_back
+        self._arrange(stage, server, has_rolled_back=rolled_back is not None)
+        self._summary.show(self._summary_lines)
+        self._notices.show(self._notice_lines)
+        self._story.show(notices.story_lines, self.app.options.stories.get(server.name, "") if server else "")
+        self._draw_gpus(node, server)
+        if self._side.display:
+            self._side.redraw(session)
+        if self._log_tail.display:
+            self._log_tail.show(self._log_lines)
+        if self._failure.display and server:
+            self._failure.redraw(server, rolled_back)
+        if server and stage == "serving":
+            self._draw_serving(node, server)
+        elif server and stage == "starting":
+            self._draw_launch(node, server)
+        elif stage == "idle":
+            self._launch.set_titles("Server")
+            self._launch.show(self._idle_lines)
 
-    @property
-    def _fixes(self) -> tuple[Fix, ...]:
-        source = self.session.rolled_back or self.session.server
-        return source.report.fixes if source else ()
+    def _arrange(self, stage: Stage, server: Server | None, has_rolled_back: bool) -> None:
+        """A failure that was rolled back takes the room of the returning server's figures."""
+        main = self.app.main
+        is_large = main.is_wide and main.is_tall
+        has_room = main.is_tall or not has_rolled_back
+        self._story.display = bool(server and server.name in self.app.options.stories) and stage != "zoomed"
+        self._tiles.display = is_large and stage in ("starting", "serving") and not has_rolled_back
+        self._failure.display = stage == "failed" or has_rolled_back
+        self._launch.display = stage == "idle" or (stage == "starting" and has_room)
+        self._traffic.display = stage == "serving" and has_room
+        has_log = server is not None and not self.session.node.spec.url
+        is_crowded = self._failure.display and not main.is_tall
+        self._log_tail.display = has_log and stage in ("idle", "starting", "failed") and not is_crowded
+        self._recent.display = stage == "serving" and main.is_tall and not has_rolled_back
+        self._side.display = main.is_wide and stage != "zoomed"
 
-    @property
-    def has_fix(self) -> bool:
-        return any(fix.edits for fix in self._fixes)
-
-    def _ordered(self) -> list[NodeState]:
-        return sorted((node.state for node in self.session.nodes), key=lambda node: not gpus.has_trouble(node))
-
-    def _node_rows(self, nodes: list[NodeState]) -> list[Line]:
-        name_width = min(24, max(len(node.name) for node in self.session.nodes))
-        return [gpus.node_row(node, name_width) for node in nodes]
-
-    def draw(self, width: int, height: int) -> list[Line]:
-        node, server = self.session.node.state, self.session.server
-        self._clickable = []
-        if self.overview:
-            return [
-                rule("Nodes", width, dim("trouble first")),
-                *self.listed(self._node_rows(self._ordered()), width, height - 1, 1),
-            ]
-        if self.zoomed:
-            return self.scrolled(gpus.gpu_section([node], width) + gpus.gpu_details(node, width), width, height)
-        if width >= WIDE and height >= TALL:
-            return self._wide(node, server, width, height)
-        top = self._trouble(node, width) + self._state(node, server, width, 1) + self._rolled_back(width)
-        cards = self._gpus([node], width)
-        if server and (server.report.failure or self.has_rolled_back) and len(top) + len(cards) > height:
-            cards = self._released(node, server, width)
-        rows = top + cards
-        rows += live_sides.key_flags(server, width) if server and server.state == "ready" and len(rows) < height else []
-        others = [other for other in self._ordered() if other.name != node.name]
-        for section in (
-            self._since(server, width),
-            [rule("Other nodes", width), *self._node_rows(others)] * (0 < len(others) < MANY_NODES),
-        ):
-            rows += section if len(rows) + len(section) <= height else []
-        return rows + self._log(width, height - len(rows))
-
-    def _wide(self, node: NodeState, server: Server | None, width: int, height: int) -> list[Line]:
-        middle = width - LEFT - RIGHT - 6
-        together = {peer.node for peer in self.session.deployment_servers} | {node.name}
-        nodes = [n.state for n in self.session.nodes if n.name in together or len(self.session.nodes) == 2][:2]
-        centre = self._trouble(node, middle) + self._state(node, server, middle, 4) + self._rolled_back(middle)
-        centre += self._gpus(nodes if node.name in [n.name for n in nodes] else [node], middle) + self._since(
-            server, middle
-        )
-        left, self._clickable = live_sides.left(self.session, LEFT)
-        right = live_sides.right(self.session, RIGHT)
-        upper = min(height - 9, max(len(centre), len(left), len(right)))
-        entries = sorted(
-            ((entry, n.state) for n in self.session.nodes[:16] for entry in n.state.activity),
-            key=lambda pair: pair[0].time,
-        )
-        recent = [
-            [*activity_line(entry, n.utc_offset), dim(f" on {n.name}" * self.has_many)] for entry, n in entries[-3:]
-        ]
-        activity = [rule("Activity", width), *recent] if recent else []
-        log_height = height - upper - len(activity)
-        log = self._log(width, log_height)
-        return [
-            *side_by_side([(left, LEFT), (centre, middle), (right, RIGHT)], upper),
-            *log,
-            *([] for _ in range(log_height - len(log))),
-            *activity,
-        ]
-
-    def _gpus(self, nodes: list[NodeState], width: int) -> list[Line]:
-        return [] if nodes[0].error and nodes[0].age_s is None else gpus.gpu_section(nodes, width)
-
-    def _trouble(self, node: NodeState, width: int) -> list[Line]:
-        rows = [rule("Connection", width), *wrapped(node.error.replace("\n", " "), width, "bad")] if node.error else []
-        rows += wrapped(node.disk_note or "", width, "bad")
+    def _summary_lines(self, width: int) -> list[Line]:
+        node = self.session.node.state
         server = self.session.server
-        half_done = unfinished(self.session.fleet).get(server.name) if server and not self.host.job else None
-        return rows + wrapped(f"{half_done} R goes on." if half_done else "", width, "warn")
-
-    def _state(self, node: NodeState, server: Server | None, width: int, hints: int) -> list[Line]:
-        if server is None:
-            advice = "No server here. Press o to open or make a profile, or paste a launch command."
-            return [rule("Server", width), *wrapped(advice, width, "dim")] if node.age_s is not None else []
-        report, good = server.report, self.session.last_good
-        chain = launch.phase_chain(report, server.phase_s, list(server.engine.log.landmarks), width)
-        note = wrapped(server.note, width, "dim" if server.state != "unknown" else "warn")
-        if not server.alive and server.processes:
-            left = ", ".join(f"{process.title} ({process.pid})" for process in server.processes[:4])
-            note = wrapped(f"Left over: {left}. X ends them.", width, "warn")
-        for peer in self.session.deployment_servers:
-            if peer.state == "failed" and peer.full_id != server.full_id:
-                note += wrapped(_peer_failure(peer, server), width, "bad")
-        if report.failure:
-            self.cursor = min(self.cursor, max(0, len(report.fixes) - 1))
-            still = note if server.present or server.missed_its_rollback else []
-            return [
-                rule("Launch", width),
-                chain,
-                *still,
-                *launch.cause(report, width),
-                *launch.fixes(report, width, self.cursor),
-            ]
-        if server.state == "starting":
-            usual = good.summary.phase_s.get(report.phase) if good and report.phase else None
-            return [
-                rule("Launch", width),
-                chain,
-                *launch.progress(server, usual, width),
-                *note,
-                *launch.hints(report, width, hints),
-            ]
-        if server.state == "stopped":
-            return [
-                rule("Server", width),
-                *wrapped(f"It is not running: {server.note}. R starts it again.", width, "dim"),
-                *(note if server.processes else []),
-            ]
-        pool = launch.pool_text(report)
-        figures = launch.serving(server, width, node.stale) if server.state != "unknown" else []
-        if not node.stale:
-            brief = traffic.brief_line(server.traffic)
-            figures = [*traffic.health_lines(server, width), *figures, *([brief] if brief else [])]
-        return [
-            rule("Serving", width, dim(" · ".join(filter(None, [server.engine.title, f"port {server.port}", pool])))),
-            *figures,
-            *note,
-            *launch.hints(report, width, hints),
-        ]
-
-    def _rolled_back(self, width: int) -> list[Line]:
-        failure, server = self.session.rolled_back, self.session.server
-        if failure is None or server is None:
-            return []
-        self.cursor = min(self.cursor, max(0, len(failure.report.fixes) - 1))
-        progress = "is back" if server.state == "ready" else "is coming back"
-        return [
-            *wrapped(f"Run {failure.run} failed, and the server that it stopped {progress}.", width, "warn"),
-            *launch.cause(failure.report, width),
-            *launch.fixes(failure.report, width, self.cursor),
-        ]
-
-    def _released(self, node: NodeState, server: Server, width: int) -> list[Line]:
-        free = sum(not gpu.holders for gpu in node.gpus)
-        return [line(dim(f" GPUs free of any process: {free}/{len(node.gpus)}  (z shows them)"))] if node.gpus else []
-
-    def _since(self, server: Server | None, width: int) -> list[Line]:
+        address = live.address_line(node, server, self.app.forwards.port_of(server) if server else None)
+        if self._side.display:
+            return [address]
+        rows = [live.with_host_load(address, node, width)]
         run = self.session.run
         earlier = self.session.archive.run_list.before(run) if run else None
-        if not (run and earlier and server):
-            return []
-        text = changes_text(run.changes_since(earlier)) or "the same flags and variables"
-        return [rule(f"Since run {earlier.number}", width, outcome(earlier)), *wrapped(text, width)[:2]]
+        if server and not (self._is_zoomed or self._failure.display):
+            rows.append(live.key_flags_line(server, width))
+            if run and earlier:
+                rows.append(live.since_line(run, earlier))
+        return [row for row in rows if row]
 
-    def _log(self, width: int, height: int) -> list[Line]:
+    def _notice_lines(self, width: int) -> list[Line]:
+        session = self.session
+        node = session.node.state
+        server = session.server
+        rows = notices.node_notices(node, width)
+        if server is None or self._is_zoomed:
+            return rows
+        if len(server.deployment_addresses) > 1 or server.stop:
+            half_done = None if self.app.jobs.current else unfinished(session.fleet).get(server.name)
+            rows += notices.notice(half_done and f"{half_done} Press R to finish the restart.", width, "warn")
+        rows += notices.server_notices(server, session.deployment_servers, node.stale, width)
+        rows += notices.sharing_lines(node, server, width)
+        if self._traffic.display and not self._recent.display:
+            rows += launch.hints(server.report.hints, width, limit=1)
+        return rows
+
+    def _idle_lines(self, width: int) -> list[Line]:
+        session = self.session
+        if session.node.state.age_s is None and not session.opened:
+            return wrapped("Not connected." if session.node.error else "Connecting…", width, "dim")
+        if server := session.server:
+            return wrapped(f"It is not running: {server.note}. Press R to start it again.", width, "dim")
+        port = session.port if session.node.state.servers else None
+        return wrapped(notices.no_server_text(session.opened.name if session.opened else "", port), width, "dim")
+
+    def _gpu_view(self, node: NodeState, server: Server | None) -> gpu_panel.GpuView:
+        """A tall screen has room for the other node of a deployment."""
+        nodes = [node]
+        if self.app.main.is_tall or self._is_zoomed:
+            others = {peer.node for peer in self.session.deployment_servers} - {node.name}
+            nodes += [self.session.fleet.node(name).state for name in sorted(others)[:1]]
+        return gpu_panel.GpuView(tuple(nodes), server.launch_id if server else None, self._is_zoomed)
+
+    def _draw_gpus(self, node: NodeState, server: Server | None) -> None:
+        main = self.app.main
+        draw = gpu_panel.gpu_rows
+        if self._is_zoomed:
+            draw = gpu_panel.gpu_details
+        elif len(node.gpus) > MOST_SINGLE_GPUS and not main.is_tall:
+            draw = gpu_panel.gpu_pairs
+        self._gpus.display = node.link != "url"
+        self._gpus.set_titles("GPUs", gpu_panel.memory_legend(is_brief=not main.is_wide) if node.gpus else None)
+        self._gpus.show(draw, self._gpu_view(node, server))
+
+    def _draw_launch(self, node: NodeState, server: Server) -> None:
+        left = time_left(server, self.session.archive.run_list.runs)
+        self._launch.set_titles("Launch")
+        self._launch.show(launch.launch_lines, server, left, 3 if self.app.main.is_tall else 1)
+        if self._tiles.display:
+            self._tiles.show_headlines(starting_headlines(server, node.gpus_of(server), left))
+
+    def _draw_serving(self, node: NodeState, server: Server) -> None:
+        headlines = serving_headlines(server, node.stale)
+        if self._tiles.display:
+            self._tiles.show_headlines(headlines)
+        if self._traffic.display:
+            self._traffic.redraw(node, server, None if self._tiles.display else headlines)
+        if self._recent.display:
+            self._recent.redraw(self.session.node, server)
+
+    def _log_lines(self, width: int) -> list[Line]:
         servers = self.session.logged_servers
-        if height < 2 or not self.session.server or self.session.node.spec.url:
-            return []
         if not servers:
-            return [
-                rule("Log", width),
-                *wrapped("Its output goes to no file. After a restart from here, it does.", width, "dim"),
-            ]
+            return wrapped("Its output goes to no file. After a restart from here, it does.", width, "dim")
         watches = {name: self.session.fleet.node(one.node).watches[one.id] for name, one in servers.items()}
-        rows = merged({source: watch.rows.current() for source, watch in watches.items()}, height - 1)
-        return [rule("Log", width, dim("ranks folded")), *(log_line(row, source) for source, row in rows)]
+        rows = merged({source: watch.rows.current() for source, watch in watches.items()}, TAIL_ROWS)
+        return [log_line(row, source) for source, row in rows]
 
-    def click(self, x: int, y: int) -> None:
-        if self.overview:
-            super().click(x, y)
-            self.open_node()
-        elif x < LEFT and 0 < y <= len(self._clickable):
-            self.session.show(self.session.fleet.node(self._clickable[y - 1].name))
+    def report(self) -> tuple[list[Line], None]:
+        node = self.session.node.state
+        server = self.session.server
+        rows = [rule("GPUs", REPORT_WIDTH), *gpu_panel.gpu_rows(self._gpu_view(node, server), REPORT_WIDTH)]
+        if server is None:
+            return rows, None
+        phases: list[str] = list(server.engine.log.landmarks)
+        rows = launch.report_lines(server.report, server.phase_s, phases, REPORT_WIDTH) + rows
+        rows += [rule("Command", REPORT_WIDTH), *wrapped(" ".join(server.argv), REPORT_WIDTH)]
+        if run := self.session.run:
+            rows += [rule("Build", REPORT_WIDTH), *live.build_lines(run, REPORT_WIDTH)]
+        return [*rows, rule("Log", REPORT_WIDTH), *self._log_lines(REPORT_WIDTH)[-30:]], None
 
-    def report(self) -> "tuple[list[Line], StoredResult | None]":
-        node, server = self.session.node.state, self.session.server
-        rows = gpus.gpu_section([node], REPORT_WIDTH)
-        if server:
-            rows = (
-                launch.report_lines(server.report, server.phase_s, list(server.engine.log.landmarks), REPORT_WIDTH)
-                + rows
-            )
-            rows += [
-                rule("Command", REPORT_WIDTH),
-                *wrapped(" ".join(server.argv), REPORT_WIDTH),
-                *live_sides.build(self.session, REPORT_WIDTH),
-            ]
-        return rows + self._log(REPORT_WIDTH, 30), None
+    # Keys
 
-    def toggle_overview(self) -> None:
-        self.overview, self.zoomed, self.cursor = not (self.overview or self.zoomed), False, 0
+    def _offered_fix(self) -> Fix | None:
+        if self._failure.display:
+            return self._failure.highlighted_fix
+        server = self.session.server
+        return server.bottleneck.fix if server and server.bottleneck else None
 
-    def open_node(self) -> None:
-        nodes = self._ordered()
-        self.session.show(self.session.fleet.node(nodes[min(self.cursor, len(nodes) - 1)].name))
-        self.overview, self.cursor = False, 0
+    def _has_failure(self) -> bool:
+        return self.session.rolled_back is not None or any(
+            one.report.failure for one in self.session.deployment_servers
+        )
 
-    def zoom(self) -> None:
-        self.zoomed, self.cursor = not self.zoomed, 0
+    def idle_actions(self) -> set[str]:
+        fix = self._offered_fix()
+        can_act = {
+            "stage_fix": bool(fix and fix.edits),
+            "show_error": self._has_failure(),
+            "leave_live": self._is_zoomed or self.session.rolled_back is not None,
+        }
+        return {action for action, can in can_act.items() if not can}
 
-    def stage_fix(self) -> None:
-        from servedeck.backends.operations import staging
+    def action_move(self, rows: int) -> None:
+        if not (self._failure.display and abs(rows) == 1 and self._failure.move_highlight(rows)):
+            self._main.scroll_relative(y=rows, animate=False, immediate=True)
 
-        failure = self.session.rolled_back
-        failed = failure or self.session.server
-        draft = self.session.draft_of_failure(failure) if failure else self.session.draft
-        assert failed and draft
-        fix = self._fixes[min(self.cursor, len(self._fixes) - 1)]
-        if not fix.edits:
-            raise ServedeckError("That fix lies outside the profile. j and k choose another.")
-        staging.stage_fix(draft, fix, failed.record.role)
-        self.host.say(f"Staged {', '.join(fix.edits)}. R restarts with it.", "good")
+    def action_zoom(self) -> None:
+        self._is_zoomed = not self._is_zoomed
 
-    def close_failure(self) -> None:
-        self.session.close_failure()
-
-    async def show_error(self) -> None:
-        if failure := self.session.rolled_back:
-            run = await open_run(self.session.fleet.node(failure.node), failure.run)
-            self.session.show(self.session.fleet.node(failure.node))
-            self.host.show_pane("Log").show_run(run)
+    async def action_leave_live(self) -> None:
+        if self._is_zoomed:
+            self._is_zoomed = False
+        elif failure := self.session.rolled_back:
+            self.session.close_failure(failure)
         else:
-            self.host.show_pane("Log").first_error()
+            await self.app.main.show_pane("Servers")
 
-    async def show_stacks(self) -> None:
+    def action_stage_fix(self) -> None:
+        from servedeck.backends.operations.staging import stage_fix
+
+        session = self.session
+        fix = self._offered_fix()
+        if fix is None:
+            raise ServedeckError("There is no fix to stage here.")
+        if not fix.edits:
+            raise ServedeckError("That fix lies outside the profile, so it cannot be staged.")
+        server = session.require_server()
+        failure = session.rolled_back
+        draft = session.drafts.of_failure(failure, server) if failure else session.require_draft()
+        stage_fix(draft, fix, (failure or server).record.role)
+        self.app.say(f"Staged {', '.join(fix.edits)}. Press R to restart with it.", "good")
+
+    async def action_show_error(self) -> None:
+        from servedeck.tui.panes.log import show_log_pane
+
+        if not self._has_failure():
+            raise ServedeckError("This server has not failed. Press 3 for its log.")
+        failure = self.session.rolled_back
+        log = await show_log_pane(self.app)
+        if failure:
+            log.open_run(self.session.fleet.node(failure.node), failure.run)
+        else:
+            log.action_first_error()
+
+    def action_show_stacks(self) -> None:
+        server = self.session.require_server()
+        if not server.alive:
+            raise ServedeckError(f"{server.label} is not running.")
+        self.app.start(self._show_stacks(server))
+
+    async def _show_stacks(self, server: Server) -> None:
         from servedeck.backends.operations.logs import stacks
 
-        assert self.session.server
-        with self.host.working("reading the stacks", cancellable=True):
-            dumps = await stacks(self.session.node, self.session.server)
+        with self.app.working("reading the stacks of", cancellable=True):
+            dumps = await stacks(self.session.fleet.node(server.node), server)
 
         def draw(width: int) -> list[Line]:
-            return [
-                row
-                for dump in dumps
-                for row in [rule(f"{dump.process.title} {dump.process.pid}", width), *map(line, dump.text.splitlines())]
-            ]
+            rows = []
+            for dump in dumps:
+                rows += [rule(f"{dump.process.title} {dump.process.pid}", width), *map(line, dump.text.splitlines())]
+            return rows
 
-        await self.host.show("Stacks", draw)
+        await self.app.show("Stacks", draw)

@@ -2,18 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.widget import Widget
 
 from servedeck.backends.nodes.logbook import Logbook, Row, Rows
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations import logs
 from servedeck.backends.protocol.operations.watching import LogSource
 from servedeck.backends.protocol.report import Report
-from servedeck.backends.runs.run import Run
+from servedeck.backends.runs.history import open_run
+from servedeck.backends.serving.spans import TypedSpan
 from servedeck.profiles.errors import ServedeckError
-from servedeck.tui.host import Host
-from servedeck.tui.panes.pane import Pane
-from servedeck.tui.render.logs import log_line, merged
-from servedeck.tui.render.text import Line, dim, rule, selected, window, wrapped
+from servedeck.tui import keymap
+from servedeck.tui.panes.pane import Pane, empty_lines
+from servedeck.tui.render.logs import LogLines, merged
+from servedeck.tui.render.text import Line, clock, dim, joined, wrapped
+from servedeck.tui.session import Session
+from servedeck.tui.widgets.log_view import LogView
+
+if TYPE_CHECKING:
+    from servedeck.tui.app import Console
+
+SHIFT_COLUMNS = 20
+LONGEST_LINE = 40_000
+REPORT_ROWS = 60
 
 
 @dataclass(frozen=True)
@@ -26,173 +41,265 @@ class Source:
     report: Report
 
 
+async def show_log_pane(app: "Console") -> "LogPane":
+    return cast(LogPane, await app.main.show_pane("Log"))
+
+
 class LogPane(Pane):
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self.following, self.everything = True, False
-        self.search_text = ""
-        self.columns = 0
-        self.past: Run | None = None
+    BINDINGS = [
+        *keymap.bindings(keymap.OF_PANE["Log"]),
+        Binding("right", f"shift({SHIFT_COLUMNS})", show=False),
+        Binding("left", f"shift({-SHIFT_COLUMNS})", show=False),
+    ]
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._view = LogView()
+        self._shows_everything = False
+        self._search_text = ""
+        self._columns = 0
+        self._past: Source | None = None
+        self._past_moves = 0
+        """A past run's log stays only as long as the view does."""
         self._rows: dict[str, Rows] = {}
         self._merged: list[Row] = []
         self._labels: list[str] = []
         """Whose each merged row is. Empty for one server."""
         self._merged_from: object = None
-        self._list_starts = 1
+
+    def compose(self) -> ComposeResult:
+        yield self._view
+
+    @property
+    def keyboard_target(self) -> Widget:
+        return self._view
+
+    # Rows
 
     def _sources(self) -> dict[str, Source]:
-        self.past = self.past if self.past and self.past.node == self.session.node.name else None
-        if self.past and self.past.book and self.past.report:
-            target = LogSource(run=self.past.number)
-            return {"": Source(self.session.node, self.past.book, target, self.past.report)}
+        if self._past and self._past_moves == self.session.moves:
+            return {"": self._past}
+        self._past = None
         sources = {}
         for name, server in self.session.logged_servers.items():
             node = self.session.fleet.node(server.node)
-            target = LogSource(server.id, server.run)
-            sources[name] = Source(node, node.watches[server.id].book, target, server.report)
+            sources[name] = Source(node, node.watches[server.id].book, LogSource(server.id, server.run), server.report)
         return sources
 
     def _current(self) -> list[Row]:
         books = {name: source.book for name, source in self._sources().items()}
-        other_logs = books != {name: rows.book for name, rows in self._rows.items()}
-        if other_logs or any(rows.everything != self.everything for rows in self._rows.values()):
-            self.following = self.following or (other_logs and bool(self._rows))
-            self._rows = {name: Rows(book, not self.everything, self.everything) for name, book in books.items()}
+        is_other_log = books != {name: rows.book for name, rows in self._rows.items()}
+        if is_other_log:
+            self._view.is_following = True
+        if is_other_log or any(rows.everything != self._shows_everything for rows in self._rows.values()):
+            everything = self._shows_everything
+            self._rows = {name: Rows(book, not everything, everything) for name, book in books.items()}
         parts = {name: rows.current() for name, rows in self._rows.items()}
         if len(parts) < 2:
-            self._labels, self._merged_from = [], None
+            self._labels = []
+            self._merged_from = None
             return next(iter(parts.values()), [])
         signs = [(rows, rows.book.edition, len(rows.book.pieces)) for rows in self._rows.values()]
         if signs != self._merged_from:
             ordered = merged(parts, sum(map(len, parts.values())))
-            self._labels, self._merged = [label for label, _ in ordered], [row for _, row in ordered]
+            self._labels = [label for label, _ in ordered]
+            self._merged = [row for _, row in ordered]
             self._merged_from = signs
         return self._merged
 
-    def _name_at(self, number: int) -> str:
+    def name_at(self, number: int) -> str:
         return self._labels[number].strip() if self._labels else next(iter(self._rows))
 
-    def draw(self, width: int, height: int) -> list[Line]:
-        if not self._sources():
-            server = self.session.server
-            return self.empty(
-                "This server's output goes to no file. After a restart from here, it does."
-                if server and not self.session.node.spec.url
-                else "There is no log here. Past logs open from the Runs pane.",
-                width,
-            )
-        rows, room = self._current(), max(1, height - 1)
-        self.cursor = max(0, len(rows) - 1 if self.following else min(self.cursor, len(rows) - 1))
-        self.top = window(self.cursor, min(self.top, max(0, len(rows) - room)), room)
-        about = [
-            "all lines" if self.everything else "ranks folded, polling and rate lines hidden",
-            "following" if self.following else f"{self.cursor + 1}/{len(rows)}",
-        ]
-        lines = [
-            rule(
-                f"Log of run {self.past.number}" if self.past else "Log",
-                width,
-                dim(" · ".join(about + [f"/{self.search_text}"] * bool(self.search_text))),
-            )
-        ]
-        for number, row in enumerate(rows[self.top : self.top + room], self.top):
-            drawn = log_line(row, self._labels[number] if self._labels else "", self.search_text, self.columns, True)
-            lines.append(
-                selected([(text, style.partition("+")[0]) for text, style in drawn], width)
-                if number == self.cursor and not self.following
-                else drawn
-            )
-        return lines
+    # Drawing
 
-    def move(self, rows: int) -> None:
-        super().move(rows)
-        self.following = self.cursor >= len(self._current())
-
-    def click(self, x: int, y: int) -> None:
-        super().click(x, y)
-        self.following = False
-
-    def shift(self, columns: int) -> None:
-        self.columns = max(0, self.columns + columns)
-
-    def follow(self) -> None:
-        self.following, self.columns = True, 0
-
-    def back(self) -> None:
-        self.past, self.search_text = self.past if self.search_text else None, ""
-        self.follow()
-
-    def show_all(self) -> None:
+    def redraw(self) -> None:
+        view = self._view
         rows = self._current()
-        number = rows[self.cursor].line if self.cursor < len(rows) and not self.following else None
-        name = self._name_at(self.cursor) if number else None
-        self.everything = not self.everything
-        if number:
-            self._go_to(lambda row: (row.line or 0) >= number, 0, 1, name)
+        if not self._rows:
+            has_server = self.session.server is not None and not self.session.node.spec.url
+            no_file = "This server's output goes to no file. After a restart from here, it does."
+            view.show_rows(
+                0,
+                empty_lines(
+                    no_file if has_server else "There is no log here. Past logs open from the Runs pane.",
+                    view.size.width,
+                ),
+            )
+            view.set_titles("Log")
+            return
+        view.show_rows(len(rows), LogLines(rows, self._labels, self._search_text, self._columns))
+        about = joined(
+            "all lines" if self._shows_everything else "ranks merged, polling hidden",
+            "following" if view.is_following else "paused",
+            f"/{self._search_text}" if self._search_text else "",
+        )
+        view.set_titles(f"Log of run {self._past.target.run}" if self._past else "Log", [dim(about)])
 
-    def show_run(self, run: Run) -> None:
-        self.past, self.search_text, self.following = run, "", True
-        if run.report and run.report.failure:
-            self.first_error()
+    def report(self) -> tuple[list[Line], None]:
+        lines = LogLines(self._current(), self._labels, "", 0)
+        end = min(len(lines), self._view.cursor + REPORT_ROWS // 2)
+        return lines[max(0, end - REPORT_ROWS) : end], None
 
-    def _go_to(self, wanted: Callable[[Row], bool], start: int, step: int, name: str | None = None) -> bool:
+    def idle_actions(self) -> set[str]:
+        can_act = {
+            "next_match": bool(self._search_text),
+            "follow": not self._view.is_following,
+            "leave_log": bool(self._search_text or self._past),
+        }
+        return {action for action, can in can_act.items() if not can}
+
+    # Moving
+
+    def _go_to(self, wanted: Callable[[Row], bool], start: int = 0, step: int = 1, name: str | None = None) -> bool:
         rows = self._current()
-        order = ((start + step * n) % len(rows) for n in range(len(rows)))
+        order = ((start + step * count) % len(rows) for count in range(len(rows)))
         found = next(
-            (number for number in order if wanted(rows[number]) and name in (None, self._name_at(number))), None
+            (number for number in order if wanted(rows[number]) and name in (None, self.name_at(number))), None
         )
         if found is not None:
-            self.cursor, self.top, self.following = found, max(0, found - 6), False
+            self.redraw()
+            self._view.jump_to(found)
         return found is not None
 
-    def first_error(self) -> None:
-        failures = {name: source.report.failure for name, source in self._sources().items() if source.report.failure}
-        in_view = (name for name, server in self.session.logged_servers.items() if server is self.session.server)
-        name = next((name for name in [*in_view, *failures] if name in failures), "")
-        failure = failures.get(name)
-        quoted = (
-            failure
-            and failure.quote
-            and self._go_to(
-                lambda row: row.line == failure.line if failure.line else failure.quote[:60] in row.text, 0, 1, name
-            )
-        )
-        if not quoted and not self._go_to(lambda row: row.kind == "error", 0, 1):
-            self.host.say("This log shows no error.")
+    def open_run(self, node: Node, number: int, moment: float | None = None) -> None:
+        self.app.start(self._open_run(node, number, moment))
 
-    def next_match(self, step: int = 1) -> None:
-        text = self.search_text.lower()
+    async def _open_run(self, node: Node, number: int, moment: float | None) -> None:
+        moves = self.session.moves
+        server = self.session.server
+        self._search_text = ""
+        self._past = None
+        if not (server and (server.node, server.run) == (node.name, number) and server.has_log):
+            run = await open_run(node, number)
+            assert run.book and run.report
+            self._past = Source(node, run.book, LogSource(run=number), run.report)
+            self._past_moves = moves
+        if moment is not None:
+            await self._go_to_moment(moment)
+        elif any(source.report.failure for source in self._sources().values()):
+            self.action_first_error()
+
+    def _name_in_view(self) -> str:
+        server = self.session.server
+        own = (
+            name
+            for name, source in self._sources().items()
+            if server and source.target.run == server.run and source.node.name == server.node
+        )
+        return next(own, next(iter(self._sources()), ""))
+
+    async def _go_to_moment(self, moment: float) -> None:
+        name = self._name_in_view()
+        source = self._sources().get(name)
+        if source is None:
+            raise ServedeckError("There is no log here.")
+        offset = await logs.load_moment(source.node, source.target, source.book, moment)
+        when = clock(moment, source.node.hello.utc_offset, "%b %d %H:%M:%S")
+        self._shows_everything = True  # in normal traffic, rate lines are all that there is
+        if self._go_to(lambda row: row.offset >= offset and row.kind != "gap", name=name):
+            self.app.say(f"This is the first line from {when} on. Press v to hide polling and rate lines.")
+        else:
+            self.action_follow()
+            self.app.say(f"The log has no line from {when} on.")
+
+    def action_go_to_time(self) -> None:
+        self.app.start(self._ask_time())
+
+    async def _ask_time(self) -> None:
+        node = self.session.node
+
+        def moment_of(text: str) -> float:
+            return TypedSpan(text).on_clock(node.now(), node.hello.utc_offset)[0] or 0
+
+        def advise(text: str, width: int) -> list[Line]:
+            return wrapped(clock(moment_of(text), node.hello.utc_offset, "%a %b %d %H:%M:%S"), width, "dim")
+
+        if typed := await self.app.ask_text("Go to a time, such as 03:00 or 10m ago", "10m", advise):
+            await self._go_to_moment(moment_of(typed))
+
+    def action_shift(self, columns: int) -> None:
+        self._columns = max(0, self._columns + columns)
+
+    def action_follow(self) -> None:
+        self._view.is_following = True
+        self._columns = 0
+
+    def action_leave_log(self) -> None:
+        if self._search_text:
+            self._search_text = ""
+        else:
+            self._past = None
+        self.action_follow()
+
+    def action_show_all_lines(self) -> None:
+        rows = self._current()
+        cursor = self._view.cursor
+        is_placed = cursor < len(rows) and not self._view.is_following
+        offset = rows[cursor].offset if is_placed else 0
+        name = self.name_at(cursor) if is_placed else None
+        self._shows_everything = not self._shows_everything
+        if is_placed:
+            self._go_to(lambda row: row.offset >= offset, name=name)
+
+    def action_first_error(self) -> None:
+        failures = {name: source.report.failure for name, source in self._sources().items() if source.report.failure}
+        name = next((name for name in [self._name_in_view(), *failures] if name in failures), "")
+        failure = failures.get(name)
+
+        def is_quoted(row: Row) -> bool:
+            assert failure
+            return row.line == failure.line if failure.line else failure.quote[:60] in row.text
+
+        is_found = bool(failure and failure.quote) and self._go_to(is_quoted, name=name)
+        if not is_found and not self._go_to(lambda row: row.kind == "error"):
+            self.app.say("This log shows no error.")
+
+    # Searching
+
+    def _match(self, step: int) -> None:
+        text = self._search_text.lower()
         if not text:
             raise ServedeckError("Press / to search first.")
-        if not self._go_to(lambda row: row.kind != "gap" and text in row.text.lower(), self.cursor + step, step):
-            self.host.say(
-                f"No line holds {self.search_text!r}." + " v shows the hidden ones." * (not self.everything), "warn"
-            )
+        if self._go_to(lambda row: row.kind != "gap" and text in row.text.lower(), self._view.cursor + step, step):
+            column = self._current()[self._view.cursor].text.lower().find(text)
+            self._columns = max(0, column - 2 * SHIFT_COLUMNS) // SHIFT_COLUMNS * SHIFT_COLUMNS
         else:
-            self.columns = max(0, self._current()[self.cursor].text.lower().find(text) - 40) // 20 * 20
+            hidden = "" if self._shows_everything else " Press v to show the hidden ones."
+            self.app.say(f"No line holds {self._search_text!r}.{hidden}", "warn")
 
-    def previous_match(self) -> None:
-        self.next_match(-1)
+    def action_next_match(self) -> None:
+        self._match(1)
 
-    async def search(self) -> None:
-        self.search_text = await self.host.ask_text("Search the log", self.search_text, rows=0) or ""
+    def action_previous_match(self) -> None:
+        self._match(-1)
+
+    def action_search_log(self) -> None:
+        self.app.start(self._search())
+
+    async def _search(self) -> None:
+        self._search_text = await self.app.ask_text("Search the log", self._search_text) or ""
         sources = self._sources().values()
-        if self.search_text and sources:
-            for source in sources:
-                if source.book.gaps:
-                    with self.host.working("searching on the node", cancellable=True):
-                        await logs.load_matches(source.node, source.target, source.book, self.search_text)
-            self.next_match()
+        if not (self._search_text and sources):
+            return
+        for source in sources:
+            if source.book.gaps:
+                with self.app.working("searching the log of", cancellable=True):
+                    await logs.load_matches(source.node, source.target, source.book, self._search_text)
+        self._match(1)
 
-    async def open_row(self) -> None:
+    def action_open_line(self) -> None:
         rows = self._current()
         if not rows:
-            return
-        number = min(self.cursor, len(rows) - 1)
-        row, source = rows[number], self._sources()[self._name_at(number)]
+            raise ServedeckError("There is no line to open.")
+        number = min(self._view.cursor, len(rows) - 1)
+        self.app.start(self._open_line(rows[number], self._sources()[self.name_at(number)]))
+
+    async def on_row_list_opened(self) -> None:
+        await self.app.run_action("open_line", self)
+
+    async def _open_line(self, row: Row, source: Source) -> None:
         if row.gap:
             await logs.load_gap(source.node, source.target, source.book, row.gap)
         else:
-            await self.host.show(
-                f"Line {row.line or ''} {' '.join(row.ranks)}", lambda width: wrapped(row.text[:40000], width)
-            )
+            title = f"Line {row.line or ''} {' '.join(row.ranks)}".strip()
+            await self.app.show(title, lambda width: wrapped(row.text[:LONGEST_LINE], width))

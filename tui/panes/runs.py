@@ -1,201 +1,203 @@
-"""The Runs pane, and the keys that compare or bring back runs."""
+"""The Runs pane: the launches of the server in view, or of its whole node."""
 
-from servedeck.backends.operations.staging import stage_logged_flags, stage_run
+from textual.app import ComposeResult
+from textual.widget import Widget
+
 from servedeck.backends.protocol.operations.runs import CapLog, DiskUse, Prune, SetNote
 from servedeck.backends.runs import history
-from servedeck.backends.runs.diff import Diff, diff_named, diff_runs
-from servedeck.backends.runs.history import PAGE, open_run
+from servedeck.backends.runs.history import PAGE, RunList, open_run
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
-from servedeck.tui.host import Host
-from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
-from servedeck.tui.render.launch import report_lines
-from servedeck.tui.render.runs import diff_lines, runs_table
-from servedeck.tui.render.text import Line, clock, dim, rule, size_text, wrapped
+from servedeck.tui import keymap
+from servedeck.tui.actions import runs as run_actions
+from servedeck.tui.actions.using import save_and_copy
+from servedeck.tui.archive import Archive
+from servedeck.tui.panes.log import show_log_pane
+from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
+from servedeck.tui.render.runs import run_brief_lines, run_lines, runs_table
+from servedeck.tui.render.text import Line, dim, joined, size_text, wrapped
+from servedeck.tui.session import Session
+from servedeck.tui.widgets.row_list import RowList
+from servedeck.tui.widgets.text_view import TextView
 
-LARGE_LOG_BYTES, CAP_BYTES, KEPT_RUNS = 1 << 30, 256 << 20, 20
+LARGE_LOG_BYTES = 1 << 30
+CAP_BYTES = 256 << 20
+KEPT_RUNS = 20
+ROWS_AHEAD = 3
+
+
+def _table_lines(run_list: RunList, utc_offset: int, is_whole_node: bool, width: int) -> list[Line]:
+    return runs_table(run_list, width, utc_offset, names_servers=is_whole_node)
+
+
+def _detail_lines(run_list: RunList, run: Run, utc_offset: int, width: int) -> list[Line]:
+    large = next((one for one in run_list.runs if one.stored.log_bytes > LARGE_LOG_BYTES), None)
+    warning = (
+        f"Run {large.number}'s log has {size_text(large.stored.log_bytes)}. Press L on it to cap it." if large else ""
+    )
+    return wrapped(warning, width, "warn") + run_brief_lines(run, run_list.before(run), utc_offset, width)
 
 
 class RunsPane(Pane):
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._disk: dict[str, tuple[int, int | None]] = {}
-        self._table: tuple[object, int, list[Line]] = (None, 0, [])
+    BINDINGS = keymap.bindings(keymap.OF_PANE["Runs"])
 
-    def draw(self, width: int, height: int) -> list[Line]:
-        archive, node = self.session.archive, self.session.node
-        past = archive.run_list
-        if not past.runs:
-            return self.empty(
-                "No runs on this node yet. R starts one."
-                if archive.loaded
-                else "No history has been read from this node.",
-                width,
-            )
-        if self._disk.get(node.name, (0, None))[0] != past.total:
-            self._disk[node.name] = (past.total, None)
-            self.host.background(self._measure_disk(past.total))
-        if self.cursor >= len(past.runs) - 3 and len(past.runs) == archive.limit < past.total:
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._table = RowList("Runs", id="runs")
+        self._details = TextView("Run", id="run-details")
+        self._shows_whole_node = False
+        self._disk_bytes: dict[str, int] = {}
+        self._measured_for: object = None
+
+    def compose(self) -> ComposeResult:
+        yield self._table
+        yield self._details
+
+    @property
+    def keyboard_target(self) -> Widget:
+        return self._table
+
+    @property
+    def _archive(self) -> Archive:
+        return self.session.archive_of(None) if self._shows_whole_node else self.session.archive
+
+    def load(self) -> None:
+        archive = self._archive
+        runs = archive.run_list.runs
+        if self._table.cursor >= len(runs) - ROWS_AHEAD and len(runs) == archive.limit < archive.run_list.total:
             archive.limit += PAGE
-        if self._table[0] is not past or self._table[1] != width:
-            self._table = (past, width, runs_table(past, width, node.state.utc_offset))
-        head, *rows = self._table[2]
-        used = self._disk[node.name][1]
-        large = [
-            f"Run {run.number}'s log has {size_text(run.stored.log_bytes)}. L caps it."
-            for run in past.runs
-            if run.stored.log_bytes > LARGE_LOG_BYTES
-        ]
-        warning = wrapped("".join(large[:1]), width, "warn")
-        title = rule(
-            f"Runs on {node.name}",
-            width,
-            dim(f"{past.total}" + f" · {size_text(used or 0)} on disk · P prunes" * bool(used)),
-        )
-        return [title, head, *self.listed(rows, width, height - 2 - len(warning), 2), *warning]
+        if archive.claim_reading():
+            self.app.start(self.session.read_archive(archive, None if self._shows_whole_node else self.session.server))
+        measured_for = (archive.node, archive.run_list.total)
+        if runs and archive.of is None and measured_for != self._measured_for:
+            self._measured_for = measured_for
+            self.app.start(self._measure_disk(archive))
 
-    async def _measure_disk(self, total: int) -> None:
-        node = self.session.node
-        self._disk[node.name] = (total, await node.ask(DiskUse()))
+    async def _measure_disk(self, archive: Archive) -> None:
+        self._disk_bytes[archive.node.name] = await archive.node.ask(DiskUse())
 
-    def _chosen(self) -> Run:
-        runs = self.session.archive.run_list.runs
-        if not runs:
+    def redraw(self) -> None:
+        archive = self._archive
+        run_list = archive.run_list
+        node = archive.node
+        used = self._disk_bytes.get(node.name) if archive.of is None else None
+        about = joined(counted(run_list.total, "run"), f"{size_text(used)} on disk" if used else "")
+        title = f"Runs on {node.name}" if archive.of is None else f"Runs of {self.session.title}"
+        self._table.set_titles(title, [dim(about)] if run_list.runs else None)
+        keys = [(archive.node.name, archive.of, run.number) for run in run_list.runs]
+        if not set(keys) & set(self._table.row_keys):
+            self._table.set_row_keys([])
+        self._table.set_row_keys(keys)
+        self._details.display = bool(run_list.runs)
+        if not run_list.runs:
+            none = (
+                "No runs yet. Press R to start one." if archive.is_loaded else "No runs have been read from this node."
+            )
+            self._table.show(empty_lines, none)
+            return
+        run = run_list.runs[self._table.cursor]
+        self._table.show(_table_lines, run_list, node.hello.utc_offset, archive.of is None)
+        self._details.set_titles(f"Run {run.number}")
+        self._details.show(_detail_lines, run_list, run, node.hello.utc_offset)
+
+    def report(self) -> tuple[list[Line], None]:
+        return _table_lines(self._archive.run_list, self.session.node.hello.utc_offset, True, REPORT_WIDTH), None
+
+    def _highlighted(self) -> Run:
+        """As it is on screen, which a frozen or slow console may not have renewed."""
+        keys = self._table.row_keys
+        number = keys[self._table.cursor][-1] if keys else None
+        run = self._archive.run_list.get(number)
+        if run is None:
             raise ServedeckError("There is no run here yet.")
-        return runs[min(self.cursor, len(runs) - 1)]
+        return run
 
     def _reread(self) -> None:
-        self.session.archive.read_for = None
+        self.session.archive.outdate()
+        self.session.archive_of(None).outdate()
 
-    async def open(self) -> None:
-        run = await open_run(self.session.node, self._chosen().number)
+    # Keys
+
+    def action_show_whole_node(self) -> None:
+        self._shows_whole_node = not self._shows_whole_node
+
+    def action_open_run(self) -> None:
+        self.app.start(self._open(self._highlighted()))
+
+    async def on_row_list_opened(self) -> None:
+        await self.app.run_action("open_run", self)
+
+    async def _open(self, listed: Run) -> None:
+        node = self.session.fleet.node(listed.node)
+        run = await open_run(node, listed.number)
 
         def draw(width: int) -> list[Line]:
-            assert run.report and run.engine
-            when = clock(run.record.started, self.session.node.state.utc_offset, "%Y-%m-%d %H:%M:%S")
-            rows = wrapped(f"{run.report.state}; started {when} by {run.record.user}. {run.note}", width)
-            rows += report_lines(run.report, run.summary.phase_s, list(run.engine.log.landmarks), width)
-            return [*rows, rule("Command", width), *wrapped(" ".join(run.process.argv), width, "dim")]
+            return run_lines(run, node.hello.utc_offset, width)
 
-        title = f"Run {run.number} {run.name}"
-        match await self.host.show(title, draw, {"l": "log", "c": "copy", **self._staging("this run")}):
+        title = f"Run {run.number} {run.name}".strip()
+        match await self.app.show(
+            title, draw, {"l": "log", "c": "copy", **run_actions.staging_key(self.app, "this run")}
+        ):
             case "l":
-                self.host.show_pane("Log").show_run(run)
+                (await show_log_pane(self.app)).open_run(node, run.number)
             case "c":
-                await self.host.save_report(title, draw(REPORT_WIDTH))
+                await save_and_copy(self.app, title, draw(REPORT_WIDTH))
             case "u":
-                self._stage(run)
+                run_actions.stage(self.app, run)
 
-    def _staging(self, what: str) -> dict[str, str]:
-        return {} if self.session.fleet.readonly else {"u": f"stage {what}"}
+    def action_stage_run(self) -> None:
+        run_actions.stage(self.app, self._highlighted())
 
-    def _stage(self, run: Run) -> None:
-        current = self.session.draft
-        draft = stage_run(self.session.node, run, current)
-        if draft is not current:
-            self.session.pick(draft)
-        self.host.say(f"Staged run {run.number} as it was requested. R starts it.", "good")
-
-    def stage(self) -> None:
-        self._stage(self._chosen())
-
-    def _last_good(self) -> Run:
-        if self.session.last_good is None:
-            raise ServedeckError("This server has no earlier good run. D compares with a log file.")
-        return self.session.last_good
-
-    def stage_last_good(self) -> None:
-        self._stage(self._last_good())
-
-    async def _show_diff(self, diff: Diff, first: Run | None = None) -> None:
-        title, from_file = (
-            f"{diff.a.label} against {diff.b.label}",
-            diff.a.requested is None and bool(diff.a.report.flags),
-        )
-        keys = {"c": "copy", **(self._staging(diff.a.label) if first or from_file else {})}
-        match await self.host.show(title, lambda width: diff_lines(diff, width), keys):
-            case "c":
-                await self.host.save_report(title, diff_lines(diff, REPORT_WIDTH))
-            case "u" if first:
-                self._stage(first)
-            case "u" if (draft := self.session.draft) and draft.engine is diff.a.engine:
-                stage_logged_flags(draft, diff)
-                self.host.say("Staged the log's values. It does not show who chose them.", "good")
-
-    async def _compare(self, first: int, second: int) -> None:
-        a, b = await open_run(self.session.node, first), await open_run(self.session.node, second)
-        await self._show_diff(diff_runs(self.session.fleet, a, b), a)
-
-    async def diff(self) -> None:
-        run = self._chosen()
-        other = self.session.archive.run_list.to_compare_with(run)
+    def action_diff_run(self) -> None:
+        run = self._highlighted()
+        other = self._archive.run_list.to_compare_with(run)
         if other is None:
-            raise ServedeckError("There is no earlier run to compare with. Mark a baseline with m.")
-        await self._compare(other, run.number)
+            raise ServedeckError("There is no earlier run to compare with. Press m to mark a baseline.")
+        self.app.start(run_actions.compare(self.app, self.session.node, other, run.number))
 
-    async def diff_last_good(self) -> None:
-        good, server, failure = self._last_good(), self.session.server, self.session.rolled_back
-        if failure and failure.node == good.node:
-            await self._compare(good.number, failure.run)
-            return
-        await self._compare(good.number, server.run if server and server.run else good.number)
+    def action_mark_baseline(self) -> None:
+        self.app.start(self._mark_baseline(self._highlighted()))
 
-    async def diff_servers(self) -> None:
-        server = self.session.server
-        if server is None or not server.run:
-            raise ServedeckError("There is no server with a run record here to compare.")
-        own, peers = f"{server.node}/{server.run}", [m for m in self.session.deployment_servers if m.role != "router"]
-        others = {
-            f"{s.node}/{s.run}": f"{s.label} {s.role}"
-            for s in [*peers, *self.session.fleet.servers()]
-            if s.run and s.role != "router"
-        }
-        choices = {key: label for key, label in others.items() if key != own}
-        other = await self.host.choose(f"Compare {own} with", {**choices, "typed": "a log file or a run, by name"})
-        if other == "typed":
-            other = await self.host.ask_text("A log file on this machine, or a run such as box1/41", rows=0)
-        if other:
-            await self._show_diff(await diff_named(self.session.fleet, other.strip(), own, server.node))
-
-    async def mark_baseline(self) -> None:
-        number = self._chosen().number
-        await history.set_baseline(
-            self.session.node, None if number == self.session.archive.run_list.baseline else number
-        )
+    async def _mark_baseline(self, run: Run) -> None:
+        is_marked = run.number == self._archive.run_list.baseline
+        await history.set_baseline(self.session.fleet.node(run.node), None if is_marked else run.number)
         self._reread()
 
-    async def add_note(self) -> None:
-        run = self._chosen()
-        note = await self.host.ask_text(f"A note on run {run.number}", run.note, rows=0)
+    def action_add_note(self) -> None:
+        self.app.start(self._add_note(self._highlighted()))
+
+    async def _add_note(self, run: Run) -> None:
+        note = await self.app.ask_text(f"A note on run {run.number}", run.note)
         if note is not None:
-            await self.session.node.ask(SetNote(run.number, note.strip()))
+            await self.session.fleet.node(run.node).ask(SetNote(run.number, note.strip()))
             self._reread()
 
-    async def prune(self) -> None:
+    def action_prune(self) -> None:
+        self.app.start(self._prune())
+
+    async def _prune(self) -> None:
         node = self.session.node
         old = await node.ask(Prune(KEPT_RUNS))
         if not old:
-            raise ServedeckError(f"Nothing to prune: the last {KEPT_RUNS} runs always stay.")
+            raise ServedeckError(f"Nothing to prune: the node's last {KEPT_RUNS} runs always stay.")
         text = (
-            f"Remove {counted(len(old), 'run')}, {min(old)} to {max(old)}, with their logs? The last {KEPT_RUNS}, "
-            "the baseline, runs with a note, and each profile's last good run and secrets stay."
+            f"Remove {counted(len(old), 'run')} on {node.name}, {min(old)} to {max(old)}, with their logs? "
+            f"The last {KEPT_RUNS}, the baseline, runs with a note, and each profile's last good run and secrets stay."
         )
-        if await self.host.show(
-            f"Prune {node.name}?", lambda width: wrapped(text, width), {"y": "remove them"}, guarded=True
-        ):
+        if await self.app.confirm(f"Prune {node.name}?", text, {"y": "remove them"}):
             removed = await node.ask(Prune(KEPT_RUNS, confirmed=old))
-            self.host.say(f"Removed {counted(len(removed), 'run')}.")
+            self.app.say(f"Removed {counted(len(removed), 'run')}.")
             self._reread()
 
-    async def cap(self) -> None:
-        run = self._chosen()
+    def action_cap_log(self) -> None:
+        self.app.start(self._cap_log(self._highlighted()))
+
+    async def _cap_log(self, run: Run) -> None:
         text = (
             f"Keep the launch and the latest {size_text(CAP_BYTES)} of this log, "
             "now and from now on. The part between is lost."
         )
-        if await self.host.show(
-            f"Cap the log of run {run.number}?", lambda width: wrapped(text, width), {"y": "cap it"}, guarded=True
-        ):
-            await self.session.node.ask(CapLog(run.number, CAP_BYTES))
+        if await self.app.confirm(f"Cap the log of run {run.number}?", text, {"y": "cap it"}):
+            await self.session.fleet.node(run.node).ask(CapLog(run.number, CAP_BYTES))
             self._reread()

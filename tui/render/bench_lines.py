@@ -97,7 +97,7 @@ def bench_lines(result: BenchResult, against_baseline: str | None, width: int) -
     return rows + wrapped(" ".join(levels[0].sample.split()), width, "dim", dim(" sample: "))[:2]
 
 
-def history_lines(benchmarks: Sequence[BenchResult], utc_offset: int, width: int) -> list[Line]:
+def history_table(benchmarks: Sequence[BenchResult], utc_offset: int, width: int) -> list[Line]:
     """The last level of each benchmark, newest first."""
     rows = [heading("when", "run", "prompts", "streams", "total tok/s", "per stream", "")]
     for result in benchmarks[:LISTED_BENCHMARKS]:
@@ -113,7 +113,7 @@ def history_lines(benchmarks: Sequence[BenchResult], utc_offset: int, width: int
                 dim("not comparable" if why_not_comparable(result, benchmarks[0]) else ""),
             ]
         )
-    return [rule("History", width), *table(rows, "<><>>><", width)]
+    return table(rows, "<><>>><", width)
 
 
 def _dots(values: list[float], low: float, high: float, size: int) -> str:

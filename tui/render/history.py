@@ -1,10 +1,38 @@
 """A history as lines: its summary, then a row for each step of time, with the events and gaps between them."""
 
+import functools
+import operator
+from collections.abc import Sequence
+
+from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.protocol.traffic import Period, traffic_of
 from servedeck.backends.serving.history import Gap, History
-from servedeck.tui.render.events import event_lines
-from servedeck.tui.render.text import Cell, Line, clock, dim, duration, figure, heading, line, meter, table
-from servedeck.tui.render.traffic import HEALTH_STYLES, counts_lines, latency_table, milliseconds, percentile
+from servedeck.tui.render.events import EVENT_STYLES, event_lines, event_text
+from servedeck.tui.render.text import (
+    Cell,
+    Line,
+    badge,
+    clock,
+    dim,
+    duration,
+    ends,
+    figure,
+    heading,
+    length,
+    line,
+    meter,
+    selected,
+    table,
+    wrapped,
+)
+from servedeck.tui.render.traffic import (
+    HEALTH_STYLES,
+    busiest_gpu,
+    counts_lines,
+    latency_table,
+    milliseconds,
+    percentile,
+)
 
 ROWS = 30
 BAR_WIDTH = 10
@@ -16,9 +44,8 @@ def _zone(utc_offset: int) -> str:
     return f"UTC{'-' if utc_offset < 0 else '+'}{hours:02d}:{seconds // 60:02d}" if utc_offset else "UTC"
 
 
-def _busiest_gpu(period: Period) -> str:
-    used = [gpu.util for gpu in period.gpus if gpu.util is not None]
-    return f"{max(used):.0f}%" if used else "-"
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}%"
 
 
 def _figures(period: Period, when: str) -> dict[str, Cell]:
@@ -35,8 +62,8 @@ def _figures(period: Period, when: str) -> dict[str, Cell]:
         "tok/s": figure(traffic.decode_tok_s),
         "running": figure(traffic.running and float(traffic.running)),
         "queued": figure(traffic.queued and float(traffic.queued)),
-        "KV": "-" if traffic.kv_used_pct is None else f"{traffic.kv_used_pct:.0f}%",
-        "GPU": _busiest_gpu(period),
+        "KV": _percent(traffic.kv_used_pct),
+        "GPU": _percent(busiest_gpu(period)),
         "between tokens": milliseconds(traffic.itl_ms.mean if traffic.itl_ms else None),
         "first token p95": percentile(traffic.ttft_ms, "p95"),
         "first token": milliseconds(traffic.ttft_ms.mean if traffic.ttft_ms else None),
@@ -87,3 +114,42 @@ def history_lines(history: History, width: int) -> list[Line]:
         rows += [*latency_table(summary, width), [], head]
         timed += [(period.start, [row]) for period, row in zip(periods, period_rows, strict=True)]
     return [*rows, *(row for _, lines in sorted(timed, key=lambda item: item[0]) for row in lines)]
+
+
+def span_line(names: list[str], current: str, since: float, until: float, utc_offset: int, width: int) -> list[Line]:
+    spans = line(" ", *(badge(name, "accent") if name == current else dim(f" {name} ") for name in names))
+    if length(spans) > width:
+        spans = line(" ", badge(current, "accent"))
+    form = "%b %d %H:%M"
+    window = [dim(f"{clock(since, utc_offset, form)} to {clock(until, utc_offset, form)} {_zone(utc_offset)}")]
+    return [ends(spans, window, width) if length(spans + window) < width else spans]
+
+
+def cursor_lines(
+    periods: list[Period], events: Sequence[ServerEvent], utc_offset: int, why_none: str, width: int
+) -> list[Line]:
+    """The figures of the step under the History pane's cursor."""
+    rows = [row for event in events for row in event_lines(event, clock(event.time, utc_offset), width)]
+    if not periods:
+        return rows + wrapped(why_none, width, "dim")
+    period = functools.reduce(operator.add, periods)
+    figures = _figures(period, "")
+    names = ["tok/s", "first token", "first token p95", "requests", "errors", "queued", "KV"]
+    rows = [*table([heading(*names), [figures[name] for name in names]], ">" * len(names), width), *rows]
+    traffic = traffic_of(period)
+    run = f"Run {period.run}, " if period.run else ""
+    rows.append(line(dim(f" {run}{duration(period.seconds)} recorded  "), figures["remarks"]))
+    return rows + latency_table(traffic, width)
+
+
+def event_list(
+    events: Sequence[ServerEvent], start: float, end: float, utc_offset: int, height: int, width: int
+) -> list[Line]:
+    """Those nearest to the cursor, with the ones under it highlighted."""
+    nearest = sorted(events, key=lambda event: abs(event.time - (start + end) / 2))[: max(1, height)]
+    rows = []
+    for event in sorted(nearest, key=lambda event: event.time):
+        when = dim(f" {clock(event.time, utc_offset, '%b %d %H:%M')}  ")
+        row = line(when, (event_text(event), EVENT_STYLES.get(event.kind, "")))
+        rows.append(selected(row) if start <= event.time < end else row)
+    return rows or [[dim(" No launch, alert or benchmark in this time.")]]

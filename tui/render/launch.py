@@ -4,19 +4,20 @@ from servedeck.backends.engines.slow_phases import SUSPECTS
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.readings import Work
 from servedeck.backends.protocol.report import Fix, Progress, Report
+from servedeck.backends.runs.time_left import TimeLeft
 from servedeck.profiles.values import counted, show_value, snake
+from servedeck.tui.render.causes import cause_name
 from servedeck.tui.render.text import (
     Cell,
     Line,
     dim,
     duration,
     figure,
+    joined,
     length,
     line,
     meter,
     rule,
-    selected,
-    sparkline,
     table,
     wrapped,
 )
@@ -65,52 +66,68 @@ def phase_chain(report: Report, seconds: dict[str, float | None], possible: list
     return chain(True) if length(chain(True)) <= width else chain(False)
 
 
+def chain_of(server: Server, width: int) -> Line:
+    return phase_chain(server.report, server.phase_s, list(server.engine.log.landmarks), width)
+
+
 def phase_table(server: Server, earlier: dict[str, float | None], width: int) -> list[Line]:
     rows: list[list[Cell]] = [
         [
             (PHASE_NAMES[name], "" if style == "good" else style),
-            duration(server.phase_s.get(name)) * (style != "dim"),
+            "" if style == "dim" else duration(server.phase_s.get(name)),
             dim(f"({duration(earlier[name])})" if name in earlier else ""),
         ]
         for name, style in _phases(server.report, server.phase_s, list(server.engine.log.landmarks))
         if name != "serving"
     ]
-    return table(rows, "<>>", width) + [[dim(" in brackets: last good run")]] * bool(earlier)
+    return table(rows, "<>>", width)
 
 
 def _bar(title: str, bar: Progress, width: int) -> Line:
     if not bar.total:
         return line(f" {title} ", dim(f"starting, {figure(bar.free_gib)} GiB free" if bar.free_gib else "starting"))
-    falling = (
-        f"{bar.first_free_gib:.1f} → "
-        if bar.first_free_gib and bar.free_gib and bar.first_free_gib - bar.free_gib >= 0.1
-        else ""
-    )
-    facts = line(
-        (f" {bar.done}/{bar.total}", "strong"),
-        f"  {bar.size}" * bool(bar.size),
-        (f"  free {falling}{bar.free_gib:.1f} GiB", "bad" * (bar.free_gib < LOW_GIB))
-        if bar.free_gib is not None
-        else "",
-        dim(f"  {duration(bar.left_s)} left" * bool(bar.left_s)),
-    )
-    return line(f" {title} ", *meter((bar.done or 0) / bar.total, max(4, min(24, width - len(title) - 52))), *facts)
+    facts = line((f" {bar.done}/{bar.total}", "strong"), f"  {bar.size}" if bar.size else "")
+    if bar.free_gib is not None:
+        has_fallen = bar.first_free_gib is not None and bar.first_free_gib - bar.free_gib >= 0.1
+        before = f"{bar.first_free_gib:.1f} → " if has_fallen else ""
+        facts.append((f"  free {before}{bar.free_gib:.1f} GiB", "bad" if bar.free_gib < LOW_GIB else ""))
+    return line(f" {title} ", *meter((bar.done or 0) / bar.total, max(4, min(64, width - len(title) - 46))), *facts)
 
 
-def progress(server: Server, usual_s: float | None, width: int) -> list[Line]:
+def _time_left_text(left: TimeLeft | None) -> str:
+    if left is None:
+        return ""
+    if left.is_overdue:
+        return f"This phase is taking longer than in {left.basis}."
+    phase = (
+        f"about {duration(left.phase_s)} left in this phase"
+        if (left.phase_s or 0) >= 1
+        else "this phase should end soon"
+    )
+    launch = f", and {duration(left.launch_s)} until it is ready" if (left.launch_s or 0) >= 1 else ""
+    return f"Judged from {left.basis}: {phase}{launch}."
+
+
+def progress(server: Server, left: TimeLeft | None, width: int) -> list[Line]:
     """What a starting server is doing now."""
-    report, rows = server.report, []
+    report = server.report
+    rows = []
     if report.phase == "weights" and report.shards:
         rows.append(_bar("shards", report.shards, width))
     if report.phase == "graph_capture":
         rows += [_bar(f"{bar.kind} graphs"[-24:], bar, width) for bar in report.captures[-1:]]
-    facts = [pool_text(report)] if report.kv_tokens else []
-    facts += [f"{bar.kind} graphs {bar.done}/{bar.total}" for bar in report.captures[:-1] if bar.total]
-    facts += [f"this phase took {duration(usual_s)} in the last good run"] if usual_s and usual_s >= 1 else []
-    rows += [[dim(" " + " · ".join(facts))]] if facts else []
+    rows += wrapped(_time_left_text(left), width, "warn" if left and left.is_overdue else "")
+    captured = [f"{bar.kind} graphs {bar.done}/{bar.total}" for bar in report.captures[:-1] if bar.total]
+    rows += wrapped(joined(pool_text(report), *captured), width, "dim")
     if server.status.steps and report.phase in (None, "init"):
         rows.append([dim(f" {server.status.steps[-1]}")])
     return rows + (quiet(server, width) if (server.quiet_s or 0) >= QUIET_S else [])
+
+
+def launch_lines(server: Server, left: TimeLeft | None, most_hints: int, width: int) -> list[Line]:
+    chain = chain_of(server, width)
+    doing = progress(server, left, width) if server.state == "starting" else []
+    return [chain, *doing, *hints(server.report.hints, width, most_hints)]
 
 
 def _work_text(work: Work) -> str:
@@ -131,7 +148,8 @@ def quiet(server: Server, width: int) -> list[Line]:
     behind = [rank for rank, stage in ranks.items() if stages.index(stage) < furthest]
     text = f"Quiet for {duration(server.quiet_s)}"
     text += f", {_work_text(work)}." if work else "."
-    text += f" Behind: {', '.join(behind[:8])}." * bool(behind)
+    if behind:
+        text += f" Behind: {', '.join(behind[:8])}."
     return wrapped(text, width, "warn") + wrapped(
         f"Usually {SUSPECTS.get(server.report.phase or 'init')}.", width, "dim"
     )
@@ -145,89 +163,80 @@ def pool_text(report: Report) -> str:
     return f"KV pool {report.kv_tokens:,} tokens{share}"
 
 
-def serving(server: Server, width: int, stale: bool = False) -> list[Line]:
+def is_idle(server: Server) -> bool:
     throughput = server.report.throughput
-    if throughput is None or stale:
-        return [
-            [
-                dim(
-                    " No current figures: the node is stale."
-                    if stale
-                    else " No rate can be read from its log or its counters."
-                )
-            ]
-        ]
-    idle = (
-        throughput.total_tok_s == 0 and throughput.running == 0 and not throughput.queued and server.health != "stalled"
-    )
-    spark = max(0, min(60, width - 46))
-    rate = (
-        ("idle", "dim")
-        if idle
-        else dim("measuring")
-        if throughput.total_tok_s is None
-        else (figure(throughput.total_tok_s, " tok/s"), "strong")
-    )
-    each = figure(throughput.per_request_tok_s, " tok/s") if throughput.per_request_tok_s else "-"
-    totals = [sample.total_tok_s for sample in server.rates]
-    singles = [sample.per_request_tok_s for sample in server.rates]
+    if throughput is None or server.health == "stalled":
+        return False
+    return throughput.total_tok_s == 0 and throughput.running == 0 and not throughput.queued
+
+
+def rate_lines(server: Server) -> list[Line]:
+    """A ready server's load of this moment, for the command line."""
+    throughput = server.report.throughput
+    if throughput is None:
+        return [[dim(" No rate can be read from its log or its counters.")]]
+    rate = dim("measuring") if throughput.total_tok_s is None else (figure(throughput.total_tok_s, " tok/s"), "strong")
+    total = [dim("idle")] if is_idle(server) else [rate, dim(f"  from {throughput.source}")]
     limit = server.report.effective.get("max_running_requests")
     facts = {
         "running": figure(throughput.running) + (f"/{limit}" if limit and throughput.running is not None else ""),
         "queued": None if throughput.queued is None else figure(throughput.queued),
         "KV": None if throughput.kv_usage is None else f"{throughput.kv_usage:.0%}",
-        "accept length": f"{throughput.accept_length:.2f}" if throughput.accept_length and not idle else None,
-        "decode graphs": None if throughput.graphs is None else "yes" if throughput.graphs else "NO",
+        "accept length": f"{throughput.accept_length:.2f}"
+        if throughput.accept_length and not is_idle(server)
+        else None,
+        "decode graphs": {True: "yes", False: "NO", None: None}[throughput.graphs],
     }
     return [
-        line(
-            dim(" decode total "),
-            (sparkline(totals, spark), "accent"),
-            (f"{rate[0]:>14}", rate[1]),
-            dim(f"  from {throughput.source}" * (not idle)),
-        ),
-        line(dim(" per request  "), (sparkline(singles, spark), "good"), f"{each:>14}"),
+        line(dim(" decode total  "), *total),
+        line(dim(" per request   "), figure(throughput.per_request_tok_s or None, " tok/s")),
         [span for name, value in facts.items() if value for span in line(dim(f" {name} "), value, "  ")],
     ]
 
 
-def hints(report: Report, width: int, limit: int | None = None) -> list[Line]:
-    urgent = sorted(report.hints, key=lambda hint: not hint.startswith(("NO GPU", "Capture began", "Its ")))
-    styles = ["warn" if hint.startswith(("NO GPU", "Capture began", "Its ")) else "dim" for hint in urgent]
-    rows = [wrapped(hint, width, style, dim(" · ")) for hint, style in zip(urgent, styles, strict=True)]
-    return [row for hint in rows[:limit] for row in hint]
+def _is_urgent(hint: str) -> bool:
+    return hint.startswith(("NO GPU", "Capture began", "Its "))
 
 
-def cause(report: Report, width: int) -> list[Line]:
+def hints(texts: tuple[str, ...], width: int, limit: int | None = None) -> list[Line]:
+    urgent_first = sorted(texts, key=lambda hint: not _is_urgent(hint))[:limit]
+    return [
+        row for hint in urgent_first for row in wrapped(hint, width, "warn" if _is_urgent(hint) else "dim", dim(" · "))
+    ]
+
+
+def cause_text(report: Report, width: int) -> list[Line]:
     failure = report.failure
     if failure is None:
         return []
-    place = ", ".join(filter(None, [failure.rank, f"log line {failure.line}" if failure.line else ""]))
-    rows = [rule("Cause", width, dim(failure.cause)), *wrapped(failure.summary, width, "bad")]
-    rows += wrapped(" ".join(failure.details), width)
+    rows = [*wrapped(failure.summary, width, "bad"), *wrapped(" ".join(failure.details), width)]
     if failure.quote:
-        folded = f"; {counted(failure.folded, 'later error')} folded" * bool(failure.folded)
-        rows += [
-            [dim(f" First seen{': ' + place if place else ''}{folded}")],
-            *wrapped(failure.quote, width, "dim", ("  │ ", "rule"))[:3],
-        ]
+        place = ", ".join(filter(None, [failure.rank, f"log line {failure.line}" if failure.line else ""]))
+        later = f"; {counted(failure.folded, 'later error')} left out" if failure.folded else ""
+        rows.append([dim(f" First seen{': ' + place if place else ''}{later}")])
+        rows += wrapped(failure.quote, width, "dim", ("  │ ", "rule"))[:3]
     return rows
+
+
+def cause(report: Report, width: int) -> list[Line]:
+    return [rule("Cause", width, dim(cause_name(report.cause))), *cause_text(report, width)] if report.cause else []
 
 
 def _edit_text(edit: str, report: Report) -> str:
     name, _, value = edit.partition("=")
+    if not value:
+        return f"unset {name}"
     old = report.flags.get(snake(name))
-    return (
-        f"unset {name}"
-        if not value
-        else f"{name} {show_value(old)} → {value}"
-        if old is not None
-        else f"{name} = {value}"
-    )
+    return f"{name} = {value}" if old is None else f"{name} {show_value(old)} → {value}"
 
 
-def fix_lines(fix: Fix, report: Report, width: int, lead: Cell) -> list[Line]:
-    edits = ", ".join(_edit_text(edit, report) for edit in fix.edits)
+def edits_text(fix: Fix, report: Report) -> str:
+    return ", ".join(_edit_text(edit, report) for edit in fix.edits)
+
+
+def _fix_lines(fix: Fix, report: Report, width: int) -> list[Line]:
+    lead = dim(" · ")
+    edits = edits_text(fix, report)
     if not edits:
         return wrapped(fix.why, width, lead=lead)
     if len(edits) + len(fix.why) + 5 <= width:
@@ -235,12 +244,9 @@ def fix_lines(fix: Fix, report: Report, width: int, lead: Cell) -> list[Line]:
     return wrapped(edits, width, "accent", lead) + wrapped(fix.why, width, "dim", "     ")
 
 
-def fixes(report: Report, width: int, cursor: int | None = None) -> list[Line]:
-    rows = [rule("Fixes", width, dim("best first; figures are estimates"))] if report.fixes else []
-    for number, fix in enumerate(report.fixes):
-        first, *rest = fix_lines(fix, report, width, " ▸ " if number == cursor else dim(" · "))
-        rows += [selected(first, width) if number == cursor else first, *rest]
-    return rows
+def fixes(report: Report, width: int) -> list[Line]:
+    rows = [row for fix in report.fixes for row in _fix_lines(fix, report, width)]
+    return [rule("Fixes", width, dim("best first; figures are estimates")), *rows] if rows else []
 
 
 def memory_lines(report: Report, width: int) -> list[Line]:
@@ -267,6 +273,6 @@ def report_lines(report: Report, seconds: dict[str, float | None], possible: lis
         *memory_lines(report, width),
         *cause(report, width),
         *fixes(report, width),
-        *([rule("Hints", width)] * bool(report.hints)),
-        *hints(report, width),
+        *([rule("Hints", width)] if report.hints else []),
+        *hints(report.hints, width),
     ]

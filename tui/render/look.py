@@ -14,7 +14,9 @@ DARK = {
     "dim": "#8a8a8a",
     "rule": "#4e4e4e",
     "title": "#d0d0d0",
+    "strong": "#eeeeee",
     "accent": "#5fafd7",
+    "area": "#005f87",
     "good": "#87d787",
     "warn": "#ffaf5f",
     "bad": "#ff5f5f",
@@ -33,7 +35,9 @@ LIGHT = {
     "dim": "#6c6c6c",
     "rule": "#bcbcbc",
     "title": "#262626",
+    "strong": "#121212",
     "accent": "#005faf",
+    "area": "#87afd7",
     "good": "#008700",
     "warn": "#af5f00",
     "bad": "#d70000",
@@ -46,11 +50,47 @@ LIGHT = {
 }
 LETTERS = {"weights": "W", "kv": "K", "graphs": "g", "server": "s", "other": "o", "free": "."}
 _BOLD = ("title", "bad", "key", "strong")
-_ASCII = str.maketrans("─│━╌…·›✓✗▸●→×▁▂▃▄▅▆▇█", "-|#.~.>+x>*>x__..oo##")
+_TERMINAL_COLOURS = {
+    "accent": "cyan",
+    "key": "cyan",
+    "good": "green",
+    "warn": "yellow",
+    "bad": "red",
+    "weights": "blue",
+    "kv": "green",
+    "graphs": "magenta",
+    "server": "cyan",
+    "other": "yellow",
+}
+_ASCII_FOR = {
+    "-": "─╌▔",
+    "|": "│▏▎▊",
+    "+": "╭╮╰╯┌┐└┘┤┬┴┼✓",
+    "#": "━▇█▆",
+    "o": "▄▅",
+    ".": "·▃",
+    "_": "▁▂",
+    "~": "…",
+    ">": "›▸→",
+    "<": "←",
+    "x": "✗×",
+    "^": "▲",
+    "v": "▼",
+    '"': "“”",
+    " ": "°",
+    "*": "●" + "".join(map(chr, range(0x2801, 0x2900))),
+}
+_ASCII = {ord(glyph): letter for letter, glyphs in _ASCII_FOR.items() for glyph in glyphs}
+
+
+def in_ascii(text: str) -> str:
+    return text if text.isascii() else text.translate(_ASCII).encode("ascii", "replace").decode()
 
 
 @dataclass(frozen=True)
 class Look:
+    """What a terminal can show, and which theme the operator wants."""
+
     colour: bool = True
     unicode: bool = True
     light: bool = False
@@ -62,36 +102,26 @@ class Look:
     def glyphs(self, text: str, style: str) -> str:
         if not (self.colour and self.unicode) and (letter := LETTERS.get(style.partition("+")[0])):
             return letter * len(text)
-        return text if self.unicode else text.translate(_ASCII).encode("ascii", "replace").decode()
+        return text if self.unicode else in_ascii(text)
 
     def style(self, name: str, ground: str | None) -> Style:
-        """`ground` names the background. With none, the terminal's own colours are used."""
+        """`ground` names the background. With none, the terminal's own colours are used.
+
+        A name can end in `+selected`, or in `+badge`, which makes its colour the background.
+        """
         return _style(self, name, ground)
-
-
-_TERMINAL = {
-    "accent": "cyan",
-    "key": "cyan",
-    "good": "green",
-    "warn": "yellow",
-    "bad": "red",
-    "weights": "blue",
-    "kv": "green",
-}
-_TERMINAL |= {"graphs": "magenta", "server": "cyan", "other": "yellow"}
 
 
 @functools.cache
 def _style(look: Look, full_name: str, ground: str | None) -> Style:
-    name, _, marked = full_name.partition("+")
-    bold, faint = name in _BOLD or None, name in ("dim", "rule", "free") or None
+    name, _, mark = full_name.partition("+")
+    bold = name in _BOLD or None
     if not look.colour:
-        return Style(bold=bold, reverse=bool(marked) or None)
+        return Style(bold=bold, reverse=bool(mark) or None)
     if ground is None:
-        return Style(color=_TERMINAL.get(name), bold=bold, dim=faint)
+        return Style(color=_TERMINAL_COLOURS.get(name), bold=bold, dim=name in ("dim", "rule", "free") or None)
     colours = look.colours
-    return Style(
-        color=colours.get("accent" if name == "key" else name, colours[""]),
-        bgcolor=colours[marked or ground],
-        bold=bold,
-    )
+    colour = colours["accent" if name == "key" else name]
+    if mark == "badge":
+        return Style(color=colours["ground"], bgcolor=colour, bold=True)
+    return Style(color=colour, bgcolor=colours[mark or ground], bold=bold)

@@ -4,6 +4,7 @@ from servedeck.backends.measure.ab import Schedule
 from servedeck.backends.measure.probe_pause import Pause
 from servedeck.backends.measure.probe_plan import ProbePlan
 from servedeck.backends.operations.plans import Plan
+from servedeck.backends.protocol.report import Fix
 from servedeck.profiles.values import counted
 from servedeck.tui.render.runs import changes_text
 from servedeck.tui.render.text import Line, Span, dim, duration, size_text, wrapped
@@ -141,3 +142,11 @@ def probe_plan_lines(plan: ProbePlan, width: int) -> list[Line]:
     return rows + [
         row for text in [*plan.warnings, plan.busy] for row in wrapped(text, width, "", _label("warning", "warn"))
     ]
+
+
+def fix_offer_lines(fix: Fix | None, width: int) -> list[Line]:
+    return (
+        wrapped(f"{', '.join(fix.edits)}: press s to stage it and check again", width, "accent", _label("fix"))
+        if fix
+        else []
+    )

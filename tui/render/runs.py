@@ -4,7 +4,8 @@ from servedeck.backends.runs.diff import Diff
 from servedeck.backends.runs.history import RunList
 from servedeck.backends.runs.run import FlagChange, Run
 from servedeck.profiles.values import change_text, show_value
-from servedeck.tui.render.launch import PHASE_NAMES
+from servedeck.tui.render.causes import cause_name
+from servedeck.tui.render.launch import PHASE_NAMES, report_lines
 from servedeck.tui.render.text import (
     STATE_STYLES,
     Cell,
@@ -15,11 +16,14 @@ from servedeck.tui.render.text import (
     duration,
     figure,
     heading,
+    joined,
     line,
     rule,
     table,
     wrapped,
 )
+
+WIDE = 110
 
 
 def outcome(run: Run) -> Span:
@@ -27,7 +31,7 @@ def outcome(run: Run) -> Span:
         return "damaged", "warn"
     summary = run.summary
     if summary.state == "failed" and summary.cause and summary.cause != "unknown":
-        return summary.cause, "bad"
+        return cause_name(summary.cause), "bad"
     return summary.state, STATE_STYLES[summary.state]
 
 
@@ -35,43 +39,68 @@ def changes_text(changes: list[FlagChange]) -> str:
     return ", ".join(change_text(change.name, change.before, change.after) for change in changes)
 
 
-def runs_table(run_list: RunList, width: int, utc_offset: int) -> list[Line]:
-    wide = width >= 110
-    rows: list[list[Cell]] = [
-        heading(
-            "run",
-            "started" * wide,
-            "profile" * wide,
-            "outcome",
-            "ready in",
-            "tok/s",
-            "by",
-            "changed from the run before",
-        )
-    ]
+def _what_changed(run_list: RunList, run: Run) -> Span:
+    earlier = run_list.before(run) if run.stored.record else None
+    changes = changes_text(run.changes_since(earlier)) if earlier else ""
+    marks = ["[baseline]" if run.number == run_list.baseline else "", f"“{run.note}”" if run.note else ""]
+    if text := " ".join(filter(None, [*marks, changes])):
+        return text, ""
+    if earlier:
+        return dim("nothing")
+    return dim("found running" if run.record.adopted else "")
+
+
+def runs_table(run_list: RunList, width: int, utc_offset: int, names_servers: bool = True) -> list[Line]:
+    names = ["run", "started", "profile", "port", "outcome", "ready in", "tok/s", "by", "changed from the run before"]
+    left_out = set() if names_servers else {"profile", "port"}
+    if width < WIDE:
+        left_out |= {"started", "by"} if names_servers else {"started"}
+    names = [name for name in names if name not in left_out]
+    rows = [heading(*names)]
     for run in run_list.runs:
-        earlier = run_list.before(run) if run.stored.record else None
-        what = (
-            changes_text(run.changes_since(earlier)) or "nothing"
-            if earlier
-            else "found running" * bool(run.record.adopted)
+        cells: dict[str, Cell] = {
+            "run": str(run.number),
+            "started": dim(clock(run.record.started or None, utc_offset, "%m-%d %H:%M")),
+            "profile": f"{run.name} {run.record.role}".strip() or "-",
+            "port": str(run.port or "-"),
+            "outcome": outcome(run),
+            "ready in": duration(run.seconds_to_ready),
+            "tok/s": figure(run_list.speed(run.number)),
+            "by": run.record.user or "-",
+            "changed from the run before": _what_changed(run_list, run),
+        }
+        rows.append([cells[name] for name in names])
+    align = "".join(">" if name in ("run", "port", "ready in", "tok/s") else "<" for name in names)
+    return table(rows, align, width, shrink=[len(names) - 1])
+
+
+def _origin_lines(run: Run, utc_offset: int, width: int) -> list[Line]:
+    when = clock(run.record.started or None, utc_offset, "%Y-%m-%d %H:%M:%S")
+    how = "Found running, and started" if run.record.adopted else "Started"
+    return wrapped(f"{how} {when} by {run.record.user or 'an unknown user'}, on port {run.port}. {run.note}", width)
+
+
+def run_brief_lines(run: Run, earlier: Run | None, utc_offset: int, width: int) -> list[Line]:
+    if run.stored.record is None:
+        return wrapped("Its record is damaged, or from a newer servedeck.", width, "warn")
+    summary = run.summary
+    phases = [f"{PHASE_NAMES.get(name, name)} {duration(seconds)}" for name, seconds in summary.phase_s.items()]
+    pool = f"KV pool {summary.kv_tokens:,} tokens" if summary.kv_tokens else ""
+    rows = _origin_lines(run, utc_offset, width)
+    if earlier:
+        rows += wrapped(
+            changes_text(run.changes_since(earlier)), width, "accent", dim(f" Since run {earlier.number}: ")
         )
-        marks = "[baseline] " * (run.number == run_list.baseline) + f"“{run.note}” " * bool(run.note)
-        when = clock(run.record.started or None, utc_offset, "%m-%d %H:%M") * wide
-        ready, speed = duration(run.seconds_to_ready), figure(run_list.speed(run.number))
-        rows.append(
-            [
-                str(run.number),
-                dim(when),
-                run.name * wide,
-                outcome(run),
-                ready,
-                speed,
-                run.record.user or "-",
-                (marks + what, "dim" * (what == "nothing" and not marks)),
-            ]
-        )
-    return table(rows, "><<<>><<", width, shrink=[7])
+    rows += wrapped(joined(*phases, pool), width, "dim")
+    return rows + wrapped(" ".join(run.process.argv), width, "dim")
+
+
+def run_lines(run: Run, utc_offset: int, width: int) -> list[Line]:
+    """Of a run that has been opened."""
+    assert run.report and run.engine
+    rows = [line(" ", outcome(run)), *_origin_lines(run, utc_offset, width)]
+    rows += report_lines(run.report, run.summary.phase_s, list(run.engine.log.landmarks), width)
+    return [*rows, rule("Command", width), *wrapped(" ".join(run.process.argv), width, "dim")]
 
 
 def diff_lines(diff: Diff, width: int) -> list[Line]:
@@ -93,7 +122,7 @@ def diff_lines(diff: Diff, width: int) -> list[Line]:
     sides = (diff.a, diff.b)
     figures: list[list[Cell]] = [
         heading("", diff.a.label, diff.b.label),
-        ["outcome", *(side.report.cause or side.report.state for side in sides)],
+        ["outcome", *(cause_name(side.report.cause) if side.report.cause else side.report.state for side in sides)],
     ]
     figures += [
         [PHASE_NAMES[phase], *(duration(side.phase_s.get(phase)) for side in sides)]

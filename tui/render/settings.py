@@ -1,5 +1,7 @@
 """Flags: the profile's value beside the running one."""
 
+from typing import Any
+
 from servedeck.backends.operations.flag_table import Setting
 from servedeck.profiles.values import same_value, show_value
 from servedeck.tui.render.text import Cell, Line, Span, heading, table
@@ -22,28 +24,35 @@ def _origin(setting: Setting) -> Span:
     return ("running, unsaved", "accent") if applied else _ORIGINS[setting.origin]
 
 
+def _value_cell(value: Any, longest: int, style: str) -> Span:
+    text = show_value(value)
+    if len(text) > longest:  # the end of a path says more
+        text = f"…{text[1 - longest :]}" if text.startswith("/") else f"{text[: longest - 1]}…"
+    return text, style
+
+
 def settings_lines(settings: list[Setting], width: int) -> list[Line]:
+    """One long name or value does not take the room of all the others: the panel below has it whole."""
+    origins = [_origin(setting) for setting in settings]
+    room = width - 7 - max((len(text) for text, _ in origins), default=0)
+    longest_name = min(max((len(setting.edit.key) for setting in settings), default=0), max(8, room // 2))
+    longest_value = max(6, (room - longest_name) // 2)
     rows: list[list[Cell]] = [heading("name", "profile", "running", "origin")]
-    for setting in settings:
-        value = (show_value(setting.edit.value), "warn" * (setting.origin == "staged"))
-        rows.append(
-            [
-                (setting.edit.key, "dim" * (setting.edit.value is None and setting.origin != "staged")),
-                value,
-                show_value(setting.running),
-                _origin(setting),
-            ]
+    for setting, origin in zip(settings, origins, strict=True):
+        is_staged = setting.origin == "staged"
+        name = _value_cell(
+            setting.edit.key, longest_name, "dim" if setting.edit.value is None and not is_staged else ""
         )
-    return table(rows, "<<<<", width, shrink=[1, 2] if width >= 70 else [0, 1, 2])
+        value = _value_cell(setting.edit.value, longest_value, "warn" if is_staged else "")
+        rows.append([name, value, _value_cell(setting.running, longest_value, ""), origin])
+    return table(rows, "<<<<", width)
 
 
 def explanation(setting: Setting) -> str:
     reason = setting.reason
     if reason is None:
-        return (
-            "The engine runs with another value than was given, and gave no reason."
-            if setting.origin == "overridden"
-            else ""
-        )
-    override = reason.override or f"{setting.edit.name}=…" * (setting.origin == "derived")
-    return f"{'Logged' if reason.logged else 'Inferred'}: {reason.text}" + f" Override with {override}" * bool(override)
+        is_overridden = setting.origin == "overridden"
+        return "The engine runs with another value than was given, and gave no reason." if is_overridden else ""
+    override = reason.override or (f"{setting.edit.name}=…" if setting.origin == "derived" else "")
+    text = f"{'Logged' if reason.logged else 'Inferred'}: {reason.text}"
+    return f"{text} Override with {override}" if override else text

@@ -20,7 +20,9 @@ STATE_STYLES = {
     "unknown": "warn",
 }
 NARROWEST_PARAGRAPH = 8
-_LEVELS = "▁▂▃▄▅▆▇█"
+_LEVELS = "▁▂▃▄▅▆▇"
+_EMOJI_MODIFIERS = dict.fromkeys([0x200D, 0xFE0E, 0xFE0F, *range(0x1F3FB, 0x1F400)])
+"""Terminals disagree on how wide an emoji is with one of these, which leaves stale cells behind it."""
 
 
 def _span(cell: Cell) -> Span:
@@ -44,9 +46,9 @@ def length(spans: Line) -> int:
 
 
 def _on_one_line(text: str) -> str:
-    if text.isprintable():
-        return text
-    return plain(text.replace("\n", " "))
+    if not text.isascii():
+        text = text.translate(_EMOJI_MODIFIERS)
+    return text if text.isprintable() else plain(text.replace("\n", " "))
 
 
 def fit(spans: Line, width: int) -> Line:
@@ -91,14 +93,23 @@ def wrapped(text: str, width: int, style: str = "", lead: Cell = " ") -> list[Li
     room = max(NARROWEST_PARAGRAPH, width - indent)
     lines = []
     for paragraph in text.split("\n"):
-        for row in rich_layout.wrapped_rows(plain(paragraph), room):
+        for row in rich_layout.wrapped_rows(_on_one_line(paragraph), room):
             lines.append([*prefix, (row, style)])
             prefix = [(" " * indent, "")]
     return lines
 
 
-def selected(spans: Line, width: int) -> Line:
-    return [(text, f"{style}+selected") for text, style in fit(spans, width)]
+def selected(spans: Line) -> Line:
+    return [(text, style if "+" in style else f"{style}+selected") for text, style in spans]
+
+
+def badge(text: str, style: str) -> Span:
+    return f" {text} ", f"{style}+badge"
+
+
+def joined(*parts: str | None) -> str:
+    """Those that are not empty, with a dot between them."""
+    return " · ".join(part for part in parts if part)
 
 
 def table(
@@ -122,45 +133,16 @@ def heading(*names: str) -> list[Cell]:
     return [dim(name) for name in names]
 
 
-def padded(lines: list[Line], height: int) -> list[Line]:
-    """Exactly this many lines."""
-    rows = lines[: max(0, height)]
-    while len(rows) < height:
-        rows.append([])
-    return rows
-
-
-def side_by_side(columns: Iterable[tuple[list[Line], int]], height: int) -> list[Line]:
-    """Each column is its lines and its width."""
-    joined = padded([], height)
-    for position, (lines, width) in enumerate(columns):
-        for row, part in zip(joined, padded(lines, height), strict=True):
-            if position > 0:
-                row.append((" │ ", "rule"))
-            row += fit(part, width)
-    return joined
-
-
-def window(cursor: int, top: int, height: int) -> int:
-    """The first visible row, moved just enough to show the cursor."""
-    return max(0, min(cursor, max(top, cursor - height + 1)))
-
-
 def meter(share: float, width: int, style: str = "accent") -> Line:
     filled = round(max(0, min(1, share)) * width)
     return [("━" * filled, style), ("╌" * (width - filled), "rule")]
 
 
-def sparkline(values: Sequence[float | None], width: int) -> str:
+def sparkline(values: Sequence[float | None], top: float, width: int) -> str:
+    """The last values, from 0 to `top`. One that is not known is left blank."""
     shown = values[-width:] if width > 0 else []
-    top = max((value for value in shown if value), default=1)
-    bars = ""
-    for value in shown:
-        if value is None:
-            bars += " "
-        else:
-            bars += _LEVELS[min(7, round(value / top * 6.5))]
-    return bars.rjust(width)
+    bars = [" " if value is None else _LEVELS[round(min(1, value / top) * (len(_LEVELS) - 1))] for value in shown]
+    return "".join(bars).rjust(width)
 
 
 def duration(seconds: float | None) -> str:
@@ -176,6 +158,11 @@ def duration(seconds: float | None) -> str:
     if minutes:
         return f"{minutes}m{odd_seconds:02d}s"
     return f"{odd_seconds}s"
+
+
+def rough_duration(seconds: float) -> str:
+    """Without the seconds, once it is over a minute."""
+    return f"{int(seconds // 60)}m" if 60 <= seconds < 3600 else duration(seconds)
 
 
 def figure(value: float | None, unit: str = "") -> str:

@@ -1,17 +1,17 @@
 """A ready server's health and traffic as lines."""
 
 from servedeck.backends.nodes.server import Server
-from servedeck.backends.protocol.traffic import Distribution, Traffic
+from servedeck.backends.protocol.traffic import Distribution, Period, Traffic
 from servedeck.tui.render.text import (
     STATE_STYLES,
     Cell,
     Line,
     Span,
     dim,
-    duration,
     figure,
     heading,
     length,
+    rough_duration,
     table,
     wrapped,
 )
@@ -52,8 +52,12 @@ def percentile(distribution: Distribution | None, name: str) -> str:
     return f"{low / 1000:.3g}-{milliseconds(high)}"
 
 
+def busiest_gpu(period: Period) -> float | None:
+    return max((gpu.util for gpu in period.gpus if gpu.util is not None), default=None)
+
+
 def window_text(traffic: Traffic) -> str:
-    length = duration(traffic.window_s)
+    length = rough_duration(traffic.window_s or 0)
     if traffic.basis == "since_launch":
         return f"since launch ({length})" if traffic.window_s else "since launch"
     return f"last {length}" if traffic.window_s else "from now on"
@@ -100,25 +104,13 @@ def health_lines(server: Server, width: int) -> list[Line]:
     rows = []
     serving = server.serving
     if serving and (serving.health != "ok" or serving.is_in_doubt or serving.reason.startswith("No token")):
-        rows += wrapped(serving.reason, width, "warn" if serving.health == "ok" else HEALTH_STYLES[serving.health])
+        style = "warn" if serving.health == "ok" else HEALTH_STYLES[serving.health]
+        rows += wrapped(serving.reason, width, style, (" ! ", style))
     if limit := server.bottleneck:
-        rows += wrapped(f"Limited by {_BOTTLENECKS[limit.kind]}: {limit.evidence}", width, "warn")
+        rows += wrapped(f"Limited by {_BOTTLENECKS[limit.kind]}: {limit.evidence}", width, "warn", (" ! ", "warn"))
         edits = f"{' '.join(limit.fix.edits)}  " if limit.fix.edits else ""
         rows += wrapped(limit.fix.why, width, "dim", lead=(f"   {edits}", "key"))
     return rows
-
-
-def brief_line(traffic: Traffic | None) -> Line:
-    """For the Live pane."""
-    if traffic is None or not (traffic.requests or (traffic.ttft_ms and traffic.ttft_ms.samples)):
-        return []
-    spans = [dim(f" {window_text(traffic)}: requests "), (figure(traffic.requests), "")]
-    if traffic.errors:
-        spans += [dim("  errors "), (figure(traffic.errors), "warn")]
-    for name, found in (("first token", traffic.ttft_ms), ("queue wait", traffic.queue_ms)):
-        if found and found.samples:
-            spans += [dim(f"  {name} "), (milliseconds(found.mean), "")]
-    return spans
 
 
 def traffic_lines(server: Server, width: int) -> list[Line]:

@@ -136,9 +136,8 @@ def _slot_wait_s(found: Findings, counts: Counts) -> float | None:
 
 def _has_unchecked_limits(found: Findings) -> bool:
     meter = found.meter
-    limits = found.limits
     is_known = bool(meter.metering.engine) and meter.was_polled and not (found.error or meter.is_asleep)
-    return is_known and meter.counts.ttft is None and bool(limits.ttft_s or limits.tpot_s or limits.e2e_s)
+    return is_known and meter.counts.ttft is None and found.limits.limits_times
 
 
 def _looks_bad(counts: Counts, limits: Limits) -> bool:
@@ -193,6 +192,7 @@ def serving_of(found: Findings) -> Serving:
         error=found.error,
         lacks_metrics=found.meter.lacks_metrics,
         has_unchecked_limits=_has_unchecked_limits(found),
+        limits=found.limits if found.limits.limits_times else None,
         slot_wait_s=_slot_wait_s(found, (totals or window).counts),
         models=found.meter.models,
         prefill_tok_s=_prefill_rate(timeline),

@@ -1,0 +1,198 @@
+"""The methods behind the keys that work on every pane. The modules that do the work are imported when they are used."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+from textual.screen import Screen
+
+from servedeck.profiles.errors import ServedeckError
+from servedeck.tui.actions.leaving import leave
+from servedeck.tui.dialogs.palette import Palette
+from servedeck.tui.session import Session
+from servedeck.tui.widgets.text_view import TextView
+
+if TYPE_CHECKING:
+    from servedeck.tui.app import Console
+    from servedeck.tui.panes.bench import BenchPane
+    from servedeck.tui.panes.probe import ProbePane
+
+
+class GeneralActions(Screen[None]):
+    app: "Console"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+
+    def idle_actions(self) -> set[str]:
+        """Those that could not act now, and that the footer leaves out."""
+        session = self.session
+        server = session.server
+        is_ready = server is not None and server.state == "ready"
+        is_staged = session.staged_count > 0
+        can_act = {
+            "stop": server is not None and (server.present or server.awaits_dismissal),
+            "go_back": any(one.state == "failed" for one in session.deployment_servers),
+            "hold": server is not None and server.alive,
+            "connect": is_ready,
+            "benchmark": is_ready,
+            "quick_comparison": is_ready and is_staged,
+            "undo": is_staged,
+            "stage_last_good": session.archive.last_good is not None,
+            "diff_last_good": session.archive.last_good is not None,
+            "next_node": len(session.nodes) > 1,
+            "next_server": len(session.node.state.servers) > (1 if server else 0),
+            "reconnect": session.node.error is not None,
+        }
+        return {action for action, can in can_act.items() if not can}
+
+    # Servers
+
+    def action_restart(self) -> None:
+        from servedeck.tui.actions import changes
+
+        self.app.start(changes.restart(self.app))
+
+    def action_stop(self) -> None:
+        from servedeck.tui.actions import changes
+
+        self.app.start(changes.stop(self.app))
+
+    def action_go_back(self) -> None:
+        from servedeck.tui.actions import changes
+
+        self.app.start(changes.go_back(self.app))
+
+    def action_hold(self) -> None:
+        from servedeck.tui.actions import using
+
+        self.app.start(using.hold_or_release(self.app))
+
+    def action_connect(self) -> None:
+        from servedeck.tui.actions import using
+
+        self.app.start(using.connect(self.app))
+
+    # Profiles and runs
+
+    async def action_edit_profile(self) -> None:
+        await self.app.main.show_pane("Profile")
+
+    def action_save_profile(self) -> None:
+        from servedeck.tui.actions import profiles
+
+        self.app.start(profiles.save(self.app))
+
+    def action_save_profile_as(self) -> None:
+        from servedeck.tui.actions import profiles
+
+        self.app.start(profiles.save_as(self.app))
+
+    def action_undo(self) -> None:
+        self.app.say("Undid the last edit." if self.session.require_draft().undo() else "There is nothing to undo.")
+
+    def action_open_profile(self) -> None:
+        from servedeck.tui.actions import profiles
+
+        self.app.start(profiles.choose(self.app))
+
+    def action_open_editor(self) -> None:
+        from servedeck.tui.actions import profiles
+
+        self.app.start(profiles.open_editor(self.app))
+
+    def action_stage_last_good(self) -> None:
+        from servedeck.tui.actions import runs
+
+        self.app.start(runs.stage_last_good(self.app))
+
+    def action_diff_last_good(self) -> None:
+        from servedeck.tui.actions import runs
+
+        self.app.start(runs.diff_last_good(self.app))
+
+    def action_diff_other(self) -> None:
+        from servedeck.tui.actions import runs
+
+        self.app.start(runs.diff_other(self.app))
+
+    # Measuring
+
+    async def action_benchmark(self) -> None:
+        self.session.require_server()
+        pane = cast("BenchPane", await self.app.main.show_pane("Bench"))
+        self.app.start(pane.run_benchmark())
+
+    async def action_quick_comparison(self) -> None:
+        if not self.session.staged_count:
+            raise ServedeckError("Stage an edit first. F on the Bench pane measures launch noise without one.")
+        pane = cast("BenchPane", await self.app.main.show_pane("Bench"))
+        self.app.start(pane.compare_quickly())
+
+    async def action_probe(self) -> None:
+        pane = cast("ProbePane", await self.app.main.show_pane("Probe"))
+        self.app.start(pane.run_probe())
+
+    def action_cancel_job(self) -> None:
+        job = self.app.jobs.current
+        if job and job.cancel:
+            job.cancel()
+            self.app.say(f"Cancelled {job.title}.", "warn")
+
+    # The view
+
+    def action_next_node(self) -> None:
+        self.session.step_through_nodes(1)
+        self.app.jobs.clear_message()
+
+    def action_previous_node(self) -> None:
+        self.session.step_through_nodes(-1)
+        self.app.jobs.clear_message()
+
+    def action_next_server(self) -> None:
+        self.session.next_server()
+        self.app.jobs.clear_message()
+
+    def action_reconnect(self) -> None:
+        node = self.session.node
+        self.session.connect_node_in_view()
+        node.reconnect()
+        self.app.say(
+            f"{node.name} is connected." if node.state.age_s and not node.error else f"Connecting to {node.name}."
+        )
+
+    def action_save_report(self) -> None:
+        from servedeck.tui.actions import using
+
+        main = self.app.main
+        server = self.session.server
+        title = f"{main.pane_name}: {server.label if server else self.session.title}"
+        self.app.start(using.save_and_copy(self.app, title, *main.pane.report()))
+
+    def action_show_alerts(self) -> None:
+        self.app.start(self.app.alerts.show_all())
+
+    def action_freeze(self) -> None:
+        self.app.is_frozen = not self.app.is_frozen
+
+    def action_switch_theme(self) -> None:
+        if not self.app.look.colour:
+            raise ServedeckError("There are no themes without colour.")
+        self.app.apply_theme(replace(self.app.look, light=not self.app.look.light))
+        for view in self.query(TextView):
+            view.refresh()
+
+    def action_show_palette(self) -> None:
+        self.app.push_screen(Palette())
+
+    def action_show_help(self) -> None:
+        self.app.start(self._show_help())
+
+    async def _show_help(self) -> None:
+        from servedeck.tui.render.help import help_lines
+
+        pane = self.app.main.pane_name
+        await self.app.show("Keys", lambda width: help_lines(pane, self.session.fleet.readonly, width))
+
+    def action_leave(self) -> None:
+        leave(self.app)

@@ -1,0 +1,165 @@
+"""Opening, importing and saving profiles."""
+
+from typing import TYPE_CHECKING
+
+from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.operations import local_tools, staging
+from servedeck.backends.operations.choosing import choose_server, is_of_profile
+from servedeck.backends.operations.draft import Draft, draft_for
+from servedeck.backends.operations.import_files import UnknownEngineError, from_shell
+from servedeck.backends.runs.history import mark_imported
+from servedeck.profiles.store import examples
+from servedeck.tui.drafts import Opened
+from servedeck.tui.render.text import Line, wrapped
+from servedeck.tui.session import Session
+
+if TYPE_CHECKING:
+    from servedeck.tui.app import Console
+
+
+def open_draft(session: Session, draft: Draft, node_name: str) -> Opened:
+    """For its own node, or else for this one."""
+    node = session.fleet.node(staging.node_for(draft.profile, node_name))
+    opened = session.drafts.open(node.name, draft)
+    on_its_port = choose_server(server for server in node.state.servers if server.port == opened.port)
+    staging.open_on_node(draft, node, on_its_port)
+    return opened
+
+
+def open_saved(app: "Console", name: str) -> None:
+    """Shows its server where it has one. Edits that are staged on it stay."""
+    session = app.session
+    file = session.fleet.profiles.load(name)
+    node = session.fleet.node(staging.node_for(file.profile, session.node.name))
+    own = (server for server in node.state.shown_servers if is_of_profile(server, file.name, file.profile))
+    server = choose_server(own)
+    if server is None:
+        opened = session.drafts.find_opened(node.name, file.name)
+        is_kept = opened is not None and opened.draft.file is not None and bool(opened.draft.staged)
+        session.show_opened(opened if opened and is_kept else open_draft(session, Draft.of_file(file), node.name))
+        return
+    session.show_server(server)
+    current = session.drafts.of_server(server).file
+    if current is None or current.path != file.path:
+        draft = Draft.of_file(file)
+        staging.open_on_node(draft, node, server)
+        session.drafts.assign(server, draft)
+
+
+async def _show_new(app: "Console", draft: Draft) -> None:
+    app.session.show_opened(open_draft(app.session, draft, app.session.node.name))
+    await app.main.show_pane("Profile")
+
+
+async def _ask_name(app: "Console", title: str, suggestion: str) -> str | None:
+    def advise(text: str, width: int) -> list[Line]:
+        return wrapped(str(app.session.fleet.profiles.path_of_new(text)), width, "dim")
+
+    return await app.ask_text(title, suggestion, advise)
+
+
+async def save_as(app: "Console") -> None:
+    session = app.session
+    draft = session.require_draft()
+    server = session.server
+    if name := await _ask_name(app, "Save as a new profile", f"{draft.name or draft.engine.name}-2"):
+        file = await staging.save_as(session.fleet, draft, name, server)
+        if server and not session.opened:
+            session.drafts.assign(server, draft)
+        app.say(f"Wrote {file.path}", "good")
+
+
+async def _may_write(app: "Console", draft: Draft) -> bool:
+    if draft.file and draft.belongs_elsewhere(app.session.fleet.profiles):
+        text = f"This server was launched from {draft.file.path}, which is not in your own profile folder."
+        key = await app.confirm("Change that file?", text, {"y": "change it", "W": "save a copy of your own"})
+        if key == "W":
+            await save_as(app)
+        if key != "y":
+            return False
+    if draft.changed_on_disk:
+        text = "The file changed on disk after it was opened. Your staged edits can go on top of its new content."
+        if not await app.confirm(f"{draft.name} changed", text, {"y": "do that and write"}):
+            return False
+        draft.reload()
+    return True
+
+
+async def save(app: "Console") -> None:
+    session = app.session
+    draft = session.require_draft()
+    server = session.server
+    if draft.file and not draft.staged:
+        app.say(f"Nothing is staged, so {draft.name} is saved as it is.")
+        return
+    name = draft.name if draft.file else await _ask_name(app, "Name the profile", draft.name or draft.engine.name)
+    if not name or not await _may_write(app, draft):
+        return
+    if server and not draft.file and server.run in draft.secrets_from:
+        await mark_imported(session.fleet.node(server.node), server, name)
+    app.say(f"Wrote {draft.save(session.fleet.profiles, name).path}", "good")
+
+
+async def open_editor(app: "Console") -> None:
+    draft = app.session.require_draft()
+    if draft.file is None:
+        await save(app)
+    elif draft.belongs_elsewhere(app.session.fleet.profiles) and not await _may_write(app, draft):
+        return
+    if file := draft.file:
+        await app.lend_terminal(lambda: local_tools.edit_file(file.path))
+        draft.reload()
+
+
+async def _from_server(app: "Console") -> None:
+    session = app.session
+    server = session.require_server()
+    found = draft_for(session.fleet, server)
+    session.show_server(server)
+    session.drafts.assign(server, Draft("", found.profile, None, found.on, found.replaces, found.secrets_from))
+    await app.main.show_pane("Profile")
+    await save(app)
+
+
+async def choose(app: "Console") -> None:
+    session = app.session
+    server = session.server
+    shipped = {f"example {example.name}": example for example in examples()}
+    choices = {name: f"saved     {name}" for name in session.fleet.profiles.names()}
+    if server:
+        choices["the server"] = f"new       from {server.label}"
+    choices["a command"] = "new       from a command line that you type or paste"
+    choices |= {key: f"example   {example.name}: {example.profile.description}" for key, example in shipped.items()}
+    match await app.choose(f"A profile for {session.node.name}", choices):
+        case None:
+            return
+        case "a command":
+            await import_command(app, await app.ask_text("The launch command") or "")
+        case "the server":
+            await _from_server(app)
+        case key if key in shipped:
+            await _show_new(app, Draft(shipped[key].name, shipped[key].profile))
+            app.say("Press e to set the model, w to save the profile, and R to start it.")
+        case name:
+            open_saved(app, name)
+            await app.main.show_pane("Profile")
+
+
+async def import_command(app: "Console", text: str) -> None:
+    if not text.strip():
+        return
+    try:
+        imported = from_shell(text)
+    except UnknownEngineError:
+        engines = {name: engine.title for name, engine in ENGINES.items()}
+        engine = await app.choose("Which engine does that command start?", engines)
+        if engine is None:
+            return
+        imported = from_shell(text, engine)
+    await _show_new(app, Draft("", imported.profile))
+    app.say("Imported the command without running it. Press w to save it, or R to start it.", "good")
+    if imported.notes:
+        await app.show(
+            "Import warnings",
+            lambda width: [row for note in imported.notes for row in wrapped(note, width, lead=" · ")],
+        )

@@ -1,0 +1,74 @@
+"""A dialog that shows lines and waits for a key."""
+
+import math
+import time
+from collections.abc import Callable
+
+from textual import events
+from textual.app import ComposeResult
+
+from servedeck.tui.dialogs.base import Dialog
+from servedeck.tui.render.text import Line
+from servedeck.tui.widgets.key_bar import Hint, KeyBar
+from servedeck.tui.widgets.text_view import TextView
+
+Draw = Callable[[int], list[Line]]
+GUARD_S = 0.5
+"""On a shared keyboard, a key meant for something else must not confirm a plan that has just appeared."""
+TOGGLE_KEY = "r"
+"""It confirms nothing: the plan is changed and shown again. So it need not wait."""
+_MOVING_KEYS = ("j", "k", "up", "down", "pageup", "pagedown", "home", "end")
+
+
+class TextDialog(Dialog):
+    """Its result is the one of `keys` that was pressed. A guarded one ignores them at first, and after any other."""
+
+    def __init__(self, heading: str, draw: Draw, keys: dict[str, str], guarded: bool) -> None:
+        super().__init__(heading)
+        self.keys = keys
+        self.guarded = guarded
+        self.armed_at = math.inf  # until it is on screen
+        self._text = TextView(id="text", focusable=True)
+        self._draw = draw
+
+    def compose(self) -> ComposeResult:
+        with self.frame():
+            yield self._text
+            yield KeyBar()
+
+    def on_mount(self) -> None:
+        self._text.show(self._draw)
+        leaving = Hint("escape", "cancel" if self.guarded else "close", is_essential=True)
+        self.query_one(KeyBar).show_hints(*(Hint(key, label) for key, label in self.keys.items()), leaving)
+        self.armed_at = time.monotonic() + GUARD_S
+
+    @property
+    def is_armed(self) -> bool:
+        return time.monotonic() >= self.armed_at
+
+    def on_key(self, event: events.Key) -> None:
+        key = event.key
+        if key in self.keys:
+            if self.is_armed or not self.guarded or key == TOGGLE_KEY:
+                self.close(key)
+        elif key == "q" or (key == "n" and self.guarded):
+            self.close(None)
+        elif key not in _MOVING_KEYS:  # somebody is typing, or pasting into a terminal that does not mark a paste
+            self.armed_at = time.monotonic() + GUARD_S
+        if key not in _MOVING_KEYS:
+            event.stop()
+
+
+class QuitDialog(TextDialog):
+    """Whichever key asked to quit confirms it."""
+
+    def __init__(self, draw: Draw) -> None:
+        super().__init__("Quit?", draw, {"q": "quit"}, guarded=False)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "cancel"
+
+    def on_key(self, event: events.Key) -> None:
+        if event.key in ("escape", "n", "ctrl+c"):
+            event.stop()
+            self.close("q" if event.key == "ctrl+c" else None)

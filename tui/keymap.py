@@ -1,0 +1,167 @@
+"""The one table of keys. The bindings, the footer, the help and the command palette all come from it."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from textual.binding import Binding, BindingType
+from textual.keys import key_to_character
+
+PaneName = Literal["Servers", "Live", "Profile", "Log", "Runs", "Bench", "Probe", "History"]
+PANES: tuple[PaneName, ...] = get_args(PaneName)
+"""In the order of their number keys."""
+
+
+@dataclass(frozen=True)
+class Key:
+    key: str
+    """As Textual names it."""
+    action: str
+    """A method `action_...` of its pane, or of the main screen."""
+    label: str
+    help: str
+    changes: bool = False
+    """Refused in a read-only console."""
+    needs_shell: bool = False
+    """Refused for a URL, which can only be watched, asked and benchmarked."""
+    priority: bool = False
+    """It wins over a pane's own key."""
+
+    @property
+    def name(self) -> str:
+        return key_name(self.key)
+
+
+def key_name(key: str) -> str:
+    names = {"escape": "esc", "enter": "enter", "space": "space", "tab": "tab", "left": "←", "right": "→"}
+    return names.get(key) or key_to_character(key) or key
+
+
+def _change(key: str, action: str, label: str, help: str) -> Key:
+    return Key(key, action, label, help, changes=True, needs_shell=True)
+
+
+EVERYWHERE = (
+    _change("R", "restart", "restart", "Start or restart the server, after a plan"),
+    _change("X", "stop", "stop", "Stop the server, after a plan; dismiss one that has failed"),
+    _change("G", "go_back", "go back", "Restart a failed server as its last good run"),
+    _change("H", "hold", "hold", "Hold the server, so that others cannot change it; release a hold"),
+    Key("C", "connect", "connect", "Show how to connect, forward the port, and try a prompt"),
+    _change("e", "edit_profile", "edit", "Edit the profile's flags"),
+    _change("w", "save_profile", "save", "Save the staged edits: write them to the profile"),
+    _change("W", "save_profile_as", "save as", "Save the profile under a new name"),
+    _change("U", "undo", "undo", "Undo the last staged edit"),
+    _change("u", "stage_last_good", "last good", "Stage the last good run"),
+    _change(
+        "o", "open_profile", "open profile", "Open a profile, or make one from an example, a command or the server"
+    ),
+    _change("E", "open_editor", "$EDITOR", "Edit the profile in $EDITOR"),
+    Key("d", "diff_last_good", "diff", "Compare with the last good run", needs_shell=True),
+    Key("D", "diff_other", "diff other", "Compare with another server, a run or a log file", needs_shell=True),
+    Key("b", "benchmark", "bench", "Run the benchmark", changes=True),
+    _change("B", "quick_comparison", "A/B", "Quick A/B of the staged edits"),
+    _change("p", "probe", "probe", "Run the allreduce probe"),
+    Key("escape", "cancel_job", "cancel", "Cancel the benchmark, comparison or probe, on its own pane", priority=True),
+    Key("right_square_bracket", "next_node", "next node", "Go to the next node"),
+    Key("left_square_bracket", "previous_node", "previous node", "Go to the previous node"),
+    Key("s", "next_server", "next server", "Go to the node's next server"),
+    Key("r", "reconnect", "reconnect", "Connect again now"),
+    Key("c", "save_report", "copy", "Save and copy a redacted report of this pane"),
+    Key("exclamation_mark", "show_alerts", "alerts", "List the alerts of the last week"),
+    Key("f", "freeze", "freeze", "Freeze the screen, or let it run again"),
+    Key("t", "switch_theme", "theme", "Switch between dark and light"),
+    Key("colon", "show_palette", "commands", "Search all commands"),
+    Key("question_mark", "show_help", "help", "Show the keys"),
+    Key("q", "leave", "quit", "Quit; servers keep running"),
+)
+OF_PANE: dict[PaneName, tuple[Key, ...]] = {
+    "Servers": (
+        Key("enter", "open_server", "open", "Open the highlighted server or profile"),
+        Key("slash", "filter_servers", "filter", "Filter the table"),
+        Key("S", "sort_servers", "sort", "Sort by the next column"),
+        Key("escape", "leave_servers", "back", "Clear the filter, or go back to Live"),
+    ),
+    "Live": (
+        _change("enter", "stage_fix", "stage fix", "Stage the highlighted fix, or the edit that eases a limit"),
+        Key("l", "show_error", "log here", "Show the failure's first line in the log"),
+        Key("z", "zoom", "zoom GPUs", "Give the GPUs the whole pane"),
+        Key("S", "show_stacks", "stacks", "Show each rank's Python stack (needs py-spy)", needs_shell=True),
+        Key("escape", "leave_live", "close", "Close the zoom or a rolled-back failure; else show all servers"),
+    ),
+    "Profile": (
+        _change("e", "edit_value", "edit", "Edit the value"),
+        _change("enter", "edit_value", "edit", "Edit the value"),
+        _change("space", "toggle_switch", "toggle", "Toggle a switch"),
+        _change("a", "add_flag", "add", "Add a flag or a variable"),
+        _change("x", "unset_flag", "unset", "Unset the flag"),
+        Key("v", "show_defaults", "defaults", "Show or hide the engine's defaults"),
+        Key("slash", "filter_flags", "filter", "Filter the flags"),
+        Key("escape", "clear_filter", "clear filter", "Clear the filter"),
+    ),
+    "Log": (
+        Key("slash", "search_log", "search", "Search the log"),
+        Key("n", "next_match", "next", "Go to the next match"),
+        Key("N", "previous_match", "previous", "Go to the previous match"),
+        Key("l", "first_error", "first error", "Go to the first error"),
+        Key("T", "go_to_time", "time", "Go to a time"),
+        Key("v", "show_all_lines", "all lines", "Show each rank's lines, and polling and rate lines"),
+        Key("end", "follow", "follow", "Follow the end of the log"),
+        Key("enter", "open_line", "open", "Show the whole line, or load a part that was left out"),
+        Key("escape", "leave_log", "back", "Clear the search, or leave a past run's log"),
+    ),
+    "Runs": (
+        Key("enter", "open_run", "open", "Open the run"),
+        Key("d", "diff_run", "diff", "Compare with the baseline, else with the run before"),
+        _change("u", "stage_run", "stage", "Stage this run on its own profile, as it was requested"),
+        _change("m", "mark_baseline", "baseline", "Mark or unmark the baseline"),
+        _change("n", "add_note", "note", "Add a note"),
+        Key("a", "show_whole_node", "whole node", "Show the runs of the whole node, or of this server"),
+        _change("P", "prune", "prune", "Remove old runs"),
+        _change("L", "cap_log", "cap log", "Cap the run's log, keeping the launch and the latest part"),
+    ),
+    "Bench": (
+        Key("enter", "choose_preset", "presets", "Choose a preset and run it", changes=True),
+        Key("e", "choose_concurrency", "concurrency", "Choose the concurrency and run", changes=True),
+        _change("F", "full_comparison", "full A/B", "Compare with four launches a side"),
+        _change("K", "keep_b", "keep B", "Keep B and write it to the profile"),
+        _change("A", "back_to_a", "back to A", "Restart as A"),
+    ),
+    "Probe": (
+        _change("enter", "stage_winner", "stage winner", "Stage the winning NCCL setting"),
+        _change("v", "compare_settings", "variants", "Compare NCCL settings"),
+        _change("P", "probe_pairs", "pairs", "Probe every pair of GPUs"),
+    ),
+    "History": (
+        Key("left", "earlier", "earlier", "Move the cursor back in time"),
+        Key("right", "later", "later", "Move the cursor on"),
+        Key("minus", "longer_span", "longer", "Show a longer span, up to 30 days"),
+        Key("plus", "shorter_span", "shorter", "Show a shorter span, down to 15 minutes"),
+        Key("N", "previous_event", "previous event", "Go to the previous launch, alert or benchmark"),
+        Key("n", "next_event", "next event", "Go to the next launch, alert or benchmark"),
+        Key("enter", "open_log", "log", "Open the log at the cursor's time"),
+        Key("v", "other_charts", "other charts", "Show the other two charts, on a small screen"),
+        Key("end", "go_to_now", "now", "Go to the present"),
+    ),
+}
+FOOTER: dict[PaneName, str] = {
+    "Servers": "enter R X / S H W o",
+    "Live": "enter G l esc R e X C b d u H s ] p z c",
+    "Profile": "esc e space a x R w B / v U W o",
+    "Log": "/ n l v end T enter esc c",
+    "Runs": "enter d u a m n R P",
+    "Bench": "K A b B F enter e c",
+    "Probe": "enter p v P c",
+    "History": "← → - + enter N n v end",
+}
+"""The keys that each pane's footer offers, as far as there is room."""
+BY_ACTION = {key.action: key for keys in (EVERYWHERE, *OF_PANE.values()) for key in keys}
+
+
+def bindings(keys: tuple[Key, ...]) -> list[BindingType]:
+    return [Binding(key.key, key.action, key.label, tooltip=key.help, priority=key.priority) for key in keys]
+
+
+def keys_on(pane: PaneName) -> list[Key]:
+    """A pane's own keys, then the general ones that they leave."""
+    own = OF_PANE[pane]
+    taken = {key.key for key in own}
+    return [*own, *(key for key in EVERYWHERE if key.priority or key.key not in taken)]

@@ -1,0 +1,226 @@
+"""The screen under all dialogs: header, tabs, one pane, status line and footer. It has the general keys."""
+
+from typing import TYPE_CHECKING
+
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Container
+
+from servedeck.profiles.errors import ServedeckError
+from servedeck.profiles.values import counted
+from servedeck.tui import keymap
+from servedeck.tui.actions.general import GeneralActions
+from servedeck.tui.keymap import PANES, Key, PaneName
+from servedeck.tui.panes import pane_class
+from servedeck.tui.panes.pane import Pane
+from servedeck.tui.render.header import Header, header_line
+from servedeck.tui.render.live import activity_line
+from servedeck.tui.render.notices import presence_text, presences_at
+from servedeck.tui.render.text import Line, ends, length
+from servedeck.tui.session import Session
+from servedeck.tui.widgets.key_bar import Footer, Hint, KeyBar
+from servedeck.tui.widgets.text_view import TextView
+
+if TYPE_CHECKING:
+    pass
+
+WIDE = 130
+TALL = 34
+NAMED_TABS_WIDTH = 76
+
+
+class HeaderBar(TextView):
+    """A click on it shows all servers, where the trouble that it names is."""
+
+    ALLOW_SELECT = False
+    ground = "raised"
+
+    def on_click(self) -> None:
+        self.app.simulate_key("0")
+
+
+class MainScreen(GeneralActions):
+    AUTO_FOCUS = ""
+    HORIZONTAL_BREAKPOINTS = [(0, "-tiny"), (70, "-narrow"), (WIDE, "-wide")]
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (TALL, "-tall")]
+    BINDINGS = [
+        *keymap.bindings(keymap.EVERYWHERE),
+        *(Binding(str(number), f"show_pane({name!r})", name) for number, name in enumerate(PANES)),
+        Binding("ctrl+c", "leave", "quit"),
+        Binding("tab", "step_pane(1)", show=False),
+        Binding("shift+tab", "step_pane(-1)", show=False),
+    ]
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.pane_name: PaneName = "Live"
+        self._is_steady = False
+        self._panes: dict[PaneName, Pane] = {}
+        self._header = HeaderBar(id="header")
+        self._tabs = KeyBar(id="tabs")
+        self._body = Container(id="body")
+        self._status = TextView(id="status")
+        self._footer = Footer(id="footer")
+
+    def compose(self) -> ComposeResult:
+        self._panes[self.pane_name] = pane_class(self.pane_name)(self.session)
+        yield self._header
+        yield self._tabs
+        with self._body:
+            yield self.pane
+        yield self._status
+        yield self._footer
+
+    def on_mount(self) -> None:
+        self.set_focus(self.pane.keyboard_target)
+
+    def on_screen_resize(self) -> None:
+        self.call_later(self.app.update_now)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.app.size.width >= WIDE
+
+    @property
+    def is_tall(self) -> bool:
+        return self.app.size.height >= TALL
+
+    # Panes
+
+    @property
+    def pane(self) -> Pane:
+        return self._panes[self.pane_name]
+
+    @property
+    def mounted_pane(self) -> Pane | None:
+        pane = self._panes.get(self.pane_name)
+        return pane if pane and pane.is_mounted else None
+
+    async def show_pane(self, name: PaneName) -> Pane:
+        if name != "Servers":
+            self.session.connect_node_in_view()
+        if name == self.pane_name:
+            return self.pane
+        with self.app.batch_update():
+            if name not in self._panes:
+                self._panes[name] = pane_class(name)(self.session)
+                await self._body.mount(self._panes[name])
+            self.pane_name = name
+            for other_name, pane in self._panes.items():
+                pane.display = other_name == name
+            self.set_focus(self.pane.keyboard_target, scroll_visible=False)
+            self.app.jobs.clear_message()
+            self.app.update_now()
+        return self.pane
+
+    async def action_show_pane(self, name: PaneName) -> None:
+        await self.show_pane(name)
+
+    async def action_step_pane(self, step: int) -> None:
+        await self.show_pane(PANES[(PANES.index(self.pane_name) + step) % len(PANES)])
+
+    @property
+    def follows_closely(self) -> bool:
+        """Whether news of the node in view is drawn at once."""
+        return self.pane_name == "Log" or not self._is_steady
+
+    # Keys
+
+    def _refusal(self, key: Key) -> ServedeckError | None:
+        if key.changes and self.session.fleet.readonly:
+            return ServedeckError("This console is read-only.")
+        return self.session.node.spec.no_shell() if key.needs_shell and self.session.node.spec.url else None
+
+    def require_allowed(self, key: Key) -> None:
+        if refusal := self._refusal(key):
+            raise refusal
+        if key.changes or key.needs_shell or key.action in ("connect", "open_server"):
+            self.pane.require_subject()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """Escape is the pane's own, unless there is something to cancel."""
+        job = self.app.jobs.current
+        return action != "cancel_job" or bool(job and job.cancel and job.pane == self.pane_name)
+
+    def on_key(self, event: events.Key) -> None:
+        if event.key in self.active_bindings or event.key in ("escape", "left", "right", "end"):
+            return
+        panes = [name for name in PANES if any(key.key == event.key for key in keymap.OF_PANE[name])]
+        if panes:
+            self.app.say(f"{keymap.key_name(event.key)} does nothing on this pane. It works on {', '.join(panes)}.")
+
+    def on_paste(self, event: events.Paste) -> None:
+        from servedeck.tui.actions.profiles import import_command
+
+        if refusal := self._refusal(keymap.BY_ACTION["open_profile"]):
+            self.app.report(refusal)
+        else:
+            self.app.start(import_command(self.app, event.text))
+
+    # Drawing
+
+    def redraw(self) -> None:
+        pane = self.mounted_pane
+        if pane is None:
+            return
+        session = self.session
+        has_launch = any(one.state in ("starting", "stopping") for one in session.node.state.servers)
+        self._is_steady = session.node.state.age_s is not None and not has_launch
+        self._header.show(self._header_lines)
+        self._status.show(self._status_lines)
+        is_named = self.app.size.width >= NAMED_TABS_WIDTH
+        self._tabs.show_hints(
+            *(
+                Hint(str(number), name if is_named or name == self.pane_name else "", name == self.pane_name, True)
+                for number, name in enumerate(PANES)
+            )
+        )
+        try:
+            pane.redraw()
+            self._footer.show_hints(*self._footer_hints(pane))
+        except ServedeckError as error:
+            self.app.say(str(error), "bad")
+        except Exception as error:  # a fault in drawing one pane must not end the console
+            self.app.say(self.app.note_drawing_error(error), "bad")
+
+    def _header_lines(self, width: int) -> list[Line]:
+        session = self.session
+        modes = {
+            "FROZEN": self.app.is_frozen,
+            "READ-ONLY": session.fleet.readonly,
+            "SIMULATED": session.fleet.simulated,
+        }
+        header = Header(
+            session.node.state,
+            session.server,
+            profile=session.opened.name if session.opened else "",
+            nodes=[node.state for node in session.nodes],
+            modes=[mode for mode, is_on in modes.items() if is_on],
+            news=self.app.alerts.news(),
+        )
+        return [header_line(header, width + 1)]
+
+    def _status_lines(self, width: int) -> list[Line]:
+        """A message gets the whole line where it needs it."""
+        node = self.session.node.state
+        message = self.app.jobs.status_line() or self.app.alerts.missed_line()
+        marks = [(f" {presence_text(one)} ", "accent") for one in presences_at(node, self.session.server)[:2]]
+        if staged := self.session.staged_count:
+            marks.append((f" {counted(staged, 'staged edit')}", "warn"))
+        if message and length(message + marks) > width:
+            return [message]
+        activity = activity_line(node.activity[-1], node.utc_offset) if node.activity else []
+        return [ends(message or activity, marks, width)]
+
+    def _footer_hints(self, pane: Pane) -> list[Hint]:
+        idle = self.idle_actions() | pane.idle_actions()
+        usable = [key for key in keymap.keys_on(self.pane_name) if key.action not in idle and not self._refusal(key)]
+        by_name = {key.name: key for key in usable}
+        names = dict.fromkeys(["r", *keymap.FOOTER[self.pane_name].split(), ":"])
+        if self.check_action("cancel_job", ()):
+            names = {"esc": None, **names}
+        else:
+            by_name = {key.name: key for key in usable if not key.priority}
+        hints = [Hint(by_name[name].key, by_name[name].label) for name in names if name in by_name]
+        return [*hints, Hint("question_mark", "help", is_essential=True), Hint("q", "quit", is_essential=True)]

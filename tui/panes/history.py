@@ -1,0 +1,280 @@
+"""The History pane: what the server in view did over the last 15 minutes to 30 days."""
+
+import time
+from dataclasses import dataclass
+
+from textual.app import ComposeResult
+from textual.containers import Grid, Horizontal
+from textual.widget import Widget
+
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.protocol.alerts import ServerEvent
+from servedeck.backends.protocol.traffic import Period
+from servedeck.backends.runs.history import RunsOf
+from servedeck.backends.serving.history import History, read_span
+from servedeck.profiles.errors import ServedeckError
+from servedeck.tui import keymap
+from servedeck.tui.panes.log import show_log_pane
+from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
+from servedeck.tui.render.chart import Chart
+from servedeck.tui.render.events import EVENT_STYLES
+from servedeck.tui.render.history import cursor_lines, event_list, history_lines, span_line
+from servedeck.tui.render.text import Line, clock
+from servedeck.tui.render.traffic_charts import count_label, first_token_limit_ms, history_charts
+from servedeck.tui.session import Session
+from servedeck.tui.widgets.chart import ChartView
+from servedeck.tui.widgets.text_view import TextView
+
+HOUR_S = 3600
+DAY_S = 86400
+LONGEST_PAUSE_S = 60
+PERIODS_A_STEP = 6
+
+
+@dataclass(frozen=True)
+class Span:
+    name: str
+    seconds: int
+    step_s: int
+    """The cursor moves by this, and the figures under it are of this long."""
+
+
+SPANS = (
+    Span("15 min", 900, 10),
+    Span("1 hour", HOUR_S, 60),
+    Span("6 hours", 6 * HOUR_S, 300),
+    Span("24 hours", DAY_S, 1800),
+    Span("7 days", 7 * DAY_S, 3 * HOUR_S),
+    Span("30 days", 30 * DAY_S, 12 * HOUR_S),
+)
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    node: str
+    of: RunsOf
+    span: Span
+    until: float | None
+    """None while it ends in the present."""
+
+
+class HistoryPane(Pane, can_focus=True):
+    BINDINGS = keymap.bindings(keymap.OF_PANE["History"])
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._spans = TextView(id="spans")
+        self._charts = [ChartView(id=f"history-{number}") for number in range(4)]
+        self._figures = TextView("At the cursor", id="at-cursor")
+        self._events = TextView("Events", id="events")
+        self._span = SPANS[3]
+        self._until: float | None = None
+        self._cursor: float | None = None
+        """None while it is on the present."""
+        self._shows_second_pair = False
+        self._asked: _Wanted | None = None
+        self._asked_at = 0.0
+        self._history: History | None = None
+        self._steps: list[Period] = []
+        self._problem = ""
+
+    def compose(self) -> ComposeResult:
+        yield self._spans
+        yield Grid(*self._charts, id="history-charts")
+        with Horizontal(id="history-details"):
+            yield self._figures
+            yield self._events
+
+    @property
+    def keyboard_target(self) -> Widget:
+        return self
+
+    # Loading
+
+    def load(self) -> None:
+        node = self.session.node
+        of = self.session.archive.of
+        if of is None or node.spec.url:
+            self._asked = None
+            self._take(None, "A URL has no history." if node.spec.url else "There is no server here.")
+            return
+        if node.state.age_s is None:
+            return
+        if self._asked and (self._asked.node, self._asked.of) != (node.name, of):
+            self._take(None, "")
+        wanted = _Wanted(node.name, of, self._span, self._until)
+        is_old = self._until is None and time.monotonic() - self._asked_at > min(self._span.step_s, LONGEST_PAUSE_S)
+        if wanted != self._asked or is_old:
+            self._asked = wanted
+            self._asked_at = time.monotonic()
+            self.app.start(self._read(wanted))
+
+    async def _read(self, wanted: _Wanted) -> None:
+        since, until = self._window()
+        most_periods = wanted.span.seconds // wanted.span.step_s * PERIODS_A_STEP
+        try:
+            history = await read_span(self.session.fleet.node(wanted.node), wanted.of, since, until, most_periods)
+        except ServedeckError as error:
+            if wanted == self._asked:
+                self._take(None, error.problem)
+        else:
+            if wanted == self._asked:
+                self._take(history, "Nothing was recorded in this time.")
+
+    def _take(self, history: History | None, why_empty: str) -> None:
+        self._history = history
+        self._steps = history.in_steps(self._span.step_s) if history else []
+        self._problem = why_empty
+
+    # The window and the cursor
+
+    def _step_start(self, moment: float) -> float:
+        """On the node's clock, as the steps of a history are."""
+        offset = self.session.node.hello.utc_offset
+        return (moment + offset) // self._span.step_s * self._span.step_s - offset
+
+    def _window(self) -> tuple[float, float]:
+        until = self._step_start(self._until or self.session.node.now()) + self._span.step_s
+        return until - self._span.seconds, until
+
+    def _cursor_time(self) -> float:
+        if self._cursor is not None:
+            return self._cursor
+        latest = self._steps[-1] if self._steps else None
+        return (latest.start + latest.end) / 2 if latest else self.session.node.now()
+
+    def _periods_at_cursor(self) -> list[Period]:
+        start = self._step_start(self._cursor_time())
+        return [one for one in self._steps if start <= (one.start + one.end) / 2 < start + self._span.step_s]
+
+    def _move_cursor(self, moment: float) -> None:
+        """The window moves with it where it would leave."""
+        now = self.session.node.now()
+        self._cursor = max(now - SPANS[-1].seconds, min(moment, now))
+        since, until = self._window()
+        if not since <= self._cursor < until:
+            self._centre()
+
+    def _centre(self) -> None:
+        now = self.session.node.now()
+        until = now if self._cursor is None else self._cursor + self._span.seconds / 2
+        self._until = until if until < now else None
+
+    # Drawing
+
+    def redraw(self) -> None:
+        main = self.app.main
+        offset = self.session.node.hello.utc_offset
+        server = self.session.server
+        since, until = self._window()
+        cursor = self._cursor_time()
+        events = tuple(self._history.events) if self._history else ()
+        marks = [
+            (event.time, EVENT_STYLES.get(event.kind, "accent")) for event in events if since <= event.time < until
+        ]
+        marks.sort(key=lambda mark: mark[1] in ("warn", "bad"))
+        shown_cursor = self._step_start(cursor) + self._span.step_s / 2 if self._steps or events else None
+        frame = Chart(
+            "",
+            (),
+            since,
+            until,
+            offset,
+            count_label,
+            self._problem or "Loading…",
+            cursor=shown_cursor,
+            marks=tuple(marks),
+        )
+        charts = history_charts(self._steps, frame, first_token_limit_ms(server) if server else None)
+        shows_all = main.is_wide and main.is_tall
+        for number, (view, chart) in enumerate(zip(self._charts, charts, strict=True)):
+            view.display = shows_all or (number >= 2) == self._shows_second_pair
+            view.plot(chart)
+        self._spans.show(span_line, [span.name for span in SPANS], self._span.name, since, until, offset)
+        start = self._step_start(cursor)
+        end = start + self._span.step_s
+        form = "%H:%M:%S" if self._span.step_s < 60 else "%H:%M"
+        self._figures.set_titles(f"{clock(start, offset, f'%a %b %d {form}')} to {clock(end, offset, form)}")
+        self._events.display = shows_all
+        here = () if shows_all else tuple(event for event in events if start <= event.time < end)
+        self._figures.show(cursor_lines, self._periods_at_cursor(), here, offset, self._advice(server))
+        self._events.show(event_list, events, start, end, offset, self._events.size.height)
+
+    def _advice(self, server: Server | None) -> str:
+        if server and server.serving and not server.serving.has_keeper and server.run:
+            return f"Nothing records this server. `servedeck watch {server.node} --port {server.port}` starts that."
+        return "Nothing was recorded then."
+
+    def report(self) -> tuple[list[Line], None]:
+        return history_lines(self._history, REPORT_WIDTH) if self._history else [], None
+
+    def idle_actions(self) -> set[str]:
+        can_act = {
+            "other_charts": not (self.app.main.is_wide and self.app.main.is_tall),
+            "go_to_now": self._cursor is not None,
+        }
+        return {action for action, can in can_act.items() if not can}
+
+    # Keys
+
+    def action_earlier(self) -> None:
+        self._move_cursor(self._cursor_time() - self._span.step_s)
+
+    def action_later(self) -> None:
+        self._move_cursor(self._cursor_time() + self._span.step_s)
+
+    def on_chart_view_clicked(self, event: ChartView.Clicked) -> None:
+        self._move_cursor(event.time)
+        self.app.update_now()
+
+    def _change_span(self, step: int) -> None:
+        position = SPANS.index(self._span) + step
+        if not 0 <= position < len(SPANS):
+            raise ServedeckError(f"{self._span.name} is the {'longest' if step > 0 else 'shortest'} span.")
+        self._span = SPANS[position]
+        self._centre()
+        self._take(self._history, "")
+
+    def action_longer_span(self) -> None:
+        self._change_span(1)
+
+    def action_shorter_span(self) -> None:
+        self._change_span(-1)
+
+    def action_go_to_now(self) -> None:
+        self._cursor = None
+        self._until = None
+
+    def action_other_charts(self) -> None:
+        if "other_charts" in self.idle_actions():
+            raise ServedeckError("All four charts are on screen.")
+        self._shows_second_pair = not self._shows_second_pair
+
+    def _go_to_event(self, candidates: list[ServerEvent], direction: str) -> None:
+        if not candidates:
+            raise ServedeckError(f"There is no {direction} event in this span. Press - for a longer one.")
+        self._move_cursor(candidates[0].time)
+
+    def action_next_event(self) -> None:
+        end = self._step_start(self._cursor_time()) + self._span.step_s
+        self._go_to_event([one for one in self._history.events if one.time >= end] if self._history else [], "later")
+
+    def action_previous_event(self) -> None:
+        start = self._step_start(self._cursor_time())
+        events = reversed(self._history.events) if self._history else []
+        self._go_to_event([one for one in events if one.time < start], "earlier")
+
+    async def action_open_log(self) -> None:
+        """At the event that the cursor was moved to, or else at the start of its step."""
+        cursor = self._cursor_time()
+        start = self._step_start(cursor)
+        events = [one for one in self._history.events if one.run] if self._history else []
+        here = [one for one in events if start <= one.time < start + self._span.step_s]
+        periods = [one for one in self._periods_at_cursor() if one.run]
+        targets = [(one.run, one.time - 1) for one in here if one.time == cursor]
+        targets += [(one.run, one.start) for one in periods] + [(one.run, one.time - 1) for one in here]
+        if not targets:
+            raise ServedeckError("Nothing was recorded at the cursor, so there is no log to open.")
+        run, moment = targets[0]
+        assert run
+        (await show_log_pane(self.app)).open_run(self.session.node, run, moment)

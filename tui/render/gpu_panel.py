@@ -1,0 +1,118 @@
+"""A node's GPUs: a row each, or two to a row on a small screen.
+
+The figures that change every second come first in a row, since a row is sent up to its last change.
+"""
+
+from dataclasses import dataclass, replace
+
+from servedeck.backends.nodes.recent import GPU_STEPS, STEP_S
+from servedeck.backends.nodes.state import Gpu, NodeState
+from servedeck.tui.render.gpus import PURPOSES, holder_text, memory_bar, memory_parts, stranger_lines, trouble_lines
+from servedeck.tui.render.text import Line, dim, figure, fit, gib, length, line, rule, sparkline, table, wrapped
+
+TIGHT_MIB = 1024
+LONGEST_BAR = 64
+SHORTEST_BAR = 12
+
+
+@dataclass(frozen=True)
+class GpuView:
+    """The nodes whose GPUs are shown, and the launch in view, whose memory is shown by purpose."""
+
+    nodes: tuple[NodeState, ...]
+    launch_id: str | None
+    """With none, every server's is."""
+    has_whole_commands: bool = False
+
+    def without_other_servers(self, node: NodeState) -> NodeState:
+        if self.launch_id is None:
+            return node
+        return replace(node, servers=tuple(server for server in node.servers if server.launch_id == self.launch_id))
+
+
+def memory_legend(is_brief: bool) -> Line:
+    brief = {"kv": "KV", "server": "other server memory", "other": "others"}
+    spans = []
+    for style, label in PURPOSES.items():
+        spans += [("▇", style), dim(f" {brief.get(style, label) if is_brief else label}"), ("  ", "")]
+    return spans[:-1]
+
+
+def _figures(node: NodeState, gpu: Gpu, text: str) -> Line:
+    if node.stale or gpu.age_s:
+        return [dim(text)]
+    return [(text, "bad" if gpu.throttled else "")]
+
+
+def _bar(node: NodeState, gpu: Gpu, width: int) -> Line:
+    return fit([(gpu.trouble, "bad")], width) if gpu.problem or gpu.age_s else memory_bar(node, gpu, width)
+
+
+def _row_figures(node: NodeState, gpu: Gpu, name: str) -> Line:
+    load = f"{figure(gpu.util, '%'):>5}{figure(gpu.temp_c, '°C'):>6}{figure(gpu.power_w, ' W'):>7}"
+    used = f"{gib(gpu.used_mib)}/{gib(gpu.total_mib)}"
+    is_tight = gpu.free_mib is not None and gpu.free_mib < TIGHT_MIB and not node.stale
+    memory = [(f"{gib(gpu.free_mib):>6} ", "warn")] if is_tight else _figures(node, gpu, f"{gib(gpu.free_mib):>6} ")
+    return [*_figures(node, gpu, f" {name}{gpu.index:>2}{load}{used:>13}"), *memory]
+
+
+def _notes(view: GpuView, width: int) -> list[Line]:
+    return [
+        *trouble_lines(list(view.nodes)),
+        *(row for node in view.nodes for row in stranger_lines(node, width, view.has_whole_commands)),
+    ]
+
+
+def _why_no_gpus(node: NodeState, width: int) -> list[Line]:
+    return wrapped(node.gpu_note or ("Connecting…" if node.age_s is None else "It has no GPU."), width, "dim")
+
+
+def gpu_rows(view: GpuView, width: int) -> list[Line]:
+    cards = [(node, gpu) for node in view.nodes for gpu in node.gpus]
+    if not cards:
+        return _why_no_gpus(view.nodes[0], width)
+    name_width = max(len(node.name) + 1 for node in view.nodes) if len(view.nodes) > 1 else 0
+    holders = [holder_text(node, gpu) for node, gpu in cards]
+    titles = f" {'':{name_width}} #{'use':>5}{'temp':>6}{'power':>7}{'used GiB':>13}{'free':>6} "
+    room = width - len(titles) - min(24, max(7, *(len(text) for text, _ in holders))) - 2
+    steps = min(GPU_STEPS, room // 18 * 6) if room >= 3 * SHORTEST_BAR and not view.has_whole_commands else 0
+    bar = max(SHORTEST_BAR // 2, min(LONGEST_BAR, room - steps - 2))
+    use_title = f"  {f'use, {steps * STEP_S / 60:.2g} min':>{steps}}"[: steps + 2] if steps else ""
+    rows = [[dim(f"{titles} {'memory':<{bar}}{use_title}  held by")]]
+    own = {node.name: view.without_other_servers(node) for node in view.nodes}
+    for (node, gpu), holder in zip(cards, holders, strict=True):
+        recent = (f"  {sparkline(gpu.recent_util, 100, steps)}", "area") if steps else ""
+        figures = _row_figures(node, gpu, node.name.ljust(name_width) if name_width else "")
+        unified = dim(", unified memory") if gpu.unified else ""
+        rows.append(line(*figures, " ", *_bar(own[node.name], gpu, bar), recent, "  ", holder, unified))
+    return rows + _notes(view, width)
+
+
+def gpu_pairs(view: GpuView, width: int) -> list[Line]:
+    node = view.nodes[0]
+    own = view.without_other_servers(node)
+    half = width // 2
+
+    def cell(gpu: Gpu) -> Line:
+        load = f"{figure(gpu.util, '%'):>5}{figure(gpu.temp_c, '°'):>4}"
+        figures = _figures(node, gpu, f" {gpu.index}{load}{f'{gib(gpu.used_mib)}/{gib(gpu.total_mib)}':>11} ")
+        return fit([*figures, *_bar(own, gpu, max(1, half - length(figures)))], half)
+
+    count = (len(node.gpus) + 1) // 2
+    left = [cell(gpu) for gpu in node.gpus[:count]]
+    right = [cell(gpu) for gpu in node.gpus[count:]]
+    rows = [[*first, (" ", ""), *second] for first, second in zip(left, [*right, []], strict=False)]
+    return rows + _notes(view, width)
+
+
+def gpu_details(view: GpuView, width: int) -> list[Line]:
+    """The rows, with each purpose in figures."""
+    rows = [[dim(name) for name in ("#", *list(PURPOSES.values())[:-1], "model")]]
+    for node in view.nodes:
+        own = view.without_other_servers(node)
+        rows += [
+            line(str(gpu.index), *(gib(mib) for _, mib in memory_parts(own, gpu)), gpu.name or "-") for gpu in node.gpus
+        ]
+    if len(rows) == 1:
+        return gpu_rows(view, width)
+    return [*gpu_rows(view, width), [], rule("Memory by purpose, GiB", width), *table(rows, ">>>>>><", width, [6])]

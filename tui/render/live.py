@@ -1,0 +1,157 @@
+"""The Live pane's smaller panels."""
+
+import os
+from collections.abc import Sequence
+
+from servedeck.backends.engines.base import Engine
+from servedeck.backends.nodes.logbook import Row
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.state import NodeState
+from servedeck.backends.protocol.alerts import ServerEvent
+from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.facts import CodeFacts
+from servedeck.backends.protocol.readings import Activity, HostReading
+from servedeck.backends.runs.run import Run
+from servedeck.profiles.values import counted, show_value
+from servedeck.tui.render import launch
+from servedeck.tui.render.events import event_lines
+from servedeck.tui.render.logs import log_line
+from servedeck.tui.render.runs import changes_text, outcome
+from servedeck.tui.render.text import Cell, Line, clock, dim, ends, joined, length, line, meter, table, wrapped
+
+MOST_VERSIONS = 4
+FULL_RAM_SHARE = 0.9
+
+
+def short_name(value: str) -> str:
+    """Of a path, its end. A hub's `owner/name` stays whole."""
+    is_path = value.count("/") > 1 or value.startswith(("/", "~", "."))
+    return os.path.basename(value.rstrip("/")) if is_path else value
+
+
+def model_of(server: Server) -> str:
+    settings = server.settings
+    served = settings.get("served_model_name") or settings.get("alias")
+    name = served if isinstance(served, str) else server.engine.flags.models(settings).get("model", "")
+    return short_name(name)
+
+
+def _ram_text(host: HostReading) -> str:
+    if host.ram_used_mib is None or not host.ram_total_mib:
+        return "-"
+    return f"{host.ram_used_mib / 1024:,.0f}/{host.ram_total_mib / 1024:,.0f} GiB"
+
+
+def _cpu_text(host: HostReading) -> str:
+    return "-" if host.cpu_pct is None else f"{host.cpu_pct}%"
+
+
+def address_line(node: NodeState, server: Server | None, local_port: int | None) -> Line:
+    """The model and where it is served. The host's load follows where there is room."""
+    spans: Line = []
+    if server:
+        address = node.name if node.link == "url" else f"{node.name}:{server.port}"
+        engine = f"{server.engine.title} {(server.report.version or '').partition('+')[0]}".strip()
+        model = model_of(server)
+        spans = line(" ", (model, "strong"), dim(" · " if model else ""), address, dim(f" · {engine}"))
+        if local_port:
+            spans += line(dim(" · "), (f"forwarded to 127.0.0.1:{local_port}", "good"))
+    return spans
+
+
+def with_host_load(spans: Line, node: NodeState, width: int) -> Line:
+    if node.host is None or node.stale:
+        return spans
+    load = [dim(f"CPU {_cpu_text(node.host)} · RAM {_ram_text(node.host)}")]
+    return ends(spans, load, width) if length(spans) + length(load) < width else spans
+
+
+def host_lines(host: HostReading | None, width: int) -> list[Line]:
+    if host is None:
+        return [[dim(" No current figures.")]]
+    bar = max(1, width - 20)
+    cpu = f"{_cpu_text(host)} of {host.cpu_count}" if host.cpu_count else _cpu_text(host)
+    ram_share = (host.ram_used_mib or 0) / host.ram_total_mib if host.ram_total_mib else 0
+    ram_style = "warn" if ram_share >= FULL_RAM_SHARE else "accent"
+    return [
+        line(dim(" CPU "), *meter((host.cpu_pct or 0) / 100, bar), f"{cpu:>15}"),
+        line(dim(" RAM "), *meter(ram_share, bar, ram_style), f"{_ram_text(host):>15}"),
+    ]
+
+
+def flag_lines(engine: Engine, argv: tuple[str, ...], effective: Settings, width: int) -> list[Line]:
+    """Those that were asked for, then the most telling ones that the engine chose."""
+    asked = engine.flags.settings(engine.requested(list(argv)))
+    rows: list[list[Cell]] = []
+    for field in dict.fromkeys([*asked, *engine.flags.key_flags]):
+        value = effective.get(field, asked.get(field))
+        if value is not None:
+            shown = short_name(show_value(value))
+            rows.append([dim(field.replace("_", "-")), shown, dim("" if field in asked else "*")])
+    return table(rows, "<><", width, shrink=[0, 1], gap=1) if rows else [[dim(" None are known.")]]
+
+
+def key_flags_line(server: Server, width: int) -> Line:
+    """The most telling flags in one line, for a narrow screen."""
+    settings = server.settings
+    spans: Line = []
+    for field in server.engine.flags.key_flags:
+        pair = line(dim(f" {field.replace('_', '-')} "), f"{show_value(settings.get(field))} ")
+        if settings.get(field) is not None and length(spans + pair) <= width:
+            spans += pair
+    return spans
+
+
+def since_lines(run: Run, earlier: Run, width: int) -> list[Line]:
+    changes = [row for change in run.changes_since(earlier) for row in wrapped(changes_text([change]), width)]
+    return [line(dim(" That run: "), outcome(earlier)), *(changes or [[dim(" The same flags and variables.")]])]
+
+
+def since_line(run: Run, earlier: Run) -> Line:
+    changes = changes_text(run.changes_since(earlier))
+    return line(dim(f" since run {earlier.number}: "), changes) if changes else []
+
+
+def _local_edits(code: CodeFacts) -> str:
+    if code.edited is None:
+        return "unknown"
+    return counted(len(code.edited), "file") if code.edited else "none"
+
+
+def build_lines(run: Run, width: int) -> list[Line]:
+    rows: list[list[Cell]] = [[dim(name), version] for name, version in list(run.versions.items())[:MOST_VERSIONS]]
+    code = run.facts.code
+    if code and code.revision:
+        rows.append([dim("revision"), code.revision])
+    if code and code.python:
+        rows.append([dim("local edits"), _local_edits(code)])
+    return table(rows, "<<", width, shrink=[1])
+
+
+def activity_line(entry: Activity, utc_offset: int) -> Line:
+    return line(dim(f" {clock(entry.time, utc_offset)} "), f"{entry.user} {entry.text}")
+
+
+def activity_lines(entries: Sequence[Activity], utc_offset: int, width: int) -> list[Line]:
+    return [activity_line(entry, utc_offset) for entry in entries] or [[dim(" Nobody has changed anything here yet.")]]
+
+
+def warning_lines(
+    hints: tuple[str, ...], alerts: tuple[ServerEvent, ...], logged: tuple[Row, ...], utc_offset: int, width: int
+) -> list[Line]:
+    """The newest come last, where they stay in sight."""
+    rows = launch.hints(hints, width)
+    for event in alerts:
+        rows += event_lines(event, clock(event.time, utc_offset), width)
+    rows += [log_line(row) for row in logged]
+    return rows or [[dim(" None since it became ready. Press 3 for the whole log.")]]
+
+
+def decoding_facts(server: Server) -> Line:
+    throughput = server.report.throughput
+    if throughput is None:
+        return []
+    accepted = f"accept length {throughput.accept_length:.2f}" if throughput.accept_length else ""
+    graphs = {True: "decode graphs on", False: "decode graphs OFF", None: ""}[throughput.graphs]
+    text = joined("" if launch.is_idle(server) else accepted, graphs)
+    return [(f" {text}", "warn" if throughput.graphs is False else "dim")] if text else []
