@@ -75,7 +75,7 @@ class MainScreen(GeneralActions):
     def on_mount(self) -> None:
         self.set_focus(self.pane.keyboard_target)
 
-    def on_screen_resize(self) -> None:
+    def on_resize(self) -> None:
         self.call_later(self.app.update_now)
 
     @property
@@ -210,7 +210,8 @@ class MainScreen(GeneralActions):
             marks.append((f" {counted(staged, 'staged edit')}", "warn"))
         if message and length(message + marks) > width:
             return [message]
-        activity = activity_line(node.activity[-1], node.utc_offset) if node.activity else []
+        is_offered = node.activity and not self.pane.shows_activity
+        activity = activity_line(node.activity[-1], node.utc_offset) if is_offered else []
         return [ends(message or activity, marks, width)]
 
     def _footer_hints(self, pane: Pane) -> list[Hint]:

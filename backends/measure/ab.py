@@ -16,7 +16,7 @@ from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.way_back import turned_off
 from servedeck.backends.protocol.operations.measuring import FindComparisons
-from servedeck.backends.protocol.results import AbResult, Metric, Verdict
+from servedeck.backends.protocol.results import METRIC_NAMES, AbResult, Metric, Verdict
 from servedeck.backends.runs.run import FlagChange
 from servedeck.profiles.edits import changes
 
@@ -167,7 +167,7 @@ def _best_side(result: AbResult) -> int:
 
 
 def _change_text(result: AbResult, change: stats.Change) -> str:
-    text = f"{change.percent:+.1f}% {result.metric} at concurrency {result.concurrency}"
+    text = f"{change.percent:+.1f}% {METRIC_NAMES[result.metric]} at concurrency {result.concurrency}"
     if change.interval:
         low, high = change.interval
         text += f" (95% interval {low:+.1f}% to {high:+.1f}%)"

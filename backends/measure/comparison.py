@@ -155,7 +155,7 @@ class Comparison:
                     "Somebody stopped the server, so the comparison was ended.", "Run it again to resume."
                 )
             failure = outcome.lead.report.failure
-            problem = f"{name} failed to launch ({outcome.lead.report.cause}): {failure.summary if failure else ''}"
+            problem = f"{name} failed to launch: {failure.summary if failure else ''}"
             if not (is_sweep and side):
                 self.result = replace(self.result, failure=problem)
                 break

@@ -11,6 +11,11 @@ from typing import Any, ClassVar, Literal, Union
 from servedeck.backends.protocol.codec import only_with, unknown_keys
 
 Metric = Literal["decode_tok_s", "total_tok_s", "ttft_ms"]
+METRIC_NAMES: dict[Metric, str] = {
+    "decode_tok_s": "tok/s per stream",
+    "total_tok_s": "total tok/s",
+    "ttft_ms": "time to first token",
+}
 Verdict = Literal["faster", "slower", "equivalent", "inconclusive", "provisional", "invalid"]
 Backend = Literal["nccl", "gloo"]
 Bound = Literal["communication", "memory bandwidth"]

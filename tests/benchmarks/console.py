@@ -12,11 +12,13 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.protocol.messages import LogGrew, LogPiece, LogPosition
 from servedeck.tui.app import Console
+from servedeck.tui.panes import preload_panes
 from tests.benchmarks.measuring import (
     Figure,
     Terminal,
@@ -37,6 +39,21 @@ BIN, SECONDS = Path(sys.executable).parent, 40
 EMPTY_APP = "from textual.app import App\nfrom textual.widgets import Label\nclass Empty(App):\n"
 EMPTY_APP += "    def compose(self):\n        yield Label('drawn')\nEmpty().run()"
 
+CHARTS_FILL_S = int(os.environ.get("SERVEDECK_BENCH_FILL_S", 30))
+
+
+class Use(NamedTuple):
+    console_cpu: float
+    agent_cpu: float
+    keeper_cpu: float
+    peer_cpu: float
+    drawn: float
+    peer_drawn: float
+    logged: float
+    sent: float
+    console_mb: float
+    agent_mb: float
+
 
 def serve(box, **flags):
     box.profile(flags={"enable-metrics": True, "tok-s": 80, **flags})
@@ -48,15 +65,16 @@ def child_of(pid):
     return next(process.pid for process in procs.table().values() if process.parent == pid)
 
 
-def live(box):
+def _watch(box, options):
+    """The console's and nvitop's use of the machine and of the terminal, side by side."""
     serve(box)
     box.start("bench", "--concurrency=4", "--max-tokens=1000", "--requests=1000")
     with contextlib.closing(Tmux(box, (160, 47))) as ours, contextlib.closing(Tmux(box, (160, 47))) as theirs:
-        ours.open()
+        ours.open(*options)
         theirs.shell(f"{BIN}/nvitop -m full --interval 1")
-        ours.see("tok/s  from counters")
+        ours.see("(?s)from counters.*Tokens a second")
         theirs.see("Processes")
-        time.sleep(10)
+        time.sleep(CHARTS_FILL_S)
         console, nvitop = child_of(ours.pids()[1]), child_of(theirs.pids()[1])
         agent, log = child_of(console), box.record(1) / "log"
         keeper = json.loads((box.record(1) / "status.json").read_text())["keeper"][0]
@@ -66,14 +84,24 @@ def live(box):
         counters = [lambda pid=pid: 100 * cpu_seconds(pid) for pid in (console, agent, keeper, nvitop)]
         counters += [lambda path=path: path.stat().st_size / 1000 for path in (*outputs, log)]
         counters += [lambda: proc_field(agent, "io", "wchar") / 1000]
-        console_cpu, agent_cpu, keeper_cpu, peer_cpu, drawn, peer_drawn, logged, sent = rates(counters, SECONDS)
-        yield Figure("Console and agent: CPU", console_cpu + agent_cpu, "%", 1, peer_cpu)
-        yield Figure("Console: terminal bytes", drawn, "kB/s", 1, peer_drawn)
-        yield Figure("Console: memory", megabytes(console), "MB", 100)
-        yield Figure("Agent: CPU", agent_cpu, "%", 0.3, peer_cpu)
-        yield Figure("Agent: memory", megabytes(agent), "MB", 40)
-        yield Figure("Agent: bytes beside the log's", sent - logged, "kB/s", 2)
-        yield Figure("Keeper, answering a console: CPU", keeper_cpu, "%")
+        return Use(*rates(counters, SECONDS), megabytes(console), megabytes(agent))
+
+
+def live(box):
+    use = _watch(box, [])
+    yield Figure("Console and agent: CPU", use.console_cpu + use.agent_cpu, "%", 1, use.peer_cpu)
+    yield Figure("Console: terminal bytes", use.drawn, "kB/s", 2, use.peer_drawn)
+    yield Figure("Console: memory", use.console_mb, "MB", 100)
+    yield Figure("Agent: CPU", use.agent_cpu, "%", 0.3, use.peer_cpu)
+    yield Figure("Agent: memory", use.agent_mb, "MB", 40)
+    yield Figure("Agent: bytes beside the log's", use.sent - use.logged, "kB/s", 2)
+    yield Figure("Keeper, answering a console: CPU", use.keeper_cpu, "%")
+
+
+def refresh(box):
+    use = _watch(box, ["--refresh=5"])
+    yield Figure("With --refresh 5, console and agent: CPU", use.console_cpu + use.agent_cpu, "%", 0.5, use.peer_cpu)
+    yield Figure("With --refresh 5: terminal bytes", use.drawn, "kB/s", 0.5, use.peer_drawn)
 
 
 def start(box):
@@ -108,7 +136,13 @@ def latency(box):
             lines.append(seconds_of(lambda word=word: (log.write(word + "\n"), terminal.see(word))))
         terminal.drain(2)
         for _ in range(5):
-            for key, text in (("2", "origin"), ("3", "following"), ("4", "outcome"), ("5", "Press b"), ("1", "holder")):
+            for key, text in (
+                ("2", "origin"),
+                ("3", "following"),
+                ("4", "outcome"),
+                ("5", "Press b"),
+                ("1", "held by"),
+            ):
                 terminal.drain(0.2)
                 keys.append(terminal.answer_time(key, text))
     yield Figure("Log line to screen, slowest of 20", 1000 * max(lines), "ms", 250)
@@ -124,7 +158,7 @@ def nodes(box):
     for count in (1, 8, 64):
         with contextlib.closing(Tmux(box, (160, 47))) as tmux:
             tmux.open(*(f"gpu{number}" for number in range(count)), sshd.option)
-            tmux.see(f"{count}/{count} fresh" if count > 1 else "ssh ok", 180)
+            tmux.see(f"{count} of {count} nodes connected" if count > 1 else "ssh ok", 180)
             time.sleep(8)
             console = child_of(tmux.pids()[1])
             (cpu,) = rates([lambda pid=console: 100 * cpu_seconds(pid)], 20)
@@ -158,7 +192,7 @@ async def _day(box):
     app = Console(fleet, ["box1"])
     position = 10**6
     async with app.run_test(size=(160, 47)):
-        await app._load_panes()  # which would else go on for simulated hours
+        preload_panes()  # which would else go on for simulated hours
         for second in range(86_400):
             stamp = time.strftime("[%Y-%m-%d %H:%M:%S]", time.gmtime(NOW + second))
             text = f"{stamp} Decode batch, #running-req: 9, gen throughput (token/s): {second}.5, #queue-req: 0\n"
@@ -171,7 +205,7 @@ async def _day(box):
             gpus = tuple(replace(gpu, util=(second + gpu.index) % 100, used_mib=used_mib) for gpu in snapshot.gpus)
             node._on_event(replace(snapshot, time=NOW + second, gpus=gpus).changes_since(snapshot))
             if second % 10 == 0:
-                app.redraw()
+                app.update_now()
                 await asyncio.sleep(0)
             if second % 3600 == 3599:
                 gc.collect()

@@ -34,7 +34,7 @@ FIX_KEY = "s"
 def confirming_keys(verb: str, refused: bool, errors: bool) -> dict[str, str]:
     if refused:
         return {}
-    return {FORCE_KEY: f"{verb} in spite of the errors"} if errors else {"y": verb}
+    return {FORCE_KEY: f"{verb} despite errors"} if errors else {"y": verb}
 
 
 def rollback_key(enabled: bool) -> dict[str, str]:

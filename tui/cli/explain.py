@@ -6,6 +6,7 @@ import click
 
 from servedeck.backends.engines.prediction import Prediction
 from servedeck.backends.engines.registry import ENGINES, predict_from_log, read_log
+from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.protocol.report import Report, phase_seconds
 from servedeck.profiles.errors import InputError
 from servedeck.tui.cli.common import emit, json_option, set_option
@@ -47,6 +48,14 @@ def _predict(report: Report, typed_edits: tuple[str, ...]) -> Prediction:
     return predict_from_log(report, changed)
 
 
+def _verdict_text(prediction: Prediction) -> str:
+    if prediction.verdict == "fits":
+        return "It fits."
+    if prediction.verdict == "unknown":
+        return "It is not known whether it fits."
+    return f"It is likely to fail: {cause_name(prediction.verdict)}."
+
+
 def _lines(report: Report, prediction: Prediction | None, width: int) -> list[Line]:
     engine = ENGINES[report.engine]
     name = f" {engine.title} {report.version or ''}".rstrip()
@@ -55,5 +64,5 @@ def _lines(report: Report, prediction: Prediction | None, width: int) -> list[Li
     rows += report_lines(report, seconds, list(engine.log.landmarks), width)
     if prediction:
         rows.append(rule("Prediction", width))
-        rows += wrapped(f"{prediction.verdict}. {prediction.describe()}", width)
+        rows += wrapped(f"{_verdict_text(prediction)} {prediction.describe()}", width)
     return rows

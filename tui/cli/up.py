@@ -167,7 +167,7 @@ async def _say_what_serves(restart: RestartInProgress, result: RestartResult, pr
     if was_cut_short:
         say(f"{lead.stop.user if lead.stop else 'Somebody'} stopped this launch, so it is not rolled back.")
     if result.restored and lead.report.failure:
-        say(f"Run {lead.run} failed ({lead.report.cause}): {lead.report.failure.summary}")
+        say(f"Run {lead.run} failed: {lead.report.failure.summary}")
     for restored in result.restored:
         back = restored.lead
         if restored.ready:

@@ -32,7 +32,7 @@ from servedeck.tui.dialogs.text import TOGGLE_KEY
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
 from servedeck.tui.render.bench_lines import bench_lines, comparison_lines, history_table, levels_table
 from servedeck.tui.render.plans import schedule_lines
-from servedeck.tui.render.text import Line, wrapped
+from servedeck.tui.render.text import Line, spaced, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.text_view import TextView
 
@@ -137,7 +137,8 @@ class BenchPane(Pane):
     def redraw(self) -> None:
         archive = self._archive
         self._result_view.set_titles(f"Bench: {self.session.title}")
-        self._result_view.show(self._progress_lines if self._measured == self._subject else self._result_lines)
+        draw = self._progress_lines if self._measured == self._subject else self._result_lines
+        self._result_view.show(lambda width: spaced(draw(width)))
         benchmarks = archive.run_list.benchmarks if archive.of else ()
         self._earlier_view.display = len(benchmarks) > 1
         self._earlier_view.show(history_table, benchmarks, archive.node.hello.utc_offset)
@@ -148,7 +149,8 @@ class BenchPane(Pane):
     def _open_choice(self) -> ab.Experiment | None:
         """The comparison on screen, where this console made it and has not yet chosen a side."""
         result = self._result()
-        is_own = isinstance(result, AbResult) and result is self._latest.get(self._subject)
+        own = self._latest.get(self._subject)
+        is_own = isinstance(result, AbResult) and own is not None and result.time == own.time
         return self._experiments.get(self._subject) if is_own and not self.app.jobs.current else None
 
     def idle_actions(self) -> set[str]:

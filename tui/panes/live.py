@@ -22,7 +22,7 @@ from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
 from servedeck.tui.render import gpu_panel, launch, live, notices
 from servedeck.tui.render.headlines import serving_headlines, starting_headlines
 from servedeck.tui.render.logs import log_line, merged
-from servedeck.tui.render.text import Line, line, rule, wrapped
+from servedeck.tui.render.text import Line, dim, line, rule, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.text_view import TailView, TextView
 
@@ -75,6 +75,10 @@ class LivePane(Pane, can_focus=True):
     @property
     def keyboard_target(self) -> Widget:
         return self
+
+    @property
+    def shows_activity(self) -> bool:
+        return self._recent.display
 
     # Drawing
 
@@ -139,9 +143,10 @@ class LivePane(Pane, can_focus=True):
         run = self.session.run
         earlier = self.session.archive.run_list.before(run) if run else None
         if server and not (self._is_zoomed or self._failure.display):
-            rows.append(live.key_flags_line(server, width))
-            if run and earlier:
-                rows.append(live.since_line(run, earlier))
+            flags = live.key_flags_line(server, width)
+            changes = live.since_line(run, earlier) if run and earlier else []
+            has_room = self._traffic.display or self.app.main.is_tall
+            rows += [flags, changes] if has_room else [changes or flags]
         return [row for row in rows if row]
 
     def _notice_lines(self, width: int) -> list[Line]:
@@ -182,10 +187,15 @@ class LivePane(Pane, can_focus=True):
         draw = gpu_panel.gpu_rows
         if self._is_zoomed:
             draw = gpu_panel.gpu_details
+        elif node.gpus and self._failure.display and not main.is_tall:
+            draw = gpu_panel.gpu_strip
         elif len(node.gpus) > MOST_SINGLE_GPUS and not main.is_tall:
             draw = gpu_panel.gpu_pairs
         self._gpus.display = node.link != "url"
-        self._gpus.set_titles("GPUs", gpu_panel.memory_legend(is_brief=not main.is_wide) if node.gpus else None)
+        legend = gpu_panel.memory_legend(is_brief=not main.is_wide) if node.gpus else None
+        if draw is gpu_panel.gpu_strip:
+            legend = [dim("GiB used; z shows more")]
+        self._gpus.set_titles("GPUs", legend)
         self._gpus.show(draw, self._gpu_view(node, server))
 
     def _draw_launch(self, node: NodeState, server: Server) -> None:

@@ -8,21 +8,22 @@ from textual.content import Content
 from textual.widgets import OptionList
 
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.protocol.report import Fix, Report
 from servedeck.backends.runs.failures import RolledBack
 from servedeck.tui.render import launch
-from servedeck.tui.render.causes import cause_name
 from servedeck.tui.render.text import Line, dim, line, wrapped
 from servedeck.tui.widgets.text_view import TextView, content_of
 
 if TYPE_CHECKING:
     from servedeck.tui.app import Console
 
+CORNERS = 4
+
 
 def _failure_lines(server: Server, rolled_back: RolledBack | None, width: int) -> list[Line]:
     if rolled_back is None:
-        chain = launch.chain_of(server, width)
-        return [*filter(None, [chain]), *launch.cause_text(server.report, width)]
+        return launch.cause_text(server.report, width)
     progress = "is back" if server.state == "ready" else "is coming back"
     news = wrapped(f"Run {rolled_back.run} failed, and the server that it stopped {progress}.", width, "warn")
     return news + launch.cause_text(rolled_back.report, width)
@@ -47,7 +48,8 @@ class FailurePanels(VerticalGroup):
 
     def redraw(self, server: Server, rolled_back: RolledBack | None) -> None:
         report = rolled_back.report if rolled_back else server.report
-        self._cause.set_titles(f"Failed: {cause_name(report.cause or 'unknown')}")
+        phases = None if rolled_back else launch.chain_of(server, self._cause.size.width - CORNERS)[1:]
+        self._cause.set_titles(f"Failed: {cause_name(report.cause or 'unknown')}", phases)
         self._cause.show(_failure_lines, server, rolled_back)
         self._list.display = bool(report.fixes)
         if (report.fixes, self.app.look) != self._listed_for:

@@ -33,6 +33,11 @@ class Pane(Vertical):
         """What takes the keys that move."""
         raise NotImplementedError
 
+    @property
+    def shows_activity(self) -> bool:
+        """If not, the status line has the node's latest."""
+        return False
+
     def load(self) -> None:
         """Starts to fetch what it lacks. It is called before `redraw`, on every change."""
 

@@ -28,13 +28,17 @@ from servedeck.tui.actions.changes import confirming_keys
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
 from servedeck.tui.render.plans import pause_lines, probe_plan_lines
 from servedeck.tui.render.probe_lines import probe_lines, topology_lines
-from servedeck.tui.render.text import Line, wrapped
+from servedeck.tui.render.text import Line, spaced, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.text_view import TextView
 
 
 def _variants(text: str) -> tuple[dict[str, str], ...]:
     return tuple(parse_variant(part) for part in text.strip("; ").split(";"))
+
+
+def _result_lines(result: ProbeResult, width: int) -> list[Line]:
+    return spaced(probe_lines(result, width))
 
 
 def _advice_lines(topology: Topology | None, width: int) -> list[Line]:
@@ -88,7 +92,7 @@ class ProbePane(Pane):
         if job and job.title == "probing" and job.node == name:
             self._view.show(lambda width: wrapped(job.text, width, "accent"))
         elif self._result:
-            self._view.show(probe_lines, self._result)
+            self._view.show(_result_lines, self._result)
         else:
             self._view.show(_advice_lines, self._topologies.get(name))
 

@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 
 from servedeck.backends.measure.storing import why_not_comparable
-from servedeck.backends.protocol.results import AbResult, BenchResult, Distribution, Level, MeasuredLaunch, Verdict
+from servedeck.backends.protocol.results import (
+    METRIC_NAMES,
+    AbResult,
+    BenchResult,
+    Distribution,
+    Level,
+    MeasuredLaunch,
+    Verdict,
+)
 from servedeck.profiles.values import counted
 from servedeck.tui.render.text import Cell, Line, clock, dim, ends, figure, heading, line, meter, rule, table, wrapped
 
@@ -183,7 +191,7 @@ def _two_sides_lines(result: AbResult, width: int) -> list[Line]:
 
 
 def comparison_lines(result: AbResult, width: int) -> list[Line]:
-    about = f"{result.metric} at concurrency {result.concurrency}"
+    about = f"{METRIC_NAMES[result.metric]} at concurrency {result.concurrency}"
     if result.simulated:
         about += " · SIMULATED"
     rows = comparison_lines(result.sweep, width) if result.sweep else []

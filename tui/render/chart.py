@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from servedeck.tui.render.text import Line, Span, clock, dim, fit, line
 
-LABEL_WIDTH = 7
+LABEL_WIDTH = 8
 ROWS_BETWEEN_LABELS = 3
 COLUMNS_BETWEEN_TIMES = 12
 _BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -62,7 +62,8 @@ class Chart:
 def legend(chart: Chart) -> Line:
     entries = [[("▇" if one.is_area else "─", one.style), dim(f" {one.label}")] for one in chart.series if one.points]
     if entries and chart.limit:
-        entries.append([("╌", "warn"), dim(f" limit {chart.label(chart.limit)}")])
+        is_in_sight = chart.limit <= _top_of_scale(chart)
+        entries.append([("╌ " if is_in_sight else "", "warn"), dim(f"limit {chart.label(chart.limit)}")])
     return [span for entry in entries for span in (("  ", ""), *entry)][1:]
 
 
@@ -135,7 +136,11 @@ def _draw_line(grid: Grid, heights: list[float | None], style: str) -> None:
                 cells[cell] = cells.get(cell, 0) | _DOTS[x % 2][y % 4]
         previous = dot
     for (row, column), bits in cells.items():
-        grid[row][column] = (chr(_BRAILLE + bits), style)
+        below, below_style = grid[row][column]
+        if below in _BLOCKS[4:]:
+            grid[row][column] = (chr(_BRAILLE + bits), f"{style}+{below_style}")
+        elif below not in _BLOCKS[1:] or bits & ~(_DOTS[0][0] | _DOTS[1][0]):  # a flat line hides no low area
+            grid[row][column] = (chr(_BRAILLE + bits), style)
 
 
 def _plot(chart: Chart, top: float, columns: int, rows: int) -> Grid:
@@ -151,7 +156,7 @@ def _plot(chart: Chart, top: float, columns: int, rows: int) -> Grid:
         column = _column_of(chart, chart.cursor, columns)
         for row in grid:
             glyph = row[column][0]
-            row[column] = ("│", "dim") if glyph in " ╌" else (glyph, "strong+selected")
+            row[column] = ("│", "dim") if glyph in " ╌" else (glyph, "accent" if glyph in _BLOCKS else "strong")
     return grid
 
 
@@ -201,6 +206,6 @@ def chart_lines(chart: Chart, width: int, height: int) -> list[Line]:
     lines = []
     for row in reversed(range(rows)):
         label = labels.get(row, "")
-        lines.append([dim(f"{label:>{LABEL_WIDTH}}"), ("┤" if label else "│", "rule"), *plot[row]])
+        lines.append([dim(f"{label:>{LABEL_WIDTH - 1}} "), ("┤" if label else "│", "rule"), *plot[row]])
     zero = "" if is_empty else "0"
-    return [*lines, line(dim(f"{zero:>{LABEL_WIDTH}}"), ("└", "rule"), *_merged(_time_axis(chart, columns)))]
+    return [*lines, line(dim(f"{zero:>{LABEL_WIDTH - 1}} "), ("└", "rule"), *_merged(_time_axis(chart, columns)))]

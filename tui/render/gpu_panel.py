@@ -105,6 +105,17 @@ def gpu_pairs(view: GpuView, width: int) -> list[Line]:
     return rows + _notes(view, width)
 
 
+def gpu_strip(view: GpuView, width: int) -> list[Line]:
+    """Where a failure needs the room."""
+    node = view.nodes[0]
+    cells = [
+        line(dim(f" {gpu.index}:"), (f" {gib(gpu.used_mib):<5}", "strong" if gpu.holders else "")) for gpu in node.gpus
+    ]
+    count = max(1, width // max(map(length, cells)))
+    rows = [[span for cell in cells[first : first + count] for span in cell] for first in range(0, len(cells), count)]
+    return rows + _notes(view, width)
+
+
 def gpu_details(view: GpuView, width: int) -> list[Line]:
     """The rows, with each purpose in figures."""
     rows = [[dim(name) for name in ("#", *list(PURPOSES.values())[:-1], "model")]]

@@ -111,8 +111,9 @@ def _connections(header: Header) -> Span:
 
 
 def header_line(header: Header, width: int) -> Line:
-    others = [*troubles(header.nodes, header.node.name, header.server), *header.news]
     most = 3 if width >= WIDE else 1
+    others = troubles(header.nodes, header.node.name, header.server)
+    others += header.news[: max(0, most - len(others))]
     right: Line = []
     if header.server and header.server.hold:
         right += line(badge(f"HELD by {header.server.hold.user}", "warn"), " ")

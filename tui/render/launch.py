@@ -2,11 +2,11 @@
 
 from servedeck.backends.engines.slow_phases import SUSPECTS
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.protocol.readings import Work
 from servedeck.backends.protocol.report import Fix, Progress, Report
 from servedeck.backends.runs.time_left import TimeLeft
 from servedeck.profiles.values import counted, show_value, snake
-from servedeck.tui.render.causes import cause_name
 from servedeck.tui.render.text import (
     Cell,
     Line,

@@ -17,9 +17,10 @@ from servedeck.tui.render import launch
 from servedeck.tui.render.events import event_lines
 from servedeck.tui.render.logs import log_line
 from servedeck.tui.render.runs import changes_text, outcome
-from servedeck.tui.render.text import Cell, Line, clock, dim, ends, joined, length, line, meter, table, wrapped
+from servedeck.tui.render.text import Cell, Line, clock, dim, ends, fit, joined, length, line, meter, table, wrapped
 
 MOST_VERSIONS = 4
+SHORTEST_VALUE = 10
 FULL_RAM_SHARE = 0.9
 
 
@@ -79,16 +80,21 @@ def host_lines(host: HostReading | None, width: int) -> list[Line]:
     ]
 
 
+def _flag_line(name: str, value: str, was_asked: bool, width: int) -> Line:
+    """A long value gives way before the name does."""
+    room = min(len(value), max(SHORTEST_VALUE, width - len(name) - 4))
+    return ends([dim(f" {name}")], line(" ", *fit(line(value), room), dim("  " if was_asked else " *")), width + 1)
+
+
 def flag_lines(engine: Engine, argv: tuple[str, ...], effective: Settings, width: int) -> list[Line]:
     """Those that were asked for, then the most telling ones that the engine chose."""
     asked = engine.flags.settings(engine.requested(list(argv)))
-    rows: list[list[Cell]] = []
+    rows = []
     for field in dict.fromkeys([*asked, *engine.flags.key_flags]):
         value = effective.get(field, asked.get(field))
         if value is not None:
-            shown = short_name(show_value(value))
-            rows.append([dim(field.replace("_", "-")), shown, dim("" if field in asked else "*")])
-    return table(rows, "<><", width, shrink=[0, 1], gap=1) if rows else [[dim(" None are known.")]]
+            rows.append(_flag_line(field.replace("_", "-"), short_name(show_value(value)), field in asked, width))
+    return rows or [[dim(" None are known.")]]
 
 
 def key_flags_line(server: Server, width: int) -> Line:
@@ -133,7 +139,10 @@ def activity_line(entry: Activity, utc_offset: int) -> Line:
 
 
 def activity_lines(entries: Sequence[Activity], utc_offset: int, width: int) -> list[Line]:
-    return [activity_line(entry, utc_offset) for entry in entries] or [[dim(" Nobody has changed anything here yet.")]]
+    rows = []
+    for entry in entries:
+        rows += wrapped(f"{entry.user} {entry.text}", width, lead=dim(f" {clock(entry.time, utc_offset)} "))[:2]
+    return rows or [[dim(" Nobody has changed anything here yet.")]]
 
 
 def warning_lines(

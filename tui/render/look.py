@@ -107,7 +107,7 @@ class Look:
     def style(self, name: str, ground: str | None) -> Style:
         """`ground` names the background. With none, the terminal's own colours are used.
 
-        A name can end in `+selected`, or in `+badge`, which makes its colour the background.
+        After a `+`, a name can give a background, or `badge`, which makes its own colour the background.
         """
         return _style(self, name, ground)
 
@@ -117,7 +117,7 @@ def _style(look: Look, full_name: str, ground: str | None) -> Style:
     name, _, mark = full_name.partition("+")
     bold = name in _BOLD or None
     if not look.colour:
-        return Style(bold=bold, reverse=bool(mark) or None)
+        return Style(bold=bold, reverse=mark in ("selected", "badge") or None)
     if ground is None:
         return Style(color=_TERMINAL_COLOURS.get(name), bold=bold, dim=name in ("dim", "rule", "free") or None)
     colours = look.colours

@@ -5,6 +5,7 @@ from servedeck.backends.measure.probe_pause import Pause
 from servedeck.backends.measure.probe_plan import ProbePlan
 from servedeck.backends.operations.plans import Plan
 from servedeck.backends.protocol.report import Fix
+from servedeck.backends.protocol.results import METRIC_NAMES
 from servedeck.profiles.values import counted
 from servedeck.tui.render.runs import changes_text
 from servedeck.tui.render.text import Line, Span, dim, duration, size_text, wrapped
@@ -105,7 +106,8 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
         else f"{names[experiment.order[-1]]} stays up."
     )
     rows += wrapped(
-        f"{experiment.metric} at concurrency {experiment.concurrency}, {experiment.workload.prompt_set}. {after}",
+        f"{METRIC_NAMES[experiment.metric]} at concurrency {experiment.concurrency}, "
+        f"{experiment.workload.prompt_set}. {after}",
         width,
         "",
         _label("measure"),

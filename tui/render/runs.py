@@ -1,10 +1,10 @@
 """Run history and differences."""
 
+from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.runs.diff import Diff
 from servedeck.backends.runs.history import RunList
 from servedeck.backends.runs.run import FlagChange, Run
 from servedeck.profiles.values import change_text, show_value
-from servedeck.tui.render.causes import cause_name
 from servedeck.tui.render.launch import PHASE_NAMES, report_lines
 from servedeck.tui.render.text import (
     STATE_STYLES,
@@ -54,7 +54,9 @@ def runs_table(run_list: RunList, width: int, utc_offset: int, names_servers: bo
     names = ["run", "started", "profile", "port", "outcome", "ready in", "tok/s", "by", "changed from the run before"]
     left_out = set() if names_servers else {"profile", "port"}
     if width < WIDE:
-        left_out |= {"started", "by"} if names_servers else {"started"}
+        left_out |= {"started", "by"}
+    if width < WIDE and not any(run_list.speed(run.number) for run in run_list.runs):
+        left_out.add("tok/s")
     names = [name for name in names if name not in left_out]
     rows = [heading(*names)]
     for run in run_list.runs:

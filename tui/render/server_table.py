@@ -7,7 +7,7 @@ from typing import Any
 
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
-from servedeck.tui.render.causes import cause_name
+from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.tui.render.header import link_trouble
 from servedeck.tui.render.launch import PHASE_NAMES
 from servedeck.tui.render.live import model_of
@@ -142,4 +142,4 @@ def server_table(rows: Sequence[ServerRow], width: int) -> list[Line]:
     align = "".join(">" if name in ("port", "tok/s", "queue", "TTFT") else "<" for name in names)
     shrink = [position for position, name in enumerate(names) if name in ("node", "profile", "model", "note")]
     cells = [[by_name[name] for name in names] for by_name in map(_cells, rows)]
-    return table([heading(*names), *cells], align, width, shrink, gap=3 if width >= WIDE else 1)
+    return table([heading(*names), *cells], align, width, shrink, gap=3 if width >= WIDE else 2)

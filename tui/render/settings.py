@@ -4,8 +4,9 @@ from typing import Any
 
 from servedeck.backends.operations.flag_table import Setting
 from servedeck.profiles.values import same_value, show_value
-from servedeck.tui.render.text import Cell, Line, Span, heading, table
+from servedeck.tui.render.text import Cell, Line, Span, dim, heading, table
 
+WIDE = 130
 _ORIGINS = {
     "staged": ("STAGED", "warn"),
     "profile": ("profile", "dim"),
@@ -34,18 +35,20 @@ def _value_cell(value: Any, longest: int, style: str) -> Span:
 def settings_lines(settings: list[Setting], width: int) -> list[Line]:
     """One long name or value does not take the room of all the others: the panel below has it whole."""
     origins = [_origin(setting) for setting in settings]
-    room = width - 7 - max((len(text) for text, _ in origins), default=0)
+    is_wide = width >= WIDE
+    room = (width * 3 // 4 if is_wide else width) - 7 - max((len(text) for text, _ in origins), default=0)
     longest_name = min(max((len(setting.edit.key) for setting in settings), default=0), max(8, room // 2))
     longest_value = max(6, (room - longest_name) // 2)
-    rows: list[list[Cell]] = [heading("name", "profile", "running", "origin")]
+    rows: list[list[Cell]] = [heading("name", "profile", "running", "origin", "meaning" if is_wide else "")]
     for setting, origin in zip(settings, origins, strict=True):
         is_staged = setting.origin == "staged"
         name = _value_cell(
             setting.edit.key, longest_name, "dim" if setting.edit.value is None and not is_staged else ""
         )
         value = _value_cell(setting.edit.value, longest_value, "warn" if is_staged else "")
-        rows.append([name, value, _value_cell(setting.running, longest_value, ""), origin])
-    return table(rows, "<<<<", width)
+        meaning = dim(setting.help[:width] if is_wide else "")
+        rows.append([name, value, _value_cell(setting.running, longest_value, ""), origin, meaning])
+    return table(rows, "<<<<<", width, shrink=[4], gap=3 if is_wide else 2)
 
 
 def explanation(setting: Setting) -> str:

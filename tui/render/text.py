@@ -20,6 +20,7 @@ STATE_STYLES = {
     "unknown": "warn",
 }
 NARROWEST_PARAGRAPH = 8
+_RULE_START = ("─ ", "rule")
 _LEVELS = "▁▂▃▄▅▆▇"
 _EMOJI_MODIFIERS = dict.fromkeys([0x200D, 0xFE0E, 0xFE0F, *range(0x1F3FB, 0x1F400)])
 """Terminals disagree on how wide an emoji is with one of these, which leaves stale cells behind it."""
@@ -78,10 +79,20 @@ def ends(left: Line, right: Line, width: int) -> Line:
 
 
 def rule(title: str, width: int, *extra: Cell) -> Line:
-    head = line(("─ ", "rule"), (title, "title"), " ")
+    head = line(_RULE_START, (title, "title"), " ")
     if extra:
         head += line(*extra, " ")
     return [*head, ("─" * max(0, width - length(head)), "rule")]
+
+
+def spaced(lines: list[Line]) -> list[Line]:
+    """With an empty line before each heading but the first."""
+    rows: list[Line] = []
+    for spans in lines:
+        if rows and rows[-1] and spans[:1] == [_RULE_START]:
+            rows.append([])
+        rows.append(spans)
+    return rows
 
 
 def wrapped(text: str, width: int, style: str = "", lead: Cell = " ") -> list[Line]:

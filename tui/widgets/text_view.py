@@ -28,7 +28,7 @@ def content_of(spans: Line, look: Look) -> Content:
     parts = []
     for text, name in fit(spans, length(spans)):
         style = Style.from_rich_style(look.style(name, "ground"))
-        parts.append(Content.styled(look.glyphs(text, name), Style(foreground=style.foreground, bold=style.bold)))
+        parts.append(Content.styled(look.glyphs(text, name), Style(foreground=style.foreground, bold=bool(style.bold))))
     return Content("").join(parts)
 
 

@@ -13,7 +13,7 @@ from servedeck.tui.widgets.text_view import TextView
 
 @functools.lru_cache(maxsize=64)
 def _large(number: str) -> list[str]:
-    segments = Digits(number).render(Style())
+    segments = Digits(number).render(Style(bold=True))
     return [segment.text for segment in segments if isinstance(segment, Segment) and segment.text != "\n"]
 
 

@@ -1,5 +1,7 @@
 """Each cause of a failure in a few plain words. The JSON has its id."""
 
+from __future__ import annotations
+
 from servedeck.backends.protocol.states import CauseId
 
 CAUSE_NAMES: dict[CauseId, str] = {
