@@ -44,6 +44,7 @@ class ConnectDialog(Dialog):
         self._answer_view = TextView(id="answer", focusable=True)
         self._field = Field(placeholder="Press enter to try a prompt")
         self._pieces: list[AnswerPiece] = []
+        self._followed_to = 0.0
         self._ending: tuple[str, str] = ("", "")
         self._remark: tuple[str, str] = ("", "")
 
@@ -102,10 +103,12 @@ class ConnectDialog(Dialog):
 
     def _draw_answer(self) -> None:
         view = self._answer_view
-        is_at_end = view.is_vertical_scroll_end
         view.show(self._answer_lines, len(self._pieces), self._ending)
-        if is_at_end and not view.is_vertical_scroll_end:
-            view.scroll_to(y=view.max_scroll_y, animate=False)
+        has_scrolled_back = view.scroll_y < min(self._followed_to, view.max_scroll_y)
+        if not has_scrolled_back:
+            if not view.is_vertical_scroll_end:
+                view.scroll_to(y=view.max_scroll_y, animate=False, immediate=True)
+            self._followed_to = view.scroll_y
 
     def _say(self, text: str, style: str) -> None:
         self._remark = (text, style)
