@@ -57,13 +57,36 @@ class Tmux:
     def see_no(self, pattern):
         wait_for(lambda: not re.search(pattern, self.screen()), explain=self.screen)
 
+    def place_of(self, text):
+        """Its column and row, from 1 as a mouse reports them."""
+        before = self.see(re.escape(text)).string.partition(text)[0].split("\n")
+        return len(before[-1]) + 1, len(before)
+
+    def click(self, text):
+        column, row = self.place_of(text)
+        self.type(f"\x1b[<0;{column};{row}M\x1b[<0;{column};{row}m")
+
+    def drag_over(self, text):
+        first, row = self.place_of(text)
+        last = first + len(text) - 1
+        self.type(f"\x1b[<0;{first};{row}M\x1b[<32;{last};{row}M\x1b[<0;{last};{row}m")
+
+    def _terminal(self):
+        path = self("display", "-p", "#{pane_tty}").strip()
+        return open(os.open(path, os.O_WRONLY | os.O_NOCTTY), "wb", buffering=0)
+
+    def wipe(self):
+        """Clears the screen without the program's knowledge."""
+        with self._terminal() as terminal:
+            terminal.write(b"\x1b[0m\x1b[2J")
+
+    def terminal_modes(self):
+        with self._terminal() as terminal:
+            return termios.tcgetattr(terminal)
+
     def wait_until_echo_is_off(self):
         """A password prompt is printed first. Turning the echo off then discards whatever was typed."""
-        terminal = os.open(self("display", "-p", "#{pane_tty}").strip(), os.O_RDONLY | os.O_NOCTTY)
-        try:
-            wait_for(lambda: not termios.tcgetattr(terminal)[3] & termios.ECHO, explain=self.screen)
-        finally:
-            os.close(terminal)
+        wait_for(lambda: not self.terminal_modes()[3] & termios.ECHO, explain=self.screen)
 
     def confirm(self, pattern, key="y"):
         """A plan ignores its key at first, so press it until the plan has gone. One press may come too late."""
