@@ -15,6 +15,20 @@ from tests.support.box import SCRIPTED, SERVEDECK, is_alive, kill_all
 from tests.support.waiting import until, wait_for
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J[bold red]x[/nope] [/srv/model]"
+HARD_TO_MEASURE = (
+    "模型已加载",
+    "e\u0301",
+    "\u26a0\ufe0f",  # a narrow sign, with variation selector 16
+    "\U0001f469\u200d\U0001f4bb",  # two emoji, joined
+    "\u2764\ufe0f\u200d\U0001f525",
+    "\U0001f44d\U0001f3fd",  # with a skin tone
+    "\U0001f680",
+)
+WITH_ANOTHER_FREEZE = """from servedeck.tui.actions.general import GeneralActions
+from servedeck.tui.cli.main import main
+{}
+GeneralActions.action_freeze = freeze
+main()"""
 
 
 async def watching_by_hand(box, open_fleet):
@@ -124,9 +138,11 @@ def test_escapes_and_markup_in_a_log_a_flag_and_a_process_name_stay_text(box, tm
         result = box.run(*words)
         assert "\x1b" not in result.stdout + result.stderr, words
     tmux.open(env=" ".join(f"{name}={value}" for name, value in box.env.items() if "NVML" in name or "LD_" in name))
-    tmux.see(r"(?s)root: \[red\]name.*said \[bold red\]x\[/nope\] \[/srv/model\]".replace("root", ".*"))
+    tmux.see(r"(?s): \[red\]name +│.*running for \w+: \[red\]name 600")
+    tmux.press("3")
+    tmux.see(r"said \[bold red\]x\[/nope\] \[/srv/model\]")
     tmux.press("2")
-    tmux.see(r"host +\\x1b\]0;owned\\x07\\x1b\[2J\[bol")
+    tmux.see(r"host +\\x1b\]0;owned\\x07\\x1b\[2J\[b")
     assert "owned" not in tmux("display", "-p", "#{pane_title}")
 
 
@@ -136,9 +152,8 @@ def test_a_tiny_terminal_with_no_colour_and_no_utf8(box, tmux):
     tmux.resize(40, 10)
     tmux.open(env="NO_COLOR=1 LC_ALL=C")
     tmux.see("llm run 1  READY")
-    for key, text in zip(
-        "234561?", ("model-path", "Log", "Runs on", "Press b", "Press p", "Serving", "Keys"), strict=True
-    ):
+    texts = ("model-path", "Log", "Runs of llm", "Press b", "Press p", "24 hours", "1 server", "Decode", "Keys")
+    for key, text in zip("23456701?", texts, strict=True):
         tmux.press(key)
         tmux.see(text)
         assert tmux.screen().isascii() and "38;5;" not in tmux.screen("-e") and "38;2;" not in tmux.screen("-e")
@@ -181,30 +196,43 @@ def test_the_editor_gets_the_terminal_and_its_edit_is_shown(box, tmux):
     tmux.see("(?s)tp-size +4 .*The editor exited with status 3")
 
 
-def test_what_is_painted_cell_by_cell_equals_a_whole_repaint(box, tmux):
+def test_the_screen_after_many_small_updates_equals_a_whole_repaint(box, tmux):
+    def below_the_header():
+        """The header has the server's age, which runs on."""
+        return tmux.screen("-e", "-S", "1")
+
+    def assert_equals_a_whole_repaint():
+        updated = below_the_header()
+        tmux.press("?")
+        tmux.see("Everywhere")
+        tmux.wipe()
+        tmux.press("Escape")
+        wait_for(lambda: below_the_header() == updated, 20, lambda: updated + below_the_header())
+
     box.profile()
     box.up()
     tmux.open("--readonly")
     tmux.see("READY")
+    tmux.press("3")
     with (box.record(1) / "log").open("a", buffering=1) as log:
-        for key, text in zip("3141", ("模型已加载 ok", "e\u0301 short", "x" * 200, "ValueError: last"), strict=True):
-            log.write(text + "\n")
-            tmux.press(key)
-            tmux.see("outcome" if key == "4" else text[-5:])
+        log.writelines(f"{number} {'x' * 200}\n" for number in range(30))
+        tmux.see("29 xxx")
+        for times in (30, 1, 2):  # each batch moves the last one up, over rows of other lengths
+            log.write("".join(f"{times} times: {text * times} end\n" for text in HARD_TO_MEASURE))
+            tmux.see(f"{times} times: {HARD_TO_MEASURE[-1]}")
+    assert "模型已加载 end" in tmux.screen()
     tmux.press("f")
     tmux.see("FROZEN")
-    painted = tmux.screen("-e")
-    tmux.press("?")
-    tmux.see("Everywhere")
-    tmux.press("Escape")
-    wait_for(lambda: tmux.screen("-e") == painted, 20, lambda: painted + tmux.screen("-e"))
+    assert_equals_a_whole_repaint()
+    tmux.press("4")
+    tmux.see(r"(?s)outcome.*Started.*enter open")
+    assert_equals_a_whole_repaint()
 
 
 def test_the_console_ends_although_its_terminal_has_closed(box):
     flood = "def freeze(self):\n    os.kill(os.getpid(), signal.SIGHUP)\n"
-    flood += "    for _ in range(10_000): self._driver.write('x' * 100)\n"
-    imports = "import os, signal\nfrom servedeck.tui.app import Console\nfrom servedeck.tui.cli.main import main\n"
-    script = box.write("flood.py", f"{imports}{flood}Console.freeze = freeze\nmain()")
+    flood += "    for _ in range(10_000): self.app._driver.write('x' * 100)\n"
+    script = box.write("flood.py", WITH_ANOTHER_FREEZE.format(f"import os, signal\n{flood}"))
     terminal = Terminal(box, [sys.executable, script])
     terminal.see("No server here")
     os.write(terminal.master, b"f")
@@ -249,12 +277,8 @@ def test_a_closed_pipe_ends_quietly(box):
 
 
 def test_a_bug_restores_the_terminal_and_writes_a_redacted_report(box, tmux):
-    box.write(
-        "buggy.py",
-        "from servedeck.tui.app import Console\nfrom servedeck.tui.cli.main import main\n"
-        "def freeze(self):\n    local = 'in a ' + 'local variable'\n    raise KeyError('api_key=' + 'hunter2' * 2)\n"
-        "Console.freeze = freeze\nmain()",
-    )
+    bug = "def freeze(self):\n    local = 'in a ' + 'local variable'\n    raise KeyError('api_key=' + 'hunter2' * 2)"
+    box.write("buggy.py", WITH_ANOTHER_FREEZE.format(bug))
     tmux.shell(f"{sys.executable} buggy.py; echo exited $?")
     tmux.see("local ok")
     tmux.press("f")

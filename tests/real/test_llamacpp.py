@@ -34,10 +34,10 @@ def test_start_watch_edit_restart_benchmark_and_stop_with_a_stream_open(box, lla
     assert (first["engine"], first["state"], first["kv_tokens"]) == ("llamacpp", "ready", 4096)
     assert box.json("explain", box.record(1) / "log")["decode_tok_s"] is None
     tmux.open()
-    tmux.see("decode total.*idle")
+    tmux.see("Decode +0 tok/s +idle")
     with long_stream(box):
-        tmux.see(r"decode total.* [1-9][\d.]* tok/s")
-    tmux.see("decode total.*idle")
+        tmux.see(r"Decode +[1-9][\d.]* tok/s")
+    tmux.see("Decode +0 tok/s +idle")
 
     tmux.type("2jjje")
     tmux.type("8192")

@@ -87,7 +87,8 @@ def test_fast_garbage_loses_and_the_sound_side_is_left_up(box):
 def test_a_side_that_fails_to_launch_is_named_and_a_working_server_restored(box):
     box.profile()
     result = box.json("ab", "llm", "--b=faults=crash", *SMALL, "--yes", status=1)
-    assert "B failed to launch (oom_weights)" in result["sentence"] and result["verdict"] == "invalid"
+    assert "B failed to launch: Out of GPU memory while loading the weights" in result["sentence"]
+    assert result["verdict"] == "invalid"
     assert [(server["state"], server["run"]) for server in box.servers()] == [("ready", 3)]
 
 

@@ -38,7 +38,9 @@ async def test_watching_an_idle_server_generates_no_token_and_few_lines(box, ope
     tokens, lines = generated_tokens(box), (box.root / "hand.log").read_text().count("\n")
     fleet = open_fleet()
     node = await fleet.connect("local")
-    await node.until(lambda state: len(state.servers[0].rates) >= 8)
+    await node.until(lambda state: state.servers[0].state == "ready")
+    watched_from = node.state.now
+    await node.until(lambda state: state.now >= watched_from + 8)
     assert node.state.servers[0].report.throughput.total_tok_s == 0
     assert (box.root / "hand.log").read_text().count("\n") - lines <= 4
     assert generated_tokens(box) == tokens

@@ -227,12 +227,12 @@ async def test_a_cut_link_goes_stale_recovers_and_neither_loses_nor_repeats_a_li
 
 def test_a_silent_link_shows_its_age_and_recovers_while_other_nodes_go_on(box, sshd, link, tmux):
     tmux.open("far", "box1", sshd.option)
-    tmux.see("2/2 fresh")
+    tmux.see("2 of 2 nodes connected")
     link.state = "silent"
-    tmux.see(r"STALE \d+s .*1/2 fresh")
-    tmux.see("─ Connection")
+    tmux.see(r"STALE \d+s .*1 of 2 nodes connected")
+    tmux.see("Press r to try again")
     link.state = "up"
-    tmux.see("2/2 fresh")
+    tmux.see("2 of 2 nodes connected")
 
 
 async def test_a_killed_agent_is_replaced(box, sshd, open_fleet):

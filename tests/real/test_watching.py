@@ -55,7 +55,7 @@ def test_a_stranger_that_takes_a_closed_port_gets_no_request(box, tmux):
     )
     old = box.by_hand("--api-key", KEY, "--enable-metrics", shell="exec {} > /dev/null 2>&1")
     tmux.open()
-    tmux.see("decode total")
+    tmux.see("Decode +0 tok/s")
     old.send_signal(signal.SIGUSR1)
     wait_for(lambda: procs.port_holder(box.port) is None)
     asked = box.write("asked", "")

@@ -20,16 +20,16 @@ def test_watch_edit_restart_benchmark_probe_and_stop(box, tmux):
     tmux.see("STARTING")
     tmux.see("✓ init .*(WEIGHTS|✓ weights)", 480)
     tmux.see("run 1  READY", 480)
-    tmux.see("decode total.*idle")
+    tmux.see("Decode +0 tok/s +idle")
 
     first = box.json("status", "box1", sshd.option)["nodes"][0]["servers"][0]
     scheduler = next(pid for pid, title in box.processes().items() if title.startswith("sglang::scheduler"))
     box.gpu_state(f"0 proc {scheduler} 4096", "0 used 4096")
-    tmux.see(r" 0 .* 4\.0/95\.6 .* server")
+    tmux.see(r"│ +0 .* 4\.0/95\.6 .* server")
     load = box.start("bench", "box1", sshd.option, "--concurrency=2", "--requests=2", "--max-tokens=200")
-    tmux.see(r"decode total.* [1-9][\d.]* tok/s")
+    tmux.see(r"Decode +[1-9][\d.]* tok/s")
     assert load.wait() == 0
-    tmux.see("decode total.*idle")
+    tmux.see("Decode +0 tok/s +idle")
     box.gpu_state()
 
     tmux.press("2", "j", "j", "j")
@@ -47,7 +47,7 @@ def test_watch_edit_restart_benchmark_probe_and_stop(box, tmux):
     tmux.see("max-running-requests +2 +2 ")
 
     tmux.press("b")
-    tmux.see(r"(?s)Benchmark run 2.*\n +1 +[\d.]+ +[\d.]+ .* 0/4 ", 480)
+    tmux.see(r"(?s)Benchmark run 2.*\n│ +1 +[\d.]+ +[\d.]+ .* 0/4 ", 480)
 
     box.gpu_state(f"* proc {box.json('status', 'box1', sshd.option)['nodes'][0]['servers'][0]['pid']} 4096")
     tmux.press("1")
