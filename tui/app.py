@@ -9,6 +9,7 @@ from typing import Any
 
 from textual import events
 from textual.actions import ActionParseResult
+from textual.app import SuspendNotSupported
 from textual.dom import DOMNode
 from textual.driver import Driver
 from textual.message import Message
@@ -224,8 +225,12 @@ class Console(DialogApp):
             return
         self._is_lent = True
         self.keyboard.drop_waiting()
-        with self.suspend(), self.batch_update():
-            (outcome,) = await asyncio.gather(work(), return_exceptions=True)
-        self._is_lent = False
+        try:
+            with self.suspend(), self.batch_update():
+                (outcome,) = await asyncio.gather(work(), return_exceptions=True)
+        except SuspendNotSupported:
+            raise ServedeckError("This terminal cannot be lent to another program.") from None
+        finally:
+            self._is_lent = False
         if outcome:
             raise outcome

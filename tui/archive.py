@@ -33,6 +33,7 @@ class Archive:
         """Whether something has happened since it was last read. It says so once."""
         state = self.node.state
         if state.age_s is None or state.stale:
+            self.outdate()  # a reading may have been cut short
             return False
         signs = ([(server.id, server.state, server.settled) for server in state.servers], state.activity, self.limit)
         is_outdated = signs != self._read_for

@@ -71,8 +71,6 @@ class Following:
             from servedeck.tui.actions.profiles import open_saved
 
             open_saved(self.app, selection.profile)
-        else:
-            raise ServedeckError(f"There is no server on port {selection.port}.")
 
     async def _find(self, node: str, selection: Selection) -> Server | None:
         from servedeck.backends.operations.choosing import selected_servers
@@ -99,7 +97,9 @@ class Following:
         archive = session.archive
         if archive.claim_reading():
             self.app.start(session.read_archive(archive, server))
-        if server and server.state == "ready" and server.full_id not in self._filled:
+        if server and session.node.state.stale:
+            self._filled.discard(server.full_id)
+        elif server and server.state == "ready" and server.full_id not in self._filled:
             self._filled.add(server.full_id)
             self.app.start(self._fill_charts(server))
         if pane := self.app.main.mounted_pane:

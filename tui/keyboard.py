@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from textual import events
 from textual.app import App
@@ -13,9 +13,6 @@ from textual.message_pump import MessagePump
 from textual.screen import Screen
 from textual.widgets import Input
 
-from servedeck.tui.dialogs.base import Dialog
-from servedeck.tui.dialogs.palette import Palette
-
 Typed = events.Key | events.Paste
 PATIENCE_S = 15
 """For a screen to take a key. After that the next key is delivered anyway."""
@@ -23,6 +20,13 @@ LOOP_TURNS = 8
 """Of the event loop, which an action may take to open its dialog, or to use the answer."""
 ALT_DIGITS = dict(zip("º¡™£¢∞§¶", "01234567", strict=True))
 """Textual reports alt with a digit as the character that a Mac would type."""
+
+
+@runtime_checkable
+class Preparing(Protocol):
+    """A screen that cannot always take a key at once."""
+
+    async def wait_until_ready(self) -> None: ...
 
 
 class Keyboard:
@@ -76,10 +80,14 @@ class Keyboard:
             self.is_idle.set()
 
     async def _deliver_next(self) -> None:
-        while isinstance(screen := self._app.screen, Dialog | Palette):
-            await screen.wait_until_ready()
-            if self._app.screen is screen:
-                break
+        screen = None
+        while screen is not self._app.screen:
+            screen = self._app.screen
+            if isinstance(screen, Preparing):
+                await screen.wait_until_ready()
+        if not self._waiting:  # they were dropped meanwhile
+            return
+        screen = self._app.screen
         path: list[MessagePump] = list((screen.focused or screen).ancestors_with_self)
         await self._dispatch(self._next())
         # The key bubbles up to the app, whose bindings then send messages that bubble up in their turn.

@@ -4,11 +4,23 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from textual.binding import Binding, BindingType
-from textual.keys import key_to_character
 
 PaneName = Literal["Servers", "Live", "Profile", "Log", "Runs", "Bench", "Probe", "History"]
 PANES: tuple[PaneName, ...] = get_args(PaneName)
 """In the order of their number keys."""
+_NAMES = {
+    "escape": "esc",
+    "left": "←",
+    "right": "→",
+    "slash": "/",
+    "minus": "-",
+    "plus": "+",
+    "colon": ":",
+    "question_mark": "?",
+    "exclamation_mark": "!",
+    "left_square_bracket": "[",
+    "right_square_bracket": "]",
+}
 
 
 @dataclass(frozen=True)
@@ -32,8 +44,7 @@ class Key:
 
 
 def key_name(key: str) -> str:
-    names = {"escape": "esc", "enter": "enter", "space": "space", "tab": "tab", "left": "←", "right": "→"}
-    return names.get(key) or key_to_character(key) or key
+    return _NAMES.get(key, key)
 
 
 def _change(key: str, action: str, label: str, help: str) -> Key:

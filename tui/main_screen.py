@@ -1,5 +1,6 @@
 """The screen under all dialogs: header, tabs, one pane, status line and footer. It has the general keys."""
 
+import asyncio
 from typing import TYPE_CHECKING
 
 from textual import events
@@ -56,6 +57,7 @@ class MainScreen(GeneralActions):
         super().__init__(session)
         self.pane_name: PaneName = "Live"
         self._is_steady = False
+        self._changing_pane = asyncio.Lock()
         self._panes: dict[PaneName, Pane] = {}
         self._header = HeaderBar(id="header")
         self._tabs = KeyBar(id="tabs")
@@ -100,8 +102,17 @@ class MainScreen(GeneralActions):
     async def show_pane(self, name: PaneName) -> Pane:
         if name != "Servers":
             self.session.connect_node_in_view()
-        if name == self.pane_name:
-            return self.pane
+        async with self._changing_pane:
+            if name != self.pane_name:
+                await self._change_pane(name)
+        return self.pane
+
+    async def wait_until_ready(self) -> None:
+        """For the next key, which is meant for the pane that is on its way."""
+        async with self._changing_pane:
+            pass
+
+    async def _change_pane(self, name: PaneName) -> None:
         with self.app.batch_update():
             if name not in self._panes:
                 self._panes[name] = pane_class(name)(self.session)
@@ -112,7 +123,6 @@ class MainScreen(GeneralActions):
             self.set_focus(self.pane.keyboard_target, scroll_visible=False)
             self.app.jobs.clear_message()
             self.app.update_now()
-        return self.pane
 
     async def action_show_pane(self, name: PaneName) -> None:
         await self.show_pane(name)

@@ -4,26 +4,24 @@ import asyncio
 
 from textual import events
 
-from servedeck.tui import dialogs
-from servedeck.tui.actions import ACTIONS, PANES
-from servedeck.tui.panes.profile import ProfilePane
-from servedeck.tui.render.text import as_text
-from tests.support.rigs import REPOSITORY
+from servedeck.tui.dialogs.base import Dialog
+from servedeck.tui.panes.flag_advice import FlagAdvice
 from tests.support.waiting import until
 
 
 async def test_a_launch_rings_once_and_then_shows_its_rate(console):
-    async with console("giant") as operator:
+    async with console("giant", (160, 47), stories=True) as operator:
         rung = []
-        operator.app._alerts.bell = lambda: rung.append(True)
-        await operator.see("SIMULATED", "READY", "tok/s from counters", "TP0", "TP7")
+        operator.app.bell = lambda: rung.append(True)
+        await operator.see("SIMULATED", "READY", "tok/s a request", "from counters", "TP0", "TP7")
+        await operator.see("DEMO Its last launch ran out of memory", "Press 4")
         assert rung == [True]
 
 
 async def test_typing_never_confirms_a_plan_and_a_stop_is_seen_through(console, monkeypatch):
     async with console("dense-vllm") as operator:
         await operator.see("READY", "vLLM")
-        monkeypatch.setattr(dialogs, "GUARD_S", 3600)
+        monkeypatch.setattr("servedeck.tui.dialogs.text.GUARD_S", 3600)
         await operator.press("X")
         await operator.see("Stop dense-vllm on box5?")
         await operator.press("y")
@@ -32,27 +30,27 @@ async def test_typing_never_confirms_a_plan_and_a_stop_is_seen_through(console, 
         assert operator.in_dialog and operator.app.session.server.state == "ready"
         operator.app.screen.armed_at = 0
         await operator.press("y")
-        await operator.see("It is not running: stopped by", "processes gone, port free", absent="TP0")
+        await operator.see("It is not running: stopped by", "processes gone, port free", "0.0/95.0")
 
 
 async def test_a_fix_goes_on_top_of_the_edits_of_a_launch_that_was_rolled_back(console):
     async with console("dense-vllm") as operator:
         await operator.see("READY")
         announced = []
-        operator.app._alerts._announce = lambda server: announced.append((server.run, server.state))
+        operator.app.alerts._announce = lambda server: announced.append((server.run, server.state))
         await operator.press("2", "a", *"gpu-memory-utilization=0.2", "enter", "a", *"env.MINE=1", "enter", "R")
         await operator.see("rolls back to dense-vllm", absent="as long as servedeck stays open")
-        await operator.confirm("in spite of the errors", "F")
-        await operator.see("run 3 READY", "Run 2 failed", "kv_budget_too_small", "staged edits: 2")
+        await operator.confirm("despite errors", "F")
+        await operator.see("run 3 READY", "Run 2 failed", "no room for KV cache", "2 staged edits")
         await until(lambda: (3, "ready") in announced)
         assert [news for news in announced if news != (1, "ready")] == [(2, "failed"), (3, "ready")]
-        await until(lambda: operator.app.session.last_good)  # it is read in the background, and d needs it
+        await until(lambda: operator.app.session.archive.last_good)  # it is read in the background, and d needs it
         await operator.press("d")
         await operator.see("box5/1 against box5/2")
         await operator.press("escape", "enter", "R")
         await operator.see("gpu-memory-utilization unset → 0.", absent="ERROR")
         await operator.confirm("env.MINE unset → 1")
-        await operator.see("run 4 READY", absent="kv_budget_too_small")
+        await operator.see("run 4 READY", absent="no room for KV cache")
 
 
 async def test_the_editor_completes_validates_toggles_unsets_and_undoes(console):
@@ -65,24 +63,24 @@ async def test_the_editor_completes_validates_toggles_unsets_and_undoes(console)
         await operator.press("enter")
         assert operator.in_dialog
         await operator.press("backspace", *"8_e4m3", "enter", "a", *"tp=4", "enter")
-        await operator.see("tp-size 4 8 STAGED", "kv-cache-dtype fp8_e4m3 auto STAGED", "staged edits: 2")
+        await operator.see("tp-size 4 8 STAGED", "kv-cache-dtype fp8_e4m3 auto STAGED", "2 staged edits")
         await operator.press("j", "j", "j", "space", "k", "k", "x")
         await operator.see("enable-metrics false true STAGED", "mem-fraction-static - 0.55 STAGED")
         await operator.press("U", "U", "w")
-        await operator.see("Wrote", "staged edits: 0")
+        await operator.see("Wrote", absent="staged edit")
         flags = operator.app.session.fleet.profiles.load("yesterday").profile.flags
         assert (flags["tp-size"], flags["mem-fraction-static"], flags["enable-metrics"]) == (4, 0.55, True)
 
 
 async def test_an_open_editor_shows_a_prediction_that_arrives_after_the_last_key(console, monkeypatch):
     may_study = asyncio.Event()
-    study = ProfilePane._study
+    study = FlagAdvice.study
 
-    async def slow_study(pane, draft):
+    async def slow_study(advice):
         await may_study.wait()
-        await study(pane, draft)
+        await study(advice)
 
-    monkeypatch.setattr(ProfilePane, "_study", slow_study)
+    monkeypatch.setattr(FlagAdvice, "study", slow_study)
     async with console("giant") as operator:
         await operator.see("run 3 READY")
         await operator.press("2", "j", "j", "e", *"0.95")
@@ -95,8 +93,8 @@ async def test_keys_wait_for_a_dialog_that_is_slow_to_open(console, monkeypatch)
     def open_late(dialog):
         asyncio.get_running_loop().call_later(1.2, on_mount, dialog)
 
-    on_mount = dialogs.Dialog.on_mount
-    monkeypatch.setattr(dialogs.Dialog, "on_mount", open_late)
+    on_mount = Dialog.on_mount
+    monkeypatch.setattr(Dialog, "on_mount", open_late)
     async with console("yesterday") as operator:
         await operator.see("FAILED")
         await operator.press("2", "a", *"env.A=1", "enter")
@@ -116,7 +114,7 @@ async def test_a_newcomer_makes_a_profile_from_an_example_or_a_paste(console):
 async def test_runs_are_opened_marked_noted_and_their_logs_searched(console):
     async with console("yesterday") as operator:
         await operator.press("4")
-        await operator.see("kv_budget_too_small", "mem-fraction-static 0.88 → 0.55")
+        await operator.see("no room for KV cache", "mem-fraction-static 0.88 → 0.55")
         await operator.press("j", "m", "n", *"good", "enter")
         await operator.see("[baseline] “good”")
         await operator.press("enter")
@@ -134,7 +132,9 @@ async def test_runs_are_opened_marked_noted_and_their_logs_searched(console):
 async def test_the_probe_stops_the_server_compares_settings_and_stages_the_winner(console):
     async with console("giant", size=(160, 47)) as operator:
         await operator.see("READY")
+        await operator.see("from counters")
         await operator.press("b")
+        await operator.confirm("Benchmark a server that is in use?")
         await operator.see("sample:")
         await operator.press("6", "v", "enter")
         await operator.confirm("The GPUs are busy", "s")
@@ -157,7 +157,9 @@ async def test_the_pairwise_probe_names_the_gpu_in_the_narrow_slot(console):
 async def test_after_a_quick_comparison_one_key_goes_back_and_one_plans_the_full_one(console):
     async with console("vision") as operator:
         await operator.see("READY")
+        await operator.see("1 running")
         await operator.press("5", "e", *"2", "enter")
+        await operator.confirm("in use")
         await operator.see("sample:")
         await operator.press("2", "a", *"disable-cuda-graph=true", "enter", "B")
         await operator.confirm("1 restart")
@@ -169,54 +171,17 @@ async def test_after_a_quick_comparison_one_key_goes_back_and_one_plans_the_full
         await operator.see("run 4 READY")
 
 
-async def test_quitting_asks_again_only_while_edits_would_be_lost(console):
-    async with console("yesterday") as operator:
-        await operator.see("FAILED")
-        left = []
-        operator.app.exit = lambda: left.append(True)
-        await operator.press("2", "a", *"tp=4", "enter", "q")
-        await operator.see("Staged edits would be lost")
-        assert not left
-        await operator.press("q")
-        assert len(left) == 1
-        operator.app._warned = (0, "")
-        await operator.press("w")
-        await operator.see("Wrote")
-        await operator.press("q")
-        assert len(left) == 2
-
-
-async def test_escape_cancels_a_job_only_on_its_own_pane(console):
-    async with console("yesterday") as operator:
+async def test_escape_cancels_a_job_only_on_its_own_pane(memory_console):
+    async with memory_console() as operator:
 
         async def endless():
             with operator.app.working("comparing", cancellable=True):
                 await asyncio.Event().wait()
 
-        operator.app.background(endless())
-        await operator.see("comparing on box2", "esc cancel")
+        await operator.see("No server here")
+        operator.app.start(endless())
+        await operator.see("comparing local", "esc cancel")
         await operator.press("3", "escape")
-        await operator.see("comparing on box2", absent="esc cancel")
+        await operator.see("comparing local", absent="esc cancel")
         await operator.press("1", "escape")
         await operator.see("Cancelled comparing")
-
-
-async def test_every_pane_draws_at_every_size_and_the_mouse_and_palette_reach_them(console):
-    async with console("yesterday") as operator:
-        await operator.see("FAILED")
-        await operator.pilot.click(offset=(12, 1))
-        await operator.see("name profile running origin")
-        await operator.press(":", *"Probe pane", "enter")
-        await operator.see("Topology")
-        for name in PANES:
-            operator.app.show_pane(name)
-            for width, height in ((1, 1), (12, 5), (40, 10), (149, 60), (300, 90)):
-                assert as_text(operator.app._draw(width, height))
-
-
-async def test_every_action_has_its_method_and_is_in_the_manual(console):
-    manual = (REPOSITORY / "docs" / "keys.md").read_text()
-    async with console("yesterday") as operator:
-        for action in ACTIONS:
-            owner, _, method = action.handler.partition(".")
-            assert callable(getattr(operator.app.owner(owner), method)) and action.help in manual

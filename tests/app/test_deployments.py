@@ -1,17 +1,18 @@
 """The console on a deployment of prefill, decode and router."""
 
 import os
+import re
 import signal
 
-from servedeck.tui.render.gpus import node_row
-from servedeck.tui.render.text import as_text
 from tests.support.waiting import until
 
 
 async def serving(operator):
     session = operator.app.session
     await until(
-        lambda: [server.state for server in session.deployment_servers] == ["ready"] * 3 and not operator.app.job
+        lambda: (
+            [server.state for server in session.deployment_servers] == ["ready"] * 3 and not operator.app.jobs.current
+        )
     )
     return {server.record.role: server for server in session.deployment_servers}
 
@@ -20,15 +21,16 @@ async def test_staged_edits_belong_to_all_servers_and_quitting_half_way_asks_aga
     async with console("pair", (160, 47)) as operator:
         await serving(operator)
         await operator.press("2", "a", *"env.KEEP=1", "enter", "]")
-        await operator.see("pair decode", "staged edits: 1")
+        await operator.see("pair decode", "1 staged edit")
         left = []
-        operator.app.exit = lambda: left.append(True)
+        operator.app.exit = lambda **options: left.append(True)
         await operator.press("R")
         await operator.see("Restart pair", "as long as servedeck stays open", absent="would lack")
         await operator.confirm("env.KEEP unset → 1")
-        await operator.see("restarting on")
+        await operator.see("▸ restarting")
         await operator.press("q")
         await operator.see("leaves that half done")
+        await operator.press("escape")
         assert not left
         assert {server.env["KEEP"] for server in (await serving(operator)).values()} == {"1"}
 
@@ -38,9 +40,10 @@ async def test_the_log_pane_merges_and_searches_all_servers(console):
         await serving(operator)
         await operator.press("3", "/", *"Load weight begin", "enter")
         await operator.see("/Load weight begin")
-        pane, owners = operator.app.pane, set()
+        pane = operator.app.main.pane
+        owners = set()
         for _ in range(2):
-            owners.add(pane._name_at(pane.cursor))
+            owners.add(pane.name_at(pane.keyboard_target.cursor))
             await operator.press("n")
         assert owners == {"prefill", "decode"}
 
@@ -48,5 +51,6 @@ async def test_the_log_pane_merges_and_searches_all_servers(console):
 async def test_a_dead_router_shows_on_its_node_and_its_peers_can_go_back(console):
     async with console("pair") as operator:
         os.kill((await serving(operator))["router"].pid, signal.SIGKILL)
-        await operator.see("The router on prefill:", "s leads to it", "G go back")
-        assert "FAILED" in (row := as_text([node_row(operator.app.session.node.state, 8)])) and "pair router" in row
+        await operator.see("The router on prefill:", "Press s to open it", "G go back", "router FAILED")
+        await operator.press("0")
+        assert re.search(r"pair rout.* FAILED", operator.screen().splitlines()[4])

@@ -5,7 +5,7 @@ from tests.support.waiting import until
 
 async def test_the_same_command_worked_yesterday(console):
     async with console("yesterday") as operator:
-        await operator.see("kv_budget_too_small", "-20.6 GiB", "above 0.77", "As in the last good run")
+        await operator.see("no room for KV cache", "-20.6 GiB", "above 0.77", "As in the last good run")
         await operator.press("d")
         await operator.see("flags mem_fraction_static 0.88 0.55", "same: env, code, model, hardware")
         await operator.press("u", "R")
@@ -36,9 +36,9 @@ async def test_out_of_memory_in_graph_capture(console):
         await operator.see("This launch is likely to fail")
         await operator.confirm("Restart giant")
         await operator.see("Run 4 failed", "Out of GPU memory in graph capture", "mem-fraction-static 0.95 → 0.8")
-        await operator.see("run 5", "TP4")
+        await operator.see("run 5", "7: ")
         await operator.press("l")
-        await until(lambda: operator.app.pane_name == "Log")  # the Live pane shows the error too
+        await until(lambda: operator.app.main.pane_name == "Log")  # the Live pane shows the error too
         await operator.see("torch.OutOfMemoryError")
         await operator.press("1", "enter", "R")
         await operator.confirm("mem-fraction-static 0.88 → 0.8")
@@ -59,7 +59,7 @@ async def test_a_draft_model_that_is_too_short_is_caught_before_anything_stops(c
 
 async def test_are_cuda_graphs_on(console):
     async with console("vision") as operator:
-        await operator.see("READY", "decode graphs yes", "accept length 1.62", "speculative-num-steps 3 → 1")
+        await operator.see("READY", "decode graphs on", "accept length 1.62", "speculative-num-steps 3 → 1")
         await operator.press("2")
         await operator.see("model-path", absent="reading the engine")
         await operator.press("end")
@@ -78,7 +78,7 @@ async def test_are_cuda_graphs_on(console):
 
 async def test_corrupt_output_only_under_load(console):
     async with console("pair", size=(160, 47)) as operator:
-        await operator.see("pair prefill run 1 READY", "prefill 7", "decode 7", "decode READY")
+        await operator.see("pair prefill run 1 READY", "prefill 7", "decode 7")
         await operator.press("D", "enter")
         await operator.see(
             "enable_hierarchical_cache false true", "SGLANG_FP8_ATTENTION - 1", "decode prefill expected"

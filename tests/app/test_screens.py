@@ -15,7 +15,7 @@ async def test_a_ready_server_shows_its_rate_and_its_gpus(cluster, memory_consol
         await operator.see("run 1 READY")
         await operator.app.session.node.connected()
         cluster.local.advance(2)
-        await operator.see("run 1 READY", "320.0 tok/s from counters", "80.0 tok/s", "68.4/80.0")
+        await operator.see("run 1 READY", "Decode 320.0 tok/s", "80.0 a request", "68.4/80.0")
 
 
 async def test_the_plan_says_what_changes_and_escape_leaves_all_as_it_was(cluster, memory_console):
@@ -36,9 +36,9 @@ async def test_a_failed_launch_keeps_its_cause_on_screen_while_the_rollback_star
         await operator.see("run 1 READY")
         await operator.press("R")
         await operator.confirm("Restart llm")
-        await operator.see("Run 2 failed", "oom_weights", "run 3 STARTING")
+        await operator.see("Run 2 failed", "weights do not fit", "run 3 STARTING")
         cluster.local.runs[3].become_ready()
-        await operator.see("Run 2 failed", "oom_weights", "run 3 READY")
+        await operator.see("Run 2 failed", "weights do not fit", "run 3 READY")
 
 
 async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_key(cluster, memory_console):
@@ -50,9 +50,9 @@ async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_
         await operator.confirm("do not roll back", "r")
         await operator.see("rolling back is turned off")
         await operator.confirm("Restart llm")
-        await operator.see("run 2 FAILED", "oom_weights", "G go back", absent="restarting on")
+        await operator.see("run 2 FAILED", "weights do not fit", "G go back", absent="▸ restarting")
         await operator.press("2", "a", *"env.B=1", "enter", "G")
-        await operator.see("This drops the staged edits of B;")
+        await operator.see("This drops the staged edits of B.")
         await operator.confirm("env.A 1 → unset")
         await operator.see("run 3 READY")
 
@@ -73,9 +73,9 @@ async def test_an_edit_that_is_staged_while_the_old_server_stops_stays_staged(cl
         await operator.confirm("Restart llm")
         await operator.see("restarting")
         await operator.press("2", "a", *"env.B=1", "enter")
-        await operator.see("staged edits: 2")
+        await operator.see("2 staged edits")
         has_stopped.set()
-        await operator.see("run 2 READY", "staged edits: 2", absent="restarting")
+        await operator.see("run 2 READY", "2 staged edits", absent="restarting")
 
 
 async def test_a_failure_that_lost_its_keeper_says_that_it_was_not_rolled_back(cluster, memory_console):
@@ -93,9 +93,11 @@ async def test_beside_a_working_server_the_header_names_a_failed_one(cluster, me
     cluster.local.next_launches(Fails())
     await up(cluster.fleet)
     async with memory_console() as operator:
-        await operator.see("run 1 READY", "llm FAILED, press s")
+        await operator.see("llm run 2 FAILED")
         await operator.press("s")
-        await operator.see("run 2 FAILED", absent="press s")
+        await operator.see("run 1 READY", "llm FAILED")
+        await operator.press("s")
+        await operator.see("run 2 FAILED", absent="llm FAILED")
 
 
 async def test_a_read_only_console_offers_no_change_and_refuses_its_keys(cluster, memory_console):

@@ -1,31 +1,138 @@
-"""The main screens as text, from a fixed log and a fixed clock. SERVEDECK_UPDATE_SNAPSHOTS=1 rewrites them."""
+"""Every pane and dialog as it is rendered, in colour, from a fixed past and a fixed clock.
+
+`cat` shows a snapshot. SERVEDECK_UPDATE_SNAPSHOTS=1 rewrites them: look at each before committing it.
+"""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from textual.strip import Strip
 
-from servedeck.backends.nodes.fleet import Fleet
-from servedeck.tui.app import Console
+from servedeck.backends.nodes.node import Node
+from servedeck.tui.keymap import PANES
 from servedeck.tui.render.look import Look
-from servedeck.tui.render.text import fit
-from tests.support.still import node_in
+from servedeck.tui.widgets.text_view import TextView
+from tests.support import still_cluster
+from tests.support.screen import ansi_of
+from tests.support.waiting import until
+
+SNAPSHOTS = Path(__file__).with_name("snapshots")
+SIZES = [(80, 23), (160, 47)]
 
 
-@pytest.mark.parametrize("size", [(80, 23), (160, 47)], ids=["80", "160"])
-@pytest.mark.parametrize(
-    ("state", "pane"), [("starting", "Live"), ("failed", "Live"), ("ready", "Live"), ("failed", "Log")]
-)
-async def test_a_screen(tmp_path, state, pane, size):
-    fleet = Fleet(tmp_path)
-    fleet.nodes["box1"] = node_in(state)
-    app = Console(fleet, ["box1"], Look(colour=False))
-    async with app.run_test(size=size):
-        app.show_pane(pane)
-        app.redraw()
-        rows = [[app.look.glyphs(*span) for span in fit(row, size[0])] for row in app.view.lines]
-    screen = "".join("".join(row).rstrip() + "\n" for row in rows)
-    stored = Path(__file__).with_name("snapshots") / f"{pane.lower()}-{state}-{size[0]}.txt"
+@dataclass(frozen=True)
+class Shot:
+    name: str
+    keys: tuple[str, ...]
+    """From the shot before."""
+    wait_for: str
+
+
+SHOTS = [
+    Shot("live-serving", ("1",), "a request"),
+    Shot("live-zoomed", ("z",), "Memory by purpose"),
+    Shot("live-starting", ("z", "]"), "GRAPHS"),
+    Shot("live-failed", ("]",), "Fixes"),
+    Shot("log", ("l",), "paused"),
+    Shot("servers", ("]", "0"), "small"),
+    Shot("profile", ("2",), "tp-size"),
+    Shot("runs", ("4",), "mem-fraction-static"),
+    Shot("bench", ("5",), "sample:"),
+    Shot("probe", ("6",), "NCCL"),
+    Shot("history", ("7",), "recorded"),
+    Shot("dialog-help", ("1", "?"), "Live pane"),
+    Shot("dialog-palette", ("escape", ":", *"save"), "Save the profile"),
+    Shot("dialog-connect", ("escape", "C"), "base URL"),
+    Shot("dialog-choice", ("escape", "o"), "example"),
+    Shot("dialog-diff", ("escape", "d"), "against"),
+    Shot("dialog-input", ("escape", "2", "a", *"mem"), "mem-fraction-static"),
+    Shot("dialog-plan", ("tab", *"0.9", "enter", "R"), "0.88 → 0.9"),
+    Shot("dialog-quit", ("escape", "q"), "would be lost"),
+]
+
+
+@pytest.fixture
+async def still_console(cluster, memory_console, monkeypatch):
+    monkeypatch.setattr(Node, "_age_s", lambda node: 0 if node.snapshot.time else None)
+    await still_cluster.set_up(cluster)
+    return lambda size, **options: memory_console("local", "a", "b", size=size, **options)
+
+
+async def warm_up(operator, cluster):
+    """Leaves the serving run in view, with a minute of traffic behind it."""
+    session = operator.app.session
+    await session.fleet.connect_all(["local", "a", "b"])
+    await operator.press("1")
+    session.show(session.fleet.node("local"))
+    await operator.press("1")
+    await until(lambda: session.server.recent and session.archive.is_loaded)
+    cluster.local.advance(60)
+    await session.node.until(lambda state: state.now == cluster.local.now)
+
+
+async def steady_screen(operator):
+    """Once nothing is being loaded, and another frame changes nothing."""
+    app = operator.app
+    earlier = None
+    while True:
+        app.jobs.clear_message()
+        app.update_now()
+        await operator.pilot.pause()
+        screen = ansi_of(app.screen)
+        if screen == earlier and "reading the engine" not in screen:
+            return screen
+        earlier = screen
+
+
+def recorded(name):
+    return (SNAPSHOTS / f"{name}.ansi").read_text()
+
+
+def differs(name, screen):
     if os.environ.get("SERVEDECK_UPDATE_SNAPSHOTS"):
-        stored.write_text(screen)
-    assert screen == stored.read_text()
+        (SNAPSHOTS / f"{name}.ansi").write_text(screen)
+    if screen != recorded(name):
+        print(f"{name} should be\n{recorded(name)}and is\n{screen}")
+    return screen != recorded(name)
+
+
+@pytest.mark.parametrize("size", SIZES, ids=["80", "160"])
+async def test_each_screen_is_as_recorded(still_console, cluster, size):
+    async with still_console(size) as operator:
+        await warm_up(operator, cluster)
+        changed = []
+        for shot in SHOTS:
+            await operator.press(*shot.keys)
+            await operator.see(shot.wait_for)
+            screen = await steady_screen(operator)
+            if differs(f"{shot.name}-{size[0]}", screen):
+                changed.append(shot.name)
+        assert not changed
+
+
+async def test_a_blank_renderer_fails_every_snapshot(still_console, cluster, monkeypatch):
+    monkeypatch.setattr(TextView, "render_line", lambda view, y: Strip.blank(view.size.width))
+    async with still_console(SIZES[0]) as operator:
+        await warm_up(operator, cluster)
+        for shot in SHOTS:
+            await operator.press(*shot.keys)
+            assert await steady_screen(operator) != recorded(f"{shot.name}-80"), shot.name
+
+
+@pytest.mark.parametrize(
+    ("name", "look", "size"),
+    [("light", Look(light=True), SIZES[1]), ("ascii", Look(unicode=False), SIZES[1]), ("tiny", Look(), (40, 10))],
+)
+async def test_the_other_looks_and_the_smallest_size(still_console, cluster, name, look, size):
+    async with still_console(size, look=look) as operator:
+        await warm_up(operator, cluster)
+        await operator.see("READY")
+        screen = await steady_screen(operator)
+    assert screen.isascii() == (name == "ascii")
+    assert not differs(f"live-serving-{name}", screen)
+
+
+def test_every_pane_has_a_snapshot():
+    assert {shot.name.partition("-")[0] for shot in SHOTS} == {"dialog", *(pane.lower() for pane in PANES)}

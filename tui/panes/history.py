@@ -224,7 +224,7 @@ class HistoryPane(Pane, can_focus=True):
         self._move_cursor(self._cursor_time() + self._span.step_s)
 
     def on_chart_view_clicked(self, event: ChartView.Clicked) -> None:
-        self._move_cursor(event.time)
+        self._move_cursor(event.moment)
         self.app.update_now()
 
     def _change_span(self, step: int) -> None:

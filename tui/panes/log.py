@@ -1,5 +1,6 @@
 """The Log pane. Only the visible rows are drawn, and a deployment's logs are merged only when one has changed."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
@@ -59,6 +60,7 @@ class LogPane(Pane):
         self._search_text = ""
         self._columns = 0
         self._past: Source | None = None
+        self._opening = asyncio.Lock()
         self._past_moves = 0
         """A past run's log stays only as long as the view does."""
         self._rows: dict[str, Rows] = {}
@@ -170,7 +172,8 @@ class LogPane(Pane):
         self._search_text = ""
         self._past = None
         if not (server and (server.node, server.run) == (node.name, number) and server.has_log):
-            run = await open_run(node, number)
+            async with self._opening:
+                run = await open_run(node, number)
             assert run.book and run.report
             self._past = Source(node, run.book, LogSource(run=number), run.report)
             self._past_moves = moves
@@ -274,11 +277,12 @@ class LogPane(Pane):
         self._match(-1)
 
     def action_search_log(self) -> None:
-        self.app.start(self._search())
+        self.app.start(self._ask_search())
 
-    async def _search(self) -> None:
+    async def _ask_search(self) -> None:
         self._search_text = await self.app.ask_text("Search the log", self._search_text) or ""
-        sources = self._sources().values()
+        async with self._opening:
+            sources = self._sources().values()
         if not (self._search_text and sources):
             return
         for source in sources:

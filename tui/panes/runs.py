@@ -174,9 +174,9 @@ class RunsPane(Pane):
             self._reread()
 
     def action_prune(self) -> None:
-        self.app.start(self._prune())
+        self.app.start(self._confirm_prune())
 
-    async def _prune(self) -> None:
+    async def _confirm_prune(self) -> None:
         node = self.session.node
         old = await node.ask(Prune(KEPT_RUNS))
         if not old:

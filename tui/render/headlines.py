@@ -23,6 +23,8 @@ class Headline:
     unit: str = ""
     captions: tuple[Span, ...] = ()
     style: str = ""
+    brief: str | None = None
+    """For a small screen, where the first caption is too long."""
 
 
 def _unknown(title: str, why: str) -> Headline:
@@ -32,13 +34,14 @@ def _unknown(title: str, why: str) -> Headline:
 def _decode(server: Server, throughput: Throughput | None) -> Headline:
     title = "Decode"
     if throughput is None:
-        return _unknown(title, "no rate can be read")
+        return _unknown(title, "cannot be read")
     if is_idle(server):
         return Headline(title, "0", "tok/s", (dim("idle"),), "dim")
     if throughput.total_tok_s is None:
         return _unknown(title, "measuring")
-    each = f"{figure(throughput.per_request_tok_s)} tok/s a request" if throughput.per_request_tok_s else ""
-    return Headline(title, figure(throughput.total_tok_s), "tok/s", ((each, ""), dim(f"from {throughput.source}")))
+    each = figure(throughput.per_request_tok_s) if throughput.per_request_tok_s else ""
+    captions = ((each and f"{each} tok/s a request", ""), dim(f"from {throughput.source}"))
+    return Headline(title, figure(throughput.total_tok_s), "tok/s", captions, brief=each and f"{each} a request")
 
 
 def _latency(title: str, traffic: Traffic | None, times: Distribution | None, limit_s: float | None) -> Headline:
@@ -63,7 +66,7 @@ def _requests(server: Server, throughput: Throughput | None, traffic: Traffic | 
     if traffic and traffic.requests is not None:
         errors = "" if traffic.errors is None else counted(traffic.errors, "error")
         captions.append((joined(f"{figure(traffic.requests)} ended", errors), "warn" if traffic.errors else "dim"))
-    return Headline(title, figure(throughput.running), "running", tuple(captions))
+    return Headline(title, figure(throughput.running), "running", tuple(captions), brief=waiting)
 
 
 def _kv_cache(server: Server, throughput: Throughput | None, traffic: Traffic | None) -> Headline:
@@ -72,11 +75,18 @@ def _kv_cache(server: Server, throughput: Throughput | None, traffic: Traffic | 
     hits_caption = dim("" if hits is None else f"{hits:.0f}% prefix hits")
     if throughput is None or throughput.kv_usage is None:
         if tokens:
-            return Headline("KV cache", f"{tokens:,}", "tokens", (dim("use not reported"), hits_caption), "dim")
+            return Headline("KV cache", f"{tokens:,}", "tokens", (dim("use unknown"), hits_caption), "dim")
         return _unknown("KV cache", "not reported")
     pool = (f"of {tokens:,} tokens" if tokens else "", "")
     style = "warn" if throughput.kv_usage >= FULL_KV_SHARE else ""
-    return Headline("KV cache", f"{throughput.kv_usage * 100:.0f}", "% used", (pool, hits_caption), style)
+    return Headline(
+        "KV cache",
+        f"{throughput.kv_usage * 100:.0f}",
+        "% used",
+        (pool, hits_caption),
+        style,
+        pool[0].removesuffix(" tokens"),
+    )
 
 
 def serving_headlines(server: Server, is_stale: bool) -> list[Headline]:
@@ -91,9 +101,9 @@ def serving_headlines(server: Server, is_stale: bool) -> list[Headline]:
         _kv_cache(server, throughput, traffic),
     ]
     if is_stale:
-        return [_unknown(headline.title, "the node is stale") for headline in headlines]
+        return [_unknown(headline.title, "node is stale") for headline in headlines]
     if server.state == "unknown":
-        return [_unknown(headline.title, "it is not answering") for headline in headlines]
+        return [_unknown(headline.title, "not answering") for headline in headlines]
     return headlines
 
 
@@ -135,6 +145,7 @@ def headline_lines(headlines: list[Headline], width: int) -> list[Line]:
     for headline in headlines:
         unit = headline.unit.removesuffix(" mean")
         value = f"{headline.number}{'' if unit.startswith('%') else ' '}{unit}"
-        captions = [(text, style or "dim") for text, style in headline.captions if text]
-        rows.append(line(dim(f" {headline.title:<15}"), (f"{value:<13}", headline.style or "strong"), *captions[:1]))
+        caption, style = headline.captions[0] if headline.captions else dim("")
+        brief = (caption if headline.brief is None else headline.brief, style or "dim")
+        rows.append(line(dim(f" {headline.title:<15}"), (f"{value:<11} ", headline.style or "strong"), brief))
     return rows

@@ -16,7 +16,7 @@ class ChartView(TextView):
 
     @dataclass
     class Clicked(Message):
-        time: float
+        moment: float
 
     def __init__(self, id: str) -> None:
         super().__init__("Chart", id)

@@ -104,6 +104,8 @@ class MemoryAgent:
         kind = OPERATIONS[request.op]
         if refusal := why_refused(kind, self.settings):
             raise AgentError(refusal, "refused")
+        if kind not in HANDLERS and self.node.refuses_the_rest:
+            raise AgentError("This node cannot do that.", "refused")
         operation = decode(kind, request.args or {})
         self.node.asked.append(operation)
         result = await HANDLERS[kind](self, operation, send_progress)

@@ -8,6 +8,7 @@ from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.facts import CodeFacts, ModelFacts
 from servedeck.backends.protocol.operations import launching, measuring, runs, serving, sharing, watching
 from servedeck.backends.protocol.readings import run_of
+from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult
 from servedeck.backends.protocol.sharing import Hold
 from tests.support.memory.keeper import MemoryKeeper
 
@@ -113,16 +114,47 @@ async def skipped_files(agent, request, send_progress):
     return {}
 
 
-@handles(measuring.FindBenchmarks, measuring.FindComparisons, measuring.FindProbes)
-async def find_results(agent, request, send_progress):
-    return ()
+def _results(agent, kind, of):
+    found = [result for result in agent.node.results if isinstance(result, kind)]
+    if of is None:
+        return tuple(found)
+    records = {number: run.record for number, run in agent.node.runs.items()}
+    return tuple(result for result in found if of.includes(records[result.run], records[result.run].port))
+
+
+@handles(measuring.FindBenchmarks)
+async def find_benchmarks(agent, request, send_progress):
+    return _results(agent, BenchResult, request.of)
+
+
+@handles(measuring.FindComparisons)
+async def find_comparisons(agent, request, send_progress):
+    return _results(agent, AbResult, request.of)
+
+
+@handles(measuring.FindProbes)
+async def find_probes(agent, request, send_progress):
+    return _results(agent, ProbeResult, None)
+
+
+@handles(runs.DiskUse)
+async def disk_use(agent, request, send_progress):
+    return sum(len(run.log) for run in agent.node.runs.values())
+
+
+@handles(serving.FindApi)
+async def find_api(agent, request, send_progress):
+    port = _run(agent, run_of(request.target.server)).record.port
+    return serving.ApiAddress("127.0.0.1", port, True, False, tls=False, prefix="", needs_key=False, models=["small"])
 
 
 @handles(serving.ReadHistory)
 async def read_history(agent, request, send_progress):
     """Whichever server is asked for."""
     periods = [period for period in agent.node.periods if period.end > request.since and period.start < request.until]
-    return serving.RecordedSpan(periods, [])
+    return serving.RecordedSpan(
+        periods, [event for event in agent.node.events if request.since <= event.time < request.until]
+    )
 
 
 @handles(watching.CompletePath)

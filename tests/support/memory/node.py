@@ -27,6 +27,12 @@ class MemoryNode:
         self.activity = []
         self.periods = []
         """Its recorded history."""
+        self.events = []
+        self.results = []
+        """Its stored benchmarks, comparisons and probes, newest first."""
+        self.host = None
+        self.refuses_the_rest = False
+        """Whether an operation that it lacks is refused, where it would else be a fault of the test."""
         self.paths = []
         """What completes a path on it."""
         self.holds = {}
@@ -76,7 +82,7 @@ class MemoryNode:
         for _ in range(seconds):
             self.now += 1
             for run in self.runs.values():
-                run.tokens += run.tok_s
+                run.serve_a_second()
             for agent in self.agents:
                 agent.send_polls()
             self.changed()
@@ -150,7 +156,8 @@ class MemoryNode:
     def reading(self, agent):
         note = None if self._gpu_count else "The NVIDIA driver reports no GPU."
         presences = tuple(one for other in self.agents if other is not agent for one in other.presences)
-        return NodeReading(note, activity=tuple(self.activity), holds=self.holds_in_force(), presences=presences)
+        activity = tuple(self.activity)
+        return NodeReading(note, host=self.host, activity=activity, holds=self.holds_in_force(), presences=presences)
 
     def gpu_readings(self):
         running = self.running()

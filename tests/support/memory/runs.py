@@ -52,6 +52,9 @@ class MemoryRun:
         self.requests = 0
         self.tok_s = 0
         self.tokens = 0
+        self.ttft_s = None
+        self.answered = []
+        """The time to the first token of each request."""
 
     @property
     def alive(self):
@@ -95,10 +98,16 @@ class MemoryRun:
         self._log_line("SIGTERM received. Draining requests and shutting down...")
         self.update(ended=self.node.now, exit=0)
 
-    def serve(self, requests, tok_s):
-        """Its counters grow at this rate as the node's clock advances."""
+    def serve(self, requests, tok_s, ttft_s=None):
+        """Its counters grow at this rate as the node's clock advances. With a time, it answers a request a second."""
+        self.ttft_s = ttft_s
         self.requests = requests
         self.tok_s = tok_s
+
+    def serve_a_second(self):
+        self.tokens += self.tok_s
+        if self.ttft_s:
+            self.answered.append(self.ttft_s)
 
     def _log_line(self, text):
         self.log += f"[2026-01-01 00:00:00] {text}\n"
@@ -107,7 +116,14 @@ class MemoryRun:
         return LogPiece("text", start, len(self.log), self.log[start:])
 
     def metrics(self):
-        return f'sglang:num_running_reqs {self.requests}\nsglang:realtime_tokens_total{{mode="decode"}} {self.tokens}\n'
+        lines = [f"num_running_reqs {self.requests}", f'realtime_tokens_total{{mode="decode"}} {self.tokens}']
+        if self.ttft_s:
+            name = "time_to_first_token_seconds"
+            lines += [f"{name}_sum {sum(self.answered)}", f"{name}_count {len(self.answered)}"]
+            for edge in ("0.1", "0.2", "0.4", "0.8", "+Inf"):
+                lines.append(f'{name}_bucket{{le="{edge}"}} {sum(one <= float(edge) for one in self.answered)}')
+            lines += [f"num_requests_total {len(self.answered)}", "num_queue_reqs 0", "token_usage 0.27"]
+        return "".join(f"sglang:{line}\n" for line in lines)
 
     @property
     def has_keeper(self):

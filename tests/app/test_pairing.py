@@ -1,0 +1,64 @@
+"""Two operators on one node, each with a console."""
+
+from servedeck.backends.operations.holds import hold_server
+from servedeck.backends.protocol.sharing import Presence
+from tests.support.memory.node import PORT
+from tests.support.restarting import up
+from tests.support.waiting import until
+
+
+async def test_staged_edits_are_announced_and_withdrawn(cluster, memory_console):
+    await up(cluster.fleet)
+    seen_by_other = cluster.fleet.node("local")
+    async with memory_console(user="ana") as operator:
+        await operator.see("READY")
+        await operator.press("2", "a", *"env.A=1", "enter")
+        await until(lambda: seen_by_other.state.presences == (Presence("ana", PORT, ("env.A",)),))
+        await operator.press("U")
+        await until(lambda: not seen_by_other.state.presences)
+
+
+async def test_another_operators_edits_measurement_and_hold_are_shown(cluster, memory_console):
+    await up(cluster.fleet)
+    node = cluster.fleet.node("local")
+    async with memory_console(user="ana", size=(80, 23)) as operator:
+        await operator.see("READY")
+        node.announce((Presence(port=PORT, staged=("tp-size",)),))
+        await operator.see("ops has staged 1 edit: tp-size.")
+        with node.measuring("a benchmark", PORT):
+            await operator.press("3")
+            await operator.see("ops is running a benchmark")
+        await hold_server(cluster.fleet, node.state.servers[0], "demo at noon", 3600)
+        await operator.see("HELD by ops")
+        await operator.press("X")
+        await operator.see("REFUSED", "demo at noon", absent="y stop")
+        await operator.press("y", "F", "escape", "H")
+        await operator.confirm("Release ops's hold?")
+        await operator.see("Released", absent="HELD")
+    assert cluster.local.states() == {1: "ready"}
+
+
+async def test_a_hold_is_taken_with_a_reason_and_a_time(cluster, memory_console):
+    await up(cluster.fleet)
+    async with memory_console(user="ana") as operator:
+        await operator.see("READY")
+        await operator.press("H", *"eval run", "enter", *"soon", "enter")
+        await operator.see("Write a duration")
+        await operator.press(*["backspace"] * 4, *"90m", "enter")
+        await operator.see("HELD by ana", "(1h 30m left): eval run")
+
+
+async def test_saving_names_another_operators_file_and_asks(cluster, memory_console, tmp_path):
+    await up(cluster.fleet)
+    theirs = cluster.fleet.profiles.path_of("llm")
+    before = theirs.read_text()
+    cluster.config_dir = tmp_path / "ana"
+    async with memory_console(user="ana", size=(250, 40)) as operator:
+        await operator.see("READY")
+        await operator.press("2", "a", *"env.A=1", "enter", "w")
+        await operator.see("llm.toml", "not in your own profile folder")
+        await operator.confirm("Change that file?", "W")
+        await operator.press("enter")
+        await operator.see("Wrote")
+    assert theirs.read_text() == before
+    assert 'A = "1"' in (tmp_path / "ana" / "profiles" / "llm-2.toml").read_text()

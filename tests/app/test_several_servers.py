@@ -1,0 +1,180 @@
+"""Each pane shows one server, and a key acts on what is highlighted."""
+
+import asyncio
+
+import pytest
+
+from servedeck.backends.operations.choosing import Selection
+from servedeck.backends.operations.restarts import RestartInProgress
+from tests.support.memory.node import PORT
+from tests.support.memory.runs import Launch
+from tests.support.restarting import start, up
+
+
+@pytest.fixture
+async def two_servers(cluster):
+    """`llm` is run 1, and `other` run 2."""
+    cluster.profile("other", flags={"port": PORT + 1, "model-path": "/models/other", "tp-size": 2})
+    await up(cluster.fleet)
+    await up(cluster.fleet, name="other")
+
+
+@pytest.fixture
+async def two_nodes(cluster):
+    for name in "ab":
+        cluster.profile(f"on-{name}", nodes=[name])
+        await up(cluster.fleet, name=f"on-{name}")
+
+
+def rows_of(operator):
+    """The Servers table's rows, each as its words."""
+    lines = operator.screen().splitlines()[4:]
+    rows = [line.strip("│ ").split() for line in lines[: next(n for n, line in enumerate(lines) if "╰" in line)]]
+    return [row for row in rows if row]
+
+
+@pytest.mark.parametrize(("key", "verb"), [("X", "Stop"), ("R", "Restart")])
+async def test_a_key_acts_on_the_highlighted_server(two_nodes, memory_console, key, verb):
+    async with memory_console("a", "b") as operator:
+        await operator.see("2 servers")
+        await operator.press("1", "escape", "j", key)
+        await operator.see(f"{verb} on-b on b?")
+
+
+async def test_the_view_stays_where_it_was_moved_during_a_restart(two_nodes, cluster, memory_console, monkeypatch):
+    may_start = asyncio.Event()
+    start_at_once = RestartInProgress.start
+
+    async def start_slowly(*arguments, **options):
+        await may_start.wait()
+        await start_at_once(*arguments, **options)
+
+    monkeypatch.setattr(RestartInProgress, "start", start_slowly)
+    async with memory_console("a", "b") as operator:
+        await operator.see("2 servers")
+        await operator.press("enter", "R")
+        await operator.confirm("Restart on-a on a?")
+        await operator.see("restarting on-a on a")
+        await operator.press("]")
+        may_start.set()
+        await operator.see("b on-b run 1 READY", "on-a READY", absent="is ready.")
+        await operator.press("R")
+        await operator.see("Restart on-b on b?")
+
+
+async def test_a_run_of_another_server_is_staged_on_its_own_profile(two_servers, memory_console):
+    async with memory_console(selection=Selection(profile="llm")) as operator:
+        await operator.see("llm run 1 READY")
+        await operator.press("4")
+        await operator.see("Runs of llm on local", "1 run")
+        await operator.press("a")
+        await operator.see("Runs on local", f"other {PORT + 1} ready", f"llm {PORT} ready")
+        await operator.press("u", "R")
+        await operator.see("Restart other on local?", absent=f"local:{PORT} ")
+        await operator.press("escape", "s", "2")
+        await operator.see("Profile llm", absent="STAGED")
+
+
+async def test_an_opened_profile_does_not_follow_the_view_to_another_server(two_servers, cluster, memory_console):
+    cluster.profile("third", flags={"port": PORT + 2})
+    async with memory_console(selection=Selection(port=PORT)) as operator:
+        await operator.see("llm run 1 READY")
+        await operator.press("o", *"third", "enter", "X")
+        await operator.see("third NOT RUNNING", "third is not running. Press R to start it.")
+        await operator.press("s", "s", "R")
+        await operator.see("Restart other on local?")
+
+
+async def test_another_servers_launch_is_told_in_the_header_and_not_under_mine(two_servers, cluster, memory_console):
+    async with memory_console(selection=Selection(port=PORT)) as operator:
+        await operator.see("llm run 1 READY")
+        cluster.local.next_launches(Launch.HANGS)
+        await start(cluster.fleet, name="other")
+        await operator.app.session.node.until(lambda state: state.server("run-3"))
+        await operator.press("1")
+        cluster.local.runs[3].become_ready()
+        await operator.see("llm run 1 READY", "other READY", absent="(run 3) is ready.")
+
+
+@pytest.mark.parametrize("width", [80, 40])
+async def test_the_header_of_every_pane_names_a_failure_elsewhere(two_nodes, cluster, memory_console, width):
+    async with memory_console("a", "b", size=(width, 23), selection=Selection(profile="on-a")) as operator:
+        await operator.see("READY")
+        cluster.nodes["b"].runs[1].fail()
+        await operator.see("b FAILED")
+        for key in "01234567":
+            await operator.press(key)
+            assert "b FAILED" in operator.screen().splitlines()[0]
+
+
+async def test_the_table_has_trouble_first_and_is_sorted_and_filtered(two_servers, cluster, memory_console):
+    cluster.profile("spare", flags={"port": PORT + 2})
+    (cluster.config_dir / "profiles" / "broken.toml").write_text("engine = [")
+    cluster.local.runs[2].serve(requests=2, tok_s=90)
+    cluster.nodes["a"].start_by_hand().fail()
+    async with memory_console("local", "a", "b", size=(160, 47)) as operator:
+        await operator.see("3 servers · trouble first", "spare")
+        cluster.local.advance(2)
+        await operator.see("90.0")
+        assert [row[:2] for row in rows_of(operator)] == [
+            ["a", "-"],
+            ["local", "broken"],
+            ["local", "llm"],
+            ["local", "other"],
+            ["b", "-"],
+            ["local", "spare"],
+        ]
+        await operator.press("j", "X")
+        await operator.see("broken.toml", absent="Stop ")
+        await operator.press(*["escape"] * operator.in_dialog, *"SSSS")
+        await operator.see("by tok/s")
+        assert rows_of(operator)[0][1] == "other"
+        await operator.press("/", *"ready llm", "enter")
+        assert [row[1] for row in rows_of(operator)] == ["llm"]
+        await operator.press("/", *"nothing", "enter", "X")
+        await operator.see("No row is highlighted")
+
+
+async def test_one_key_switches_to_a_profile_and_another_saves_it_anew(cluster, memory_console):
+    cluster.profile("tuned", flags={"tp-size": 2})
+    await up(cluster.fleet)
+    async with memory_console() as operator:
+        await operator.see("llm run 1 READY")
+        await operator.press("0")
+        await operator.see("tuned")
+        await operator.press("j", "R")
+        await operator.confirm(f"llm on local:{PORT} (run 1)")
+        await operator.see("tuned run 2 READY")
+        await operator.press("2", "a", *"env.A=1", "enter", "W", *"llm", "enter")
+        await operator.see("exists")
+        await operator.press("2", "enter")
+        await operator.see("Wrote", "Profile llm2")
+    assert cluster.local.states() == {1: "stopped", 2: "ready"}
+    store = cluster.fleet.profiles
+    assert (store.load("llm2").profile.env, store.load("tuned").profile.env) == ({"A": "1"}, {})
+
+
+async def test_it_reopens_on_the_server_that_it_last_showed_unless_one_is_named(two_servers, cluster, memory_console):
+    async with memory_console() as operator:
+        await operator.see("2 servers")
+        await operator.press("j", "enter")
+        await operator.see("other run 2 READY", "Traffic")
+    async with memory_console() as operator:
+        await operator.see("other run 2 READY", "Traffic")
+    async with memory_console(selection=Selection(port=PORT)) as operator:
+        await operator.see("llm run 1 READY", "Traffic")
+    cluster.profile("spare", flags={"port": PORT + 2})
+    async with memory_console(selection=Selection(profile="spare")) as operator:
+        await operator.see("spare NOT RUNNING")
+    async with memory_console(selection=Selection(port=9)) as operator:
+        await operator.see("No server is on port 9.", absent="run 1")
+
+
+async def test_the_view_stays_on_its_server_when_another_starts_or_it_fails(cluster, memory_console):
+    mine = cluster.local.start_by_hand(port=PORT + 1)
+    async with memory_console() as operator:
+        await operator.see("run 1 READY")
+        await operator.press("1")
+        cluster.local.start_by_hand()
+        mine.fail()
+        await operator.see("run 1 FAILED")
