@@ -28,7 +28,7 @@ class LogView(RowList):
     def jump_to(self, row: int) -> None:
         self.is_following = False
         self.highlight(row)
-        self.scroll_to(y=max(0, row - ROWS_ABOVE_JUMP), animate=False)
+        self.scroll_to(y=max(0, row - ROWS_ABOVE_JUMP), animate=False, force=True)
         self.reveal_cursor()
 
     def move_to(self, row: int) -> None:

@@ -52,7 +52,7 @@ class RowList(TextView):
 
     def reveal_cursor(self) -> None:
         top = min(self.cursor, max(self.scroll_offset.y, self.cursor - self.page_rows + 1))
-        self.scroll_to(y=top, animate=False)
+        self.scroll_to(y=top, animate=False, force=True)  # its scrollbar may be yet to come
 
     def on_resize(self) -> None:
         self.call_after_refresh(self.reveal_cursor)
