@@ -17,6 +17,7 @@ from textual.worker import Worker, WorkerState
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.choosing import Selection
+from servedeck.backends.protocol.messages import SAMPLE_S
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.actions.leaving import leave
 from servedeck.tui.alerts import Alerts
@@ -34,7 +35,6 @@ from servedeck.tui.session import Session
 from servedeck.tui.terminal import TerminalDriver
 
 COALESCE_S = 0.04
-SAMPLE_S = 1
 CLOCK_SLACK_S = 0.2
 
 

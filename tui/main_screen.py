@@ -66,6 +66,7 @@ class MainScreen(GeneralActions):
         self._footer = Footer(id="footer")
 
     def compose(self) -> ComposeResult:
+        self._add_size_classes()
         self._panes[self.pane_name] = pane_class(self.pane_name)(self.session)
         yield self._header
         yield self._tabs
@@ -74,11 +75,19 @@ class MainScreen(GeneralActions):
         yield self._status
         yield self._footer
 
+    def _add_size_classes(self) -> None:
+        """Textual would add them only after every widget has been styled once without them."""
+        width, height = self.app.size
+        for size, breakpoints in ((width, self.HORIZONTAL_BREAKPOINTS), (height, self.VERTICAL_BREAKPOINTS)):
+            self.add_class(max(step for step in breakpoints or [] if step[0] <= size)[1], update=False)
+
     def on_mount(self) -> None:
         self.set_focus(self.pane.keyboard_target)
+        self.redraw()  # so that the first layout is already the right one
 
     def on_resize(self) -> None:
-        self.call_later(self.app.update_now)
+        self.redraw()
+        self.call_after_refresh(self.app.update_now)
 
     @property
     def is_wide(self) -> bool:
@@ -175,7 +184,7 @@ class MainScreen(GeneralActions):
         if pane is None:
             return
         session = self.session
-        has_launch = any(one.state in ("starting", "stopping") for one in session.node.state.servers)
+        has_launch = any(one.state in ("starting", "stopping") for one in session.node.servers)
         self._is_steady = session.node.state.age_s is not None and not has_launch
         self._header.show(self._header_lines)
         self._status.show(self._status_lines)

@@ -42,7 +42,7 @@ class Session:
 
     @property
     def server(self) -> Server | None:
-        servers = self.node.state.servers
+        servers = self.node.servers
         if self.opened:
             draft = self.opened.draft
             return choose_server(one for one in servers if draft.name and is_of_profile(one, draft.name, draft.profile))
@@ -106,7 +106,7 @@ class Session:
 
     def next_server(self) -> None:
         server = self.server
-        ports = sorted({other.port for other in self.node.state.servers} - {server.port if server else None})
+        ports = sorted({other.port for other in self.node.servers} - {server.port if server else None})
         if not ports:
             raise ServedeckError(f"There is no other server on {self.node.name}.")
         self.show(self.node, next((port for port in ports if server and port > server.port), ports[0]))

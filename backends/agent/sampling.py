@@ -18,7 +18,6 @@ from servedeck.backends.protocol.readings import GpuReading, NodeReading, Proces
 from servedeck.backends.protocol.snapshots import Snapshot
 from servedeck.backends.protocol.xids import Xid, worst_first
 
-PERIOD_S = 1
 LAUNCH_PERIOD_S = 0.5
 ALERTS_S = 7 * 86400
 MOST_ALERTS = 30
@@ -105,6 +104,6 @@ class Sampler:
             except Exception as error:  # one odd process or record must not end the samples
                 context.send(Trouble(masking.mask_text(repr(error))))
             is_launching = any(server.is_launching for server in context.servers.current.values())
-            period = LAUNCH_PERIOD_S if is_launching else PERIOD_S
+            period = LAUNCH_PERIOD_S if is_launching else context.settings.sample_s
             context.sample_now.wait(period - time.monotonic() % period)
             context.sample_now.clear()

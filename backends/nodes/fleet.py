@@ -17,6 +17,7 @@ from servedeck.backends.nodes.spec import (
     spec_for,
     typed_url_spec,
 )
+from servedeck.backends.protocol.messages import SAMPLE_S
 from servedeck.backends.transports.pipe import Pipe, Prompter, open_command
 from servedeck.profiles import locations
 from servedeck.profiles.errors import InputError
@@ -46,6 +47,8 @@ class Fleet:
         self.specs = specs
         """Given by the demo, whose nodes are then the only ones."""
         self.prompter: Prompter | None = None
+        self.sample_s = SAMPLE_S
+        """For the nodes that are made from now on."""
         self.nodes: dict[str, Node] = {}
         self.on_change: Callable[[Node], None] = lambda node: None
         self.config: Config | None = None
@@ -112,6 +115,7 @@ class Fleet:
                 kind = UrlNode
             node = kind(spec, self._open_pipe, self.readonly)
             node.salt = self._salt
+            node.sample_s = self.sample_s
             node.user = self.user
             node.on_change = lambda changed: self.on_change(changed)
             self.nodes[spec.name] = node
@@ -126,7 +130,7 @@ class Fleet:
         return list(await asyncio.gather(*map(self.connect, dict.fromkeys(names))))
 
     def servers(self) -> list[Server]:
-        return [server for node in self.nodes.values() for server in node.state.servers]
+        return [server for node in self.nodes.values() for server in node.servers]
 
     def find(self, ids: Iterable[ServerId]) -> list[Server]:
         """Those of them that are listed, or that are followed although they have been replaced."""

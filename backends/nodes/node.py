@@ -21,7 +21,7 @@ from servedeck.backends.nodes.spec import NodeSpec
 from servedeck.backends.nodes.state import NodeState, name_holders
 from servedeck.backends.nodes.watch import Watch
 from servedeck.backends.protocol.engines import EffectiveSettings
-from servedeck.backends.protocol.messages import AgentSettings, Event, Hello, LogGrew, Polled, Sample, Trouble
+from servedeck.backends.protocol.messages import SAMPLE_S, AgentSettings, Event, Hello, LogGrew, Polled, Sample, Trouble
 from servedeck.backends.protocol.operations.base import Operation, Progress, Result, Target
 from servedeck.backends.protocol.operations.runs import StoreEffective
 from servedeck.backends.protocol.operations.watching import FollowRuns, HttpGet, LookAtServing, Recall
@@ -65,6 +65,7 @@ class Node:
         self.recent_gpu_use = RecentGpuUse()
         self.error: ServedeckError | None = None
         self.salt = ""
+        self.sample_s = SAMPLE_S
         self.user = operator_name()
         self.on_change: Callable[[Node], None] = lambda node: None
         self._open_pipe = open_pipe
@@ -143,6 +144,7 @@ class Node:
             self.readonly,
             self.spec.env,
             url_only=bool(self.spec.url),
+            sample_s=self.sample_s,
         )
         try:
             await self._client.run(payload(self.spec.replaced_modules, self.spec.link in ("local", "url")), settings)
@@ -284,9 +286,17 @@ class Node:
     @property
     def state(self) -> NodeState:
         """Reading it changes nothing. It is put together again only after something has arrived."""
+        return replace(self._assembled(), age_s=self._age_s())
+
+    @property
+    def servers(self) -> tuple[Server, ...]:
+        """Those of `state`, without the cost of a copy."""
+        return self._assembled().servers
+
+    def _assembled(self) -> NodeState:
         if self._state is None:
             self._state = self._assemble_state()
-        return replace(self._state, age_s=self._age_s())
+        return self._state
 
     def _assemble_state(self) -> NodeState:
         # A stale node's figures stay as they were last seen; they do not run on.
@@ -300,6 +310,7 @@ class Node:
             self.spec.link,
             self.spec.simulated,
             str(self.error) if self.error else None,
+            sample_s=self.sample_s,
             now=now,
             gpus=name_holders(
                 self.snapshot.gpus, servers, node.gpu_holders, self.hello.utc_offset, self.recent_gpu_use.by_gpu

@@ -9,7 +9,8 @@ from servedeck.backends.protocol.readings import Activity, GpuReading, HostReadi
 from servedeck.backends.protocol.sharing import Presence
 from servedeck.backends.protocol.xids import Xid
 
-STALE_S = 3
+LATE_S = 2
+"""A node is stale once its next sample is this late."""
 POWER_CAP = 0x4
 
 
@@ -143,6 +144,7 @@ class NodeState:
     error: str | None = None
     age_s: float | None = None
     """Since the last sample; None before the first."""
+    sample_s: float = 1
     now: float = 0
     """The node's clock. Every age is worked out on it, so clocks that disagree do no harm."""
     gpus: tuple[Gpu, ...] = ()
@@ -159,7 +161,7 @@ class NodeState:
 
     @property
     def stale(self) -> bool:
-        return self.age_s is not None and (self.age_s > STALE_S or self.error is not None)
+        return self.age_s is not None and (self.age_s > self.sample_s + LATE_S or self.error is not None)
 
     def server(self, key: str) -> Server | None:
         return next((server for server in (*self.servers, *self.replaced_servers) if server.id == key), None)

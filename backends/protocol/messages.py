@@ -9,6 +9,8 @@ from servedeck.backends.protocol.deltas import Delta
 from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.traffic import Serving
 
+SAMPLE_S = 1.0
+
 
 @dataclass(frozen=True)
 class AgentSettings:
@@ -19,6 +21,8 @@ class AgentSettings:
     env: dict[str, str] = field(default_factory=dict)
     url_only: bool = False
     """For a URL, the agent runs beside the console, and only polls and generates load."""
+    sample_s: float = SAMPLE_S
+    """Between two samples, unless a server is being launched."""
 
 
 @dataclass(frozen=True)

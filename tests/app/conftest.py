@@ -44,7 +44,7 @@ def console(monkeypatch):
 def memory_console(cluster, monkeypatch):
     """Opens the cluster's nodes, which never grow stale. A dialog takes its answer at once."""
     monkeypatch.setattr("servedeck.tui.dialogs.text.GUARD_S", 0)
-    monkeypatch.setattr("servedeck.backends.nodes.state.STALE_S", 3600)
+    monkeypatch.setattr("servedeck.backends.nodes.state.LATE_S", 3600)
 
     def opened(*nodes, readonly=False, size=(120, 40), user=None, **options):
         app = Console(cluster.open_fleet(readonly, user), list(nodes) or ["local"], Options(**options))

@@ -25,13 +25,8 @@ class Operator:
         return text_of(self.app.screen)
 
     def words(self):
-        """Without borders, and with wrapped lines joined. Of a dialog, only its own."""
-        frames = self.app.screen.query(".dialog")
-        lines = self.screen().splitlines()
-        if frames:
-            region = frames.first().region
-            lines = [line[region.x : region.right] for line in lines[region.y : region.bottom]]
-        return " ".join(_BORDERS.sub(" ", " ".join(lines)).split())
+        """Without borders, and with wrapped lines joined."""
+        return " ".join(_BORDERS.sub(" ", self.screen()).split())
 
     async def press(self, *keys):
         """In one burst, as they come over a slow link."""

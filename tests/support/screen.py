@@ -17,6 +17,7 @@ def _painted_in_order(widget):
 
 
 def strips_of(screen):
+    """Of a dialog, without what lies behind it."""
     width, height = screen.size
     rows = [Strip.blank(width) for _ in range(height)]
     for widget in _painted_in_order(screen):
@@ -25,7 +26,7 @@ def strips_of(screen):
         except NoWidget:
             continue
         visible = geometry.visible_region.intersection(screen.size.region)
-        if visible and widget.visible:
+        if visible and widget.visible and widget is not screen:
             strips = widget.render_lines(visible.translate(-geometry.region.offset))
             for y, strip in zip(visible.line_range, strips, strict=False):
                 middle = strip.adjust_cell_length(visible.width)

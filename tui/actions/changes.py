@@ -169,7 +169,7 @@ async def stop(app: "Console") -> None:
     if session.moves == moves:
         server = session.require_server()
     else:
-        server = choose_server(one for one in node.state.servers if one.port == server.port) or server
+        server = choose_server(one for one in node.servers if one.port == server.port) or server
     members = [one for one in session.fleet.servers() if one.launch_id == server.launch_id]
     if not any(one.present or one.awaits_dismissal for one in members):
         raise ServedeckError(f"{server.label} is not running.")

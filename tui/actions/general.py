@@ -7,7 +7,6 @@ from textual.screen import Screen
 
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.actions.leaving import leave
-from servedeck.tui.dialogs.palette import Palette
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.text_view import TextView
 
@@ -41,7 +40,7 @@ class GeneralActions(Screen[None]):
             "stage_last_good": session.archive.last_good is not None,
             "diff_last_good": session.archive.last_good is not None,
             "next_node": len(session.nodes) > 1,
-            "next_server": len(session.node.state.servers) > (1 if server else 0),
+            "next_server": len(session.node.servers) > (1 if server else 0),
             "reconnect": session.node.error is not None,
         }
         return {action for action, can in can_act.items() if not can}
@@ -183,6 +182,8 @@ class GeneralActions(Screen[None]):
             view.refresh()
 
     def action_show_palette(self) -> None:
+        from servedeck.tui.dialogs.palette import Palette
+
         self.app.push_screen(Palette())
 
     def action_show_help(self) -> None:

@@ -21,7 +21,7 @@ def open_draft(session: Session, draft: Draft, node_name: str) -> Opened:
     """For its own node, or else for this one."""
     node = session.fleet.node(staging.node_for(draft.profile, node_name))
     opened = session.drafts.open(node.name, draft)
-    on_its_port = choose_server(server for server in node.state.servers if server.port == opened.port)
+    on_its_port = choose_server(server for server in node.servers if server.port == opened.port)
     staging.open_on_node(draft, node, on_its_port)
     return opened
 

@@ -30,7 +30,7 @@ def _show_own_profile(session: Session, run: Run) -> Draft:
         raise ServedeckError(f"The record of run {run.number} is damaged.")
     node = session.fleet.node(run.node)
     of = server_of(run)
-    server = choose_server(one for one in node.state.servers if of.includes(one.record, one.port))
+    server = choose_server(one for one in node.servers if of.includes(one.record, one.port))
     opened = session.drafts.find_opened(node.name, run.name)
     if server and not (opened and opened is session.opened):
         session.show_server(server)

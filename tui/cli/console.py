@@ -1,6 +1,7 @@
 """The two commands that open the console."""
 
 import asyncio
+import contextlib
 import gc
 import signal
 import sys
@@ -14,6 +15,9 @@ from servedeck.profiles.errors import InputError
 from servedeck.tui.cli.common import show, since_option, ssh_option, terminal_look, until_option
 from servedeck.tui.cli.numbers import FiniteRange
 
+FIRST_SAMPLE_S = 0.2
+LONGEST_SAMPLE_S = 2.5
+"""Whatever the refresh, so that alerts and the steps of a restart do not wait long for a sample."""
 refresh_option = click.option(
     "--refresh",
     type=FiniteRange(1, 60),
@@ -44,6 +48,9 @@ async def _run(fleet: Fleet, names: list[str], no_mouse: bool, **options: Any) -
     from servedeck.tui.app import Console, Options
     from servedeck.tui.terminal import survive_closed_output
 
+    if first.spec.link == "local":  # one frame with figures comes sooner than an empty one and then that
+        with contextlib.suppress(TimeoutError):
+            await first.until(lambda state: state.age_s is not None or state.error is not None, FIRST_SAMPLE_S)
     survive_closed_output()
     app = Console(fleet, names, Options(look, **options))
     for number in (signal.SIGHUP, signal.SIGTERM):
@@ -93,6 +100,7 @@ def console(
       servedeck --readonly --refresh 5 ops@gpu7
     """
     fleet = Fleet(ssh_config=ssh_config, readonly=readonly)
+    fleet.sample_s = min(refresh or fleet.sample_s, LONGEST_SAMPLE_S)
     selection = Selection(port=port, profile=profile)
     names = _nodes_to_open(fleet, nodes, selection)
     _require_terminal(nodes)

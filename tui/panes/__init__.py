@@ -17,6 +17,7 @@ def pane_class(name: PaneName) -> "type[Pane]":
 def preload_panes() -> None:
     from servedeck.profiles.files import encoding_of
 
+    importlib.import_module("servedeck.tui.dialogs.palette")
     for name in PANES:
         pane_class(name)
     encoding_of(b"a")  # its first call loads its tables

@@ -58,12 +58,12 @@ class _Wanted:
     """None while it ends in the present."""
 
 
-class HistoryPane(Pane, can_focus=True):
+class HistoryPane(Pane):
     BINDINGS = keymap.bindings(keymap.OF_PANE["History"])
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._spans = TextView(id="spans")
+        self._spans = TextView(id="spans", focusable=True)
         self._charts = [ChartView(id=f"history-{number}") for number in range(4)]
         self._figures = TextView("At the cursor", id="at-cursor")
         self._events = TextView("Events", id="events")
@@ -87,7 +87,7 @@ class HistoryPane(Pane, can_focus=True):
 
     @property
     def keyboard_target(self) -> Widget:
-        return self
+        return self._spans
 
     # Loading
 

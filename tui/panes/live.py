@@ -32,7 +32,7 @@ MOST_SINGLE_GPUS = 4
 """On a short screen. More are shown two to a row."""
 
 
-class LivePane(Pane, can_focus=True):
+class LivePane(Pane):
     BINDINGS = [
         *keymap.bindings(keymap.OF_PANE["Live"]),
         Binding("j,down", "move(1)", show=False),
@@ -44,7 +44,7 @@ class LivePane(Pane, can_focus=True):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._is_zoomed = False
-        self._summary = TextView(id="summary")
+        self._summary = TextView(id="summary", focusable=True)
         self._story = TextView(id="story")
         self._tiles = Tiles()
         self._notices = TextView(id="notices")
@@ -74,7 +74,8 @@ class LivePane(Pane, can_focus=True):
 
     @property
     def keyboard_target(self) -> Widget:
-        return self
+        """It never scrolls, so the keys pass on to the pane. Focusing the pane itself would restyle all of it."""
+        return self._summary
 
     @property
     def shows_activity(self) -> bool:
@@ -171,7 +172,7 @@ class LivePane(Pane, can_focus=True):
             return wrapped("Not connected." if session.node.error else "Connecting…", width, "dim")
         if server := session.server:
             return wrapped(f"It is not running: {server.note}. Press R to start it again.", width, "dim")
-        port = session.port if session.node.state.servers else None
+        port = session.port if session.node.servers else None
         return wrapped(notices.no_server_text(session.opened.name if session.opened else "", port), width, "dim")
 
     def _gpu_view(self, node: NodeState, server: Server | None) -> gpu_panel.GpuView:

@@ -56,7 +56,9 @@ class TextView(ScrollView, can_focus=False):
         self.lines: Sequence[Line] = []
         self._draw: Callable[..., Sequence[Line]] = lambda width: []
         self._drawn_from: tuple[Any, ...] = ()
+        self._is_painting = False
         self._laid_out_width = 0
+        self._drawn_size: Size | None = None
         self._painted: dict[int, tuple[Line, Line]] = {}
         """By row on screen: the line, and the same fitted to the width."""
         self._titles: tuple[object, ...] = ()
@@ -88,13 +90,21 @@ class TextView(ScrollView, can_focus=False):
             return wrapped(self.app.note_drawing_error(error), width, "bad")
 
     def redraw(self) -> None:
+        """A hidden view is drawn when it gets its room. One without lines has no height, and must ask for it."""
         size = self.size
-        is_hidden = not size.width and bool(self.lines or not self._laid_out_width)
-        if is_hidden:
-            return
+        if size.width or (self._laid_out_width and not self.lines):
+            self._draw_at(size)
+            self.repaint_changes()
+        elif self._drawn_size is not None:
+            self._drawn_size = None
+            self.refresh(layout=True)
+
+    def _draw_at(self, size: Size) -> None:
+        if size != self._drawn_size:
+            self._painted.clear()
         self.lines = self._lines_or_error(size.width or self._laid_out_width)
+        self._drawn_size = size
         self.virtual_size = Size(0, len(self.lines))
-        self.repaint_changes()
 
     def repaint_changes(self) -> None:
         width = self.size.width
@@ -106,10 +116,15 @@ class TextView(ScrollView, can_focus=False):
         if regions:
             self.refresh(*regions)
 
-    def on_resize(self) -> None:
-        self._painted.clear()
-        self.redraw()
-        self.refresh()
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """The Resize event comes only after the first frame at a new size."""
+        if self._drawn_size != self.size:
+            self._draw_at(self.size)
+        self._is_painting = True
+        try:
+            return super().render_lines(crop)
+        finally:
+            self._is_painting = False
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
         self._laid_out_width = width
@@ -130,11 +145,14 @@ class TextView(ScrollView, can_focus=False):
         index = self.index_of_row(y)
         line = self.line_at(index)
         fitted = fit(line, width)
-        self._painted[y] = (line, fitted)
+        if self._is_painting:
+            self._painted[y] = (line, fitted)
         if self.text_selection and (span := self.text_selection.get_span(index)):
             fitted = _with_selection(fitted, *span)
         segments = [Segment(look.glyphs(text, name), look.style(name, self.ground)) for text, name in fitted if text]
-        return Strip(segments, width).simplify().apply_offsets(0, index)
+        strip = Strip(segments, width).simplify()
+        # Textual asks for a line by itself to find the text under the mouse. Only then are the costly offsets needed.
+        return strip if self._is_painting else strip.apply_offsets(0, index)
 
     def get_selection(self, selection: Selection) -> tuple[str, str] | None:
         first = selection.start.y if selection.start else 0
