@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from textual.strip import Strip
+from textual.widgets import OptionList
 
 from servedeck.backends.nodes.node import Node
 from servedeck.tui.keymap import PANES
@@ -113,7 +114,8 @@ async def test_each_screen_is_as_recorded(still_console, cluster, size):
 
 
 async def test_a_blank_renderer_fails_every_snapshot(still_console, cluster, monkeypatch):
-    monkeypatch.setattr(TextView, "render_line", lambda view, y: Strip.blank(view.size.width))
+    for kind in (TextView, OptionList):  # the palette has only Textual's own widgets
+        monkeypatch.setattr(kind, "render_line", lambda view, y: Strip.blank(view.size.width))
     async with still_console(SIZES[0]) as operator:
         await warm_up(operator, cluster)
         for shot in SHOTS:

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from textual import events, on
 from textual.actions import SkipAction
+from textual.scrollbar import ScrollTo, ScrollUp
 
 from servedeck.tui.render.text import Line
 from servedeck.tui.widgets.row_list import RowList
@@ -32,23 +34,25 @@ class LogView(RowList):
         self.reveal_cursor()
 
     def move_to(self, row: int) -> None:
+        """A key moves on from what is in sight, where the mouse has scrolled away from the highlight."""
+        top = self.scroll_offset.y
+        if abs(row - self.cursor) == 1 and not top <= self.cursor < top + self.page_rows:
+            row = max(top, min(self.cursor, top + self.page_rows - 1))
         self.is_following = row >= len(self.row_keys)
         super().move_to(row)
 
-    def _scrolled_by_mouse(self) -> None:
-        """The highlight stays in sight, since keys act on it."""
-        top = self.scroll_offset.y
-        self.is_following = self.is_vertical_scroll_end
-        self.cursor = max(top, min(self.cursor, top + self.page_rows - 1))
-        self.post_message(self.Moved())
+    @on(events.MouseScrollUp)
+    @on(ScrollUp)
+    @on(ScrollTo)
+    def _pause(self) -> None:
+        if self.max_scroll_y:
+            self.is_following = False
+            self.post_message(self.Moved())
 
-    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
-        super().watch_scroll_y(old_value, new_value)
-        is_by_mouse = self.is_mouse_over and not (
-            self.scroll_offset.y <= self.cursor < self.scroll_offset.y + self.page_rows
-        )
-        if is_by_mouse:
-            self._scrolled_by_mouse()
+    def on_mouse_scroll_down(self) -> None:
+        if self.is_vertical_scroll_end:
+            self.is_following = True
+            self.post_message(self.Moved())
 
     def action_scroll_end(self) -> None:
         raise SkipAction()  # the pane's own key
