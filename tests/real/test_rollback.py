@@ -24,7 +24,8 @@ def test_a_failed_restart_brings_the_working_server_back_and_ends_with_the_cause
     box.up("max-running-requests=7")
     told = box.run("up", "llm", "--set=faults=crash", "--yes", status=1).stderr
     assert f"if it fails: rolls back to llm on local:{box.port} (run 1)" in told
-    assert "Run 2 failed (oom_weights)" in told.splitlines()[-2] and "(run 3) is ready" in told.splitlines()[-1]
+    assert "Run 2 failed: Out of GPU memory while loading the weights" in told.splitlines()[-2]
+    assert "(run 3) is ready" in told.splitlines()[-1]
     assert [(s["run"], s["flags"]["max_running_requests"]) for s in box.servers()] == [(3, 7)]
     assert box.json("diff", "1", "3")["differences"] == []
 
