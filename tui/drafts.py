@@ -1,6 +1,7 @@
 """The profiles that this console is editing: one for each server, and those that were opened without a server."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from servedeck.backends.nodes.fleet import Fleet
@@ -13,16 +14,21 @@ if TYPE_CHECKING:
     from servedeck.profiles.model import Profile
 
 
-@dataclass(frozen=True)
-class _ServerDraft:
-    """The draft that was made from a server's record."""
+DraftKey = tuple[str, str | int]
+"""A node, and a server's profile or else its port. So edits never pass to another profile that takes the port."""
 
-    launch_id: str
-    as_made: "Profile"
+
+@dataclass(frozen=True)
+class _Entry:
     draft: "Draft"
+    address: Address
+    launch_id: str | None = None
+    """The launch from whose record it was made. None where it was put in that one's place."""
+    as_made: "Profile | None" = None
 
     @property
-    def is_edited(self) -> bool:
+    def is_own_work(self) -> bool:
+        """Whether it has more than a run's record can give again."""
         return self.draft.profile != self.as_made
 
 
@@ -38,34 +44,40 @@ class Opened:
         return self.draft.name or "(not saved)"
 
     @property
+    def is_unsaved(self) -> bool:
+        return self.draft.file is None or bool(self.draft.staged)
+
+    @property
     def port(self) -> int:
         from servedeck.backends.operations.server_specs import port_of
 
         return port_of(self.draft.profile)
 
 
-def _draft_address(server: Server) -> Address:
+def _address_of(server: Server) -> Address:
     """A deployment's servers share one draft, unless it was launched under names that mean other nodes here."""
     addresses = server.deployment_addresses
     return addresses[0] if any(address.node == server.node for address in addresses) else server.address
+
+
+def _key(address: Address, name: str) -> DraftKey:
+    return address.node, name or address.port
+
+
+def _key_of(server: Server) -> DraftKey:
+    return _key(_address_of(server), server.name)
 
 
 class Drafts:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
         self.opened: list[Opened] = []
-        self._made: dict[Address, _ServerDraft] = {}
-        self._assigned: dict[Address, Draft] = {}
-        """These stand in for the ones from the records, until they are launched."""
+        self._entries: dict[DraftKey, _Entry] = {}
 
     def existing(self, server: Server) -> "Draft | None":
         """Making a draft loads pydantic, which the first frame does not wait for."""
-        address = _draft_address(server)
-        if address in self._assigned:
-            return self._assigned[address]
-        made = self._made.get(address)
-        was_restarted = made and made.launch_id != server.launch_id and not made.is_edited
-        return made.draft if made and not was_restarted else None
+        entry = self._entries.get(_key_of(server))
+        return entry.draft if entry and (entry.launch_id == server.launch_id or entry.is_own_work) else None
 
     def of_server(self, server: Server) -> "Draft":
         from servedeck.backends.operations.draft import draft_for
@@ -73,46 +85,67 @@ class Drafts:
         draft = self.existing(server)
         if draft is None:
             draft = draft_for(self.fleet, server)
-            self._made[_draft_address(server)] = _ServerDraft(server.launch_id, draft.profile, draft)
+            self._entries[_key_of(server)] = _Entry(draft, _address_of(server), server.launch_id, draft.profile)
         return draft
 
     def assign(self, server: Server, draft: "Draft") -> None:
+        """It stands in for the one from the server's record, until it is launched."""
         if server.name in ("", draft.name):
             draft.replaces = server.address
-        self._assigned[_draft_address(server)] = draft
+        self.opened = [one for one in self.opened if one.draft is not draft]
+        self._entries[_key_of(server)] = _Entry(draft, _address_of(server))
+
+    def has_edits_for(self, server: Server, path: Path) -> bool:
+        """Whether this console has staged edits on that file for the server."""
+        entry = self._entries.get(_key_of(server))
+        return bool(entry and entry.is_own_work and entry.draft.file and entry.draft.file.path == path)
 
     def find_opened(self, node: str, name: str) -> Opened | None:
-        return next((one for one in self.opened if (one.node, one.name) == (node, name)), None)
+        """Only where it has more than its file. That includes the edits for a server that has since been replaced."""
+        entry = self._entries.get((node, name))
+        is_listed = any(_key_of(server) == (node, name) for server in self.fleet.servers())
+        if entry and entry.is_own_work and entry.draft.staged and not is_listed:
+            del self._entries[node, name]
+            entry.draft.replaces = None
+            return self.open(node, entry.draft)
+        return next((one for one in self.opened if (one.node, one.name) == (node, name) and one.is_unsaved), None)
 
     def open(self, node: str, draft: "Draft") -> Opened:
         opened = Opened(node, draft)
-        self.opened = [*(one for one in self.opened if (one.node, one.name) != (node, opened.name)), opened]
+        others = [one for one in self.opened if one.is_unsaved and (one.node, one.name) != (node, opened.name)]
+        self.opened = [*others, opened]
         return opened
+
+    def close(self, opened: Opened) -> None:
+        self.opened = [one for one in self.opened if one is not opened]
 
     def keep_edits(self, failed: Server, launched: "Draft") -> None:
         """A failed launch's edits stay staged, with any that were made since, so that a fix goes on top of them."""
-        address = _draft_address(failed)
-        made = self._made.get(address)
-        is_edited_since = made and made.launch_id == failed.launch_id and made.is_edited
-        self._assigned[address] = made.draft if made and is_edited_since else launched
+        entry = self._entries.get(_key_of(failed))
+        draft = entry.draft if entry and entry.is_own_work else launched
+        self._entries[_key_of(failed)] = _Entry(draft, _address_of(failed))
 
     def hand_over(self, failed: Server, returning: Server) -> None:
-        if draft := self._assigned.pop(_draft_address(failed), None):
-            self.assign(returning, draft)
+        """Edits that are staged on a returning server of another profile stay in their place."""
+        staying = self._entries.get(_key_of(returning))
+        if _key_of(returning) != _key_of(failed) and staying and staying.is_own_work:
+            return
+        if entry := self._entries.pop(_key_of(failed), None):
+            self.assign(returning, entry.draft)
 
-    def of_failure(self, failure: RolledBack, returned: Server) -> "Draft":
+    def of_failure(self, failure: RolledBack) -> "Draft":
+        """The failed launch's own, wherever it is kept."""
         from servedeck.backends.operations.draft import draft_of_record
 
-        address = _draft_address(returned)
-        if address not in self._assigned:
-            self.assign(returned, draft_of_record(self.fleet, failure.record, failure.node))
-        return self._assigned[address]
+        for (node, _), entry in self._entries.items():
+            if entry.launch_id is None and (node, entry.draft.name) == (failure.node, failure.record.name):
+                return entry.draft
+        return draft_of_record(self.fleet, failure.record, failure.node)
 
     def _edited(self) -> list[tuple[Address, "Draft"]]:
         """Those whose edits may be neither in their file nor in a run's record."""
-        made = [(address, one.draft) for address, one in self._made.items() if one.is_edited]
-        opened = [(Address(one.node, one.port), one.draft) for one in self.opened]
-        return [*made, *self._assigned.items(), *opened]
+        of_servers = [(entry.address, entry.draft) for entry in self._entries.values() if entry.is_own_work]
+        return [*of_servers, *((Address(one.node, one.port), one.draft) for one in self.opened)]
 
     def unsaved(self) -> list[str]:
         """The names of the profiles whose staged edits would be lost."""
@@ -126,34 +159,29 @@ class Drafts:
                 found[address.node] = (*found.get(address.node, ()), Presence(port=address.port, staged=names))
         return found
 
+    def _displaced_by(self, draft: "Draft", addresses: list[Address]) -> dict[DraftKey, _Entry]:
+        """Its own entries, those of its profile, and those of servers with no profile on its ports."""
+        keys = {_key(address, name) for address in addresses for name in (draft.name, "")}
+        return {key: entry for key, entry in self._entries.items() if key in keys or entry.draft is draft}
+
     def edits_dropped_by(self, draft: "Draft", addresses: list[Address]) -> list[str]:
-        """What is staged for these addresses, and would go when another draft is launched there."""
+        """What is staged now, and would go when another draft is launched in its place."""
         from servedeck.profiles.edits import changes
 
         dropped = []
-        for address in addresses:
-            made = self._made.get(address)
-            assigned = self._assigned.get(address)
-            if assigned and assigned is not draft:
-                dropped += [edit.name for edit, _ in assigned.staged]
-            if made and made.draft is not draft:
-                staged = {edit.key for edit, _ in made.draft.staged}
-                edits = changes(made.as_made, made.draft.profile, made.draft.canonical)
-                dropped += [edit.name for edit, _ in edits if edit.key in staged]
+        for entry in self._displaced_by(draft, addresses).values():
+            other = entry.draft
+            staged = {edit.key for edit, _ in other.staged}
+            edits = changes(entry.as_made or other.saved, other.profile, other.canonical)
+            dropped += [edit.name for edit, _ in edits if edit.key in staged and other is not draft]
         return list(dict.fromkeys(dropped))
 
     def launched(self, draft: "Draft", addresses: list[Address], confirmed_at: float) -> None:
         """From now on the new run's own record says what its profile is. An edit made since the plan stays staged."""
-
-        def is_kept(other: "Draft", address: Address) -> bool:
-            return other.edited_at > confirmed_at or (other is not draft and address not in addresses)
-
+        displaced = self._displaced_by(draft, addresses)
         self.opened = [one for one in self.opened if one.draft is not draft]
-        self._assigned = {at: assigned for at, assigned in self._assigned.items() if is_kept(assigned, at)}
-        self._made = {
-            at: made
-            for at, made in self._made.items()
-            if is_kept(made.draft, at) and (made.is_edited or at not in addresses)
-        }
-        if draft.edited_at > confirmed_at and all(made.draft is not draft for made in self._made.values()):
-            self._assigned[addresses[0]] = draft
+        for key in displaced:
+            del self._entries[key]
+        latest = max([draft, *(entry.draft for entry in displaced.values())], key=lambda one: one.edited_at)
+        if latest.edited_at > confirmed_at:
+            self._entries[_key(addresses[0], draft.name)] = _Entry(latest, addresses[0])

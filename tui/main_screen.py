@@ -48,7 +48,7 @@ class MainScreen(GeneralActions):
     BINDINGS = [
         *keymap.bindings(keymap.EVERYWHERE),
         *(Binding(str(number), f"show_pane({name!r})", name) for number, name in enumerate(PANES)),
-        Binding("ctrl+c", "leave", "quit"),
+        Binding("ctrl+c", "copy_or_leave", "quit"),
         Binding("tab", "step_pane(1)", show=False),
         Binding("shift+tab", "step_pane(-1)", show=False),
     ]

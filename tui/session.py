@@ -92,8 +92,8 @@ class Session:
         if server is None or not (server.present or server.awaits_dismissal):
             return
         if self.opened:
-            self.drafts.opened = [one for one in self.drafts.opened if one is not self.opened]
-            if self.opened.draft.staged or not server.name:
+            self.drafts.close(self.opened)
+            if self.opened.is_unsaved or not server.name:
                 self.drafts.assign(server, self.opened.draft)
             self.opened = None
         self._ports[server.node] = server.port
@@ -156,6 +156,15 @@ class Session:
             return self.opened.draft
         server = self.server
         return self.drafts.of_server(server) if server and not self.node.spec.url else None
+
+    def take_up(self, draft: "Draft") -> None:
+        """Makes it what R starts. Where the server in view has edits of its own staged, the view leaves those alone."""
+        server = self.require_server()
+        own = self.drafts.existing(server)
+        if own and own.staged and own.name != draft.name:
+            self.show_opened(self.drafts.find_opened(server.node, draft.name) or self.drafts.open(server.node, draft))
+        else:
+            self.drafts.assign(server, draft)
 
     def require_draft(self) -> "Draft":
         if draft := self.draft:

@@ -131,9 +131,9 @@ async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> P
     stops, other_servers = await _servers_to_stop(fleet, draft, specs)
     predecessors = [_predecessor(fleet.node(spec.node), draft.name, spec) for spec in specs]
     inspected = await launch_orders(fleet, draft, specs, [old.run if old else None for old in predecessors])
-    checks = [_check(fleet, draft, one, old, stops) for one, old in zip(inspected, predecessors, strict=True)]
     launches = []
     findings = [*await _requests_in_flight(fleet, stops), *presence_warnings(fleet, stops)]
+    checks = [_check(fleet, draft, one, old, stops) for one, old in zip(inspected, predecessors, strict=True)]
     for launch, problems in await asyncio.gather(*checks):
         launches.append(launch)
         findings += [_of_server(problem, launch.spec, draft) for problem in problems]

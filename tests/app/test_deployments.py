@@ -53,4 +53,5 @@ async def test_a_dead_router_shows_on_its_node_and_its_peers_can_go_back(console
         os.kill((await serving(operator))["router"].pid, signal.SIGKILL)
         await operator.see("The router on prefill:", "Press s to open it", "G go back", "router FAILED")
         await operator.press("0")
+        await operator.see("trouble first")
         assert re.search(r"pair rout.* FAILED", operator.screen().splitlines()[4])

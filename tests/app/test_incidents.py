@@ -36,7 +36,7 @@ async def test_out_of_memory_in_graph_capture(console):
         await operator.see("This launch is likely to fail")
         await operator.confirm("Restart giant")
         await operator.see("Run 4 failed", "Out of GPU memory in graph capture", "mem-fraction-static 0.95 → 0.8")
-        await operator.see("run 5", "7: ")
+        await operator.see("run 5", "TP4")
         await operator.press("l")
         await until(lambda: operator.app.main.pane_name == "Log")  # the Live pane shows the error too
         await operator.see("torch.OutOfMemoryError")

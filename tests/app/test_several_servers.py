@@ -8,7 +8,7 @@ from servedeck.backends.operations.choosing import Selection
 from servedeck.backends.operations.restarts import RestartInProgress
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Launch
-from tests.support.restarting import start, up
+from tests.support.restarting import down, start, up
 
 
 @pytest.fixture
@@ -178,3 +178,28 @@ async def test_the_view_stays_on_its_server_when_another_starts_or_it_fails(clus
         cluster.local.start_by_hand()
         mine.fail()
         await operator.see("run 1 FAILED")
+
+
+async def test_edits_stay_with_their_profile_when_another_takes_its_port(cluster, memory_console):
+    cluster.profile("tuned", flags={"tp-size": 2})
+    await up(cluster.fleet)
+    async with memory_console() as operator:
+        await operator.see("llm run 1 READY")
+        await operator.press("2", "a", *"env.MINE=1", "enter")
+        await up(cluster.fleet, name="tuned")
+        await operator.see("tuned run 2 READY", "Profile tuned", absent="MINE")
+        await operator.press("0")
+        await operator.see("not running")
+        await operator.press("j", "2")
+        await operator.see("llm NOT RUNNING", "env.MINE 1 - STAGED")
+
+
+async def test_a_profile_whose_server_was_stopped_is_highlighted_and_started(two_servers, cluster, memory_console):
+    await down(cluster.fleet, profile="other")
+    async with memory_console() as operator:
+        await operator.see("llm run 1 READY")
+        await operator.press("0")
+        await operator.see("STOPPED")
+        await operator.press("j", "R")
+        await operator.confirm("Start other on local?")
+        await operator.see("other run 3 READY")

@@ -37,7 +37,8 @@ class Operator:
 
     async def settle(self):
         await self.pilot.pause(0)
-        await self.app.keyboard.is_idle.wait()
+        await until(lambda: self.app.keyboard.is_idle.is_set() or self.app.crash, explain=self.screen)
+        await self.pilot.pause(0)  # for the layout that the last key has asked for
 
     async def see(self, *texts, absent="\0"):
         def is_shown():

@@ -197,3 +197,10 @@ class GeneralActions(Screen[None]):
 
     def action_leave(self) -> None:
         leave(self.app)
+
+    async def action_copy_or_leave(self) -> None:
+        if self.get_selected_text():
+            await self.app.on_text_selected()
+            self.clear_selection()
+        else:
+            leave(self.app)

@@ -31,16 +31,18 @@ def open_saved(app: "Console", name: str) -> None:
     session = app.session
     file = session.fleet.profiles.load(name)
     node = session.fleet.node(staging.node_for(file.profile, session.node.name))
-    own = (server for server in node.state.shown_servers if is_of_profile(server, file.name, file.profile))
+    own = (server for server in node.servers if is_of_profile(server, file.name, file.profile))
     server = choose_server(own)
     if server is None:
         opened = session.drafts.find_opened(node.name, file.name)
-        is_kept = opened is not None and opened.draft.file is not None and bool(opened.draft.staged)
-        session.show_opened(opened if opened and is_kept else open_draft(session, Draft.of_file(file), node.name))
+        if opened is None or opened.draft.file is None:
+            opened = open_draft(session, Draft.of_file(file), node.name)
+        session.show_opened(opened)
         return
     session.show_server(server)
     current = session.drafts.of_server(server).file
-    if current is None or current.path != file.path:
+    is_running_from_it = current is not None and current.path == file.path and server.present
+    if not (is_running_from_it or session.drafts.has_edits_for(server, file.path)):
         draft = Draft.of_file(file)
         staging.open_on_node(draft, node, server)
         session.drafts.assign(server, draft)

@@ -284,8 +284,10 @@ class LivePane(Pane):
             raise ServedeckError("That fix lies outside the profile, so it cannot be staged.")
         server = session.require_server()
         failure = session.rolled_back
-        draft = session.drafts.of_failure(failure, server) if failure else session.require_draft()
+        draft = session.drafts.of_failure(failure) if failure else session.require_draft()
         stage_fix(draft, fix, (failure or server).record.role)
+        if draft is not session.draft:
+            session.take_up(draft)
         self.app.say(f"Staged {', '.join(fix.edits)}. Press R to restart with it.", "good")
 
     async def action_show_error(self) -> None:

@@ -36,6 +36,8 @@ class ServersPane(Pane):
         self._order = next(self._orders)
         self._filter = ""
         self._rows: list[ServerRow] = []
+        self._drawn_rows: list[ServerRow] = []
+        """A frozen screen has older ones."""
         self._saved: list[SavedProfile] = []
         self._reader: SavedProfiles | None = None
         self._is_reading = False
@@ -78,7 +80,10 @@ class ServersPane(Pane):
         shown = [
             server
             for server in node.servers
-            if server.present or server.awaits_dismissal or (in_view and server.full_id == in_view.full_id)
+            if server.name
+            or server.present
+            or server.awaits_dismissal
+            or (in_view and server.full_id == in_view.full_id)
         ]
         rows = {row.key: row for row in (row_of_server(node, server) for server in reversed(shown))}
         return list(reversed(rows.values()))
@@ -96,15 +101,16 @@ class ServersPane(Pane):
                     ("cannot be read", "warn") if saved.problem else state,
                     saved.name,
                     port=saved.port,
-                    model=live.short_name(saved.model),
+                    model=saved.model,
                     note=dim(saved.problem or saved.description),
                 )
         for opened in self.session.drafts.opened:
             key = (opened.node, opened.name)
-            is_unsaved = opened.draft.file is None or bool(opened.draft.staged)
-            if key not in rows and (is_unsaved or opened is self.session.opened):
+            if any((row.node, row.profile) == key for row in listed):
+                continue
+            if key not in rows and (opened.is_unsaved or opened is self.session.opened):
                 rows[key] = ServerRow(opened.node, dim("not running"), opened.name, port=opened.port)
-            if is_unsaved:
+            if opened.is_unsaved:
                 rows[key] = replace(rows[key], note=("not saved", "warn"))
         return list(rows.values())
 
@@ -120,20 +126,20 @@ class ServersPane(Pane):
         session = self.session
         server = session.server
         key: tuple[str, int | str] = (session.node.name, "")
-        if session.opened:
-            key = (session.node.name, session.opened.name)
-        elif server:
+        if server:
             key = (server.node, server.port)
+        elif session.opened:
+            key = (session.node.name, session.opened.name)
         return next((number for number, row in enumerate(self._rows) if row.key == key), None)
 
     def _show(self, row: ServerRow) -> None:
         session = self.session
-        if row.is_server:
+        if row.profile and (opened := session.drafts.find_opened(row.node, row.profile)):
+            session.show_opened(opened)
+        elif row.is_server:
             session.show(session.fleet.node(row.node), row.port)
         elif not row.profile:
             session.show_whole_node(session.fleet.node(row.node))
-        elif opened := session.drafts.find_opened(row.node, row.profile):
-            session.show_opened(opened)
         else:
             self._open_saved(row)
 
@@ -150,8 +156,8 @@ class ServersPane(Pane):
     def on_row_list_moved(self) -> None:
         self.app.following.has_been_used = True
         self._unopened = None
-        if self._rows:
-            self._show(self._rows[self._table.cursor])
+        if self._drawn_rows:
+            self._show(self._drawn_rows[self._table.cursor])
         self.app.jobs.clear_message()
 
     async def on_row_list_opened(self) -> None:
@@ -161,6 +167,7 @@ class ServersPane(Pane):
 
     def redraw(self) -> None:
         rows = self._rows
+        self._drawn_rows = rows
         self._table.set_row_keys([row.key for row in rows])
         in_view = self._row_in_view()
         self._table.shows_cursor = in_view is not None or self._unopened is not None

@@ -13,7 +13,8 @@ from servedeck.tui.render.text import Line, Span, clock, dim, fit, line
 
 LABEL_WIDTH = 8
 ROWS_BETWEEN_LABELS = 3
-COLUMNS_BETWEEN_TIMES = 12
+COLUMNS_BETWEEN_TIMES = 7
+MOST_TIMES = 6
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _BRAILLE = 0x2800
 _DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))
@@ -60,6 +61,8 @@ class Chart:
 
 
 def legend(chart: Chart) -> Line:
+    if len(chart.series) < 2:
+        return []
     entries = [[("▇" if one.is_area else "─", one.style), dim(f" {one.label}")] for one in chart.series if one.points]
     if entries and chart.limit:
         is_in_sight = chart.limit <= _top_of_scale(chart)
@@ -120,7 +123,9 @@ def _draw_area(grid: Grid, heights: list[float | None], style: str) -> None:
             continue
         eighths = max(1, round(height * len(grid) * 8))
         for row in range(math.ceil(eighths / 8)):
-            grid[row][column] = (_BLOCKS[min(8, eighths - row * 8)], style)
+            filled = min(8, eighths - row * 8)
+            # With a background, no seam shows where a font's block is shorter than its line.
+            grid[row][column] = (_BLOCKS[filled], f"{style}+{style}" if filled == 8 else style)
 
 
 def _draw_line(grid: Grid, heights: list[float | None], style: str) -> None:
@@ -138,9 +143,17 @@ def _draw_line(grid: Grid, heights: list[float | None], style: str) -> None:
     for (row, column), bits in cells.items():
         below, below_style = grid[row][column]
         if below in _BLOCKS[4:]:
-            grid[row][column] = (chr(_BRAILLE + bits), f"{style}+{below_style}")
+            grid[row][column] = (chr(_BRAILLE + bits), f"{style}+{below_style.partition('+')[0]}")
         elif below not in _BLOCKS[1:] or bits & ~(_DOTS[0][0] | _DOTS[1][0]):  # a flat line hides no low area
             grid[row][column] = (chr(_BRAILLE + bits), style)
+
+
+def _under_cursor(glyph: str) -> Span:
+    if glyph in " ╌":
+        return "│", "dim"
+    if glyph == _BLOCKS[-1]:
+        return glyph, "accent+accent"
+    return glyph, "accent" if glyph in _BLOCKS else "strong"
 
 
 def _plot(chart: Chart, top: float, columns: int, rows: int) -> Grid:
@@ -155,14 +168,13 @@ def _plot(chart: Chart, top: float, columns: int, rows: int) -> Grid:
     if chart.cursor is not None:
         column = _column_of(chart, chart.cursor, columns)
         for row in grid:
-            glyph = row[column][0]
-            row[column] = ("│", "dim") if glyph in " ╌" else (glyph, "accent" if glyph in _BLOCKS else "strong")
+            row[column] = _under_cursor(row[column][0])
     return grid
 
 
 def _time_axis(chart: Chart, columns: int) -> list[Span]:
     cells = [("─", "rule")] * columns
-    least_s = (chart.until - chart.since) * COLUMNS_BETWEEN_TIMES / columns
+    least_s = (chart.until - chart.since) * max(COLUMNS_BETWEEN_TIMES / columns, 1 / MOST_TIMES)
     step_s = 60 * next((step for step in _MINUTES_BETWEEN_TIMES if step * 60 >= least_s), _MINUTES_BETWEEN_TIMES[-1])
     marked = {_column_of(chart, moment, columns): style for moment, style in chart.marks}
     first = math.ceil((chart.since + chart.utc_offset) / step_s) * step_s

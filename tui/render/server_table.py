@@ -122,7 +122,7 @@ def _cells(row: ServerRow) -> dict[str, Cell]:
     return {
         "node": (row.node, "strong" if row.is_server else "dim"),
         "profile": (f"{row.profile} {row.role}".strip() or "-", style),
-        "model": (row.model or "-", style),
+        "model": (row.model.rstrip("/").rpartition("/")[2] or "-", style),
         "port": (str(row.port or "-"), style),
         "state": row.state,
         "GPUs": (row.gpus or "-", style),

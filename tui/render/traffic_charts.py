@@ -9,6 +9,8 @@ from servedeck.backends.protocol.traffic import Period, Traffic, traffic_of
 from servedeck.tui.render.chart import Chart, Point, Series
 from servedeck.tui.render.traffic import busiest_gpu, milliseconds
 
+YOUNG_S = 300
+"""The span of the charts until more than this has been seen."""
 NO_TIMES = "No request was timed."
 
 
@@ -40,9 +42,11 @@ def recent_charts(
         return _points((point.time - STEP_S, point.time, value(point)) for point in recent)
 
     until = now // STEP_S * STEP_S
+    is_young = not recent or recent[0].time > until - YOUNG_S
+    since = until - (YOUNG_S if is_young else TRAFFIC_S)
     waiting = f"A point comes every {STEP_S:g} s."
     decode = Series("decode", "area", points(lambda point: point.decode_tok_s), is_area=True)
-    rate = Chart("Tokens a second", (decode,), until - TRAFFIC_S, until, utc_offset, count_label, waiting)
+    rate = Chart("Decode tokens a second", (decode,), since, until, utc_offset, count_label, waiting)
     first_token = replace(
         rate,
         title="Time to first token",
@@ -72,7 +76,7 @@ def history_charts(periods: list[Period], frame: Chart, limit_ms: float | None) 
     kv = Series("KV cache", "area", points(lambda traffic: traffic.kv_used_pct), is_area=True)
     gpu = Series("busiest GPU", "kv", _points((period.start, period.end, busiest_gpu(period)) for period in periods))
     return [
-        replace(frame, title="Tokens a second", series=(decode,)),
+        replace(frame, title="Decode tokens a second", series=(decode,)),
         replace(
             frame,
             title="Time to first token",
