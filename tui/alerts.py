@@ -75,7 +75,7 @@ class Alerts:
         when = clock(event.time, self.app.session.fleet.node(node).hello.utc_offset, "%a %H:%M")
         count = counted(len(self._missed), "alert")
         return line(
-            (f" Missed {count} (press ! to list them). ", "warn"),
+            (f" Missed {count} (press !). ", "warn"),
             f"{when} {_server_of(node, event)} {event_text(event)}",
         )
 
@@ -96,6 +96,7 @@ class Alerts:
     def _announce(self, server: Server) -> None:
         self.app.bell()
         failure = server.report.failure
+        self._news = [entry for entry in self._news if entry[1][0] != f"{server.name or server.node} READY"]
         if not self._is_in_view(server.node, server.port):
             if server.state == "ready":
                 self._add_news(f"{server.name or server.node} READY", "good")

@@ -154,6 +154,8 @@ class Console(DialogApp):
 
     async def _dispatch_typed(self, event: Typed) -> None:
         self.following.has_been_used = True
+        if not (isinstance(event, events.Key) and event.key == BY_ACTION["freeze"].key):
+            self.is_frozen = False  # what the key does is drawn, and all else with it
         await super().on_event(event)
 
     async def run_action(

@@ -11,6 +11,7 @@ from servedeck.backends.runs.failures import RolledBack
 
 if TYPE_CHECKING:
     from servedeck.backends.operations.draft import Draft
+    from servedeck.profiles.edits import Edit
     from servedeck.profiles.model import Profile
 
 
@@ -25,6 +26,19 @@ class _Entry:
     launch_id: str | None = None
     """The launch from whose record it was made. None where it was put in that one's place."""
     as_made: "Profile | None" = None
+    launched_with: tuple[str, ...] = ()
+    """The edits that the launch had on top of its file."""
+
+    @property
+    def own_edits(self) -> list["Edit"]:
+        """What has been staged in this console, as against what the server runs with or its file has gained."""
+        from servedeck.profiles.edits import changes
+
+        staged = [edit for edit, _ in self.draft.staged]
+        if self.as_made is None:
+            return staged
+        keys = {*(edit.key for edit in staged), *self.launched_with}
+        return [edit for edit, _ in changes(self.as_made, self.draft.profile, self.draft.canonical) if edit.key in keys]
 
     @property
     def is_own_work(self) -> bool:
@@ -85,7 +99,8 @@ class Drafts:
         draft = self.existing(server)
         if draft is None:
             draft = draft_for(self.fleet, server)
-            self._entries[_key_of(server)] = _Entry(draft, _address_of(server), server.launch_id, draft.profile)
+            edits = tuple(edit.key for edit, _ in draft.staged)
+            self._entries[_key_of(server)] = _Entry(draft, _address_of(server), server.launch_id, draft.profile, edits)
         return draft
 
     def assign(self, server: Server, draft: "Draft") -> None:
@@ -100,11 +115,16 @@ class Drafts:
         entry = self._entries.get(_key_of(server))
         return bool(entry and entry.is_own_work and entry.draft.file and entry.draft.file.path == path)
 
+    def detach(self, server: Server, draft: "Draft") -> Opened:
+        """The draft goes on as a profile that is not running."""
+        self._entries.pop(_key_of(server), None)
+        draft.replaces = None
+        return self.open(server.node, draft)
+
     def find_opened(self, node: str, name: str) -> Opened | None:
         """Only where it has more than its file. That includes the edits for a server that has since been replaced."""
         entry = self._entries.get((node, name))
-        is_listed = any(_key_of(server) == (node, name) for server in self.fleet.servers())
-        if entry and entry.is_own_work and entry.draft.staged and not is_listed:
+        if entry and entry.own_edits and all(_key_of(server) != (node, name) for server in self.fleet.servers()):
             del self._entries[node, name]
             entry.draft.replaces = None
             return self.open(node, entry.draft)
@@ -142,21 +162,23 @@ class Drafts:
                 return entry.draft
         return draft_of_record(self.fleet, failure.record, failure.node)
 
-    def _edited(self) -> list[tuple[Address, "Draft"]]:
-        """Those whose edits may be neither in their file nor in a run's record."""
-        of_servers = [(entry.address, entry.draft) for entry in self._entries.values() if entry.is_own_work]
-        return [*of_servers, *((Address(one.node, one.port), one.draft) for one in self.opened)]
+    def _all(self) -> list[_Entry]:
+        return [*self._entries.values(), *(_Entry(one.draft, Address(one.node, one.port)) for one in self.opened)]
 
-    def unsaved(self) -> list[str]:
-        """The names of the profiles whose staged edits would be lost."""
-        return list(dict.fromkeys(draft.name or "an unnamed profile" for _, draft in self._edited() if draft.staged))
+    def staged_here(self, draft: "Draft") -> int:
+        return next((len(entry.own_edits) for entry in self._all() if entry.draft is draft), 0)
+
+    def unsaved(self) -> list[tuple[Address, "Draft"]]:
+        """Those whose staged edits would be lost."""
+        return [(entry.address, entry.draft) for entry in self._all() if entry.own_edits and entry.draft.staged]
 
     def presences(self) -> dict[str, tuple[Presence, ...]]:
-        """By node, what other operators are told of the staged edits."""
+        """By node, what other operators are told of the staged edits. Never their values."""
         found: dict[str, tuple[Presence, ...]] = {}
-        for address, draft in self._edited():
-            if names := tuple(edit.key for edit, _ in draft.staged):
-                found[address.node] = (*found.get(address.node, ()), Presence(port=address.port, staged=names))
+        for entry in self._all():
+            if names := tuple(edit.key for edit in entry.own_edits):
+                node, port = entry.address
+                found[node] = (*found.get(node, ()), Presence(port=port, staged=names))
         return found
 
     def _displaced_by(self, draft: "Draft", addresses: list[Address]) -> dict[DraftKey, _Entry]:
@@ -166,15 +188,8 @@ class Drafts:
 
     def edits_dropped_by(self, draft: "Draft", addresses: list[Address]) -> list[str]:
         """What is staged now, and would go when another draft is launched in its place."""
-        from servedeck.profiles.edits import changes
-
-        dropped = []
-        for entry in self._displaced_by(draft, addresses).values():
-            other = entry.draft
-            staged = {edit.key for edit, _ in other.staged}
-            edits = changes(entry.as_made or other.saved, other.profile, other.canonical)
-            dropped += [edit.name for edit, _ in edits if edit.key in staged and other is not draft]
-        return list(dict.fromkeys(dropped))
+        others = [entry for entry in self._displaced_by(draft, addresses).values() if entry.draft is not draft]
+        return list(dict.fromkeys(edit.name for entry in others if entry.draft.staged for edit in entry.own_edits))
 
     def launched(self, draft: "Draft", addresses: list[Address], confirmed_at: float) -> None:
         """From now on the new run's own record says what its profile is. An edit made since the plan stays staged."""

@@ -89,7 +89,12 @@ class Following:
     def act_on_changes(self) -> None:
         session = self.session
         if self._has_opened or self.has_been_used:
-            session.pin()
+            job = self.app.jobs.current
+            is_replacing = job is not None and (job.node, job.port) == (session.node.name, session.port)
+            if successor := session.pin(is_replacing):
+                self.app.say(
+                    f"{successor.record.user} has replaced it with {successor.name}. Press s to show that.", "warn"
+                )
             self._remember()
         self.app.alerts.look_for_changes()
         self._announce_edits()
@@ -119,7 +124,7 @@ class Following:
 
     def _remember(self) -> None:
         server = self.session.server
-        is_chosen = self.app.main.pane_name != "Servers" and not self.session.fleet.simulated
-        if server and is_chosen and server.address != self._remembered:
+        is_chosen = self.has_been_used or self.app.main.pane_name != "Servers"
+        if server and is_chosen and not self.session.fleet.simulated and server.address != self._remembered:
             self._remembered = server.address
             remember_shown(self._names, server.address)

@@ -52,7 +52,7 @@ def _change(key: str, action: str, label: str, help: str) -> Key:
 
 
 EVERYWHERE = (
-    _change("R", "restart", "restart", "Start or restart the server, after a plan"),
+    _change("R", "restart", "restart", "Start, restart or switch to what is in view, after a plan"),
     _change("X", "stop", "stop", "Stop the server, after a plan; dismiss one that has failed"),
     _change("G", "go_back", "go back", "Restart a failed server as its last good run"),
     _change("H", "hold", "hold", "Hold the server, so that others cannot change it; release a hold"),
@@ -78,7 +78,7 @@ EVERYWHERE = (
     Key("r", "reconnect", "reconnect", "Connect again now"),
     Key("c", "save_report", "copy", "Save and copy a redacted report of this pane"),
     Key("exclamation_mark", "show_alerts", "alerts", "List the alerts of the last week"),
-    Key("f", "freeze", "freeze", "Freeze the screen, or let it run again"),
+    Key("f", "freeze", "freeze", "Freeze the screen until the next key"),
     Key("t", "switch_theme", "theme", "Switch between dark and light"),
     Key("colon", "show_palette", "commands", "Search all commands"),
     Key("question_mark", "show_help", "help", "Show the keys"),

@@ -1,12 +1,12 @@
 """The screen under all dialogs: header, tabs, one pane, status line and footer. It has the general keys."""
 
 import asyncio
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import Container
 
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
@@ -21,6 +21,7 @@ from servedeck.tui.render.notices import presence_text, presences_at
 from servedeck.tui.render.text import Line, ends, length
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.key_bar import Footer, Hint, KeyBar
+from servedeck.tui.widgets.reused_lines import Column
 from servedeck.tui.widgets.text_view import TextView
 
 if TYPE_CHECKING:
@@ -28,7 +29,10 @@ if TYPE_CHECKING:
 
 WIDE = 130
 TALL = 34
+CRAMPED = 16
 NAMED_TABS_WIDTH = 76
+ON_SERVER_IN_VIEW = {key.action for key in keymap.EVERYWHERE if key.changes or key.needs_shell}
+ON_SERVER_IN_VIEW = ON_SERVER_IN_VIEW - {"open_profile"} | {"connect", "open_server"}
 
 
 class HeaderBar(TextView):
@@ -44,7 +48,7 @@ class HeaderBar(TextView):
 class MainScreen(GeneralActions):
     AUTO_FOCUS = ""
     HORIZONTAL_BREAKPOINTS = [(0, "-tiny"), (70, "-narrow"), (WIDE, "-wide")]
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (TALL, "-tall")]
+    VERTICAL_BREAKPOINTS = [(0, "-cramped"), (CRAMPED, "-short"), (TALL, "-tall")]
     BINDINGS = [
         *keymap.bindings(keymap.EVERYWHERE),
         *(Binding(str(number), f"show_pane({name!r})", name) for number, name in enumerate(PANES)),
@@ -61,7 +65,7 @@ class MainScreen(GeneralActions):
         self._panes: dict[PaneName, Pane] = {}
         self._header = HeaderBar(id="header")
         self._tabs = KeyBar(id="tabs")
-        self._body = Container(id="body")
+        self._body = Column(id="body")
         self._status = TextView(id="status")
         self._footer = Footer(id="footer")
 
@@ -96,6 +100,10 @@ class MainScreen(GeneralActions):
     @property
     def is_tall(self) -> bool:
         return self.app.size.height >= TALL
+
+    @property
+    def is_cramped(self) -> bool:
+        return self.app.size.height < CRAMPED
 
     # Panes
 
@@ -154,7 +162,7 @@ class MainScreen(GeneralActions):
     def require_allowed(self, key: Key) -> None:
         if refusal := self._refusal(key):
             raise refusal
-        if key.changes or key.needs_shell or key.action in ("connect", "open_server"):
+        if key.action in ON_SERVER_IN_VIEW:
             self.pane.require_subject()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
@@ -223,15 +231,19 @@ class MainScreen(GeneralActions):
     def _status_lines(self, width: int) -> list[Line]:
         """A message gets the whole line where it needs it."""
         node = self.session.node.state
-        message = self.app.jobs.status_line() or self.app.alerts.missed_line()
-        marks = [(f" {presence_text(one)} ", "accent") for one in presences_at(node, self.session.server)[:2]]
-        if staged := self.session.staged_count:
+        session = self.session
+        others = [] if self.pane.shows_presences else presences_at(node, session.server)[:2]
+        marks = [(f" {presence_text(one)} ", "accent") for one in others]
+        if staged := session.staged_count:
             marks.append((f" {counted(staged, 'staged edit')}", "warn"))
+        elif unsaved := session.unsaved_count:
+            marks.append((f" {counted(unsaved, 'edit')} running, not saved", "accent"))
+        message = self.app.jobs.status_line()
         if message and length(message + marks) > width:
             return [message]
         is_offered = node.activity and not self.pane.shows_activity
         activity = activity_line(node.activity[-1], node.utc_offset) if is_offered else []
-        return [ends(message or activity, marks, width)]
+        return [ends(message or self.app.alerts.missed_line() or activity, marks, width)]
 
     def _footer_hints(self, pane: Pane) -> list[Hint]:
         idle = self.idle_actions() | pane.idle_actions()
@@ -242,5 +254,8 @@ class MainScreen(GeneralActions):
             names = {"esc": None, **names}
         else:
             by_name = {key.name: key for key in usable if not key.priority}
+        server = self.session.server
+        if "R" in by_name and not (server and server.alive):
+            by_name["R"] = replace(by_name["R"], label="start")
         hints = [Hint(by_name[name].key, by_name[name].label) for name in names if name in by_name]
         return [*hints, Hint("question_mark", "help", is_essential=True), Hint("q", "quit", is_essential=True)]

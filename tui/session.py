@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from servedeck.backends.operations.draft import Draft
 
 
+def _is_other_profile(earlier: Server, later: Server) -> bool:
+    """One that comes back after the earlier one's failure is shown, since the cause is shown with it."""
+    return bool(earlier.name and later.name) and earlier.name != later.name and later.record.rollback_of is None
+
+
 class Session:
     def __init__(self, fleet: Fleet, names: list[str]) -> None:
         self.fleet = fleet
@@ -30,6 +35,8 @@ class Session:
         self.moves = 0
         """Counts the operator's moves, so that slow work can tell whether the view is still where it began."""
         self._ports: dict[str, int] = {}
+        self._pinned: dict[str, Server] = {}
+        """By node, the server in view as it was last seen."""
         self._archives: dict[tuple[str, RunsOf | None], Archive] = {}
         self._failures: dict[RunId, RolledBack] = {}
         self._closed_failures: set[RunId] = set()
@@ -46,6 +53,11 @@ class Session:
         if self.opened:
             draft = self.opened.draft
             return choose_server(one for one in servers if draft.name and is_of_profile(one, draft.name, draft.profile))
+        pinned = self._pinned.get(self.node.name)
+        if pinned and pinned.name:  # its profile's, on whichever port
+            same = [one for one in servers if (one.name, one.record.role) == (pinned.name, pinned.record.role)]
+            if same and all(one.port != pinned.port for one in same):
+                return choose_server(same)
         return choose_server(server for server in servers if self.port in (None, server.port))
 
     def require_server(self) -> Server:
@@ -68,6 +80,7 @@ class Session:
         self.moves += 1
         if port:
             self._ports[node.name] = port
+            self._pinned.pop(node.name, None)
 
     def show_server(self, server: Server) -> None:
         self.show(self.fleet.node(server.node), server.port)
@@ -78,6 +91,7 @@ class Session:
 
     def show_whole_node(self, node: Node) -> None:
         self._ports.pop(node.name, None)
+        self._pinned.pop(node.name, None)
         self.show(node)
 
     def connect_node_in_view(self) -> None:
@@ -86,17 +100,27 @@ class Session:
             self.nodes.append(self.node)
             self.node.start()
 
-    def pin(self) -> None:
-        """Keeps the view on its server when others come, and takes it along when an opened profile gets one."""
+    def pin(self, is_replacing: bool) -> Server | None:
+        """Keeps the view on its server or profile, whatever others start. Returns the server that has replaced it.
+
+        `is_replacing` says that this console is itself launching something in its place.
+        """
         server = self.server
         if server is None or not (server.present or server.awaits_dismissal):
-            return
+            return None
+        earlier = self._pinned.get(server.node)
         if self.opened:
             self.drafts.close(self.opened)
             if self.opened.is_unsaved or not server.name:
                 self.drafts.assign(server, self.opened.draft)
             self.opened = None
+        elif earlier and not is_replacing and _is_other_profile(earlier, server):
+            del self._pinned[server.node]
+            self.opened = self.drafts.detach(earlier, self.drafts.of_server(earlier))
+            return server
         self._ports[server.node] = server.port
+        self._pinned[server.node] = server
+        return None
 
     def step_through_nodes(self, step: int) -> None:
         self.connect_node_in_view()
@@ -113,10 +137,11 @@ class Session:
 
     def follow_launch(self, addresses: list[Address]) -> None:
         """To the launch's server on the node in view, since a restart can change its port."""
-        if self.opened or Address(self.node.name, self.port or 0) not in addresses:
+        address = Address(self.node.name, self.port or 0)
+        if address not in addresses:
             address = next((one for one in addresses if one.node == self.node.name), addresses[0])
-            self.show(self.fleet.node(address.node), address.port)
-            self.connect_node_in_view()
+        self.show(self.fleet.node(address.node), address.port)
+        self.connect_node_in_view()
 
     def came_back(self, returning: Server, failed: Server) -> None:
         if self._ports.get(failed.node) == failed.port and returning.node == failed.node:
@@ -173,10 +198,25 @@ class Session:
 
     @property
     def staged_count(self) -> int:
+        """Of the edits that this console has staged."""
+        draft = self.existing_draft
+        return self.drafts.staged_here(draft) if draft else 0
+
+    @property
+    def unsaved_count(self) -> int:
+        """Of the edits that the profile's file lacks, whoever launched the server with them."""
         if draft := self.existing_draft:
             return len(draft.staged)
         server = self.server
         return len(server.record.edits) if server else 0
+
+    def show_draft(self, node: str, draft: "Draft") -> None:
+        server = choose_server(one for one in self.fleet.servers() if self.drafts.existing(one) is draft)
+        opened = next((one for one in self.drafts.opened if one.draft is draft), None)
+        if server:
+            self.show_server(server)
+        elif opened := opened or self.drafts.find_opened(node, draft.name):
+            self.show_opened(opened)
 
     # Its past
 

@@ -86,7 +86,7 @@ def _period(chance: random.Random, start: float, is_slow: bool, hardware: Simula
     )
 
 
-def write_night(records: Records, record: RunRecord, hardware: SimulatedNode, limits: Limits) -> None:
+def write_night(records: Records, record: RunRecord, hardware: SimulatedNode, limits: Limits) -> list[Period]:
     assert record.run
     status = records.status(record.run)
     assert status.ready_at and status.ended
@@ -100,8 +100,10 @@ def write_night(records: Records, record: RunRecord, hardware: SimulatedNode, li
     def note(moment: float, kind: EventKind, message: str, recovered_from: EventKind | None = None) -> None:
         events.add(ServerEvent(moment, kind, message, record.run, record.port, record.name, recovered_from))
 
+    periods = []
     for start in starts:
         period = _period(chance, start, slow_from <= start < slow_from + HOUR, hardware)
+        periods.append(period)
         writer.add(period)
         if start == slow_from:
             note(start + 90, "limit_broken", " ".join(broken_limits(period.counts, limits, was_broken=False)))
@@ -110,3 +112,4 @@ def write_night(records: Records, record: RunRecord, hardware: SimulatedNode, li
         elif period.benchmark:
             note(start, "benchmark", "ops began a benchmark.")
     writer.close()
+    return periods

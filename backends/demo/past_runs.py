@@ -10,6 +10,7 @@ from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.demo import sglang_launch
 from servedeck.backends.demo.past_night import write_night
+from servedeck.backends.demo.simulated_launch import Counters
 from servedeck.backends.demo.simulated_nvml import SimulatedNode
 from servedeck.backends.nodes.spec import NodeSpec
 from servedeck.backends.operations.alerting import alerting_of
@@ -69,9 +70,12 @@ class PastRuns:
         records.write(number, parts.RUN, record)
         records.write(number, parts.STATUS, status)
         records.write(number, parts.FACTS, Facts(self.code, {"model": model}, self._hardware_facts()))
-        Path(records.log_path(number)).write_text(log)
         if served_until and draft.file:
-            write_night(records, record, self.hardware, alerting_of(draft.file).limits)
+            for period in write_night(records, record, self.hardware, alerting_of(draft.file).limits):
+                now = period.start
+                counters = Counters(running=round(period.running or 0), queued=round(period.queued or 0))
+                log += launch.rate_line(counters, (period.counts.decode_tokens or 0) / period.seconds)
+        Path(records.log_path(number)).write_text(log)
 
     def _hardware_facts(self) -> HardwareFacts:
         gpus = [

@@ -20,3 +20,5 @@ class LogFormat:
     """How long a logged rate stays true when no further line follows."""
     dumps_flags: bool = True
     """Whether it names every setting that was given."""
+    routine_warnings: tuple[str, ...] = ()
+    """Text in lines that it logs as warnings although all is well."""

@@ -1,7 +1,6 @@
 """The part of a log that the console holds, and its rows with ranks folded."""
 
 import re
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -149,7 +148,8 @@ class Rows:
         self._continuations: set[str] = set()
         self._repeating = False
         self._live: Row | None = None
-        self._warnings: deque[Row] = deque(maxlen=MOST_WARNINGS)
+        self._warnings: dict[str, Row] = {}
+        """The latest of each wording."""
         self._offset = 0
         """Of the line that is being read."""
 
@@ -180,7 +180,7 @@ class Rows:
     def warnings(self) -> tuple[Row, ...]:
         """The latest warnings and errors since the line that says that the server is ready."""
         self.current()
-        return tuple(self._warnings)
+        return tuple(self._warnings.values())
 
     def _add(self, line: str) -> None:
         reader = self.book.engine.reader
@@ -196,9 +196,14 @@ class Rows:
                 ranks = [record.rank] if record.rank else []
                 if text:
                     kind = _kind(text, rate, noise)
-                    if kind == "text" and _WARNING.search(segment, 0, 300):  # the level is in the line's header
+                    if kind == "text" and self._is_warning(segment):
                         kind = "warning"
                     self._append(Row(text, kind, self._number, record.clock, ranks, offset=self._offset))
+
+    def _is_warning(self, segment: str) -> bool:
+        """Its level is in the header, which its row no longer has."""
+        routine = self.book.engine.log.routine_warnings
+        return bool(_WARNING.search(segment, 0, 300)) and not any(mark in segment for mark in routine)
 
     def _append(self, row: Row) -> None:
         if self._rows and _is_next_frame(self._rows[-1], row):
@@ -206,7 +211,14 @@ class Rows:
         elif not (self.fold and self._folds(row)):
             self._rows.append(row)
             if row.kind in ("warning", "error"):
-                self._warnings.append(row)
+                self._note_warning(row)
+
+    def _note_warning(self, row: Row) -> None:
+        wording = _NUMBERS.sub("0", row.text[:300])
+        self._warnings.pop(wording, None)
+        self._warnings[wording] = row
+        if len(self._warnings) > MOST_WARNINGS:
+            del self._warnings[next(iter(self._warnings))]
 
     def _folds(self, row: Row) -> bool:
         """Whether another rank has said the same. A traceback's later lines carry no rank and go with its first."""

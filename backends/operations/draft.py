@@ -1,5 +1,6 @@
 """A profile being edited: what is saved, what is staged, and the way back."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -105,6 +106,13 @@ class Draft:
             kept |= {"description", "stop_command", "log_command", "python"}
         self.become(past.model_copy(update={key: getattr(self.profile, key) for key in kept}))
         self.secrets_from.insert(0, run.number)
+
+    @property
+    def file_changed_at(self) -> int | None:
+        """Cheaper to ask for than `changed_on_disk`."""
+        with contextlib.suppress(OSError):
+            return self.file.path.stat().st_mtime_ns if self.file else None
+        return None
 
     @property
     def changed_on_disk(self) -> bool:

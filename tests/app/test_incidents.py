@@ -88,3 +88,17 @@ async def test_corrupt_output_only_under_load(console):
         await operator.app.session.node.until(lambda state: [s.state for s in state.servers] == ["ready"] * 2, 60)
         await operator.press("5", "enter", *"agents", "enter")
         await operator.see("suspect at 80 streams, against 0% at 1", "malformed tool call", absent="suspect at 60")
+
+
+async def test_last_nights_slow_hour_leads_from_its_chart_to_its_log(console):
+    async with console("giant", size=(160, 47)) as operator:
+        await operator.see("run 3")
+        await operator.press("7")
+        await operator.see("ops launched run 3")
+        await operator.press("-")  # the slow hour can be just over a day ago
+        await operator.see("limit broken")
+        for _ in range(12):  # steps of three hours
+            if "degraded" not in operator.words():
+                await operator.press("left")
+        await operator.press("enter")
+        await operator.see("Log of run 1", "03:00:00 TP0 Decode batch, #running-req: 64")

@@ -132,8 +132,8 @@ async def test_quitting_asks_only_while_edits_would_be_lost_and_in_a_dialog_too(
         assert not left
         await operator.press("q")
         assert len(left) == 1
-        await operator.press("w")
-        await operator.see("Wrote")
+        await operator.press("0", "q", "e", "w")
+        await operator.see("Wrote", "Profile llm")
         await operator.press("q")
         assert len(left) == 2
 

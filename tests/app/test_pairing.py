@@ -62,3 +62,27 @@ async def test_saving_names_another_operators_file_and_asks(cluster, memory_cons
         await operator.see("Wrote")
     assert theirs.read_text() == before
     assert 'A = "1"' in (tmp_path / "ana" / "profiles" / "llm-2.toml").read_text()
+
+
+async def test_the_edits_that_a_server_runs_with_are_nobodys_staged_ones(cluster, memory_console):
+    await up(cluster.fleet, "tp-size=2", "env.THEIRS=1")
+    async with memory_console(user="ana") as operator:
+        await operator.press("2")
+        await operator.see("2 edits running, not saved", "env.THEIRS")
+        await operator.press("a", *"env.MINE=1", "enter")
+        await operator.see("1 staged edit")
+        await until(lambda: cluster.fleet.node("local").state.presences == (Presence("ana", PORT, ("env.MINE",)),))
+        await operator.press("U", "U")
+        await operator.see("without the 2 edits that it runs with")
+
+
+async def test_a_profile_that_is_edited_outside_is_read_again_unless_edits_are_staged(cluster, memory_console):
+    await up(cluster.fleet)
+    async with memory_console() as operator:
+        await operator.press("2")
+        await operator.see("model-path")
+        cluster.profile(flags={"tp-size": 2})
+        await operator.see("tp-size 2 - not running yet", absent="staged edit")
+        await operator.press("a", *"env.A=1", "enter")
+        cluster.profile(flags={"tp-size": 4})
+        await operator.see("its file has changed", "tp-size 2")

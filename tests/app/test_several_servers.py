@@ -148,7 +148,9 @@ async def test_one_key_switches_to_a_profile_and_another_saves_it_anew(cluster, 
         await operator.press("2", "a", *"env.A=1", "enter", "W", *"llm", "enter")
         await operator.see("exists")
         await operator.press("2", "enter")
-        await operator.see("Wrote", "Profile llm2")
+        await operator.see("Wrote", "llm2 NOT RUNNING", "Profile llm2")
+        await operator.press("s")
+        await operator.see("tuned run 2 READY", "Profile tuned", absent="env.A")
     assert cluster.local.states() == {1: "stopped", 2: "ready"}
     store = cluster.fleet.profiles
     assert (store.load("llm2").profile.env, store.load("tuned").profile.env) == ({"A": "1"}, {})
@@ -157,8 +159,8 @@ async def test_one_key_switches_to_a_profile_and_another_saves_it_anew(cluster, 
 async def test_it_reopens_on_the_server_that_it_last_showed_unless_one_is_named(two_servers, cluster, memory_console):
     async with memory_console() as operator:
         await operator.see("2 servers")
-        await operator.press("j", "enter")
-        await operator.see("other run 2 READY", "Traffic")
+        await operator.press("j")
+        await operator.see("other run 2 READY")
     async with memory_console() as operator:
         await operator.see("other run 2 READY", "Traffic")
     async with memory_console(selection=Selection(port=PORT)) as operator:
@@ -187,10 +189,10 @@ async def test_edits_stay_with_their_profile_when_another_takes_its_port(cluster
         await operator.see("llm run 1 READY")
         await operator.press("2", "a", *"env.MINE=1", "enter")
         await up(cluster.fleet, name="tuned")
+        await operator.see("llm NOT RUNNING", "ops has replaced it with tuned", "env.MINE 1 - STAGED")
+        await operator.press("s")
         await operator.see("tuned run 2 READY", "Profile tuned", absent="MINE")
-        await operator.press("0")
-        await operator.see("not running")
-        await operator.press("j", "2")
+        await operator.press("0", "j", "2")
         await operator.see("llm NOT RUNNING", "env.MINE 1 - STAGED")
 
 
@@ -203,3 +205,32 @@ async def test_a_profile_whose_server_was_stopped_is_highlighted_and_started(two
         await operator.press("j", "R")
         await operator.confirm("Start other on local?")
         await operator.see("other run 3 READY")
+
+
+async def test_a_key_on_a_frozen_table_goes_by_the_rows_that_are_shown(two_servers, cluster, memory_console):
+    async with memory_console() as operator:
+        await operator.see("2 servers", "llm run 1")
+        await operator.press("f")
+        cluster.local.runs[2].fail()
+        await operator.app.session.node.until(lambda state: state.server("run-2").state == "failed")
+        operator.app.post_message(operator.app.UpdateDue())
+        await operator.press("j")
+        await operator.see("other run 2 FAILED", absent="FROZEN")
+
+
+async def test_in_the_whole_nodes_runs_no_key_acts_on_a_server_that_is_not_highlighted(two_servers, memory_console):
+    async with memory_console(selection=Selection(profile="llm")) as operator:
+        await operator.see("llm run 1 READY")
+        await operator.press("4", "a")
+        await operator.see("2 runs")
+        await operator.press("X")
+        await operator.see("Run 2 is not of llm on local.")
+        await operator.press("j", "X")
+        await operator.see("Stop llm on local?")
+
+
+async def test_at_40_by_10_every_table_has_its_rows(two_servers, memory_console):
+    async with memory_console(size=(40, 10), selection=Selection(profile="llm")) as operator:
+        for key, row in (("0", "local other READY"), ("2", "port 30000"), ("4", "1 ready"), ("1", "Decode 0 tok/s")):
+            await operator.press(key)
+            await operator.see(row)

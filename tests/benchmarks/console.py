@@ -182,6 +182,7 @@ def runs(box):
     os.sync()
     with contextlib.closing(Terminal(box, [SERVEDECK])) as terminal:
         yield Figure("First GPU figures with 10,000 runs", seconds_of(lambda: terminal.see("/95.6")), "s")
+        yield Figure("Their server's runs read, after that", seconds_of(lambda: terminal.see("Since run")), "s")
         terminal.drain(2)
         yield Figure("Runs pane with 10,000 runs", 1000 * terminal.answer_time("4", "outcome"), "ms", 50)
 

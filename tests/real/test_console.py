@@ -24,7 +24,10 @@ def test_odd_bytes_and_bursts_of_keys_reach_the_right_screens(box, tmux):
     tmux.press("4")
     tmux.see("Runs of llm")
 
-    tmux.type("2jje128\rR")
+    tmux.press("2")
+    tmux.press("-H", "e9")
+    tmux.press("Down")
+    tmux.type("je128\rR")
     tmux.see(r"(?s)Restart llm.*max-running-requests 64 → 128")
     tmux.press("C-q")
     tmux.see(r"(?s)Quit\?.*Staged edits would be lost")

@@ -50,7 +50,9 @@ async def set_up(cluster):
     local = cluster.local
     cluster.profile(flags={"tp-size": 8, "mem-fraction-static": 0.88})
     cluster.profile("small", flags={"port": PORT + 1}, description="For trying things")
+    local.now -= DAY_S
     local.add_past_run("llm", "--tp-size", "8", "--mem-fraction-static", "0.8")
+    local.now += DAY_S
     await up(cluster.fleet)
     serving = local.runs[2]
     serving.log = _log("serving_eagle3") + "[2026-02-25 06:13:20 TP0] WARNING: a request was too long, and was cut\n"

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from servedeck.backends.engines.reading.dumps import parse_dump
 from servedeck.backends.engines.reading.lines import MAX_LINE
 from servedeck.backends.engines.registry import ENGINES, read_log
+from servedeck.backends.nodes.logbook import Logbook, Rows
+from servedeck.backends.protocol.messages import LogPiece
 from servedeck.profiles.errors import InputError
 from tests.support.cases import CASES, check_case
 from tests.support.rigs import FIXTURES
@@ -201,3 +203,16 @@ def test_an_argument_dump_comes_back_whole_and_any_text_is_survived(flags, junk)
     assert parse_dump(", ".join(f"{name}={value!r}" for name, value in flags.items()) + ")" + junk) == flags
     assert parse_dump(repr(flags)[1:]) == flags
     assert isinstance(parse_dump(junk), dict)
+
+
+def test_warnings_are_those_since_ready_with_each_wording_once_and_none_that_is_routine():
+    text = (
+        "0.00.100.000 W load: an early warning\n"
+        "0.01.000.000 I main: server is listening on http://127.0.0.1:8080\n"
+        "0.02.000.000 W slot update_slots: id 0 | task 1 | input truncated, n_ctx = 512\n"
+        "0.03.000.000 W srv  prompt_save:  - saving prompt with length 228\n"
+        "0.04.000.000 W slot update_slots: id 1 | task 7 | input truncated, n_ctx = 512\n"
+    )
+    book = Logbook(ENGINES["llamacpp"])
+    book.add(LogPiece("text", 0, len(text), text))
+    assert [row.line for row in Rows(book).warnings()] == [5]

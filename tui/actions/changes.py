@@ -16,12 +16,13 @@ from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.restarts import Listener, RestartInProgress
 from servedeck.backends.operations.staging import stage_fix
 from servedeck.backends.operations.way_back import plan_last_good, plan_restart, turned_off
+from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.runs.failures import RolledBack
 from servedeck.profiles.errors import LoginError, ServedeckError
 from servedeck.tui.actions import profiles
 from servedeck.tui.dialogs.text import TOGGLE_KEY
 from servedeck.tui.render.plans import fix_offer_lines, plan_lines
-from servedeck.tui.render.text import Line
+from servedeck.tui.render.text import Line, wrapped
 
 if TYPE_CHECKING:
     from servedeck.tui.app import Console
@@ -53,7 +54,8 @@ async def _confirm(app: "Console", plan: Plan) -> str | None:
     now = app.session.fleet.node(plan.nodes[0]).now()
 
     def draw(width: int) -> list[Line]:
-        return fix_offer_lines(fix, width) + plan_lines(plan, width, now)
+        release = wrapped("Here, esc and then H releases the hold." if plan.hold_refusal else "", width, "accent")
+        return fix_offer_lines(fix, width) + plan_lines(plan, width, now) + release
 
     return await app.confirm(title, draw, keys)
 
@@ -164,6 +166,7 @@ async def stop(app: "Console") -> None:
     node = session.node
     subject = session.title
     server = session.require_server()
+    await node.ask(Refresh())
     async with session.fleet.rolling_back:  # it is the returning server that is meant
         await wait_for_steady_state(node)
     if session.moves == moves:
@@ -176,7 +179,7 @@ async def stop(app: "Console") -> None:
     plan = await plan_stop(session.fleet, [server], session.drafts.of_server(server).profile)
     if not any(one.present for one in plan.stops):
         await execution.stop(session.fleet, plan, lambda step: None)
-        app.say(f"Dismissed {server.label}. Its run stays on the Runs pane.")
+        app.say(f"Dismissed {server.label}, which had failed. Its run stays on the Runs pane.")
     elif await _confirm(app, plan):
         with app.working("stopping") as job:
             job.subject = subject

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast
 from textual.screen import Screen
 
 from servedeck.profiles.errors import ServedeckError
+from servedeck.profiles.values import counted
 from servedeck.tui.actions.leaving import leave
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.text_view import TextView
@@ -36,7 +37,7 @@ class GeneralActions(Screen[None]):
             "connect": is_ready,
             "benchmark": is_ready,
             "quick_comparison": is_ready and is_staged,
-            "undo": is_staged,
+            "undo": is_staged or session.unsaved_count > 0,
             "stage_last_good": session.archive.last_good is not None,
             "diff_last_good": session.archive.last_good is not None,
             "next_node": len(session.nodes) > 1,
@@ -88,7 +89,16 @@ class GeneralActions(Screen[None]):
         self.app.start(profiles.save_as(self.app))
 
     def action_undo(self) -> None:
-        self.app.say("Undid the last edit." if self.session.require_draft().undo() else "There is nothing to undo.")
+        draft = self.session.require_draft()
+        running = 0 if self.session.staged_count else len(draft.staged)
+        if not draft.undo():
+            raise ServedeckError("There is nothing to undo.")
+        if running and not draft.staged:
+            self.app.say(
+                f"Staged the profile as it is saved, without the {counted(running, 'edit')} that it runs with."
+            )
+        else:
+            self.app.say("Undid the last edit.")
 
     def action_open_profile(self) -> None:
         from servedeck.tui.actions import profiles

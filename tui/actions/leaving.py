@@ -18,9 +18,16 @@ def _losses(app: "Console") -> list[str]:
         losses.append(f"Still {job.title} {job.subject}. Quitting leaves that half done.")
     elif app.guarded_launches:
         losses.append("The launch goes on, but only this console can roll it back.")
-    if names := app.session.drafts.unsaved():
-        losses.append(f"Staged edits would be lost: those of {', '.join(names)}. Press esc, then w to save them.")
+    if names := dict.fromkeys(draft.name or "an unnamed profile" for _, draft in app.session.drafts.unsaved()):
+        losses.append(f"Staged edits would be lost: those of {', '.join(names)}.")
     return losses
+
+
+async def _show_edits(app: "Console") -> None:
+    for address, draft in app.session.drafts.unsaved()[:1]:
+        app.session.show_draft(address.node, draft)
+        await app.main.show_pane("Profile")
+        app.say("Press w to save these edits, or U to undo them.")
 
 
 def leave(app: "Console") -> None:
@@ -30,8 +37,12 @@ def leave(app: "Console") -> None:
         return
 
     def on_answer(key: str | None) -> None:
-        if key:
+        if key == "q":
             app.exit()
+        elif key:
+            app.start(_show_edits(app))
+
+    offers_edits = bool(app.session.drafts.unsaved()) and app.screen is app.main
 
     # It does not wait its turn, since ctrl+q works inside other dialogs too.
-    app.push_screen(QuitDialog(lambda width: wrapped("\n".join(losses), width, "warn")), on_answer)
+    app.push_screen(QuitDialog(lambda width: wrapped("\n".join(losses), width, "warn"), offers_edits), on_answer)

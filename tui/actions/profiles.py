@@ -66,7 +66,9 @@ async def save_as(app: "Console") -> None:
     server = session.server
     if name := await _ask_name(app, "Save as a new profile", f"{draft.name or draft.engine.name}-2"):
         file = await staging.save_as(session.fleet, draft, name, server)
-        if server and not session.opened:
+        if server and server.name:  # that one stays its own profile's
+            session.show_opened(session.drafts.detach(server, draft))
+        elif server:
             session.drafts.assign(server, draft)
         app.say(f"Wrote {file.path}", "good")
 

@@ -77,6 +77,7 @@ class ConnectDialog(Dialog):
             Hint("f", "stop forwarding" if is_forwarded else "forward the port"),
             Hint("c", "copy the curl line"),
         ]
+        self._field.placeholder = "Type a prompt" if self.focused is self._field else "Press enter to try a prompt"
         if self.focused is self._field:
             hints = [Hint("enter", "send")]
         self.query_one(KeyBar).show_hints(*hints, Hint("escape", "close", is_essential=True))

@@ -62,8 +62,9 @@ class TextDialog(Dialog):
 class QuitDialog(TextDialog):
     """Whichever key asked to quit confirms it."""
 
-    def __init__(self, draw: Draw) -> None:
-        super().__init__("Quit?", draw, {"q": "quit"}, guarded=False)
+    def __init__(self, draw: Draw, offers_edits: bool) -> None:
+        keys = {"q": "quit", "e": "show the edits"} if offers_edits else {"q": "quit"}
+        super().__init__("Quit?", draw, keys, guarded=False)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "cancel"

@@ -137,7 +137,10 @@ class FlagAdvice:
     async def complete_addition(self, text: str) -> Completion:
         name, equals, value = text.partition("=")
         if not equals:
-            return Completion(self.complete_name(text))
+            flags = self.draft.catalog.flags if self.draft.catalog else []
+            names = [flag.name for flag in flags if flag.name.startswith(flag_name(text)) and not flag.removed]
+            is_ambiguous = len(names) > 1 and flag_name(text) not in names
+            return _completed(text, names) if is_ambiguous else Completion(self.complete_name(text))
         with contextlib.suppress(InputError):
             completion = await self.complete_value(parse_edit(f"{name}="), value)
             return Completion(f"{name}={completion.text}", completion.candidates)

@@ -1,5 +1,6 @@
 """The History pane: what the server in view did over the last 15 minutes to 30 days."""
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -47,6 +48,8 @@ SPANS = (
     Span("7 days", 7 * DAY_S, 3 * HOUR_S),
     Span("30 days", 30 * DAY_S, 12 * HOUR_S),
 )
+A_DAY = 3
+"""Its place in SPANS."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,8 @@ class HistoryPane(Pane):
         self._charts = [ChartView(id=f"history-{number}") for number in range(4)]
         self._figures = TextView("At the cursor", id="at-cursor")
         self._events = TextView("Events", id="events")
-        self._span = SPANS[3]
+        self._span = SPANS[A_DAY]
+        self._has_chosen_span = False
         self._until: float | None = None
         self._cursor: float | None = None
         """None while it is on the present."""
@@ -102,12 +106,22 @@ class HistoryPane(Pane):
             return
         if self._asked and (self._asked.node, self._asked.of) != (node.name, of):
             self._take(None, "")
+        if not self._has_chosen_span and self._cursor is None:
+            self._span = self._fitting_span()
         wanted = _Wanted(node.name, of, self._span, self._until)
         is_old = self._until is None and time.monotonic() - self._asked_at > min(self._span.step_s, LONGEST_PAUSE_S)
         if wanted != self._asked or is_old:
             self._asked = wanted
             self._asked_at = time.monotonic()
             self.app.start(self._read(wanted))
+
+    def _fitting_span(self) -> Span:
+        """A day, or less for a server that is younger."""
+        run_list = self.session.archive.run_list
+        if not run_list.runs or run_list.total > len(run_list.runs):
+            return SPANS[A_DAY]
+        age_s = self.session.node.now() - run_list.runs[-1].record.started
+        return next((span for span in SPANS[:A_DAY] if span.seconds >= age_s), SPANS[A_DAY])
 
     async def _read(self, wanted: _Wanted) -> None:
         since, until = self._window()
@@ -145,7 +159,9 @@ class HistoryPane(Pane):
 
     def _periods_at_cursor(self) -> list[Period]:
         start = self._step_start(self._cursor_time())
-        return [one for one in self._steps if start <= (one.start + one.end) / 2 < start + self._span.step_s]
+        end = start + self._span.step_s
+        within = [one for one in self._steps if start <= (one.start + one.end) / 2 < end]
+        return within or [one for one in self._steps if one.start < end and one.end > start]  # idle ones are long
 
     def _move_cursor(self, moment: float) -> None:
         """The window moves with it where it would leave."""
@@ -173,7 +189,7 @@ class HistoryPane(Pane):
             (event.time, EVENT_STYLES.get(event.kind, "accent")) for event in events if since <= event.time < until
         ]
         marks.sort(key=lambda mark: mark[1] in ("warn", "bad"))
-        shown_cursor = self._step_start(cursor) + self._span.step_s / 2 if self._steps or events else None
+        shown_cursor = cursor if self._steps or events else None
         frame = Chart(
             "",
             (),
@@ -188,7 +204,8 @@ class HistoryPane(Pane):
         charts = history_charts(self._steps, frame, first_token_limit_ms(server) if server else None)
         shows_all = main.is_wide and main.is_tall
         for number, (view, chart) in enumerate(zip(self._charts, charts, strict=True)):
-            view.display = shows_all or (number >= 2) == self._shows_second_pair
+            is_in_pair = (number >= 2) == self._shows_second_pair
+            view.display = shows_all or (is_in_pair and not (main.is_cramped and number % 2))
             view.plot(chart)
         self._spans.show(span_line, [span.name for span in SPANS], self._span.name, since, until, offset)
         start = self._step_start(cursor)
@@ -232,6 +249,7 @@ class HistoryPane(Pane):
         if not 0 <= position < len(SPANS):
             raise ServedeckError(f"{self._span.name} is the {'longest' if step > 0 else 'shortest'} span.")
         self._span = SPANS[position]
+        self._has_chosen_span = True
         self._centre()
         self._take(self._history, "")
 
@@ -268,13 +286,14 @@ class HistoryPane(Pane):
         """At the event that the cursor was moved to, or else at the start of its step."""
         cursor = self._cursor_time()
         start = self._step_start(cursor)
-        events = [one for one in self._history.events if one.run] if self._history else []
-        here = [one for one in events if start <= one.time < start + self._span.step_s]
-        periods = [one for one in self._periods_at_cursor() if one.run]
-        targets = [(one.run, one.time - 1) for one in here if one.time == cursor]
-        targets += [(one.run, one.start) for one in periods] + [(one.run, one.time - 1) for one in here]
-        if not targets:
-            raise ServedeckError("Nothing was recorded at the cursor, so there is no log to open.")
-        run, moment = targets[0]
-        assert run
-        (await show_log_pane(self.app)).open_run(self.session.node, run, moment)
+        events = self._history.events if self._history else []
+        targets = [(one.run, one.time - 1) for one in events if one.time == cursor]
+        targets += [(one.run, max(start, one.start)) for one in self._periods_at_cursor()]
+        for run in self.session.archive.run_list.runs:  # one that was starting has no periods
+            if run.record.started < start + self._span.step_s and (run.status.ended or math.inf) >= start:
+                targets.append((run.number, start))
+        for number, moment in targets:
+            if number:
+                (await show_log_pane(self.app)).open_run(self.session.node, number, moment)
+                return
+        raise ServedeckError("The server was not running then, so there is no log to open.")

@@ -4,7 +4,6 @@ from typing import Literal
 
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import Horizontal, VerticalScroll
 from textual.widget import Widget
 
 from servedeck.backends.nodes.server import Server
@@ -24,6 +23,7 @@ from servedeck.tui.render.headlines import serving_headlines, starting_headlines
 from servedeck.tui.render.logs import log_line, merged
 from servedeck.tui.render.text import Line, dim, line, rule, wrapped
 from servedeck.tui.session import Session
+from servedeck.tui.widgets.reused_lines import Column, Row
 from servedeck.tui.widgets.text_view import TailView, TextView
 
 Stage = Literal["idle", "starting", "failed", "serving", "zoomed"]
@@ -41,6 +41,8 @@ class LivePane(Pane):
         Binding("pageup,home", "move(-20)", show=False),
     ]
 
+    shows_presences = True
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._is_zoomed = False
@@ -48,7 +50,7 @@ class LivePane(Pane):
         self._story = TextView(id="story")
         self._tiles = Tiles()
         self._notices = TextView(id="notices")
-        self._main = VerticalScroll(id="live-main", can_focus=False)
+        self._main = Column(id="live-main")
         self._failure = FailurePanels()
         self._launch = TextView("Launch", id="launch")
         self._traffic = TrafficPanels()
@@ -61,7 +63,7 @@ class LivePane(Pane):
         yield self._summary
         yield self._story
         yield self._tiles
-        with Horizontal(id="live-columns"):
+        with Row(id="live-columns"):
             with self._main:
                 yield self._notices
                 yield self._failure
@@ -123,7 +125,8 @@ class LivePane(Pane):
         main = self.app.main
         is_large = main.is_wide and main.is_tall
         has_room = main.is_tall or not has_rolled_back
-        self._story.display = bool(server and server.name in self.app.options.stories) and stage != "zoomed"
+        has_story = server is not None and server.name in self.app.options.stories
+        self._story.display = has_story and stage != "zoomed" and not main.is_cramped
         self._tiles.display = is_large and stage in ("starting", "serving") and not has_rolled_back
         self._failure.display = stage == "failed" or has_rolled_back
         self._launch.display = stage == "idle" or (stage == "starting" and has_room)
@@ -162,7 +165,7 @@ class LivePane(Pane):
             rows += notices.notice(half_done and f"{half_done} Press R to finish the restart.", width, "warn")
         rows += notices.server_notices(server, session.deployment_servers, node.stale, width)
         rows += notices.sharing_lines(node, server, width)
-        if self._traffic.display and not self._recent.display:
+        if self._traffic.display and not (self._recent.display or self.app.main.is_cramped):
             rows += launch.hints(server.report.hints, width, limit=1)
         return rows
 

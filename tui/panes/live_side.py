@@ -1,15 +1,15 @@
 """The Live pane's side column, on a wide screen."""
 
 from textual.app import ComposeResult
-from textual.containers import Vertical
 
 from servedeck.tui.render import launch, live
 from servedeck.tui.render.text import dim
 from servedeck.tui.session import Session
+from servedeck.tui.widgets.reused_lines import Column
 from servedeck.tui.widgets.text_view import TextView
 
 
-class SidePanels(Vertical):
+class SidePanels(Column):
     def __init__(self) -> None:
         super().__init__()
         self._times = TextView("Launch times", id="launch-times")

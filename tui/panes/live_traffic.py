@@ -1,10 +1,11 @@
 """The Live pane's panels for a server that serves."""
 
+from typing import TYPE_CHECKING
+
 from textual.app import ComposeResult
-from textual.containers import Horizontal
 
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.recent import STEP_S
+from servedeck.backends.nodes.recent import STEP_S, TrafficPoint
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.tui.render import live
@@ -12,13 +13,19 @@ from servedeck.tui.render.headlines import Headline, headline_lines
 from servedeck.tui.render.text import Line
 from servedeck.tui.render.traffic_charts import first_token_limit_ms, recent_charts
 from servedeck.tui.widgets.chart import ChartView
+from servedeck.tui.widgets.reused_lines import Row
 from servedeck.tui.widgets.text_view import TailView, TextView
 from servedeck.tui.widgets.tile import Tile
 
+if TYPE_CHECKING:
+    from servedeck.tui.app import Console
+
 TILES = 5
+REFRESHES_A_CHART = 6
+"""With --refresh, the charts move on only once in this many, since each move sends all of them."""
 
 
-class Tiles(Horizontal):
+class Tiles(Row):
     def __init__(self) -> None:
         self._tiles = [Tile() for _ in range(TILES)]
         super().__init__(*self._tiles)
@@ -32,8 +39,10 @@ def _figure_lines(headlines: list[Headline], facts: Line, width: int) -> list[Li
     return [*headline_lines(headlines, width), *([facts] if facts else [])]
 
 
-class TrafficPanels(Horizontal):
+class TrafficPanels(Row):
     """Two charts. Where there is no room for tiles, their figures take the place of one."""
+
+    app: "Console"
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,6 +50,7 @@ class TrafficPanels(Horizontal):
         self._rate = ChartView(id="rate-chart")
         self._first_token = ChartView(id="first-token-chart")
         self._plotted: object = None
+        self._recent: tuple[TrafficPoint, ...] = ()
 
     def compose(self) -> ComposeResult:
         yield self._figures
@@ -52,15 +62,18 @@ class TrafficPanels(Horizontal):
         if headlines:
             self._figures.show(_figure_lines, headlines, [] if node.stale else live.decoding_facts(server))
         limit_ms = first_token_limit_ms(server)
-        plotted = (server.recent, node.now // STEP_S, limit_ms, self.app.theme)
-        if plotted != self._plotted:
+        pause_s = max(STEP_S, REFRESHES_A_CHART * (self.app.options.refresh_s or 0))
+        plotted = (server.full_id, node.now // pause_s, limit_ms, self.app.theme)
+        new_points = len(set(server.recent) - set(self._recent)) if server.recent is not self._recent else 0
+        if plotted != self._plotted or new_points >= pause_s / STEP_S:
             self._plotted = plotted
+            self._recent = server.recent
             rate, first_token = recent_charts(server.recent, node.now, node.utc_offset, limit_ms)
             self._rate.plot(rate)
             self._first_token.plot(first_token)
 
 
-class RecentPanels(Horizontal):
+class RecentPanels(Row):
     """Warnings and activity, where the start-up log was."""
 
     def __init__(self) -> None:

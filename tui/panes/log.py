@@ -118,15 +118,7 @@ class LogPane(Pane):
         view = self._view
         rows = self._current()
         if not self._rows:
-            has_server = self.session.server is not None and not self.session.node.spec.url
-            no_file = "This server's output goes to no file. After a restart from here, it does."
-            view.show_rows(
-                0,
-                empty_lines(
-                    no_file if has_server else "There is no log here. Past logs open from the Runs pane.",
-                    view.size.width,
-                ),
-            )
+            view.show_rows(0, empty_lines(self._why_no_log(), view.size.width))
             view.set_titles("Log")
             return
         view.show_rows(len(rows), LogLines(rows, self._labels, self._search_text, self._columns))
@@ -136,6 +128,13 @@ class LogPane(Pane):
             f"/{self._search_text}" if self._search_text else "",
         )
         view.set_titles(f"Log of run {self._past.target.run}" if self._past else "Log", [dim(about)])
+
+    def _why_no_log(self) -> str:
+        if self.session.node.spec.url:
+            return "A URL has no log."
+        if self.session.server:
+            return "This server's output goes to no file. After a restart from here, it does."
+        return "There is no log here. Past logs open from the Runs pane."
 
     def report(self) -> tuple[list[Line], None]:
         lines = LogLines(self._current(), self._labels, "", 0)

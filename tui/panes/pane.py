@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from textual.containers import Vertical
 from textual.widget import Widget
 
 from servedeck.tui.render.text import Line, wrapped
 from servedeck.tui.session import Session
+from servedeck.tui.widgets.reused_lines import Column
 
 if TYPE_CHECKING:
     from servedeck.backends.protocol.results import StoredResult
@@ -19,10 +19,12 @@ def empty_lines(text: str, width: int) -> list[Line]:
     return [[], *wrapped(text, width - 2, "dim", "  ")]
 
 
-class Pane(Vertical):
+class Pane(Column):
     """It shows the server in view. Its keys are in the keymap, and each is a method `action_...`."""
 
     app: "Console"
+    shows_presences = False
+    """If not, the status line says what other operators are doing."""
 
     def __init__(self, session: Session) -> None:
         super().__init__()
@@ -56,4 +58,5 @@ class Pane(Vertical):
         raise NotImplementedError
 
     def on_row_list_moved(self) -> None:
+        self.app.is_frozen = False
         self.app.update_now()

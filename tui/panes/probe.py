@@ -91,6 +91,8 @@ class ProbePane(Pane):
         self._view.set_titles(f"Probe: {name}")
         if job and job.title == "probing" and job.node == name:
             self._view.show(lambda width: wrapped(job.text, width, "accent"))
+        elif self.session.node.spec.url:
+            self._view.show(empty_lines, "A URL cannot be probed.")
         elif self._result:
             self._view.show(_result_lines, self._result)
         else:

@@ -5,10 +5,11 @@ from dataclasses import replace
 from textual.app import ComposeResult
 from textual.widget import Widget
 
+from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.flag_table import Setting, settings_table
 from servedeck.backends.protocol.masking import is_secret_flag
 from servedeck.profiles.edits import Edit, parse_edit
-from servedeck.profiles.errors import ServedeckError
+from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.values import flag_name, show_value, value_text
 from servedeck.tui import keymap
 from servedeck.tui.dialogs.input import Completion
@@ -32,6 +33,8 @@ class ProfilePane(Pane):
         self._details = TextView("Flag", id="setting-details")
         self._shows_defaults = False
         self._filter = ""
+        self._file_stamp: object = None
+        self._file_note = ""
         self._advice: FlagAdvice | None = None
 
     def compose(self) -> ComposeResult:
@@ -45,6 +48,8 @@ class ProfilePane(Pane):
     def load(self) -> None:
         draft = self.session.draft
         earlier = self._advice
+        if draft:
+            self._follow_file(draft)
         if draft is None or (earlier and earlier.is_for(draft)):
             return
         if earlier is None or earlier.draft.name != draft.name:
@@ -52,6 +57,21 @@ class ProfilePane(Pane):
             self._table.set_row_keys([])
         self._advice = FlagAdvice(self.session.fleet, draft)
         self.app.start(self._advice.study())
+
+    def _follow_file(self, draft: Draft) -> None:
+        """Under staged edits the file is not read again unasked."""
+        stamp = (draft.file, draft.file_changed_at)
+        if stamp == self._file_stamp:
+            return
+        self._file_stamp = stamp
+        self._file_note = ""
+        try:
+            if draft.changed_on_disk and self.session.staged_count:
+                self._file_note = "its file has changed; R and w read it again"
+            elif draft.changed_on_disk:
+                draft.reload()
+        except InputError:
+            self._file_note = "its file cannot be read now; E opens it"
 
     def _require_advice(self) -> FlagAdvice:
         self.session.require_draft()
@@ -79,13 +99,12 @@ class ProfilePane(Pane):
 
     def redraw(self) -> None:
         draft = self.session.draft
-        self._details.display = draft is not None
+        self._details.display = draft is not None and not self.app.main.is_cramped
         if draft is None or self._advice is None:
+            advice = "No profile here yet. Press o to open one, or to make one from an example or a command."
             self._table.set_row_keys([])
             self._table.set_titles("Profile")
-            self._table.show(
-                empty_lines, "No profile here yet. Press o to open one, or to make one from an example or a command."
-            )
+            self._table.show(empty_lines, "A URL has no profile." if self.session.node.spec.url else advice)
             return
         settings = self._settings()
         self._table.set_row_keys([setting.edit.key for setting in settings])
@@ -94,7 +113,7 @@ class ProfilePane(Pane):
             draft.engine.title,
             "" if draft.file else "not saved",
             f"filter: {self._filter}" if self._filter else "",
-            self._advice.note,
+            self._file_note or self._advice.note,
         )
         self._table.set_titles(f"Profile {draft.name}" if draft.name else "Profile with no name yet", [dim(about)])
         chosen = settings[self._table.cursor] if settings else None

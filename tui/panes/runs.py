@@ -89,12 +89,12 @@ class RunsPane(Pane):
         if not set(keys) & set(self._table.row_keys):
             self._table.set_row_keys([])
         self._table.set_row_keys(keys)
-        self._details.display = bool(run_list.runs)
+        self._details.display = bool(run_list.runs) and not self.app.main.is_cramped
         if not run_list.runs:
             none = (
                 "No runs yet. Press R to start one." if archive.is_loaded else "No runs have been read from this node."
             )
-            self._table.show(empty_lines, none)
+            self._table.show(empty_lines, "A URL has no runs." if node.spec.url else none)
             return
         run = run_list.runs[self._table.cursor]
         self._table.show(_table_lines, run_list, node.hello.utc_offset, archive.of is None)
@@ -112,6 +112,15 @@ class RunsPane(Pane):
         if run is None:
             raise ServedeckError("There is no run here yet.")
         return run
+
+    def require_subject(self) -> None:
+        own = self.session.archive.of
+        if own and self._shows_whole_node and self._table.row_keys:
+            run = self._highlighted()
+            if not own.is_same_server(history.server_of(run)):
+                raise ServedeckError(
+                    f"Run {run.number} is not of {self.session.title}. Press u to stage it, or a to go back."
+                )
 
     def _reread(self) -> None:
         self.session.archive.outdate()

@@ -90,10 +90,11 @@ class ServersPane(Pane):
 
     def _profile_rows(self, listed: list[ServerRow]) -> list[ServerRow]:
         open_nodes = {node.name for node in self.session.nodes}
+        default_node = next((node.name for node in self.session.nodes if not node.spec.url), "local")
         rows = {}
         for saved in self._saved:
             is_listed = any(row.profile == saved.name and saved.node in (None, row.node) for row in listed)
-            node = saved.node or self.session.nodes[0].name
+            node = saved.node or default_node
             state = dim("not running" if node in open_nodes else "node not open")
             if not is_listed:
                 rows[node, saved.name] = ServerRow(
@@ -110,7 +111,7 @@ class ServersPane(Pane):
                 continue
             if key not in rows and (opened.is_unsaved or opened is self.session.opened):
                 rows[key] = ServerRow(opened.node, dim("not running"), opened.name, port=opened.port)
-            if opened.is_unsaved:
+            if opened.draft.file is None:
                 rows[key] = replace(rows[key], note=("not saved", "warn"))
         return list(rows.values())
 
@@ -120,6 +121,10 @@ class ServersPane(Pane):
             state = node.state
             rows += self._server_rows(state) or [row_of_node(state)]
         rows += self._profile_rows(rows)
+        unsaved = {(address.node, draft.name or address.port) for address, draft in self.session.drafts.unsaved()}
+        for number, row in enumerate(rows):
+            if (row.node, row.profile or row.port) in unsaved and row.note[1] != "bad":
+                rows[number] = replace(row, note=("staged edits", "warn"))
         return sorted((row for row in rows if row.holds(self._filter)), key=ORDERS[self._order])
 
     def _row_in_view(self) -> int | None:
@@ -175,7 +180,7 @@ class ServersPane(Pane):
             self._table.highlight(in_view)
         self._table.show(server_table, rows)
         self._table.repaint_changes()
-        running = counted(sum(row.is_server for row in rows), "server")
+        running = counted(sum(row.is_server and row.state[0] != "STOPPED" for row in rows), "server")
         self._table.set_titles(
             "Servers", [dim(joined(running, self._order, f"filter: {self._filter}" if self._filter else ""))]
         )

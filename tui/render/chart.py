@@ -5,6 +5,7 @@ The chart libraries for Textual take 12 to 36 ms a frame and 170 ms or more to i
 
 import itertools
 import math
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -213,7 +214,9 @@ def chart_lines(chart: Chart, width: int, height: int) -> list[Line]:
     labels = _scale(chart, top, rows)
     is_empty = not any(series.points for series in chart.series)
     if is_empty:
-        plot[rows // 2] = fit([dim(chart.why_empty.center(columns))], columns)
+        words = textwrap.wrap(chart.why_empty, columns)[:rows]
+        for row, text in enumerate(reversed(words), start=(rows - len(words)) // 2):
+            plot[row] = fit([dim(text.center(columns))], columns)
         labels = {}
     lines = []
     for row in reversed(range(rows)):

@@ -77,14 +77,14 @@ def gpu_rows(view: GpuView, width: int) -> list[Line]:
     room = width - len(titles) - min(24, max(7, *(len(text) for text, _ in holders))) - 2
     steps = min(GPU_STEPS, room // 18 * 6) if room >= 3 * SHORTEST_BAR and not view.has_whole_commands else 0
     bar = max(SHORTEST_BAR // 2, min(LONGEST_BAR, room - steps - 2))
-    use_title = f"  {f'use, {steps * STEP_S / 60:.2g} min':>{steps}}"[: steps + 2] if steps else ""
-    rows = [[dim(f"{titles} {'memory':<{bar}}{use_title}  held by")]]
+    use_title = f" {f'use, {steps * STEP_S / 60:.2g} min':>{steps}} " if steps else ""
+    rows = [[dim(f"{titles}{use_title} {'memory':<{bar}}  held by")]]
     own = {node.name: view.without_other_servers(node) for node in view.nodes}
     for (node, gpu), holder in zip(cards, holders, strict=True):
-        recent = (f"  {sparkline(gpu.recent_util, 100, steps)}", "area") if steps else ""
+        recent = (f" {sparkline(gpu.recent_util, 100, steps)} ", "area") if steps else ""
         figures = _row_figures(node, gpu, node.name.ljust(name_width) if name_width else "")
         unified = dim(", unified memory") if gpu.unified else ""
-        rows.append(line(*figures, " ", *_bar(own[node.name], gpu, bar), recent, "  ", holder, unified))
+        rows.append(line(*figures, recent, " ", *_bar(own[node.name], gpu, bar), "  ", holder, unified))
     return rows + _notes(view, width)
 
 

@@ -62,6 +62,12 @@ def trouble_lines(nodes: list[NodeState]) -> list[Line]:
     return [line((f" GPU {', '.join(which)}: {trouble}", "bad")) for trouble, which in troubles.items()]
 
 
+def _brief(command: str) -> str:
+    """The program's folder says least."""
+    program, space, arguments = command.partition(" ")
+    return f"{program.rpartition('/')[2]}{space}{arguments}"
+
+
 def stranger_lines(node: NodeState, width: int, is_whole: bool = False) -> list[Line]:
     """The processes on its GPUs that are no server's. Unless `is_whole`, a few of them, on a line each."""
     rows = []
@@ -73,7 +79,7 @@ def stranger_lines(node: NodeState, width: int, is_whole: bool = False) -> list[
         rows += (
             wrapped(f"{who} {holder.command}", width, "dim")
             if is_whole
-            else [line((f" {who}", "warn"), dim(f" {holder.command}"))]
+            else [line((f" {who}", "warn"), dim(f" {_brief(holder.command or '')}"))]
         )
     if is_whole or len(rows) <= MOST_STRANGERS:
         return rows

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
+from servedeck.backends.protocol.readings import URL_SERVER
 from servedeck.tui.render.text import Line, Span, badge, dim, duration, ends, length, line, rough_duration
 from servedeck.tui.render.traffic import state_word
 
@@ -65,6 +66,10 @@ def _elapsed(server: Server) -> str:
     return rough_duration(server.elapsed_s) if server.state == "ready" else duration(server.elapsed_s)
 
 
+def _unnamed(server: Server) -> str:
+    return server.engine.title if server.id == URL_SERVER else f"{server.engine.title}:{server.port}"
+
+
 def _subject(header: Header, width: int) -> Line:
     """A long name gives way to the state."""
     server = header.server
@@ -72,7 +77,7 @@ def _subject(header: Header, width: int) -> Line:
     state: Line = []
     if server:
         run = f"run {server.run}" if server.run else ""
-        words = [server.name or f"{server.engine.name}:{server.port}", server.record.role, run]
+        words = [server.name or _unnamed(server), server.record.role, run]
         name += line(f"  {' '.join(filter(None, words))}")
         word, style = state_word(server)
         state = line(" ", badge(word, "dim" if header.node.stale else style))

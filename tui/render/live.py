@@ -54,9 +54,10 @@ def address_line(node: NodeState, server: Server | None, local_port: int | None)
         address = node.name if node.link == "url" else f"{node.name}:{server.port}"
         engine = f"{server.engine.title} {(server.report.version or '').partition('+')[0]}".strip()
         model = model_of(server)
-        spans = line(" ", (model, "strong"), dim(" · " if model else ""), address, dim(f" · {engine}"))
+        spans = line(" ", (model, "strong"), dim(" · " if model else ""), address)
         if local_port:
-            spans += line(dim(" · "), (f"forwarded to 127.0.0.1:{local_port}", "good"))
+            spans += line(dim(" · "), (f"forwarded to local port {local_port}", "good" if server.alive else "dim"))
+        spans.append(dim(f" · {engine}"))
     return spans
 
 

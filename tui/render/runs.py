@@ -118,7 +118,7 @@ def diff_lines(diff: Diff, width: int) -> list[Line]:
     for label, names, style in (
         ("same", diff.same, "good"),
         ("unknown", diff.unknown, "warn"),
-        ("folded", diff.folded, "dim"),
+        ("left out", diff.folded, "dim"),
     ):
         lines += wrapped(", ".join(names), width, lead=(f" {label}: ", style))
     sides = (diff.a, diff.b)

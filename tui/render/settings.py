@@ -22,6 +22,8 @@ def _origin(setting: Setting) -> Span:
     applied = (
         setting.origin == "staged" and setting.running is not None and same_value(setting.edit.value, setting.running)
     )
+    if setting.origin == "pending" and setting.edit.value is None:
+        return "only running", "warn"
     return ("running, unsaved", "accent") if applied else _ORIGINS[setting.origin]
 
 

@@ -51,7 +51,7 @@ def recent_charts(
         rate,
         title="Time to first token",
         series=(
-            Series("p95 at most", "graphs", points(lambda point: point.ttft_p95_ms)),
+            Series("p95 at most", "upper", points(lambda point: point.ttft_p95_ms)),
             Series("mean", "accent", points(lambda point: point.ttft_mean_ms)),
         ),
         label=milliseconds,
@@ -69,12 +69,12 @@ def history_charts(periods: list[Period], frame: Chart, limit_ms: float | None) 
         return _points((period.start, period.end, value(traffic)) for period, traffic in figures)
 
     decode = Series("decode", "area", points(lambda traffic: traffic.decode_tok_s), is_area=True)
-    p95 = Series("p95 at most", "graphs", points(lambda traffic: traffic.ttft_ms.p95 if traffic.ttft_ms else None))
+    p95 = Series("p95 at most", "upper", points(lambda traffic: traffic.ttft_ms.p95 if traffic.ttft_ms else None))
     mean = Series("mean", "accent", points(lambda traffic: traffic.ttft_ms.mean if traffic.ttft_ms else None))
     running = Series("running", "area", points(lambda traffic: traffic.running), is_area=True)
     waiting = Series("waiting", "warn", points(lambda traffic: traffic.queued))
     kv = Series("KV cache", "area", points(lambda traffic: traffic.kv_used_pct), is_area=True)
-    gpu = Series("busiest GPU", "kv", _points((period.start, period.end, busiest_gpu(period)) for period in periods))
+    gpu = Series("busiest GPU", "use", _points((period.start, period.end, busiest_gpu(period)) for period in periods))
     return [
         replace(frame, title="Decode tokens a second", series=(decode,)),
         replace(

@@ -14,6 +14,7 @@ from textual.style import Style
 
 from servedeck.tui.render.look import Look
 from servedeck.tui.render.text import Line, as_text, fit, length, wrapped
+from servedeck.tui.widgets.reused_lines import ReusesLines
 
 if TYPE_CHECKING:
     from servedeck.tui.dialog_app import DialogApp
@@ -40,7 +41,7 @@ def _changed_width(old: Line, new: Line) -> int:
     return length(new[: len(new) - same])
 
 
-class TextView(ScrollView, can_focus=False):
+class TextView(ReusesLines, ScrollView, can_focus=False):
     """With a title it is a bordered panel."""
 
     BINDINGS = [Binding("j", "scroll_down", show=False), Binding("k", "scroll_up", show=False)]
@@ -116,13 +117,13 @@ class TextView(ScrollView, can_focus=False):
         if regions:
             self.refresh(*regions)
 
-    def render_lines(self, crop: Region) -> list[Strip]:
+    def render_anew(self, crop: Region) -> list[Strip]:
         """The Resize event comes only after the first frame at a new size."""
         if self._drawn_size != self.size:
             self._draw_at(self.size)
         self._is_painting = True
         try:
-            return super().render_lines(crop)
+            return super().render_anew(crop)
         finally:
             self._is_painting = False
 

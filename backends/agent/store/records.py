@@ -33,6 +33,7 @@ class Records(StateFolder):
     def __init__(self, state_dir: str = "") -> None:
         super().__init__(state_dir)
         self._cache: dict[str, tuple[tuple[int, int], Any]] = {}
+        self._servers: dict[int, RunsOf] = {}
         self._numbers: list[int] = []
         self._numbers_stamp = (0, 0)
         self._unwritten: dict[tuple[int, Part[Any]], Any] = {}
@@ -106,8 +107,18 @@ class Records(StateFolder):
         return self.status(run).port or (record.port if record else None)
 
     def is_run_of(self, run: int | None, server: RunsOf) -> bool:
-        record = None if run is None else self.launch(run)
-        return run is not None and record is not None and server.includes(record, self.port(run))
+        """A run that has ended stays the same server's, so a node's thousands are read only once."""
+        if run is None:
+            return False
+        own = self._servers.get(run)
+        if own is None:
+            record = self.launch(run)
+            if record is None:
+                return False
+            own = RunsOf(record.name, record.role, self.port(run))
+            if self.status(run).ended:
+                self._servers[run] = own
+        return server.is_same_server(own)
 
     def baseline(self) -> int | None:
         stored = self.read_as(self.path("baseline.json"), RunNumber)

@@ -41,11 +41,14 @@ class RunsOf:
     role: Role
     port: int | None
 
-    def includes(self, record: RunRecord, port: int | None) -> bool:
+    def is_same_server(self, other: RunsOf) -> bool:
         """A profile's runs are one server on whichever port. Where either has no profile, the port decides."""
-        if self.name and record.name:
-            return (record.name, record.role) == (self.name, self.role)
-        return port is not None and port == self.port
+        if self.name and other.name:
+            return (other.name, other.role) == (self.name, self.role)
+        return other.port is not None and other.port == self.port
+
+    def includes(self, record: RunRecord, port: int | None) -> bool:
+        return self.is_same_server(RunsOf(record.name, record.role, port))
 
 
 @dataclass(frozen=True)
