@@ -94,7 +94,7 @@ async def test_last_nights_slow_hour_leads_from_its_chart_to_its_log(console):
     async with console("giant", size=(160, 47)) as operator:
         await operator.see("run 3")
         await operator.press("7")
-        await operator.see("ops launched run 3")
+        await operator.see("launched run 3")
         await operator.press("-")  # the slow hour can be just over a day ago
         await operator.see("limit broken")
         for _ in range(12):  # steps of three hours

@@ -56,6 +56,7 @@ async def _run(fleet: Fleet, names: list[str], no_mouse: bool, **options: Any) -
     for number in (signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, lambda *_: app.exit())
     gc.freeze()  # what is loaded by now lives as long as the console, and need not be scanned again
+    gc.set_threshold(20_000)
     await app.run_async(mouse=not no_mouse)
     if app.crash:
         raise app.crash

@@ -71,7 +71,7 @@ def _usage_message(error: click.ClickException) -> str:
 
 
 def main() -> None:
-    gc.set_threshold(20_000)  # imports make many objects and no garbage
+    gc.set_threshold(200_000)  # imports make many objects and no garbage
     for stream in (sys.stdout, sys.stderr):
         if stream and hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
