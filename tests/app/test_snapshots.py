@@ -4,10 +4,12 @@
 """
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from rich.text import Text
 from textual.strip import Strip
 from textual.widgets import OptionList
 
@@ -134,6 +136,15 @@ async def test_the_other_looks_and_the_smallest_size(still_console, cluster, nam
         screen = await steady_screen(operator)
     assert screen.isascii() == (name == "ascii")
     assert not differs(f"live-serving-{name}", screen)
+
+
+def test_the_large_serving_snapshot_has_every_panel_side_by_side():
+    """So that a broken layout is not accepted along with an intended change."""
+    rows = Text.from_ansi(recorded("live-serving-160")).plain.splitlines()
+    titles = [re.findall(r"╭─ (.+?) ─", row) for row in rows]
+    assert ["Decode", "First token", "Between tokens", "Requests", "KV cache"] in titles
+    assert ["Decode tokens a second", "Time to first token", "Flags"] in titles
+    assert ["Warnings", "Activity on local"] in titles
 
 
 def test_every_pane_has_a_snapshot():

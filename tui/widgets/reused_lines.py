@@ -12,6 +12,7 @@ class ReusesLines(Widget):
     """For one changed cell at the top and one at the bottom, Textual renders every widget between them again.
 
     That is half of an idle console's work, although it then sends none of it.
+    It must not be the first base of a class, since Textual takes the default styles from that one.
     """
 
     _rendered: tuple[object, list[Strip]] | None = None
@@ -35,9 +36,9 @@ class ReusesLines(Widget):
         return self._rendered[1]
 
 
-class Row(ReusesLines, containers.Horizontal):
+class Row(containers.Horizontal, ReusesLines):
     pass
 
 
-class Column(ReusesLines, containers.Vertical):
+class Column(containers.Vertical, ReusesLines):
     pass

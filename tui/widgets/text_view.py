@@ -41,7 +41,7 @@ def _changed_width(old: Line, new: Line) -> int:
     return length(new[: len(new) - same])
 
 
-class TextView(ReusesLines, ScrollView, can_focus=False):
+class TextView(ScrollView, ReusesLines, can_focus=False):
     """With a title it is a bordered panel."""
 
     BINDINGS = [Binding("j", "scroll_down", show=False), Binding("k", "scroll_up", show=False)]
