@@ -39,7 +39,7 @@ BIN, SECONDS = Path(sys.executable).parent, 40
 EMPTY_APP = "from textual.app import App\nfrom textual.widgets import Label\nclass Empty(App):\n"
 EMPTY_APP += "    def compose(self):\n        yield Label('drawn')\nEmpty().run()"
 
-CHARTS_FILL_S = int(os.environ.get("SERVEDECK_BENCH_FILL_S", 30))
+CHARTS_FILL_S = 240
 
 
 class Use(NamedTuple):

@@ -152,7 +152,7 @@ def test_a_tiny_terminal_with_no_colour_and_no_utf8(box, tmux):
     tmux.resize(40, 10)
     tmux.open(env="NO_COLOR=1 LC_ALL=C")
     tmux.see("llm run 1  READY")
-    texts = ("model-path", "Log", "Runs of llm", "Press b", "Press p", "24 hours", "1 server", "Decode", "Keys")
+    texts = ("model-path", "Log", "Runs of llm", "Press b", "Press p", "15 min", "1 server", "Decode", "Keys")
     for key, text in zip("23456701?", texts, strict=True):
         tmux.press(key)
         tmux.see(text)

@@ -9,7 +9,7 @@ from servedeck.backends.protocol.traffic import Distribution, Traffic
 from servedeck.backends.runs.time_left import TimeLeft
 from servedeck.profiles.values import counted
 from servedeck.tui.render.launch import LOW_GIB, is_idle
-from servedeck.tui.render.text import Line, Span, dim, figure, gib, joined, line
+from servedeck.tui.render.text import Line, Span, dim, figure, gib, joined, length, line
 from servedeck.tui.render.traffic import milliseconds, percentile, window_text
 
 UNKNOWN = "-"
@@ -147,5 +147,6 @@ def headline_lines(headlines: list[Headline], width: int) -> list[Line]:
         value = f"{headline.number}{'' if unit.startswith('%') else ' '}{unit}"
         caption, style = headline.captions[0] if headline.captions else dim("")
         brief = (caption if headline.brief is None else headline.brief, style or "dim")
-        rows.append(line(dim(f" {headline.title:<15}"), (f"{value:<11} ", headline.style or "strong"), brief))
+        row = line(dim(f" {headline.title:<15}"), (f"{value:<11} ", headline.style or "strong"))
+        rows.append([*row, brief] if length([*row, brief]) <= width + 1 else row)
     return rows

@@ -6,8 +6,9 @@ from textual import events, on
 from textual.actions import SkipAction
 from textual.scrollbar import ScrollTo, ScrollUp
 
-from servedeck.tui.render.text import Line
+from servedeck.tui.render.text import Line, fit
 from servedeck.tui.widgets.row_list import RowList
+from servedeck.tui.widgets.text_view import SCROLLBAR_WIDTH
 
 ROWS_ABOVE_JUMP = 6
 
@@ -27,11 +28,19 @@ class LogView(RowList):
         if self.is_following:
             self.reveal_cursor()
 
+    def line_at(self, index: int) -> Line:
+        """A long line ends in a mark that the scrollbar must not cover."""
+        return fit(super().line_at(index), self.size.width - SCROLLBAR_WIDTH)
+
     def jump_to(self, row: int) -> None:
         self.is_following = False
         self.highlight(row)
-        self.scroll_to(y=max(0, row - ROWS_ABOVE_JUMP), animate=False, force=True)
-        self.reveal_cursor()
+        self._show_context()
+        self.call_after_refresh(self._show_context)  # the rows may not be laid out yet
+
+    def _show_context(self) -> None:
+        above = min(ROWS_ABOVE_JUMP, self.page_rows // 2)
+        self.scroll_to(y=max(0, self.cursor - above), animate=False, force=True)
 
     def move_to(self, row: int) -> None:
         """A key moves on from what is in sight, where the mouse has scrolled away from the highlight."""
