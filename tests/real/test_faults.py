@@ -241,6 +241,15 @@ def test_the_console_ends_although_its_terminal_has_closed(box):
     wait_for(lambda: terminal.process.poll() is not None)
 
 
+def test_a_terminal_that_closes_without_a_hangup_ends_the_console_also_after_a_sigcont(box):
+    terminal = Terminal(box, [SERVEDECK])
+    terminal.see("No server here")
+    terminal.process.send_signal(signal.SIGCONT)
+    terminal.answer_time("4", "Runs on local")
+    os.close(terminal.master)
+    wait_for(lambda: terminal.process.poll() is not None)
+
+
 def test_the_console_without_a_terminal_says_so(box):
     assert "needs a terminal" in box.run(status=2).stderr
     assert "Did you mean `servedeck status`" in box.run("staus", status=2).stderr
