@@ -37,6 +37,8 @@ class Session:
         self._ports: dict[str, int] = {}
         self._pinned: dict[str, Server] = {}
         """By node, the server in view as it was last seen."""
+        self._chosen: Server | None = None
+        self._chosen_from: tuple[object, ...] = (None, None, None, None)
         self._archives: dict[tuple[str, RunsOf | None], Archive] = {}
         self._failures: dict[RunId, RolledBack] = {}
         self._closed_failures: set[RunId] = set()
@@ -49,6 +51,14 @@ class Session:
 
     @property
     def server(self) -> Server | None:
+        """It is asked for some thirty times a frame, and so is kept until the node or the view changes."""
+        known = (self.node.servers, self.opened, self.port, self._pinned.get(self.node.name))
+        if self.opened or any(new is not old for new, old in zip(known, self._chosen_from, strict=True)):
+            self._chosen_from = known
+            self._chosen = self._choose_server()
+        return self._chosen
+
+    def _choose_server(self) -> Server | None:
         servers = self.node.servers
         if self.opened:
             draft = self.opened.draft

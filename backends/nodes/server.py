@@ -1,5 +1,6 @@
 """A server, as the operator sees it at one moment."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -145,7 +146,7 @@ class Server:
     def traffic(self) -> Traffic | None:
         return self.serving.traffic if self.serving and self.state == "ready" else None
 
-    @property
+    @functools.cached_property
     def bottleneck(self) -> Bottleneck | None:
         if self.traffic is None or self.health == "stalled" or not (self.traffic.running or self.traffic.queued):
             return None
@@ -179,7 +180,7 @@ class Server:
     def name(self) -> str:
         return self.record.name
 
-    @property
+    @functools.cached_property
     def settings(self) -> Settings:
         """What it runs with: the effective settings, and the command line where those are not known."""
         return {**self.engine.flags.settings(self.engine.requested(list(self.argv))), **self.report.effective}

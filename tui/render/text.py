@@ -1,5 +1,6 @@
 """Lines as lists of (text, style name). Text is always literal: never markup, never a terminal escape."""
 
+import re
 import time
 from collections.abc import Iterable, Sequence
 
@@ -22,7 +23,7 @@ STATE_STYLES = {
 NARROWEST_PARAGRAPH = 8
 _RULE_START = ("─ ", "rule")
 _LEVELS = "▁▂▃▄▅▆▇"
-_EMOJI_MODIFIERS = dict.fromkeys([0x200D, 0xFE0E, 0xFE0F, *range(0x1F3FB, 0x1F400)])
+_EMOJI_MODIFIERS = re.compile("[\u200d\ufe0e\ufe0f\U0001f3fb-\U0001f3ff]")
 """Terminals disagree on how wide an emoji is with one of these, which leaves stale cells behind it."""
 
 
@@ -48,7 +49,7 @@ def length(spans: Line) -> int:
 
 def _on_one_line(text: str) -> str:
     if not text.isascii():
-        text = text.translate(_EMOJI_MODIFIERS)
+        text = _EMOJI_MODIFIERS.sub("", text)
     return text if text.isprintable() else plain(text.replace("\n", " "))
 
 

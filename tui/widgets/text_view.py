@@ -110,8 +110,9 @@ class TextView(ScrollView, ReusesLines, can_focus=False):
     def repaint_changes(self) -> None:
         width = self.size.width
         regions = []
+        top = self.scroll_offset.y
         for y, (old, old_fitted) in self._painted.items():
-            new = self._line_on_row(y)
+            new = self.line_at(y if y < self.heading_rows else y + top)
             if new != old:
                 regions.append(Region(0, y, max(1, _changed_width(old_fitted, fit(new, width))), 1))
         if regions:
@@ -136,9 +137,6 @@ class TextView(ScrollView, ReusesLines, can_focus=False):
 
     def line_at(self, index: int) -> Line:
         return self.lines[index] if index < len(self.lines) else []
-
-    def _line_on_row(self, y: int) -> Line:
-        return self.line_at(self.index_of_row(y))
 
     def render_line(self, y: int) -> Strip:
         look = self.app.look
