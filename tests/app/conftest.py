@@ -10,7 +10,7 @@ from servedeck.backends.demo.world import World
 from servedeck.tui.app import Console, Options
 from tests.support import rigs
 from tests.support.box import free_port
-from tests.support.operator import operating
+from tests.support.console_user import operating
 
 
 @pytest.fixture(autouse=True)

@@ -202,6 +202,8 @@ def test_the_screen_after_many_small_updates_equals_a_whole_repaint(box, tmux):
         return tmux.screen("-e", "-S", "1")
 
     def assert_equals_a_whole_repaint():
+        tmux.press("f")  # a later frame, by which a scrollbar has followed its text
+        tmux.see("FROZEN")
         updated = below_the_header()
         tmux.press("?")
         tmux.see("Everywhere")
@@ -221,8 +223,6 @@ def test_the_screen_after_many_small_updates_equals_a_whole_repaint(box, tmux):
             log.write("".join(f"{times} times: {text * times} end\n" for text in HARD_TO_MEASURE))
             tmux.see(f"{times} times: {HARD_TO_MEASURE[-1]}")
     assert "模型已加载 end" in tmux.screen()
-    tmux.press("f")
-    tmux.see("FROZEN")
     assert_equals_a_whole_repaint()
     tmux.press("4")
     tmux.see(r"(?s)outcome.*Started.*enter open")
