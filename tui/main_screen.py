@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from textual import events
 from textual.app import ComposeResult
@@ -23,9 +22,6 @@ from servedeck.tui.session import Session
 from servedeck.tui.widgets.key_bar import Footer, Hint, KeyBar
 from servedeck.tui.widgets.reused_lines import Column
 from servedeck.tui.widgets.text_view import TextView
-
-if TYPE_CHECKING:
-    pass
 
 WIDE = 130
 TALL = 34

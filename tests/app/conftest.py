@@ -1,5 +1,6 @@
 """The console under Textual's pilot, on the demo's simulated nodes or on a node in memory."""
 
+import asyncio
 import contextlib
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 
 from servedeck.backends.demo.scenes import SCENES
 from servedeck.backends.demo.world import World
+from servedeck.backends.operations.restarts import RestartInProgress
 from servedeck.tui.app import Console, Options
 from tests.support import rigs
 from tests.support.box import free_port
@@ -51,3 +53,17 @@ def memory_console(cluster, monkeypatch):
         return operating(app, size)
 
     return opened
+
+
+@pytest.fixture
+def may_start(monkeypatch):
+    """A confirmed launch waits until this event is set."""
+    event = asyncio.Event()
+    start_at_once = RestartInProgress.start
+
+    async def start_slowly(*arguments, **options):
+        await event.wait()
+        await start_at_once(*arguments, **options)
+
+    monkeypatch.setattr(RestartInProgress, "start", start_slowly)
+    return event

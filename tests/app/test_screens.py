@@ -1,8 +1,5 @@
 """What the console shows of a node in memory."""
 
-import asyncio
-
-from servedeck.backends.operations.restarts import RestartInProgress
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Fails, Launch
 from tests.support.restarting import start, up
@@ -57,16 +54,10 @@ async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_
         await operator.see("run 3 READY")
 
 
-async def test_an_edit_that_is_staged_while_the_old_server_stops_stays_staged(cluster, memory_console, monkeypatch):
+async def test_an_edit_that_is_staged_while_the_old_server_stops_stays_staged(cluster, memory_console, may_start):
+    may_start.set()
     await up(cluster.fleet)
-    has_stopped = asyncio.Event()
-    start_at_once = RestartInProgress.start
-
-    async def start_slowly(*arguments, **options):
-        await has_stopped.wait()
-        await start_at_once(*arguments, **options)
-
-    monkeypatch.setattr(RestartInProgress, "start", start_slowly)
+    may_start.clear()
     async with memory_console() as operator:
         await operator.see("run 1 READY")
         await operator.press("2", "a", *"env.A=1", "enter", "R")
@@ -74,7 +65,7 @@ async def test_an_edit_that_is_staged_while_the_old_server_stops_stays_staged(cl
         await operator.see("restarting")
         await operator.press("2", "a", *"env.B=1", "enter")
         await operator.see("2 staged edits")
-        has_stopped.set()
+        may_start.set()
         await operator.see("run 2 READY", "2 staged edits", absent="restarting")
 
 

@@ -1,11 +1,8 @@
 """Each pane shows one server, and a key acts on what is highlighted."""
 
-import asyncio
-
 import pytest
 
 from servedeck.backends.operations.choosing import Selection
-from servedeck.backends.operations.restarts import RestartInProgress
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Launch
 from tests.support.restarting import down, start, up
@@ -41,15 +38,7 @@ async def test_a_key_acts_on_the_highlighted_server(two_nodes, memory_console, k
         await operator.see(f"{verb} on-b on b?")
 
 
-async def test_the_view_stays_where_it_was_moved_during_a_restart(two_nodes, cluster, memory_console, monkeypatch):
-    may_start = asyncio.Event()
-    start_at_once = RestartInProgress.start
-
-    async def start_slowly(*arguments, **options):
-        await may_start.wait()
-        await start_at_once(*arguments, **options)
-
-    monkeypatch.setattr(RestartInProgress, "start", start_slowly)
+async def test_the_view_stays_where_it_was_moved_during_a_restart(two_nodes, cluster, memory_console, may_start):
     async with memory_console("a", "b") as operator:
         await operator.see("2 servers")
         await operator.press("enter", "R")
