@@ -5,6 +5,7 @@ import contextlib
 import json
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import httpx
@@ -158,3 +159,23 @@ def test_its_traffic_is_recorded_from_its_log_and_its_queue_is_seen_without_metr
     assert server["limited_by"]["edits"] == ["parallel=6", "ctx-size=6144"]
     after_ready.refusals_are_counted_exactly(box, too_long_words=3000)
     after_ready.a_crash_runs_the_hook_once(box, pager)
+
+
+LATE_LOG = """exec "$@" > >(while IFS= read -r line; do
+    [[ $line == *"stop processing"* ]] && sleep 0.8
+    printf '%s\\n' "$line"
+done) 2>&1"""
+"""Holds back the line that ends each request, as a busy machine or a pipe can."""
+
+
+def test_the_test_of_its_readiness_is_no_traffic_although_it_is_logged_late(box, llama):
+    program, model = rigs.llama()
+    wrapper = box.write("late-log", LATE_LOG)
+    box.profile(flags={"m": model, "c": 512, "t": 1}, engine="llamacpp", command=["bash", str(wrapper), program])
+    began = time.time()
+    box.up()
+    client = Client(box.port)
+    assert client.status_of(client.body(tokens=4)) == 200
+    wait_for(lambda: (box.record(1) / "log").read_text().count("stop processing") == 2)
+    summary = after_ready.history_since(box, began, requests=1)["summary"]
+    assert (summary["requests"], summary["ttft_ms"]["samples"]) == (1, 1)

@@ -16,6 +16,7 @@ from servedeck.backends.agent.monitoring.alerter import Alerter
 from servedeck.backends.agent.monitoring.instruments import NodeInstruments
 from servedeck.backends.agent.monitoring.keeper_link import Errand
 from servedeck.backends.agent.monitoring.monitor import Monitor
+from servedeck.backends.agent.monitoring.own_request import wait_until_counted
 from servedeck.backends.agent.processes import ownership, procs
 from servedeck.backends.agent.servers.judge import Verdict
 from servedeck.backends.agent.servers.server import TrackedServer
@@ -23,6 +24,7 @@ from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.parts import RecordingKeeper
 from servedeck.backends.agent.store.period_files import PeriodWriter
 from servedeck.backends.engines.reading.causes import CAUSES
+from servedeck.backends.engines.reading.registry import meter_for
 from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.protocol.engines import Metering
 from servedeck.backends.protocol.limits import LAST_WRITE_S
@@ -46,6 +48,7 @@ class Recording:
         self.records = server.data.records
         self.keeper = RecordingKeeper(ownership.own_id(), procs.boot_id(), is_watch)
         self._metering = metering
+        self._gpus = gpus
         self._instruments = NodeInstruments(server, gpus)
         self._alerter = Alerter(self.records, self.run, server.record)
         self._alarms = Alarms()
@@ -71,6 +74,10 @@ class Recording:
             if self._is_finished:
                 return
             self.server.observe(procs.table())
+            if not self.keeper.is_watch:
+                # The monitor must read the log from its start too, so this has instruments of its own.
+                with contextlib.closing(NodeInstruments(self.server, self._gpus)) as instruments:
+                    wait_until_counted(meter_for(self._metering), instruments)
             limits = alerting_of(self.records, self.run).limits
             self._monitor = Monitor(self._instruments, self._metering, limits, on_period=self._history.add)
             self._looked_at = time.monotonic()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from dataclasses import replace
 from typing import Callable, Iterator
 
@@ -17,8 +16,6 @@ from servedeck.backends.protocol.records import RunStatus
 
 FIRST_PAUSE_S = 0.5
 LONGEST_PAUSE_S = 30
-LOGGED_WITHIN_S = 0.2
-"""A request's last log line comes just after its answer."""
 
 
 class Confirmer:
@@ -64,6 +61,7 @@ class Confirmer:
         if reach.endpoint is None or not any(trial.body for trial in self._readiness.check.requests):
             return self._readiness.attempt(reach)
         from servedeck.backends.agent.monitoring.instruments import NodeInstruments
+        from servedeck.backends.agent.monitoring.own_request import wait_until_counted
         from servedeck.backends.engines.reading.registry import meter_for
 
         meter = meter_for(self._metering)
@@ -80,8 +78,7 @@ class Confirmer:
             before = totals()
             answer = self._readiness.attempt(reach)
             if answer and answer.ready_at:
-                if meter.source == "log":
-                    time.sleep(LOGGED_WITHIN_S)
+                wait_until_counted(meter, instruments)
                 ours = totals() - before
                 was_alone = (ours.requests or 0) <= len(self._readiness.check.requests) and not meter.gauges.queued
                 is_small = (ours.decode_tokens or 0) <= 2

@@ -140,6 +140,7 @@ def _decoded_in(slot: Any) -> int:
 class LlamaCppMeter(Meter):
     queues_silently = True
     computes_on_cpu = True
+    logs_request_at_its_end = True
 
     def __init__(self, metering: Metering) -> None:
         super().__init__(metering)

@@ -44,6 +44,8 @@ class Meter:
     """Whether only its metrics say how many requests wait for a slot."""
     computes_on_cpu: ClassVar[bool] = False
     """Whether it may do part of a step on the CPU although it has GPUs."""
+    logs_request_at_its_end: ClassVar[bool] = False
+    """Whether the line that counts a request comes after its answer. An access log's comes before."""
 
     def __init__(self, metering: Metering) -> None:
         self.metering = metering
