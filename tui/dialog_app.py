@@ -1,8 +1,9 @@
 """An app that has a theme, and asks its questions in dialogs, one at a time."""
 
 import asyncio
+import contextlib
 import traceback
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from textual.app import App
 from textual.filter import LineFilter
@@ -15,6 +16,8 @@ from servedeck.tui.render.look import Look
 from servedeck.tui.render.text import wrapped
 from servedeck.tui.themes import COLOURLESS_THEME, AsciiFilter, theme_of
 
+COMING_DIALOG_S = 3
+"""How long keys wait for a dialog. A node that does not answer must not take the keyboard with it."""
 _ASCII_FILTER = AsciiFilter()
 
 
@@ -29,6 +32,8 @@ class DialogApp(App[None]):
         self.drawing_errors: dict[str, str] = {}
         """What is shown for each, by where it was raised."""
         self._dialog_turn = asyncio.Lock()
+        self._coming_dialog: asyncio.Event | None = None
+        """Set once it has opened, or the work that was to open it has ended."""
         self.apply_theme(look)
 
     def apply_theme(self, look: Look) -> None:
@@ -54,7 +59,28 @@ class DialogApp(App[None]):
     async def answer_to(self, dialog: Dialog) -> str | None:
         """Call it from a worker."""
         async with self._dialog_turn:
+            if self._coming_dialog:
+                self._coming_dialog.set()
             return await self.push_screen_wait(dialog)
+
+    def start_dialog(self, work: Awaitable[None]) -> None:
+        """For work that asks a node before it opens its dialog. Keys that are typed meanwhile wait for the dialog."""
+        coming = self._coming_dialog = asyncio.Event()
+
+        async def run() -> None:
+            try:
+                await work
+            finally:
+                coming.set()
+
+        self.run_worker(run(), exit_on_error=False)
+
+    async def wait_for_coming_dialog(self) -> None:
+        if self._coming_dialog:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(COMING_DIALOG_S):
+                    await self._coming_dialog.wait()
+            self._coming_dialog = None
 
     async def show(self, title: str, draw: Draw, keys: dict[str, str] | None = None) -> str | None:
         return await self.answer_to(TextDialog(self._marked(title), draw, keys or {}, guarded=False))

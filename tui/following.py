@@ -27,11 +27,12 @@ class Following:
         self._filled: set[ServerId] = set()
         self._announced: set[str] = set()
         self._has_opened = False
-        if not (self.session.fleet.simulated or app.options.selection.names_a_server):
-            self._remembered = last_shown(names)
+        if self.session.fleet.simulated or app.options.selection.names_a_server:
+            return
+        self._remembered = last_shown(names)
         if self._remembered:
             self.session.show(self.session.fleet.node(self._remembered.node), self._remembered.port)
-        elif len(names) > 1 and not (self.session.fleet.simulated or app.options.selection.names_a_server):
+        elif len(names) > 1:
             app.main.pane_name = "Servers"
 
     async def open_first_view(self) -> None:

@@ -7,6 +7,7 @@ from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
 
+from servedeck.backends.nodes.server import Server
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
 from servedeck.tui import keymap
@@ -56,6 +57,8 @@ class MainScreen(GeneralActions):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.pane_name: PaneName = "Live"
+        self.drawn_server: Server | None = None
+        """The server in view as the screen shows it, which lags while it is frozen or seldom refreshed."""
         self._is_steady = False
         self._changing_pane = asyncio.Lock()
         self._panes: dict[PaneName, Pane] = {}
@@ -121,7 +124,8 @@ class MainScreen(GeneralActions):
         return self.pane
 
     async def wait_until_ready(self) -> None:
-        """For the next key, which is meant for the pane that is on its way."""
+        """For the next key, which is meant for the pane or the dialog that is on its way."""
+        await self.app.wait_for_coming_dialog()
         async with self._changing_pane:
             pass
 
@@ -188,6 +192,7 @@ class MainScreen(GeneralActions):
         if pane is None:
             return
         session = self.session
+        self.drawn_server = session.server
         has_launch = any(one.state in ("starting", "stopping") for one in session.node.servers)
         self._is_steady = session.node.state.age_s is not None and not has_launch
         self._header.show(self._header_lines)

@@ -25,10 +25,8 @@ class TrafficPoint:
     prefill_tok_s: float | None = None
     running: float | None = None
     queued: float | None = None
-    kv_used_pct: float | None = None
     ttft_mean_ms: float | None = None
     ttft_p95_ms: float | None = None
-    itl_mean_ms: float | None = None
 
 
 class Load(NamedTuple):
@@ -39,7 +37,6 @@ class Load(NamedTuple):
     prefill_tok_s: float | None
     running: float | None
     queued: float | None
-    kv_used_pct: float | None
 
 
 def end_of_step(moment: float) -> int:
@@ -65,21 +62,13 @@ def point_of(time: float, loads: list[Load], last_minute: Traffic | None) -> Tra
         prefill_tok_s=weighted_mean((load.weight, load.prefill_tok_s) for load in loads),
         running=weighted_mean((load.weight, load.running) for load in loads),
         queued=weighted_mean((load.weight, load.queued) for load in loads),
-        kv_used_pct=weighted_mean((load.weight, load.kv_used_pct) for load in loads),
     )
     has_worked = point.decode_tok_s or point.prefill_tok_s or point.running or point.queued
     if point.running == 0 and not has_worked:  # an engine may have no counter until its first token
         return replace(point, decode_tok_s=0.0, prefill_tok_s=0.0)
-    if last_minute is None:
+    if last_minute is None or last_minute.ttft_ms is None:
         return point
-    ttft = last_minute.ttft_ms
-    itl = last_minute.itl_ms
-    return replace(
-        point,
-        ttft_mean_ms=ttft.mean if ttft else None,
-        ttft_p95_ms=ttft.p95 if ttft else None,
-        itl_mean_ms=itl.mean if itl else None,
-    )
+    return replace(point, ttft_mean_ms=last_minute.ttft_ms.mean, ttft_p95_ms=last_minute.ttft_ms.p95)
 
 
 def _last_minute(serving: Serving) -> Traffic | None:
@@ -105,7 +94,6 @@ def _load_of(throughput: Throughput | None, serving: Serving) -> Load:
         prefill_tok_s=_first_known(serving.prefill_tok_s, minute.prefill_tok_s),
         running=_first_known(gauges.running, now.running),
         queued=_first_known(gauges.queued, now.queued),
-        kv_used_pct=_first_known(gauges.kv_used_pct, None if now.kv_usage is None else 100 * now.kv_usage),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.protocol.messages import SAMPLE_S
 from servedeck.backends.protocol.readings import Activity, GpuReading, HostReading, ProcessInfo
 from servedeck.backends.protocol.sharing import Presence
 from servedeck.backends.protocol.xids import Xid
@@ -144,7 +145,7 @@ class NodeState:
     error: str | None = None
     age_s: float | None = None
     """Since the last sample; None before the first."""
-    sample_s: float = 1
+    sample_s: float = SAMPLE_S
     now: float = 0
     """The node's clock. Every age is worked out on it, so clocks that disagree do no harm."""
     gpus: tuple[Gpu, ...] = ()

@@ -50,6 +50,8 @@ def _summary(plan: Plan, stops: list[Server], launches: list[Launch]) -> str:
         return f"stopped {name} to restart it"
     if launches[0].order.record.rollback_of:
         return f"rolled back to {name}"
+    if plan.verb == "replace":
+        return f"replaced {', '.join(plan.replaced_names)} with {name}"
     changes = list(dict.fromkeys(public_change(change) for launch in launches for change in launch.changes))
     if len(changes) > 2:
         return f"{plan.verb}ed {name} with {len(changes)} changes"

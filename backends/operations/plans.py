@@ -155,10 +155,17 @@ class Plan:
         return list(dict.fromkeys(names))
 
     @property
-    def verb(self) -> Literal["start", "restart", "stop"]:
+    def replaced_names(self) -> list[str]:
+        """Of the running servers that it stops and that are not its own."""
+        return list(dict.fromkeys(server.name or server.engine.title for server in self.other_servers if server.alive))
+
+    @property
+    def verb(self) -> Literal["start", "restart", "replace", "stop"]:
         if not self.launches:
             return "stop"
-        return "restart" if any(server.alive for server in self.stops) else "start"
+        if any(server.alive and server not in self.other_servers for server in self.stops):
+            return "restart"
+        return "replace" if self.replaced_names else "start"
 
     @property
     def is_on_one_node(self) -> bool:

@@ -16,6 +16,8 @@ from servedeck.profiles.values import same_value
 
 HIDDEN = (MASK, ENGINE_MASK)
 MUST_AGREE = "MUST AGREE"
+EXPECTED = "expected"
+CHOSEN_BY_ENGINE = "chosen by the engine"
 Agreement = Literal["same", "different", "unknown"]
 
 
@@ -143,7 +145,7 @@ def _remark(section: Section, name: str, a: Side, b: Side) -> str:
     topology = a.engine.topology
     roles = {a.role, b.role}
     if len(roles) > 1 and section == "flags" and topology.role_flags and topology.role_flags.fullmatch(name):
-        return "expected"
+        return EXPECTED
     if roles == {"prefill", "decode"} and topology.must_agree:
         is_code = name == "revision" or name.startswith("edited ")
         return MUST_AGREE if section == "model" or is_code or topology.must_agree.fullmatch(name) else ""
@@ -151,15 +153,15 @@ def _remark(section: Section, name: str, a: Side, b: Side) -> str:
         return ""
     labels = [side.label for side in (a, b) if side.left_to_engine(name)]
     if len(labels) == 2:
-        return "chosen by the engine"
-    return f"chosen by the engine in {labels[0]}" if labels else ""
+        return CHOSEN_BY_ENGINE
+    return f"{CHOSEN_BY_ENGINE} in {labels[0]}" if labels else ""
 
 
 def _importance(difference: Difference) -> int:
     """The most important sorts first."""
     if difference.remark == MUST_AGREE:
         return 0
-    return 2 if difference.remark.startswith(("expected", "chosen")) else 1
+    return 2 if difference.remark.startswith((EXPECTED, CHOSEN_BY_ENGINE)) else 1
 
 
 def diff_runs(fleet: Fleet, a: Run, b: Run) -> Diff:

@@ -32,7 +32,7 @@ def _point(step_end: int, periods: list[Period], figures: list[Traffic]) -> Traf
         seconds = _seconds_in_step(period, step_end)
         if seconds > 0:
             rates = (traffic.decode_tok_s, traffic.prefill_tok_s)
-            loads.append(Load(seconds, *rates, traffic.running, traffic.queued, traffic.kv_used_pct))
+            loads.append(Load(seconds, *rates, traffic.running, traffic.queued))
         if seconds > 0 or step_end - LATENCY_S <= (period.start + period.end) / 2 < step_end:
             last_minute.append(period)
     of_last_run = [period for period in last_minute if period.run == last_minute[-1].run]

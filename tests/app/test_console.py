@@ -118,7 +118,7 @@ async def test_runs_are_opened_marked_noted_and_their_logs_searched(console):
         await operator.press("j", "m", "n", *"good", "enter")
         await operator.see("[baseline] “good”")
         await operator.press("enter")
-        await operator.see("Run 1", "KV pool")
+        await operator.see("Run 1", "KV pool", "l log")
         await operator.press("l", "/", *"load weight end", "enter")
         await operator.see("Log of run 1", "×8 Load weight end")
         await operator.press("v")

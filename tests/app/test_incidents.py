@@ -7,7 +7,7 @@ async def test_the_same_command_worked_yesterday(console):
     async with console("yesterday") as operator:
         await operator.see("no room for KV cache", "-20.6 GiB", "above 0.77", "As in the last good run")
         await operator.press("d")
-        await operator.see("flags mem_fraction_static 0.88 0.55", "same: env, code, model, hardware")
+        await operator.see("mem-fraction-static 0.88 0.55", "same: variables, code, model, hardware")
         await operator.press("u", "R")
         await operator.see("mem-fraction-static 0.55 → 0.88")
         await operator.confirm("Start yesterday")
@@ -22,7 +22,7 @@ async def test_all_that_is_left_of_yesterday_is_a_log_file(console):
         await operator.see("A log file")
         operator.app.screen.field.value = operator.app.session.node.hello.state_dir + "/runs/1/log"
         await operator.press("enter")
-        await operator.see("mem_fraction_static 0.88 0.55", "unknown: env, code, model, hardware")
+        await operator.see("mem-fraction-static 0.88 0.55", "unknown: variables, code, model, hardware")
         await operator.press("u", "2")
         await operator.see("mem-fraction-static 0.88 0.55 STAGED")
 
@@ -53,7 +53,10 @@ async def test_a_draft_model_that_is_too_short_is_caught_before_anything_stops(c
         await operator.see("allows 131,072 positions, but the context is 262,144", "lack: SGLANG_ALLOW_OVERWRITE")
         await operator.confirm("ERROR", "y")
         assert operator.in_dialog
+        await operator.confirm("press s to stage it", "s")
+        await operator.see("y restart", absent="ERROR")
         await operator.press("escape")
+        await operator.see("1 staged edit")
         assert (operator.app.session.server.pid, operator.app.session.server.state) == (pid, "ready")
 
 
@@ -81,7 +84,7 @@ async def test_corrupt_output_only_under_load(console):
         await operator.see("pair prefill run 1 READY", "prefill 7", "decode 7")
         await operator.press("D", "enter")
         await operator.see(
-            "enable_hierarchical_cache false true", "SGLANG_FP8_ATTENTION - 1", "decode prefill expected"
+            "enable-hierarchical-cache false true", "SGLANG_FP8_ATTENTION - 1", "decode prefill expected"
         )
         assert "SGLANG_KV_LAYOUT" not in operator.screen()
         await operator.press("escape")

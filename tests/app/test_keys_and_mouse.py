@@ -1,12 +1,14 @@
 """Every key acts or says why not, and the mouse does what people expect."""
 
 import ast
+import asyncio
 import re
 
 import pytest
 from textual import events
 from textual.widgets import Input
 
+from servedeck.backends.nodes.node import Node
 from servedeck.tui import keymap
 from servedeck.tui.main_screen import MainScreen
 from servedeck.tui.panes import pane_class
@@ -79,6 +81,22 @@ async def test_a_burst_of_keys_reaches_each_screen_in_turn(serving):
         )
         await operator.see("Restart llm", "max-running-requests unset → 128")
         assert operator.app.session.fleet.profiles.load("llm").profile.flags["max-running-requests"] == 128
+
+
+@pytest.mark.parametrize("keys", [["C"], ["4", "enter"]])
+async def test_keys_wait_for_a_dialog_that_needs_a_slow_nodes_answer(serving, monkeypatch, keys):
+    ask_at_once = Node.ask
+
+    async def ask_slowly(*arguments):
+        await asyncio.sleep(0.1)
+        return await ask_at_once(*arguments)
+
+    async with serving() as operator:
+        await operator.see("READY")
+        await until(lambda: operator.app.session.archive.is_loaded)
+        monkeypatch.setattr(Node, "ask", ask_slowly)
+        await operator.press(*keys, "2")
+        assert operator.in_dialog and operator.app.main.pane_name != "Profile"
 
 
 async def test_an_input_in_a_pane_gets_its_keys(serving):
@@ -285,3 +303,19 @@ async def test_history_has_a_cursor_spans_and_events(cluster, memory_console):
         await operator.see("06:23:10 to 06:23:20")
         await operator.pilot.click(offset=(10, 8))
         await operator.see("06:08:30 to 06:08:40")
+
+
+async def test_dragging_the_scrollbar_moves_through_the_log(serving, cluster):
+    cluster.local.runs[1].log += "".join(f"line number {number}.\n" for number in range(200))
+    async with serving(size=(80, 23)) as operator:
+        await operator.press("3")
+        _, last_row = await operator.place_of("number 199.")
+        operator.app.post_message(_mouse(events.MouseMove, 78, last_row))
+        operator.app.post_message(_mouse(events.MouseDown, 78, last_row))
+        await until(lambda: operator.app.mouse_captured, explain=operator.screen)
+        operator.app.post_message(_mouse(events.MouseMove, 78, last_row - 8))
+        await operator.see("paused", "number 100.")
+        operator.app.post_message(_mouse(events.MouseMove, 78, last_row + 1))
+        await operator.see("following", "number 199.")
+        operator.app.post_message(_mouse(events.MouseUp, 78, last_row + 1))
+        await until(lambda: not operator.app.mouse_captured)

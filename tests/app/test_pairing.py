@@ -86,3 +86,11 @@ async def test_a_profile_that_is_edited_outside_is_read_again_unless_edits_are_s
         await operator.press("a", *"env.A=1", "enter")
         cluster.profile(flags={"tp-size": 4})
         await operator.see("its file has changed", "tp-size 2")
+
+
+async def test_a_plan_says_that_it_undoes_another_operators_change(cluster, memory_console):
+    await up(cluster.fleet, "tp-size=2")
+    async with memory_console(user="ana") as operator:
+        await operator.see("READY")
+        await operator.press("U", "R")
+        await operator.see("This undoes what ops changed in run 1", "tp-size unset → 2")

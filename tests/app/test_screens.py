@@ -1,5 +1,6 @@
 """What the console shows of a node in memory."""
 
+from tests.support import still_cluster
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Fails, Launch
 from tests.support.restarting import start, up
@@ -99,3 +100,27 @@ async def test_a_read_only_console_offers_no_change_and_refuses_its_keys(cluster
         await operator.see("This console is read-only")
         assert not operator.in_dialog
     assert cluster.local.states() == {1: "ready"}
+
+
+async def test_a_failure_that_is_not_yet_drawn_is_not_dismissed(cluster, memory_console):
+    await up(cluster.fleet)
+    async with memory_console() as operator:
+        await operator.see("READY")
+        await operator.press("f")
+        cluster.local.runs[1].fail()
+        await operator.app.session.node.until(lambda state: state.servers[0].state == "failed")
+        operator.app.post_message(operator.app.UpdateDue())
+        await operator.settle()
+        await operator.press("X")
+        await operator.see("FAILED", "has failed meanwhile")
+        assert operator.app.session.server.awaits_dismissal
+        await operator.press("X")
+        await operator.see("Dismissed")
+
+
+async def test_a_long_failure_leaves_the_gpus_and_the_highlighted_fix_in_sight(cluster, memory_console):
+    await still_cluster.set_up(cluster)
+    async with memory_console("b", size=(72, 19)) as operator:
+        await operator.see("Out of GPU memory in graph capture", "0: 0.0", "7: 0.0", absent="Let the engine choose")
+        await operator.press("j", "j")
+        await operator.see("Let the engine choose", "0: 0.0", "7: 0.0")

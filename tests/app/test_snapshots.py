@@ -43,11 +43,15 @@ SHOTS = [
     Shot("profile", ("2",), "tp-size"),
     Shot("runs", ("4",), "mem-fraction-static"),
     Shot("bench", ("5",), "sample:"),
-    Shot("probe", ("6",), "NCCL"),
+    Shot("probe", ("6",), "Variants"),
     Shot("history", ("7",), "recorded"),
     Shot("dialog-help", ("1", "?"), "Live pane"),
     Shot("dialog-palette", ("escape", ":", *"save"), "Save the profile"),
     Shot("dialog-connect", ("escape", "C"), "base URL"),
+    Shot("dialog-hold", ("escape", "H", *"eval run"), "Why must it stay up"),
+    Shot("dialog-save-as", ("escape", "W", *"my llm", "enter"), "my llm"),
+    Shot("dialog-alerts", ("escape", "!"), "Alerts"),
+    Shot("dialog-stop", ("escape", "X"), "Stop llm"),
     Shot("dialog-choice", ("escape", "o"), "example"),
     Shot("dialog-diff", ("escape", "d"), "against"),
     Shot("dialog-input", ("escape", "2", "a", *"mem"), "mem-fraction-static"),
@@ -122,6 +126,8 @@ async def test_a_blank_renderer_fails_every_snapshot(still_console, cluster, mon
         await warm_up(operator, cluster)
         for shot in SHOTS:
             await operator.press(*shot.keys)
+            if shot.name.startswith("dialog"):
+                await until(lambda: operator.in_dialog)
             assert await steady_screen(operator) != recorded(f"{shot.name}-80"), shot.name
 
 

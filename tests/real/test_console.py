@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import time
 
 import httpx
@@ -139,3 +140,16 @@ def test_a_server_is_tried_and_looked_back_on_over_a_poor_link_while_a_second_op
         other.press("Escape")
         other.see_no("Stop llm|has staged")
         other.see("HELD by ops")
+
+
+def test_a_stranger_on_a_gpu_is_named_without_its_secret_and_the_mouse_can_be_left_alone(box, tmux):
+    stranger = box.spawn(["sh", "-c", "sleep 600; :", "train", "--api-key", "a-strangers-key"])
+    env = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in box.gpu_env(1).items())
+    box.gpu_state(f"0 proc {stranger.pid} 9000")
+    tmux.resize(160, 47)
+    for options, has_mouse in (([], "1"), (["--no-mouse"], "0")):
+        tmux.open(*options, env=env)
+        tmux.see(rf"GPU 0: pid {stranger.pid} of \w+, running for \d+s: .*train --api-key <secret>")
+        assert tmux("display", "-p", "#{mouse_any_flag}").strip() == has_mouse
+        tmux.press("q")
+        tmux.see("exited 0")

@@ -134,6 +134,29 @@ def test_a_key_from_a_file_protects_the_server_and_is_not_on_its_command_line(bo
     assert httpx.get(url, headers={"Authorization": "Bearer a-key-from-a-file"}, trust_env=False).is_success
 
 
+@contextlib.contextmanager
+def six_long_requests(box, client):
+    body = json.dumps(client.body(tokens=900))
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nAuthorization: Bearer {after_ready.KEY}\r\nHost: x\r\n"
+    with contextlib.ExitStack() as clients:
+        for _ in range(6):
+            link = clients.enter_context(socket.create_connection(("127.0.0.1", box.port)))
+            link.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        yield
+
+
+def test_one_key_stages_the_edit_that_lifts_its_limit(box, llama, tmux):
+    box.up("parallel=2", "c=2048")
+    tmux.open()
+    tmux.see("READY")
+    with six_long_requests(box, Client(box.port)):
+        tmux.see(r"parallel=6")
+        tmux.press("Enter")
+        tmux.see("Staged parallel=6, ctx-size=6144")
+    tmux.press("R")
+    tmux.see(r"(?s)Restart llm.*parallel 2 → 6")
+
+
 def test_its_traffic_is_recorded_from_its_log_and_its_queue_is_seen_without_metrics(box, llama):
     pager = after_ready.Pager(box)
     program, model = rigs.llama()
@@ -147,12 +170,7 @@ def test_its_traffic_is_recorded_from_its_log_and_its_queue_is_seen_without_metr
     assert summary["decode_tok_s"] * summary["window_s"] == pytest.approx(measured.tokens, rel=0.03)
     assert (summary["requests"], summary["ttft_ms"]["samples"]) == (len(measured.ttfts_ms),) * 2
 
-    with contextlib.ExitStack() as clients:
-        body = json.dumps(client.body(tokens=900))
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nAuthorization: Bearer {after_ready.KEY}\r\nHost: x\r\n"
-        for _ in range(6):
-            link = clients.enter_context(socket.create_connection(("127.0.0.1", box.port)))
-            link.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+    with six_long_requests(box, client):
         server = wait_for(lambda: [one for one in box.servers() if one["traffic"]["queued"] == 4], explain=box.servers)[
             0
         ]

@@ -85,7 +85,7 @@ def test_an_idle_step_has_no_rate_and_no_latencies_although_the_last_minute_had(
     assert traffic.points[-1].ttft_mean_ms == 50
     watch(server, traffic, 30)
     point = traffic.points[-1]
-    assert (point.decode_tok_s, point.prefill_tok_s, point.ttft_mean_ms, point.itl_mean_ms) == (0, 0, None, None)
+    assert (point.decode_tok_s, point.prefill_tok_s, point.ttft_mean_ms) == (0, 0, None)
 
 
 def test_the_totals_of_a_server_that_was_found_are_not_taken_for_its_last_minute():
@@ -115,7 +115,6 @@ async def test_points_from_history_agree_with_those_that_were_seen_live(cluster)
     for filled, seen in zip(recent(node)[1:], live.points[1:], strict=True):
         assert filled.decode_tok_s == pytest.approx(seen.decode_tok_s, rel=0.2)
         assert filled.ttft_mean_ms == pytest.approx(seen.ttft_mean_ms, abs=25)
-        assert filled.itl_mean_ms == pytest.approx(seen.itl_mean_ms)
 
 
 async def test_history_fills_only_what_was_recorded_and_not_seen(cluster):
@@ -135,9 +134,9 @@ async def test_history_fills_only_what_was_recorded_and_not_seen(cluster):
     cluster.local.periods = [idle, busy]
     await fill_recent(node, node.state.servers[0])
     assert recent(node) == (
-        TrafficPoint(start - 40, 0, 0, running=0, kv_used_pct=50),
-        TrafficPoint(start - 30, 0, 0, running=0, kv_used_pct=50),
-        TrafficPoint(start, 100, running=3, kv_used_pct=50, ttft_mean_ms=200, ttft_p95_ms=200),
+        TrafficPoint(start - 40, 0, 0, running=0),
+        TrafficPoint(start - 30, 0, 0, running=0),
+        TrafficPoint(start, 100, running=3, ttft_mean_ms=200, ttft_p95_ms=200),
         *seen,
     )
     assert node.state.gpus[0].recent_util == (0, 0, None, None, 90, 40, 40)

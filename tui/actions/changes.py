@@ -1,9 +1,11 @@
 """Starting and stopping the server in view. Each shows a plan first, and only `y` confirms it."""
 
 import asyncio
+import functools
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from servedeck.backends.nodes.server import ServerId
 from servedeck.backends.operations import execution
@@ -27,6 +29,7 @@ from servedeck.tui.render.text import Line, wrapped
 if TYPE_CHECKING:
     from servedeck.tui.app import Console
 
+Shown = TypeVar("Shown")
 LOGIN_RETRY_S = 1
 FORCE_KEY = "F"
 FIX_KEY = "s"
@@ -38,13 +41,30 @@ def confirming_keys(verb: str, refused: bool, errors: bool) -> dict[str, str]:
     return {FORCE_KEY: f"{verb} despite errors"} if errors else {"y": verb}
 
 
+async def confirm_with_rollback_choice(
+    ask: Callable[[Shown], Awaitable[str | None]], planned: Shown, without_rollback: Callable[[Shown], Shown]
+) -> tuple[str | None, Shown]:
+    """Asks again whenever the operator turns rolling back off or on. Returns the key, and what was on screen."""
+    shown = planned
+    while (key := await ask(shown)) == TOGGLE_KEY:
+        shown = without_rollback(planned) if shown is planned else planned
+    return key, shown
+
+
 def rollback_key(enabled: bool) -> dict[str, str]:
     return {TOGGLE_KEY: "do not roll back" if enabled else "roll back"}
 
 
-async def _confirm(app: "Console", plan: Plan) -> str | None:
+def _title(plan: Plan) -> str:
+    name = plan.name or "the server"
+    where = ", ".join(plan.nodes)
     as_it_was = f" as it was in run {plan.repeats_run}" if plan.repeats_run else ""
-    title = f"{plan.verb.capitalize()} {plan.name or 'the server'} on {', '.join(plan.nodes)}{as_it_was}?"
+    if plan.verb == "replace":
+        return f"Replace {', '.join(plan.replaced_names)} on {where} with {plan.name or 'a new server'}{as_it_was}?"
+    return f"{plan.verb.capitalize()} {name} on {where}{as_it_was}?"
+
+
+async def _confirm(app: "Console", plan: Plan) -> str | None:
     keys = confirming_keys(plan.verb, bool(plan.refusal), bool(plan.errors))
     fix = plan.fixes[0] if plan.fixes and keys and not plan.repeats_run else None
     if fix:
@@ -57,17 +77,14 @@ async def _confirm(app: "Console", plan: Plan) -> str | None:
         release = wrapped("Here, esc and then H releases the hold." if plan.hold_refusal else "", width, "accent")
         return fix_offer_lines(fix, width) + plan_lines(plan, width, now) + release
 
-    return await app.confirm(title, draw, keys)
+    return await app.confirm(_title(plan), draw, keys)
 
 
 async def _confirm_launch(app: "Console", draft: Draft, plan: Plan) -> tuple[str | None, Plan]:
     if dropped := app.session.drafts.edits_dropped_by(draft, plan.addresses):
         lost = warning(None, f"This drops the staged edits of {', '.join(dropped)}. Cancel and press w to save them.")
         plan = replace(plan, findings=[*plan.findings, lost])
-    shown = plan
-    while (key := await _confirm(app, shown)) == TOGGLE_KEY:
-        shown = turned_off(plan) if shown is plan else plan
-    return key, shown
+    return await confirm_with_rollback_choice(functools.partial(_confirm, app), plan, turned_off)
 
 
 async def launch(app: "Console", draft: Draft, plan: Plan | None = None) -> None:
@@ -85,7 +102,7 @@ async def launch(app: "Console", draft: Draft, plan: Plan | None = None) -> None
         return
     confirmed_at = time.monotonic()
     restart = RestartInProgress(session.fleet, plan, draft.profile)
-    with app.working(f"{plan.verb}ing") as job:
+    with app.working("restarting" if plan.verb == "restart" else "starting") as job:
         job.subject = subject
         job.outlives_console = plan.outlives_console
         if session.moves == moves:
@@ -160,7 +177,8 @@ async def go_back(app: "Console") -> None:
     await launch(app, back, plan)
 
 
-async def stop(app: "Console") -> None:
+async def stop(app: "Console", was_shown_running: bool) -> None:
+    """A failure is dismissed with no question, and so only once it has been on screen."""
     session = app.session
     moves = session.moves
     node = session.node
@@ -178,6 +196,8 @@ async def stop(app: "Console") -> None:
         raise ServedeckError(f"{server.label} is not running.")
     plan = await plan_stop(session.fleet, [server], session.drafts.of_server(server).profile)
     if not any(one.present for one in plan.stops):
+        if was_shown_running:
+            raise ServedeckError(f"{server.label} has failed meanwhile. Press X again to dismiss it.")
         await execution.stop(session.fleet, plan, lambda step: None)
         app.say(f"Dismissed {server.label}, which had failed. Its run stays on the Runs pane.")
     elif await _confirm(app, plan):

@@ -56,7 +56,8 @@ class GeneralActions(Screen[None]):
     def action_stop(self) -> None:
         from servedeck.tui.actions import changes
 
-        self.app.start(changes.stop(self.app))
+        drawn = self.app.main.drawn_server
+        self.app.start(changes.stop(self.app, was_shown_running=drawn is not None and drawn.alive))
 
     def action_go_back(self) -> None:
         from servedeck.tui.actions import changes
@@ -71,7 +72,7 @@ class GeneralActions(Screen[None]):
     def action_connect(self) -> None:
         from servedeck.tui.actions import using
 
-        self.app.start(using.connect(self.app))
+        self.app.start_dialog(using.connect(self.app))
 
     # Profiles and runs
 
@@ -118,7 +119,7 @@ class GeneralActions(Screen[None]):
     def action_diff_last_good(self) -> None:
         from servedeck.tui.actions import runs
 
-        self.app.start(runs.diff_last_good(self.app))
+        self.app.start_dialog(runs.diff_last_good(self.app))
 
     def action_diff_other(self) -> None:
         from servedeck.tui.actions import runs

@@ -13,7 +13,7 @@ from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.actions.profiles import open_draft
 from servedeck.tui.actions.using import save_and_copy
 from servedeck.tui.panes.pane import REPORT_WIDTH
-from servedeck.tui.render.runs import diff_lines
+from servedeck.tui.render.diff import diff_lines
 from servedeck.tui.session import Session
 
 if TYPE_CHECKING:

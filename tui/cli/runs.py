@@ -9,7 +9,8 @@ from servedeck.backends.runs import history
 from servedeck.backends.runs.diff import diff_named
 from servedeck.profiles.values import counted
 from servedeck.tui.cli.common import confirm, emit, json_option, say, with_fleet, yes_option
-from servedeck.tui.render.runs import diff_lines, runs_table
+from servedeck.tui.render.diff import diff_lines
+from servedeck.tui.render.runs import runs_table
 from servedeck.tui.render.text import Line, dim, line, size_text, wrapped
 
 

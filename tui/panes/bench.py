@@ -28,7 +28,6 @@ from servedeck.tui import keymap
 from servedeck.tui.actions import changes, profiles
 from servedeck.tui.actions.changes import FORCE_KEY, confirming_keys, rollback_key
 from servedeck.tui.archive import Archive
-from servedeck.tui.dialogs.text import TOGGLE_KEY
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
 from servedeck.tui.render.bench_lines import bench_lines, comparison_lines, history_table, levels_table
 from servedeck.tui.render.plans import schedule_lines
@@ -245,24 +244,20 @@ class BenchPane(Pane):
         experiment = self._open_choice() or await self._staged_experiment()
         await self._compare(replace(experiment, launches=4, running=None), subject)
 
-    async def _confirm(self, planned: ab.Schedule) -> tuple[str | None, ab.Schedule]:
+    async def _confirm(self, planned: ab.Schedule) -> str | None:
         plans = planned.plans
         keys = confirming_keys("compare", any(plan.refusal for plan in plans), any(plan.errors for plan in plans))
-        shown = planned
-        while True:
-            offered = keys | rollback_key(shown.plans[0].way_back.enabled) if keys else {}
-            title = f"Compare on {', '.join(plans[0].nodes)}?"
-            key = await self.app.confirm(title, functools.partial(schedule_lines, shown), offered)
-            if key != TOGGLE_KEY:
-                return key, shown
-            shown = planned.without_rollback() if shown is planned else planned
+        if keys:
+            keys |= rollback_key(plans[0].way_back.enabled)
+        title = f"Compare on {', '.join(plans[0].nodes)}?"
+        return await self.app.confirm(title, functools.partial(schedule_lines, planned), keys)
 
     async def _compare(self, experiment: ab.Experiment, subject: Subject) -> None:
         fleet = self.session.fleet
         draft = self.session.existing_draft
         with self.app.working("checking both sides of", cancellable=True):
             planned = await ab.schedule(fleet, experiment)
-        key, shown = await self._confirm(planned)
+        key, shown = await changes.confirm_with_rollback_choice(self._confirm, planned, ab.Schedule.without_rollback)
         if not key:
             return
         confirmed_at = time.monotonic()

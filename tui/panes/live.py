@@ -21,7 +21,7 @@ from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
 from servedeck.tui.render import gpu_panel, launch, live, notices
 from servedeck.tui.render.headlines import serving_headlines, starting_headlines
 from servedeck.tui.render.logs import log_line, merged
-from servedeck.tui.render.text import Line, dim, line, rule, wrapped
+from servedeck.tui.render.text import Line, line, rule, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.reused_lines import Column, Row
 from servedeck.tui.widgets.text_view import TailView, TextView
@@ -196,10 +196,12 @@ class LivePane(Pane):
         elif len(node.gpus) > MOST_SINGLE_GPUS and not main.is_tall:
             draw = gpu_panel.gpu_pairs
         self._gpus.display = node.link != "url"
+        self._gpus.set_class(draw is gpu_panel.gpu_strip and not main.is_cramped, "-strip")
         legend = gpu_panel.memory_legend(is_brief=not main.is_wide) if node.gpus else None
         if draw is gpu_panel.gpu_strip:
-            legend = [dim("GiB used; z shows more")]
-        self._gpus.set_titles("GPUs", legend)
+            self._gpus.set_titles("GPUs: GiB used; z shows more")
+        else:
+            self._gpus.set_titles("GPUs", legend)
         self._gpus.show(draw, self._gpu_view(node, server))
 
     def _draw_launch(self, node: NodeState, server: Server) -> None:

@@ -74,6 +74,7 @@ class FailurePanels(VerticalGroup):
         if not 0 <= wanted < len(self._fixes):
             return False
         self._list.highlighted = wanted
+        self._list.scroll_visible(animate=False, immediate=True)
         return True
 
     def on_option_list_option_highlighted(self) -> None:

@@ -295,7 +295,7 @@ class LogPane(Pane):
         if not rows:
             raise ServedeckError("There is no line to open.")
         number = min(self._view.cursor, len(rows) - 1)
-        self.app.start(self._open_line(rows[number], self._sources()[self.name_at(number)]))
+        self.app.start_dialog(self._open_line(rows[number], self._sources()[self.name_at(number)]))
 
     async def on_row_list_opened(self) -> None:
         await self.app.run_action("open_line", self)

@@ -32,6 +32,8 @@ from servedeck.tui.render.text import Line, spaced, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.text_view import TextView
 
+PROBING = "probing"
+
 
 def _variants(text: str) -> tuple[dict[str, str], ...]:
     return tuple(parse_variant(part) for part in text.strip("; ").split(";"))
@@ -89,7 +91,7 @@ class ProbePane(Pane):
         name = self.session.node.name
         job = self.app.jobs.current
         self._view.set_titles(f"Probe: {name}")
-        if job and job.title == "probing" and job.node == name:
+        if job and job.title == PROBING and job.node == name:
             self._view.show(lambda width: wrapped(job.text, width, "accent"))
         elif self.session.node.spec.url:
             self._view.show(empty_lines, "A URL cannot be probed.")
@@ -125,7 +127,7 @@ class ProbePane(Pane):
             f"Probe {name}?", functools.partial(probe_plan_lines, plan), {"y": "probe"}
         ):
             return
-        with self._working("probing", name):
+        with self._working(PROBING, name):
             self._latest[name] = await run_probe(plan, self.app.jobs.progress)
 
     async def _offer_ways(self, problem: str, options: ProbeOptions, name: str) -> None:
@@ -146,7 +148,7 @@ class ProbePane(Pane):
         is_refused = bool(pause.restart.refusal or pause.restart.errors)
         keys = confirming_keys("stop, probe and start again", is_refused, errors=False)
         if await self.app.confirm(f"Stop {name}'s server for a probe?", functools.partial(pause_lines, pause), keys):
-            with self._working("probing", name, cancellable=False):
+            with self._working(PROBING, name, cancellable=False):
                 self._latest[name] = await probe_pause.probe_in_pause(fleet, pause, self.app.jobs.progress)
 
     def action_compare_settings(self) -> None:

@@ -132,7 +132,7 @@ class RunsPane(Pane):
         self._shows_whole_node = not self._shows_whole_node
 
     def action_open_run(self) -> None:
-        self.app.start(self._open(self._highlighted()))
+        self.app.start_dialog(self._open(self._highlighted()))
 
     async def on_row_list_opened(self) -> None:
         await self.app.run_action("open_run", self)
@@ -163,7 +163,7 @@ class RunsPane(Pane):
         other = self._archive.run_list.to_compare_with(run)
         if other is None:
             raise ServedeckError("There is no earlier run to compare with. Press m to mark a baseline.")
-        self.app.start(run_actions.compare(self.app, self.session.node, other, run.number))
+        self.app.start_dialog(run_actions.compare(self.app, self.session.node, other, run.number))
 
     def action_mark_baseline(self) -> None:
         self.app.start(self._mark_baseline(self._highlighted()))
@@ -183,7 +183,7 @@ class RunsPane(Pane):
             self._reread()
 
     def action_prune(self) -> None:
-        self.app.start(self._confirm_prune())
+        self.app.start_dialog(self._confirm_prune())
 
     async def _confirm_prune(self) -> None:
         node = self.session.node

@@ -48,7 +48,7 @@ def _latency(title: str, traffic: Traffic | None, times: Distribution | None, li
     if traffic is None or times is None:
         return _unknown(title, "not reported")
     if times.mean is None:
-        return _unknown(title, "no requests")
+        return _unknown(title, "none timed yet" if traffic.running else "no requests")
     number, _, unit = milliseconds(times.mean).partition(" ")
     is_over = limit_s is not None and max(times.mean, times.buckets["p95"][0]) >= limit_s * 1000
     limit = f"limit {milliseconds(limit_s * 1000)}" if limit_s else ""

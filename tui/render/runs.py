@@ -1,10 +1,9 @@
 """Run history and differences."""
 
 from servedeck.backends.protocol.cause_names import cause_name
-from servedeck.backends.runs.diff import Diff
 from servedeck.backends.runs.history import RunList
 from servedeck.backends.runs.run import FlagChange, Run
-from servedeck.profiles.values import change_text, show_value
+from servedeck.profiles.values import change_text
 from servedeck.tui.render.launch import PHASE_NAMES, report_lines
 from servedeck.tui.render.text import (
     STATE_STYLES,
@@ -103,35 +102,3 @@ def run_lines(run: Run, utc_offset: int, width: int) -> list[Line]:
     rows = [line(" ", outcome(run)), *_origin_lines(run, utc_offset, width)]
     rows += report_lines(run.report, run.summary.phase_s, list(run.engine.log.landmarks), width)
     return [*rows, rule("Command", width), *wrapped(" ".join(run.process.argv), width, "dim")]
-
-
-def diff_lines(diff: Diff, width: int) -> list[Line]:
-    rows: list[list[Cell]] = [heading("", "name", diff.a.label, diff.b.label, "")]
-    for difference in diff.differences:
-        quiet = difference.remark.startswith("expected")
-        values = [(show_value(value), "dim" if quiet else "accent") for value in (difference.a, difference.b)]
-        remark = (difference.remark, "bad" if difference.remark == "MUST AGREE" else "dim")
-        rows.append([dim(difference.section), (difference.name, "dim" * quiet), *values, remark])
-    lines = (
-        table(rows, "<<<<<", width, shrink=[1, 2, 3, 4]) if diff.differences else [line((" No differences.", "good"))]
-    )
-    for label, names, style in (
-        ("same", diff.same, "good"),
-        ("unknown", diff.unknown, "warn"),
-        ("left out", diff.folded, "dim"),
-    ):
-        lines += wrapped(", ".join(names), width, lead=(f" {label}: ", style))
-    sides = (diff.a, diff.b)
-    figures: list[list[Cell]] = [
-        heading("", diff.a.label, diff.b.label),
-        ["outcome", *(cause_name(side.report.cause) if side.report.cause else side.report.state for side in sides)],
-    ]
-    figures += [
-        [PHASE_NAMES[phase], *(duration(side.phase_s.get(phase)) for side in sides)]
-        for phase in {**diff.a.phase_s, **diff.b.phase_s}
-    ]
-    figures.append(["KV tokens", *(figure(side.report.kv_tokens) for side in sides)])
-    for name in ("weights", "kv", "graphs", "free_at_capture"):
-        values_gib = [getattr(side.report.memory, name) for side in sides]
-        figures += [[f"{name.replace('_', ' ')}, GiB", *map(figure, values_gib)]] * any(values_gib)
-    return [*lines, [], rule("Times and memory", width), *table(figures, "<>>", width)]

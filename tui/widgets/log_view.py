@@ -52,11 +52,15 @@ class LogView(RowList):
 
     @on(events.MouseScrollUp)
     @on(ScrollUp)
-    @on(ScrollTo)
     def _pause(self) -> None:
         if self.max_scroll_y:
             self.is_following = False
             self.post_message(self.Moved())
+
+    @on(ScrollTo)
+    def _follow_if_dragged_to_the_end(self, message: ScrollTo) -> None:
+        self.is_following = (message.y or 0) >= self.max_scroll_y
+        self.post_message(self.Moved())
 
     def on_mouse_scroll_down(self) -> None:
         if self.is_vertical_scroll_end:

@@ -132,6 +132,11 @@ class TextView(ScrollView, ReusesLines, can_focus=False):
         self._laid_out_width = width
         return len(self._lines_or_error(width))
 
+    def watch_show_vertical_scrollbar(self, is_shown: bool) -> None:
+        """Textual moves the thumb only while it is shown, and a list can scroll before that."""
+        if is_shown:
+            self.vertical_scrollbar.position = self.scroll_y
+
     def index_of_row(self, y: int) -> int:
         return y if y < self.heading_rows else y + self.scroll_offset.y
 
