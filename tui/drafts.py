@@ -1,5 +1,6 @@
 """The profiles that this console is editing: one for each server, and those that were opened without a server."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,11 +9,11 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.server import Address, Server
 from servedeck.backends.protocol.sharing import Presence
 from servedeck.backends.runs.failures import RolledBack
+from servedeck.profiles.errors import InputError
 
 if TYPE_CHECKING:
     from servedeck.backends.operations.draft import Draft
     from servedeck.profiles.edits import Edit
-    from servedeck.profiles.model import Profile
 
 
 DraftKey = tuple[str, str | int]
@@ -25,25 +26,16 @@ class _Entry:
     address: Address
     launch_id: str | None = None
     """The launch from whose record it was made. None where it was put in that one's place."""
-    as_made: "Profile | None" = None
-    launched_with: tuple[str, ...] = ()
-    """The edits that the launch had on top of its file."""
 
     @property
     def own_edits(self) -> list["Edit"]:
-        """What has been staged in this console, as against what the server runs with or its file has gained."""
-        from servedeck.profiles.edits import changes
-
-        staged = [edit for edit, _ in self.draft.staged]
-        if self.as_made is None:
-            return staged
-        keys = {*(edit.key for edit in staged), *self.launched_with}
-        return [edit for edit, _ in changes(self.as_made, self.draft.profile, self.draft.canonical) if edit.key in keys]
+        """What has been staged in this console, as against what the server runs with."""
+        return self.draft.own_edits if self.launch_id else [edit for edit, _ in self.draft.staged]
 
     @property
     def is_own_work(self) -> bool:
         """Whether it has more than a run's record can give again."""
-        return self.draft.profile != self.as_made
+        return self.launch_id is None or self.draft.profile != self.draft.base
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,9 +91,25 @@ class Drafts:
         draft = self.existing(server)
         if draft is None:
             draft = draft_for(self.fleet, server)
-            edits = tuple(edit.key for edit, _ in draft.staged)
-            self._entries[_key_of(server)] = _Entry(draft, _address_of(server), server.launch_id, draft.profile, edits)
+            self._entries[_key_of(server)] = _Entry(draft, _address_of(server), server.launch_id)
         return draft
+
+    def follow_restarts(self) -> None:
+        """Staged edits go on top of what runs now. A launch counts once it is ready, since it may be rolled back."""
+        for server in self.fleet.servers() if self._entries else ():
+            entry = self._entries.get(_key_of(server))
+            if entry and entry.launch_id not in (None, server.launch_id) and server.state == "ready":
+                self._move_onto(entry, server)
+
+    def _move_onto(self, entry: _Entry, server: Server) -> None:
+        from servedeck.backends.operations.draft import draft_for
+
+        if entry.is_own_work:
+            with contextlib.suppress(InputError):  # edits that do not fit the new launch stay as they are
+                entry.draft.move_onto(draft_for(self.fleet, server))
+            self._entries[_key_of(server)] = _Entry(entry.draft, _address_of(server), server.launch_id)
+        else:
+            del self._entries[_key_of(server)]
 
     def assign(self, server: Server, draft: "Draft") -> None:
         """It stands in for the one from the server's record, until it is launched."""
@@ -146,11 +154,16 @@ class Drafts:
         self._entries[_key_of(failed)] = _Entry(draft, _address_of(failed))
 
     def hand_over(self, failed: Server, returning: Server) -> None:
-        """Edits that are staged on a returning server of another profile stay in their place."""
-        staying = self._entries.get(_key_of(returning))
-        if _key_of(returning) != _key_of(failed) and staying and staying.is_own_work:
+        """Another profile never takes the failed one's edits: R on it must restart that profile."""
+        entry = self._entries.get(_key_of(failed))
+        if entry is None:
             return
-        if entry := self._entries.pop(_key_of(failed), None):
+        staying = self._entries.get(_key_of(returning))
+        has_other_edits = staying is not None and staying is not entry and staying.is_own_work
+        if returning.name not in ("", failed.name) or has_other_edits:
+            self.detach(failed, entry.draft)
+        else:
+            del self._entries[_key_of(failed)]
             self.assign(returning, entry.draft)
 
     def of_failure(self, failure: RolledBack) -> "Draft":
@@ -160,6 +173,9 @@ class Drafts:
         for (node, _), entry in self._entries.items():
             if entry.launch_id is None and (node, entry.draft.name) == (failure.node, failure.record.name):
                 return entry.draft
+        for opened in self.opened:
+            if opened.is_unsaved and (opened.node, opened.draft.name) == (failure.node, failure.record.name):
+                return opened.draft
         return draft_of_record(self.fleet, failure.record, failure.node)
 
     def _all(self) -> list[_Entry]:

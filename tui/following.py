@@ -97,6 +97,8 @@ class Following:
                     f"{successor.record.user} has replaced it with {successor.name}. Press s to show that.", "warn"
                 )
             self._remember()
+        if self.app.jobs.current is None:  # this console's own restart takes its edits with it
+            session.drafts.follow_restarts()
         self.app.alerts.look_for_changes()
         self._announce_edits()
         server = session.server

@@ -50,6 +50,7 @@ class MainScreen(GeneralActions):
         *keymap.bindings(keymap.EVERYWHERE),
         *(Binding(str(number), f"show_pane({name!r})", name) for number, name in enumerate(PANES)),
         Binding("ctrl+c", "copy_or_leave", "quit"),
+        Binding("ctrl+z", "refuse_to_suspend", show=False),
         Binding("tab", "step_pane(1)", show=False),
         Binding("shift+tab", "step_pane(-1)", show=False),
     ]

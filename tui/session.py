@@ -193,11 +193,11 @@ class Session:
         return self.drafts.of_server(server) if server and not self.node.spec.url else None
 
     def take_up(self, draft: "Draft") -> None:
-        """Makes it what R starts. Where the server in view has edits of its own staged, the view leaves those alone."""
+        """Makes it what R starts. The view moves to it, unless it can stand for the server in view."""
         server = self.require_server()
         own = self.drafts.existing(server)
-        if own and own.staged and own.name != draft.name:
-            self.show_opened(self.drafts.find_opened(server.node, draft.name) or self.drafts.open(server.node, draft))
+        if server.name not in ("", draft.name) or (own and own.staged and own.name != draft.name):
+            self.show_opened(self.drafts.open(server.node, draft))
         else:
             self.drafts.assign(server, draft)
 

@@ -43,6 +43,8 @@ class Draft:
     """On the monotonic clock."""
     path_is_from_record: bool = False
     """The operator did not open its file. A run's record named it."""
+    as_launched: Profile | None = None
+    """The file with the edits that its server runs with, which anyone may have made. None once it is saved."""
     _versions: list[Profile] = field(default_factory=list)
 
     @classmethod
@@ -75,7 +77,25 @@ class Draft:
     @property
     def _edits(self) -> list[Edit]:
         """With secrets as they were typed."""
-        return [edit for edit, _ in changes(self.saved, self.profile, self.canonical)]
+        return self._edits_between(self.saved, self.profile)
+
+    @property
+    def base(self) -> Profile:
+        """What this operator's own edits go on top of."""
+        return self.as_launched or self.saved
+
+    @property
+    def own_edits(self) -> list[Edit]:
+        return self._edits_between(self.base, self.profile)
+
+    @property
+    def inherited(self) -> list[tuple[Edit, Any]]:
+        """Those of `staged` that came with its server's launch."""
+        own = {edit.key for edit in self.own_edits}
+        return [(edit, saved) for edit, saved in self.staged if edit.key not in own]
+
+    def _edits_between(self, old: Profile, new: Profile) -> list[Edit]:
+        return [edit for edit, _ in changes(old, new, self.canonical)]
 
     def stage(self, edits: list[Edit]) -> None:
         self.become(apply_edits(self.profile, edits, self.canonical))
@@ -119,13 +139,36 @@ class Draft:
         return bool(self.file and self.file.path.exists() and read_text(self.file.path) != self.file.text)
 
     def reload(self) -> None:
-        """Take the file as it is now, and stage the same edits on top of it."""
-        if self.file:
-            edits = self._edits
-            self.file = read_profile(self.file.path)
-            self.saved = self.file.profile
-            self._versions = []
-            self.stage(edits)
+        """Take the file as it is now, and stage the same edits on top. An inherited one gives way to its new value."""
+        if self.file is None:
+            return
+        file = read_profile(self.file.path)
+        rewritten = {edit.key for edit in self._edits_between(self.saved, file.profile)}
+        own = {edit.key for edit in self.own_edits}
+        edits = [edit for edit in self._edits if edit.key in own or edit.key not in rewritten]
+        if self.as_launched:
+            inherited = [edit for edit in self._edits_between(self.saved, self.base) if edit.key not in rewritten]
+            self.as_launched = apply_edits(file.profile, inherited, self.canonical)
+        self.file = file
+        self.saved = file.profile
+        self._versions = []
+        self.stage(edits)
+
+    def move_onto(self, running: "Draft") -> None:
+        """Puts the operator's own edits on top of a later launch of its file. A staged run stays as it is."""
+        is_same_file = bool(self.file and running.file and self.file.path == running.file.path)
+        edited_tables = {"flags", "env", "roles"}
+        has_only_edits = self.profile.model_dump(exclude=edited_tables) == self.base.model_dump(exclude=edited_tables)
+        if self.relaunches or not (is_same_file and has_only_edits):
+            return
+        moved = apply_edits(running.profile, self.own_edits, self.canonical)
+        self.file = running.file
+        self.saved = running.saved
+        self.as_launched = running.profile
+        self.replaces = running.replaces
+        self.secrets_from = [*running.secrets_from, *self.secrets_from]
+        self._versions = list(running._versions)
+        self.become(moved)
 
     def belongs_elsewhere(self, store: ProfileStore) -> bool:
         """Whether `save` would rewrite a file that this operator neither keeps nor chose."""
@@ -166,6 +209,7 @@ class Draft:
         self.file = file
         self.name = file.name
         self.saved = file.profile
+        self.as_launched = None
         self._versions = []
         return file
 
@@ -189,6 +233,7 @@ def draft_for(fleet: Fleet, server: Server) -> Draft:
     """Of a restart that was cut short, the launch that was to follow."""
     record = server.stop.next if server.stop and server.stop.next else server.record
     draft = draft_of_record(fleet, record, server.node)
+    draft.as_launched = draft.profile
     draft.replaces = server.address
     draft.secrets_from = [server.run] if server.run else []
     return draft

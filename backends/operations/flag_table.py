@@ -106,12 +106,14 @@ class _Table:
         description = flag.help if flag else ""
         field = self.flags.field(edit.name, self.catalog)
         running = self._running_value(field, flag.field if flag else field)
-        if Edit("flags", self.draft.canonical(edit.name), None, edit.role).key in self.staged:
+        is_overridden = field in self.requested and not _agrees(self.requested[field], running)
+        is_staged = Edit("flags", self.draft.canonical(edit.name), None, edit.role).key in self.staged
+        if is_staged and not (is_overridden and _was_requested(edit.value, self.requested[field])):
             return Setting(edit, running, "staged", help=description)
         if self.server is None or not self._reaches_server(edit):
             return Setting(edit, None, "profile", help=description)
         reason = self.flags.reason(field, self.server.report, self.model_config)
-        if field in self.requested and not _agrees(self.requested[field], running):
+        if is_overridden:
             return Setting(edit, running, "overridden", reason, description)
         if edit.value is not None or field in self.requested:
             return Setting(edit, running, self._who_asked(self.server, edit, field), help=description)

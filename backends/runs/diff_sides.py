@@ -35,6 +35,7 @@ class Side:
     """None for a log, which does not show the command line."""
     phase_s: dict[str, float | None] = field(default_factory=dict)
     secret_prints: dict[str, str] = field(default_factory=dict)
+    profile: str = ""
 
     @property
     def role(self) -> Role:
@@ -64,6 +65,7 @@ def side_of_run(run: Run, one_node: bool = True) -> Side:
         },
         requested=run.engine.flags.settings(run.requested),
         phase_s=run.summary.phase_s,
+        profile=run.name,
         secret_prints={snake(name): value for name, value in run.stored.secret_prints.items()},
     )
 

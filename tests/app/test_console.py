@@ -13,7 +13,7 @@ async def test_a_launch_rings_once_and_then_shows_its_rate(console):
     async with console("giant", (160, 47), stories=True) as operator:
         rung = []
         operator.app.bell = lambda: rung.append(True)
-        await operator.see("SIMULATED", "READY", "tok/s a request", "from counters", "TP0", "TP7")
+        await operator.see("SIMULATED", "READY", "tok/s a request", "tok/s now", "TP0", "TP7")
         await operator.see("DEMO Its last launch ran out of memory", "Press 4")
         assert rung == [True]
 
@@ -132,7 +132,7 @@ async def test_runs_are_opened_marked_noted_and_their_logs_searched(console):
 async def test_the_probe_stops_the_server_compares_settings_and_stages_the_winner(console):
     async with console("giant", size=(160, 47)) as operator:
         await operator.see("READY")
-        await operator.see("from counters")
+        await operator.see("tok/s now")
         await operator.press("b")
         await operator.confirm("Benchmark a server that is in use?")
         await operator.see("sample:")

@@ -115,6 +115,7 @@ async def test_a_key_that_cannot_act_says_why(serving):
         for keys, why in [
             (["G"], "has not failed"),
             (["enter"], "There is no fix to stage"),
+            (["ctrl+z"], "cannot be suspended"),
             (["K"], "It works on Bench."),
             (["]"], "is the only node"),
             (["s"], "There is no other server"),

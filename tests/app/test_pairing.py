@@ -94,3 +94,58 @@ async def test_a_plan_says_that_it_undoes_another_operators_change(cluster, memo
         await operator.see("READY")
         await operator.press("U", "R")
         await operator.see("This undoes what ops changed in run 1", "tp-size unset → 2")
+
+
+def saved_flags(cluster):
+    return cluster.fleet.profiles.load("llm").profile.flags
+
+
+async def test_staged_edits_move_onto_another_operators_restart(cluster, memory_console):
+    await up(cluster.fleet, "tp-size=2")
+    async with memory_console(user="bob") as operator:
+        await operator.see("READY")
+        await operator.press("2", "a", *"max-running-requests=8", "enter")
+        await up(cluster.fleet, "tp-size=4")
+        await operator.see("run 2 READY", "tp-size 4 4 running, unsaved", "1 staged edit")
+        await operator.press("R")
+        await operator.see("max-running-requests unset → 8", absent="tp-size 4 →")
+        await operator.press("escape", "w")
+        await operator.confirm("ops launched it with edits that its file lacks: tp-size unset → 4.")
+        await operator.see("Wrote")
+    assert (saved_flags(cluster)["tp-size"], saved_flags(cluster)["max-running-requests"]) == (4, 8)
+
+
+async def test_saving_never_puts_an_inherited_value_over_a_newly_saved_one(cluster, memory_console):
+    await up(cluster.fleet, "tp-size=2")
+    async with memory_console(user="bob") as operator:
+        await operator.see("READY")
+        await operator.press("2", "a", *"max-running-requests=8", "enter")
+        cluster.profile(flags={"tp-size": 4})
+        await operator.press("w")
+        await operator.confirm("llm changed")
+        await operator.see("Wrote")
+    assert (saved_flags(cluster)["tp-size"], saved_flags(cluster)["max-running-requests"]) == (4, 8)
+
+
+async def test_an_edit_back_to_the_running_value_counts_once_another_is_saved(cluster, memory_console):
+    cluster.profile(flags={"tp-size": 2})
+    await up(cluster.fleet)
+    async with memory_console(user="bob") as operator:
+        await operator.see("READY")
+        await operator.press("2", "a", *"tp-size=1", "enter", "w")
+        await operator.see("Wrote")
+        await operator.press("a", *"tp-size=2", "enter")
+        await until(lambda: cluster.fleet.node("local").state.presences == (Presence("bob", PORT, ("tp-size",)),))
+        await up(cluster.fleet)
+        await operator.see("run 2 READY", "tp-size 2 1 STAGED")
+
+
+async def test_a_hold_is_taken_although_the_server_is_restarted_while_it_is_typed(cluster, memory_console):
+    await up(cluster.fleet)
+    async with memory_console(user="ana") as operator:
+        await operator.see("READY")
+        await operator.press("H", *"eval run", "enter")
+        await up(cluster.fleet)
+        await until(lambda: operator.app.session.server.run == 2)
+        await operator.press("enter")
+        await operator.see("run 2 READY", "HELD by ana")

@@ -34,7 +34,7 @@ async def test_a_failed_launch_keeps_its_cause_on_screen_while_the_rollback_star
         await operator.see("run 1 READY")
         await operator.press("R")
         await operator.confirm("Restart llm")
-        await operator.see("Run 2 failed", "weights do not fit", "run 3 STARTING")
+        await operator.see("Run 2 failed", "weights do not fit", "run 3 STARTING", "▸ WEIGHTS")
         cluster.local.runs[3].become_ready()
         await operator.see("Run 2 failed", "weights do not fit", "run 3 READY")
 

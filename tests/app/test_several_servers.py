@@ -4,7 +4,7 @@ import pytest
 
 from servedeck.backends.operations.choosing import Selection
 from tests.support.memory.node import PORT
-from tests.support.memory.runs import Launch
+from tests.support.memory.runs import Fails, Launch
 from tests.support.restarting import down, start, up
 
 
@@ -224,3 +224,43 @@ async def test_at_40_by_10_every_table_has_its_rows(two_servers, memory_console)
         for key, row in (("0", "local other READY"), ("2", "port 30000"), ("4", "1 ready"), ("1", "Decode 0 tok/s")):
             await operator.press(key)
             await operator.see(row)
+
+
+async def test_after_a_failed_switch_keys_act_on_the_server_that_is_back(cluster, memory_console):
+    cluster.profile("tuned", flags={"tp-size": 2})
+    await up(cluster.fleet)
+    cluster.local.next_launches(Fails())
+    async with memory_console(selection=Selection(profile="tuned")) as operator:
+        await operator.see("tuned NOT RUNNING")
+        await operator.press("2", "a", *"env.MINE=1", "enter", "R")
+        await operator.confirm("Replace llm on local with tuned?")
+        await operator.see("llm run 3 READY", "Run 2, of tuned, failed")
+        await operator.press("R")
+        await operator.see("Restart llm on local?", absent="MINE")
+        await operator.press("escape", "enter")
+        await operator.see("tuned NOT RUNNING", "Press R to start tuned with it.", "Its last launch, run 2, failed")
+        await operator.press("R")
+        await operator.see("Replace llm on local with tuned?", "env.MINE unset → 1")
+
+
+async def test_no_key_acts_from_the_log_of_another_servers_run(two_servers, memory_console):
+    async with memory_console(selection=Selection(profile="llm")) as operator:
+        await operator.see("llm run 1 READY")
+        await operator.press("4", "a")
+        await operator.see("2 runs")
+        await operator.press("enter", "l")
+        await operator.see("Log of run 2, of other")
+        await operator.press("X")
+        await operator.see("This log is not of llm on local.")
+        await operator.press("escape", "X")
+        await operator.see("Stop llm on local?")
+
+
+async def test_a_diff_names_both_profiles_and_shows_where_long_values_differ(cluster, memory_console):
+    for offset, name in enumerate(("llm", "other")):
+        cluster.profile(name, flags={"port": PORT + offset, "served-model-name": f"{'a-long-name-' * 6}of-{name}"})
+        await up(cluster.fleet, name=name)
+    async with memory_console(size=(80, 23), selection=Selection(profile="llm")) as operator:
+        await operator.see("llm run 1 READY")
+        await operator.press("D", "enter")
+        await operator.see("local/2 other local/1 llm", "name-of-other", "name-of-llm")

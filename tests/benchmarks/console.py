@@ -72,7 +72,7 @@ def _watch(box, options):
     with contextlib.closing(Tmux(box, (160, 47))) as ours, contextlib.closing(Tmux(box, (160, 47))) as theirs:
         ours.open(*options)
         theirs.shell(f"{BIN}/nvitop -m full --interval 1")
-        ours.see("(?s)from counters.*tokens a second")
+        ours.see("(?s)tok/s now.*tokens a second")
         theirs.see("Processes")
         time.sleep(CHARTS_FILL_S)
         console, nvitop = child_of(ours.pids()[1]), child_of(theirs.pids()[1])

@@ -197,3 +197,11 @@ def test_the_test_of_its_readiness_is_no_traffic_although_it_is_logged_late(box,
     wait_for(lambda: (box.record(1) / "log").read_text().count("stop processing") == 2)
     summary = after_ready.history_since(box, began, requests=1)["summary"]
     assert (summary["requests"], summary["ttft_ms"]["samples"]) == (1, 1)
+
+
+def test_an_unsaved_value_that_the_engine_rounds_is_shown_as_overridden(box, llama, tmux):
+    assert box.up("c=640", "parallel=1")["kv_tokens"] == 768
+    tmux.open()
+    tmux.see("READY")
+    tmux.press("2")
+    tmux.see("640 +768 +OVERRIDDEN")

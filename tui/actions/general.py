@@ -209,6 +209,9 @@ class GeneralActions(Screen[None]):
     def action_leave(self) -> None:
         leave(self.app)
 
+    def action_refuse_to_suspend(self) -> None:
+        self.app.say("It cannot be suspended: an A/B or a rollback may need it. q quits.")
+
     async def action_copy_or_leave(self) -> None:
         if self.get_selected_text():
             await self.app.on_text_selected()

@@ -3,12 +3,14 @@
 from typing import TYPE_CHECKING
 
 from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import local_tools, staging
 from servedeck.backends.operations.choosing import choose_server, is_of_profile
 from servedeck.backends.operations.draft import Draft, draft_for
 from servedeck.backends.operations.import_files import UnknownEngineError, from_shell
 from servedeck.backends.runs.history import mark_imported
 from servedeck.profiles.store import examples
+from servedeck.profiles.values import change_text
 from servedeck.tui.drafts import Opened
 from servedeck.tui.render.text import Line, wrapped
 from servedeck.tui.session import Session
@@ -89,6 +91,14 @@ async def _may_write(app: "Console", draft: Draft) -> bool:
     return True
 
 
+async def _may_write_others_edits(app: "Console", draft: Draft, server: Server | None) -> bool:
+    if server is None or server.record.user == app.session.fleet.user or not (draft.file and draft.inherited):
+        return True
+    edits = ", ".join(change_text(edit.key, saved, edit.value) for edit, saved in draft.inherited)
+    text = f"{server.record.user} launched it with edits that its file lacks: {edits}."
+    return bool(await app.confirm("Save another operator's edits?", text, {"y": "write them"}))
+
+
 async def save(app: "Console") -> None:
     session = app.session
     draft = session.require_draft()
@@ -97,7 +107,7 @@ async def save(app: "Console") -> None:
         app.say(f"Nothing is staged, so {draft.name} is saved as it is.")
         return
     name = draft.name if draft.file else await _ask_name(app, "Name the profile", draft.name or draft.engine.name)
-    if not name or not await _may_write(app, draft):
+    if not (name and await _may_write(app, draft) and await _may_write_others_edits(app, draft, server)):
         return
     if server and not draft.file and server.run in draft.secrets_from:
         await mark_imported(session.fleet.node(server.node), server, name)

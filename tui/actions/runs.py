@@ -84,10 +84,12 @@ async def compare(app: "Console", node: Node, first: int, second: int) -> None:
 async def diff_last_good(app: "Console") -> None:
     session = app.session
     node = session.node
-    server = session.require_server()
+    runs = session.archive.run_list.runs
+    latest = runs[0].number if session.opened and runs else session.require_server().run
     failure = session.rolled_back
     good = await _last_good(session)
-    latest = failure.run if failure and failure.node == good.node else server.run
+    if failure and failure.node == good.node:
+        latest = failure.run
     await compare(app, node, good.number, latest or good.number)
 
 

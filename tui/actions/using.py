@@ -32,6 +32,12 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _after_any_restart(app: "Console", server: Server) -> Server:
+    """Somebody may restart it while the operator types."""
+    servers = app.session.fleet.node(server.node).servers
+    return next((one for one in servers if one.alive and (one.port, one.name) == (server.port, server.name)), server)
+
+
 async def _hold(app: "Console", server: Server) -> None:
     def advise_reason(text: str, width: int) -> list[Line]:
         return wrapped("Why must it stay up? Others read this when their restart or stop is refused.", width, "dim")
@@ -46,6 +52,7 @@ async def _hold(app: "Console", server: Server) -> None:
     if not reason.strip():
         raise InputError("A hold needs a reason. Nothing is held.")
     if typed := await app.ask_text("For how long?", f"{DEFAULT_HOLD_S / 3600:g}h", advise_time):
+        server = _after_any_restart(app, server)
         await hold_server(app.session.fleet, server, reason, _seconds(typed))
         app.say(f"Holding {server.label}. Press H to release it.", "good")
 

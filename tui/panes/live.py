@@ -9,6 +9,7 @@ from textual.widget import Widget
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.nodes.unfinished import unfinished
+from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.protocol.readings import URL_SERVER
 from servedeck.backends.protocol.report import Fix
 from servedeck.backends.runs.time_left import time_left
@@ -176,7 +177,14 @@ class LivePane(Pane):
         if server := session.server:
             return wrapped(f"It is not running: {server.note}. Press R to start it again.", width, "dim")
         port = session.port if session.node.servers else None
-        return wrapped(notices.no_server_text(session.opened.name if session.opened else "", port), width, "dim")
+        rows = wrapped(notices.no_server_text(session.opened.name if session.opened else "", port), width, "dim")
+        runs = session.archive.run_list.runs
+        if session.opened and runs and runs[0].summary.state == "failed":
+            cause = cause_name(runs[0].summary.cause or "unknown")
+            rows += wrapped(
+                f"Its last launch, run {runs[0].number}, failed: {cause}. Press 4 to open it.", width, "bad"
+            )
+        return rows
 
     def _gpu_view(self, node: NodeState, server: Server | None) -> gpu_panel.GpuView:
         """A tall screen has room for the other node of a deployment."""
@@ -293,7 +301,8 @@ class LivePane(Pane):
         stage_fix(draft, fix, (failure or server).record.role)
         if draft is not session.draft:
             session.take_up(draft)
-        self.app.say(f"Staged {', '.join(fix.edits)}. Press R to restart with it.", "good")
+        verb = f"start {draft.name or 'it'}" if session.opened else "restart"
+        self.app.say(f"Staged {', '.join(fix.edits)}. Press R to {verb} with it.", "good")
 
     async def action_show_error(self) -> None:
         from servedeck.tui.panes.log import show_log_pane

@@ -25,8 +25,12 @@ def _failure_lines(server: Server, rolled_back: RolledBack | None, width: int) -
     if rolled_back is None:
         return launch.cause_text(server.report, width)
     progress = "is back" if server.state == "ready" else "is coming back"
-    news = wrapped(f"Run {rolled_back.run} failed, and the server that it stopped {progress}.", width, "warn")
-    return news + launch.cause_text(rolled_back.report, width)
+    name = rolled_back.record.name
+    failed = f"Run {rolled_back.run}" if name in ("", server.name) else f"Run {rolled_back.run}, of {name},"
+    rows = wrapped(f"{failed} failed, and the server that it stopped {progress}.", width, "warn")
+    if server.state == "starting":
+        rows.append(launch.chain_of(server, width))
+    return rows + launch.cause_text(rolled_back.report, width)
 
 
 class FailurePanels(VerticalGroup):
@@ -54,7 +58,7 @@ class FailurePanels(VerticalGroup):
         self._list.display = bool(report.fixes)
         if (report.fixes, self.app.look) != self._listed_for:
             self._listed_for = (report.fixes, self.app.look)
-            chosen = self.highlighted_fix
+            chosen = self.highlighted_fix if self._list.highlighted else None  # a better fix may have come first
             self._fixes = report.fixes
             self._list.set_options(self._prompt(fix, report) for fix in report.fixes)
             self._list.highlighted = report.fixes.index(chosen) if chosen in report.fixes else 0

@@ -9,8 +9,8 @@ from servedeck.backends.nodes.recent import STEP_S, TrafficPoint
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.tui.render import live
-from servedeck.tui.render.headlines import Headline, headline_lines
-from servedeck.tui.render.text import Line
+from servedeck.tui.render.headlines import Headline, headline_lines, mean_rate_text
+from servedeck.tui.render.text import Line, dim
 from servedeck.tui.render.traffic_charts import first_token_limit_ms, recent_charts
 from servedeck.tui.widgets.chart import ChartView
 from servedeck.tui.widgets.reused_lines import Row
@@ -60,6 +60,8 @@ class TrafficPanels(Row):
     def redraw(self, node: NodeState, server: Server, headlines: list[Headline] | None) -> None:
         self._figures.display = headlines is not None
         if headlines:
+            mean = "" if node.stale else mean_rate_text(server)
+            self._figures.set_titles("Traffic", [dim(f"decode, {mean} tok/s")] if mean else None)
             self._figures.show(_figure_lines, headlines, [] if node.stale else live.decoding_facts(server))
         limit_ms = first_token_limit_ms(server)
         pause_s = max(STEP_S, REFRESHES_A_CHART * (self.app.options.refresh_s or 0))

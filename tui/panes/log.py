@@ -12,9 +12,10 @@ from textual.widget import Widget
 from servedeck.backends.nodes.logbook import Logbook, Row, Rows
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations import logs
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.operations.watching import LogSource
 from servedeck.backends.protocol.report import Report
-from servedeck.backends.runs.history import open_run
+from servedeck.backends.runs.history import open_run, server_of
 from servedeck.backends.serving.spans import TypedSpan
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui import keymap
@@ -60,6 +61,7 @@ class LogPane(Pane):
         self._search_text = ""
         self._columns = 0
         self._past: Source | None = None
+        self._past_server: RunsOf | None = None
         self._opening = asyncio.Lock()
         self._past_moves = 0
         """A past run's log stays only as long as the view does."""
@@ -127,7 +129,24 @@ class LogPane(Pane):
             "following" if view.is_following else "paused",
             f"/{self._search_text}" if self._search_text else "",
         )
-        view.set_titles(f"Log of run {self._past.target.run}" if self._past else "Log", [dim(about)])
+        view.set_titles(self._title(), [dim(about)])
+
+    def _other_server(self) -> RunsOf | None:
+        """Where the log is of a past run that is not the server in view's."""
+        own = self.session.archive.of
+        past = self._past_server if self._past else None
+        return past if past and own and not own.is_same_server(past) else None
+
+    def _title(self) -> str:
+        if self._past is None:
+            return "Log"
+        other = self._other_server()
+        whose = f", of {other.name or f'the server on port {other.port}'}" if other else ""
+        return f"Log of run {self._past.target.run}{whose}"
+
+    def require_subject(self) -> None:
+        if self._other_server():
+            raise ServedeckError(f"This log is not of {self.session.title}. Press esc to go back.")
 
     def _why_no_log(self) -> str:
         if self.session.node.spec.url:
@@ -175,6 +194,7 @@ class LogPane(Pane):
                 run = await open_run(node, number)
             assert run.book and run.report
             self._past = Source(node, run.book, LogSource(run=number), run.report)
+            self._past_server = server_of(run)
             self._past_moves = moves
         if moment is not None:
             await self._go_to_moment(moment)

@@ -1,5 +1,7 @@
 """What differs between two launches."""
 
+import os
+
 from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.runs.diff import CHOSEN_BY_ENGINE, EXPECTED, MUST_AGREE, Diff, Difference
 from servedeck.backends.runs.diff_sides import Section
@@ -7,6 +9,8 @@ from servedeck.profiles.values import show_value
 from servedeck.tui.render.launch import PHASE_NAMES
 from servedeck.tui.render.text import Cell, Line, dim, duration, figure, heading, line, rule, table, wrapped
 
+SHARED_CHARACTERS = 4
+"""Of two long values, this much stays before the place where they differ."""
 SECTION_NAMES: dict[Section, str] = {
     "flags": "flags",
     "env": "variables",
@@ -17,18 +21,34 @@ SECTION_NAMES: dict[Section, str] = {
 MEMORY_NAMES = {"weights": "weights", "kv": "KV pool", "graphs": "graphs", "free_at_capture": "free at capture"}
 
 
+def _side_names(diff: Diff) -> list[str]:
+    if diff.a.profile == diff.b.profile:
+        return [diff.a.label, diff.b.label]
+    return [f"{side.label} {side.profile}".strip() for side in (diff.a, diff.b)]
+
+
 def _is_engines_choice(difference: Difference) -> bool:
     return difference.remark.startswith(CHOSEN_BY_ENGINE)
 
 
-def _row(diff: Diff, difference: Difference) -> list[Cell]:
+def _value_texts(difference: Difference, room: int) -> list[str]:
+    """Where two values are too long, the start that they share gives way."""
+    texts = [show_value(difference.a), show_value(difference.b)]
+    excess = max(map(len, texts)) - room
+    shared = os.path.commonprefix(texts)  # noqa: RUF071  they need not be paths
+    cut = min(excess + 1, len(shared) - SHARED_CHARACTERS)
+    return [f"…{text[cut:]}" for text in texts] if excess > 0 and cut > 1 else texts
+
+
+def _row(diff: Diff, difference: Difference, room: int) -> list[Cell]:
     is_expected = difference.remark == EXPECTED
     name = difference.name.replace("_", "-") if difference.section == "flags" else difference.name
     cells: list[Cell] = [dim(name) if is_expected else name]
-    for side, value in ((diff.a, difference.a), (diff.b, difference.b)):
+    values = (difference.a, difference.b)
+    for side, value, text in zip((diff.a, diff.b), values, _value_texts(difference, room), strict=True):
         is_marked = value is not None and _is_engines_choice(difference) and side.left_to_engine(difference.name)
         mark = " *" if is_marked else ""
-        cells.append((f"{show_value(value)}{mark}", "dim" if is_expected else "accent"))
+        cells.append((f"{text}{mark}", "dim" if is_expected else "accent"))
     remark = "" if _is_engines_choice(difference) else difference.remark
     return [*cells, (remark, "bad" if remark == MUST_AGREE else "dim")]
 
@@ -37,7 +57,8 @@ def _difference_lines(diff: Diff, width: int) -> list[Line]:
     """One table, so that the columns of all sections line up."""
     if not diff.differences:
         return [line((" No differences.", "good"))]
-    rows = [heading("", diff.a.label, diff.b.label, ""), *(_row(diff, one) for one in diff.differences)]
+    room = width // 4
+    rows = [heading("", *_side_names(diff), ""), *(_row(diff, one, room) for one in diff.differences)]
     header, *body = table(rows, "<<<<", width, shrink=[0, 1, 2, 3])
     lines = [header]
     for section, name in SECTION_NAMES.items():
@@ -51,7 +72,7 @@ def _difference_lines(diff: Diff, width: int) -> list[Line]:
 def _figure_lines(diff: Diff, width: int) -> list[Line]:
     sides = (diff.a, diff.b)
     rows: list[list[Cell]] = [
-        heading("", diff.a.label, diff.b.label),
+        heading("", *_side_names(diff)),
         ["outcome", *(cause_name(side.report.cause) if side.report.cause else side.report.state for side in sides)],
     ]
     for phase in {**diff.a.phase_s, **diff.b.phase_s}:

@@ -31,6 +31,14 @@ def _unknown(title: str, why: str) -> Headline:
     return Headline(title, captions=(dim(why),), style="dim")
 
 
+def mean_rate_text(server: Server) -> str:
+    """The headline rate is of the last seconds, and swings as requests come and go."""
+    traffic = server.traffic
+    if traffic is None or not (traffic.window_s and traffic.decode_tok_s):
+        return ""
+    return f"{window_text(traffic)}: {figure(traffic.decode_tok_s)}"
+
+
 def _decode(server: Server, throughput: Throughput | None) -> Headline:
     title = "Decode"
     if throughput is None:
@@ -40,8 +48,8 @@ def _decode(server: Server, throughput: Throughput | None) -> Headline:
     if throughput.total_tok_s is None:
         return _unknown(title, "measuring")
     each = figure(throughput.per_request_tok_s) if throughput.per_request_tok_s else ""
-    captions = ((each and f"{each} tok/s a request", ""), dim(f"from {throughput.source}"))
-    return Headline(title, figure(throughput.total_tok_s), "tok/s", captions, brief=each and f"{each} a request")
+    captions = ((each and f"{each} tok/s a request", ""), dim(mean_rate_text(server) or f"from {throughput.source}"))
+    return Headline(title, figure(throughput.total_tok_s), "tok/s now", captions, brief=each and f"{each} a request")
 
 
 def _latency(title: str, traffic: Traffic | None, times: Distribution | None, limit_s: float | None) -> Headline:
@@ -143,7 +151,7 @@ def headline_lines(headlines: list[Headline], width: int) -> list[Line]:
     """For a small screen: a line each, with its first caption behind it."""
     rows = []
     for headline in headlines:
-        unit = headline.unit.removesuffix(" mean")
+        unit = headline.unit.removesuffix(" mean").removesuffix(" now")
         value = f"{headline.number}{'' if unit.startswith('%') else ' '}{unit}"
         caption, style = headline.captions[0] if headline.captions else dim("")
         brief = (caption if headline.brief is None else headline.brief, style or "dim")
