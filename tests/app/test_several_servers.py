@@ -258,7 +258,7 @@ async def test_no_key_acts_from_the_log_of_another_servers_run(two_servers, memo
 
 async def test_a_diff_names_both_profiles_and_shows_where_long_values_differ(cluster, memory_console):
     for offset, name in enumerate(("llm", "other")):
-        cluster.profile(name, flags={"port": PORT + offset, "served-model-name": f"{'a-long-name-' * 6}of-{name}"})
+        cluster.profile(name, flags={"port": PORT + offset, "model-path": f"org/{'a-long-name-' * 6}of-{name}"})
         await up(cluster.fleet, name=name)
     async with memory_console(size=(80, 23), selection=Selection(profile="llm")) as operator:
         await operator.see("llm run 1 READY")
