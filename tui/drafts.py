@@ -1,7 +1,7 @@
 """The profiles that this console is editing: one for each server, and those that were opened without a server."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,17 +25,18 @@ class _Entry:
     draft: "Draft"
     address: Address
     launch_id: str | None = None
-    """The launch from whose record it was made. None where it was put in that one's place."""
+    """The launch that its edits are on top of. None while that is yet to be ready."""
+    has_failed: bool = False
+    """It is what a failed launch was started with."""
 
     @property
     def own_edits(self) -> list["Edit"]:
-        """What has been staged in this console, as against what the server runs with."""
-        return self.draft.own_edits if self.launch_id else [edit for edit, _ in self.draft.staged]
+        return self.draft.own_edits
 
     @property
     def is_own_work(self) -> bool:
         """Whether it has more than a run's record can give again."""
-        return self.launch_id is None or self.draft.profile != self.draft.base
+        return self.draft.profile != self.draft.base
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +99,7 @@ class Drafts:
         """Staged edits go on top of what runs now. A launch counts once it is ready, since it may be rolled back."""
         for server in self.fleet.servers() if self._entries else ():
             entry = self._entries.get(_key_of(server))
-            if entry and entry.launch_id not in (None, server.launch_id) and server.state == "ready":
+            if entry and entry.launch_id != server.launch_id and server.state == "ready":
                 self._move_onto(entry, server)
 
     def _move_onto(self, entry: _Entry, server: Server) -> None:
@@ -107,16 +108,16 @@ class Drafts:
         if entry.is_own_work:
             with contextlib.suppress(InputError):  # edits that do not fit the new launch stay as they are
                 entry.draft.move_onto(draft_for(self.fleet, server))
-            self._entries[_key_of(server)] = _Entry(entry.draft, _address_of(server), server.launch_id)
+            self._entries[_key_of(server)] = replace(entry, address=_address_of(server), launch_id=server.launch_id)
         else:
             del self._entries[_key_of(server)]
 
     def assign(self, server: Server, draft: "Draft") -> None:
-        """It stands in for the one from the server's record, until it is launched."""
+        """It stands in for the one from the server's record, until the next launch."""
         if server.name in ("", draft.name):
             draft.replaces = server.address
         self.opened = [one for one in self.opened if one.draft is not draft]
-        self._entries[_key_of(server)] = _Entry(draft, _address_of(server))
+        self._entries[_key_of(server)] = _Entry(draft, _address_of(server), server.launch_id)
 
     def has_edits_for(self, server: Server, path: Path) -> bool:
         """Whether this console has staged edits on that file for the server."""
@@ -151,7 +152,8 @@ class Drafts:
         """A failed launch's edits stay staged, with any that were made since, so that a fix goes on top of them."""
         entry = self._entries.get(_key_of(failed))
         draft = entry.draft if entry and entry.is_own_work else launched
-        self._entries[_key_of(failed)] = _Entry(draft, _address_of(failed))
+        draft.replaces = failed.address
+        self._entries[_key_of(failed)] = _Entry(draft, _address_of(failed), has_failed=True)
 
     def hand_over(self, failed: Server, returning: Server) -> None:
         """Another profile never takes the failed one's edits: R on it must restart that profile."""
@@ -164,14 +166,19 @@ class Drafts:
             self.detach(failed, entry.draft)
         else:
             del self._entries[_key_of(failed)]
-            self.assign(returning, entry.draft)
+            entry.draft.replaces = returning.address
+            self._entries[_key_of(returning)] = replace(entry, address=_address_of(returning))
 
     def of_failure(self, failure: RolledBack) -> "Draft":
         """The failed launch's own, wherever it is kept."""
         from servedeck.backends.operations.draft import draft_of_record
 
         for (node, _), entry in self._entries.items():
-            if entry.launch_id is None and (node, entry.draft.name) == (failure.node, failure.record.name):
+            if (
+                entry.has_failed
+                and entry.is_own_work
+                and (node, entry.draft.name) == (failure.node, failure.record.name)
+            ):
                 return entry.draft
         for opened in self.opened:
             if opened.is_unsaved and (opened.node, opened.draft.name) == (failure.node, failure.record.name):
@@ -194,7 +201,7 @@ class Drafts:
         for entry in self._all():
             if names := tuple(edit.key for edit in entry.own_edits):
                 node, port = entry.address
-                found[node] = (*found.get(node, ()), Presence(port=port, staged=names))
+                found[node] = (*found.get(node, ()), Presence(port=port, staged=names, profile=entry.draft.name))
         return found
 
     def _displaced_by(self, draft: "Draft", addresses: list[Address]) -> dict[DraftKey, _Entry]:

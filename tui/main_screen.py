@@ -239,7 +239,8 @@ class MainScreen(GeneralActions):
         if staged := session.staged_count:
             marks.append((f" {counted(staged, 'staged edit')}", "warn"))
         elif unsaved := session.unsaved_count:
-            marks.append((f" {counted(unsaved, 'edit')} running, not saved", "accent"))
+            running = " running," if session.server and session.server.alive else ""
+            marks.append((f" {counted(unsaved, 'edit')}{running} not saved", "accent"))
         message = self.app.jobs.status_line()
         if message and length(message + marks) > width:
             return [message]

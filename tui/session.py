@@ -199,6 +199,7 @@ class Session:
         if server.name not in ("", draft.name) or (own and own.staged and own.name != draft.name):
             self.show_opened(self.drafts.open(server.node, draft))
         else:
+            draft.as_launched = draft.as_launched or self.drafts.of_server(server).base
             self.drafts.assign(server, draft)
 
     def require_draft(self) -> "Draft":

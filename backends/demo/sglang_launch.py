@@ -313,4 +313,6 @@ class SGLangLaunch(Launch):
         }
         if self.draft_steps:
             metrics["sglang:spec_accept_length"] = self.accept_length
+            metrics["sglang:spec_verify_calls_total"] = counters.steps
+            metrics["sglang:generation_tokens_total"] = counters.tokens
         return metrics

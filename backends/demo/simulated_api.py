@@ -101,7 +101,7 @@ class Api:
     async def decode(self) -> None:
         counters = self.counters
         logged_at = time.monotonic()
-        logged_tokens = 0
+        logged_tokens = 0.0
         due = time.monotonic()
         while True:
             requests = len(self.generations) + self._simulated_requests()
@@ -119,7 +119,7 @@ class Api:
             await asyncio.sleep(due - time.monotonic())
             for generation in served:
                 self._advance(generation)
-            counters.tokens += round(counters.running * self.launch.accept_length * steps)
+            counters.tokens += counters.running * self.launch.accept_length * steps
             self._count_latencies(steps, users=counters.running - len(served))
             counters.steps += counters.running * steps
             elapsed = time.monotonic() - logged_at

@@ -76,7 +76,7 @@ class Counters:
 
     running: int = 0
     queued: int = 0
-    tokens: int = 0
+    tokens: float = 0
     steps: int = 0
     finished: int = 0
     prompt_tokens: int = 0

@@ -161,14 +161,16 @@ class Draft:
         has_only_edits = self.profile.model_dump(exclude=edited_tables) == self.base.model_dump(exclude=edited_tables)
         if self.relaunches or not (is_same_file and has_only_edits):
             return
-        moved = apply_edits(running.profile, self.own_edits, self.canonical)
+        own_steps = [*(version for version in self._versions if version != self.base), self.profile]
+        moved = [apply_edits(running.profile, self._edits_between(self.base, one), self.canonical) for one in own_steps]
         self.file = running.file
         self.saved = running.saved
         self.as_launched = running.profile
         self.replaces = running.replaces
         self.secrets_from = [*running.secrets_from, *self.secrets_from]
         self._versions = list(running._versions)
-        self.become(moved)
+        for version in moved:  # so that they are still undone one at a time
+            self.become(version)
 
     def belongs_elsewhere(self, store: ProfileStore) -> bool:
         """Whether `save` would rewrite a file that this operator neither keeps nor chose."""

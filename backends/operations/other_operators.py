@@ -43,7 +43,7 @@ def presence_warnings(fleet: Fleet, stops: list[Server]) -> list[Problem]:
     messages = []
     for server in stops:
         for presence in fleet.node(server.node).state.presences:
-            if server.alive and presence.port in (None, server.port):
+            if server.alive and presence.concerns(server.port, server.name):
                 messages += _presence_messages(presence, server, fleet.user)
     return [warning(None, message) for message in dict.fromkeys(messages)]
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Literal
 
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.checks import error
 from servedeck.backends.operations.draft import Draft, draft_to_relaunch
@@ -15,7 +16,7 @@ from servedeck.backends.operations.plans import Plan, WayBack
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.operations.launching import Relaunch
 from servedeck.backends.protocol.operations.runs import RunFilter
-from servedeck.backends.runs.history import find_runs, open_run, run_to_go_back_to
+from servedeck.backends.runs.history import find_runs, last_good, open_run, run_to_go_back_to
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile
@@ -98,7 +99,17 @@ async def plan_relaunch(
 
 
 async def launch_to_go_back_to(fleet: Fleet, failed: Server) -> Run | None:
-    return await run_to_go_back_to(fleet.node(failed.node), failed.name, failed.record.role, failed.port, failed.run)
+    node = fleet.node(failed.node)
+    stopped = await _other_profile_stopped_for(node, failed)
+    return stopped or await run_to_go_back_to(node, failed.name, failed.record.role, failed.port, failed.run)
+
+
+async def _other_profile_stopped_for(node: Node, failed: Server) -> Run | None:
+    """A launch gets its record before it stops anything, so what it replaced has ended later than that."""
+    earlier = await last_good(node, "", failed.record.role, failed.port, failed.run)
+    if earlier is None or earlier.name == failed.name:
+        return None
+    return earlier if (earlier.status.ended or 0) >= failed.record.started else None
 
 
 async def plan_last_good(fleet: Fleet, servers: list[Server], profile: Profile) -> tuple[Draft, Plan]:

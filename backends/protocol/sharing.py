@@ -48,6 +48,12 @@ class Presence:
     """The names of flags and variables, never their values."""
     measuring: str = ""
     """In plain words, such as "a benchmark"."""
+    profile: str = ""
+    """Whose edits they are, since several profiles can have one port."""
+
+    def concerns(self, port: int, profile: str) -> bool:
+        is_other_profile = bool(self.profile and profile) and self.profile != profile
+        return self.port in (None, port) and not is_other_profile
 
 
 def clock_time(moment: float, now: float, utc_offset: int) -> str:

@@ -311,6 +311,7 @@ async def test_dragging_the_scrollbar_moves_through_the_log(serving, cluster):
     async with serving(size=(80, 23)) as operator:
         await operator.press("3")
         _, last_row = await operator.place_of("number 199.")
+        await until(lambda: "grab" in operator.app.screen.get_style_at(78, last_row).meta.values())  # the thumb
         operator.app.post_message(_mouse(events.MouseMove, 78, last_row))
         operator.app.post_message(_mouse(events.MouseDown, 78, last_row))
         await until(lambda: operator.app.mouse_captured, explain=operator.screen)

@@ -3,19 +3,23 @@
 from servedeck.backends.operations.holds import hold_server
 from servedeck.backends.protocol.sharing import Presence
 from tests.support.memory.node import PORT
-from tests.support.restarting import up
+from tests.support.memory.runs import Fails
+from tests.support.restarting import plan, up
 from tests.support.waiting import until
+
+
+def announced(cluster):
+    return [(one.user, one.profile, *one.staged) for one in cluster.fleet.node("local").state.presences]
 
 
 async def test_staged_edits_are_announced_and_withdrawn(cluster, memory_console):
     await up(cluster.fleet)
-    seen_by_other = cluster.fleet.node("local")
     async with memory_console(user="ana") as operator:
         await operator.see("READY")
         await operator.press("2", "a", *"env.A=1", "enter")
-        await until(lambda: seen_by_other.state.presences == (Presence("ana", PORT, ("env.A",)),))
+        await until(lambda: announced(cluster) == [("ana", "llm", "env.A")])
         await operator.press("U")
-        await until(lambda: not seen_by_other.state.presences)
+        await until(lambda: not announced(cluster))
 
 
 async def test_another_operators_edits_measurement_and_hold_are_shown(cluster, memory_console):
@@ -71,7 +75,7 @@ async def test_the_edits_that_a_server_runs_with_are_nobodys_staged_ones(cluster
         await operator.see("2 edits running, not saved", "env.THEIRS")
         await operator.press("a", *"env.MINE=1", "enter")
         await operator.see("1 staged edit")
-        await until(lambda: cluster.fleet.node("local").state.presences == (Presence("ana", PORT, ("env.MINE",)),))
+        await until(lambda: announced(cluster) == [("ana", "llm", "env.MINE")])
         await operator.press("U", "U")
         await operator.see("without the 2 edits that it runs with")
 
@@ -135,7 +139,7 @@ async def test_an_edit_back_to_the_running_value_counts_once_another_is_saved(cl
         await operator.press("2", "a", *"tp-size=1", "enter", "w")
         await operator.see("Wrote")
         await operator.press("a", *"tp-size=2", "enter")
-        await until(lambda: cluster.fleet.node("local").state.presences == (Presence("bob", PORT, ("tp-size",)),))
+        await until(lambda: announced(cluster) == [("bob", "llm", "tp-size")])
         await up(cluster.fleet)
         await operator.see("run 2 READY", "tp-size 2 1 STAGED")
 
@@ -149,3 +153,32 @@ async def test_a_hold_is_taken_although_the_server_is_restarted_while_it_is_type
         await until(lambda: operator.app.session.server.run == 2)
         await operator.press("enter")
         await operator.see("run 2 READY", "HELD by ana")
+
+
+async def test_after_a_rollback_only_ones_own_edits_are_staged(cluster, memory_console):
+    await up(cluster.fleet, "tp-size=2")
+    cluster.local.next_launches(Fails())
+    async with memory_console(user="bob") as operator:
+        await operator.see("READY")
+        await operator.press("2", "a", *"env.A=1", "enter", "a", *"env.B=1", "enter", "R")
+        await operator.confirm("Restart llm")
+        await operator.see("run 3 READY")
+        await operator.press("2")
+        await operator.see("2 staged edits")
+        await operator.press("U")
+        await until(lambda: announced(cluster) == [("bob", "llm", "env.A")])
+        await up(cluster.fleet, "tp-size=4")
+        await operator.see("run 4 READY", "tp-size 4 4 running, unsaved", "env.A 1 - STAGED", "1 staged edit")
+
+
+async def test_a_watcher_does_not_gain_the_edits_of_a_server_that_is_replaced(cluster, memory_console):
+    cluster.profile("tuned")
+    await up(cluster.fleet, "tp-size=2")
+    async with memory_console(user="bob") as operator:
+        await operator.press("2")
+        await operator.see("1 edit running, not saved")
+        await up(cluster.fleet, name="tuned")
+        await operator.see("llm NOT RUNNING", "1 edit not saved", absent="staged edit")
+        await operator.press("a", *"env.A=1", "enter")
+        await until(lambda: announced(cluster) == [("bob", "llm", "env.A")])
+        assert not any("bob" in problem.message for problem in (await plan(cluster.fleet, name="tuned")).problems)

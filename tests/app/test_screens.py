@@ -50,7 +50,7 @@ async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_
         await operator.confirm("Restart llm")
         await operator.see("run 2 FAILED", "weights do not fit", "G go back", absent="▸ restarting")
         await operator.press("2", "a", *"env.B=1", "enter", "G")
-        await operator.see("This drops the staged edits of B.")
+        await operator.see("This drops the staged edits of A, B.")
         await operator.confirm("env.A 1 → unset")
         await operator.see("run 3 READY")
 
@@ -67,7 +67,7 @@ async def test_an_edit_that_is_staged_while_the_old_server_stops_stays_staged(cl
         await operator.press("2", "a", *"env.B=1", "enter")
         await operator.see("2 staged edits")
         may_start.set()
-        await operator.see("run 2 READY", "2 staged edits", absent="restarting")
+        await operator.see("run 2 READY", "1 staged edit", absent="restarting")
 
 
 async def test_a_failure_that_lost_its_keeper_says_that_it_was_not_rolled_back(cluster, memory_console):

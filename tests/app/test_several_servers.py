@@ -264,3 +264,23 @@ async def test_a_diff_names_both_profiles_and_shows_where_long_values_differ(clu
         await operator.see("llm run 1 READY")
         await operator.press("D", "enter")
         await operator.see("local/2 other local/1 llm", "name-of-other", "name-of-llm")
+
+
+async def test_going_back_from_a_switch_with_no_rollback_brings_back_what_it_stopped(cluster, memory_console):
+    cluster.profile("tuned")
+    await up(cluster.fleet, name="tuned")
+    await up(cluster.fleet)
+    cluster.local.next_launches(Fails())
+    async with memory_console(selection=Selection(profile="tuned")) as operator:
+        await operator.see("tuned NOT RUNNING")
+        await operator.press("2", "a", *"env.MINE=1", "enter", "R")
+        await operator.confirm("do not roll back", "r")
+        await operator.confirm("rolling back is turned off")
+        await operator.see("tuned run 3 FAILED", "1 staged edit")
+        await operator.press("G")
+        await operator.confirm("Start llm on local as it was in run 2?")
+        await operator.see("llm run 4 READY")
+        await operator.press("0")
+        await operator.see("tuned small 30000 not running")
+        await operator.press("j", "2")
+        await operator.see("Profile tuned", "env.MINE 1 - STAGED")

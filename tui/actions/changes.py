@@ -120,8 +120,10 @@ async def _follow(app: "Console", restart: RestartInProgress, draft: Draft) -> l
     session = app.session
 
     def on_outcome(outcome: Outcome) -> None:
+        if outcome.failed:
+            session.drafts.keep_edits(outcome.lead, draft)
         if outcome.failed and restart.plan.returning:
-            _show_failure(app, outcome, draft)
+            _show_failure(app, outcome)
 
     def on_restoring(outcome: Outcome, returning: list[list[ServerId]]) -> None:
         app.guarded_launches.discard(restart)
@@ -145,9 +147,8 @@ async def _follow(app: "Console", restart: RestartInProgress, draft: Draft) -> l
         app.guarded_launches.discard(restart)
 
 
-def _show_failure(app: "Console", outcome: Outcome, draft: Draft) -> None:
+def _show_failure(app: "Console", outcome: Outcome) -> None:
     failed = outcome.lead
-    app.session.drafts.keep_edits(failed, draft)
     if outcome.error:
         app.say(f"{outcome.error} Rolling back.", "warn")
     elif failed.run:

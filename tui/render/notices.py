@@ -18,7 +18,7 @@ def notice(text: str | None, width: int, style: str) -> list[Line]:
 
 
 def presences_at(node: NodeState, server: Server | None) -> list[Presence]:
-    return [one for one in node.presences if one.port is None or (server and one.port == server.port)]
+    return [one for one in node.presences if one.port is None or (server and one.concerns(server.port, server.name))]
 
 
 def presence_text(presence: Presence) -> str:

@@ -47,7 +47,7 @@ def _is_another_live_agents(entry: Posted) -> bool:
 
 def _plain(presence: Presence, user: str) -> Presence:
     staged = tuple(one_line(name.partition("=")[0]) for name in presence.staged[:MOST_STAGED])
-    return Presence(one_line(user), presence.port, staged, one_line(presence.measuring))
+    return Presence(one_line(user), presence.port, staged, one_line(presence.measuring), one_line(presence.profile))
 
 
 def of_others() -> tuple[Presence, ...]:
