@@ -1,6 +1,7 @@
 """The profiles that this console is editing: one for each server, and those that were opened without a server."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -80,6 +81,7 @@ class Drafts:
         self.fleet = fleet
         self.opened: list[Opened] = []
         self._entries: dict[DraftKey, _Entry] = {}
+        self._restarting: list[Address] = []
 
     def existing(self, server: Server) -> "Draft | None":
         """Making a draft loads pydantic, which the first frame does not wait for."""
@@ -99,8 +101,19 @@ class Drafts:
         """Staged edits go on top of what runs now. A launch counts once it is ready, since it may be rolled back."""
         for server in self.fleet.servers() if self._entries else ():
             entry = self._entries.get(_key_of(server))
-            if entry and entry.launch_id != server.launch_id and server.state == "ready":
+            is_settled = server.state == "ready" and server.address not in self._restarting
+            if entry and entry.launch_id != server.launch_id and is_settled:
                 self._move_onto(entry, server)
+
+    @contextlib.contextmanager
+    def own_restart(self, addresses: list[Address]) -> Iterator[None]:
+        """Edits stay where they are until its outcome is known, which can be after a rollback is ready."""
+        self._restarting += addresses
+        try:
+            yield
+        finally:
+            for address in addresses:
+                self._restarting.remove(address)
 
     def _move_onto(self, entry: _Entry, server: Server) -> None:
         from servedeck.backends.operations.draft import draft_for
@@ -152,6 +165,7 @@ class Drafts:
         """A failed launch's edits stay staged, with any that were made since, so that a fix goes on top of them."""
         entry = self._entries.get(_key_of(failed))
         draft = entry.draft if entry and entry.is_own_work else launched
+        draft.as_launched = launched.as_launched
         draft.replaces = failed.address
         self._entries[_key_of(failed)] = _Entry(draft, _address_of(failed), has_failed=True)
 

@@ -187,6 +187,7 @@ async def test_a_pasted_wrapper_asks_for_its_engine(serving):
 async def test_a_benchmark_asks_first_where_there_is_traffic(serving, cluster):
     async with serving() as operator:
         await operator.see("READY")
+        await operator.app.session.node.connected()
         cluster.local.runs[1].serve(requests=3, tok_s=90)
         cluster.local.advance(2)
         await operator.see("3 running")
@@ -212,8 +213,7 @@ async def test_freezing_keeps_the_screen_and_a_slow_refresh_still_answers_keys(s
         await operator.app.session.node.connected()
         await operator.press("1")
         await operator.see("READY")
-        await operator.press("f")
-        await operator.see("FROZEN")
+        await operator.freeze()
         cluster.local.runs[1].fail()
         await operator.app.session.node.until(lambda state: state.servers[0].state == "failed")
         operator.app.post_message(operator.app.UpdateDue())

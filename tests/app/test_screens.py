@@ -48,7 +48,7 @@ async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_
         await operator.confirm("do not roll back", "r")
         await operator.see("rolling back is turned off")
         await operator.confirm("Restart llm")
-        await operator.see("run 2 FAILED", "weights do not fit", "G go back", absent="▸ restarting")
+        await operator.see("run 2 FAILED", "weights do not fit", "G go back", "1 staged edit", absent="▸ restarting")
         await operator.press("2", "a", *"env.B=1", "enter", "G")
         await operator.see("This drops the staged edits of A, B.")
         await operator.confirm("env.A 1 → unset")
@@ -106,7 +106,7 @@ async def test_a_failure_that_is_not_yet_drawn_is_not_dismissed(cluster, memory_
     await up(cluster.fleet)
     async with memory_console() as operator:
         await operator.see("READY")
-        await operator.press("f")
+        await operator.freeze()
         cluster.local.runs[1].fail()
         await operator.app.session.node.until(lambda state: state.servers[0].state == "failed")
         operator.app.post_message(operator.app.UpdateDue())
@@ -124,3 +124,17 @@ async def test_a_long_failure_leaves_the_gpus_and_the_highlighted_fix_in_sight(c
         await operator.see("Out of GPU memory in graph capture", "0: 0.0", "7: 0.0", absent="Let the engine choose")
         await operator.press("j", "j")
         await operator.see("Let the engine choose", "0: 0.0", "7: 0.0")
+
+
+async def test_edits_from_before_and_during_a_failed_launch_stay_staged(cluster, memory_console):
+    await up(cluster.fleet)
+    cluster.local.next_launches(Launch.HANGS)
+    async with memory_console() as operator:
+        await operator.see("run 1 READY")
+        await operator.press("2", "a", *"env.A=1", "enter", "R")
+        await operator.confirm("Restart llm")
+        await operator.see("run 2 STARTING", absent="restarting")
+        await operator.press("2", "a", *"env.B=1", "enter")
+        await operator.see("1 staged edit")
+        cluster.local.runs[2].fail()
+        await operator.see("run 3 READY", "env.A 1 - STAGED", "env.B 1 - STAGED", "2 staged edits")

@@ -103,6 +103,7 @@ async def test_the_table_has_trouble_first_and_is_sorted_and_filtered(two_server
     cluster.nodes["a"].start_by_hand().fail()
     async with memory_console("local", "a", "b", size=(160, 47)) as operator:
         await operator.see("3 servers · trouble first", "spare")
+        await operator.app.session.fleet.connect("local")
         cluster.local.advance(2)
         await operator.see("90.0")
         assert [row[:2] for row in rows_of(operator)] == [
@@ -200,7 +201,7 @@ async def test_a_profile_whose_server_was_stopped_is_highlighted_and_started(two
 async def test_a_key_on_a_frozen_table_goes_by_the_rows_that_are_shown(two_servers, cluster, memory_console):
     async with memory_console() as operator:
         await operator.see("2 servers", "llm run 1")
-        await operator.press("f")
+        await operator.freeze()
         cluster.local.runs[2].fail()
         await operator.app.session.node.until(lambda state: state.server("run-2").state == "failed")
         operator.app.post_message(operator.app.UpdateDue())

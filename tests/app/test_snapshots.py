@@ -44,7 +44,7 @@ SHOTS = [
     Shot("runs", ("4",), "mem-fraction-static"),
     Shot("bench", ("5",), "sample:"),
     Shot("probe", ("6",), "Variants"),
-    Shot("history", ("7",), "recorded"),
+    Shot("history", ("7",), "Run 2, "),
     Shot("dialog-help", ("1", "?"), "Live pane"),
     Shot("dialog-palette", ("escape", ":", *"save"), "Save the profile"),
     Shot("dialog-connect", ("escape", "C"), "base URL"),

@@ -1,5 +1,6 @@
 """Somebody at a console that runs under Textual's pilot. They read the screen as its widgets have rendered it."""
 
+import asyncio
 import contextlib
 import re
 
@@ -51,6 +52,14 @@ class Operator:
         await until(lambda: isinstance(self.app.screen, TextDialog) and self.app.screen.is_armed, explain=self.screen)
         await self.see(title)
         await self.press(key)
+
+    async def freeze(self):
+        """Returns once no drawing is left over from before."""
+        await self.press("f")
+        await self.see("FROZEN")
+        is_drawn = asyncio.Event()
+        self.app.main.call_after_refresh(is_drawn.set)
+        await until(is_drawn.is_set)
 
     async def place_of(self, text):
         await until(lambda: text in self.screen(), explain=self.screen)

@@ -111,7 +111,9 @@ async def launch(app: "Console", draft: Draft, plan: Plan | None = None) -> None
     session.drafts.launched(draft, plan.addresses, confirmed_at)
     if session.moves == moves:
         session.follow_launch(plan.addresses)
-    if problems := await _follow(app, restart, draft):
+    with session.drafts.own_restart([*plan.addresses, *(server.address for server in plan.stops)]):
+        problems = await _follow(app, restart, draft)
+    if problems:
         raise ServedeckError(" ".join(problems))
 
 

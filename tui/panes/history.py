@@ -220,7 +220,7 @@ class HistoryPane(Pane):
     def _advice(self, server: Server | None) -> str:
         if server and server.serving and not server.serving.has_keeper and server.run:
             return f"Nothing records this server. `servedeck watch {server.node} --port {server.port}` starts that."
-        return "Nothing was recorded then."
+        return "Nothing was recorded then." if self._history else self._problem or "Reading…"
 
     def report(self) -> tuple[list[Line], None]:
         return history_lines(self._history, REPORT_WIDTH) if self._history else [], None
