@@ -63,13 +63,14 @@ class Console(DialogApp):
         self.jobs = Jobs(self.update_soon)
         self.alerts = Alerts(self)
         self.forwards = Forwards(fleet, lambda text: self.say(text, "warn"))
-        self.keyboard = Keyboard(self, self._dispatch_typed, self.update_now)
+        self.keyboard = Keyboard(self, self._dispatch_typed, self._after_typed)
         self.main = MainScreen(self.session)
         self.following = Following(self, names)
         self.crash: BaseException | None = None
         self.is_frozen = False
         self.guarded_launches: set[object] = set()
         """Those under way that only this console would roll back."""
+        self._was_freeze_key = False
         self._is_lent = False
         self._updated_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -154,9 +155,14 @@ class Console(DialogApp):
 
     async def _dispatch_typed(self, event: Typed) -> None:
         self.following.has_been_used = True
-        if not (isinstance(event, events.Key) and event.key == BY_ACTION["freeze"].key):
-            self.is_frozen = False  # what the key does is drawn, and all else with it
+        self._was_freeze_key = isinstance(event, events.Key) and event.key == BY_ACTION["freeze"].key
         await super().on_event(event)
+
+    def _after_typed(self) -> None:
+        """A frozen screen stays so until the key has acted, since the key goes by what is drawn."""
+        if not self._was_freeze_key:
+            self.is_frozen = False
+        self.update_now()
 
     async def run_action(
         self,
