@@ -205,3 +205,16 @@ def test_an_unsaved_value_that_the_engine_rounds_is_shown_as_overridden(box, lla
     tmux.see("READY")
     tmux.press("2")
     tmux.see("640 +768 +OVERRIDDEN")
+
+
+def test_going_back_from_a_failed_switch_starts_the_server_that_it_stopped(box, llama, tmux):
+    program, model = rigs.llama()
+    box.profile("other", flags={"m": model, "c": 512, "t": 1}, engine="llamacpp", command=[program])
+    box.up(name="other")
+    box.up(options=["--replace"])
+    box.up(f"m={box.write('junk.gguf', 'junk')}", name="other", options=["--replace", "--no-rollback"], status=1)
+    tmux.open("--profile", "other")
+    tmux.see("other run 3 +FAILED")
+    tmux.press("G")
+    tmux.confirm("Start llm on local as it was in run 2")
+    tmux.see("llm run 4 +READY")
