@@ -223,6 +223,8 @@ class Console(DialogApp):
             self.copy_to_clipboard(text)
 
     async def on_text_selected(self) -> None:
+        if not self.screen_stack:  # the console is closing
+            return
         if text := self.screen.get_selected_text():
             await self.offer_to_clipboard(text)
             self.say("The selected text was offered to the clipboard.")
