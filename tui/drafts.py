@@ -14,7 +14,6 @@ from servedeck.profiles.errors import InputError
 
 if TYPE_CHECKING:
     from servedeck.backends.operations.draft import Draft
-    from servedeck.profiles.edits import Edit
 
 
 DraftKey = tuple[str, str | int]
@@ -29,10 +28,6 @@ class _Entry:
     """The launch that its edits are on top of. None while that is yet to be ready."""
     has_failed: bool = False
     """It is what a failed launch was started with."""
-
-    @property
-    def own_edits(self) -> list["Edit"]:
-        return self.draft.own_edits
 
     @property
     def is_own_work(self) -> bool:
@@ -146,7 +141,7 @@ class Drafts:
     def find_opened(self, node: str, name: str) -> Opened | None:
         """Only where it has more than its file. That includes the edits for a server that has since been replaced."""
         entry = self._entries.get((node, name))
-        if entry and entry.own_edits and all(_key_of(server) != (node, name) for server in self.fleet.servers()):
+        if entry and entry.draft.own_edits and all(_key_of(server) != (node, name) for server in self.fleet.servers()):
             del self._entries[node, name]
             entry.draft.replaces = None
             return self.open(node, entry.draft)
@@ -203,17 +198,17 @@ class Drafts:
         return [*self._entries.values(), *(_Entry(one.draft, Address(one.node, one.port)) for one in self.opened)]
 
     def staged_here(self, draft: "Draft") -> int:
-        return next((len(entry.own_edits) for entry in self._all() if entry.draft is draft), 0)
+        return next((len(entry.draft.own_edits) for entry in self._all() if entry.draft is draft), 0)
 
     def unsaved(self) -> list[tuple[Address, "Draft"]]:
         """Those whose staged edits would be lost."""
-        return [(entry.address, entry.draft) for entry in self._all() if entry.own_edits and entry.draft.staged]
+        return [(entry.address, entry.draft) for entry in self._all() if entry.draft.own_edits and entry.draft.staged]
 
     def presences(self) -> dict[str, tuple[Presence, ...]]:
         """By node, what other operators are told of the staged edits. Never their values."""
         found: dict[str, tuple[Presence, ...]] = {}
         for entry in self._all():
-            if names := tuple(edit.key for edit in entry.own_edits):
+            if names := tuple(edit.key for edit in entry.draft.own_edits):
                 node, port = entry.address
                 found[node] = (*found.get(node, ()), Presence(port=port, staged=names, profile=entry.draft.name))
         return found
@@ -226,7 +221,9 @@ class Drafts:
     def edits_dropped_by(self, draft: "Draft", addresses: list[Address]) -> list[str]:
         """What is staged now, and would go when another draft is launched in its place."""
         others = [entry for entry in self._displaced_by(draft, addresses).values() if entry.draft is not draft]
-        return list(dict.fromkeys(edit.name for entry in others if entry.draft.staged for edit in entry.own_edits))
+        return list(
+            dict.fromkeys(edit.name for entry in others if entry.draft.staged for edit in entry.draft.own_edits)
+        )
 
     def launched(self, draft: "Draft", addresses: list[Address], confirmed_at: float) -> None:
         """From now on the new run's own record says what its profile is. An edit made since the plan stays staged."""

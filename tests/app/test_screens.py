@@ -107,10 +107,7 @@ async def test_a_failure_that_is_not_yet_drawn_is_not_dismissed(cluster, memory_
     async with memory_console() as operator:
         await operator.see("READY")
         await operator.freeze()
-        cluster.local.runs[1].fail()
-        await operator.app.session.node.until(lambda state: state.servers[0].state == "failed")
-        operator.app.post_message(operator.app.UpdateDue())
-        await operator.settle()
+        await operator.let_fail(cluster.local.runs[1])
         await operator.press("X")
         await operator.see("FAILED", "has failed meanwhile")
         assert operator.app.session.server.awaits_dismissal

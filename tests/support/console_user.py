@@ -61,6 +61,13 @@ class Operator:
         self.app.main.call_after_refresh(is_drawn.set)
         await until(is_drawn.is_set)
 
+    async def let_fail(self, run):
+        """Returns once the console has had its update for that, which a frozen screen does not draw."""
+        run.fail()
+        await self.app.session.node.until(lambda state: state.servers[0].state == "failed")
+        self.app.post_message(self.app.UpdateDue())
+        await self.settle()
+
     async def place_of(self, text):
         await until(lambda: text in self.screen(), explain=self.screen)
         return next((line.index(text), y) for y, line in enumerate(self.screen().splitlines()) if text in line)

@@ -205,10 +205,10 @@ class LivePane(Pane):
             draw = gpu_panel.gpu_pairs
         self._gpus.display = node.link != "url"
         self._gpus.set_class(draw is gpu_panel.gpu_strip and not main.is_cramped, "-strip")
-        legend = gpu_panel.memory_legend(is_brief=not main.is_wide) if node.gpus else None
         if draw is gpu_panel.gpu_strip:
             self._gpus.set_titles("GPUs: GiB used; z shows more")
         else:
+            legend = gpu_panel.memory_legend(is_brief=not main.is_wide) if node.gpus else None
             self._gpus.set_titles("GPUs", legend)
         self._gpus.show(draw, self._gpu_view(node, server))
 
