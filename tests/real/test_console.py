@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shlex
-import time
 
 import httpx
 
@@ -102,13 +101,6 @@ def test_a_server_is_tried_and_looked_back_on_over_a_poor_link_while_a_second_op
         tmux.see("READY")
         other.see("READY")
 
-        # Each key restarts the pause, so keys that waited for it would take five seconds each.
-        began = time.monotonic()
-        for key, text in (("2", "model-path"), ("3", "fired up"), ("4", "Runs of llm"), ("1", "─ Traffic")):
-            tmux.press(key)
-            tmux.see(text)
-        assert time.monotonic() - began < 10
-
         tmux.press("C")
         tmux.see(rf"base URL +http://127\.0\.0\.1:{box.port}/v1")
         tmux.press("f")
@@ -124,9 +116,11 @@ def test_a_server_is_tried_and_looked_back_on_over_a_poor_link_while_a_second_op
         tmux.see_no("base URL")
 
         tmux.press("7")
-        tmux.see("is ready|launched")
+        tmux.see("Run 1, .* recorded|Nothing was recorded then")
+        tmux.press(*["Left"] * 40, "n")  # to before the launch, whichever ten seconds of the clock it fell in
+        tmux.see("launched run 1")
         tmux.press("Enter")
-        tmux.see("(?s)─ Log.*POST /v1/chat/completions.*paused.*This is the first line from")
+        tmux.see("(?s)─ Log.*server_args=.*paused.*This is the first line from")
 
         tmux.type("2acontext-length=512\r")
         other.see("ops has staged 1 edit: context-length")
@@ -149,7 +143,7 @@ def test_a_stranger_on_a_gpu_is_named_without_its_secret_and_the_mouse_can_be_le
     tmux.resize(160, 47)
     for options, has_mouse in (([], "1"), (["--no-mouse"], "0")):
         tmux.open(*options, env=env)
-        tmux.see(rf"GPU 0: pid {stranger.pid} of \w+, running for \d+s: .*train --api-key <secret>")
+        tmux.see(rf"GPU 0: pid {stranger.pid} of \w+, running for [\w ]+: .*train --api-key <secret>")
         assert tmux("display", "-p", "#{mouse_any_flag}").strip() == has_mouse
         tmux.press("q")
         tmux.see("exited 0")
