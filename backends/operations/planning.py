@@ -11,7 +11,7 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.operations import exposure, inheritance, predictions
 from servedeck.backends.operations.checks import Checks, error, warning
-from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.draft import Draft, draft_of_record
 from servedeck.backends.operations.orders import InspectedOrder, launch_orders, require_shell, resolve_specs
 from servedeck.backends.operations.other_operators import presence_warnings, undo_warnings, with_holds
 from servedeck.backends.operations.plans import Launch, Plan
@@ -140,12 +140,23 @@ async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> P
     for launch, old in zip(launches, predecessors, strict=True):
         if old and old.alive and all(old.full_id != other.full_id for other in other_servers):
             findings += await undo_warnings(fleet.node(old.node), draft, old, launch.changes)
+    findings += _unsaved_edits(fleet, other_servers)
     findings += _disagreements(specs)
     findings = list(dict.fromkeys(findings))
     findings.sort(key=lambda problem: problem.severity != "error")
     stop_command = draft.profile.stop_command
     refusal = _why_it_may_not_stop(stops, stop_command)
     return with_holds(fleet, Plan(draft.name, stops, launches, findings, other_servers, stop_command, drain_s, refusal))
+
+
+def _unsaved_edits(fleet: Fleet, replaced: list[Server]) -> list[Problem]:
+    """Starting such a server's profile again would not give the server that ran."""
+    problems = []
+    for server in replaced:
+        if keys := [edit.key for edit, _ in draft_of_record(fleet, server.record, server.node).staged]:
+            unsaved = f"{server.label} runs with edits that its profile lacks: {', '.join(keys)}."
+            problems.append(warning(None, f"{unsaved} Only its run will keep them."))
+    return problems
 
 
 def _of_server(problem: Problem, spec: ServerSpec, draft: Draft) -> Problem:

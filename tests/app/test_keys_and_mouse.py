@@ -211,7 +211,13 @@ async def test_an_error_while_drawing_shows_in_its_panel_and_the_rest_goes_on(se
 async def test_freezing_keeps_the_screen_and_a_slow_refresh_still_answers_keys(serving, cluster):
     async with serving(refresh_s=3600) as operator:
         await operator.app.session.node.connected()
-        for key, text in (("2", "model-path"), ("3", "fired up"), ("4", "Runs of llm"), ("7", "15 min"), ("1", "READY")):
+        for key, text in (
+            ("2", "model-path"),
+            ("3", "fired up"),
+            ("4", "Runs of llm"),
+            ("7", "15 min"),
+            ("1", "READY"),
+        ):
             await operator.press(key)
             await operator.see(text, absent="Loading")
         await operator.freeze()

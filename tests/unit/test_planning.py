@@ -56,6 +56,16 @@ async def test_another_server_on_the_port_is_named_as_such_and_comes_back_too(cl
     assert planned.errors == []
 
 
+async def test_replacing_a_server_names_the_edits_that_it_runs_with_until_they_are_saved(cluster):
+    cluster.local.add_gpus(1)
+    cluster.profile("tuned")
+    await up(cluster.fleet, "max-running-requests=8")
+    (problem,) = (await plan(cluster.fleet, name="tuned")).problems
+    assert problem.message.startswith(f"{RUN_1} runs with edits that its profile lacks: max-running-requests.")
+    cluster.profile(flags={"max-running-requests": 8})
+    assert (await plan(cluster.fleet, name="tuned")).problems == []
+
+
 async def test_with_rolling_back_turned_off_the_plan_says_what_stays_down(cluster):
     await up(cluster.fleet)
     planned = await plan(cluster.fleet, roll_back_to="nothing")

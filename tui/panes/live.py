@@ -288,6 +288,7 @@ class LivePane(Pane):
 
     def action_stage_fix(self) -> None:
         from servedeck.backends.operations.staging import stage_fix
+        from servedeck.profiles.edits import parse_edit
 
         session = self.session
         fix = self._offered_fix()
@@ -302,7 +303,10 @@ class LivePane(Pane):
         if draft is not session.draft:
             session.take_up(draft)
         verb = f"start {draft.name or 'it'}" if session.opened else "restart"
-        self.app.say(f"Staged {', '.join(fix.edits)}. Press R to {verb} with it.", "good")
+        fixed = {draft.canonical(parse_edit(edit).name) for edit in fix.edits}
+        others = [edit.key for edit, _ in draft.staged if draft.canonical(edit.name) not in fixed]
+        on_top = f", on top of {', '.join(others)}" if others else ""
+        self.app.say(f"Staged {', '.join(fix.edits)}{on_top}. Press R to {verb} with it.", "good")
 
     async def action_show_error(self) -> None:
         from servedeck.tui.panes.log import show_log_pane
