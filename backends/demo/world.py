@@ -110,10 +110,11 @@ class World:
 
     def _node(self, name: str, hardware: SimulatedNode) -> NodeSpec:
         _write(self.root / name / HARDWARE_FILE, json.dumps(asdict(hardware)))
+        time_zone = [f"TZ={os.environ['TZ']}"] if "TZ" in os.environ else []  # the night is written by this clock
         return NodeSpec(
             name,
             # `env -i` keeps the operator's own variables and secrets out of the simulated records.
-            command=("env", "-i", f"HOME={self.root}"),
+            command=("env", "-i", f"HOME={self.root}", *time_zone),
             python=sys.executable,
             state_dir=str(self.root / name / "state"),
             address="127.0.0.1",

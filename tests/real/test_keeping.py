@@ -165,6 +165,7 @@ def test_logs_are_cut_to_a_span(box):
 
 
 def test_the_demo_has_a_slow_hour_at_three_in_the_morning(box):
+    box.env["TZ"] = "IST-5:30"
     rows = box.run("demo", "--history").stdout.splitlines()
     assert "SIMULATED" in rows[0]
     hours = {row.split()[1][:2] for row in rows if "degraded" in row or "limit broken" in row}
