@@ -97,6 +97,7 @@ class Following:
                     f"{successor.record.user} has replaced it with {successor.name}. Press s to show that.", "warn"
                 )
             self._remember()
+            self._notice_saved_edits()
         if self.app.jobs.current is None:  # this console's own restart takes its edits with it
             session.drafts.follow_restarts()
         self.app.alerts.look_for_changes()
@@ -112,6 +113,15 @@ class Following:
             self.app.start(self._fill_charts(server))
         if pane := self.app.main.mounted_pane:
             pane.load()
+
+    def _notice_saved_edits(self) -> None:
+        """The edits that a server was launched with may have been saved since, which only its file tells."""
+        session = self.session
+        if session.unsaved_count and not session.staged_count:
+            with contextlib.suppress(ServedeckError):
+                draft = session.draft
+                if draft and draft.changed_on_disk:
+                    draft.reload()
 
     async def _fill_charts(self, server: Server) -> None:
         from servedeck.backends.serving.recent import fill_recent

@@ -1,6 +1,7 @@
 """What the operator is looking at: one server, or one profile that is not running. Only the operator moves it."""
 
 import contextlib
+import time
 from typing import TYPE_CHECKING
 
 from servedeck.backends.nodes.fleet import Fleet
@@ -40,6 +41,7 @@ class Session:
         self._chosen: Server | None = None
         self._chosen_from: tuple[object, ...] = (None, None, None, None)
         self._archives: dict[tuple[str, RunsOf | None], Archive] = {}
+        self._opened_at = time.monotonic()
         self._failures: dict[RunId, RolledBack] = {}
         self._closed_failures: set[RunId] = set()
 
@@ -202,6 +204,12 @@ class Session:
             draft.as_launched = draft.as_launched or self.drafts.of_server(server).base
             self.drafts.assign(server, draft)
 
+    def keep_draft(self, draft: "Draft") -> None:
+        """With no edit left in it, it would give way to the one from a later launch, which may have failed."""
+        server = self.server
+        if server and not self.opened and self.drafts.existing(server) is draft:
+            self.drafts.assign(server, draft)
+
     def require_draft(self) -> "Draft":
         if draft := self.draft:
             return draft
@@ -251,8 +259,11 @@ class Session:
 
     async def read_archive(self, archive: Archive, server: Server | None) -> None:
         await archive.read(server)
+        open_since = archive.node.now() - (time.monotonic() - self._opened_at)
+        if server is None or (server.state != "starting" and server.record.started < open_since):
+            return  # a failure from before then is no longer news
         with contextlib.suppress(ServedeckError):
-            if server and (failure := await failure_behind(self.fleet, server, archive.last_good)):
+            if failure := await failure_behind(self.fleet, server, archive.last_good):
                 self.note_failure(failure)
 
     def note_failure(self, failure: RolledBack) -> None:

@@ -155,7 +155,7 @@ def _unsaved_edits(fleet: Fleet, replaced: list[Server]) -> list[Problem]:
     for server in replaced:
         if keys := [edit.key for edit, _ in draft_of_record(fleet, server.record, server.node).staged]:
             unsaved = f"{server.label} runs with edits that its profile lacks: {', '.join(keys)}."
-            problems.append(warning(None, f"{unsaved} Only its run will keep them."))
+            problems.append(warning(None, f"{unsaved} To save them first, press w on it in the console."))
     return problems
 
 
@@ -234,7 +234,7 @@ async def _check(
         inspected.order,
         _changes(spec, predecessor, found.inspection.changed_secrets) if predecessor else [],
         prediction,
-        expected_s=good.seconds_to_ready if good else None,
+        expected_s=good.seconds_to_ready if good and good.record.name in ("", draft.name) else None,
         reach=str(reach) if takes_requests else "",
     )
     return launch, problems

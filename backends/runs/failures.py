@@ -34,9 +34,9 @@ async def compare_with_last_good(node: Node, server: Server) -> Run | None:
 
 
 async def failure_behind(fleet: Fleet, server: Server, last_good: Run | None) -> RolledBack | None:
-    """The launch after whose failure this server is coming back. It may have been another console's."""
+    """The launch after whose failure this server came back. It may have been another console's."""
     cause = server.record.rollback_of
-    if cause is None or server.state != "starting" or cause.node not in fleet.nodes:
+    if cause is None or cause.node not in fleet.nodes:
         return None
     failed = await open_run(fleet.node(cause.node), cause.run)
     if not (failed.engine and failed.report and failed.report.failure):

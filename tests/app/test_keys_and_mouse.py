@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import re
+from dataclasses import replace
 
 import pytest
 from textual import events
@@ -247,7 +248,7 @@ async def test_a_click_chooses_a_fix(cluster, memory_console):
         second = operator.app.session.server.report.fixes[1]
         await operator.click(second.why[:25])
         await operator.click("stage fix")
-        await operator.see(f"Staged {', '.join(second.edits)}.")
+        await operator.see(f"Staged. R restarts with {', '.join(second.edits)}.")
 
 
 def _mouse(kind, x, y):
@@ -308,6 +309,29 @@ async def test_history_has_a_cursor_spans_and_events(cluster, memory_console):
         await operator.see("06:23:10 to 06:23:20")
         await operator.pilot.click(offset=(10, 8))
         await operator.see("06:08:30 to 06:08:40")
+        await operator.click("6 hours")
+        await operator.see("06:05 to 06:10")
+
+
+async def test_a_small_screen_shows_the_gravest_event_of_a_step_and_steps_through_the_others(cluster, memory_console):
+    await still_cluster.set_up(cluster)
+    crash = cluster.local.events[-1]
+    cluster.local.events += [
+        replace(crash, time=crash.time + seconds, kind=kind, message=message)
+        for seconds, kind, message in ((1, "failed", "It crashed."), (2, "launched", "ops launched it again."))
+    ]
+    async with memory_console(size=(80, 23)) as operator:
+        await operator.see("READY")
+        await operator.press("7")
+        await operator.see("Run 2")
+        await operator.press("N")
+        await operator.see("ops launched it again.", "event 3 of 3 here")
+        await operator.press("N")
+        await operator.see("It crashed.", "event 2 of 3 here")
+        await operator.press("n")
+        await operator.see("ops launched it again.")
+        await operator.press("end", "-", "-", "left")
+        await operator.see("Tue Feb 24 12:00 to 00:00", "It crashed.")
 
 
 async def test_dragging_the_scrollbar_moves_through_the_log(serving, cluster):

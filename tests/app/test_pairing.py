@@ -182,3 +182,74 @@ async def test_a_watcher_does_not_gain_the_edits_of_a_server_that_is_replaced(cl
         await operator.press("a", *"env.A=1", "enter")
         await until(lambda: announced(cluster) == [("bob", "llm", "env.A")])
         assert not any("bob" in problem.message for problem in (await plan(cluster.fleet, name="tuned")).problems)
+
+
+async def test_saving_does_not_take_up_the_edits_of_another_operators_failed_launch(cluster, memory_console):
+    cluster.profile(flags={"tp-size": 1})
+    await up(cluster.fleet)
+    async with memory_console(user="bob") as operator:
+        await operator.see("READY")
+        await operator.press("2", "a", *"env.MINE=1", "enter")
+        cluster.local.next_launches(Fails())
+        await up(cluster.fleet, "tp-size=2", roll_back_to="nothing")
+        await operator.see("run 2 FAILED")
+        await operator.press("w")
+        await operator.see("Wrote")
+        await operator.press("R")
+        await operator.see("tp-size 2 → 1", "env.MINE unset → 1")
+
+
+async def test_a_plan_names_the_edits_that_it_keeps_from_another_operators_failed_launch(cluster, memory_console):
+    cluster.local.next_launches(Fails())
+    await up(cluster.fleet, "tp-size=2")
+    async with memory_console(user="bob") as operator:
+        await operator.see("run 1 FAILED")
+        await operator.press("2")
+        await operator.see("tp-size 2 2 launched, unsaved")
+        await operator.press("R")
+        await operator.see("This keeps the edits of ops's launch, which failed: tp-size unset → 2.")
+
+
+async def test_a_fix_for_another_operators_failure_keeps_what_is_staged_and_is_undone_at_once(cluster, memory_console):
+    await up(cluster.fleet)
+    async with memory_console(user="bob") as operator:
+        await operator.see("READY")
+        await operator.press("2", "a", *"env.MINE=1", "enter", "1")
+        cluster.local.next_launches(Fails())
+        await up(cluster.fleet, "env.THEIRS=1")
+        await operator.see("run 3 READY", "Run 2 failed")
+        await operator.press("enter")
+        await operator.see("on top of ops's env.THEIRS, env.MINE.")
+        await operator.press("R")
+        await operator.see("env.THEIRS unset → 1", "env.MINE unset → 1")
+        await operator.press("escape", "U", "2")
+        await operator.see("env.MINE 1 - STAGED", "1 staged edit", absent="THEIRS")
+
+
+async def test_a_console_that_opens_after_a_rollback_shows_the_traffic(cluster, memory_console):
+    await up(cluster.fleet)
+    cluster.local.next_launches(Fails())
+    await up(cluster.fleet, "env.THEIRS=1")
+    cluster.local.advance(60)
+    async with memory_console(user="bob") as operator:
+        await operator.see("in place of run 2")
+        session = operator.app.session
+        await session.read_archive(session.archive, session.server)
+        assert session.rolled_back is None
+
+
+async def test_running_edits_are_no_longer_unsaved_once_another_operator_saves_them(cluster, memory_console):
+    await up(cluster.fleet, "tp-size=2")
+    async with memory_console(user="bob") as operator:
+        await operator.see("Traffic", "1 edit running, not saved")
+        cluster.profile(flags={"tp-size": 2})
+        await operator.see("Traffic", absent="not saved")
+
+
+async def test_saving_names_what_it_removes_from_the_file(cluster, memory_console):
+    cluster.profile(flags={"tp-size": 2})
+    await up(cluster.fleet, "tp-size=")
+    async with memory_console() as operator:
+        await operator.see("1 edit running, not saved")
+        await operator.press("w")
+        await operator.see("Wrote tp-size 2 → unset to")

@@ -1,5 +1,6 @@
 """What the console shows of a node in memory."""
 
+from servedeck.backends.protocol.records import PhaseMark
 from tests.support import still_cluster
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Fails, Launch
@@ -37,6 +38,15 @@ async def test_a_failed_launch_keeps_its_cause_on_screen_while_the_rollback_star
         await operator.see("Run 2 failed", "weights do not fit", "run 3 STARTING", "▸ WEIGHTS")
         cluster.local.runs[3].become_ready()
         await operator.see("Run 2 failed", "weights do not fit", "run 3 READY")
+
+
+async def test_a_launch_that_has_logged_nothing_is_in_its_first_phase(cluster, memory_console):
+    cluster.local.next_launches(Launch.HANGS)
+    await start(cluster.fleet)
+    cluster.local.runs[1].log = ""
+    cluster.local.runs[1].update(phases=[PhaseMark("init", cluster.local.now)])
+    async with memory_console() as operator:
+        await operator.see("STARTING", "▸ INIT", absent="✓")
 
 
 async def test_with_rolling_back_turned_off_a_failed_restart_goes_back_with_one_key(cluster, memory_console):

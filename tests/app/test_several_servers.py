@@ -239,7 +239,7 @@ async def test_after_a_failed_switch_keys_act_on_the_server_that_is_back(cluster
         await operator.press("R")
         await operator.see("Restart llm on local?", absent="MINE")
         await operator.press("escape", "enter")
-        await operator.see("tuned NOT RUNNING", "Press R to start tuned with it.", "Its last launch, run 2, failed")
+        await operator.see("tuned NOT RUNNING", "R starts tuned with", "Its last launch, run 2, failed")
         await operator.press("R")
         await operator.see("Replace llm on local with tuned?", "env.MINE unset → 1")
 

@@ -152,7 +152,7 @@ def test_one_key_stages_the_edit_that_lifts_its_limit(box, llama, tmux):
     with six_long_requests(box, Client(box.port)):
         tmux.see(r"parallel=6")
         tmux.press("Enter")
-        tmux.see("Staged parallel=6, ctx-size=6144")
+        tmux.see("R restarts with parallel=6, ctx-size=6144")
     tmux.press("R")
     tmux.see(r"(?s)Restart llm.*parallel 2 → 6")
 

@@ -66,6 +66,13 @@ async def test_replacing_a_server_names_the_edits_that_it_runs_with_until_they_a
     assert (await plan(cluster.fleet, name="tuned")).problems == []
 
 
+async def test_the_time_to_expect_never_comes_from_another_profile_on_the_port(cluster):
+    cluster.profile("other")
+    await up(cluster.fleet)
+    assert (await plan(cluster.fleet)).launches[0].expected_s is not None
+    assert (await plan(cluster.fleet, name="other")).launches[0].expected_s is None
+
+
 async def test_with_rolling_back_turned_off_the_plan_says_what_stays_down(cluster):
     await up(cluster.fleet)
     planned = await plan(cluster.fleet, roll_back_to="nothing")

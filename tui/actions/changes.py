@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
+from servedeck.backends.engines.checks import Problem
 from servedeck.backends.nodes.server import ServerId
 from servedeck.backends.operations import execution
 from servedeck.backends.operations.checks import warning
@@ -21,6 +22,7 @@ from servedeck.backends.operations.way_back import plan_last_good, plan_restart,
 from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.runs.failures import RolledBack
 from servedeck.profiles.errors import LoginError, ServedeckError
+from servedeck.profiles.values import change_text
 from servedeck.tui.actions import profiles
 from servedeck.tui.dialogs.text import TOGGLE_KEY
 from servedeck.tui.render.plans import fix_offer_lines, plan_lines
@@ -84,7 +86,19 @@ async def _confirm_launch(app: "Console", draft: Draft, plan: Plan) -> tuple[str
     if dropped := app.session.drafts.edits_dropped_by(draft, plan.addresses):
         lost = warning(None, f"This drops the staged edits of {', '.join(dropped)}. Cancel and press w to save them.")
         plan = replace(plan, findings=[*plan.findings, lost])
+    plan = replace(plan, findings=[*plan.findings, *_failed_edits_of_another(app, draft)])
     return await confirm_with_rollback_choice(functools.partial(_confirm, app), plan, turned_off)
+
+
+def _failed_edits_of_another(app: "Console", draft: Draft) -> list[Problem]:
+    """The plan's changes leave them out, since the failed launch had them too."""
+    server = app.session.server
+    if server is None or server.state != "failed" or server.record.user == app.session.fleet.user:
+        return []
+    if draft is not app.session.existing_draft or not draft.inherited:
+        return []
+    edits = ", ".join(change_text(edit.key, saved, edit.value) for edit, saved in draft.inherited)
+    return [warning(None, f"This keeps the edits of {server.record.user}'s launch, which failed: {edits}.")]
 
 
 async def launch(app: "Console", draft: Draft, plan: Plan | None = None) -> None:

@@ -111,7 +111,10 @@ async def save(app: "Console") -> None:
         return
     if server and not draft.file and server.run in draft.secrets_from:
         await mark_imported(session.fleet.node(server.node), server, name)
-    app.say(f"Wrote {draft.save(session.fleet.profiles, name).path}", "good")
+    removed = [change_text(edit.key, saved, None) for edit, saved in draft.staged if edit.value is None]
+    session.keep_draft(draft)
+    path = draft.save(session.fleet.profiles, name).path
+    app.say(f"Wrote {', '.join(removed)} to {path}" if removed else f"Wrote {path}", "good")
 
 
 async def open_editor(app: "Console") -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from textual.app import ComposeResult
 from textual.containers import Grid, Horizontal
+from textual.events import Click
 from textual.widget import Widget
 
 from servedeck.backends.nodes.server import Server
@@ -19,8 +20,8 @@ from servedeck.tui.panes.log import show_log_pane
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
 from servedeck.tui.render.chart import Chart
 from servedeck.tui.render.events import EVENT_STYLES
-from servedeck.tui.render.history import cursor_lines, event_list, history_lines, span_line
-from servedeck.tui.render.text import Line, clock
+from servedeck.tui.render.history import cursor_lines, event_list, history_lines, span_at_column, span_line
+from servedeck.tui.render.text import Line, as_text, clock, dim
 from servedeck.tui.render.traffic_charts import count_label, first_token_limit_ms, history_charts
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.chart import ChartView
@@ -59,6 +60,11 @@ class _Wanted:
     span: Span
     until: float | None
     """None while it ends in the present."""
+
+
+def _gravity(event: ServerEvent) -> int:
+    """Of several events in one place, the gravest is shown."""
+    return {"bad": 2, "warn": 1}.get(EVENT_STYLES.get(event.kind, ""), 0)
 
 
 class HistoryPane(Pane):
@@ -163,10 +169,16 @@ class HistoryPane(Pane):
         within = [one for one in self._steps if start <= (one.start + one.end) / 2 < end]
         return within or [one for one in self._steps if one.start < end and one.end > start]  # idle ones are long
 
+    def _events_in_step(self) -> tuple[ServerEvent, ...]:
+        start = self._step_start(self._cursor_time())
+        events = self._history.events if self._history else []
+        return tuple(event for event in events if start <= event.time < start + self._span.step_s)
+
     def _move_cursor(self, moment: float) -> None:
         """The window moves with it where it would leave."""
         now = self.session.node.now()
         self._cursor = max(now - SPANS[-1].seconds, min(moment, now))
+        self._figures.scroll_home(animate=False)
         since, until = self._window()
         if not since <= self._cursor < until:
             self._centre()
@@ -185,10 +197,8 @@ class HistoryPane(Pane):
         since, until = self._window()
         cursor = self._cursor_time()
         events = tuple(self._history.events) if self._history else ()
-        marks = [
-            (event.time, EVENT_STYLES.get(event.kind, "accent")) for event in events if since <= event.time < until
-        ]
-        marks.sort(key=lambda mark: mark[1] in ("warn", "bad"))
+        in_window = sorted((event for event in events if since <= event.time < until), key=_gravity)
+        marks = [(event.time, EVENT_STYLES.get(event.kind, "accent")) for event in in_window]
         shown_cursor = cursor if self._steps or events else None
         frame = Chart(
             "",
@@ -211,11 +221,14 @@ class HistoryPane(Pane):
         start = self._step_start(cursor)
         end = start + self._span.step_s
         form = "%H:%M:%S" if self._span.step_s < 60 else "%H:%M"
-        self._figures.set_titles(f"{clock(start, offset, f'%a %b %d {form}')} to {clock(end, offset, form)}")
         self._events.display = shows_all
-        here = () if shows_all else tuple(event for event in events if start <= event.time < end)
-        self._figures.show(cursor_lines, self._periods_at_cursor(), here, offset, self._advice(server))
-        self._events.show(event_list, events, start, end, offset, self._events.size.height)
+        here = self._events_in_step()
+        marked = tuple(event for event in here if event.time == cursor) or here
+        shown = None if shows_all else max(marked, key=_gravity, default=None)
+        place = [dim(f"event {here.index(shown) + 1} of {len(here)} here; n and N step")] if shown and here[1:] else []
+        self._figures.set_titles(f"{clock(start, offset, f'%a %b %d {form}')} to {clock(end, offset, form)}", place)
+        self._figures.show(cursor_lines, self._periods_at_cursor(), shown, offset, self._advice(server))
+        self._events.show(event_list, events, marked, cursor, offset, self._events.size.height)
 
     def _advice(self, server: Server | None) -> str:
         if server and server.serving and not server.serving.has_keeper and server.run:
@@ -248,7 +261,17 @@ class HistoryPane(Pane):
         position = SPANS.index(self._span) + step
         if not 0 <= position < len(SPANS):
             raise ServedeckError(f"{self._span.name} is the {'longest' if step > 0 else 'shortest'} span.")
-        self._span = SPANS[position]
+        self._choose_span(SPANS[position])
+
+    def on_click(self, event: Click) -> None:
+        offset = event.get_content_offset(self._spans)
+        name = span_at_column([span.name for span in SPANS], offset.x) if offset is not None else None
+        if name and name in as_text(self._spans.lines):
+            self._choose_span(next(span for span in SPANS if span.name == name))
+            self.app.update_now()
+
+    def _choose_span(self, span: Span) -> None:
+        self._span = span
         self._has_chosen_span = True
         self._centre()
         self._take(self._history, "")
@@ -270,17 +293,27 @@ class HistoryPane(Pane):
 
     def _go_to_event(self, candidates: list[ServerEvent], direction: str) -> None:
         if not candidates:
-            raise ServedeckError(f"There is no {direction} event in this span. Press - for a longer one.")
+            advice = "" if self._span == SPANS[-1] else " Press - for a longer one."
+            raise ServedeckError(f"There is no {direction} event in this span.{advice}")
         self._move_cursor(candidates[0].time)
 
+    def _events_to_choose_from(self) -> tuple[list[ServerEvent], list[ServerEvent]]:
+        """The earlier and the later ones. Those in the cursor's step count as both, unless it is on one of them."""
+        cursor = self._cursor_time()
+        events = self._history.events if self._history else []
+        here = self._events_in_step()
+        both = () if any(event.time == cursor for event in here) else here
+        earlier = [event for event in events if event.time < cursor or event in both]
+        later = [event for event in events if event.time > cursor or event in both]
+        return earlier, later
+
     def action_next_event(self) -> None:
-        end = self._step_start(self._cursor_time()) + self._span.step_s
-        self._go_to_event([one for one in self._history.events if one.time >= end] if self._history else [], "later")
+        _, later = self._events_to_choose_from()
+        self._go_to_event(later, "later")
 
     def action_previous_event(self) -> None:
-        start = self._step_start(self._cursor_time())
-        events = reversed(self._history.events) if self._history else []
-        self._go_to_event([one for one in events if one.time < start], "earlier")
+        earlier, _ = self._events_to_choose_from()
+        self._go_to_event(earlier[::-1], "earlier")
 
     async def action_open_log(self) -> None:
         """At the event that the cursor was moved to, or else at the start of its step."""

@@ -287,26 +287,14 @@ class LivePane(Pane):
             await self.app.main.show_pane("Servers")
 
     def action_stage_fix(self) -> None:
-        from servedeck.backends.operations.staging import stage_fix
-        from servedeck.profiles.edits import parse_edit
+        from servedeck.tui.actions.fixes import stage
 
-        session = self.session
         fix = self._offered_fix()
         if fix is None:
             raise ServedeckError("There is no fix to stage here.")
         if not fix.edits:
             raise ServedeckError("That fix lies outside the profile, so it cannot be staged.")
-        server = session.require_server()
-        failure = session.rolled_back
-        draft = session.drafts.of_failure(failure) if failure else session.require_draft()
-        stage_fix(draft, fix, (failure or server).record.role)
-        if draft is not session.draft:
-            session.take_up(draft)
-        verb = f"start {draft.name or 'it'}" if session.opened else "restart"
-        fixed = {draft.canonical(parse_edit(edit).name) for edit in fix.edits}
-        others = [edit.key for edit, _ in draft.staged if draft.canonical(edit.name) not in fixed]
-        on_top = f", on top of {', '.join(others)}" if others else ""
-        self.app.say(f"Staged {', '.join(fix.edits)}{on_top}. Press R to {verb} with it.", "good")
+        stage(self.app, fix)
 
     async def action_show_error(self) -> None:
         from servedeck.tui.panes.log import show_log_pane

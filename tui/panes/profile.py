@@ -88,6 +88,11 @@ class ProfilePane(Pane):
         rows = settings_table(draft, own, run.facts.model_config if run else None, everything)
         return [row for row in rows if flag_name(self._filter).lower() in flag_name(row.edit.key).lower()]
 
+    @property
+    def _is_running(self) -> bool:
+        server = self.session.server
+        return server is not None and server.alive
+
     def _highlighted(self) -> Setting:
         settings = self._settings()
         if not settings:
@@ -108,7 +113,7 @@ class ProfilePane(Pane):
             return
         settings = self._settings()
         self._table.set_row_keys([setting.edit.key for setting in settings])
-        self._table.show(settings_lines, settings)
+        self._table.show(settings_lines, settings, self._is_running)
         about = joined(
             draft.engine.title,
             "" if draft.file else "not saved",
@@ -138,7 +143,7 @@ class ProfilePane(Pane):
         return rows or wrapped(tips, width, "dim", " Tip: ")
 
     def report(self) -> tuple[list[Line], None]:
-        return settings_lines(self._settings(), REPORT_WIDTH), None
+        return settings_lines(self._settings(), self._is_running, REPORT_WIDTH), None
 
     def idle_actions(self) -> set[str]:
         return set() if self._filter else {"clear_filter"}

@@ -125,11 +125,22 @@ def span_line(names: list[str], current: str, since: float, until: float, utc_of
     return [ends(spans, window, width) if length(spans + window) < width else spans]
 
 
+def span_at_column(names: list[str], column: int) -> str | None:
+    """Where `span_line` has room for them all."""
+    start = 1
+    for name in names:
+        end = start + length([badge(name, "accent")])
+        if start <= column < end:
+            return name
+        start = end
+    return None
+
+
 def cursor_lines(
-    periods: list[Period], events: Sequence[ServerEvent], utc_offset: int, why_none: str, width: int
+    periods: list[Period], event: ServerEvent | None, utc_offset: int, why_none: str, width: int
 ) -> list[Line]:
     """The figures of the step under the History pane's cursor."""
-    rows = [row for event in events for row in event_lines(event, clock(event.time, utc_offset), width)]
+    rows = event_lines(event, clock(event.time, utc_offset), width) if event else []
     if not periods:
         return rows + wrapped(why_none, width, "dim")
     period = functools.reduce(operator.add, periods)
@@ -143,13 +154,18 @@ def cursor_lines(
 
 
 def event_list(
-    events: Sequence[ServerEvent], start: float, end: float, utc_offset: int, height: int, width: int
+    events: Sequence[ServerEvent],
+    marked: Sequence[ServerEvent],
+    cursor: float,
+    utc_offset: int,
+    height: int,
+    width: int,
 ) -> list[Line]:
-    """Those nearest to the cursor, with the ones under it highlighted."""
-    nearest = sorted(events, key=lambda event: abs(event.time - (start + end) / 2))[: max(1, height)]
+    """Those nearest to the cursor."""
+    nearest = sorted(events, key=lambda event: abs(event.time - cursor))[: max(1, height)]
     rows = []
     for event in sorted(nearest, key=lambda event: event.time):
         when = dim(f" {clock(event.time, utc_offset, '%b %d %H:%M')}  ")
         row = line(when, (event_text(event), EVENT_STYLES.get(event.kind, "")))
-        rows.append(selected(row) if start <= event.time < end else row)
+        rows.append(selected(row) if event in marked else row)
     return rows or [[dim(" No launch, alert or benchmark in this time.")]]

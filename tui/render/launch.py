@@ -43,7 +43,7 @@ def _phases(report: Report, seconds: dict[str, float | None], possible: list[str
     current = {"failed": "bad", "starting": "accent"}.get(report.state, "dim")
     if report.phase == "serving":  # its launch went well, whatever came later
         current = "good"
-    styled = [(name, current if name == report.phase else "good") for name in entered]
+    styled = [(name, current if name == (report.phase or "init") else "good") for name in entered]
     return styled if done else [*styled, *((name, "dim") for name in possible[furthest + 1 :])]
 
 

@@ -18,13 +18,15 @@ _ORIGINS = {
 }
 
 
-def _origin(setting: Setting) -> Span:
+def _origin(setting: Setting, is_running: bool) -> Span:
     applied = (
         setting.origin == "staged" and setting.running is not None and same_value(setting.edit.value, setting.running)
     )
     if setting.origin == "pending" and setting.edit.value is None:
         return "only running", "warn"
-    return ("running, unsaved", "accent") if applied else _ORIGINS[setting.origin]
+    if applied:
+        return "running, unsaved" if is_running else "launched, unsaved", "accent"
+    return _ORIGINS[setting.origin]
 
 
 def _value_cell(value: Any, longest: int, style: str) -> Span:
@@ -34,9 +36,9 @@ def _value_cell(value: Any, longest: int, style: str) -> Span:
     return text, style
 
 
-def settings_lines(settings: list[Setting], width: int) -> list[Line]:
+def settings_lines(settings: list[Setting], is_running: bool, width: int) -> list[Line]:
     """One long name or value does not take the room of all the others: the panel below has it whole."""
-    origins = [_origin(setting) for setting in settings]
+    origins = [_origin(setting, is_running) for setting in settings]
     is_wide = width >= WIDE
     room = (width * 3 // 4 if is_wide else width) - 7 - max((len(text) for text, _ in origins), default=0)
     longest_name = min(max((len(setting.edit.key) for setting in settings), default=0), max(8, room // 2))
