@@ -178,10 +178,8 @@ class Drafts:
             entry.draft.replaces = returning.address
             self._entries[_key_of(returning)] = replace(entry, address=_address_of(returning))
 
-    def of_failure(self, failure: RolledBack) -> "Draft":
-        """The failed launch's own, wherever it is kept."""
-        from servedeck.backends.operations.draft import draft_of_record
-
+    def kept_after(self, failure: RolledBack) -> "Draft | None":
+        """What this console has staged for the failed launch's profile, unless that is on top of another launch."""
         for (node, _), entry in self._entries.items():
             if (
                 entry.has_failed
@@ -192,7 +190,7 @@ class Drafts:
         for opened in self.opened:
             if opened.is_unsaved and (opened.node, opened.draft.name) == (failure.node, failure.record.name):
                 return opened.draft
-        return draft_of_record(self.fleet, failure.record, failure.node)
+        return None
 
     def _all(self) -> list[_Entry]:
         return [*self._entries.values(), *(_Entry(one.draft, Address(one.node, one.port)) for one in self.opened)]

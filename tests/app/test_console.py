@@ -48,7 +48,7 @@ async def test_a_fix_goes_on_top_of_the_edits_of_a_launch_that_was_rolled_back(c
         await operator.press("d")
         await operator.see("box5/1 against box5/2")
         await operator.press("escape", "enter")
-        await operator.see("Staged. R restarts with gpu-memory-utilization=", ", on top of env.MINE.")
+        await operator.see("Staged. R restarts with gpu-memory-utilization=", " and 1 more edit.")
         await operator.press("R")
         await operator.see("gpu-memory-utilization unset → 0.", absent="ERROR")
         await operator.confirm("env.MINE unset → 1")

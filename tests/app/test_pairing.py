@@ -1,5 +1,7 @@
 """Two operators on one node, each with a console."""
 
+import pytest
+
 from servedeck.backends.operations.holds import hold_server
 from servedeck.backends.protocol.sharing import Presence
 from tests.support.memory.node import PORT
@@ -199,15 +201,18 @@ async def test_saving_does_not_take_up_the_edits_of_another_operators_failed_lau
         await operator.see("tp-size 2 → 1", "env.MINE unset → 1")
 
 
-async def test_a_plan_names_the_edits_that_it_keeps_from_another_operators_failed_launch(cluster, memory_console):
+@pytest.mark.parametrize("user", ["ops", "bob"])
+async def test_a_plan_and_a_save_name_the_edits_that_they_keep_from_a_failed_launch(cluster, memory_console, user):
     cluster.local.next_launches(Fails())
     await up(cluster.fleet, "tp-size=2")
-    async with memory_console(user="bob") as operator:
+    async with memory_console(user=user) as operator:
         await operator.see("run 1 FAILED")
         await operator.press("2")
         await operator.see("tp-size 2 2 launched, unsaved")
         await operator.press("R")
         await operator.see("This keeps the edits of ops's launch, which failed: tp-size unset → 2.")
+        await operator.press("escape", "w")
+        await operator.see("tp-size unset → 2. That launch failed.")
 
 
 async def test_a_fix_for_another_operators_failure_keeps_what_is_staged_and_is_undone_at_once(cluster, memory_console):
@@ -219,7 +224,7 @@ async def test_a_fix_for_another_operators_failure_keeps_what_is_staged_and_is_u
         await up(cluster.fleet, "env.THEIRS=1")
         await operator.see("run 3 READY", "Run 2 failed")
         await operator.press("enter")
-        await operator.see("on top of ops's env.THEIRS, env.MINE.")
+        await operator.see("and 2 more edits, 1 from ops's launch.")
         await operator.press("R")
         await operator.see("env.THEIRS unset → 1", "env.MINE unset → 1")
         await operator.press("escape", "U", "2")
@@ -248,8 +253,32 @@ async def test_running_edits_are_no_longer_unsaved_once_another_operator_saves_t
 
 async def test_saving_names_what_it_removes_from_the_file(cluster, memory_console):
     cluster.profile(flags={"tp-size": 2})
-    await up(cluster.fleet, "tp-size=")
+    await up(cluster.fleet, "tp-size=", "env.A=1")
     async with memory_console() as operator:
-        await operator.see("1 edit running, not saved")
+        await operator.see("2 edits running, not saved")
         await operator.press("w")
-        await operator.see("Wrote tp-size 2 → unset to")
+        await operator.see("Wrote tp-size 2 → unset and 1 more edit to")
+
+
+async def test_a_rollback_does_not_make_the_edits_that_it_brings_back_ones_own(cluster, memory_console):
+    await up(cluster.fleet, "tp-size=2")
+    cluster.local.next_launches(Fails())
+    await up(cluster.open_fleet(user="bob"), "env.A=1")
+    async with memory_console(user="bob") as operator:
+        await operator.see("run 3 READY", "1 edit running, not saved")
+        await operator.press("w")
+        await operator.see("A rollback brought it back with edits that its file lacks: tp-size unset → 2.")
+
+
+async def test_one_undo_takes_back_a_fix_for_another_operators_failed_switch(cluster, memory_console):
+    cluster.profile("tuned")
+    await up(cluster.fleet)
+    cluster.local.next_launches(Fails())
+    async with memory_console(user="bob") as operator:
+        await operator.see("llm run 1 READY")
+        await up(cluster.fleet, "env.THEIRS=1", name="tuned")
+        await operator.see("llm run 3 READY", "Run 2, of tuned, failed")
+        await operator.press("enter")
+        await operator.see("R starts tuned with", "1 from ops's launch")
+        await operator.press("U", "2")
+        await operator.see("Profile tuned", "model-path", absent="THEIRS")

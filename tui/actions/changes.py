@@ -86,16 +86,14 @@ async def _confirm_launch(app: "Console", draft: Draft, plan: Plan) -> tuple[str
     if dropped := app.session.drafts.edits_dropped_by(draft, plan.addresses):
         lost = warning(None, f"This drops the staged edits of {', '.join(dropped)}. Cancel and press w to save them.")
         plan = replace(plan, findings=[*plan.findings, lost])
-    plan = replace(plan, findings=[*plan.findings, *_failed_edits_of_another(app, draft)])
+    plan = replace(plan, findings=[*plan.findings, *_edits_that_failed(app, draft)])
     return await confirm_with_rollback_choice(functools.partial(_confirm, app), plan, turned_off)
 
 
-def _failed_edits_of_another(app: "Console", draft: Draft) -> list[Problem]:
+def _edits_that_failed(app: "Console", draft: Draft) -> list[Problem]:
     """The plan's changes leave them out, since the failed launch had them too."""
     server = app.session.server
-    if server is None or server.state != "failed" or server.record.user == app.session.fleet.user:
-        return []
-    if draft is not app.session.existing_draft or not draft.inherited:
+    if server is None or server.state != "failed" or draft is not app.session.existing_draft or not draft.inherited:
         return []
     edits = ", ".join(change_text(edit.key, saved, edit.value) for edit, saved in draft.inherited)
     return [warning(None, f"This keeps the edits of {server.record.user}'s launch, which failed: {edits}.")]

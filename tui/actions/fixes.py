@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.draft import Draft, draft_of_record
 from servedeck.backends.operations.staging import stage_fix
 from servedeck.backends.protocol.report import Fix
 from servedeck.backends.runs.failures import RolledBack
 from servedeck.profiles.edits import parse_edit
+from servedeck.profiles.values import counted
 from servedeck.tui.session import Session
 
 if TYPE_CHECKING:
@@ -15,40 +16,35 @@ if TYPE_CHECKING:
 
 def stage(app: "Console", fix: Fix) -> None:
     session = app.session
-    server = session.require_server()
-    failure = session.rolled_back
-    if failure:
-        brought_along = _stage_on_failed_launch(session, failure, fix)
-    else:
-        stage_fix(session.require_draft(), fix, server.record.role)
-        brought_along = []
-    draft = session.require_draft()
-    fixed = {draft.canonical(parse_edit(edit).name) for edit in fix.edits}
-    others = [edit.key for edit, _ in draft.staged if draft.canonical(edit.name) not in fixed]
-    user = (failure or server).record.user
-    theirs = [key for key in others if key in brought_along and user != session.fleet.user]
-    named = [*(f"{user}'s {key}" for key in theirs), *(key for key in others if key not in theirs)]
-    on_top = f", on top of {', '.join(named)}" if named else ""
+    record = (session.rolled_back or session.require_server()).record
+    draft, fixed = _drafts_for(session, session.rolled_back)
+    own_keys = {edit.key for edit in draft.own_edits}
+    stage_fix(fixed, fix, record.role)
+    draft.become(fixed.profile)  # in one step, so that one undo gives back what was staged before
+    if draft is not session.draft:
+        session.take_up(draft)
+
+    fixed_names = {draft.canonical(parse_edit(edit).name) for edit in fix.edits}
+    others = {edit.key for edit, _ in draft.staged if draft.canonical(edit.name) not in fixed_names}
+    more = f" and {counted(len(others), 'more edit')}" if others else ""
+    if record.user != session.fleet.user and others - own_keys:
+        more += f", {len(others - own_keys)} from {record.user}'s launch"
     verb = f"starts {draft.name or 'it'}" if session.opened else "restarts"
-    app.say(f"Staged. R {verb} with {', '.join(fix.edits)}{on_top}.", "good")
+    app.say(f"Staged. R {verb} with {', '.join(fix.edits)}{more}.", "good")
 
 
-def _stage_on_failed_launch(session: Session, failure: RolledBack, fix: Fix) -> list[str]:
-    """Returns the keys of the edits that come along from that launch."""
-    failed = session.drafts.of_failure(failure)
-    own = session.require_draft()
-    if failed is own:
-        stage_fix(own, fix, failure.record.role)
-        return []
-    brought_along = [edit.key for edit, _ in failed.staged]
-    if _is_same_profile(failed, own):
-        failed.stage(own.own_edits)
-        stage_fix(failed, fix, failure.record.role)
-        own.become(failed.profile)  # in one step, so that one undo gives back what was staged before
-    else:
-        stage_fix(failed, fix, failure.record.role)
-        session.take_up(failed)
-    return brought_along
+def _drafts_for(session: Session, failure: RolledBack | None) -> tuple[Draft, Draft]:
+    """The draft that gets the fix, and a scratch one with all that the fix goes on top of."""
+    in_view = session.require_draft()
+    if failure is None:
+        return in_view, in_view.copy()
+    if kept := session.drafts.kept_after(failure):
+        return kept, kept.copy()
+    launched = draft_of_record(session.fleet, failure.record, failure.node)
+    if not _is_same_profile(launched, in_view):
+        return launched.copy(launched.saved), launched
+    launched.stage(in_view.own_edits)
+    return in_view, launched
 
 
 def _is_same_profile(one: Draft, other: Draft) -> bool:

@@ -10,7 +10,7 @@ from servedeck.backends.operations.draft import Draft, draft_for
 from servedeck.backends.operations.import_files import UnknownEngineError, from_shell
 from servedeck.backends.runs.history import mark_imported
 from servedeck.profiles.store import examples
-from servedeck.profiles.values import change_text
+from servedeck.profiles.values import change_text, counted
 from servedeck.tui.drafts import Opened
 from servedeck.tui.render.text import Line, wrapped
 from servedeck.tui.session import Session
@@ -91,12 +91,28 @@ async def _may_write(app: "Console", draft: Draft) -> bool:
     return True
 
 
-async def _may_write_others_edits(app: "Console", draft: Draft, server: Server | None) -> bool:
-    if server is None or server.record.user == app.session.fleet.user or not (draft.file and draft.inherited):
+async def _may_write_inherited_edits(app: "Console", draft: Draft, server: Server | None) -> bool:
+    """Only those of the operator's own launch, and one that worked, are written without a question."""
+    if server is None or not (draft.file and draft.inherited):
+        return True
+    record = server.record
+    if record.user == app.session.fleet.user and not record.rollback_of and server.state != "failed":
         return True
     edits = ", ".join(change_text(edit.key, saved, edit.value) for edit, saved in draft.inherited)
-    text = f"{server.record.user} launched it with edits that its file lacks: {edits}."
-    return bool(await app.confirm("Save another operator's edits?", text, {"y": "write them"}))
+    origin = "A rollback brought it back" if record.rollback_of else f"{record.user} launched it"
+    outcome = " That launch failed." if server.state == "failed" else ""
+    text = f"{origin} with edits that its file lacks: {edits}.{outcome}"
+    return bool(await app.confirm("Save the edits of that launch too?", text, {"y": "write them"}))
+
+
+def _written_text(draft: Draft) -> str:
+    """Names what leaves the file, since nothing else shows it afterwards."""
+    removed = [change_text(edit.key, saved, None) for edit, saved in draft.staged if edit.value is None]
+    more = len(draft.staged) - len(removed)
+    if not removed:
+        return "Wrote"
+    others = f" and {counted(more, 'more edit')}" if more else ""
+    return f"Wrote {', '.join(removed)}{others} to"
 
 
 async def save(app: "Console") -> None:
@@ -107,14 +123,13 @@ async def save(app: "Console") -> None:
         app.say(f"Nothing is staged, so {draft.name} is saved as it is.")
         return
     name = draft.name if draft.file else await _ask_name(app, "Name the profile", draft.name or draft.engine.name)
-    if not (name and await _may_write(app, draft) and await _may_write_others_edits(app, draft, server)):
+    if not (name and await _may_write(app, draft) and await _may_write_inherited_edits(app, draft, server)):
         return
     if server and not draft.file and server.run in draft.secrets_from:
         await mark_imported(session.fleet.node(server.node), server, name)
-    removed = [change_text(edit.key, saved, None) for edit, saved in draft.staged if edit.value is None]
+    written = _written_text(draft)
     session.keep_draft(draft)
-    path = draft.save(session.fleet.profiles, name).path
-    app.say(f"Wrote {', '.join(removed)} to {path}" if removed else f"Wrote {path}", "good")
+    app.say(f"{written} {draft.save(session.fleet.profiles, name).path}", "good")
 
 
 async def open_editor(app: "Console") -> None:
