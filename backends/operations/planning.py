@@ -153,6 +153,8 @@ def _unsaved_edits(fleet: Fleet, replaced: list[Server]) -> list[Problem]:
     """Starting such a server's profile again would not give the server that ran."""
     problems = []
     for server in replaced:
+        if not server.record.edits:
+            continue
         if keys := [edit.key for edit, _ in draft_of_record(fleet, server.record, server.node).staged]:
             unsaved = f"{server.label} runs with edits that its profile lacks: {', '.join(keys)}."
             problems.append(warning(None, f"{unsaved} To save them first, press w on it in the console."))
