@@ -117,11 +117,9 @@ class Following:
     def _notice_saved_edits(self) -> None:
         """The edits that a server was launched with may have been saved since, which only its file tells."""
         session = self.session
-        if session.unsaved_count and not session.staged_count:
-            with contextlib.suppress(ServedeckError):
-                draft = session.draft
-                if draft and draft.changed_on_disk:
-                    draft.reload()
+        with contextlib.suppress(ServedeckError):
+            if session.unsaved_count and (draft := session.draft):
+                session.follow_file(draft)
 
     async def _fill_charts(self, server: Server) -> None:
         from servedeck.backends.serving.recent import fill_recent

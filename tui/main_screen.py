@@ -239,7 +239,7 @@ class MainScreen(GeneralActions):
         if staged := session.staged_count:
             marks.append((f" {counted(staged, 'staged edit')}", "warn"))
         elif unsaved := session.unsaved_count:
-            running = " running," if session.server and session.server.alive else ""
+            running = " running," if session.is_running else ""
             marks.append((f" {counted(unsaved, 'edit')}{running} not saved", "accent"))
         message = self.app.jobs.status_line()
         if message and length(message + marks) > width:
@@ -257,8 +257,7 @@ class MainScreen(GeneralActions):
             names = {"esc": None, **names}
         else:
             by_name = {key.name: key for key in usable if not key.priority}
-        server = self.session.server
-        if "R" in by_name and not (server and server.alive):
+        if "R" in by_name and not self.session.is_running:
             by_name["R"] = replace(by_name["R"], label="start")
         hints = [Hint(by_name[name].key, by_name[name].label) for name in names if name in by_name]
         return [*hints, Hint("question_mark", "help", is_essential=True), Hint("q", "quit", is_essential=True)]

@@ -13,7 +13,7 @@ from servedeck.backends.protocol.records import RunId
 from servedeck.backends.runs.failures import RolledBack, failure_behind
 from servedeck.backends.runs.history import server_of
 from servedeck.backends.runs.run import Run
-from servedeck.profiles.errors import ServedeckError
+from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.tui.archive import Archive
 from servedeck.tui.drafts import Drafts, Opened
 
@@ -35,6 +35,9 @@ class Session:
         self.drafts = Drafts(fleet)
         self.moves = 0
         """Counts the operator's moves, so that slow work can tell whether the view is still where it began."""
+        self.file_note = ""
+        """Why the profile in view differs from its file."""
+        self._file_stamp: object = None
         self._ports: dict[str, int] = {}
         self._pinned: dict[str, Server] = {}
         """By node, the server in view as it was last seen."""
@@ -71,6 +74,10 @@ class Session:
             if same and all(one.port != pinned.port for one in same):
                 return choose_server(same)
         return choose_server(server for server in servers if self.port in (None, server.port))
+
+    @property
+    def is_running(self) -> bool:
+        return self.server is not None and self.server.alive
 
     def require_server(self) -> Server:
         if server := self.server:
@@ -209,6 +216,24 @@ class Session:
         server = self.server
         if server and not self.opened and self.drafts.existing(server) is draft:
             self.drafts.assign(server, draft)
+
+    def follow_file(self, draft: "Draft") -> None:
+        """Under staged edits the file is not read again unasked."""
+        has_staged = self.staged_count > 0
+        stamp = (draft.file, draft.file_changed_at, has_staged)
+        if stamp == self._file_stamp:
+            return
+        self._file_stamp = stamp
+        self.file_note = ""
+        try:
+            if not draft.changed_on_disk:
+                return
+            if has_staged:
+                self.file_note = "its file has changed; R and w read it again"
+            else:
+                draft.reload()
+        except InputError:
+            self.file_note = "its file cannot be read now; E opens it"
 
     def require_draft(self) -> "Draft":
         if draft := self.draft:

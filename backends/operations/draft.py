@@ -21,7 +21,7 @@ from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import read_text
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import ProfileFile, ProfileStore, copy_profile, read_profile, write_profile
-from servedeck.profiles.values import KEEP
+from servedeck.profiles.values import KEEP, change_text
 
 
 @dataclass
@@ -93,6 +93,10 @@ class Draft:
         """Those of `staged` that came with its server's launch."""
         own = {edit.key for edit in self.own_edits}
         return [(edit, saved) for edit, saved in self.staged if edit.key not in own]
+
+    @property
+    def inherited_text(self) -> str:
+        return ", ".join(change_text(edit.key, saved, edit.value) for edit, saved in self.inherited)
 
     def _edits_between(self, old: Profile, new: Profile) -> list[Edit]:
         return [edit for edit, _ in changes(old, new, self.canonical)]

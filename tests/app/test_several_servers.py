@@ -202,9 +202,7 @@ async def test_a_key_on_a_frozen_table_goes_by_the_rows_that_are_shown(two_serve
     async with memory_console() as operator:
         await operator.see("2 servers", "llm run 1")
         await operator.freeze()
-        cluster.local.runs[2].fail()
-        await operator.app.session.node.until(lambda state: state.server("run-2").state == "failed")
-        operator.app.post_message(operator.app.UpdateDue())
+        await operator.let_fail(cluster.local.runs[2])
         await operator.press("j")
         await operator.see("other run 2 FAILED", absent="FROZEN")
 

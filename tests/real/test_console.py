@@ -143,7 +143,7 @@ def test_a_stranger_on_a_gpu_is_named_without_its_secret_and_the_mouse_can_be_le
     tmux.resize(160, 47)
     for options, has_mouse in (([], "1"), (["--no-mouse"], "0")):
         tmux.open(*options, env=env)
-        tmux.see(rf"GPU 0: pid {stranger.pid} of \w+, running for [\w ]+: .*train --api-key <secret>")
+        tmux.see(rf"GPU 0: pid {stranger.pid} of \w+, running for \d+s: .*train --api-key <secret>")
         assert tmux("display", "-p", "#{mouse_any_flag}").strip() == has_mouse
         tmux.press("q")
         tmux.see("exited 0")

@@ -37,7 +37,7 @@ async def test_the_keeper_refuses_an_earlier_plan_and_the_hold_lasts_until_its_h
     server = (await up(ops)).launch.lead
     earlier = await plan_stop(bob, [await selected_server(bob, Selection())])
     box.run("hold", "an eval", "--for=90m")
-    with pytest.raises(RefusedError, match=r"held by ops until .* \(1h (30|2\d)m left\): an eval"):
+    with pytest.raises(RefusedError, match=r"held by ops until .* \(1h 30m left\): an eval"):
         await execution.execute(bob, earlier, print, force=True)
     assert is_alive(server.pid)
 

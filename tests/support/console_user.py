@@ -64,7 +64,7 @@ class Operator:
     async def let_fail(self, run):
         """Returns once the console has had its update for that, which a frozen screen does not draw."""
         run.fail()
-        await self.app.session.node.until(lambda state: state.servers[0].state == "failed")
+        await self.app.session.node.until(lambda state: state.server(run.id).state == "failed")
         self.app.post_message(self.app.UpdateDue())
         await self.settle()
 

@@ -22,7 +22,6 @@ from servedeck.backends.operations.way_back import plan_last_good, plan_restart,
 from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.runs.failures import RolledBack
 from servedeck.profiles.errors import LoginError, ServedeckError
-from servedeck.profiles.values import change_text
 from servedeck.tui.actions import profiles
 from servedeck.tui.dialogs.text import TOGGLE_KEY
 from servedeck.tui.render.plans import fix_offer_lines, plan_lines
@@ -83,11 +82,15 @@ async def _confirm(app: "Console", plan: Plan) -> str | None:
 
 
 async def _confirm_launch(app: "Console", draft: Draft, plan: Plan) -> tuple[str | None, Plan]:
-    if dropped := app.session.drafts.edits_dropped_by(draft, plan.addresses):
-        lost = warning(None, f"This drops the staged edits of {', '.join(dropped)}. Cancel and press w to save them.")
-        plan = replace(plan, findings=[*plan.findings, lost])
-    plan = replace(plan, findings=[*plan.findings, *_edits_that_failed(app, draft)])
+    plan = replace(plan, findings=[*plan.findings, *_edits_dropped(app, draft, plan), *_edits_that_failed(app, draft)])
     return await confirm_with_rollback_choice(functools.partial(_confirm, app), plan, turned_off)
+
+
+def _edits_dropped(app: "Console", draft: Draft, plan: Plan) -> list[Problem]:
+    dropped = app.session.drafts.edits_dropped_by(draft, plan.addresses)
+    if not dropped:
+        return []
+    return [warning(None, f"This drops the staged edits of {', '.join(dropped)}. Cancel and press w to save them.")]
 
 
 def _edits_that_failed(app: "Console", draft: Draft) -> list[Problem]:
@@ -95,8 +98,9 @@ def _edits_that_failed(app: "Console", draft: Draft) -> list[Problem]:
     server = app.session.server
     if server is None or server.state != "failed" or draft is not app.session.existing_draft or not draft.inherited:
         return []
-    edits = ", ".join(change_text(edit.key, saved, edit.value) for edit, saved in draft.inherited)
-    return [warning(None, f"This keeps the edits of {server.record.user}'s launch, which failed: {edits}.")]
+    return [
+        warning(None, f"This keeps the edits of {server.record.user}'s launch, which failed: {draft.inherited_text}.")
+    ]
 
 
 async def launch(app: "Console", draft: Draft, plan: Plan | None = None) -> None:

@@ -33,7 +33,7 @@ class GeneralActions(Screen[None]):
         can_act = {
             "stop": server is not None and (server.present or server.awaits_dismissal),
             "go_back": any(one.state == "failed" for one in session.deployment_servers),
-            "hold": server is not None and server.alive,
+            "hold": session.is_running,
             "connect": is_ready,
             "benchmark": is_ready,
             "quick_comparison": is_ready and is_staged,

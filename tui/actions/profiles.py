@@ -98,10 +98,9 @@ async def _may_write_inherited_edits(app: "Console", draft: Draft, server: Serve
     record = server.record
     if record.user == app.session.fleet.user and not record.rollback_of and server.state != "failed":
         return True
-    edits = ", ".join(change_text(edit.key, saved, edit.value) for edit, saved in draft.inherited)
     origin = "A rollback brought it back" if record.rollback_of else f"{record.user} launched it"
     outcome = " That launch failed." if server.state == "failed" else ""
-    text = f"{origin} with edits that its file lacks: {edits}.{outcome}"
+    text = f"{origin} with edits that its file lacks: {draft.inherited_text}.{outcome}"
     return bool(await app.confirm("Save the edits of that launch too?", text, {"y": "write them"}))
 
 

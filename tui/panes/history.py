@@ -169,10 +169,13 @@ class HistoryPane(Pane):
         within = [one for one in self._steps if start <= (one.start + one.end) / 2 < end]
         return within or [one for one in self._steps if one.start < end and one.end > start]  # idle ones are long
 
+    @property
+    def _events_in_span(self) -> tuple[ServerEvent, ...]:
+        return tuple(self._history.events) if self._history else ()
+
     def _events_in_step(self) -> tuple[ServerEvent, ...]:
         start = self._step_start(self._cursor_time())
-        events = self._history.events if self._history else []
-        return tuple(event for event in events if start <= event.time < start + self._span.step_s)
+        return tuple(event for event in self._events_in_span if start <= event.time < start + self._span.step_s)
 
     def _move_cursor(self, moment: float) -> None:
         """The window moves with it where it would leave."""
@@ -196,7 +199,7 @@ class HistoryPane(Pane):
         server = self.session.server
         since, until = self._window()
         cursor = self._cursor_time()
-        events = tuple(self._history.events) if self._history else ()
+        events = self._events_in_span
         in_window = sorted((event for event in events if since <= event.time < until), key=_gravity)
         marks = [(event.time, EVENT_STYLES.get(event.kind, "accent")) for event in in_window]
         shown_cursor = cursor if self._steps or events else None
@@ -300,7 +303,7 @@ class HistoryPane(Pane):
     def _events_to_choose_from(self) -> tuple[list[ServerEvent], list[ServerEvent]]:
         """The earlier and the later ones. Those in the cursor's step count as both, unless it is on one of them."""
         cursor = self._cursor_time()
-        events = self._history.events if self._history else []
+        events = self._events_in_span
         here = self._events_in_step()
         both = () if any(event.time == cursor for event in here) else here
         earlier = [event for event in events if event.time < cursor or event in both]
@@ -319,7 +322,7 @@ class HistoryPane(Pane):
         """At the event that the cursor was moved to, or else at the start of its step."""
         cursor = self._cursor_time()
         start = self._step_start(cursor)
-        events = self._history.events if self._history else []
+        events = self._events_in_span
         targets = [(one.run, one.time - 1) for one in events if one.time == cursor]
         targets += [(one.run, max(start, one.start)) for one in self._periods_at_cursor()]
         for run in self.session.archive.run_list.runs:  # one that was starting has no periods

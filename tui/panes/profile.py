@@ -5,11 +5,10 @@ from dataclasses import replace
 from textual.app import ComposeResult
 from textual.widget import Widget
 
-from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.flag_table import Setting, settings_table
 from servedeck.backends.protocol.masking import is_secret_flag
 from servedeck.profiles.edits import Edit, parse_edit
-from servedeck.profiles.errors import InputError, ServedeckError
+from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import flag_name, show_value, value_text
 from servedeck.tui import keymap
 from servedeck.tui.dialogs.input import Completion
@@ -33,8 +32,6 @@ class ProfilePane(Pane):
         self._details = TextView("Flag", id="setting-details")
         self._shows_defaults = False
         self._filter = ""
-        self._file_stamp: object = None
-        self._file_note = ""
         self._advice: FlagAdvice | None = None
 
     def compose(self) -> ComposeResult:
@@ -49,7 +46,7 @@ class ProfilePane(Pane):
         draft = self.session.draft
         earlier = self._advice
         if draft:
-            self._follow_file(draft)
+            self.session.follow_file(draft)
         if draft is None or (earlier and earlier.is_for(draft)):
             return
         if earlier is None or earlier.draft.name != draft.name:
@@ -57,21 +54,6 @@ class ProfilePane(Pane):
             self._table.set_row_keys([])
         self._advice = FlagAdvice(self.session.fleet, draft)
         self.app.start(self._advice.study())
-
-    def _follow_file(self, draft: Draft) -> None:
-        """Under staged edits the file is not read again unasked."""
-        stamp = (draft.file, draft.file_changed_at)
-        if stamp == self._file_stamp:
-            return
-        self._file_stamp = stamp
-        self._file_note = ""
-        try:
-            if draft.changed_on_disk and self.session.staged_count:
-                self._file_note = "its file has changed; R and w read it again"
-            elif draft.changed_on_disk:
-                draft.reload()
-        except InputError:
-            self._file_note = "its file cannot be read now; E opens it"
 
     def _require_advice(self) -> FlagAdvice:
         self.session.require_draft()
@@ -87,11 +69,6 @@ class ProfilePane(Pane):
         everything = self._shows_defaults or bool(self._filter)
         rows = settings_table(draft, own, run.facts.model_config if run else None, everything)
         return [row for row in rows if flag_name(self._filter).lower() in flag_name(row.edit.key).lower()]
-
-    @property
-    def _is_running(self) -> bool:
-        server = self.session.server
-        return server is not None and server.alive
 
     def _highlighted(self) -> Setting:
         settings = self._settings()
@@ -113,12 +90,12 @@ class ProfilePane(Pane):
             return
         settings = self._settings()
         self._table.set_row_keys([setting.edit.key for setting in settings])
-        self._table.show(settings_lines, settings, self._is_running)
+        self._table.show(settings_lines, settings, self.session.is_running)
         about = joined(
             draft.engine.title,
             "" if draft.file else "not saved",
             f"filter: {self._filter}" if self._filter else "",
-            self._file_note or self._advice.note,
+            self.session.file_note or self._advice.note,
         )
         self._table.set_titles(f"Profile {draft.name}" if draft.name else "Profile with no name yet", [dim(about)])
         chosen = settings[self._table.cursor] if settings else None
@@ -143,7 +120,7 @@ class ProfilePane(Pane):
         return rows or wrapped(tips, width, "dim", " Tip: ")
 
     def report(self) -> tuple[list[Line], None]:
-        return settings_lines(self._settings(), self._is_running, REPORT_WIDTH), None
+        return settings_lines(self._settings(), self.session.is_running, REPORT_WIDTH), None
 
     def idle_actions(self) -> set[str]:
         return set() if self._filter else {"clear_filter"}
