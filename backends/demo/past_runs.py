@@ -10,7 +10,7 @@ from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.demo import sglang_launch
 from servedeck.backends.demo.past_night import write_night
-from servedeck.backends.demo.simulated_launch import Counters
+from servedeck.backends.demo.simulated_launch import Counters, Launch
 from servedeck.backends.demo.simulated_nvml import SimulatedNode
 from servedeck.backends.nodes.spec import NodeSpec
 from servedeck.backends.operations.alerting import alerting_of
@@ -36,7 +36,7 @@ class PastRuns:
 
     def write(
         self, number: int, draft: Draft, edits: list[str], began: float, served_until: float | None = None
-    ) -> None:
+    ) -> Launch:
         """With `served_until`, it also has a recorded history."""
         spec = server_specs(draft.profile, None, {})[0]
         argv = [str(word) for word in spec.argv()]
@@ -55,7 +55,7 @@ class PastRuns:
             edits=edits,
             run=number,
             argv=argv,
-            env=variables.shown(self.env),
+            env=variables.shown(self.env | {name: str(value) for name, value in draft.profile.env.items()}),
             cwd=str(self.home),
             user="ops",
             started=began,
@@ -76,6 +76,7 @@ class PastRuns:
                 counters = Counters(running=round(period.running or 0), queued=round(period.queued or 0))
                 log += launch.rate_line(counters, (period.counts.decode_tokens or 0) / period.seconds)
         Path(records.log_path(number)).write_text(log)
+        return launch
 
     def _hardware_facts(self) -> HardwareFacts:
         gpus = [

@@ -9,6 +9,9 @@ from servedeck.profiles.model import Profile, Role, Slo
 
 BIG_NODE = SimulatedNode("Simulated 96 GB PCIe", gpu_mib=97249, gpu_count=8, memory_mhz=14000)
 SMALL_NODE = SimulatedNode("Simulated 48 GB PCIe", gpu_mib=49140, gpu_count=2, memory_mhz=6000)
+USUAL_SITE = "site"
+UPGRADED_SITE = "site-0.5.12"
+"""The folders of the simulated installs, in the servers' working directory."""
 
 
 def _config_json(
@@ -59,6 +62,13 @@ MODELS = {
         layers=80,
         positions=131072,
     ),
+    "dense-14b": _config_json(
+        "LlamaForCausalLM",
+        ModelCosts(weights_gib=28, tokens_per_gib=13000, step_ms=10),
+        hidden=5120,
+        layers=40,
+        positions=32768,
+    ),
 }
 
 
@@ -77,10 +87,14 @@ class Scene:
     past: list[list[str]] = field(default_factory=list)
     """The edits of earlier runs, oldest first."""
     opening: Literal["serving", "launching", "as left"] = "serving"
+    opening_edits: list[str] = field(default_factory=list)
+    """What the opening launch changes of the saved profile."""
     inherited: dict[str, str] = field(default_factory=dict)
     """Variables that the running server got from a login, and that the profile lacks."""
     has_night: bool = False
     """Whether its first run has served through last night, with a slow hour."""
+    has_baseline: bool = False
+    """Whether its first run is the node's baseline, with a fingerprint and a benchmark once the scene has opened."""
 
 
 _GIANT_FLAGS = {
@@ -178,5 +192,20 @@ SCENES = [
         "Nothing is wrong here. Press C to connect and try a prompt, or H to hold it against others' restarts.",
         Profile(engine="vllm", flags={"model": "dense-70b", "tensor-parallel-size": 4, "max-model-len": 32768}),
         {"box5": replace(BIG_NODE, users=10)},
+    ),
+    Scene(
+        "upgrade",
+        "An upgrade that is faster and wrong",
+        "It was upgraded, and is faster. "
+        "Press V to compare its answers with the baseline run's, then b to see its speed.",
+        Profile(
+            engine="sglang",
+            flags={"model-path": "dense-14b", "tp-size": 2, "enable-metrics": True},
+            env={"PYTHONPATH": USUAL_SITE},
+        ),
+        {"box6": SMALL_NODE},
+        past=[[]],
+        opening_edits=[f"env.PYTHONPATH={UPGRADED_SITE}"],
+        has_baseline=True,
     ),
 ]

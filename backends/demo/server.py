@@ -12,7 +12,7 @@ from dataclasses import asdict
 from urllib.parse import urlsplit
 
 from servedeck.backends.demo import sglang_launch, vllm_launch
-from servedeck.backends.demo.simulated_api import CACHE_HEADER, Api, read_request
+from servedeck.backends.demo.simulated_api import CACHE_HEADER, FASTEST_PACE, Api, read_request
 from servedeck.backends.demo.simulated_launch import Launch
 from servedeck.backends.demo.simulated_nvml import HARDWARE_FILE, NODE_FOLDER, Claim, this_node
 
@@ -73,7 +73,7 @@ async def _launch_and_serve(launch: Launch) -> int:
 
 
 async def _serve(launch: Launch, ranks: Ranks) -> None:
-    api = Api(launch, log, this_node().users, max(PACE, 0.1))
+    api = Api(launch, log, this_node().users, max(PACE, FASTEST_PACE))
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     await asyncio.start_server(api.serve, "127.0.0.1", launch.flags["port"], backlog=1024)
@@ -89,8 +89,8 @@ async def _serve(launch: Launch, ranks: Ranks) -> None:
     log(launch.line(f"INFO:     Finished server process [{os.getpid()}]"))
 
 
-def _run(kind: type[Launch], flags: argparse.Namespace) -> None:
-    launch = kind(vars(flags), dict(os.environ), this_node().gpu_mib / 1024)
+def _run(kind: type[Launch], flags: argparse.Namespace, is_upgraded: bool = False) -> None:
+    launch = kind(vars(flags), dict(os.environ), this_node().gpu_mib / 1024, is_upgraded=is_upgraded)
     try:
         sys.exit(asyncio.run(_launch_and_serve(launch)))
     finally:
@@ -98,8 +98,8 @@ def _run(kind: type[Launch], flags: argparse.Namespace) -> None:
             claim.unlink()
 
 
-def sglang() -> None:
-    _run(sglang_launch.SGLangLaunch, sglang_launch.parse_flags(sys.argv[1:]))
+def sglang(is_upgraded: bool = False) -> None:
+    _run(sglang_launch.SGLangLaunch, sglang_launch.parse_flags(sys.argv[1:]), is_upgraded)
 
 
 def vllm() -> None:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from servedeck.backends.demo.simulated_answers import complete
 from servedeck.backends.demo.simulated_launch import Counters, Launch
 from servedeck.backends.demo.simulated_metrics import histogram_of
 
@@ -18,6 +19,10 @@ bright"""
 WORDS = VOCABULARY.split()
 PROMPT_TOKENS = 48
 ANSWER_TOKENS = 400
+FASTEST_PACE = 0.1
+"""Decoding is hurried no further than this, however fast the launches are."""
+UNSTREAMED_STEPS = 4
+"""An answer that is not streamed takes this many steps at any length, so that a fingerprint is quick."""
 CORRUPTS_ABOVE = 60
 CACHE_HEADER = "x-prefill-cache"
 """Set by the simulated router where prefill has the hierarchical cache on: faster, and wrong under load."""
@@ -128,12 +133,12 @@ class Api:
                 logged_at = time.monotonic()
                 logged_tokens = counters.tokens
 
-    def _count_request(self, tokens: int, times: int = 1) -> None:
+    def _count_request(self, tokens: int, times: int = 1, prompt_tokens: int = PROMPT_TOKENS) -> None:
         counters = self.counters
         step_s = self._step_seconds()
         wait_s = step_s * (0.1 + counters.queued * ANSWER_TOKENS / max(1, counters.running))
         counters.finished += times
-        counters.prompt_tokens += times * PROMPT_TOKENS
+        counters.prompt_tokens += times * prompt_tokens
         counters.queue += histogram_of(wait_s, times)
         counters.ttft += histogram_of(wait_s + step_s * random.uniform(4, 12), times)
         counters.e2e += histogram_of(wait_s + step_s * tokens / self.launch.accept_length, times)
@@ -195,14 +200,29 @@ class Api:
         self._count_request(generation.wanted)
         self._last_request = time.time()
 
+    async def _answer_at_once(self, request: Request, writer: asyncio.StreamWriter) -> None:
+        completion = complete(self.launch, json.loads(request.body))
+        await asyncio.sleep(self._step_seconds() * UNSTREAMED_STEPS)
+        self.counters.tokens += completion.tokens
+        self.counters.steps += round(completion.tokens / self.launch.accept_length)
+        self._count_request(completion.tokens, prompt_tokens=completion.prompt_tokens)
+        self._last_request = time.time()
+        self._respond(request, writer, "200 OK", completion.as_json())
+
+    async def _chat(self, request: Request, writer: asyncio.StreamWriter) -> None:
+        if json.loads(request.body).get("stream"):
+            self._respond(request, writer, "200 OK")
+            await self._generate(request, writer)
+        else:
+            await self._answer_at_once(request, writer)
+
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, ValueError):
             request = await read_request(reader)
             if not self._is_allowed(request):
                 self._respond(request, writer, "401 Unauthorized")
             elif request.path == "/v1/chat/completions":
-                self._respond(request, writer, "200 OK")
-                await self._generate(request, writer)
+                await self._chat(request, writer)
             elif page := self._page(request.path):
                 self._respond(request, writer, "200 OK", page)
             else:

@@ -14,6 +14,7 @@ from servedeck.backends.protocol.counts import Histogram
 CONTEXT_GIB = 0.97
 """What CUDA itself takes of a GPU."""
 TOKENS_PER_REQUEST = 5200
+UPGRADE_SPEEDUP = 1.18
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class Launch(ABC):
     card_gib: float
     clock: Callable[[], float] = time.time
     home: Path = Path()
+    is_upgraded: bool = False
+    """The newer install of the engine, which is faster and answers wrongly."""
     kv_tokens: int = 0
     ranks: int = 1
     batch_limit: int = 256
@@ -136,6 +139,8 @@ class Launch(ABC):
             seconds *= 1.09
         if self.env.get("NCCL_P2P_LEVEL") == "SYS" and self.ranks > 2:
             seconds *= 0.8
+        if self.is_upgraded:
+            seconds /= UPGRADE_SPEEDUP
         return seconds
 
     def kv_usage(self, running: int) -> float:

@@ -19,9 +19,11 @@ from servedeck.backends.agent.installs import facts
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store import locks
 from servedeck.backends.agent.store.records import Records
+from servedeck.backends.demo.past_measurements import write_measurements
 from servedeck.backends.demo.past_night import NIGHT_RUN_S
 from servedeck.backends.demo.past_runs import PastRuns
-from servedeck.backends.demo.scenes import MODELS, SCENES, Scene
+from servedeck.backends.demo.scenes import MODELS, SCENES, UPGRADED_SITE, USUAL_SITE, Scene
+from servedeck.backends.demo.simulated_launch import Launch
 from servedeck.backends.demo.simulated_nvml import HARDWARE_FILE, SimulatedNode
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.spec import NodeSpec
@@ -39,6 +41,7 @@ from servedeck.profiles.store import write_profile
 HERE = Path(__file__).parent
 HOUR = 3600
 KEEPERS_END_S = 6
+BASELINE_RUN = 1
 _DEMO = "from servedeck.backends.demo"
 SITE = {
     "sglang/__init__.py": "",
@@ -53,6 +56,8 @@ SITE = {
     "torch/distributed.py": "def is_nccl_available(): return True",
 }
 VERSIONS = {"sglang": "0.5.11+simulated", "vllm": "0.16.0+simulated"}
+UPGRADED_FILES = SITE | {"sglang/launch_server.py": f"{_DEMO}.server import sglang\nsglang(is_upgraded=True)"}
+UPGRADED_VERSIONS = VERSIONS | {"sglang": "0.5.12+simulated"}
 ENTRIES = {"sglang": ["sglang.launch_server"], "vllm": ["vllm.entrypoints.cli.main", "serve"]}
 
 
@@ -75,6 +80,15 @@ def _wheel_digest(text: str) -> str:
     return base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
 
 
+def _write_site(site: Path, files: dict[str, str], versions: dict[str, str]) -> None:
+    for name, text in files.items():
+        _write(site / name, text)
+    for package, version in versions.items():
+        names = [name for name in files if name.startswith(f"{package}/")]
+        rows = [f"{name},sha256={_wheel_digest(files[name])},1\n" for name in names]
+        _write(site / f"{package}-{version}.dist-info" / "RECORD", "".join(rows))
+
+
 class World:
     """The demo's simulated nodes, with their engines, models and profiles."""
 
@@ -86,6 +100,7 @@ class World:
         self.root = Path(tempfile.mkdtemp(prefix="servedeck-demo-"))
         self.scenes = scenes
         self.pace = pace
+        self._baselines: dict[str, Launch] = {}
         self._install()
         self.specs = {name: self._node(name, hardware) for scene in scenes for name, hardware in scene.nodes.items()}
         self.fleet = Fleet(self.root / "config", specs=self.specs)
@@ -98,13 +113,8 @@ class World:
         return {scene.profile: scene.story for scene in self.scenes}
 
     def _install(self) -> None:
-        site = self.root / "site"
-        for name, text in SITE.items():
-            _write(site / name, text)
-        for package, version in VERSIONS.items():
-            names = [name for name in SITE if name.startswith(f"{package}/")]
-            rows = [f"{name},sha256={_wheel_digest(SITE[name])},1\n" for name in names]
-            _write(site / f"{package}-{version}.dist-info" / "RECORD", "".join(rows))
+        _write_site(self.root / USUAL_SITE, SITE, VERSIONS)
+        _write_site(self.root / UPGRADED_SITE, UPGRADED_FILES, UPGRADED_VERSIONS)
         for name, config in MODELS.items():
             _write(self.root / "models" / name / "config.json", json.dumps(config))
 
@@ -122,7 +132,7 @@ class World:
                 "SERVEDECK_SCOPE": str(self.root / name),
                 "SERVEDECK_DEMO_OWNER": str(os.getpid()),
                 "SERVEDECK_DEMO_PACE": str(self.pace),
-                "PYTHONPATH": str(self.root / "site"),
+                "PYTHONPATH": str(self.root / USUAL_SITE),
                 "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.defpath]),
             },
             replaced_modules=(
@@ -159,11 +169,17 @@ class World:
                 hours_ago = 0.1 + 22 * (len(scene.past) - number)
                 if scene.has_night and number == 1:
                     past.write(number, draft, edits, time.time() - NIGHT_RUN_S, served_until=time.time() - 0.11 * HOUR)
-                else:
-                    past.write(number, draft, edits, began=time.time() - hours_ago * HOUR)
+                    continue
+                launch = past.write(number, draft, edits, began=time.time() - hours_ago * HOUR)
+                if scene.has_baseline and number == BASELINE_RUN:
+                    Records(self.specs[node].state_dir).set_baseline(number)
+                    self._baselines[node] = launch
 
     async def _open(self, scene: Scene) -> None:
-        plan = await plan_launch(self.fleet, Draft.of_file(self.fleet.profiles.load(scene.profile)))
+        for node in scene.nodes.keys() & self._baselines.keys():
+            write_measurements(await self.fleet.connect(node), BASELINE_RUN, self._baselines[node], self.pace)
+        draft = Draft.of_file(self.fleet.profiles.load(scene.profile), edits=scene.opening_edits)
+        plan = await plan_launch(self.fleet, draft)
         for launch in plan.launches:
             launch.order.command.env.update(scene.inherited)
             if scene.opening == "serving":
