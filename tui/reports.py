@@ -24,12 +24,16 @@ def markdown(title: str, lines: list[Line], simulated: bool) -> str:
     return visible(mask_text(f"### {source}: `{title.replace('`', '')}`\n\n```text\n{body}\n```\n"))
 
 
+def save_text(fleet: Fleet, text: str, suffix: str) -> Path:
+    folder = (fleet.config_dir.parent if fleet.simulated else locations.state_dir()) / "reports"
+    return create_numbered(folder / f"{time.strftime('%Y%m%d-%H%M%S')}{suffix}", text)
+
+
 def save_report(fleet: Fleet, text: str, result: "StoredResult | None") -> str:
     """Returns where it went."""
     from servedeck.backends.measure.export import export
 
-    folder = (fleet.config_dir.parent if fleet.simulated else locations.state_dir()) / "reports"
-    path = create_numbered(folder / f"{time.strftime('%Y%m%d-%H%M%S')}.md", text)
+    path = save_text(fleet, text, ".md")
     if result is None:
         return str(path)
     for suffix in (".json", ".csv"):

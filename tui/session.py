@@ -15,6 +15,7 @@ from servedeck.backends.runs.history import server_of
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.tui.archive import Archive
+from servedeck.tui.bench_state import Bench
 from servedeck.tui.drafts import Drafts, Opened
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Session:
         self._chosen: Server | None = None
         self._chosen_from: tuple[object, ...] = (None, None, None, None)
         self._archives: dict[tuple[str, RunsOf | None], Archive] = {}
+        self.benches: dict[tuple[str, object], Bench] = {}
         self._opened_at = time.monotonic()
         self._failures: dict[RunId, RolledBack] = {}
         self._closed_failures: set[RunId] = set()
@@ -276,6 +278,14 @@ class Session:
         if server := self.server:
             return self.archive_of(server_of(server))
         return self.archive_of(RunsOf(self.opened.name, "", self.opened.port) if self.opened else None)
+
+    @property
+    def bench(self) -> Bench:
+        """Of the server or the profile in view."""
+        server = self.server
+        node = server.deployment_addresses[0].node if server else self.node.name
+        name = server.name if server else self.opened and self.opened.draft.name
+        return self.benches.setdefault((node, name or self.port), Bench())
 
     @property
     def run(self) -> Run | None:

@@ -25,6 +25,10 @@ class Api:
     """Routes that give its effective settings, best first."""
     request_fields: dict[str, Any] = {"stream_options": {"include_usage": True}}
     """Added to a benchmark's requests."""
+    salt_field: str = ""
+    """A request's field that keeps it from hitting what requests with another value have put in the prefix cache."""
+    uncached_fields: dict[str, Any] = {}
+    """They keep a request from using the prefix cache at all."""
     metrics_edit: str = ""
     """Turns its metrics on."""
     wakes_on_request: bool = False

@@ -11,14 +11,32 @@ from servedeck.backends.protocol.results import BenchResult, Distribution, Level
 
 KEPT_ERROR_MESSAGES = 3
 KEPT_EXCERPTS = 3
+STREAMED_TOKENS = 16
+SHORTEST_STEP_S = 0.0005
+"""Chunks that follow a long wait faster than this were not sent as they were made."""
+
+
+def _came_at_once(request: TimedRequest) -> bool:
+    later_chunks = request.chunks - request.first_chunks
+    if later_chunks < 1 or not request.decode_s:
+        return True
+    return request.decode_s / later_chunks < SHORTEST_STEP_S and request.decode_s < (request.ttft_s or 0) / 10
+
+
+def is_buffered(load: LoadResult) -> bool:
+    """Whether most answers that are long enough to be streamed came all at once."""
+    long_enough = [one for one in load.requests if not one.error and (one.tokens or one.chunks) >= STREAMED_TOKENS]
+    return 2 * sum(map(_came_at_once, long_enough)) > len(long_enough)
 
 
 def decode_rate(request: TimedRequest) -> float | None:
-    """Tokens after the first chunk over the time after it. Undefined where all came in one chunk."""
-    if request.chunks < 2 or not request.decode_s:
+    """Tokens after the first chunk over the time after it. Undefined where all came at once."""
+    if _came_at_once(request) or not request.decode_s:
         return None
     tokens = request.tokens or request.chunks
-    if request.first_tokens:
+    if request.first_chunks > 1:
+        in_first_chunk = round(tokens * request.first_chunks / request.chunks)
+    elif request.first_tokens:
         in_first_chunk = request.first_tokens
     elif tokens % request.chunks == 0:
         in_first_chunk = tokens // request.chunks
@@ -35,7 +53,7 @@ def reduce_level(concurrency: int, load: LoadResult, accept_length: float | None
     good = [request for request in load.requests if not request.error]
     errors = collections.Counter(request.error for request in load.requests if request.error)
     rates = [rate for rate in map(decode_rate, good) if rate]
-    median_rate = statistics.median(rates) if rates else None
+    median_rate = statistics.median(rates) if rates and not is_buffered(load) else None
     tokens = sum(request.chunks if request.tokens is None else request.tokens for request in good)
     cached = [request.cached_tokens for request in good if request.cached_tokens is not None]
     suspects = [request.suspect for request in good if request.suspect]
@@ -59,6 +77,7 @@ def reduce_level(concurrency: int, load: LoadResult, accept_length: float | None
         excerpts=tuple(suspects[:KEPT_EXCERPTS]),
         sample=load.sample,
         accept_length=accept_length,
+        loops=sum(excerpt.reason == "loop" for excerpt in suspects),
     )
 
 

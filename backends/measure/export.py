@@ -40,14 +40,17 @@ def _rows(result: StoredResult) -> list[Row]:
     return rows
 
 
-def _markdown_row(cells: list[str]) -> str:
-    escaped = [cell.replace("|", "\\|").replace("<", "&lt;") for cell in cells]
+def markdown_row(cells: list[str], is_in_code: bool = False) -> str:
+    """Between backticks, a `<` is literal already."""
+    escaped = [cell.replace("|", "\\|") for cell in cells]
+    if not is_in_code:
+        escaped = [cell.replace("<", "&lt;") for cell in escaped]
     return f"| {' | '.join(escaped)} |"
 
 
 def _sentence(result: StoredResult) -> str | None:
     if isinstance(result, AbResult):
-        return result.sentence
+        return " ".join(filter(None, [result.sentence, result.answers.sentence if result.answers else None]))
     if isinstance(result, ProbeResult):
         return result.interpretation.sentence
     return None
@@ -55,7 +58,7 @@ def _sentence(result: StoredResult) -> str | None:
 
 def _markdown(result: StoredResult) -> str:
     columns, *rows = table_of(_rows(result))
-    lines = [_markdown_row(row) for row in (columns, ["---"] * len(columns), *rows)]
+    lines = [markdown_row(row) for row in (columns, ["---"] * len(columns), *rows)]
     remarks = [visible(remark) for remark in (_sentence(result), *(result.notes or ())) if remark]
     return "\n".join([*lines, "", *remarks]).rstrip() + "\n"
 

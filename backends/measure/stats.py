@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from servedeck.backends.protocol.results import Verdict
 
 EQUIVALENT_PCT = 3.0
+CHANCE = 0.05
 
 
 def percentile(values: Sequence[float], percent: int) -> float | None:
@@ -77,6 +78,15 @@ def launch_spread_pct(groups: list[list[float]]) -> float | None:
         return None
     squares = sum(statistics.variance(group) * (len(group) - 1) for group in usable)
     return _percent(math.sqrt(squares / freedom))
+
+
+def is_more_frequent(count: int, total: int, other_count: int, other_total: int) -> bool:
+    """Whether one share exceeds another by more than chance, by Fisher's exact test."""
+    both = count + other_count
+    if not count or count > total or other_count > other_total:
+        return False
+    ways = (math.comb(total, own) * math.comb(other_total, both - own) for own in range(count, min(both, total) + 1))
+    return sum(ways) / math.comb(total + other_total, both) < CHANCE
 
 
 def abba(launches: int) -> list[int]:

@@ -3,22 +3,22 @@
 import hashlib
 import json
 import math
+import random
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from servedeck.backends.measure.prompt_files import read_prompts, user_message
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.operations.measuring import Prompt
 from servedeck.backends.protocol.results import WorkloadSummary
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.files import SAVE_AS_UTF8, nesting_error, pasting_advice, read_text
-from servedeck.profiles.text import invalid_text_at
-from servedeck.profiles.values import is_too_deep
 
 MAX_CONCURRENCY = 4096
 MAX_REQUESTS = 100_000
 REQUESTS_PER_STREAM = 4
+SAMPLE_SEED = 1
 PROMPT_SETS = ("prose", "code", "repetitive", "long", "tools")
 
 
@@ -52,16 +52,30 @@ class Workload:
     prompts: tuple[Prompt, ...]
     ignore_eos: bool = False
     temperature: float = 0
+    is_sampled: bool = False
+    """Whether its prompts are a file's, and more than one stream would send."""
 
     def conversations(self, concurrency: int) -> int:
         requests_each = 1 + len(self.prompts[0].turns)
         return self.requests or concurrency * math.ceil(REQUESTS_PER_STREAM / requests_each)
 
+    def prompts_for(self, conversations: int) -> tuple[Prompt, ...]:
+        """The same ones every time."""
+        if self.is_sampled:
+            return tuple(random.Random(SAMPLE_SEED).sample(self.prompts, min(conversations, len(self.prompts))))
+        return self.prompts[:conversations]
+
+    def requests_at(self, concurrency: int) -> int:
+        """Each turn of a conversation is one."""
+        return count_requests(self.prompts_for(self.conversations(concurrency)), self.conversations(concurrency))
+
     def _id(self) -> str:
         """Stored results are matched by it. Empty fields are left out, so that a new one does not change it."""
         prompts = [{name: value for name, value in encode(prompt).items() if value} for prompt in self.prompts]
         settings = {"max_tokens": self.max_tokens, "ignore_eos": self.ignore_eos, "temperature": self.temperature}
-        return hashlib.sha256(json.dumps([prompts, settings], sort_keys=True).encode()).hexdigest()[:12]
+        if self.is_sampled:
+            settings["sample"] = self.requests or 0
+        return short_digest([prompts, settings])
 
     def summary(self) -> WorkloadSummary:
         return WorkloadSummary(
@@ -71,14 +85,29 @@ class Workload:
             max_tokens=self.max_tokens,
             ignore_eos=self.ignore_eos,
             temperature=self.temperature,
+            prompts_available=len(self.prompts) if self.is_sampled else None,
         )
 
 
-def _user_message(text: str) -> dict[str, Any]:
-    return {"role": "user", "content": text}
+def short_digest(document: object) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _long_prompt(table: dict[str, Any]) -> Prompt:
+def count_requests(prompts: tuple[Prompt, ...], conversations: int) -> int:
+    return sum(1 + len(prompts[number % len(prompts)].turns) for number in range(conversations))
+
+
+def without_own_length(prompt: Prompt) -> Prompt:
+    return replace(prompt, fields={name: value for name, value in prompt.fields.items() if name != "max_tokens"})
+
+
+def prompt_tables(file: str = "prompts.toml") -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name(file).read_text(encoding="utf-8"))
+
+
+def ledger(days: int) -> str:
+    """Text of any length, at about 27 tokens a day."""
+    table = prompt_tables()["long"]
     entries = [
         table["entry"].format(
             day=day,
@@ -88,83 +117,22 @@ def _long_prompt(table: dict[str, Any]) -> Prompt:
             cargo=table["cargoes"][day % len(table["cargoes"])],
             fault=table["faults"][day % len(table["faults"])],
         )
-        for day in range(1, table["entries"] + 1)
+        for day in range(1, days + 1)
     ]
-    return Prompt((_user_message("".join(entries) + "\n\n" + table["question"]),))
+    return "".join(entries) + "\n\n"
 
 
 def _built_in_prompts(name: str) -> tuple[str, list[Prompt]]:
     """A set's label, which holds its version, and its prompts."""
-    sets = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text(encoding="utf-8"))
+    sets = prompt_tables()
     label = f"{name} v{sets['version']}"
     table = sets[name]
     if name == "long":
-        return label, [_long_prompt(table)]
+        return label, [Prompt((user_message(ledger(table["entries"]) + table["question"]),))]
     tools = tuple(table.get("tools", ()))
     turns = tuple(table.get("turns", ()))
     may_repeat = table.get("may_repeat", False)
-    return label, [Prompt((_user_message(text),), tools, turns, may_repeat) for text in table["prompts"]]
-
-
-def _is_function_tool(tool: Any) -> bool:
-    function = tool.get("function") if isinstance(tool, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
-
-
-def _parse_json(text: str, path: Path, first_line: int) -> Any:
-    try:
-        document = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}:{first_line + error.lineno - 1}: not JSON: {error.msg}.",
-            pasting_advice(text.split("\n")[error.lineno - 1]) or "Write one JSON object a line.",
-        ) from None
-    except ValueError:
-        raise InputError(f"{path}:{first_line}: a number has too many digits.") from None
-    except RecursionError:
-        raise nesting_error(f"{path}:{first_line}") from None
-    if is_too_deep(document):
-        raise nesting_error(f"{path}:{first_line}")
-    return document
-
-
-def _from_json(entry: Any, where: str) -> Prompt:
-    if isinstance(entry, str):
-        entry = {"prompt": entry}
-    elif not isinstance(entry, dict):
-        entry = {}
-    text = entry.get("prompt") or entry.get("text")
-    messages = entry.get("messages")
-    tools = entry.get("tools") or []
-    if not (isinstance(tools, list) and all(map(_is_function_tool, tools))):
-        raise InputError(f"{where}: `tools` must be a list of OpenAI function tools.")
-    if isinstance(text, str):
-        messages = [_user_message(text)]
-    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) and "role" in m for m in messages)):
-        raise InputError(
-            f"{where}: no prompt in it.", 'Write {"prompt": "..."} or {"messages": [{"role": ..., "content": ...}]}.'
-        )
-    if not isinstance(messages[0].get("content"), str):
-        raise InputError(f"{where}: the first message's content must be text.")
-    messages = [{**message, "role": str(message["role"]).strip().lower()} for message in messages]
-    return Prompt(tuple(messages), tuple(tools))
-
-
-def read_prompts(path: Path) -> list[Prompt]:
-    """JSON lines, one JSON list, or text with a prompt a line."""
-    text = read_text(path)
-    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines:
-        raise InputError(f"{path} has no prompts.")
-    for number, line in lines:
-        if invalid_text_at(line) is not None:
-            raise InputError(f"{path}:{number}: not UTF-8 text.", SAVE_AS_UTF8)
-    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson") and not lines[0][1].startswith('{"'):
-        return [Prompt((_user_message(line),)) for _, line in lines]
-    if lines[0][1].startswith("["):
-        entries = _parse_json(text, path, 1) or [None]
-        return [_from_json(entry, f"{path}: item {number}") for number, entry in enumerate(entries, 1)]
-    return [_from_json(_parse_json(line, path, number), f"{path}:{number}") for number, line in lines]
+    return label, [Prompt((user_message(text),), tools, turns, may_repeat) for text in table["prompts"]]
 
 
 def make_workload(
@@ -186,9 +154,24 @@ def make_workload(
         raise InputError(
             f"{prompt_set} is both a prompt set and a file here.", f"Write ./{prompt_set}, or rename the file."
         )
+    workload = Workload(preset, levels, requests, max_tokens or defaults.max_tokens, "", (), ignore_eos)
     if prompt_set in PROMPT_SETS:
-        label, chosen = _built_in_prompts(prompt_set)
-    else:
-        label = Path(prompt_set).name
-        chosen = read_prompts(Path(prompt_set))
-    return Workload(preset, levels, requests, max_tokens or defaults.max_tokens, label, tuple(chosen), ignore_eos)
+        label, built_in = _built_in_prompts(prompt_set)
+        return replace(workload, prompt_set=label, prompts=tuple(built_in))
+    own = read_prompts(Path(prompt_set))
+    if max_tokens:
+        own = [without_own_length(prompt) for prompt in own]
+    is_sampled = len(own) > (requests or REQUESTS_PER_STREAM)
+    return replace(workload, prompt_set=Path(prompt_set).name, prompts=tuple(own), is_sampled=is_sampled)
+
+
+def built_in_like(summary: WorkloadSummary, concurrency: int) -> Workload | None:
+    """A stored result's workload again. One from a file cannot be had from its summary."""
+    prompt_set = summary.prompts.partition(" v")[0]
+    if summary.preset not in PRESETS or prompt_set not in PROMPT_SETS:
+        return None
+    label, prompts = _built_in_prompts(prompt_set)
+    again = Workload(
+        summary.preset, (concurrency,), None, summary.max_tokens, label, tuple(prompts), summary.ignore_eos
+    )
+    return again if again.summary().id == summary.id else None

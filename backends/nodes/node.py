@@ -316,6 +316,7 @@ class Node:
                 self.snapshot.gpus, servers, node.gpu_holders, self.hello.utc_offset, self.recent_gpu_use.by_gpu
             ),
             gpu_note=node.gpu_note,
+            driver=node.driver,
             host=node.host,
             servers=tuple(server for server in servers if not server.reading.replaced),
             replaced_servers=tuple(server for server in servers if server.reading.replaced),

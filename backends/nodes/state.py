@@ -150,6 +150,7 @@ class NodeState:
     """The node's clock. Every age is worked out on it, so clocks that disagree do no harm."""
     gpus: tuple[Gpu, ...] = ()
     gpu_note: str | None = None
+    driver: str | None = None
     host: HostReading | None = None
     servers: tuple[Server, ...] = ()
     replaced_servers: tuple[Server, ...] = ()

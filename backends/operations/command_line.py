@@ -3,7 +3,11 @@
 import itertools
 import shlex
 
-from servedeck.backends.protocol.words import Word
+from servedeck.backends.operations.server_specs import with_references
+from servedeck.backends.protocol.masking import MASK
+from servedeck.backends.protocol.variables import ENGINE_VARIABLES
+from servedeck.backends.protocol.words import SecretReference, Word
+from servedeck.backends.runs.run import Run
 from servedeck.profiles.model import VARIABLE_NAME
 from servedeck.profiles.text import visible
 from servedeck.profiles.values import snake
@@ -14,6 +18,34 @@ def command_line(cwd: str, env: dict[str, Word], argv: list[Word]) -> str:
     assignments = [f"{name}={_shell_word(value)}" for name, value in env.items()]
     line = " ".join([*assignments, *map(_shell_word, argv)])
     return f"cd {_shell_word(cwd)} && {line}" if cwd else line
+
+
+def _variables_of(run: Run, program: str) -> dict[str, Word]:
+    """The profile's, and those from its login that can change how an engine behaves or which program is found."""
+    record = run.record
+    variables: dict[str, Word] = {}
+    for name, value in (record.env or {}).items():
+        is_own = name in record.profile_env
+        is_needed = ENGINE_VARIABLES.fullmatch(name) or (name == "PATH" and "/" not in program)
+        if is_own or (is_needed and not name.lower().endswith("_proxy")):
+            variables[name] = SecretReference(f"env.{name}") if value == MASK else value
+    return variables
+
+
+def command_of_run(run: Run) -> str:
+    """Launches the same in a shell that has none of its variables. It stops if a secret that it needs is not set."""
+    record = run.record
+    program = record.program or record.argv[0]
+    env = _variables_of(run, program)
+    argv = with_references([program, *record.argv[1:]])
+    secrets = [_variable_for(word) for word in (*env.values(), *argv) if isinstance(word, SecretReference)]
+    required = [f'"${{{name}:?}}"' for name in dict.fromkeys(secrets) if VARIABLE_NAME.fullmatch(name)]
+    line = command_line(record.cwd or "", env, argv)
+    return f": {' '.join(required)} && {line}" if required else line
+
+
+def _variable_for(secret: SecretReference) -> str:
+    return secret.env or snake(secret.name.removeprefix("env.")).upper()
 
 
 def _is_printable(character: str) -> bool:
@@ -39,7 +71,7 @@ def _shell_word(word: Word) -> str:
     if word.file is not None:
         return f'"$(cat {_shell_word(word.file)})"'
     prefix = _shell_quote(word.prefix) if word.prefix else ""
-    name = word.env or snake(word.name.removeprefix("env.")).upper()
+    name = _variable_for(word)
     if VARIABLE_NAME.fullmatch(name):
         return f'{prefix}"${name}"'
     return f'{prefix}"$(printenv {_shell_quote(name)})"'

@@ -45,6 +45,7 @@ class Draft:
     """The operator did not open its file. A run's record named it."""
     as_launched: Profile | None = None
     """The file with the edits that its server runs with, which anyone may have made. None once it is saved."""
+    _whole_setups: list[Profile] = field(default_factory=list, compare=False)
     _versions: list[Profile] = field(default_factory=list)
 
     @classmethod
@@ -112,6 +113,25 @@ class Draft:
             self.relaunches = {}
             self.edited_at = time.monotonic()
 
+    def become_whole(self, profile: Profile) -> None:
+        """Stages a whole set-up, as of a past run, where `stage` puts edits on top of what its server runs with."""
+        self.become(profile)
+        self._whole_setups.append(self.profile)
+
+    @property
+    def is_whole_setup(self) -> bool:
+        return any(version in self._whole_setups for version in self._versions)
+
+    def own_trial(self) -> "Draft":
+        """The operator's own edits on the saved profile. What an earlier trial left running is no part of the next."""
+        if self.is_whole_setup:
+            return self.copy()
+        return self.copy(apply_edits(self.saved, self.own_edits, self.canonical))
+
+    def unstage(self) -> None:
+        """Drops the operator's own edits."""
+        self._versions = [] if self.base == self.saved else [self.base]
+
     def undo(self) -> bool:
         return bool(self._versions and self._versions.pop())
 
@@ -128,7 +148,7 @@ class Draft:
         kept = {"nodes"}
         if run.record.adopted:  # it had no profile to say these
             kept |= {"description", "stop_command", "log_command", "python"}
-        self.become(past.model_copy(update={key: getattr(self.profile, key) for key in kept}))
+        self.become_whole(past.model_copy(update={key: getattr(self.profile, key) for key in kept}))
         self.secrets_from.insert(0, run.number)
 
     @property
@@ -230,7 +250,10 @@ def draft_of_record(fleet: Fleet, record: RunRecord, node: str) -> Draft:
         except InputError:
             draft = None  # another operator's profile, or a file that is broken now: the record has a copy
     if draft is None or draft.profile.engine != record.engine:
-        draft = Draft(record.name, from_record(record, node, fleet.node(node).hello.env).profile)
+        login_env = fleet.node(node).hello.env
+        kept = replace(record, profile=record.kept_profile or record.profile)
+        draft = Draft(record.name, from_record(kept, node, login_env).profile)
+        draft.become(from_record(record, node, login_env).profile)
     draft.on = None if len(record.deployment_servers) > 1 else node
     return draft
 

@@ -113,7 +113,8 @@ async def execute(
     started = [] if started is None else started
     if plan.is_on_one_node:
         change = _change_for(plan, plan.nodes[0], plan.stops, plan.launches)
-        await _send(fleet, replace(change, rollback=plan.way_back.relaunches), say, started)
+        way_back = plan.way_back
+        await _send(fleet, replace(change, rollback=way_back.relaunches, is_trial=way_back.is_for_trial), say, started)
         await _wait_for_router(fleet, plan, started)
         return started
     for server in plan.stops:

@@ -6,6 +6,7 @@ from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.facts import CodeFacts
 from servedeck.backends.protocol.operations.launching import Command, Inspect, Inspection, ReadCatalog, SecretSources
 from servedeck.backends.protocol.operations.runs import RunFilter
 from servedeck.backends.protocol.words import Word
@@ -31,6 +32,7 @@ class Install:
     catalog: Catalog | None = None
     why_no_catalog: str = ""
     engine_missing: bool = False
+    code: CodeFacts | None = None
 
 
 def command_of(spec: ServerSpec, profile: Profile, sources: SecretSources, catalog: Catalog | None = None) -> Command:
@@ -107,6 +109,7 @@ async def _with_catalog(node: Node, spec: ServerSpec, profile: Profile, found: I
             return replace(found, why_no_catalog=f"{argv[0]} does not run")
         if answer.output is None:
             return replace(found, why_no_catalog=f"{engine.title} is not installed for {argv[0]}", engine_missing=True)
+        found = replace(found, code=answer.code)
         catalog = engine.catalog.read(answer.output)
     except UnreachableError:
         raise

@@ -16,6 +16,7 @@ from servedeck.backends.operations.orders import InspectedOrder, launch_orders, 
 from servedeck.backends.operations.other_operators import presence_warnings, undo_warnings, with_holds
 from servedeck.backends.operations.plans import Launch, Plan
 from servedeck.backends.operations.server_specs import ServerSpec
+from servedeck.backends.protocol.facts import Facts, HardwareFacts
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.masking import MASK, OTHER_MASK, is_secret_flag, split_argv
 from servedeck.backends.protocol.states import Role
@@ -37,7 +38,7 @@ def _is_rolling_back(state: NodeState) -> bool:
     """Whether a keeper is about to bring a server back, which a plan made now would not know of."""
     for server in (*state.servers, *state.replaced_servers):
         restart = server.restart
-        if restart and restart.owes_rollback and server.reading.has_keeper:
+        if restart and restart.owes_rollback and server.reading.has_keeper and not restart.waits_for_next_trial:
             has_failed = any(other.run in restart.runs and other.state == "failed" for other in state.servers)
             if has_failed or restart.stage == "rolling_back":
                 return True
@@ -238,6 +239,7 @@ async def _check(
         prediction,
         expected_s=good.seconds_to_ready if good and good.record.name in ("", draft.name) else None,
         reach=str(reach) if takes_requests else "",
+        facts=Facts(found.code, found.inspection.models, HardwareFacts([], node.state.driver)),
     )
     return launch, problems
 

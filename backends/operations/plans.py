@@ -7,6 +7,7 @@ from servedeck.backends.engines.checks import Problem
 from servedeck.backends.nodes.server import Address, Server
 from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.facts import Facts
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.operations.launching import LaunchOrder, Relaunch
 from servedeck.backends.protocol.records import RunRecord
@@ -26,6 +27,8 @@ class Launch:
     expected_s: float | None = None
     reach: str = ""
     """Who can send it requests."""
+    facts: Facts = field(default_factory=Facts)
+    """The code, models and driver that it would run on, as far as they are known beforehand."""
 
     def with_record(self, record: RunRecord) -> "Launch":
         return replace(self, order=replace(self.order, record=record))
@@ -52,6 +55,8 @@ class WayBack:
     """What the node's keeper starts again. With none, the console does it, as it must for several nodes."""
     problems: list[Problem] = field(default_factory=list)
     """Why a launch could not be brought back."""
+    is_for_trial: bool = False
+    """The next trial is to follow a failure, so the keeper rolls back only if none does."""
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,10 @@ async def plan_restart(
         spec = plan.launches[0].spec
         good = await run_to_go_back_to(fleet.node(spec.node), plan.name, spec.role, spec.port)
         plan = replace(plan, way_back=WayBack(last_good=good))
-    return await _with_relaunches(fleet, plan, draft.profile)
+    return await with_relaunches(fleet, plan, draft.profile)
 
 
-async def _with_relaunches(fleet: Fleet, plan: Plan, profile: Profile) -> Plan:
+async def with_relaunches(fleet: Fleet, plan: Plan, profile: Profile) -> Plan:
     """Gives the way back to the keeper, where all of it lies on the plan's one node."""
     if not plan.is_on_one_node:
         return plan
@@ -119,4 +119,4 @@ async def plan_last_good(fleet: Fleet, servers: list[Server], profile: Profile) 
     if good is None:
         raise ServedeckError(f"{failed.node} has no earlier good run of this server to go back to.")
     draft, plan = await plan_relaunch(fleet, good, servers, profile)
-    return draft, await _with_relaunches(fleet, replace(plan, repeats_run=good.number), profile)
+    return draft, await with_relaunches(fleet, replace(plan, repeats_run=good.number), profile)

@@ -30,6 +30,8 @@ class ModelFacts:
     weight_bytes: int | None
     name: str = ""
     where: ModelPlace = "local"
+    changed_at: int | None = None
+    """When the newest of its weights' files was written. New weights can have the size of the old ones."""
     unknown: dict[str, Any] = unknown_keys()
 
 

@@ -93,6 +93,8 @@ class RunRecord:
     path: str | None = None
     profile: StoredProfile | None = None
     edits: list[str] = field(default_factory=list)
+    kept_profile: StoredProfile | None = None
+    """For a trial of a server that has no profile file, what stands for the saved profile."""
     stop_command: list[str] = field(default_factory=list)
     deployment: Deployment | None = None
     rollback_of: RunId | None = None
@@ -181,6 +183,7 @@ class Restart:
     runs: list[int]
     """The plan's own launches so far."""
     rolls_back: bool = False
+    is_trial: bool = False
     error: str | None = None
     """Why a later launch of the plan got no run."""
     restored: list[list[int]] = field(default_factory=list)
@@ -188,6 +191,10 @@ class Restart:
     rollback_steps: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     unknown: dict[str, Any] = unknown_keys()
+
+    @property
+    def waits_for_next_trial(self) -> bool:
+        return self.is_trial and self.stage in ("starting", "guarding")
 
     @property
     def owes_rollback(self) -> bool:
@@ -258,4 +265,8 @@ class Notes:
     note: str = ""
     cap_bytes: int | None = None
     imported_as: list[str] = field(default_factory=list)
+    answers_accepted_by: str | None = None
+    """Who has let its set-up win although its answers changed."""
+    is_hidden: bool = False
+    """From the table of experiments."""
     unknown: dict[str, Any] = unknown_keys()

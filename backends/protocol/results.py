@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Union
 
+from servedeck.backends.protocol.answers import AnswersComparison
 from servedeck.backends.protocol.codec import only_with, unknown_keys
 
 Metric = Literal["decode_tok_s", "total_tok_s", "ttft_ms"]
@@ -32,6 +33,8 @@ class WorkloadSummary:
     max_tokens: int
     ignore_eos: bool
     temperature: float
+    prompts_available: int | None = only_with("prompts_available")
+    """How many the file has, where a sample of them is sent."""
     unknown: dict[str, Any] = unknown_keys()
 
 
@@ -78,6 +81,10 @@ class Level:
     excerpts: tuple[Excerpt, ...]
     sample: str
     accept_length: float | None = None
+    loops: int | None = only_with("loops")
+    """Those of the suspect responses that only repeat themselves, as a sound model's can."""
+    prompts_sent: int | None = only_with("prompts_sent")
+    """The size of the sample, where the prompts are sampled."""
     unknown: dict[str, Any] = unknown_keys()
 
 
@@ -96,6 +103,8 @@ class BenchResult:
     run: int | None
     hardware: str
     simulated: bool
+    memory_mib: int | None = only_with("memory_mib")
+    """What the server held of its GPUs at the end."""
     sequence: int | None = only_with("sequence")
     unknown: dict[str, Any] = unknown_keys()
 
@@ -110,18 +119,23 @@ class MeasuredLaunch:
     accept_length: float | None
     errors: int
     suspect: int
+    requests: int | None = only_with("requests")
+    loops: int | None = only_with("requests")
+    is_reused: bool | None = only_with("is_reused")
+    """It was measured before this comparison began."""
     unknown: dict[str, Any] = unknown_keys()
 
 
 @dataclass(frozen=True)
 class FailedLaunch:
-    """A launch in a sweep that gave nothing to count."""
+    """A trial that gave nothing to count."""
 
     side: int
     run: int | None
     value: None
     errors: Literal[0]
     suspect: Literal[0]
+    problem: str | None = only_with("problem")
     unknown: dict[str, Any] = unknown_keys()
 
 
@@ -154,11 +168,24 @@ class AbResult:
     sentence: str | None = only_with("verdict")
     updated: float | None = only_with("updated")
     sweep: AbResult | None = only_with("sweep")
-    """The sweep that chose side B."""
+    """The trials, of one launch each, that chose side B."""
+    side_edits: tuple[tuple[str, ...], ...] | None = only_with("side_edits")
+    """Each side's, against A."""
+    side_answers: tuple[AnswersComparison | None, ...] | None = only_with("side_edits")
+    """Each side's, against A's."""
+    allows_changed_answers: bool | None = only_with("side_edits")
+    edits: tuple[str, ...] | None = only_with("edits")
+    """B's, if it came out ahead and may win."""
+    answers: AnswersComparison | None = only_with("answers")
+    """B's."""
     running_side: int | None = only_with("left_running")
     left_running: str | None = only_with("left_running")
     sequence: int | None = only_with("sequence")
     unknown: dict[str, Any] = unknown_keys()
+
+    def side_in_experiment(self, side: int) -> int:
+        """After several trials, side B is the best of them."""
+        return self.sweep.best if side and self.sweep and self.sweep.best else side
 
     def values_by_side(self) -> list[list[float]]:
         return [

@@ -2,17 +2,21 @@
 
 import fnmatch
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.protocol.masking import ENGINE_MASK, MASK
 from servedeck.backends.runs.diff_sides import UNKNOWN_EDITS, Section, Side, Table, side_of_log, side_of_run
 from servedeck.backends.runs.history import open_run
 from servedeck.backends.runs.run import Run
+from servedeck.backends.runs.speeds import Speeds, speeds_side_by_side
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.values import same_value
+
+if TYPE_CHECKING:
+    from servedeck.backends.protocol.results import BenchResult
 
 HIDDEN = (MASK, ENGINE_MASK)
 MUST_AGREE = "MUST AGREE"
@@ -43,6 +47,7 @@ class Diff:
     unknown: tuple[Section, ...]
     folded: tuple[str, ...]
     """Names whose values differ between any two launches, or that the operator has chosen to ignore."""
+    speeds: tuple[Speeds, ...] = ()
 
     def document(self) -> dict[str, Any]:
         return {
@@ -50,6 +55,7 @@ class Diff:
             "same": list(self.same),
             "unknown": list(self.unknown),
             "folded": list(self.folded),
+            "speeds": [{"workload": str(one.load), "a": one.a, "b": one.b} for one in self.speeds],
             "a": _side_document(self.a),
             "b": _side_document(self.b),
         }
@@ -164,10 +170,17 @@ def _importance(difference: Difference) -> int:
     return 2 if difference.remark.startswith((EXPECTED, CHOSEN_BY_ENGINE)) else 1
 
 
-def diff_runs(fleet: Fleet, a: Run, b: Run) -> Diff:
+async def _benchmarks_of(fleet: Fleet, run: Run) -> "tuple[BenchResult, ...]":
+    from servedeck.backends.protocol.operations.measuring import FindBenchmarks
+
+    return await fleet.node(run.node).ask(FindBenchmarks(runs=(run.number,), newest_only=True))
+
+
+async def diff_runs(fleet: Fleet, a: Run, b: Run) -> Diff:
     ignored = fleet.config.ignore_env if fleet.config else []
     one_node = a.node == b.node
-    return compare(side_of_run(a, one_node), side_of_run(b, one_node), ignored)
+    speeds = speeds_side_by_side(await _benchmarks_of(fleet, a), await _benchmarks_of(fleet, b))
+    return replace(compare(side_of_run(a, one_node), side_of_run(b, one_node), ignored), speeds=speeds)
 
 
 async def diff_named(fleet: Fleet, first: str, second: str, here: str = "local") -> Diff:
@@ -175,7 +188,7 @@ async def diff_named(fleet: Fleet, first: str, second: str, here: str = "local")
     a = await _locate(fleet, first, here)
     b = await _locate(fleet, second, here)
     if isinstance(a, Run) and isinstance(b, Run):
-        return diff_runs(fleet, a, b)
+        return await diff_runs(fleet, a, b)
     return compare(_side_of(a), _side_of(b), [])
 
 

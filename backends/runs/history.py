@@ -29,6 +29,7 @@ from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.protocol.summary import Summary
 from servedeck.backends.runs.run import Run
+from servedeck.backends.runs.speeds import Load, loads_of, speed_under
 from servedeck.profiles.errors import InputError, ServedeckError
 
 if TYPE_CHECKING:
@@ -66,10 +67,17 @@ class RunList:
         earlier = self.before(run)
         return earlier.number if earlier else None
 
+    @property
+    def load(self) -> Load | None:
+        """That of the newest benchmark, under which the runs' speeds are listed."""
+        return next(iter(loads_of(self.benchmarks)), None)
+
     def speed(self, number: int) -> float | None:
-        """Decode tok/s at the lowest concurrency of a run's last benchmark."""
-        result = next((result for result in self.benchmarks if result.run == number), None)
-        return result.levels[0].decode_tok_s if result and result.levels else None
+        own = [result for result in self.benchmarks if result.run == number]
+        return speed_under(self.load, own) if self.load else None
+
+    def last_benchmark(self, number: int) -> "BenchResult | None":
+        return next((result for result in self.benchmarks if result.run == number and result.levels), None)
 
 
 def server_of(launch: Run | Server) -> RunsOf:

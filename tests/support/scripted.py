@@ -28,6 +28,11 @@ FAULTS += [
     "flood",
     "no-ready-line",
     "fail-and-stay",
+    "other-answers",
+    "no-logprobs",
+    "buffered",
+    "endless-answer",
+    "crash-under-load",
 ]
 WORKER = """import os, signal, sys, time
 signal.sigwait([signal.SIGTERM])
@@ -106,8 +111,15 @@ class Server:
         while "pings" in flags.faults and not writer.is_closing():
             writer.write(chunk(b": ping\n\n"))
             await asyncio.sleep(0.2)
+        while "endless-answer" in flags.faults and not writer.is_closing():
+            writer.write(self.event({"content": "more " * 20}, 1) * 100)
+            await writer.drain()
+        if "crash-under-load" in flags.faults:
+            log(f"{TRACEBACK}\n{OUT_OF_MEMORY}")
+            os._exit(1)
         for number, tokens in enumerate(range(flags.chunk_tokens, wanted + 1, flags.chunk_tokens)):
-            await asyncio.sleep(began + tokens / tok_s - time.monotonic())
+            due_tokens = wanted if "buffered" in flags.faults else tokens
+            await asyncio.sleep(began + due_tokens / tok_s - time.monotonic())
             if writer.is_closing() or (number == 2 and "cut" in flags.faults):
                 return
             if number == 2 and "error-in-200" in flags.faults:
@@ -123,6 +135,14 @@ class Server:
             for piece in ({"name": "get_time", "arguments": '{"zone"'}, {"arguments": ': "UTC"}'}):
                 writer.write(self.event({"tool_calls": [{"index": 0, "function": piece}]}, wanted))
         writer.write(self.event({}, wanted, "length") + chunk(b"data: [DONE]\n\n") + chunk(b""))
+
+    def whole_answer(self, fields):
+        """For a request that is not streamed. The fault swaps the likeliest word with the next."""
+        words = ["Lyon", "Paris"] if "other-answers" in self.flags.faults else ["Paris", "Lyon"]
+        top = [{"token": word, "logprob": logprob} for word, logprob in zip(words, (-0.2, -2.0), strict=True)]
+        logprobs = None if "no-logprobs" in self.flags.faults else {"content": [{**top[0], "top_logprobs": top}]}
+        choice = {"message": {"content": words[0]}, "logprobs": logprobs}
+        return json.dumps({"choices": [choice], "usage": {"prompt_tokens": len(json.dumps(fields["messages"]))}})
 
     def answer(self, path):
         if path == "/metrics" and self.flags.enable_metrics:
@@ -168,6 +188,9 @@ class Server:
                 writer.write(b"HTTP/1.1 401 Unauthorized\r\n\r\n")
             elif path == "/metrics" and {"hang", "401", "garbage", "endless"} & set(self.flags.faults):
                 await self.misbehave(writer)
+            elif path == "/v1/chat/completions" and json.loads(body).get("logprobs"):
+                self.finished += 1
+                writer.write(f"HTTP/1.1 200 OK\r\n\r\n{self.whole_answer(json.loads(body))}".encode())
             elif path == "/v1/chat/completions":
                 if not self.running:
                     log("Prefill batch, #new-seq: 1, #new-token: 9, #running-req: 0, #queue-req: 0")

@@ -75,7 +75,7 @@ def test_every_command_and_option_is_in_the_manual():
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("backends.measure.ab", {"textual", "click", "rich"}),
+        ("backends.measure.trial_runner", {"textual", "click", "rich"}),
         ("tui.cli.status", {"textual", "pydantic", "asyncssh", "httpx", "rich"}),
         ("tui.app", {"pydantic", "asyncssh", "httpx"}),
     ],

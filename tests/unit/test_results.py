@@ -30,7 +30,7 @@ def test_a_stored_result_is_rewritten_as_it_was(path):
 
 def test_a_newer_releases_keys_survive_a_rewrite():
     document = first_released("ab")
-    document["answers"] = {"verdict": "same"}
+    document["capacity"] = {"rate": 4}
     document["launches"][0]["kl"] = 0.01
     document["workload"]["seed"] = 7
     assert encode(replace(decode(AbResult, document), noise_pct=2)) == {**document, "noise_pct": 2}

@@ -36,7 +36,9 @@ class GeneralActions(Screen[None]):
             "hold": session.is_running,
             "connect": is_ready,
             "benchmark": is_ready,
-            "quick_comparison": is_ready and is_staged,
+            "quick_comparison": is_staged or bool(session.bench.queue),
+            "queue_trial": is_staged,
+            "check_answers": is_ready,
             "undo": is_staged or session.unsaved_count > 0,
             "stage_last_good": session.archive.last_good is not None,
             "diff_last_good": session.archive.last_good is not None,
@@ -133,11 +135,20 @@ class GeneralActions(Screen[None]):
         pane = cast("BenchPane", await self.app.main.show_pane("Bench"))
         self.app.start(pane.run_benchmark())
 
-    async def action_quick_comparison(self) -> None:
-        if not self.session.staged_count:
-            raise ServedeckError("Stage an edit first. F on the Bench pane measures launch noise without one.")
-        pane = cast("BenchPane", await self.app.main.show_pane("Bench"))
-        self.app.start(pane.compare_quickly())
+    def action_quick_comparison(self) -> None:
+        from servedeck.tui.actions import trials
+
+        self.app.start(trials.run_queue(self.app))
+
+    def action_queue_trial(self) -> None:
+        from servedeck.tui.actions import trials
+
+        trials.queue_staged(self.app)
+
+    def action_check_answers(self) -> None:
+        from servedeck.tui.actions import trials
+
+        self.app.start(trials.check_running_answers(self.app))
 
     async def action_probe(self) -> None:
         pane = cast("ProbePane", await self.app.main.show_pane("Probe"))

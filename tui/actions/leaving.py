@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from servedeck.profiles.values import counted
 from servedeck.tui.dialogs.text import QuitDialog
 from servedeck.tui.render.text import wrapped
 
@@ -20,6 +21,8 @@ def _losses(app: "Console") -> list[str]:
         losses.append("The launch goes on, but only this console can roll it back.")
     if names := dict.fromkeys(draft.name or "an unnamed profile" for _, draft in app.session.drafts.unsaved()):
         losses.append(f"Staged edits would be lost: those of {', '.join(names)}.")
+    if queued := sum(len(bench.queue) for bench in app.session.benches.values() if not bench.runner):
+        losses.append(f"The queue of {counted(queued, 'trial')} would be lost.")
     return losses
 
 

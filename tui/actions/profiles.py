@@ -75,7 +75,7 @@ async def save_as(app: "Console") -> None:
         app.say(f"Wrote {file.path}", "good")
 
 
-async def _may_write(app: "Console", draft: Draft) -> bool:
+async def may_write(app: "Console", draft: Draft) -> bool:
     if draft.file and draft.belongs_elsewhere(app.session.fleet.profiles):
         text = f"This server was launched from {draft.file.path}, which is not in your own profile folder."
         key = await app.confirm("Change that file?", text, {"y": "change it", "W": "save a copy of your own"})
@@ -122,7 +122,7 @@ async def save(app: "Console") -> None:
         app.say(f"Nothing is staged, so {draft.name} is saved as it is.")
         return
     name = draft.name if draft.file else await _ask_name(app, "Name the profile", draft.name or draft.engine.name)
-    if not (name and await _may_write(app, draft) and await _may_write_inherited_edits(app, draft, server)):
+    if not (name and await may_write(app, draft) and await _may_write_inherited_edits(app, draft, server)):
         return
     if server and not draft.file and server.run in draft.secrets_from:
         await mark_imported(session.fleet.node(server.node), server, name)
@@ -135,7 +135,7 @@ async def open_editor(app: "Console") -> None:
     draft = app.session.require_draft()
     if draft.file is None:
         await save(app)
-    elif draft.belongs_elsewhere(app.session.fleet.profiles) and not await _may_write(app, draft):
+    elif draft.belongs_elsewhere(app.session.fleet.profiles) and not await may_write(app, draft):
         return
     if file := draft.file:
         await app.lend_terminal(lambda: local_tools.edit_file(file.path))

@@ -78,7 +78,7 @@ async def _show_diff(app: "Console", diff: Diff, first: Run | None = None) -> No
 async def compare(app: "Console", node: Node, first: int, second: int) -> None:
     a = await open_run(node, first)
     b = await open_run(node, second)
-    await _show_diff(app, diff_runs(app.session.fleet, a, b), a)
+    await _show_diff(app, await diff_runs(app.session.fleet, a, b), a)
 
 
 async def diff_last_good(app: "Console") -> None:

@@ -21,6 +21,8 @@ COMMANDS = {
     "prune": "runs",
     "profile": "profiles",
     "bench": "bench_command",
-    "ab": "bench_command",
+    "ab": "ab_command",
+    "experiments": "experiments",
+    "answers": "experiments",
     "probe": "probe_command",
 }

@@ -19,8 +19,9 @@ from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import server_specs
 from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.operations.runs import MarkImported
 from servedeck.backends.runs.diff_sides import side_of_log
-from servedeck.backends.runs.history import interpreters, mark_imported
+from servedeck.backends.runs.history import interpreters, mark_imported, open_run
 from servedeck.profiles.edits import changes
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.files import create_text
@@ -126,6 +127,16 @@ async def _catalog_on(fleet: Fleet, node: str | None, engine: str) -> Catalog | 
     return None
 
 
+async def _from_run(fleet: Fleet, text: str, here: str, name: str) -> importing.Imported:
+    node_name, _, number = text.rpartition("/")
+    if not (number.isascii() and number.isdigit()):
+        raise InputError(f"--run {text}: not a run.", "Write its number, as in 41 or box1/41.")
+    node = require_shell(await one_node(fleet, node_name or here))
+    run = await open_run(node, int(number))
+    await node.ask(MarkImported(run.number, name))
+    return importing.from_record(run.record, node.name, node.hello.env, exact=True)
+
+
 @profile.command("import")
 @click.argument("name")
 @click.option(
@@ -136,9 +147,12 @@ async def _catalog_on(fleet: Fleet, node: str | None, engine: str) -> Catalog | 
 )
 @click.option("--log", type=click.Path(path_type=Path), help="A log with the engine's argument dump.")
 @click.option("--from", "node", metavar="NODE", help="The server that runs on a node.")
+@click.option("--run", metavar="RUN", help="A past run: 41 on this machine, or box1/41.")
 @click.option("--example", metavar="EXAMPLE", help="One of the examples in `profile list`.")
 @common.port_option
-@click.option("--on", metavar="NODE", help="With --log: the node whose installed engine gives the defaults.")
+@click.option(
+    "--on", metavar="NODE", help="With --log, the node whose engine gives the defaults; with --run, its node."
+)
 @click.option("--engine", type=click.Choice(list(ENGINES)), help="With a YAML file or a wrapper: whose it is.")
 @json_option
 @with_fleet
@@ -148,6 +162,7 @@ async def import_profile(
     file: Path | None,
     log: Path | None,
     node: str | None,
+    run: str | None,
     example: str | None,
     port: int | None,
     on: str | None,
@@ -155,8 +170,8 @@ async def import_profile(
     as_json: bool,
 ) -> None:
     """Make the profile NAME from what you already have. Nothing is executed, and no profile is overwritten."""
-    if sum(source is not None for source in (file, log, node, example)) != 1:
-        raise click.UsageError("Give exactly one of --file, --log, --from and --example.")
+    if sum(source is not None for source in (file, log, node, run, example)) != 1:
+        raise click.UsageError("Give exactly one of --file, --log, --from, --run and --example.")
     path = fleet.profiles.path_of(name)
     if os.path.lexists(path):
         raise InputError(f"{path} exists already.", "Choose another name.")
@@ -172,6 +187,8 @@ async def import_profile(
         elif log:
             report = side_of_log(log).report
             imported = importing.from_log(report, await _catalog_on(fleet, on, report.engine))
+        elif run:
+            imported = await _from_run(fleet, run, on or "local", name)
         else:
             server = await selected_server(fleet, Selection(node, port))
             source = require_shell(fleet.node(server.node))

@@ -4,14 +4,26 @@ import click
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.choosing import one_node
+from servedeck.backends.operations.command_line import command_of_run
 from servedeck.backends.protocol.operations.runs import CapLog, DiskUse, Prune, SetNote
+from servedeck.backends.protocol.results import BenchResult
 from servedeck.backends.runs import history
 from servedeck.backends.runs.diff import diff_named
+from servedeck.backends.runs.speeds import Load
+from servedeck.profiles.text import json_text
 from servedeck.profiles.values import counted
 from servedeck.tui.cli.common import confirm, emit, json_option, say, with_fleet, yes_option
 from servedeck.tui.render.diff import diff_lines
-from servedeck.tui.render.runs import runs_table
+from servedeck.tui.render.runs import runs_table, speed_caption
 from servedeck.tui.render.text import Line, dim, line, size_text, wrapped
+
+
+def _benchmark_keys(result: BenchResult | None) -> dict[str, object]:
+    if result is None:
+        return {"bench_tok_s": None, "bench_workload": None}
+    level = result.levels[0]
+    load = Load.of(result.workload, level.concurrency, result.hardware)
+    return {"bench_tok_s": level.decode_tok_s, "bench_workload": str(load)}
 
 
 @click.command(short_help="List a node's launches.")
@@ -22,6 +34,9 @@ from servedeck.tui.render.text import Line, dim, line, size_text, wrapped
 @click.option(
     "--cap-log", type=(int, click.IntRange(1)), metavar="RUN MIB", help="Keep only a run's launch and its latest MIB."
 )
+@click.option(
+    "--command", "command_of", type=click.IntRange(1), metavar="RUN", help="Print a command that launches a run."
+)
 @json_option
 @with_fleet
 async def runs(
@@ -31,6 +46,7 @@ async def runs(
     baseline: int | None,
     note: tuple[int, str] | None,
     cap_log: tuple[int, int] | None,
+    command_of: int | None,
     as_json: bool,
 ) -> None:
     """List the launches on NODE with their outcome, their speed and what changed.
@@ -46,16 +62,21 @@ async def runs(
     if cap_log:
         run, mib = cap_log
         await source.ask(CapLog(run, mib << 20))
+    if command_of:
+        command = command_of_run(await history.open_run(source, command_of))
+        click.echo(json_text({"node": source.name, "run": command_of, "command": command}) if as_json else command)
+        return
     past = await history.list_runs(source, limit)
     used = await source.ask(DiskUse())
     notes = await history.skipped_files(source)
     documents = [
-        {**run.document(), "bench_tok_s": past.speed(run.number), "baseline": run.number == past.baseline}
+        {**run.document(), **_benchmark_keys(past.last_benchmark(run.number)), "baseline": run.number == past.baseline}
         for run in past.runs
     ]
 
     def draw(width: int) -> list[Line]:
         rows = runs_table(past, width, source.state.utc_offset) if past.runs else []
+        rows += wrapped(speed_caption(past), width, "dim")
         rows += [row for note in notes for row in wrapped(note, width, "warn")]
         return [*rows, [dim(f" {counted(past.total, 'run')}, {size_text(used)} in {source.hello.state_dir}")]]
 

@@ -1,42 +1,43 @@
-"""The Bench pane: the benchmark, and the A/B of the staged edits."""
+"""The Bench pane: the table of experiments with its queue, and the last benchmark or comparison."""
 
-import asyncio
 import contextlib
-import functools
 import re
-import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Awaitable
 
 from textual.app import ComposeResult
 from textual.widget import Widget
 
-from servedeck.backends.measure import ab
-from servedeck.backends.measure.bench import BenchProgress, benchmark
+from servedeck.backends.measure import keeping
+from servedeck.backends.measure.answer_prompts import built_in_prompts
+from servedeck.backends.measure.bench import benchmark
 from servedeck.backends.measure.bench_figures import compare_to_baseline
-from servedeck.backends.measure.comparison import Comparison, TakenOverError
+from servedeck.backends.measure.experiments import Compared, Row, Table, edit_label, read_table
+from servedeck.backends.measure.progress import BenchProgress
+from servedeck.backends.measure.table_export import markdown
 from servedeck.backends.measure.workload import PRESETS, Workload, make_workload
 from servedeck.backends.nodes.server import Server
-from servedeck.backends.operations.draft import draft_for
-from servedeck.backends.operations.orders import require_shell
+from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.outcomes import Outcome
-from servedeck.backends.protocol.results import AbResult, BenchResult, Level
-from servedeck.backends.runs.history import RunsOf, open_run, server_of
+from servedeck.backends.protocol.results import AbResult, BenchResult
+from servedeck.backends.runs.history import server_of
+from servedeck.backends.runs.speeds import LoadChoice
 from servedeck.profiles.errors import InputError, ServedeckError
+from servedeck.profiles.model import Profile
 from servedeck.profiles.values import counted
 from servedeck.tui import keymap
-from servedeck.tui.actions import changes, profiles
-from servedeck.tui.actions.changes import FORCE_KEY, confirming_keys, rollback_key
+from servedeck.tui.actions import changes, experiment_rows, trials
+from servedeck.tui.actions.using import save_and_copy_markdown
 from servedeck.tui.archive import Archive
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
-from servedeck.tui.render.bench_lines import bench_lines, comparison_lines, history_table, levels_table
-from servedeck.tui.render.plans import schedule_lines
-from servedeck.tui.render.text import Line, spaced, wrapped
+from servedeck.tui.render.bench_lines import bench_lines, history_table, levels_table
+from servedeck.tui.render.comparisons import comparison_lines, schedule_lines
+from servedeck.tui.render.experiments import QueuedTrial, row_lines, table_caption, table_lines
+from servedeck.tui.render.text import Line, dim, joined, spaced, wrapped
 from servedeck.tui.session import Session
+from servedeck.tui.widgets.row_list import RowList
 from servedeck.tui.widgets.text_view import TextView
 
-Subject = tuple[str, RunsOf | None]
-"""A node, and the server on it that takes the requests."""
+ROW_ACTIONS = {"stage_row", "keep_row", "diff_row", "copy_row", "show_answers", "hide_row"}
 
 
 def _stored_order(result: BenchResult | AbResult) -> tuple[int, float]:
@@ -57,28 +58,39 @@ def _traffic_warning(server: Server) -> str:
     return ""
 
 
+def _trial_label(trial: Draft) -> str:
+    return ", ".join(edit_label(edit) for edit, _ in trial.staged) or "(the profile)"
+
+
 class BenchPane(Pane):
-    """Shows the last benchmark or comparison of the server in view, and starts new ones."""
+    """Shows what was measured on the server in view, and starts new measurements."""
 
     BINDINGS = keymap.bindings(keymap.OF_PANE["Bench"])
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
+        self._table_view = RowList("Experiments", id="experiments")
+        self._details = TextView("Set-up", id="experiment-details")
         self._result_view = TextView("Benchmark", id="bench-result", focusable=True)
         self._earlier_view = TextView("Earlier benchmarks", id="bench-earlier")
-        self._workloads: dict[Subject, Workload] = {}
-        self._latest: dict[Subject, BenchResult | AbResult] = {}
-        self._experiments: dict[Subject, ab.Experiment] = {}
-        self._measured: Subject | None = None
-        self._partial: tuple[Level, ...] = ()
+        self._tables: dict[int, Table] = {}
+        """By the id of their archive."""
+        self._compared: dict[str, Compared] = {}
+        self._read_for: tuple[object, ...] = (None, None, None)
+        self._drawn: tuple[Table, tuple[Row, ...]] | None = None
+        """As it is on screen, which a frozen or slow console may not have renewed."""
+        self._shows_hidden = False
+        self._is_zoomed = False
 
     def compose(self) -> ComposeResult:
+        yield self._table_view
+        yield self._details
         yield self._result_view
         yield self._earlier_view
 
     @property
     def keyboard_target(self) -> Widget:
-        return self._result_view
+        return self._table_view if self._drawn and not self._is_zoomed else self._result_view
 
     @property
     def _lead(self) -> Server | None:
@@ -92,17 +104,32 @@ class BenchPane(Pane):
             return self.session.archive
         return self.session.archive_of(server_of(lead), self.session.fleet.node(lead.node))
 
-    @property
-    def _subject(self) -> Subject:
-        return self._archive.node.name, self._archive.of
-
-    @property
-    def _workload(self) -> Workload:
-        return self._workloads.get(self._subject) or make_workload()
+    # Reading
 
     def load(self) -> None:
-        if self._archive.claim_reading():
-            self.app.start(self.session.read_archive(self._archive, self._lead))
+        archive = self._archive
+        if archive.claim_reading():
+            self.app.start(self.session.read_archive(archive, self._lead))
+        draft = self.session.draft
+        if draft is None or archive.of is None or not archive.is_loaded:
+            return
+        self.session.follow_file(draft)
+        read_for = (archive.run_list, draft.saved, self.session.bench.shown_load)
+        if read_for[0] is not self._read_for[0] or read_for[1:] != self._read_for[1:]:
+            self._read_for = read_for
+            self.app.start(self._read_table(archive, draft.saved))
+
+    async def _read_table(self, archive: Archive, saved: Profile) -> None:
+        """Of two readings that overlap, the later one counts."""
+        assert archive.of
+        read_for = self._read_for
+        load = self.session.bench.shown_load
+        wanted = LoadChoice(load.concurrency, workload_id=load.workload_id) if load else None
+        compared = self._compared.setdefault(archive.node.name, {})
+        with contextlib.suppress(ServedeckError):
+            table = await read_table(archive.node, archive.of, saved, wanted, compared)
+            if read_for is self._read_for:
+                self._tables[id(archive)] = table
 
     def _result(self) -> BenchResult | AbResult | None:
         """The newest, whoever measured it."""
@@ -110,9 +137,25 @@ class BenchPane(Pane):
         results: list[BenchResult | AbResult] = list(archive.run_list.benchmarks[:1])
         if archive.comparison and archive.comparison.launches:
             results.append(archive.comparison)
-        if own := self._latest.get(self._subject):
-            results.insert(0, own)
-        return max(results, key=_stored_order, default=None) if archive.of else None
+        newest = max(results, key=_stored_order, default=None) if archive.of else None
+        own = self.session.bench.latest
+        if own and (newest is None or (own.time != newest.time and _stored_order(own)[1] > _stored_order(newest)[1])):
+            return own
+        return newest
+
+    def _queued(self) -> tuple[QueuedTrial, ...]:
+        bench = self.session.bench
+        runner = bench.runner
+        if runner is None:
+            return tuple(QueuedTrial(_trial_label(trial)) for trial in bench.queue)
+        waiting = runner.result.order[len(runner.result.launches) :] if runner.is_trying else ()
+        sides = runner.experiment.sides
+        return tuple(
+            QueuedTrial(_trial_label(sides[side]), f"running: {runner.step}" if side == runner.side_in_progress else "")
+            for side in waiting
+        )
+
+    # Drawing
 
     def _result_lines(self, width: int) -> list[Line]:
         past = self._archive.run_list
@@ -121,68 +164,111 @@ class BenchPane(Pane):
             return comparison_lines(result, width)
         if result:
             return bench_lines(result, compare_to_baseline(result, past.benchmarks, past.baseline), width)
-        levels = ", ".join(map(str, self._workload.concurrency))
+        levels = ", ".join(map(str, trials.workload_in_use(self.session).concurrency))
         advice = (
-            f"Press b to benchmark at concurrency {levels}, e to choose another, or enter for a preset. "
-            "Stage an edit and press B to compare it."
+            f"Press b to benchmark at concurrency {levels}, e to choose another, or enter for a preset.\n"
+            "To try a flag, stage it on the Profile pane and press B. To try several, press Q after each, then B."
         )
         return empty_lines(advice, width)
 
     def _progress_lines(self, width: int) -> list[Line]:
+        bench = self.session.bench
         job = self.app.jobs.current
         rows = wrapped(job.text if job else "", width, "accent")
-        return rows + (levels_table(self._partial, width) if self._partial else [])
+        if bench.runner:
+            return [*rows, [], *schedule_lines(bench.runner.planned, width)]
+        return rows + (levels_table(bench.levels_so_far, width) if bench.levels_so_far else [])
+
+    def _redraw_table(self, table: Table) -> None:
+        bench = self.session.bench
+        rows = table.all_rows if self._shows_hidden else table.rows
+        queued = self._queued()
+        self._drawn = (table, rows)
+        view = self._table_view
+        view.set_row_keys([*(row.label for row in rows), *(("queued", trial.label) for trial in queued)])
+        if wanted := next((row for row in rows if bench.run_to_highlight in row.runs and row.values), None):
+            view.highlight(rows.index(wanted))
+            bench.run_to_highlight = None
+        hidden = len(table.all_rows) - len(rows)
+        caption = joined(table_caption(table), f"{hidden} hidden: v" if hidden else "")
+        view.set_titles(f"Experiments: {self.session.title}", [dim(caption)])
+        view.show(table_lines, table, rows, queued)
+        self._details.display = self.app.main.is_tall and not self._is_zoomed and view.cursor < len(rows)
+        if view.cursor < len(rows):
+            self._details.show(row_lines, rows[view.cursor])
 
     def redraw(self) -> None:
         archive = self._archive
-        self._result_view.set_titles(f"Bench: {self.session.title}")
-        draw = self._progress_lines if self._measured == self._subject else self._result_lines
+        bench = self.session.bench
+        table = self._tables.get(id(archive))
+        if table and (table.load or len(table.all_rows) > 1 or bench.queue):
+            self._redraw_table(table)
+        else:
+            self._drawn = None
+            self._details.display = False
+        self._table_view.display = self._drawn is not None and not self._is_zoomed
+        if self.screen.focused in (self._table_view, self._result_view, None) and not self.keyboard_target.has_focus:
+            self.screen.set_focus(self.keyboard_target, scroll_visible=False)
+        is_measuring = bench.runner is not None or bench.levels_so_far is not None
+        title = "Under way" if is_measuring else "Last result"
+        self._result_view.set_titles(title if self._table_view.display else f"Bench: {self.session.title}")
+        draw = self._progress_lines if is_measuring else self._result_lines
         self._result_view.show(lambda width: spaced(draw(width)))
-        benchmarks = archive.run_list.benchmarks if archive.of else ()
+        benchmarks = archive.run_list.benchmarks if archive.of and not self._drawn else ()
         self._earlier_view.display = len(benchmarks) > 1
         self._earlier_view.show(history_table, benchmarks, archive.node.hello.utc_offset)
 
     def report(self) -> tuple[list[Line], BenchResult | AbResult | None]:
         return self._result_lines(REPORT_WIDTH), self._result()
 
-    def _open_choice(self) -> ab.Experiment | None:
-        """The comparison on screen, where this console made it and has not yet chosen a side."""
-        result = self._result()
-        own = self._latest.get(self._subject)
-        is_own = isinstance(result, AbResult) and own is not None and result.time == own.time
-        return self._experiments.get(self._subject) if is_own and not self.app.jobs.current else None
-
     def idle_actions(self) -> set[str]:
-        return set() if self._open_choice() else {"keep_b", "back_to_a"}
+        if self._drawn is None:
+            return ROW_ACTIONS | {"show_hidden", "next_workload", "zoom_result", "back_to_profile"}
+        table, rows = self._drawn
+        row = rows[self._table_view.cursor] if self._table_view.cursor < len(rows) else None
+        is_trial = row is not None and not row.is_profile
+        can_act = {
+            "stage_row": is_trial,
+            "keep_row": is_trial and row is not None and bool(row.values),
+            "diff_row": is_trial,
+            "copy_row": row is not None,
+            "show_answers": row is not None and row.answers is not None,
+            "hide_row": is_trial or row is None,
+            "show_hidden": len(table.rows) < len(table.all_rows),
+            "next_workload": len(table.loads) > 1,
+            "back_to_profile": self.session.is_running and not table.profile_row.is_running,
+            "full_comparison": self.app.jobs.current is None,
+        }
+        return {action for action, can in can_act.items() if not can}
 
     # Benchmarks
 
-    def _progress(self, progress: BenchProgress) -> None:
-        self._partial = progress.levels
-        self.app.jobs.progress(progress.text, progress.done, progress.total)
-
-    @contextlib.contextmanager
-    def _measuring(self, title: str, subject: Subject) -> Iterator[None]:
-        with self.app.working(title, cancellable=True):
-            self._measured = subject
-            self._partial = ()
-            self._result_view.scroll_to(y=0, animate=False)
-            try:
-                yield
-            finally:
-                self._measured = None
-
-    async def run_benchmark(self) -> None:
-        server = self.session.require_server()
-        subject = self._subject
-        workload = self._workload
+    async def run_benchmark(self, chosen: Workload | None = None) -> None:
+        session = self.session
+        server = session.require_server()
+        bench = session.bench
+        archive = self._archive
+        workload = chosen or trials.workload_in_use(session)
         if warning := _traffic_warning(self._lead or server):
             text = f"{warning} A benchmark slows its users, and they blur its figures."
             if not await self.app.confirm("Benchmark a server that is in use?", text, {"y": "benchmark it"}):
                 return
-        with self._measuring("benchmarking", subject):
-            self._latest[subject] = await benchmark(self.session.fleet, server, workload, self._progress)
-        self._archive.outdate()
+
+        def on_progress(progress: BenchProgress) -> None:
+            bench.levels_so_far = progress.levels
+            trials.show_progress(self.app, progress)
+
+        with self.app.working("benchmarking", cancellable=True):
+            bench.workload = workload
+            bench.levels_so_far = ()
+            self._result_view.scroll_to(y=0, animate=False)
+            try:
+                bench.latest = await benchmark(session.fleet, server, workload, on_progress, built_in_prompts())
+            finally:
+                bench.levels_so_far = None
+        bench.shown_load = None
+        bench.run_to_highlight = bench.latest.run
+        archive.outdate()
 
     def action_choose_preset(self) -> None:
         self.session.require_server()
@@ -191,105 +277,100 @@ class BenchPane(Pane):
     async def _choose_preset(self) -> None:
         choices = {name: f"{name:<8} {preset.description}" for name, preset in PRESETS.items()}
         if preset := await self.app.choose("Benchmark", choices):
-            self._workloads[self._subject] = make_workload(preset)
-            await self.run_benchmark()
-
-    def _with_levels(self, text: str) -> Workload:
-        if not re.fullmatch(r"[ ,]*(\d{1,6}[ ,]*)+", text[:60]):
-            raise InputError("Give one or more numbers of streams, such as 1,8,32.")
-        return make_workload(self._workload.preset, tuple(map(int, re.findall(r"\d+", text))))
+            await self.run_benchmark(make_workload(preset))
 
     def action_choose_concurrency(self) -> None:
         self.session.require_server()
-        self.app.start(self._choose_concurrency())
+        self.app.start(self._choose_concurrency(trials.workload_in_use(self.session)))
 
-    async def _choose_concurrency(self) -> None:
+    async def _choose_concurrency(self, current: Workload) -> None:
+        def with_levels(text: str) -> Workload:
+            if not re.fullmatch(r"[ ,]*(\d{1,6}[ ,]*)+", text[:60]):
+                raise InputError("Give one or more numbers of streams, such as 1,8,32.")
+            return make_workload(current.preset, tuple(map(int, re.findall(r"\d+", text))))
+
         def advise(text: str, width: int) -> list[Line]:
-            workload = self._with_levels(text)
-            return wrapped(
-                f"{sum(map(workload.conversations, workload.concurrency))} requests "
-                f"of up to {workload.max_tokens} tokens.",
-                width,
-                "dim",
-            )
+            workload = with_levels(text)
+            requests = counted(sum(map(workload.requests_at, workload.concurrency)), "request")
+            warm_up = sum(workload.concurrency)
+            return wrapped(f"{requests} of up to {workload.max_tokens} tokens, and {warm_up} to warm up.", width, "dim")
 
-        if typed := await self.app.ask_text("Concurrency", ",".join(map(str, self._workload.concurrency)), advise):
-            self._workloads[self._subject] = self._with_levels(typed)
-            await self.run_benchmark()
+        if typed := await self.app.ask_text("Concurrency", ",".join(map(str, current.concurrency)), advise):
+            await self.run_benchmark(with_levels(typed))
 
-    # Comparisons
+    # The table
 
-    async def _staged_experiment(self) -> ab.Experiment:
-        server = self.session.require_server()
-        node = require_shell(self.session.node)
-        staged = self.session.require_draft().copy()
-        workload = self._workload
-        if server.state != "ready" or not server.run:
-            raise ServedeckError("A comparison starts from a server that is ready.")
-        running = draft_for(self.session.fleet, server)
-        running.stage_run(await open_run(node, server.run), node.hello.env)
-        return ab.Experiment([running, staged], workload, launches=1, running=server)
+    def _highlighted(self) -> tuple[Table, Row]:
+        if self._drawn is None:
+            raise ServedeckError("Nothing has been measured here yet. Press b, or stage an edit and press B.")
+        table, rows = self._drawn
+        if self._table_view.cursor >= len(rows):
+            raise ServedeckError("That trial has not run yet. B runs the queue, and x takes it off.")
+        return table, rows[self._table_view.cursor]
 
-    async def compare_quickly(self) -> None:
-        subject = self._subject
-        experiment = await self._staged_experiment()
-        if experiment.is_a_a:
-            raise ServedeckError("Stage an edit first, or press F to measure launch noise without one.")
-        await self._compare(experiment, subject)
+    async def _then_read_again(self, work: Awaitable[None]) -> None:
+        archive = self._archive
+        await work
+        archive.outdate()
+
+    def action_stage_row(self) -> None:
+        experiment_rows.stage(self.app, *self._highlighted())
+
+    def action_keep_row(self) -> None:
+        self.app.start(experiment_rows.keep(self.app, *self._highlighted()))
 
     def action_full_comparison(self) -> None:
-        self.app.start(self._compare_fully(self._subject))
+        if self._drawn is None or self._highlighted()[1].is_profile or self._has_unmeasured_edits():
+            self.app.start(trials.confirm_trial(self.app, None, allows_changed_answers=False))
+        else:
+            self.app.start(experiment_rows.confirm(self.app, *self._highlighted()))
 
-    async def _compare_fully(self, subject: Subject) -> None:
-        experiment = self._open_choice() or await self._staged_experiment()
-        await self._compare(replace(experiment, launches=4, running=None), subject)
+    def _has_unmeasured_edits(self) -> bool:
+        return self.session.staged_count > 0 and not self.session.require_draft().is_whole_setup
 
-    async def _confirm(self, planned: ab.Schedule) -> str | None:
-        plans = planned.plans
-        keys = confirming_keys("compare", any(plan.refusal for plan in plans), any(plan.errors for plan in plans))
-        if keys:
-            keys |= rollback_key(plans[0].way_back.enabled)
-        title = f"Compare on {', '.join(plans[0].nodes)}?"
-        return await self.app.confirm(title, functools.partial(schedule_lines, planned), keys)
+    def action_diff_row(self) -> None:
+        self.app.start_dialog(experiment_rows.diff(self.app, self._archive.node, *self._highlighted()))
 
-    async def _compare(self, experiment: ab.Experiment, subject: Subject) -> None:
-        fleet = self.session.fleet
-        draft = self.session.existing_draft
-        with self.app.working("checking both sides of", cancellable=True):
-            planned = await ab.schedule(fleet, experiment)
-        key, shown = await changes.confirm_with_rollback_choice(self._confirm, planned, ab.Schedule.without_rollback)
-        if not key:
-            return
-        confirmed_at = time.monotonic()
-        comparison = Comparison(fleet, shown, self._progress, force=key == FORCE_KEY)
-        try:
-            with self._measuring("comparing", subject):
-                result = await comparison.run()
-        except asyncio.CancelledError:
-            self.app.say(f"Cancelled comparing. {comparison.closing_words}", "warn")
-            raise
-        except TakenOverError:
-            raise
-        except ServedeckError as error:
-            raise ServedeckError(f"{error.problem} {comparison.closing_words}", error.next_step) from None
-        self._latest[subject] = result
-        self._experiments.pop(subject, None)
-        if not result.failure:
-            self._experiments[subject] = experiment
-        if draft and not comparison.returning:
-            self.session.drafts.launched(draft, planned.plans[1].addresses, confirmed_at)
+    def action_copy_row(self) -> None:
+        if self._drawn is None or self._is_zoomed:
+            self.app.main.action_save_report()
+        else:
+            self.app.start(experiment_rows.copy(self.app, self._highlighted()[1]))
 
-    def _require_choice(self) -> ab.Experiment:
-        if experiment := self._open_choice():
-            return experiment
-        raise ServedeckError("There is no comparison to choose a side of. Stage an edit and press B.")
+    def action_show_answers(self) -> None:
+        archive = self._archive
+        showing = experiment_rows.show_answers(self.app, archive.node, self._highlighted()[1], archive.comparison)
+        self.app.start(self._then_read_again(showing))
 
-    def action_keep_b(self) -> None:
-        experiment = self._require_choice()
-        result = self._result()
-        del self._experiments[self._subject]
-        is_running = isinstance(result, AbResult) and result.running_side == 1
-        self.app.start(profiles.save(self.app) if is_running else changes.launch(self.app, experiment.sides[1]))
+    def action_hide_row(self) -> None:
+        bench = self.session.bench
+        place_in_queue = self._table_view.cursor - len(self._drawn[1]) if self._drawn else -1
+        if place_in_queue < 0:
+            row = self._highlighted()[1]
+            self.app.start(self._then_read_again(keeping.set_hidden(self._archive.node, row, not row.is_hidden)))
+        elif bench.runner:
+            raise ServedeckError("The queue is running. Press esc to cancel it first.")
+        elif place_in_queue < len(bench.queue):
+            self.app.say(f"Took {_trial_label(bench.queue.pop(place_in_queue))} off the queue.")
 
-    def action_back_to_a(self) -> None:
-        self.app.start(changes.launch(self.app, self._require_choice().sides[0]))
+    def action_show_hidden(self) -> None:
+        self._shows_hidden = not self._shows_hidden
+
+    def action_next_workload(self) -> None:
+        table = self._drawn[0] if self._drawn else None
+        if table is None or table.load is None or len(table.loads) < 2:
+            raise ServedeckError("No other workload has been measured here. Press enter or e to choose one.")
+        self.session.bench.shown_load = table.loads[(table.loads.index(table.load) + 1) % len(table.loads)]
+
+    def action_export_table(self) -> None:
+        if self._drawn is None:
+            self.app.main.action_save_report()
+        else:
+            self.app.start(save_and_copy_markdown(self.app, markdown(self._drawn[0]), self._result()))
+
+    def action_zoom_result(self) -> None:
+        self._is_zoomed = not self._is_zoomed
+
+    def action_back_to_profile(self) -> None:
+        draft = trials.editable_draft(self.session)
+        self.app.start(changes.launch(self.app, draft.copy(draft.saved)))

@@ -3,6 +3,7 @@
 from textual.app import ComposeResult
 from textual.widget import Widget
 
+from servedeck.backends.operations.command_line import command_of_run
 from servedeck.backends.protocol.operations.runs import CapLog, DiskUse, Prune, SetNote
 from servedeck.backends.runs import history
 from servedeck.backends.runs.history import PAGE, RunList, open_run
@@ -11,11 +12,11 @@ from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
 from servedeck.tui import keymap
 from servedeck.tui.actions import runs as run_actions
-from servedeck.tui.actions.using import save_and_copy
+from servedeck.tui.actions.using import copy_command, save_and_copy
 from servedeck.tui.archive import Archive
 from servedeck.tui.panes.log import show_log_pane
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
-from servedeck.tui.render.runs import run_brief_lines, run_lines, runs_table
+from servedeck.tui.render.runs import run_brief_lines, run_lines, runs_table, speed_caption
 from servedeck.tui.render.text import Line, dim, joined, size_text, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.row_list import RowList
@@ -82,7 +83,9 @@ class RunsPane(Pane):
         run_list = archive.run_list
         node = archive.node
         used = self._disk_bytes.get(node.name) if archive.of is None else None
-        about = joined(counted(run_list.total, "run"), f"{size_text(used)} on disk" if used else "")
+        about = joined(
+            speed_caption(run_list), counted(run_list.total, "run"), f"{size_text(used)} on disk" if used else ""
+        )
         title = f"Runs on {node.name}" if archive.of is None else f"Runs of {self.session.title}"
         self._table.set_titles(title, [dim(about)] if run_list.runs else None)
         keys = [(archive.node.name, archive.of, run.number) for run in run_list.runs]
@@ -142,15 +145,19 @@ class RunsPane(Pane):
         run = await open_run(node, listed.number)
 
         def draw(width: int) -> list[Line]:
-            return run_lines(run, node.hello.utc_offset, width)
+            return run_lines(run, command_of_run(run), node.hello.utc_offset, width)
 
         title = f"Run {run.number} {run.name}".strip()
         match await self.app.show(
-            title, draw, {"l": "log", "c": "copy", **run_actions.staging_key(self.app, "this run")}
+            title,
+            draw,
+            {"l": "log", "c": "copy its command", "M": "copy all", **run_actions.staging_key(self.app, "this run")},
         ):
             case "l":
                 (await show_log_pane(self.app)).open_run(node, run.number)
             case "c":
+                await copy_command(self.app, command_of_run(run), f"run {run.number}")
+            case "M":
                 await save_and_copy(self.app, title, draw(REPORT_WIDTH))
             case "u":
                 run_actions.stage(self.app, run)
@@ -172,6 +179,8 @@ class RunsPane(Pane):
         is_marked = run.number == self._archive.run_list.baseline
         await history.set_baseline(self.session.fleet.node(run.node), None if is_marked else run.number)
         self._reread()
+        if not (is_marked or run.stored.fingerprints or run.status.ended):
+            self.app.say(f"Run {run.number} is the baseline. Press V to record its answers before an upgrade.")
 
     def action_add_note(self) -> None:
         self.app.start(self._add_note(self._highlighted()))

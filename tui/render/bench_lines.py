@@ -4,22 +4,15 @@ from collections.abc import Sequence
 
 from servedeck.backends.measure.storing import why_not_comparable
 from servedeck.backends.protocol.results import (
-    METRIC_NAMES,
-    AbResult,
     BenchResult,
     Distribution,
     Level,
-    MeasuredLaunch,
-    Verdict,
 )
 from servedeck.profiles.values import counted
-from servedeck.tui.render.text import Cell, Line, clock, dim, ends, figure, heading, line, meter, rule, table, wrapped
+from servedeck.tui.render.text import Cell, Line, clock, dim, figure, heading, line, meter, rule, table, wrapped
 
 P99_SAMPLES = 100
 LISTED_BENCHMARKS = 12
-LEAST_REACH = 0.15
-"""Of the chart, to each side of its middle, so that a small difference looks small."""
-_VERDICT_STYLES: dict[Verdict | None, str] = {"faster": "good", "slower": "warn", "invalid": "bad"}
 
 
 def _p99(distribution: Distribution) -> str:
@@ -85,7 +78,7 @@ def _flaw_lines(level: Level, first: Level, width: int) -> list[Line]:
     return rows
 
 
-def _note_lines(notes: Sequence[str], width: int) -> list[Line]:
+def note_lines(notes: Sequence[str], width: int) -> list[Line]:
     return [row for note in notes for row in wrapped(note, width, "warn")]
 
 
@@ -100,7 +93,10 @@ def bench_lines(result: BenchResult, against_baseline: str | None, width: int) -
         rows += bars([(str(level.concurrency), level.total_tok_s) for level in levels], "", width)
     for level in levels:
         rows += _flaw_lines(level, levels[0], width)
-    rows += _note_lines(result.notes, width)
+    if available := result.workload.prompts_available:
+        sent = max(level.prompts_sent or 0 for level in levels)
+        rows += wrapped(f"{sent:,} of the file's {available:,} prompts were sent, the same ones every time.", width)
+    rows += note_lines(result.notes, width)
     rows += wrapped(against_baseline or "", width)
     return rows + wrapped(" ".join(levels[0].sample.split()), width, "dim", dim(" sample: "))[:2]
 
@@ -122,81 +118,3 @@ def history_table(benchmarks: Sequence[BenchResult], utc_offset: int, width: int
             ]
         )
     return table(rows, "<><>>><", width)
-
-
-def _dots(values: list[float], low: float, high: float, size: int) -> str:
-    cells = ["╌"] * size
-    for value in values:
-        cells[round((value - low) / (high - low or 1) * (size - 1))] = "●"
-    return "".join(cells)
-
-
-def _last_accept_length(result: AbResult, side: int) -> float | None:
-    for launch in reversed(result.launches):
-        if isinstance(launch, MeasuredLaunch) and launch.side == side and launch.accept_length:
-            return launch.accept_length
-    return None
-
-
-def _launches_chart(result: AbResult, size: int) -> list[Line]:
-    """A dot for each launch, with both sides on one scale."""
-    a, b = result.values_by_side()
-    both = a + b
-    if not both:
-        return []
-    middle = (min(both) + max(both)) / 2
-    low = min(*both, middle * (1 - LEAST_REACH))
-    high = max(*both, middle * (1 + LEAST_REACH))
-    rows = []
-    for side, values in enumerate((a, b)):
-        if not values:
-            continue
-        figures = " ".join(map(figure, values))
-        if accept_length := _last_accept_length(result, side):
-            figures += f"  accept {accept_length:.2f}"
-        rows.append(line(dim(f" {'AB'[side]}   "), (_dots(values, low, high, size), "accent"), f"  {figures}"))
-    scale = [(" " * 5, ""), *ends([dim(figure(low))], [dim(figure(high))], size)]
-    return [*rows, scale]
-
-
-def _interval_chart(result: AbResult, size: int) -> list[Line]:
-    if result.interval_pct is None or result.change_pct is None:
-        return []
-    low, high = result.interval_pct
-    reach = max(abs(low), abs(high), 3)
-    cells = ["━" if low <= (n / (size - 1) * 2 - 1) * reach <= high else " " for n in range(size)]
-    cells[round((result.change_pct / reach + 1) / 2 * (size - 1))] = "●"
-    cells[(size - 1) // 2] = "│"
-    return [line(dim(" B-A "), ("".join(cells), "accent"), f"  {low:+.1f}% to {high:+.1f}%", dim("  (│ is 0)"))]
-
-
-def _sweep_lines(result: AbResult, width: int) -> list[Line]:
-    sides = zip(result.sides, result.values_by_side(), strict=True)
-    rows = bars([(label, values[0] if values else None) for label, values in sides], "", width)
-    if result.verdict == "invalid":
-        rows += wrapped(result.sentence or "", width, "bad")
-    return rows
-
-
-def _two_sides_lines(result: AbResult, width: int) -> list[Line]:
-    chart_width = max(9, min(41, width - 42)) | 1  # odd, so that one cell is the middle
-    sentence = result.sentence or "Interrupted; the same comparison resumes where it stopped."
-    return [
-        *wrapped(sentence, width, _VERDICT_STYLES.get(result.verdict, "strong")),
-        *wrapped(result.sides[1], width, "accent", dim(" B is ")),
-        *_launches_chart(result, chart_width),
-        *_interval_chart(result, chart_width),
-        *_note_lines(result.notes or (), width),
-    ]
-
-
-def comparison_lines(result: AbResult, width: int) -> list[Line]:
-    about = f"{METRIC_NAMES[result.metric]} at concurrency {result.concurrency}"
-    if result.simulated:
-        about += " · SIMULATED"
-    rows = comparison_lines(result.sweep, width) if result.sweep else []
-    if len(result.sides) > 2:
-        rows += [rule("Sweep", width, dim(about)), *_sweep_lines(result, width)]
-    else:
-        rows += [rule("A/B", width, dim(about)), *_two_sides_lines(result, width)]
-    return rows + wrapped(result.left_running or "", width, "strong")

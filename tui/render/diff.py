@@ -82,6 +82,7 @@ def _figure_lines(diff: Diff, width: int) -> list[Line]:
         values_gib = [getattr(side.report.memory, field) for side in sides]
         if any(values_gib):
             rows.append([f"{name}, GiB", *map(figure, values_gib)])
+    rows += [[f"tok/s: {one.load}", figure(one.a), figure(one.b)] for one in diff.speeds]
     return table(rows, "<>>", width)
 
 
@@ -90,4 +91,9 @@ def diff_lines(diff: Diff, width: int) -> list[Line]:
     for label, sections, style in (("same", diff.same, "good"), ("unknown", diff.unknown, "warn")):
         lines += wrapped(", ".join(SECTION_NAMES[one] for one in sections), width, lead=(f" {label}: ", style))
     lines += wrapped(", ".join(diff.folded), width, lead=dim(" left out: "))
-    return [*lines, [], rule("Times and memory", width), *_figure_lines(diff, width)]
+    return [
+        *lines,
+        [],
+        rule("Times, memory and speed" if diff.speeds else "Times and memory", width),
+        *_figure_lines(diff, width),
+    ]

@@ -75,6 +75,11 @@ def runs_table(run_list: RunList, width: int, utc_offset: int, names_servers: bo
     return table(rows, align, width, shrink=[len(names) - 1])
 
 
+def speed_caption(run_list: RunList) -> str:
+    """A run that was measured under another load has no figure in the column."""
+    return f"tok/s: {run_list.load}" if run_list.load else ""
+
+
 def _origin_lines(run: Run, utc_offset: int, width: int) -> list[Line]:
     when = clock(run.record.started or None, utc_offset, "%Y-%m-%d %H:%M:%S")
     how = "Found running, and started" if run.record.adopted else "Started"
@@ -96,9 +101,9 @@ def run_brief_lines(run: Run, earlier: Run | None, utc_offset: int, width: int) 
     return rows + wrapped(" ".join(run.process.argv), width, "dim")
 
 
-def run_lines(run: Run, utc_offset: int, width: int) -> list[Line]:
+def run_lines(run: Run, command: str, utc_offset: int, width: int) -> list[Line]:
     """Of a run that has been opened."""
     assert run.report and run.engine
     rows = [line(" ", outcome(run)), *_origin_lines(run, utc_offset, width)]
     rows += report_lines(run.report, run.summary.phase_s, list(run.engine.log.landmarks), width)
-    return [*rows, rule("Command", width), *wrapped(" ".join(run.process.argv), width, "dim")]
+    return [*rows, rule("Command", width), *wrapped(command, width, "dim")]

@@ -12,11 +12,12 @@ from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.handlers.table import handles
 from servedeck.backends.agent.processes import procs
-from servedeck.backends.agent.store import activity
+from servedeck.backends.agent.store import activity, fingerprints
 from servedeck.backends.agent.store.results import results_of
 from servedeck.backends.engines.reading.registry import meter_for
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.alerts import ServerEvent
+from servedeck.backends.protocol.answers import Fingerprint
 from servedeck.backends.protocol.codec import decode, encode
 from servedeck.backends.protocol.counts import Counts
 from servedeck.backends.protocol.operations.measuring import (
@@ -33,10 +34,12 @@ from servedeck.backends.protocol.operations.measuring import (
     RanksOutcome,
     RanksStarted,
     ReadCounts,
+    ReadFingerprint,
     ReadTopology,
     RunLoad,
     RunRanks,
     SaveResult,
+    TakeFingerprint,
     TorchSearch,
 )
 from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult, Topology
@@ -50,6 +53,22 @@ def run_load(context: Context, request: RunLoad, call: Call[LoadProgress]) -> Lo
 
     result = generator.run(call, context.endpoint(request.target), request)
     return decode(LoadResult, masking.mask_json(encode(result), context.masks(request.target)))
+
+
+@handles(TakeFingerprint)
+def take_fingerprint(context: Context, request: TakeFingerprint, call: Call[LoadProgress]) -> Fingerprint:
+    from servedeck.backends.agent.load import fingerprinting
+
+    taken = fingerprinting.take(call, context.endpoint(request.target), request, context.masks(request.target))
+    run = context.servers.get(request.target.server).run
+    if run:
+        fingerprints.keep_first(context.records, run, taken)
+    return taken
+
+
+@handles(ReadFingerprint)
+def read_fingerprint(context: Context, request: ReadFingerprint, call: Call[None]) -> Fingerprint | None:
+    return fingerprints.read(context.records, request.run, request.prompts_id)
 
 
 @handles(ReadCounts)

@@ -14,10 +14,12 @@ from servedeck.backends.agent.servers.judge import Observation, judge
 from servedeck.backends.agent.store import activity, history, parts, retention, run_secrets
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.operations.runs import (
+    AcceptAnswers,
     CapLog,
     DiskUse,
     FindRuns,
     ForgetInherited,
+    HideRuns,
     JudgedRun,
     JudgeRun,
     MarkImported,
@@ -98,6 +100,21 @@ def store_effective(context: Context, request: StoreEffective, call: Call[None])
 def set_note(context: Context, request: SetNote, call: Call[None]) -> None:
     notes = history.notes_to_rewrite(context.records, request.run)
     context.records.write(request.run, parts.NOTES, replace(notes, note=request.note))
+
+
+@handles(AcceptAnswers)
+def accept_answers(context: Context, request: AcceptAnswers, call: Call[None]) -> None:
+    for run in request.runs:
+        notes = history.notes_to_rewrite(context.records, run)
+        context.records.write(run, parts.NOTES, replace(notes, answers_accepted_by=context.user))
+    activity.log(context.records, context.user, f"accepted the changed answers of run {max(request.runs)}")
+
+
+@handles(HideRuns)
+def hide_runs(context: Context, request: HideRuns, call: Call[None]) -> None:
+    for run in request.runs:
+        notes = history.notes_to_rewrite(context.records, run)
+        context.records.write(run, parts.NOTES, replace(notes, is_hidden=request.is_hidden))
 
 
 @handles(CapLog)

@@ -120,8 +120,10 @@ def model(name: str, env: dict[str, str], cwd: str) -> ModelFacts:
     if path is None:
         return ModelFacts(None, None, name, where)
     files = [path, *glob.glob(os.path.join(glob.escape(path), "*.safetensors"))]
-    size = sum(os.path.getsize(file) for file in files if os.path.isfile(file))
-    return ModelFacts(read_json(os.path.join(path, "config.json")), size or None, name, where)
+    weights = [os.stat(file) for file in files if os.path.isfile(file)]
+    size = sum(status.st_size for status in weights)
+    changed_at = max((int(status.st_mtime) for status in weights), default=None)
+    return ModelFacts(read_json(os.path.join(path, "config.json")), size or None, name, where, changed_at)
 
 
 def _model_names(argv: list[str], engine: EngineTraits, is_python: bool) -> dict[str, str]:

@@ -33,6 +33,8 @@ from servedeck.backends.protocol.readings import run_of
 from servedeck.backends.protocol.records import Restart, RestartStage
 
 GUARD_PERIOD_S = 0.25
+NEXT_TRIAL_S = 30
+"""Planning the next trial takes seconds. After this long, whoever ran the trials is gone."""
 
 
 def _tell(message: KeeperMessage) -> None:
@@ -68,9 +70,9 @@ class Keeper:
         try:
             self._stop_and_start()
             progress = self._guard()
-            if progress == "failed" and self.change.rollback:
+            if progress == "failed" and self.change.rollback and not self._is_followed_by_a_trial():
                 self._roll_back()
-            elif progress == "ready":
+            elif progress == "ready" and not self.change.is_trial:
                 self.reserve.release()
                 self._forget_way_back()
         except AgentError as error:
@@ -106,7 +108,9 @@ class Keeper:
                     self.servers, [*stopped_ports, *rollout.new_ports], rollout.user, self.change.node
                 )
                 holding.end_abandoned(self.servers, rollout.new_ports, rollout.user)
-            rollout.prepare(Restart("starting", [], rolls_back=bool(self.change.rollback)))
+            rollout.prepare(
+                Restart("starting", [], rolls_back=bool(self.change.rollback), is_trial=self.change.is_trial)
+            )
             self._enter("starting")
             try:
                 rollout.stop()
@@ -139,6 +143,19 @@ class Keeper:
                 return progress
             time.sleep(GUARD_PERIOD_S)
         return None
+
+    def _is_followed_by_a_trial(self) -> bool:
+        """Or by any other launch in its place, such as the rollback that ends an experiment."""
+        returning = [order for relaunch in self.change.rollback for order in relaunch.launches]
+        ports = {order.record.port for order in [*self.change.launches, *returning]}
+        way_back = self.change.launches[0].record.falls_back_to
+        deadline = time.monotonic() + NEXT_TRIAL_S
+        while self.change.is_trial and time.monotonic() < deadline:
+            later = [self.records.launch(run) for run in self.records.numbers() if run > max(self.rollout.runs)]
+            if any(record and (record.port in ports or record.falls_back_to == way_back) for record in later):
+                return True
+            time.sleep(GUARD_PERIOD_S)
+        return False
 
     def _roll_back(self) -> None:
         self._enter("rolling_back")

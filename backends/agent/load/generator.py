@@ -20,6 +20,8 @@ from servedeck.backends.protocol.operations.measuring import LoadProgress, LoadR
 STAGGER_S = 0.0005
 TICK_S = 0.1
 TICKS_PER_REPORT = 4
+BURST_GAP_S = 0.0003
+"""No engine takes a step in less, so chunks that follow each other faster than this were held back together."""
 KEPT_GAPS = 2000
 SAMPLE_CHARACTERS = 400
 
@@ -56,6 +58,19 @@ def _count(value: Any) -> int | None:
     return value if isinstance(value, int) and value >= 0 else None
 
 
+def first_burst(times: list[float]) -> int:
+    """How many chunks came together with the first one, that one included."""
+    gaps = (later - earlier for earlier, later in zip(times, times[1:]))
+    return 1 + sum(1 for _ in itertools.takewhile(lambda gap: gap < BURST_GAP_S, gaps))
+
+
+def _beginning_with(text: str, message: dict[str, Any]) -> dict[str, Any]:
+    content = message["content"]
+    if isinstance(content, list):
+        return {**message, "content": [{"type": "text", "text": text}, *content]}
+    return {**message, "content": text + content}
+
+
 class Load:
     """One load in progress: a worker for each stream, and a supervisor that ends the stalled ones."""
 
@@ -65,7 +80,8 @@ class Load:
         self.request = request
         self.model = api.served_model(endpoint)
         self.tls = endpoint.tls_context()
-        self.code_words = [f"KX{number}" for number in random.sample(range(100000, 1000000), request.conversations)]
+        numbers = random.Random(request.seed).sample(range(100000, 1000000), request.conversations)
+        self.code_words = [f"KX{number}" for number in numbers]
         self.code_word_set = set(self.code_words)
         self.waiting = iter(range(request.conversations))
         self.open: set[_Connection] = set()
@@ -126,7 +142,7 @@ class Load:
             word = self.code_words[number]
             # At the very start, the fresh word defeats the prefix cache; in another answer, it shows a leak.
             first, *rest = prompt.messages
-            messages = [{**first, "content": f"{word} is this conversation's code. {first['content']}"}, *rest]
+            messages = [_beginning_with(f"{word} is this conversation's code. ", first), *rest]
             stream = await self._ask(messages, prompt, word)
             for turn in prompt.turns:
                 if stream.error:
@@ -134,16 +150,17 @@ class Load:
                 messages += [*_answer_messages(stream), {"role": "user", "content": turn}]
                 stream = await self._ask(messages, prompt, word)
 
-    def _http_request(self, messages: list[dict[str, Any]], prompt: Prompt) -> bytes:
-        fields = {"model": self.model, "messages": messages, "stream": True, **self.request.body}
+    def _fields(self, messages: list[dict[str, Any]], prompt: Prompt) -> dict[str, Any]:
+        fields = {"model": self.model, "messages": messages, "stream": True, **self.request.body, **prompt.fields}
         if prompt.tools:
             fields["tools"] = prompt.tools
-        return chat_request(self.endpoint, fields)
+        return fields
 
     async def _ask(self, messages: list[dict[str, Any]], prompt: Prompt, word: str) -> Stream:
-        http_request = self._http_request(messages, prompt)
+        fields = self._fields(messages, prompt)
+        http_request = chat_request(self.endpoint, fields)
         loop = asyncio.get_running_loop()
-        stream = Stream()
+        stream = Stream(fields.get("max_tokens"))
         connection = _Connection(stream, loop.create_future())
         transport = None
         sent_at = time.perf_counter()
@@ -167,7 +184,7 @@ class Load:
 
     def _record(self, stream: Stream, sent_at: float, prompt: Prompt, word: str) -> None:
         times = stream.times
-        tokens = _count(stream.usage.get("completion_tokens"))
+        tokens = stream.tokens
         details = stream.usage.get("prompt_tokens_details")
         suspect = None
         if not stream.error:
@@ -184,12 +201,14 @@ class Load:
             )
             self.gaps_ms += [round((later - earlier) * 1000, 2) for earlier, later in zip(times, times[1:])]
             self.sample = self.sample or text[:SAMPLE_CHARACTERS]
+        first_chunks = first_burst(times)
         self.finished.append(
             TimedRequest(
                 chunks=len(times),
                 error=stream.error,
                 ttft_s=times[0] - sent_at if times else None,
-                decode_s=times[-1] - times[0] if times else None,
+                decode_s=times[-1] - times[first_chunks - 1] if times else None,
+                first_chunks=first_chunks,
                 tokens=tokens,
                 first_tokens=_count(stream.first_tokens),
                 prompt_tokens=_count(stream.usage.get("prompt_tokens")),

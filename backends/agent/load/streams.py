@@ -9,11 +9,14 @@ from typing import Any
 from servedeck.backends.agent.server_api.client import Endpoint
 from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
 
-MAX_STREAM_BYTES = 256 << 20
+MAX_STREAM_BYTES = 64 << 20
+SPARE_STREAM_BYTES = 2 << 20
+BYTES_PER_TOKEN = 1024
+"""Several times what an event takes."""
 _decode = json.JSONDecoder().decode
 
 
-def _error_message(body: bytes) -> str:
+def error_message(body: bytes) -> str:
     try:
         document = json.loads(body)
         error = document.get("error", document)
@@ -42,7 +45,7 @@ class ToolCall:
 class Stream:
     """Fed in pieces of any size. Nothing that a server sends makes it raise: trouble ends up in `error`."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_tokens: int | None = None) -> None:
         self.status: int | None = None
         self.error: str | None = None
         self.ended = False
@@ -60,10 +63,18 @@ class Stream:
         self._chunk_left = 0
         self._length: int | None = None
         self._received = 0
+        self._most_bytes = SPARE_STREAM_BYTES + max_tokens * BYTES_PER_TOKEN if max_tokens else MAX_STREAM_BYTES
 
     @property
     def whole_text(self) -> str:
         return "".join(reasoning + text for reasoning, text in zip(self.reasoning, self.text))
+
+    @property
+    def tokens(self) -> int | None:
+        """The server's own count. Some send a usage that is all zeros."""
+        counted = self.usage.get("completion_tokens")
+        is_credible = isinstance(counted, int) and (counted > 0 or (counted == 0 and not self.times))
+        return counted if is_credible else None
 
     def feed(self, data: bytes, now: float) -> None:
         if self.ended:
@@ -75,7 +86,7 @@ class Stream:
                 self._read_body(now)
         except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
             self.fail("the response is not an OpenAI event stream")
-        if len(self._raw) + len(self._body) > MAX_RESPONSE_BYTES or self._received > MAX_STREAM_BYTES:
+        if len(self._raw) + len(self._body) > MAX_RESPONSE_BYTES or self._received > self._most_bytes:
             self.fail("the response does not end")
 
     def fail(self, reason: str) -> None:
@@ -84,21 +95,25 @@ class Stream:
 
     def close(self) -> None:
         if self.status not in (None, 200):
-            self.fail(f"HTTP {self.status}: {_error_message(self._body)}")
+            self.fail(f"HTTP {self.status}: {error_message(self._body)}")
         elif self.finish is None:
             self.fail("the stream ended with no finish reason")
         self.ended = True
 
     def _read_head(self) -> bool:
-        head, found, rest = self._raw.partition(b"\r\n\r\n")
-        if found:
-            first, *rows = head.lower().split(b"\r\n")
-            headers = {name: value.strip() for name, _, value in (row.partition(b":") for row in rows)}
-            self._chunked = b"chunked" in headers.get(b"transfer-encoding", b"")
-            self._length = int(headers[b"content-length"]) if b"content-length" in headers else None
-            self.status = int(first.split()[1])
+        while self.status is None:
+            head, found, rest = self._raw.partition(b"\r\n\r\n")
+            if not found:
+                return False
             self._raw = rest
-        return bool(found)
+            first, *rows = head.lower().split(b"\r\n")
+            status = int(first.split()[1])
+            if status >= 200:  # `100 Continue` and its kin are followed by the real head
+                headers = {name: value.strip() for name, _, value in (row.partition(b":") for row in rows)}
+                self._chunked = b"chunked" in headers.get(b"transfer-encoding", b"")
+                self._length = int(headers[b"content-length"]) if b"content-length" in headers else None
+                self.status = status
+        return True
 
     def _read_body(self, now: float) -> None:
         if self._chunked:
@@ -113,7 +128,7 @@ class Stream:
             # Split on newlines only: U+2028 and its kin may stand raw inside JSON.
             *lines, self._body = self._body.split(b"\n")
             for line in lines:
-                if line.startswith(b"data:") and not self.ended:
+                if line.startswith(b"data:") and line[5:].strip() and not self.ended:
                     self._event(line[5:].decode(errors="replace").strip(), now)
         if complete:
             self.close()

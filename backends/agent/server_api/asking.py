@@ -62,8 +62,7 @@ def ask(endpoint: client.Endpoint, request: AskModel, call: Call[AnswerPiece]) -
                 _receive(link, stream, call, request.patience_s, sent_at)
         except OSError as error:
             stream.fail(f"the connection broke: {error.strerror or type(error).__name__}")
-    counted = stream.usage.get("completion_tokens")
-    tokens = counted if isinstance(counted, int) else None
+    tokens = stream.tokens
     return ModelAnswer(
         text="".join(stream.text),
         reasoning="".join(stream.reasoning),

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from servedeck.backends.agent.logs import files
 from servedeck.backends.agent.logs.feed import LogFile
+from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store import parts, public, run_secrets
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.errors import AgentError
@@ -20,6 +21,12 @@ from servedeck.backends.protocol.records import Notes, RunRecord
 def require_run(records: Records, run: int) -> None:
     if not os.path.isdir(records.path("runs", run)):
         raise AgentError(f"There is no run {run}.", "input")
+
+
+def _fingerprint_ids(records: Records, run: int) -> list[str]:
+    names = [os.path.splitext(name) for name in procs.listing(records.path("runs", run))]
+    prefix = parts.FINGERPRINT_PREFIX
+    return [stem[len(prefix) :] for stem, suffix in names if stem.startswith(prefix) and suffix == ".json"]
 
 
 def describe(records: Records, run: int, salt: str) -> StoredRun:
@@ -42,6 +49,7 @@ def describe(records: Records, run: int, salt: str) -> StoredRun:
         secret_prints=public.secret_prints(records, run, salt),
         log_bytes=log_bytes,
         withheld=run_secrets.is_withheld(records, run),
+        fingerprints=_fingerprint_ids(records, run),
     )
 
 

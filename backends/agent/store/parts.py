@@ -91,3 +91,5 @@ SNAPSHOT = Part("snapshot", ProcessSnapshot, private=True)
 ALERTING = Part("alerting", Alerting, private=True)
 RECORDING = Part("recording", RecordingKeeper)
 OWN_TRAFFIC = Part("own_traffic", Counts)
+FINGERPRINT_PREFIX = "answers-"
+"""The id of the prompts follows it."""

@@ -27,6 +27,7 @@ class Subject:
     run: int | None
     hardware: str
     workload_id: str | None
+    levels: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Results:
         if result is None:
             return None
         workload_id = None if isinstance(result, ProbeResult) else result.workload.id
-        subject = Subject(result.node, result.run, result.hardware, workload_id)
+        levels = tuple(level.concurrency for level in result.levels) if isinstance(result, BenchResult) else ()
+        subject = Subject(result.node, result.run, result.hardware, workload_id, levels)
         return Entry(name, type(result), result.sequence or 0, subject)
 
     def _newest_first(self) -> list[Entry]:

@@ -15,6 +15,7 @@ class LlamaApi(Api):
     owner = "llamacpp"
     metrics_edit = "metrics=true"
     prefix_flag = "api-prefix"
+    uncached_fields = {"cache_prompt": False}
     wakes_on_request = True
     info_routes = ("/props",)
 

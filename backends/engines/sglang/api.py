@@ -28,6 +28,7 @@ class SGLangApi(Api):
     owner = "sglang"
     metrics_edit = "enable-metrics=true"
     info_routes = ("/server_info", "/get_server_info")
+    salt_field = "cache_salt"
     request_fields = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
     def ready_check(self, settings: Settings) -> ReadyCheck:

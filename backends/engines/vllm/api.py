@@ -14,6 +14,7 @@ class VllmApi(Api):
     owner = "vllm"
     metrics_edit = "disable-log-stats="
     info_routes = ("/v1/models",)
+    salt_field = "cache_salt"
     request_fields = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     harmful_sleep = (_ASLEEP,)
 

@@ -219,3 +219,5 @@ class ChangeServers(LongChange[ChangeResult, Step]):
     """No keeper starts anything in their place, so the operator's own hold on them ends."""
     is_rollback: bool = False
     """No hold stands in its way."""
+    is_trial: bool = False
+    """Another launch is to follow. So a failure is rolled back only if none does, and the way back is kept."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Tuple, Union
 
+from servedeck.backends.protocol.answers import Fingerprint, PromptKind
 from servedeck.backends.protocol.counts import Counts
 from servedeck.backends.protocol.engines import Metering, Route
 from servedeck.backends.protocol.operations.base import Change, LongChange, Query, Target
@@ -32,6 +33,8 @@ class Prompt:
     turns: tuple[str, ...] = ()
     """What the user says after each answer."""
     may_repeat: bool = False
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Its own `max_tokens`, `temperature` and the like, over those of the whole load."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class TimedRequest:
     error: str | None = None
     ttft_s: float | None = None
     decode_s: float | None = None
+    """From the last of the `first_chunks` to the end."""
+    first_chunks: int = 1
     tokens: int | None = None
     first_tokens: int | None = None
     prompt_tokens: int | None = None
@@ -86,6 +91,39 @@ class RunLoad(LongChange[LoadResult, LoadProgress]):
     conversations: int
     stall_s: float
     harmful_sleep: tuple[Route, ...]
+    seed: str | None = None
+    """Loads with the same seed give their conversations the same code words."""
+
+
+@dataclass(frozen=True)
+class AnswerPrompt:
+    """One prompt of a fingerprint."""
+
+    label: str
+    kind: PromptKind
+    body: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TakeFingerprint(LongChange[Fingerprint, LoadProgress]):
+    """Asks a server each prompt alone, and then all at once. Its run keeps the first fingerprint that is taken."""
+
+    target: Target
+    prompts_id: str
+    prompts: tuple[AnswerPrompt, ...]
+    model: dict[str, Any]
+    salt_field: str
+    """A request's field that keeps it from hitting what requests with another value have cached."""
+    uncached_fields: dict[str, Any]
+    harmful_sleep: tuple[Route, ...]
+
+
+@dataclass(frozen=True)
+class ReadFingerprint(Query["Fingerprint | None"]):
+    """A run's stored answers to one set of prompts."""
+
+    run: int
+    prompts_id: str
 
 
 @dataclass(frozen=True)

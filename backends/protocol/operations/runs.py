@@ -31,6 +31,8 @@ class StoredRun:
     """For each secret and variable, a value that tells same from different within one console's salt."""
     log_bytes: int = 0
     withheld: bool = False
+    fingerprints: list[str] = field(default_factory=list)
+    """The ids of the sets of prompts that it has answers to."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,21 @@ class StoreEffective(Change[None]):
 class SetNote(Change[None]):
     run: int
     note: str
+
+
+@dataclass(frozen=True)
+class AcceptAnswers(Change[None]):
+    """Lets the set-up of these runs win although its answers changed."""
+
+    runs: list[int]
+
+
+@dataclass(frozen=True)
+class HideRuns(Change[None]):
+    """From the table of experiments."""
+
+    runs: list[int]
+    is_hidden: bool
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,8 @@ def _results(agent, kind, of):
 
 @handles(measuring.FindBenchmarks)
 async def find_benchmarks(agent, request, send_progress):
-    return _results(agent, BenchResult, request.of)
+    found = _results(agent, BenchResult, request.of)
+    return tuple(result for result in found if request.runs is None or result.run in request.runs)
 
 
 @handles(measuring.FindComparisons)

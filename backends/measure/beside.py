@@ -1,0 +1,88 @@
+"""Finds a port and spare GPUs, so that trials can run beside the live server instead of in its place."""
+
+from dataclasses import dataclass
+
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.node import Node
+from servedeck.backends.nodes.state import Gpu
+from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.orders import resolve_specs
+from servedeck.backends.operations.server_specs import ServerSpec, port_of
+from servedeck.backends.operations.setups import TRIAL_SUFFIX
+from servedeck.backends.protocol.operations.measuring import FindFreePort
+from servedeck.profiles.edits import Edit
+from servedeck.profiles.errors import RefusedError
+from servedeck.profiles.values import counted
+
+IDLE_MIB = 1024
+"""What a driver and a display can hold of a GPU that nobody computes on."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where trials run beside the live server."""
+
+    node: str
+    name: str
+    """Of the trials' own server."""
+    port: int
+    gpus: list[int]
+    live_runs: list[int]
+    """They hold the secrets."""
+
+    def moved(self, draft: Draft) -> Draft:
+        """It has no file, so nothing that is done to that server can reach the profile or the live server."""
+        moved = Draft(self.name, draft.profile.model_copy(update={"gpus": self.gpus}), on=self.node)
+        moved.secrets_from = [*draft.secrets_from, *self.live_runs]
+        moved.stage([Edit("flags", "port", self.port), Edit("flags", "base-gpu-id", None)])
+        return moved
+
+    @property
+    def warning(self) -> str:
+        return (
+            "The trials share this host's CPUs, memory and PCIe with whatever serves on it. "
+            "They can slow its users, and its load blurs their figures."
+        )
+
+
+def _is_spare(gpu: Gpu, leaving: set[str]) -> bool:
+    if gpu.trouble or gpu.mig or any(holder.server not in leaving for holder in gpu.holders):
+        return False
+    return bool(gpu.holders) or (gpu.used_mib is not None and gpu.used_mib < IDLE_MIB)
+
+
+def _gpus_needed(spec: ServerSpec, live_gpus: list[Gpu]) -> int:
+    by_flags = spec.engine.topology.parallelism(spec.settings).gpus
+    if by_flags is not None:
+        return by_flags
+    return len(spec.gpus) or len(live_gpus) or 1
+
+
+def _spare_gpus(node: Node, specs: list[ServerSpec], name: str) -> list[int]:
+    state = node.state
+    leaving = {server.id for server in state.servers if server.name == name}
+    live = [server for server in state.servers if server.alive and server.port == specs[0].port]
+    live_gpus = [gpu for server in live for gpu in state.gpus_of(server)]
+    needed = max(_gpus_needed(spec, live_gpus) for spec in specs) if state.gpus else 0
+    kinds = {gpu.name for gpu in live_gpus}
+    spare = [gpu.index for gpu in state.gpus if _is_spare(gpu, leaving) and (not kinds or gpu.name in kinds)]
+    if len(spare) < needed:
+        raise RefusedError(
+            f"Trials beside the server need {counted(needed, 'spare GPU')}, and {node.name} has {len(spare)}."
+        )
+    return spare[len(spare) - needed :]  # the last ones, since a server without `gpus` takes the first
+
+
+async def find_place(fleet: Fleet, sides: list[Draft]) -> Place:
+    specs = []
+    for side in sides:
+        resolved = await resolve_specs(fleet, side)
+        if len(resolved) > 1 or side.profile.stop_command:
+            raise RefusedError("Only a profile of one server, with no stop_command, can run beside itself.")
+        specs += resolved
+    if len({spec.node for spec in specs}) > 1:
+        raise RefusedError("Trials beside a server must all be on its node.")
+    node = fleet.node(specs[0].node)
+    name = (sides[0].name or str(port_of(sides[0].profile))) + TRIAL_SUFFIX
+    live = [server.run for server in node.state.servers if server.run and server.port == specs[0].port]
+    return Place(node.name, name, await node.ask(FindFreePort()), _spare_gpus(node, specs, name), live)

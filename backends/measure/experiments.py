@@ -1,0 +1,310 @@
+"""The table of experiments: one row for each set-up that was tried on a server, under one load."""
+
+import math
+import shlex
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from servedeck.backends.measure import drift, stats
+from servedeck.backends.measure.launches import PastLaunch, past_launches
+from servedeck.backends.measure.verdicts import HIGHER_IS_BETTER, Responses
+from servedeck.backends.nodes.node import Node
+from servedeck.backends.operations.command_line import command_of_run
+from servedeck.backends.operations.setups import Setup, install_differences
+from servedeck.backends.protocol.answers import AnswersComparison, Fingerprint
+from servedeck.backends.protocol.cause_names import cause_name
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.facts import Facts
+from servedeck.backends.protocol.operations.measuring import ReadFingerprint
+from servedeck.backends.protocol.operations.runs import RunsOf
+from servedeck.backends.protocol.results import Level, Metric
+from servedeck.backends.protocol.states import CauseId
+from servedeck.backends.runs.run import Run
+from servedeck.backends.runs.speeds import Load, LoadChoice, loads_of, value_of
+from servedeck.profiles.edits import Edit
+from servedeck.profiles.model import Profile
+from servedeck.profiles.values import counted, show_value
+
+Compared = dict[tuple[int, int, str], AnswersComparison]
+"""By two runs and their prompts. Fingerprints never change, so a console compares each pair once."""
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None
+
+
+def edit_label(edit: Edit) -> str:
+    if edit.value is None:
+        return f"no {edit.key}"
+    return edit.key if edit.value is True else f"{edit.key} {show_value(edit.value)}"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One set-up with its launches, newest first."""
+
+    setup: Setup
+    launches: tuple[PastLaunch, ...]
+    edits: tuple[Edit, ...]
+    """Against the saved profile."""
+    other_differences: tuple[str, ...]
+    """What no edit can set: its command, its code, its model's files."""
+    levels: tuple[Level, ...]
+    """One for each launch that was measured without an error."""
+    values: tuple[float, ...]
+    change: stats.Change | None = None
+    answers: AnswersComparison | None = None
+    problem: str = ""
+    """Why it has no figure, or why its figure cannot win."""
+
+    @property
+    def is_profile(self) -> bool:
+        return not (self.edits or self.other_differences)
+
+    @property
+    def label(self) -> str:
+        return ", ".join([*map(edit_label, self.edits), *self.other_differences]) or "(the profile)"
+
+    @property
+    def runs(self) -> list[int]:
+        return sorted(launch.lead.number for launch in self.launches)
+
+    @property
+    def latest_run(self) -> Run | None:
+        """The newest that came up, where any did."""
+        leads = [launch.lead for launch in self.launches]
+        return max(leads, key=lambda run: (run.is_good, run.number), default=None)
+
+    @property
+    def value(self) -> float | None:
+        return statistics.geometric_mean(self.values) if self.values else None
+
+    @property
+    def cause(self) -> CauseId | None:
+        """Of its newest launch."""
+        failed = self.launches[0].failed_run if self.launches else None
+        return (failed.summary.cause or "unknown") if failed else None
+
+    @property
+    def ttft_ms(self) -> float | None:
+        return _median(level.ttft_ms.p50 for level in self.levels)
+
+    @property
+    def accept_length(self) -> float | None:
+        return _median(level.accept_length for level in self.levels)
+
+    @property
+    def kv_tokens(self) -> int | None:
+        pools = (run.summary.kv_tokens for launch in self.launches for run in launch.runs if run.is_good)
+        return next(filter(None, pools), None)
+
+    @property
+    def memory_mib(self) -> int | None:
+        held = (result.memory_mib for launch in self.launches for result in launch.benchmarks)
+        return next(filter(None, held), None)
+
+    @property
+    def seconds_to_ready(self) -> float | None:
+        return _median(launch.lead.seconds_to_ready for launch in self.launches)
+
+    @property
+    def accepted_by(self) -> str | None:
+        return next(filter(None, (launch.lead.stored.notes.answers_accepted_by for launch in self.launches)), None)
+
+    @property
+    def has_changed_answers(self) -> bool:
+        """Which nobody has accepted."""
+        return self.answers is not None and self.answers.verdict == "changed" and not self.accepted_by
+
+    @property
+    def is_hidden(self) -> bool:
+        """Launching it again brings it back."""
+        return not self.is_profile and self.launches[0].lead.stored.notes.is_hidden
+
+    @property
+    def is_running(self) -> bool:
+        return any(launch.lead.summary.state == "ready" and not launch.lead.status.ended for launch in self.launches)
+
+    @property
+    def command(self) -> str | None:
+        """A deployment takes a command on each of its nodes, so it is launched through its profile."""
+        run = self.latest_run
+        if run is None:
+            return None
+        if len(run.record.deployment_servers) > 1:
+            return shlex.join(["servedeck", "up", run.name, *(f"--set={edit}" for edit in self.edits)])
+        return command_of_run(run)
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "edits": [str(edit) for edit in self.edits],
+            "other_differences": list(self.other_differences),
+            "runs": self.runs,
+            "launches": len(self.values),
+            "value": self.value,
+            "change_pct": self.change.percent if self.change else None,
+            "interval_pct": encode(self.change.interval) if self.change else None,
+            "ttft_ms": self.ttft_ms,
+            "kv_tokens": self.kv_tokens,
+            "memory_mib": self.memory_mib,
+            "seconds_to_ready": self.seconds_to_ready,
+            "answers": self.answers.verdict if self.answers else None,
+            "answers_accepted_by": self.accepted_by,
+            "cause": self.cause,
+            "problem": self.problem or None,
+            "command": self.command,
+        }
+
+
+@dataclass(frozen=True)
+class Table:
+    """Its rows are in the order of their figures, the best first."""
+
+    name: str
+    load: Load | None
+    """None until something has been measured."""
+    loads: tuple[Load, ...]
+    metric: Metric
+    all_rows: tuple[Row, ...]
+    simulated: bool = False
+
+    @property
+    def rows(self) -> tuple[Row, ...]:
+        return tuple(row for row in self.all_rows if not row.is_hidden)
+
+    @property
+    def profile_row(self) -> Row:
+        return next(row for row in self.all_rows if row.is_profile)
+
+    @property
+    def best(self) -> Row | None:
+        """Of those that are ahead of the profile and may win. The profile on earlier code is history, and no choice."""
+        profile = self.profile_row
+        for row in self.rows:
+            if row is profile or profile.value is None:
+                return None
+            if not (row.problem or row.has_changed_answers or row.setup.is_launched_like(profile.setup)):
+                return row
+        return None
+
+    def is_behind_profile(self, row: Row) -> bool:
+        return row.change is not None and (row.change.percent < 0) == HIGHER_IS_BETTER[self.metric]
+
+    def is_for(self, saved_profile: Profile) -> bool:
+        return self.profile_row.setup.is_launched_like(Setup.of_profile(saved_profile, Facts()))
+
+    def document(self) -> dict[str, Any]:
+        load = self.load
+        return {
+            "profile": self.name or None,
+            "workload": {**encode(load.workload), "concurrency": load.concurrency} if load else None,
+            "workloads": [str(one) for one in self.loads],
+            "metric": self.metric,
+            "rows": [{**row.document(), "best": row is self.best} for row in self.rows],
+            "simulated": self.simulated,
+        }
+
+
+def _by_setup(launches: list[PastLaunch]) -> list[list[PastLaunch]]:
+    """A launch that failed at once has no facts, and so matches any install. It must not join two that differ."""
+    groups: list[list[PastLaunch]] = []
+    for launch in launches:
+        for group in groups:
+            if all(launch.setup.is_same(other.setup) for other in (group[0], _best_known(group))):
+                group.append(launch)
+                break
+        else:
+            groups.append([launch])
+    return groups
+
+
+def _best_known(group: list[PastLaunch]) -> PastLaunch:
+    return max(group, key=lambda launch: launch.setup.facts.code is not None)
+
+
+def _problem(row: Row, profile: Row, load: Load | None) -> str:
+    if row.cause:
+        return "failed" if row.cause == "unknown" else cause_name(row.cause)
+    tried = [level for launch in row.launches for level in launch.levels(load)[:1]] if load else []
+    if errors := sum(level.errors for level in tried):
+        return counted(errors, "failed request")
+    responses = Responses.of(row.levels)
+    if row is not profile and profile.levels and responses.has_excess_over(Responses.of(profile.levels)):
+        return counted(responses.suspect, "suspect response")
+    return ""
+
+
+def _row(group: list[PastLaunch], saved: Setup, load: Load | None, metric: Metric) -> Row:
+    setup = _best_known(group).setup
+    levels = [level for launch in group if load and (level := launch.sound_level(load))]
+    keys = [f"other {key}" for key in setup.launch_differences(saved)]
+    return Row(
+        setup,
+        tuple(group),
+        edits=tuple(setup.edits_from(saved)),
+        other_differences=(*keys, *install_differences(saved.facts, setup.facts)),
+        levels=tuple(levels),
+        values=tuple(value for level in levels if (value := value_of(level, metric))),
+    )
+
+
+async def _answers(node: Node, profile: Row, row: Row, compared: Compared) -> AnswersComparison | None:
+    """From the newest two launches that were asked the same prompts."""
+    for launch in row.launches:
+        for earlier in profile.launches:
+            for prompts_id in set(launch.lead.stored.fingerprints) & set(earlier.lead.stored.fingerprints):
+                key = (earlier.lead.number, launch.lead.number, prompts_id)
+                if key not in compared:
+                    a = await node.ask(ReadFingerprint(earlier.lead.number, prompts_id))
+                    b = await node.ask(ReadFingerprint(launch.lead.number, prompts_id))
+                    compared[key] = _comparison(a, b)
+                return compared[key]
+    return None
+
+
+def _comparison(profile: Fingerprint | None, own: Fingerprint | None) -> AnswersComparison:
+    if profile is None or own is None:
+        return drift.unknown("a stored fingerprint cannot be read")
+    return drift.compare(profile, own, ("the profile", "this set-up"))
+
+
+def _rank(row: Row, metric: Metric) -> float:
+    if row.value is None:
+        return math.inf
+    return -row.value if HIGHER_IS_BETTER[metric] else row.value
+
+
+async def read_table(
+    node: Node,
+    server: RunsOf,
+    saved_profile: Profile,
+    wanted: LoadChoice | None = None,
+    compared: Compared | None = None,
+) -> Table:
+    wanted = wanted or LoadChoice()
+    compared = {} if compared is None else compared
+    launches = await past_launches(node, server, saved_profile)
+    benchmarks = [result for launch in launches for result in launch.benchmarks]
+    loads = loads_of(sorted(benchmarks, key=lambda result: (result.sequence or 0, result.time), reverse=True))
+    load = wanted.among(loads)
+    metric = wanted.metric or (load.usual_metric if load else "decode_tok_s")
+    groups = _by_setup(launches)
+    saved = Setup.of_profile(saved_profile, Facts())
+    own = next((group for group in groups if group[0].setup.is_launched_like(saved)), None)
+    if own:
+        saved = replace(saved, facts=_best_known(own).setup.facts)
+    profile = _row(own, saved, load, metric) if own else Row(saved, (), (), (), (), ())
+    rows = [replace(profile, problem=_problem(profile, profile, load))]
+    for group in groups:
+        row = _row(group, saved, load, metric)
+        row = replace(row, problem=_problem(row, profile, load))
+        if group is own or row.is_profile or not (row.values or row.problem):
+            continue
+        if row.values and profile.values:
+            row = replace(row, change=stats.compare(list(profile.values), list(row.values), HIGHER_IS_BETTER[metric]))
+        rows.append(replace(row, answers=await _answers(node, profile, row, compared)))
+    rows.sort(key=lambda row: _rank(row, metric))
+    return Table(server.name, load, tuple(loads), metric, tuple(rows), node.spec.simulated)

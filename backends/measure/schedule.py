@@ -1,0 +1,257 @@
+"""Plans an experiment: which launches it still needs, how long they take, and what will be running at the end."""
+
+import statistics
+from dataclasses import dataclass, replace
+
+from servedeck.backends.measure import stats, storing
+from servedeck.backends.measure.beside import Place, find_place
+from servedeck.backends.measure.experiment import Experiment
+from servedeck.backends.measure.launches import PastLaunch, past_launches
+from servedeck.backends.measure.verdicts import measured_launch
+from servedeck.backends.measure.workload import short_digest
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.node import Node
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.outcomes import Outcome
+from servedeck.backends.operations.planning import plan_launch
+from servedeck.backends.operations.plans import Plan
+from servedeck.backends.operations.redaction import without_secrets
+from servedeck.backends.operations.server_specs import port_of
+from servedeck.backends.operations.setups import Setup, install_differences, is_known
+from servedeck.backends.operations.way_back import turned_off, with_relaunches
+from servedeck.backends.protocol.operations.measuring import FindComparisons
+from servedeck.backends.protocol.operations.runs import ReadRun, RunsOf
+from servedeck.backends.protocol.results import AbResult
+from servedeck.backends.protocol.states import Role
+from servedeck.backends.runs.run import FlagChange
+from servedeck.backends.runs.speeds import Load
+from servedeck.profiles.errors import InputError, RefusedError
+
+LEVEL_S = 20
+"""About how long one level of a benchmark takes, until one has been timed."""
+ANSWERS_S = 15
+BETWEEN_LAUNCHES_S = 3
+RECENT_S = 86400
+"""An interrupted experiment resumes within this time. So long, too, a measurement counts whose code is not known."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """An experiment with its plans, ready to be confirmed."""
+
+    experiment: Experiment
+    plans: list[Plan]
+    """One for each side, made before anything is stopped."""
+    whole: Plan
+    """All that the sides stop, with the way back to it."""
+    result: AbResult
+    """With the launches that it need not make: the baseline's stored one, or those of an interrupted attempt."""
+    running: Server | None = None
+    """A server that is the baseline already, and is measured without a restart."""
+    place: Place | None = None
+    benchmark_s: float = LEVEL_S
+    is_resumed: bool = False
+    why_afresh: str = ""
+    """Why an interrupted attempt, or a stored measurement of the baseline, is not used."""
+
+    @property
+    def is_trying(self) -> bool:
+        """Whether it has yet to finish its one launch for each trial."""
+        return self.experiment.tries_first and self.result.sweep is None
+
+    @property
+    def remaining(self) -> tuple[int, ...]:
+        """The sides still to be measured in the part that is under way."""
+        return self.result.order[len(self.result.launches) :]
+
+    @property
+    def trial_launches(self) -> int:
+        if not self.is_trying:
+            return 0
+        return len(self.remaining) - 1 if self.running else len(self.remaining)
+
+    @property
+    def confirming_order(self) -> tuple[int, ...]:
+        return tuple(stats.abba(self.experiment.launches)) if self.is_trying else self.remaining
+
+    @property
+    def goes_back(self) -> bool:
+        """Several trials without a confirmation would else end on whichever came last."""
+        return not self.place and not self.experiment.confirms and len(self.experiment.sides) > 2
+
+    @property
+    def launches(self) -> int:
+        launches = self.trial_launches + len(self.confirming_order)
+        return launches + 1 if self.goes_back else launches
+
+    @property
+    def expected_s(self) -> float | None:
+        launch_s = max((launch.expected_s or 0 for plan in self.plans for launch in plan.launches), default=0)
+        if not launch_s:
+            return None
+        trials = len(self.remaining) if self.is_trying else 0
+        fingerprints = trials if self.experiment.tries_first else 2
+        answers_s = fingerprints * ANSWERS_S if self.experiment.answer_prompts else 0
+        measuring_s = (trials + len(self.confirming_order)) * self.benchmark_s + answers_s
+        return (launch_s + BETWEEN_LAUNCHES_S) * self.launches + measuring_s
+
+    @property
+    def dropped_changes(self) -> list[FlagChange]:
+        """How the baseline differs from the server that runs now, as after `up --set`."""
+        plan = self.plans[0]
+        if self.goes_back or self.place or not any(server.alive for server in plan.stops):
+            return []
+        return [change for launch in plan.launches for change in launch.changes]
+
+    def draft_of(self, side: int) -> Draft:
+        draft = self.experiment.sides[side]
+        return self.place.moved(draft) if self.place else draft.copy()
+
+    def without_rollback(self) -> "Schedule":
+        return replace(self, whole=turned_off(self.whole))
+
+
+def _key(experiment: Experiment) -> str:
+    """The same for an experiment that is asked for again, which then resumes."""
+    workload = experiment.workload
+    return short_digest(
+        [
+            [without_secrets(side.profile).document() for side in experiment.sides],
+            [workload.summary().id, workload.concurrency, workload.requests],
+            [experiment.tries_first, experiment.launches, experiment.metric, experiment.is_beside],
+            experiment.answer_prompts.id if experiment.answer_prompts else None,
+        ]
+    )
+
+
+def _fresh_result(node: Node, experiment: Experiment) -> AbResult:
+    sides = len(experiment.sides)
+    return AbResult(
+        time=node.now(),
+        node=node.name,
+        run=None,
+        hardware=storing.hardware_id(node),
+        simulated=node.spec.simulated,
+        key=_key(experiment),
+        metric=experiment.metric,
+        concurrency=experiment.concurrency,
+        workload=experiment.workload.summary(),
+        sides=tuple(experiment.labels()),
+        order=tuple(range(sides) if experiment.tries_first else stats.abba(experiment.launches)),
+        side_edits=experiment.side_edits(),
+        side_answers=(None,) * sides,
+    )
+
+
+async def _why_it_cannot_resume(fleet: Fleet, attempt: AbResult, plans: list[Plan]) -> str:
+    if fleet.node(attempt.node).now() - attempt.time > RECENT_S:
+        return "it began over a day ago"
+    runs = [(attempt.side_in_experiment(launch.side), launch.run) for launch in attempt.launches]
+    runs += [(launch.side, launch.run) for launch in attempt.sweep.launches] if attempt.sweep else []
+    for side, run in runs:
+        now = plans[side].launches[-1]
+        node = fleet.node(now.spec.node)
+        try:
+            then = await node.ask(ReadRun(run, node.salt)) if run else None
+        except InputError:
+            return f"run {run} has been removed"
+        if then and (differences := install_differences(then.facts, now.facts)):
+            return f"there is now {', '.join(differences)}"
+    return ""
+
+
+def _stored_baseline(planned: Schedule, own: list[PastLaunch], now: float) -> Schedule:
+    """Takes the newest sound measurement of the baseline's set-up for its launch."""
+    experiment = planned.experiment
+    load = Load.of(planned.result.workload, experiment.concurrency, planned.result.hardware)
+    prompts = experiment.answer_prompts
+    can_tell = is_known(planned.plans[0].launches[0].facts)
+    for launch in own:
+        level = launch.sound_level(load)
+        if level is None or (prompts and prompts.id not in launch.lead.stored.fingerprints):
+            continue
+        if (can_tell and is_known(launch.setup.facts)) or now - launch.benchmarks[0].time < RECENT_S:
+            reused = replace(measured_launch(0, launch.lead.number, [level], planned.result), is_reused=True)
+            return replace(planned, result=replace(planned.result, launches=(reused,)))
+    return planned
+
+
+def _with_baseline(planned: Schedule, past: list[PastLaunch], now: float) -> Schedule:
+    """Spares the baseline's launch where a stored measurement, or the running server, can stand for it."""
+    plan = planned.plans[0]
+    wanted = Setup.of_profile(planned.experiment.sides[0].profile, plan.launches[0].facts)
+    own = [launch for launch in past if launch.setup.is_same(wanted)]
+    planned = _stored_baseline(planned, own, now)
+    if planned.result.launches:
+        return planned
+    for servers in plan.working_stops:
+        lead = Outcome(servers).lead
+        if Outcome(servers).ready and any(launch.lead.number == lead.run for launch in own):
+            return replace(planned, running=lead)
+    outdated = next((one for one in past if one.benchmarks and one.setup.is_launched_like(wanted)), None)
+    if outdated and (differences := install_differences(outdated.setup.facts, wanted.facts)):
+        return replace(planned, why_afresh=f"The profile is measured again: there is now {', '.join(differences)}.")
+    return planned
+
+
+def _benchmark_s(past: list[PastLaunch], result: AbResult, levels: tuple[int, ...]) -> float:
+    """The warm-up adds about a quarter."""
+    total = 0.0
+    for concurrency in levels:
+        load = Load.of(result.workload, concurrency, result.hardware)
+        timed = [level.seconds * 1.25 for launch in past for level in launch.levels(load)]
+        total += statistics.median(timed) if timed else LEVEL_S
+    return total
+
+
+async def _whole_plan(fleet: Fleet, plans: list[Plan], experiment: Experiment, place: Place | None) -> Plan:
+    stops = {server.full_id: server for plan in plans for server in plan.stops}
+    whole = replace(plans[0], stops=list(stops.values()), findings=[])
+    if place is None:
+        return await with_relaunches(fleet, whole, experiment.sides[0].profile)
+    if stranger := next((server for server in whole.stops if server.name != place.name), None):
+        raise RefusedError(f"{stranger.label} has taken port {place.port}.", "Try again.")
+    return turned_off(whole, "the trials' server is stopped, and the live one was never touched")
+
+
+def _with_expected_time(plan: Plan, past: list[PastLaunch]) -> Plan:
+    """The trials' own server has no earlier launch to go by."""
+    usual = next((launch.lead.seconds_to_ready for launch in past if launch.lead.is_good), None)
+    return replace(plan, launches=[replace(one, expected_s=one.expected_s or usual) for one in plan.launches])
+
+
+async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
+    baseline = experiment.sides[0]
+    place = await find_place(fleet, experiment.sides) if experiment.is_beside else None
+    plans = [await plan_launch(fleet, place.moved(side) if place else side) for side in experiment.sides]
+    lead = plans[0].launches[-1].spec
+    node = fleet.node(lead.node if lead.role == "router" else plans[0].launches[0].spec.node)
+    role: Role = "router" if baseline.profile.roles else ""
+    past = await past_launches(node, RunsOf(baseline.name, role, port_of(baseline.profile)), baseline.profile)
+    plans[0] = _with_expected_time(plans[0], past)
+    result = _fresh_result(node, experiment)
+    planned = Schedule(
+        experiment,
+        plans,
+        await _whole_plan(fleet, plans, experiment, place),
+        result,
+        place=place,
+        benchmark_s=_benchmark_s(past, result, experiment.workload.concurrency),
+    )
+    wanted = FindComparisons(hardware=result.hardware, metric=result.metric, concurrency=result.concurrency)
+    earlier = await node.ask(wanted)
+    attempt = next((other for other in earlier if other.key == result.key), None)
+    if attempt and not attempt.finished:
+        reason = await _why_it_cannot_resume(fleet, attempt, plans)
+        if reason:
+            planned = replace(planned, why_afresh=f"An interrupted attempt is not resumed: {reason}.")
+        else:
+            planned = replace(planned, result=attempt, is_resumed=True)
+    # Beside the live server, the baseline is measured in the same place as the trials.
+    if experiment.tries_first and not (planned.is_resumed or place):
+        planned = _with_baseline(planned, past, node.now())
+    alike = [one for one in earlier if one is not planned.result and not storing.why_not_comparable(one, result)]
+    noise_pct = stats.launch_spread_pct([values for other in alike for values in other.values_by_side()])
+    allowed = experiment.allows_changed_answers
+    return replace(planned, result=replace(planned.result, noise_pct=noise_pct, allows_changed_answers=allowed))

@@ -1,0 +1,216 @@
+"""Carries out a confirmed experiment, and leaves a working server behind however it ends."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+from servedeck.backends.measure import drift, storing, verdicts
+from servedeck.backends.measure.answers import stored_fingerprint
+from servedeck.backends.measure.bench import TakenOverError, benchmark
+from servedeck.backends.measure.progress import BenchProgress
+from servedeck.backends.measure.schedule import Schedule
+from servedeck.backends.measure.trial_server import CheckFailedError, TrialServer
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations import execution
+from servedeck.backends.operations.outcomes import Outcome
+from servedeck.backends.protocol.answers import AnswersComparison
+from servedeck.backends.protocol.results import AbResult, FailedLaunch, MeasuredLaunch
+from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableError
+
+
+async def _to_its_end(task: asyncio.Task[None]) -> None:
+    """A second Ctrl-C must not cost the rollback."""
+    while not task.done():
+        with contextlib.suppress(asyncio.CancelledError, ServedeckError):
+            await asyncio.shield(task)
+
+
+def require_no_errors(planned: Schedule, force: bool) -> None:
+    for plan in (*planned.plans, planned.whole):
+        execution.require_no_errors(plan, force)
+
+
+def _failure_text(outcome: Outcome) -> str:
+    failure = outcome.lead.report.failure
+    return failure.summary if failure else outcome.lead.note
+
+
+class TrialRunner:
+    """One experiment in progress. Its result is stored after each launch, so that it can resume."""
+
+    def __init__(
+        self, fleet: Fleet, planned: Schedule, progress: Callable[[BenchProgress], None], force: bool = False
+    ) -> None:
+        self.fleet = fleet
+        self.planned = planned
+        self.experiment = planned.experiment
+        self.result = planned.result
+        self.progress = progress
+        self.force = force
+        self.server = TrialServer(fleet, planned, self._say, force)
+        self.side_in_progress: int | None = None
+        """Its place among the experiment's sides."""
+        self.step = ""
+        self._heading = ""
+        self._baseline_has_failed = False
+        self._seed = os.urandom(6).hex()
+
+    @property
+    def is_trying(self) -> bool:
+        return self.experiment.tries_first and self.result.sweep is None
+
+    def _say(self, text: str) -> None:
+        self.step = text
+        self.progress(BenchProgress(f"{self._heading}: {text}", len(self.result.launches), len(self.result.order)))
+
+    def _side_name(self, side: int) -> str:
+        if side == 0:
+            return "A"
+        return f"trial {side}" if len(self.result.sides) > 2 else "B"
+
+    async def _store(self, activity: str = "") -> None:
+        self.result = await storing.store(self.server.node, self.result, activity)
+
+    async def _add_launch(self, launch: MeasuredLaunch | FailedLaunch, notes: tuple[str, ...] = ()) -> None:
+        all_notes = dict.fromkeys((*(self.result.notes or ()), *notes))
+        self.result = replace(self.result, launches=(*self.result.launches, launch), notes=tuple(all_notes))
+        await self._compare_answers()
+        await self._store()
+
+    def _first_run_of(self, side: int) -> int | None:
+        measured = (launch for launch in self.result.launches if isinstance(launch, MeasuredLaunch))
+        return next((launch.run for launch in measured if launch.side == side), None)
+
+    async def _answers_against_baseline(self, side: int) -> AnswersComparison:
+        assert self.experiment.answer_prompts
+        fingerprints = []
+        for one in (0, side):
+            launches = self.planned.plans[one].launches
+            lead = launches[-1] if launches[-1].spec.role == "router" else launches[0]
+            node = self.fleet.node(lead.spec.node)
+            fingerprint = await stored_fingerprint(node, self._first_run_of(one), self.experiment.answer_prompts)
+            if fingerprint is None:
+                return drift.unknown(f"those of {'B' if one else 'A'} could not be recorded")
+            fingerprints.append(fingerprint)
+        return drift.compare(fingerprints[0], fingerprints[1])
+
+    async def _compare_answers(self) -> None:
+        if not self.experiment.answer_prompts or self.result.side_answers is None or self.result.sweep:
+            return
+        compared = list(self.result.side_answers)
+        for side in range(1, len(compared)):
+            if compared[side] is None and self._first_run_of(0) and self._first_run_of(side):
+                compared[side] = await self._answers_against_baseline(side)
+        self.result = replace(self.result, side_answers=tuple(compared))
+
+    async def _measure(self, side: int, server: Server) -> None:
+        """The two sides' launches of one round get the same prompts. Each side's answers are recorded once."""
+        earlier = sum(launch.side == side for launch in self.result.launches)
+        part = "trial" if self.is_trying else "confirming"
+        measured = await benchmark(
+            self.fleet,
+            server,
+            self.experiment.workload,
+            lambda step: self._say(f"{step.text}, {step.done}/{step.total}"),
+            answer_prompts=None if earlier or self.result.sweep else self.experiment.answer_prompts,
+            seed=f"{self._seed} {part} {earlier}",
+        )
+        await self._add_launch(verdicts.measured_launch(side, server.run, measured.levels, self.result), measured.notes)
+
+    async def _fail(self, side: int, run: int | None, problem: str) -> None:
+        """Among several trials, one that fails is a result. Otherwise there is nothing left to compare."""
+        self._baseline_has_failed = side == 0
+        if side and len(self.result.sides) > 2:
+            await self._add_launch(FailedLaunch(side, run, value=None, errors=0, suspect=0, problem=problem))
+        else:
+            self.result = replace(self.result, failure=f"{self._side_name(side)} {problem}")
+
+    async def _try(self, side: int) -> None:
+        self.side_in_progress = self.result.side_in_experiment(side)
+        running = self.planned.running if self.is_trying and side == 0 else None
+        try:
+            outcome = Outcome([running]) if running else await self.server.launch(self.side_in_progress)
+        except CheckFailedError as error:
+            await self._fail(side, None, f"was not launched: {error.problem}")
+            return
+        if not outcome.ready:
+            await self._fail(side, outcome.lead.run, f"failed to launch: {_failure_text(outcome)}")
+            return
+        try:
+            await self._measure(side, outcome.lead)
+        except (TakenOverError, UnreachableError, RefusedError):
+            raise
+        except ServedeckError as error:
+            await self._fail(side, outcome.lead.run, f"could not be measured: {error.problem}")
+
+    async def _run_order(self) -> None:
+        while len(self.result.launches) < len(self.result.order) and not self.result.failure:
+            position = len(self.result.launches)
+            side = self.result.order[position]
+            if not self.is_trying:
+                self._heading = f"launch {position + 1} of {len(self.result.order)} ({self._side_name(side)})"
+            elif side:
+                self._heading = f"trial {side} of {len(self.result.sides) - 1}"
+            else:
+                self._heading = "the baseline"
+            await self._try(side)
+        self.side_in_progress = None
+        if len(self.result.sides) > 2 and not self.result.failure and verdicts.best_trial(self.result) is None:
+            self.result = replace(self.result, failure="No trial gave a figure.")
+        self.result = verdicts.with_verdict(self.result)
+
+    async def _run_all(self) -> None:
+        is_trying = self.is_trying
+        await self._run_order()
+        if is_trying and self.experiment.confirms and self.result.verdict != "invalid":
+            self.result = verdicts.confirmation_of(self.result, self.experiment.launches)
+            await self._store()
+            await self._run_order()
+        self.result = replace(self.result, finished=True, updated=self.server.node.now())
+        label = self.experiment.labels(execution.public_change)[self.result.side_in_experiment(self.result.best or 1)]
+        await self._store(f"compared {label}: {self.result.verdict}"[:160])
+
+    async def _start_going_back(self) -> None:
+        self.side_in_progress = None
+        self._heading = "stopping the trials' server" if self.planned.place else "rolling back"
+        await _to_its_end(asyncio.create_task(self.server.start_going_back()))
+
+    async def finish_going_back(self) -> None:
+        """After `run` has raised, for a caller that can wait until a server is ready."""
+        await self.server.finish_going_back(baseline_can_launch=not self._baseline_has_failed)
+
+    @property
+    def closing_words(self) -> str:
+        side = self.server.side
+        is_b = side == self.result.side_in_experiment(self.result.best or 1)
+        return self.server.what_runs_now("B" if is_b else self._side_name(side))
+
+    async def run(self) -> AbResult:
+        """If this raises or is cancelled, the rollback has been started, and `closing_words` says how things stand."""
+        require_no_errors(self.planned, self.force)
+        try:
+            with contextlib.ExitStack() as announced:
+                for node, port in [address for plan in self.planned.plans for address in plan.addresses]:
+                    announced.enter_context(self.fleet.node(node).measuring("a comparison", port))
+                await self._run_all()
+        except TakenOverError:
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            await self._start_going_back()
+            if isinstance(error, UnreachableError):
+                raise UnreachableError(error.problem, "Run the same comparison again to resume it.") from None
+            raise
+        is_invalid = self.result.verdict == "invalid"
+        if is_invalid or self.planned.goes_back or self.planned.place or not self.server.is_serving:
+            await self._start_going_back()
+            await self.finish_going_back()
+        elif self.experiment.confirms:  # after a single launch, one key goes back
+            await self.server.rollback.finish()
+        side = self.server.running_side
+        running_side = None if side is None else min(side, 1)
+        self.result = replace(self.result, running_side=running_side, left_running=self.closing_words)
+        await self._store()
+        return self.result

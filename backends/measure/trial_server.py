@@ -1,0 +1,189 @@
+"""The server that an experiment launches again and again, and the way back to what ran before it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from servedeck.backends.measure.bench import TakenOverError
+from servedeck.backends.measure.schedule import Schedule
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.server import Address, Server, ServerId
+from servedeck.backends.operations import execution, outcomes
+from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.outcomes import Outcome
+from servedeck.backends.operations.planning import plan_launch, plan_stop
+from servedeck.backends.operations.plans import Plan
+from servedeck.backends.operations.redaction import without_secrets
+from servedeck.backends.operations.rollback import Rollback, reconnected
+from servedeck.backends.protocol.codec import decode
+from servedeck.backends.protocol.records import FallbackRun, StoredProfile
+from servedeck.profiles.errors import ServedeckError
+
+STOP_S = 120
+RESUME_ADVICE = "Run it again to resume."
+
+
+class CheckFailedError(ServedeckError):
+    """A check that passed when the experiment was planned fails now. Nothing was launched."""
+
+
+def _launched_as(servers: list[Server]) -> dict[Address, object]:
+    records = {server.address: server.record for server in servers}
+    return {address: (record.name, record.argv, record.env, record.cwd) for address, record in records.items()}
+
+
+class TrialServer:
+    """Each launch takes the place of the one before, with none between them to go back."""
+
+    def __init__(self, fleet: Fleet, planned: Schedule, say: Callable[[str], None], force: bool) -> None:
+        self.fleet = fleet
+        self.planned = planned
+        self.say = say
+        self.force = force
+        self.node = fleet.node(planned.result.node)
+        self.rollback = Rollback.of_plans(fleet, [planned.whole], planned.experiment.sides[0].profile)
+        self.originals = [] if planned.place else [one for servers in planned.whole.working_stops for one in servers]
+        self.current: Server | None = planned.running
+        self.side = 0
+        self.returning: list[list[ServerId]] = []
+        """What a rollback has started."""
+        self._may_stop = {server.full_id for server in planned.whole.stops}
+        self._deployment = ""
+        self._starting: asyncio.Task[list[ServerId]] | None = None
+
+    def _watch(self, servers: list[Server]) -> None:
+        report = servers[0].report
+        text = (report.phase or "starting").replace("_", " ")
+        bar = report.capture if report.phase == "graph_capture" else None
+        self.say(f"{text}, {bar.done}/{bar.total}" if bar else text)
+
+    def _as_trial(self, plan: Plan, draft: Draft) -> Plan:
+        """Each keeper gets the way back, and takes it if its launch fails and no other follows."""
+        whole = self.planned.whole
+        kept = None if draft.file else decode(StoredProfile, without_secrets(draft.saved).document())
+        launches = []
+        for launch in plan.launches:
+            here = [FallbackRun(old.run, old.label) for old in whole.returning if old.node == launch.spec.node]
+            launches.append(launch.with_record(replace(launch.order.record, falls_back_to=here, kept_profile=kept)))
+        # Another side's own server would share the node with this one.
+        nodes = {launch.spec.node for launch in plan.launches}
+        others = self.fleet.find(self._may_stop - {server.full_id for server in plan.stops})
+        stops = [*plan.stops, *(server for server in others if server.alive and server.node in nodes)]
+        way_back = replace(whole.way_back, problems=[], is_for_trial=True)
+        if nodes != set(whole.nodes):
+            way_back = replace(way_back, relaunches=[])
+        return replace(plan, launches=launches, stops=stops, way_back=way_back)
+
+    async def launch(self, side: int, force: bool = False) -> Outcome:
+        force = force or self.force
+        draft = self.planned.draft_of(side)
+        draft.replaces = self.current.address if self.current else draft.replaces
+        plan = await plan_launch(self.fleet, draft)
+        if any(server.alive and server.full_id not in self._may_stop for server in plan.stops):
+            raise TakenOverError("Somebody else restarted the server, so the comparison was ended.", RESUME_ADVICE)
+        if plan.hold_refusal and self.current and self.current.state == "ready":  # a rollback would restart it too
+            raise TakenOverError(plan.hold_refusal, f"The comparison was ended. {RESUME_ADVICE}")
+        plan = self._as_trial(plan, draft)
+        if plan.errors and not (force or plan.refusal):
+            raise CheckFailedError(" ".join(problem.message for problem in plan.errors))
+        execution.require_no_errors(plan, force)
+        self.side = side
+        self.rollback.started = []
+        self._deployment = plan.launches[0].order.record.deployment_id
+        # A keeper goes on whatever becomes of us, so an interruption waits to learn what it has started.
+        self._starting = asyncio.create_task(
+            execution.execute(self.fleet, plan, self.say, force, self.rollback.started)
+        )
+        started = await asyncio.shield(self._starting)
+        self._may_stop.update(started)
+        outcome = await outcomes.wait_for_outcome(self.fleet, started, self._watch)
+        self.current = outcome.lead
+        if outcome.lead.state == "stopped":
+            raise TakenOverError("Somebody stopped the server, so the comparison was ended.", RESUME_ADVICE)
+        return outcome
+
+    def _ours(self) -> list[Server]:
+        """The servers of the latest launch, whose start a lost link may have kept from us."""
+        if self._starting is None:
+            return self.fleet.find([self.current.full_id] if self.current else [])
+        return [server for server in self.fleet.servers() if server.record.deployment_id == self._deployment]
+
+    @property
+    def is_serving(self) -> bool:
+        ours = self._ours()
+        return bool(ours) and Outcome(ours).ready
+
+    def _is_as_before(self) -> bool:
+        if not self.is_serving:
+            return False
+        if not self.originals:
+            return self.side == 0
+        return _launched_as(self.originals) == _launched_as(self._ours())
+
+    async def _wait_for_keeper(self) -> None:
+        """One that has lost the agent which reported its steps still holds the lock."""
+        if self._starting:
+            with contextlib.suppress(ServedeckError):
+                await self._starting
+        with contextlib.suppress(ServedeckError, TimeoutError):
+            await reconnected(self.node)
+            await self.node.until(lambda _: not any(one.alive and one.pid is None for one in self._ours()), STOP_S)
+
+    async def start_going_back(self) -> None:
+        """Starts what ran before the experiment. The trials' own server beside a live one is stopped."""
+        await self._wait_for_keeper()
+        ours = self._ours()
+        if self._starting is None:
+            return
+        if self.planned.place:
+            if ours:
+                await execution.stop(self.fleet, await plan_stop(self.fleet, ours), self.say)
+        elif self.planned.whole.way_back.enabled and not self._is_as_before():
+            self.rollback.started = [server.full_id for server in ours]
+            failed = next((server for server in ours if server.state == "failed"), None)
+            self.returning = await self.rollback.start(self.say, failed)
+
+    async def finish_going_back(self, baseline_can_launch: bool) -> None:
+        """Where nothing ran before, or that does not come up, the baseline is launched."""
+        restored = await outcomes.wait_for_outcomes(self.fleet, self.returning, self._watch)
+        await self.rollback.finish_if_back(restored)
+        if self.planned.place or self._starting is None or not self.planned.whole.way_back.enabled:
+            return
+        is_back = any(outcome.ready for outcome in restored) or (not self.returning and self._is_as_before())
+        is_anothers = any(outcome.lead.state == "stopped" for outcome in restored)
+        if baseline_can_launch and not (is_back or is_anothers):
+            self._may_stop.update(server for servers in self.returning for server in servers)
+            self.returning = []
+            await self.launch(0, force=True)
+
+    @property
+    def running_side(self) -> int | None:
+        ours = [] if self.returning else self._ours()
+        return self.side if ours and all(one.alive and one.state != "failed" for one in ours) else None
+
+    def _left_down(self) -> list[str]:
+        """The servers that ran before, where nothing has taken their port or their profile."""
+        alive = [server for server in self.fleet.servers() if server.alive]
+        addresses = {server.address for server in alive}
+        names = {(one.node, one.name) for one in alive if one.name}
+        down = [one for one in self.originals if one.address not in addresses and (one.node, one.name) not in names]
+        return list(dict.fromkeys(server.label for server in down))
+
+    def what_runs_now(self, side_name: str) -> str:
+        if self.node.error:
+            return f"{self.node.name} is out of reach, so what runs there is not known."
+        if self.planned.place and self.running_side is None:
+            return "The trials' server is stopped. The live one was not touched."
+        back = [Outcome(servers).lead for ids in self.returning if (servers := self.fleet.find(ids))]
+        states = ", and ".join(f"{server.label} is {server.state}" for server in back)
+        sentences = [f"Rolled back to what ran before the comparison: {states}."] if back else []
+        if self.running_side is not None:
+            server = Outcome(self._ours()).lead
+            sentences.append(f"{side_name} is left running: {server.label} is {server.state}.")
+            sentences += [f"{label} stays stopped." for label in self._left_down()]
+        elif self._starting is None:
+            sentences.append("Nothing was restarted.")
+        elif not back:
+            sentences.append("Neither side is running.")
+        return " ".join([*sentences, *self.rollback.problems])

@@ -1,0 +1,160 @@
+"""Judges a comparison from its launches: which trial is best, whether it may win, and by how much."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from servedeck.backends.measure import stats
+from servedeck.backends.protocol.answers import AnswersComparison
+from servedeck.backends.protocol.results import METRIC_NAMES, AbResult, Level, MeasuredLaunch, Metric, Verdict
+from servedeck.backends.runs.speeds import value_of
+from servedeck.profiles.values import counted
+
+HIGHER_IS_BETTER: dict[Metric, bool] = {"decode_tok_s": True, "total_tok_s": True, "ttft_ms": False}
+NOT_COMPARED = AnswersComparison("unknown", "The answers were not compared.")
+
+
+@dataclass(frozen=True)
+class Responses:
+    """How many responses a set-up gave, and how many of them are suspect."""
+
+    total: int
+    suspect: int
+    loops: int
+
+    @classmethod
+    def of(cls, measured: Sequence[Level | MeasuredLaunch]) -> "Responses":
+        return cls(
+            total=sum(one.requests or 0 for one in measured),
+            suspect=sum(one.suspect for one in measured),
+            loops=sum(one.loops or 0 for one in measured),
+        )
+
+    def has_excess_over(self, other: "Responses") -> bool:
+        """A sound model loops now and then, so loops must be more than chance gives. Other faults are never chance."""
+        if self.suspect > self.loops and other.suspect == other.loops:
+            return True
+        return stats.is_more_frequent(self.suspect, self.total, other.suspect, other.total)
+
+
+def measured_launch(side: int, run: int | None, levels: Sequence[Level], result: AbResult) -> MeasuredLaunch:
+    judged = next((level for level in levels if level.concurrency == result.concurrency), levels[-1])
+    responses = Responses.of(levels)
+    return MeasuredLaunch(
+        side=side,
+        run=run,
+        value=value_of(judged, result.metric),
+        accept_length=judged.accept_length,
+        errors=sum(level.errors for level in levels),
+        suspect=responses.suspect,
+        requests=responses.total,
+        loops=responses.loops,
+    )
+
+
+def _measured(result: AbResult, side: int) -> list[MeasuredLaunch]:
+    return [launch for launch in result.launches if launch.side == side and isinstance(launch, MeasuredLaunch)]
+
+
+def _flaws(result: AbResult, side: int, other: int) -> list[str]:
+    launches = _measured(result, side)
+    own = Responses.of(launches)
+    others = Responses.of(_measured(result, other))
+    flaws = []
+    if errors := sum(launch.errors for launch in launches):
+        flaws.append(f"it had {counted(errors, 'failed request')}")
+    if own.has_excess_over(others):
+        flaws.append(f"it had {counted(own.suspect, 'suspect response')} against {others.suspect}")
+    if missing := sum(not launch.value for launch in launches):
+        flaws.append(f"it had {counted(missing, 'launch')} with no figure")
+    return flaws
+
+
+def answers_of(result: AbResult, side: int) -> AnswersComparison:
+    return (result.side_answers[side] if result.side_answers else None) or NOT_COMPARED
+
+
+def objections_to(result: AbResult, side: int) -> list[str]:
+    """Why a trial cannot win."""
+    objections = _flaws(result, side, 0)
+    if answers_of(result, side).verdict == "changed" and not result.allows_changed_answers:
+        objections.append("its answers changed")
+    return objections
+
+
+def best_trial(result: AbResult) -> int | None:
+    """The fastest of those that may win, or else of those that have a figure."""
+    values = result.values_by_side()
+    measured = [side for side in range(1, len(values)) if values[side]]
+    sound = [side for side in measured if not objections_to(result, side)]
+    best_of = max if HIGHER_IS_BETTER[result.metric] else min
+    return best_of(sound or measured, key=lambda side: statistics.fmean(values[side]), default=None)
+
+
+def _change_text(result: AbResult, change: stats.Change) -> str:
+    text = f"{change.percent:+.1f}% {METRIC_NAMES[result.metric]} at concurrency {result.concurrency}"
+    if change.interval:
+        low, high = change.interval
+        text += f" (95% interval {low:+.1f}% to {high:+.1f}%)"
+    return text
+
+
+def _sentence(verdict: Verdict, change: str, noise_pct: float | None) -> str:
+    noise = f"launches here differ by about {noise_pct:.1f}%" if noise_pct else "launch noise is not measured"
+    sentences: dict[Verdict, str] = {
+        "faster": f"B is faster: {change}.",
+        "slower": f"B is slower: {change}.",
+        "equivalent": f"No detectable difference: {change}, within {stats.EQUIVALENT_PCT:.0f}%.",
+        "inconclusive": f"No detectable difference: {change}; more launches would narrow it.",
+        "provisional": f"Provisional: B shows {change}, from one launch each; {noise}.",
+        "invalid": f"B showed {change}.",
+    }
+    return sentences[verdict]
+
+
+def with_verdict(result: AbResult) -> AbResult:
+    """Of several trials, B is the best."""
+    values = result.values_by_side()
+    best = best_trial(result)
+    if result.failure or best is None or not values[0]:
+        sentence = result.failure or "No verdict: a side gave no figure."
+        return replace(result, verdict="invalid", sentence=sentence, edits=(), answers=NOT_COMPARED)
+    higher_is_better = HIGHER_IS_BETTER[result.metric]
+    change = stats.compare(values[0], values[best], higher_is_better)
+    objections = {"A": _flaws(result, 0, best), "B": objections_to(result, best)}
+    sentences = [f"{name} cannot win: {', and '.join(texts)}." for name, texts in objections.items() if texts]
+    verdict: Verdict = "invalid" if sentences else change.verdict
+    is_ahead = verdict != "invalid" and (change.percent > 0) == higher_is_better
+    return replace(
+        result,
+        verdict=verdict,
+        change_pct=change.percent,
+        interval_pct=change.interval,
+        best=best,
+        sentence=" ".join([*sentences, _sentence(verdict, _change_text(result, change), result.noise_pct)]),
+        edits=result.side_edits[best] if is_ahead and result.side_edits else (),
+        answers=answers_of(result, best),
+    )
+
+
+def confirmation_of(trials: AbResult, launches: int) -> AbResult:
+    """The best trial against the baseline, with no launch yet. Having been chosen, its first one would flatter it."""
+    assert trials.best and trials.side_edits and trials.side_answers
+    best = trials.best
+    return replace(
+        trials,
+        sides=(trials.sides[0], trials.sides[best]),
+        side_edits=((), trials.side_edits[best]),
+        side_answers=(None, trials.side_answers[best]),
+        order=tuple(stats.abba(launches)),
+        launches=(),
+        sweep=replace(trials, finished=True),
+        notes=None,
+        verdict=None,
+        change_pct=None,
+        interval_pct=None,
+        best=None,
+        sentence=None,
+        edits=None,
+        answers=None,
+    )

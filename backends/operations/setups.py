@@ -1,0 +1,108 @@
+"""A set-up is what was launched: engine, command, flags, variables, code and model. Its runs pool their figures."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.operations.importing import from_record
+from servedeck.backends.operations.redaction import without_secrets
+from servedeck.backends.protocol.facts import CodeFacts, Facts, ModelFacts
+from servedeck.backends.runs.run import Run
+from servedeck.profiles.edits import Edit, changes
+from servedeck.profiles.model import Profile
+from servedeck.profiles.values import KEEP
+
+TRIAL_SUFFIX = "+trial"
+"""After a profile's name, for the server that runs its trials beside the live one."""
+PLACE_FLAGS = ("port", "base-gpu-id")
+_PLACE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+LAUNCH_KEYS = ("engine", "command", "python", "cwd", "gpus")
+
+
+def _code_differences(old: CodeFacts | None, new: CodeFacts | None) -> list[str]:
+    if old is None or new is None:
+        return []
+    shared = [name for name in new.versions if name in old.versions]
+    texts = [f"{name} {new.versions[name]}" for name in shared if new.versions[name] != old.versions[name]]
+    if not texts and new.revision != old.revision:
+        texts.append(f"revision {new.revision}")
+    if not texts and None not in (old.edited, new.edited) and old.edited != new.edited:
+        texts.append("other code")
+    return texts
+
+
+def _is_other_model(old: ModelFacts, new: ModelFacts) -> bool:
+    pairs = [(old.config, new.config), (old.weight_bytes, new.weight_bytes), (old.changed_at, new.changed_at)]
+    return any(None not in pair and pair[0] != pair[1] for pair in pairs)
+
+
+def install_differences(old: Facts, new: Facts) -> list[str]:
+    """What `new` has in place of the code, model files and driver of `old`. What one does not know is no difference."""
+    texts = _code_differences(old.code, new.code)
+    for role, model in new.models.items():
+        earlier = old.models.get(role)
+        if earlier and earlier.name == model.name and _is_other_model(earlier, model):
+            texts.append(f"other {role} files")
+    drivers = [facts.hardware.driver if facts.hardware else None for facts in (old, new)]
+    if None not in drivers and drivers[0] != drivers[1]:
+        texts.append(f"driver {drivers[1]}")
+    return texts
+
+
+def is_known(facts: Facts) -> bool:
+    """Whether a change of its code or its model would show."""
+    model = facts.models.get("model")
+    return facts.code is not None and model is not None and bool(model.config or model.weight_bytes)
+
+
+def _launch_keys(profile: Profile) -> dict[str, Any]:
+    keys = {key: getattr(profile, key) for key in LAUNCH_KEYS}
+    for name, role in profile.roles.items():
+        keys |= {f"{name} command": role.command, f"{name} gpus": role.gpus}
+    return keys
+
+
+def at_place_of(home: Profile, moved: Profile) -> Profile:
+    """A trial's profile with the port and the GPUs of the live server's."""
+    flags = {name: value for name, value in moved.flags.items() if name not in PLACE_FLAGS}
+    flags |= {name: value for name, value in home.flags.items() if name in PLACE_FLAGS}
+    return moved.model_copy(update={"flags": flags, "gpus": home.gpus})
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A profile without its secrets, and what the node had installed for it."""
+
+    profile: Profile
+    facts: Facts
+
+    @classmethod
+    def of_profile(cls, profile: Profile, facts: Facts) -> "Setup":
+        return cls(without_secrets(profile), facts)
+
+    @classmethod
+    def of_run(cls, run: Run, login_env: dict[str, str], home: Profile) -> "Setup":
+        """It includes the engine's variables that the run inherited, and that a launch from this login would lack."""
+        profile = from_record(run.record, run.node, login_env).profile
+        exact = from_record(run.record, run.node, login_env, exact=True).profile
+        inherited = {name: value for name, value in exact.env.items() if name not in _PLACE_VARIABLES and value != KEEP}
+        profile = profile.model_copy(update={"env": inherited | profile.env})
+        if run.name.endswith(TRIAL_SUFFIX):
+            profile = at_place_of(home, profile)
+        return cls(profile, run.facts)
+
+    def edits_from(self, other: "Setup") -> list[Edit]:
+        canonical = ENGINES[self.profile.engine].flags.syntax.canonical
+        return [edit for edit, _ in changes(other.profile, self.profile, canonical)]
+
+    def launch_differences(self, other: "Setup") -> list[str]:
+        """The profile's keys that differ and that no edit can set."""
+        own = _launch_keys(self.profile)
+        others = _launch_keys(other.profile)
+        return [key for key in own | others if own.get(key) != others.get(key)]
+
+    def is_launched_like(self, other: "Setup") -> bool:
+        return not (self.launch_differences(other) or self.edits_from(other))
+
+    def is_same(self, other: "Setup") -> bool:
+        return self.is_launched_like(other) and not install_differences(other.facts, self.facts)

@@ -1,0 +1,240 @@
+"""Queueing trials and running them, and the check of a running server's answers."""
+
+import asyncio
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from servedeck.backends.measure.answer_prompts import built_in_prompts
+from servedeck.backends.measure.answers import check_answers
+from servedeck.backends.measure.bench import TakenOverError
+from servedeck.backends.measure.experiment import (
+    CONFIRMING_LAUNCHES,
+    Experiment,
+    are_launched_alike,
+    distinct_trials,
+    trials_of,
+)
+from servedeck.backends.measure.progress import BenchProgress
+from servedeck.backends.measure.schedule import Schedule, schedule
+from servedeck.backends.measure.trial_runner import TrialRunner
+from servedeck.backends.measure.workload import Workload, built_in_like, make_workload
+from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.orders import require_shell
+from servedeck.backends.protocol.results import AbResult
+from servedeck.profiles.edits import parse_edit
+from servedeck.profiles.errors import ServedeckError
+from servedeck.profiles.values import counted
+from servedeck.tui.actions.changes import FORCE_KEY, confirming_keys, rollback_key
+from servedeck.tui.bench_state import Bench
+from servedeck.tui.dialogs.text import TOGGLE_KEY
+from servedeck.tui.render.answers import answers_lines
+from servedeck.tui.render.comparisons import schedule_lines
+from servedeck.tui.render.text import wrapped
+from servedeck.tui.session import Session
+
+if TYPE_CHECKING:
+    from servedeck.tui.app import Console
+
+SEPARATE_KEY = "s"
+CONFIRMATION_KEY = "c"
+BESIDE_KEY = "b"
+
+
+def workload_in_use(session: Session) -> Workload:
+    """That of the table on screen where it can be made again, so that a new row lands in it."""
+    bench = session.bench
+    shown = bench.shown_load
+    chosen = bench.workload
+    if chosen and (
+        shown is None or (chosen.summary().id == shown.workload_id and shown.concurrency in chosen.concurrency)
+    ):
+        return chosen
+    load = shown or session.archive.run_list.load
+    again = built_in_like(load.workload, load.concurrency) if load else None
+    return again or chosen or make_workload()
+
+
+def editable_draft(session: Session) -> Draft:
+    require_shell(session.node)
+    draft = session.require_draft()
+    if draft.file and draft.changed_on_disk:
+        draft.reload()
+    return draft
+
+
+def queue_staged(app: "Console") -> None:
+    session = app.session
+    draft = editable_draft(session)
+    bench = session.bench
+    if not session.staged_count:
+        raise ServedeckError("Stage an edit first, on the Profile pane. Q then queues it as a trial.")
+    if bench.runner:
+        raise ServedeckError("The queue is running. Its edits stay staged; press Q once it has ended.")
+    trial = draft.own_trial()
+    if any(are_launched_alike(trial, other) for other in bench.queue):
+        raise ServedeckError("That trial is queued already.")
+    bench.queue = distinct_trials(draft.copy(draft.saved), [*bench.queue, trial])
+    draft.unstage()
+    app.say(f"{counted(len(bench.queue), 'trial')} queued. Stage the next one, or press B to run them.", "good")
+
+
+def _rebased(trial: Draft, draft: Draft) -> Draft:
+    """The profile may have been saved anew since the trial was queued."""
+    if trial.saved == draft.saved:
+        return draft.copy(trial.profile)
+    return trials_of(draft.copy(draft.saved), [trial.copy().own_edits])[0]
+
+
+def _interrupted(baseline: Draft, last: AbResult | None) -> tuple[list[Draft], AbResult] | None:
+    if last is None or last.finished:
+        return None
+    side_edits = (last.sweep or last).side_edits
+    if not side_edits:
+        return None
+    return trials_of(baseline, [[parse_edit(edit) for edit in edits] for edits in side_edits[1:]]), last
+
+
+async def run_queue(app: "Console") -> None:
+    """The queued trials, with the staged edits as one more. With neither, an interrupted comparison."""
+    session = app.session
+    draft = editable_draft(session)
+    baseline = draft.copy(draft.saved)
+    trials = [_rebased(trial, draft) for trial in session.bench.queue]
+    if session.staged_count:
+        trials.append(draft.own_trial())
+    if trials:
+        trials = distinct_trials(baseline, trials)
+        launches = CONFIRMING_LAUNCHES if len(trials) > 1 else 0
+        experiment = Experiment([baseline, *trials], workload_in_use(session), built_in_prompts(), launches=launches)
+    elif interrupted := _interrupted(baseline, session.archive.comparison):
+        trials, last = interrupted
+        workload = session.bench.workload or built_in_like(last.workload, last.concurrency) or make_workload()
+        tries_first = last.sweep is not None or len(last.order) == len(last.sides)
+        experiment = Experiment([baseline, *trials], workload, built_in_prompts(), tries_first)
+    else:
+        raise ServedeckError("Stage an edit first. F on the Bench pane measures launch noise without one.")
+    await app.main.show_pane("Bench")
+    await compare(app, experiment)
+
+
+async def confirm_trial(app: "Console", trial: Draft | None, allows_changed_answers: bool) -> None:
+    """With no trial, the staged edits; with none of those either, the profile against itself."""
+    session = app.session
+    draft = editable_draft(session)
+    sides = [draft.copy(draft.saved), trial or draft.own_trial()]
+    experiment = Experiment(
+        sides,
+        workload_in_use(session),
+        built_in_prompts(),
+        tries_first=False,
+        allows_changed_answers=allows_changed_answers,
+    )
+    await compare(app, experiment)
+
+
+def _separated(experiment: Experiment) -> Experiment:
+    baseline, trial = experiment.sides
+    trials = trials_of(baseline, [[edit] for edit in trial.own_edits])
+    return replace(experiment, sides=[baseline, *distinct_trials(baseline, trials)], launches=CONFIRMING_LAUNCHES)
+
+
+def _plan_keys(planned: Schedule) -> dict[str, str]:
+    experiment = planned.experiment
+    plans = [*planned.plans, planned.whole]
+    keys = confirming_keys("compare", any(plan.refusal for plan in plans), any(plan.errors for plan in plans))
+    if experiment.tries_first and len(experiment.sides) == 2 and len(experiment.sides[1].own_edits) > 1:
+        keys[SEPARATE_KEY] = "each edit separately"
+    elif experiment.tries_first:
+        keys[CONFIRMATION_KEY] = "do not confirm" if experiment.confirms else "confirm too"
+    if experiment.is_beside or planned.whole.fallbacks:
+        keys[BESIDE_KEY] = "in place" if experiment.is_beside else "beside"
+    if not experiment.is_beside:
+        keys |= rollback_key(planned.whole.way_back.enabled)
+    return keys
+
+
+def _changed_by(key: str, experiment: Experiment) -> Experiment:
+    if key == SEPARATE_KEY:
+        return _separated(experiment)
+    if key == CONFIRMATION_KEY:
+        return replace(experiment, launches=0 if experiment.confirms else CONFIRMING_LAUNCHES)
+    return replace(experiment, is_beside=not experiment.is_beside)
+
+
+async def _confirmed_plan(app: "Console", experiment: Experiment) -> tuple[str, Schedule] | None:
+    """Asks again whenever the operator changes the plan."""
+    rolls_back = True
+    while True:
+        with app.working("checking the trials of", cancellable=True):
+            planned = await schedule(app.session.fleet, experiment)
+        key: str | None = TOGGLE_KEY
+        while key == TOGGLE_KEY:
+            shown = planned if rolls_back else planned.without_rollback()
+            title = f"Compare on {', '.join(planned.plans[0].nodes)}?"
+            key = await app.confirm(title, functools.partial(schedule_lines, shown), _plan_keys(shown))
+            if key == TOGGLE_KEY:
+                rolls_back = not rolls_back
+        if key is None:
+            return None
+        if key in ("y", FORCE_KEY):
+            return key, shown
+        experiment = _changed_by(key, experiment)
+
+
+async def _run(app: "Console", bench: Bench, runner: TrialRunner) -> AbResult:
+    try:
+        with app.working("comparing", cancellable=True):
+            bench.runner = runner
+            bench.workload = runner.experiment.workload
+            bench.shown_load = None
+            try:
+                return await runner.run()
+            finally:
+                bench.runner = None
+    except asyncio.CancelledError:
+        app.say(f"Cancelled comparing. {runner.closing_words} B resumes it.", "warn")
+        raise
+    except TakenOverError:
+        raise
+    except ServedeckError as error:
+        raise ServedeckError(f"{error.problem} {runner.closing_words}", error.next_step) from None
+
+
+async def compare(app: "Console", experiment: Experiment) -> None:
+    session = app.session
+    bench = session.bench
+    draft = session.require_draft()
+    confirmed = await _confirmed_plan(app, experiment)
+    if confirmed is None:
+        return
+    key, planned = confirmed
+    trials = planned.experiment.sides[1:]
+    if planned.experiment.tries_first:
+        bench.queue = trials
+    # The staged edits are a trial from here on, and are not to be launched again on top of another.
+    if planned.experiment.tries_first or are_launched_alike(trials[0], draft.own_trial()):
+        draft.unstage()
+    runner = TrialRunner(session.fleet, planned, functools.partial(show_progress, app), force=key == FORCE_KEY)
+    result = await _run(app, bench, runner)
+    if planned.experiment.tries_first:
+        bench.queue = []
+    bench.latest = result
+    bench.run_to_highlight = next((one.run for one in result.launches if one.side == result.best), None)
+    session.archive.outdate()
+
+
+def show_progress(app: "Console", progress: BenchProgress) -> None:
+    app.jobs.progress(progress.text, progress.done, progress.total)
+
+
+async def check_running_answers(app: "Console") -> None:
+    session = app.session
+    server = session.require_server()
+    with app.working("checking the answers of", cancellable=True):
+        check = await check_answers(session.fleet, server, built_in_prompts(), functools.partial(show_progress, app))
+    session.archive.outdate()
+    await app.show(
+        f"Answers of {server.label}",
+        lambda width: [*wrapped(check.heading, width), *answers_lines(check.comparison, check.names, width)],
+    )

@@ -1,0 +1,26 @@
+"""What a console holds for one server's measurements: the workload, the queue of trials, and what is under way."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from servedeck.backends.measure.trial_runner import TrialRunner
+    from servedeck.backends.measure.workload import Workload
+    from servedeck.backends.operations.draft import Draft
+    from servedeck.backends.protocol.results import AbResult, BenchResult, Level
+    from servedeck.backends.runs.speeds import Load
+
+
+@dataclass
+class Bench:
+    workload: "Workload | None" = None
+    """The one that the operator chose last."""
+    shown_load: "Load | None" = None
+    """None follows the newest measurement."""
+    queue: "list[Draft]" = field(default_factory=list)
+    runner: "TrialRunner | None" = None
+    levels_so_far: "tuple[Level, ...] | None" = None
+    """None unless a benchmark is under way."""
+    latest: "BenchResult | AbResult | None" = None
+    """This console's own, which it shows even if the node could not store it."""
+    run_to_highlight: int | None = None

@@ -1,0 +1,140 @@
+"""`ab`."""
+
+import asyncio
+import contextlib
+import signal
+from pathlib import Path
+
+import click
+
+from servedeck.backends.measure import experiment as experiments
+from servedeck.backends.measure.bench import TakenOverError
+from servedeck.backends.measure.experiment import CONFIRMING_LAUNCHES, Experiment
+from servedeck.backends.measure.export import FORMATS, write_export
+from servedeck.backends.measure.schedule import schedule
+from servedeck.backends.measure.trial_runner import TrialRunner, require_no_errors
+from servedeck.backends.measure.verdicts import HIGHER_IS_BETTER
+from servedeck.backends.measure.workload import Workload
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.operations.draft import Draft
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.results import AbResult, Metric
+from servedeck.profiles.errors import InputError, InterruptError, RefusedError, ServedeckError
+from servedeck.tui.cli import common
+from servedeck.tui.cli.bench_command import answer_prompts_from, answer_prompts_option, narrator, workload_options
+from servedeck.tui.cli.common import emit, say, show, with_fleet
+from servedeck.tui.cli.export_option import export_option_for
+from servedeck.tui.render.comparisons import comparison_lines, schedule_lines
+
+metric_option = click.option(
+    "--metric",
+    type=click.Choice(list(HIGHER_IS_BETTER)),
+    help="[default: decode_tok_s for one stream, else total_tok_s]",
+)
+
+
+async def _run(runner: TrialRunner) -> AbResult:
+    """Ctrl-C, TERM and a closed terminal all end it in order. A second Ctrl-C only stops the waiting."""
+    common.cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    try:
+        return await runner.run()
+    except TakenOverError:
+        raise
+    except (ServedeckError, asyncio.CancelledError) as error:
+        with contextlib.suppress(ServedeckError, asyncio.CancelledError):
+            await asyncio.create_task(runner.finish_going_back())
+        say(runner.closing_words)
+        if isinstance(error, asyncio.CancelledError):
+            raise InterruptError("Interrupted.", "Run the same comparison again to resume it.") from None
+        raise
+
+
+@click.command(short_help="Try flags, and compare set-ups over several launches each.")
+@common.profile_argument()
+@common.profile_argument("profile_b", required=False)
+@click.option("--try", "tries", metavar="EDIT", multiple=True, help="A trial. Put spaces between several edits of one.")
+@click.option("--sweep", "sweeps", metavar="FLAG=1,2,4", multiple=True, help="A trial for each value.")
+@click.option("--a", "edits_a", metavar="EDIT", multiple=True, help="An edit for side A.")
+@click.option("--b", "edits_b", metavar="EDIT", multiple=True, help="An edit for side B, or for every trial.")
+@click.option(
+    "--launches",
+    type=click.IntRange(0, 100),
+    default=CONFIRMING_LAUNCHES,
+    show_default=True,
+    help="Launches a side. With 0, the best trial is not confirmed.",
+)
+@metric_option
+@click.option("--no-answers", is_flag=True, help="Do not compare the answers.")
+@click.option("--allow-changed-answers", is_flag=True, help="Let a set-up win although its answers changed.")
+@answer_prompts_option
+@click.option("--beside", is_flag=True, help="Leave the live server alone, and launch on spare GPUs and another port.")
+@common.on_option
+@click.option("--replace", "may_replace", is_flag=True, help="Stop another engine server that is on the port.")
+@click.option("--no-rollback", is_flag=True, help="If it ends badly or is interrupted, leave the server as it is.")
+@common.force_option
+@common.yes_option
+@export_option_for(FORMATS)
+@common.json_option
+@workload_options
+@with_fleet
+async def ab(
+    fleet: Fleet,
+    profile: str,
+    profile_b: str | None,
+    tries: tuple[str, ...],
+    sweeps: tuple[str, ...],
+    edits_a: tuple[str, ...],
+    edits_b: tuple[str, ...],
+    launches: int,
+    metric: Metric | None,
+    no_answers: bool,
+    allow_changed_answers: bool,
+    answer_prompts: Path | None,
+    beside: bool,
+    on: str | None,
+    may_replace: bool,
+    no_rollback: bool,
+    force: bool,
+    yes: bool,
+    workload: Workload,
+    export: Path | None,
+    as_json: bool,
+) -> int:
+    """Launch each trial once, then compare the best with the profile in the order ABBA. Without trials, compare B
+    with A; without B too, measure launch noise. An interrupted comparison resumes.
+
+    \b
+      servedeck ab big --try enable-torch-compile=true --sweep speculative-num-steps=2,3,4
+      servedeck ab big --b cuda-graph-max-bs-decode=128
+      servedeck ab on-sglang on-vllm --concurrency 16
+    """
+    a = Draft.of_file(fleet.profiles.load(profile), on, list(edits_a))
+    b = Draft.of_file(fleet.profiles.load(profile_b or profile), on, list(edits_b))
+    edits_of_each = [experiments.parse_trial(text) for text in tries]
+    edits_of_each += [edits for text in sweeps for edits in experiments.parse_sweep(text)]
+    if not (edits_of_each or launches):
+        raise InputError("--launches 0 leaves nothing to do without --try or --sweep.")
+    trials = experiments.distinct_trials(a, experiments.trials_of(b, edits_of_each)) if edits_of_each else [b]
+    experiment = Experiment(
+        [a, *trials],
+        workload,
+        None if no_answers else answer_prompts_from(answer_prompts),
+        tries_first=bool(edits_of_each),
+        launches=launches,
+        chosen_metric=metric,
+        allows_changed_answers=allow_changed_answers,
+        is_beside=beside,
+    )
+    planned = await schedule(fleet, experiment)
+    if no_rollback:
+        planned = planned.without_rollback()
+    show(lambda width: schedule_lines(planned, width), err=True)
+    others = [server for plan in planned.plans for server in plan.other_servers if server.name not in (a.name, b.name)]
+    if others and yes and not may_replace:
+        raise RefusedError(f"{others[0].label} is on that port and is neither side's.", "Add --replace to stop it.")
+    require_no_errors(planned, force)
+    await common.confirm("Compare?", yes)
+    result = await _run(TrialRunner(fleet, planned, narrator(), force))
+    emit(as_json, encode(result), lambda width: comparison_lines(result, width))
+    write_export(export, result)
+    return 1 if result.verdict == "invalid" else 0
