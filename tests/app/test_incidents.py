@@ -73,7 +73,7 @@ async def test_are_cuda_graphs_on(console):
         )
         await operator.press("/", "backspace", "enter", "a", *"speculative-num-steps=3", "enter", "B")
         await operator.confirm("B stays up")
-        await operator.see("Provisional: B shows +", "accept 1.6", "accept 2.5", "K keep B", "A back to A")
+        await operator.see("Provisional: B shows +", "accept 1.6", "accept 2.5", "K keep", "A back to A")
         await operator.press("K")
         await operator.see("Wrote")
         assert operator.app.session.fleet.profiles.load("vision").profile.flags["speculative-num-steps"] == 3
@@ -105,3 +105,17 @@ async def test_last_nights_slow_hour_leads_from_its_chart_to_its_log(console):
                 await operator.press("left")
         await operator.press("enter")
         await operator.see("Log of run 1", "03:00:00 TP0 Decode batch, #running-req: 64")
+
+
+async def test_an_upgrade_that_is_faster_and_wrong(console):
+    async with console("upgrade", size=(160, 47)) as operator:
+        await operator.see("run 2 READY")
+        await operator.press("V")
+        await operator.see("Run 2 against baseline run 1", "The answers changed", "›Paris", "›Lyon")
+        await operator.press("escape", "b")
+        await operator.see("sglang 0.5.12+simulated", "provisional", "CHANGED", absent="★")
+        await operator.press("K")
+        await operator.see("Press a to see how")
+        await operator.press("escape", "a")
+        await operator.confirm("accept the change")
+        await operator.see("accepted", absent="CHANGED")

@@ -150,3 +150,27 @@ def test_tokens_that_come_without_text_are_suspect(box):
     box.up()
     (level,) = box.json("bench", *SMALL)["levels"]
     assert level["suspect"] == level["requests"] and level["excerpts"][0]["reason"] == "no output"
+
+
+def test_a_buffered_stream_has_no_rate_of_its_own(box):
+    box.profile(flags={"faults": "buffered", "tok-s": 60})
+    box.up()
+    result = box.json("bench", "--requests=3", "--max-tokens=32")
+    (level,) = result["levels"]
+    assert level["decode_tok_s"] is None and level["total_tok_s"] < 61 and "all at once" in result["notes"][0]
+
+
+def test_an_endless_answer_is_cut_off(box):
+    box.profile(flags={"faults": "endless-answer"})
+    box.up()
+    (level,) = box.json("bench", *SMALL, status=1)["levels"]
+    assert level["error_messages"] == {"the response does not end": 2}
+
+
+def test_a_long_file_of_prompts_is_sampled_and_its_rows_set_their_own_length(box):
+    box.profile()
+    box.up()
+    box.write("mine.csv", "prompt,max_tokens\n" + "".join(f"Question {number},12\n" for number in range(1000)))
+    result = box.json("bench", "--prompts=mine.csv")
+    (level,) = result["levels"]
+    assert (result["workload"]["prompts_available"], level["prompts_sent"], level["output_tokens"]) == (1000, 4, 48)

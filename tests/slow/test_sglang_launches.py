@@ -40,8 +40,7 @@ def test_total_tok_s_agrees_with_sglangs_own_benchmark(box):
         assert box.spawn([rigs.torch_python(), *words.split()], env, stdout=subprocess.DEVNULL).wait() == 0
         theirs.append(json.loads((box.root / "own.jsonl").read_text().splitlines()[-1])["output_throughput"])
     print("ours", ours, "theirs", theirs)
-    spread = max(0.05 * statistics.median(theirs), max(theirs) - min(theirs))
-    assert abs(statistics.median(ours) - statistics.median(theirs)) <= spread
+    assert statistics.median(ours) == pytest.approx(statistics.median(theirs), rel=0.05)
 
 
 def test_a_second_launch_has_the_kv_tokens_that_the_first_predicts(box):

@@ -9,11 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from servedeck.backends.agent.load.generator import first_burst
 from servedeck.backends.agent.load.output_checks import suspicion
 from servedeck.backends.agent.load.streams import Stream, ToolCall
 from servedeck.backends.measure import stats
 from servedeck.backends.measure.bench_figures import decode_rate
-from servedeck.backends.measure.workload import PROMPT_SETS, make_workload, read_prompts
+from servedeck.backends.measure.prompt_files import read_prompts
+from servedeck.backends.measure.workload import PROMPT_SETS, make_workload
 from servedeck.backends.protocol.operations.measuring import TimedRequest
 from servedeck.profiles.errors import InputError
 from tests.support.rigs import FIXTURES
@@ -52,6 +54,20 @@ JSON = st.recursive(
 def test_nothing_that_a_server_sends_raises_or_passes_for_an_answer(junk, event):
     assert streamed(junk).error and streamed(HEAD + junk).error
     assert streamed(HEAD + chunk(f"data: {json.dumps(event)}\n\n".encode())).ended
+
+
+def test_a_continue_an_empty_data_line_and_a_count_of_zero_do_no_harm():
+    event = {"choices": [{"delta": {"content": "Hi"}, "finish_reason": "stop"}], "usage": {"completion_tokens": 0}}
+    body = f"data:\n\ndata: {json.dumps(event)}\n\ndata: [DONE]\n\n".encode()
+    for size in (1, 1000):
+        stream = streamed(b"HTTP/1.1 100 Continue\r\n\r\n" + HEAD + chunk(body), size)
+        assert (stream.error, stream.text, stream.tokens) == (None, ["Hi"], None)
+
+
+def test_chunks_that_were_held_back_together_count_as_the_first():
+    assert first_burst([1, 1, 1.0001, 1.02, 1.02]) == 3
+    assert decode_rate(TimedRequest(tokens=40, chunks=40, first_chunks=20, ttft_s=1, decode_s=1)) == 20
+    assert decode_rate(TimedRequest(tokens=256, chunks=256, first_chunks=9, ttft_s=4, decode_s=0.023)) is None
 
 
 def test_the_rate_leaves_out_the_first_chunks_tokens():

@@ -15,12 +15,14 @@ from tests.support.operations import OPERATIONS
 
 # Written out, so that a change to a declaration has to be made twice.
 CHANGING = {
+    "AcceptAnswers",
     "Announce",
     "AskModel",
     "CapLog",
     "ChangeServers",
     "CloseTunnel",
     "ForgetInherited",
+    "HideRuns",
     "HoldServers",
     "MarkBenchmark",
     "MarkImported",
@@ -38,6 +40,7 @@ CHANGING = {
     "StopWatch",
     "StoreEffective",
     "StoreSummary",
+    "TakeFingerprint",
     "WriteTunnel",
 }
 FOR_A_URL = {

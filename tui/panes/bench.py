@@ -373,4 +373,6 @@ class BenchPane(Pane):
 
     def action_back_to_profile(self) -> None:
         draft = trials.editable_draft(self.session)
+        if self.session.is_running and draft.base == draft.saved:
+            raise ServedeckError("It is running as its profile is saved. R restarts it.")
         self.app.start(changes.launch(self.app, draft.copy(draft.saved)))
