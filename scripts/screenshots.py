@@ -23,7 +23,9 @@ SMALL = (80, 23)
 LARGE = (160, 47)
 KEPT = {"launch-80", "launch-160", "serving-80", "serving-160", "serving-light-160", "failed-80", "failed-160"}
 KEPT |= {"servers-160", "history-160", "connect-80", "plan-80", "profile-80", "log-80", "runs-80", "diff-80"}
-KEPT |= {"bench-80", "ab-80", "probe-160"}
+KEPT |= {"bench-80", "experiments-80", "experiments-160", "answers-160", "probe-160"}
+TRIALS = ["kv-cache-dtype=fp8_e4m3", "disable-cuda-graph=true", "mem-fraction-static=0.99", "mem-fraction-static=0.7"]
+TRIALS_S = 1200
 
 
 class Tour:
@@ -33,8 +35,8 @@ class Tour:
         self.folder = folder
         self.everything = everything
 
-    async def until(self, condition: str | Callable[[], object]) -> None:
-        async with asyncio.timeout(120):
+    async def until(self, condition: str | Callable[[], object], seconds: float = 120) -> None:
+        async with asyncio.timeout(seconds):
             while not (condition() if callable(condition) else re.search(condition, text_of(self.app.screen))):
                 await asyncio.sleep(0.1)
 
@@ -96,11 +98,7 @@ class Tour:
         await self.shoot("profile")
         await self.press("a", *"cache")
         await self.shoot("add")
-        await self.press("escape", "B", until="Compare on")
-        await self.shoot("ab-plan")
-        await self.confirm("Compare on")
-        await self.until("Provisional")
-        await self.shoot("ab")
+        await self.press("escape", "Q")
         await self.go("box1")
         await self.press("2", "home", "j", "j")
         await self.until(lambda: "reading" not in text_of(self.app.screen))
@@ -115,6 +113,19 @@ class Tour:
             await self.until(lambda: self.app.screen is not self.app.main)
             await self.shoot(name)
             await self.press("escape")
+
+    async def trials(self) -> None:
+        await self.go("box4")
+        await self.press("2")
+        for edit in TRIALS:
+            await self.press("a", *edit, "enter", "Q")
+        await self.press("B", until="Compare on")
+        await self.shoot("trials-plan")
+        await self.confirm("Compare on")
+        await self.until("trial 3 of .*measuring", TRIALS_S)
+        await self.shoot("trials")
+        await self.until("B is faster", TRIALS_S)
+        await self.shoot("experiments")
 
     async def serving(self, waits: bool) -> None:
         await self.go("box1")
@@ -142,6 +153,10 @@ class Tour:
         self.app.apply_theme(look)
 
     async def measuring(self) -> None:
+        await self.go("box6")
+        await self.press("V", until="Widest forks")
+        await self.shoot("answers")
+        await self.press("escape")
         await self.go("box1")
         await self.press("b")
         await self.confirm("in use")
@@ -167,6 +182,7 @@ async def main(folder: Path, everything: bool, waits: bool) -> None:
             try:
                 await tour.launch_and_failure()
                 await tour.editing()
+                await tour.trials()
                 await tour.serving(waits)
                 await tour.measuring()
             except TimeoutError:

@@ -280,6 +280,20 @@ class Session:
         return self.archive_of(RunsOf(self.opened.name, "", self.opened.port) if self.opened else None)
 
     @property
+    def lead_server(self) -> Server | None:
+        """Of the deployment in view, the one that takes the requests."""
+        from servedeck.backends.operations.outcomes import Outcome
+
+        servers = self.deployment_servers
+        return Outcome(servers).lead if servers else None
+
+    @property
+    def lead_archive(self) -> Archive:
+        """It has the measurements."""
+        lead = self.lead_server
+        return self.archive_of(server_of(lead), self.fleet.node(lead.node)) if lead else self.archive
+
+    @property
     def bench(self) -> Bench:
         """Of the server or the profile in view."""
         server = self.server

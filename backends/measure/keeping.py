@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from servedeck.backends.measure import storing, verdicts
-from servedeck.backends.measure.experiments import Row
+from servedeck.backends.measure.table import Row
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.setups import LAUNCH_KEYS

@@ -113,13 +113,18 @@ class Schedule:
 
 
 def _key(experiment: Experiment) -> str:
-    """The same for an experiment that is asked for again, which then resumes."""
+    """The same for an experiment that is asked for again, which then resumes. Trials outlast their confirmation."""
     workload = experiment.workload
     return short_digest(
         [
             [without_secrets(side.profile).document() for side in experiment.sides],
             [workload.summary().id, workload.concurrency, workload.requests],
-            [experiment.tries_first, experiment.launches, experiment.metric, experiment.is_beside],
+            [
+                experiment.tries_first or experiment.launches,
+                experiment.tries_first,
+                experiment.metric,
+                experiment.is_beside,
+            ],
             experiment.answer_prompts.id if experiment.answer_prompts else None,
         ]
     )
@@ -159,6 +164,13 @@ async def _why_it_cannot_resume(fleet: Fleet, attempt: AbResult, plans: list[Pla
         if then and (differences := install_differences(then.facts, now.facts)):
             return f"there is now {', '.join(differences)}"
     return ""
+
+
+def _with_launches(attempt: AbResult, launches: int) -> AbResult:
+    """A confirmation of another length starts again, after the same trials."""
+    if attempt.sweep is None or len(attempt.order) == 2 * launches:
+        return attempt
+    return replace(attempt.sweep, finished=False)
 
 
 def _stored_baseline(planned: Schedule, own: list[PastLaunch], now: float) -> Schedule:
@@ -247,11 +259,11 @@ async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
         if reason:
             planned = replace(planned, why_afresh=f"An interrupted attempt is not resumed: {reason}.")
         else:
-            planned = replace(planned, result=attempt, is_resumed=True)
+            planned = replace(planned, result=_with_launches(attempt, experiment.launches), is_resumed=True)
     # Beside the live server, the baseline is measured in the same place as the trials.
     if experiment.tries_first and not (planned.is_resumed or place):
         planned = _with_baseline(planned, past, node.now())
-    alike = [one for one in earlier if one is not planned.result and not storing.why_not_comparable(one, result)]
+    alike = [one for one in earlier if one.time != planned.result.time and not storing.why_not_comparable(one, result)]
     noise_pct = stats.launch_spread_pct([values for other in alike for values in other.values_by_side()])
     allowed = experiment.allows_changed_answers
     return replace(planned, result=replace(planned.result, noise_pct=noise_pct, allows_changed_answers=allowed))

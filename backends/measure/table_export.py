@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from servedeck.backends.measure.experiments import Row, Table
 from servedeck.backends.measure.export import markdown_row
+from servedeck.backends.measure.table import Row, Table
 from servedeck.backends.operations.exports import csv_text
 from servedeck.backends.protocol.results import METRIC_NAMES
 from servedeck.profiles.text import json_text, visible

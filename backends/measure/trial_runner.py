@@ -24,7 +24,7 @@ from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableE
 async def _to_its_end(task: asyncio.Task[None]) -> None:
     """A second Ctrl-C must not cost the rollback."""
     while not task.done():
-        with contextlib.suppress(asyncio.CancelledError, ServedeckError):
+        with contextlib.suppress(asyncio.CancelledError):
             await asyncio.shield(task)
 
 
@@ -55,7 +55,6 @@ class TrialRunner:
         """Its place among the experiment's sides."""
         self.step = ""
         self._heading = ""
-        self._baseline_has_failed = False
         self._seed = os.urandom(6).hex()
 
     @property
@@ -118,11 +117,14 @@ class TrialRunner:
             answer_prompts=None if earlier or self.result.sweep else self.experiment.answer_prompts,
             seed=f"{self._seed} {part} {earlier}",
         )
-        await self._add_launch(verdicts.measured_launch(side, server.run, measured.levels, self.result), measured.notes)
+        launch = verdicts.measured_launch(side, server.run, measured.levels, self.result)
+        if side == 0 and launch.value is None:  # no trial could be compared with it
+            reason = next((message for level in measured.levels for message in level.error_messages), "")
+            raise ServedeckError(reason or " ".join(measured.notes) or "It gave no figure.")
+        await self._add_launch(launch, measured.notes)
 
     async def _fail(self, side: int, run: int | None, problem: str) -> None:
         """Among several trials, one that fails is a result. Otherwise there is nothing left to compare."""
-        self._baseline_has_failed = side == 0
         if side and len(self.result.sides) > 2:
             await self._add_launch(FailedLaunch(side, run, value=None, errors=0, suspect=0, problem=problem))
         else:
@@ -137,6 +139,8 @@ class TrialRunner:
             await self._fail(side, None, f"was not launched: {error.problem}")
             return
         if not outcome.ready:
+            if side == 0:
+                self.server.baseline_can_launch = False
             await self._fail(side, outcome.lead.run, f"failed to launch: {_failure_text(outcome)}")
             return
         try:
@@ -178,10 +182,6 @@ class TrialRunner:
         self._heading = "stopping the trials' server" if self.planned.place else "rolling back"
         await _to_its_end(asyncio.create_task(self.server.start_going_back()))
 
-    async def finish_going_back(self) -> None:
-        """After `run` has raised, for a caller that can wait until a server is ready."""
-        await self.server.finish_going_back(baseline_can_launch=not self._baseline_has_failed)
-
     @property
     def closing_words(self) -> str:
         side = self.server.side
@@ -206,7 +206,7 @@ class TrialRunner:
         is_invalid = self.result.verdict == "invalid"
         if is_invalid or self.planned.goes_back or self.planned.place or not self.server.is_serving:
             await self._start_going_back()
-            await self.finish_going_back()
+            await self.server.finish_going_back()
         elif self.experiment.confirms:  # after a single launch, one key goes back
             await self.server.rollback.finish()
         side = self.server.running_side

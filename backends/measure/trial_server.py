@@ -48,6 +48,8 @@ class TrialServer:
         self.side = 0
         self.returning: list[list[ServerId]] = []
         """What a rollback has started."""
+        self.baseline_can_launch = True
+        self._returning_name = "what ran before the comparison"
         self._may_stop = {server.full_id for server in planned.whole.stops}
         self._deployment = ""
         self._starting: asyncio.Task[list[ServerId]] | None = None
@@ -75,8 +77,7 @@ class TrialServer:
             way_back = replace(way_back, relaunches=[])
         return replace(plan, launches=launches, stops=stops, way_back=way_back)
 
-    async def launch(self, side: int, force: bool = False) -> Outcome:
-        force = force or self.force
+    async def _start(self, side: int, force: bool) -> list[ServerId]:
         draft = self.planned.draft_of(side)
         draft.replaces = self.current.address if self.current else draft.replaces
         plan = await plan_launch(self.fleet, draft)
@@ -97,6 +98,10 @@ class TrialServer:
         )
         started = await asyncio.shield(self._starting)
         self._may_stop.update(started)
+        return started
+
+    async def launch(self, side: int) -> Outcome:
+        started = await self._start(side, self.force)
         outcome = await outcomes.wait_for_outcome(self.fleet, started, self._watch)
         self.current = outcome.lead
         if outcome.lead.state == "stopped":
@@ -131,31 +136,46 @@ class TrialServer:
             await self.node.until(lambda _: not any(one.alive and one.pid is None for one in self._ours()), STOP_S)
 
     async def start_going_back(self) -> None:
-        """Starts what ran before the experiment. The trials' own server beside a live one is stopped."""
+        """Starts what ran before, or the baseline where nothing did. A server beside the live one is stopped."""
         await self._wait_for_keeper()
         ours = self._ours()
-        if self._starting is None:
+        if self._starting is None and (self.current is None or self.is_serving):
             return
         if self.planned.place:
-            if ours:
-                await execution.stop(self.fleet, await plan_stop(self.fleet, ours), self.say)
+            await self._stop(ours)
         elif self.planned.whole.way_back.enabled and not self._is_as_before():
             self.rollback.started = [server.full_id for server in ours]
             failed = next((server for server in ours if server.state == "failed"), None)
             self.returning = await self.rollback.start(self.say, failed)
+            if not self.returning and (self.rollback.problems or not self.rollback.runs):
+                await self._start_baseline()
 
-    async def finish_going_back(self, baseline_can_launch: bool) -> None:
-        """Where nothing ran before, or that does not come up, the baseline is launched."""
+    async def _stop(self, ours: list[Server]) -> None:
+        try:
+            if ours:
+                await execution.stop(self.fleet, await plan_stop(self.fleet, ours), self.say)
+        except ServedeckError as error:
+            self.rollback.problems.append(f"The trials' server could not be stopped. {error.problem}")
+
+    async def _start_baseline(self) -> None:
+        if not self.baseline_can_launch:
+            return
+        self.baseline_can_launch = False
+        self._may_stop.update(server for servers in self.returning for server in servers)
+        self._may_stop.update(server.full_id for server in self._ours())
+        try:
+            self.returning = [await self._start(0, force=True)]
+            self._returning_name = "A"
+        except ServedeckError as error:
+            self.rollback.problems.append(f"A could not be launched. {error.problem}")
+
+    async def finish_going_back(self) -> None:
+        """Waits for what was started. If none of it comes up, the baseline is launched."""
         restored = await outcomes.wait_for_outcomes(self.fleet, self.returning, self._watch)
         await self.rollback.finish_if_back(restored)
-        if self.planned.place or self._starting is None or not self.planned.whole.way_back.enabled:
-            return
-        is_back = any(outcome.ready for outcome in restored) or (not self.returning and self._is_as_before())
-        is_anothers = any(outcome.lead.state == "stopped" for outcome in restored)
-        if baseline_can_launch and not (is_back or is_anothers):
-            self._may_stop.update(server for servers in self.returning for server in servers)
-            self.returning = []
-            await self.launch(0, force=True)
+        if restored and all(outcome.failed for outcome in restored):
+            await self._start_baseline()
+            await outcomes.wait_for_outcomes(self.fleet, self.returning, self._watch)
 
     @property
     def running_side(self) -> int | None:
@@ -177,7 +197,7 @@ class TrialServer:
             return "The trials' server is stopped. The live one was not touched."
         back = [Outcome(servers).lead for ids in self.returning if (servers := self.fleet.find(ids))]
         states = ", and ".join(f"{server.label} is {server.state}" for server in back)
-        sentences = [f"Rolled back to what ran before the comparison: {states}."] if back else []
+        sentences = [f"Rolled back to {self._returning_name}: {states}."] if back else []
         if self.running_side is not None:
             server = Outcome(self._ours()).lead
             sentences.append(f"{side_name} is left running: {server.label} is {server.state}.")

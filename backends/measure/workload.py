@@ -55,6 +55,11 @@ class Workload:
     is_sampled: bool = False
     """Whether its prompts are a file's, and more than one stream would send."""
 
+    def at(self, concurrency: tuple[int, ...]) -> "Workload":
+        if not all(0 < level <= MAX_CONCURRENCY for level in concurrency):
+            raise InputError(f"Concurrency must be between 1 and {MAX_CONCURRENCY}.")
+        return replace(self, concurrency=tuple(dict.fromkeys(concurrency)))
+
     def conversations(self, concurrency: int) -> int:
         requests_each = 1 + len(self.prompts[0].turns)
         return self.requests or concurrency * math.ceil(REQUESTS_PER_STREAM / requests_each)
@@ -144,17 +149,15 @@ def make_workload(
     ignore_eos: bool = False,
 ) -> Workload:
     defaults = PRESETS[preset]
-    levels = tuple(dict.fromkeys(concurrency)) or defaults.concurrency
     prompt_set = prompts or defaults.prompt_set
-    if not all(0 < level <= MAX_CONCURRENCY for level in levels):
-        raise InputError(f"Concurrency must be between 1 and {MAX_CONCURRENCY}.")
     if requests is not None and not 0 < requests <= MAX_REQUESTS:
         raise InputError(f"Requests must be between 1 and {MAX_REQUESTS:,}.")
     if prompt_set in PROMPT_SETS and Path(prompt_set).is_file():
         raise InputError(
             f"{prompt_set} is both a prompt set and a file here.", f"Write ./{prompt_set}, or rename the file."
         )
-    workload = Workload(preset, levels, requests, max_tokens or defaults.max_tokens, "", (), ignore_eos)
+    workload = Workload(preset, (), requests, max_tokens or defaults.max_tokens, "", (), ignore_eos)
+    workload = workload.at(concurrency or defaults.concurrency)
     if prompt_set in PROMPT_SETS:
         label, built_in = _built_in_prompts(prompt_set)
         return replace(workload, prompt_set=label, prompts=tuple(built_in))

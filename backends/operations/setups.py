@@ -1,5 +1,6 @@
 """A set-up is what was launched: engine, command, flags, variables, code and model. Its runs pool their figures."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,8 @@ from servedeck.profiles.values import KEEP
 TRIAL_SUFFIX = "+trial"
 """After a profile's name, for the server that runs its trials beside the live one."""
 PLACE_FLAGS = ("port", "base-gpu-id")
-_PLACE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_NO_PART = re.compile(r"CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|(?i:\w+_proxy)")
+"""Of a set-up, unless its profile sets them. The first two follow from its `gpus`."""
 LAUNCH_KEYS = ("engine", "command", "python", "cwd", "gpus")
 
 
@@ -85,7 +87,7 @@ class Setup:
         """It includes the engine's variables that the run inherited, and that a launch from this login would lack."""
         profile = from_record(run.record, run.node, login_env).profile
         exact = from_record(run.record, run.node, login_env, exact=True).profile
-        inherited = {name: value for name, value in exact.env.items() if name not in _PLACE_VARIABLES and value != KEEP}
+        inherited = {name: value for name, value in exact.env.items() if value != KEEP and not _NO_PART.fullmatch(name)}
         profile = profile.model_copy(update={"env": inherited | profile.env})
         if run.name.endswith(TRIAL_SUFFIX):
             profile = at_place_of(home, profile)

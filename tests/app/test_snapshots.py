@@ -42,7 +42,7 @@ SHOTS = [
     Shot("servers", ("]", "0"), "small"),
     Shot("profile", ("2",), "tp-size"),
     Shot("runs", ("4",), "mem-fraction-static"),
-    Shot("bench", ("5",), "sample:"),
+    Shot("bench", ("5",), "(the profile)"),
     Shot("probe", ("6",), "Variants"),
     Shot("history", ("7",), "Run 2, "),
     Shot("dialog-help", ("1", "?"), "Live pane"),

@@ -170,6 +170,15 @@ def test_a_queue_whose_trials_all_fail_ends_with_a_server(box, was_running):
     assert (server["state"], server["flags"]["max_running_requests"]) == ("ready", 7 if was_running else None)
 
 
+def test_an_interrupted_queue_launches_the_profile_where_nothing_ran_before(box):
+    box.profile()
+    queue = box.start("ab", "llm", f"--try=gate={box.root / 'never'}", *SMALL, "--yes")
+    next(line for line in queue.stderr if "trial 1 of 1: local: started" in line)
+    queue.send_signal(signal.SIGINT)
+    assert "Rolled back to A" in queue.stderr.read() and queue.wait() == 130
+    assert [(server["state"], server["flags"]["gate"]) for server in box.servers()] == [("ready", None)]
+
+
 def test_the_node_rolls_a_failed_trial_back_if_its_operator_is_gone(box):
     gate = box.root / "gate"
     box.profile()

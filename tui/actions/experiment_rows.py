@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from servedeck.backends.measure import keeping
-from servedeck.backends.measure.experiments import Row, Table
+from servedeck.backends.measure.table import Row, Table
 from servedeck.backends.measure.table_export import change_text
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.protocol.results import AbResult

@@ -13,7 +13,6 @@ from servedeck.tui.widgets.text_view import TextView
 
 if TYPE_CHECKING:
     from servedeck.tui.app import Console
-    from servedeck.tui.panes.bench import BenchPane
     from servedeck.tui.panes.probe import ProbePane
 
 
@@ -131,9 +130,11 @@ class GeneralActions(Screen[None]):
     # Measuring
 
     async def action_benchmark(self) -> None:
+        from servedeck.tui.actions import benchmarks
+
         self.session.require_server()
-        pane = cast("BenchPane", await self.app.main.show_pane("Bench"))
-        self.app.start(pane.run_benchmark())
+        await self.app.main.show_pane("Bench")
+        self.app.start(benchmarks.run(self.app))
 
     def action_quick_comparison(self) -> None:
         from servedeck.tui.actions import trials

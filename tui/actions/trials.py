@@ -18,13 +18,13 @@ from servedeck.backends.measure.experiment import (
 from servedeck.backends.measure.progress import BenchProgress
 from servedeck.backends.measure.schedule import Schedule, schedule
 from servedeck.backends.measure.trial_runner import TrialRunner
-from servedeck.backends.measure.workload import Workload, built_in_like, make_workload
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.protocol.results import AbResult
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
+from servedeck.tui.actions.benchmarks import workload_in_use
 from servedeck.tui.actions.changes import FORCE_KEY, confirming_keys, rollback_key
 from servedeck.tui.bench_state import Bench
 from servedeck.tui.dialogs.text import TOGGLE_KEY
@@ -39,20 +39,6 @@ if TYPE_CHECKING:
 SEPARATE_KEY = "s"
 CONFIRMATION_KEY = "c"
 BESIDE_KEY = "b"
-
-
-def workload_in_use(session: Session) -> Workload:
-    """That of the table on screen where it can be made again, so that a new row lands in it."""
-    bench = session.bench
-    shown = bench.shown_load
-    chosen = bench.workload
-    if chosen and (
-        shown is None or (chosen.summary().id == shown.workload_id and shown.concurrency in chosen.concurrency)
-    ):
-        return chosen
-    load = shown or session.archive.run_list.load
-    again = built_in_like(load.workload, load.concurrency) if load else None
-    return again or chosen or make_workload()
 
 
 def editable_draft(session: Session) -> Draft:
@@ -86,13 +72,21 @@ def _rebased(trial: Draft, draft: Draft) -> Draft:
     return trials_of(draft.copy(draft.saved), [trial.copy().own_edits])[0]
 
 
-def _interrupted(baseline: Draft, last: AbResult | None) -> tuple[list[Draft], AbResult] | None:
-    if last is None or last.finished:
+def _queue_of(session: Session, baseline: Draft, trials: list[Draft]) -> Experiment:
+    """One trial gets a quick look. Of several, the best is confirmed."""
+    trials = distinct_trials(baseline, trials)
+    launches = CONFIRMING_LAUNCHES if len(trials) > 1 else 0
+    return Experiment([baseline, *trials], workload_in_use(session), built_in_prompts(), launches=launches)
+
+
+def _interrupted(session: Session, baseline: Draft, last: AbResult | None) -> Experiment | None:
+    side_edits = (last.sweep or last).side_edits if last else None
+    if last is None or last.finished or not side_edits:
         return None
-    side_edits = (last.sweep or last).side_edits
-    if not side_edits:
-        return None
-    return trials_of(baseline, [[parse_edit(edit) for edit in edits] for edits in side_edits[1:]]), last
+    trials = trials_of(baseline, [[parse_edit(edit) for edit in edits] for edits in side_edits[1:]])
+    if last.sweep or len(last.order) == len(last.sides):
+        return _queue_of(session, baseline, trials)
+    return Experiment([baseline, *trials], workload_in_use(session), built_in_prompts(), False, len(last.order) // 2)
 
 
 async def run_queue(app: "Console") -> None:
@@ -103,16 +97,11 @@ async def run_queue(app: "Console") -> None:
     trials = [_rebased(trial, draft) for trial in session.bench.queue]
     if session.staged_count:
         trials.append(draft.own_trial())
-    if trials:
-        trials = distinct_trials(baseline, trials)
-        launches = CONFIRMING_LAUNCHES if len(trials) > 1 else 0
-        experiment = Experiment([baseline, *trials], workload_in_use(session), built_in_prompts(), launches=launches)
-    elif interrupted := _interrupted(baseline, session.archive.comparison):
-        trials, last = interrupted
-        workload = session.bench.workload or built_in_like(last.workload, last.concurrency) or make_workload()
-        tries_first = last.sweep is not None or len(last.order) == len(last.sides)
-        experiment = Experiment([baseline, *trials], workload, built_in_prompts(), tries_first)
-    else:
+    archive = session.lead_archive
+    if not archive.is_loaded:
+        await archive.read(session.lead_server)
+    experiment = _queue_of(session, baseline, trials) if trials else _interrupted(session, baseline, archive.comparison)
+    if experiment is None:
         raise ServedeckError("Stage an edit first. F on the Bench pane measures launch noise without one.")
     await app.main.show_pane("Bench")
     await compare(app, experiment)
@@ -205,6 +194,7 @@ async def compare(app: "Console", experiment: Experiment) -> None:
     session = app.session
     bench = session.bench
     draft = session.require_draft()
+    archive = session.lead_archive
     confirmed = await _confirmed_plan(app, experiment)
     if confirmed is None:
         return
@@ -215,16 +205,16 @@ async def compare(app: "Console", experiment: Experiment) -> None:
     # The staged edits are a trial from here on, and are not to be launched again on top of another.
     if planned.experiment.tries_first or are_launched_alike(trials[0], draft.own_trial()):
         draft.unstage()
-    runner = TrialRunner(session.fleet, planned, functools.partial(show_progress, app), force=key == FORCE_KEY)
+    runner = TrialRunner(session.fleet, planned, functools.partial(_show_progress, app), force=key == FORCE_KEY)
     result = await _run(app, bench, runner)
     if planned.experiment.tries_first:
         bench.queue = []
     bench.latest = result
     bench.run_to_highlight = next((one.run for one in result.launches if one.side == result.best), None)
-    session.archive.outdate()
+    archive.outdate()
 
 
-def show_progress(app: "Console", progress: BenchProgress) -> None:
+def _show_progress(app: "Console", progress: BenchProgress) -> None:
     app.jobs.progress(progress.text, progress.done, progress.total)
 
 
@@ -232,7 +222,7 @@ async def check_running_answers(app: "Console") -> None:
     session = app.session
     server = session.require_server()
     with app.working("checking the answers of", cancellable=True):
-        check = await check_answers(session.fleet, server, built_in_prompts(), functools.partial(show_progress, app))
+        check = await check_answers(session.fleet, server, built_in_prompts(), functools.partial(_show_progress, app))
     session.archive.outdate()
     await app.show(
         f"Answers of {server.label}",

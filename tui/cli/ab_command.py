@@ -42,7 +42,7 @@ async def _run(runner: TrialRunner) -> AbResult:
         raise
     except (ServedeckError, asyncio.CancelledError) as error:
         with contextlib.suppress(ServedeckError, asyncio.CancelledError):
-            await asyncio.create_task(runner.finish_going_back())
+            await asyncio.create_task(runner.server.finish_going_back())
         say(runner.closing_words)
         if isinstance(error, asyncio.CancelledError):
             raise InterruptError("Interrupted.", "Run the same comparison again to resume it.") from None

@@ -6,9 +6,9 @@ import click
 
 from servedeck.backends.measure import keeping
 from servedeck.backends.measure.answers import check_answers
-from servedeck.backends.measure.experiments import Row, Table, read_table
 from servedeck.backends.measure.export import FORMATS
 from servedeck.backends.measure.storing import last_comparison
+from servedeck.backends.measure.table import Row, Table, read_table
 from servedeck.backends.measure.table_export import export_table
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.choosing import Selection, selected_server, server_once_known

@@ -1,31 +1,22 @@
 """The Bench pane: the table of experiments with its queue, and the last benchmark or comparison."""
 
 import contextlib
-import re
 from collections.abc import Awaitable
 
 from textual.app import ComposeResult
 from textual.widget import Widget
 
 from servedeck.backends.measure import keeping
-from servedeck.backends.measure.answer_prompts import built_in_prompts
-from servedeck.backends.measure.bench import benchmark
 from servedeck.backends.measure.bench_figures import compare_to_baseline
-from servedeck.backends.measure.experiments import Compared, Row, Table, edit_label, read_table
-from servedeck.backends.measure.progress import BenchProgress
+from servedeck.backends.measure.table import Compared, Row, Table, edit_label, read_table
 from servedeck.backends.measure.table_export import markdown
-from servedeck.backends.measure.workload import PRESETS, Workload, make_workload
-from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.protocol.results import AbResult, BenchResult
-from servedeck.backends.runs.history import server_of
 from servedeck.backends.runs.speeds import LoadChoice
-from servedeck.profiles.errors import InputError, ServedeckError
+from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.model import Profile
-from servedeck.profiles.values import counted
 from servedeck.tui import keymap
-from servedeck.tui.actions import changes, experiment_rows, trials
+from servedeck.tui.actions import benchmarks, changes, experiment_rows, trials
 from servedeck.tui.actions.using import save_and_copy_markdown
 from servedeck.tui.archive import Archive
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
@@ -44,18 +35,6 @@ def _stored_order(result: BenchResult | AbResult) -> tuple[int, float]:
     """Results from before they were numbered go by their time."""
     updated = result.updated if isinstance(result, AbResult) else None
     return result.sequence or 0, updated or result.time
-
-
-def _traffic_warning(server: Server) -> str:
-    """Of requests that are there now, or that ended in the last minute and were no benchmark's."""
-    throughput = server.report.throughput
-    present = (throughput.running or 0) + (throughput.queued or 0) if throughput else 0
-    if present:
-        return f"{server.label} has {counted(present, 'request')} at this moment."
-    traffic = server.traffic
-    if traffic and traffic.requests and not traffic.benchmark and traffic.basis != "since_launch":
-        return f"{server.label} has served {counted(traffic.requests, 'request')} in the last minute."
-    return ""
 
 
 def _trial_label(trial: Draft) -> str:
@@ -81,6 +60,7 @@ class BenchPane(Pane):
         """As it is on screen, which a frozen or slow console may not have renewed."""
         self._shows_hidden = False
         self._is_zoomed = False
+        self._was_measuring = False
 
     def compose(self) -> ComposeResult:
         yield self._table_view
@@ -93,23 +73,15 @@ class BenchPane(Pane):
         return self._table_view if self._drawn and not self._is_zoomed else self._result_view
 
     @property
-    def _lead(self) -> Server | None:
-        servers = self.session.deployment_servers
-        return Outcome(servers).lead if servers else None
-
-    @property
     def _archive(self) -> Archive:
-        lead = self._lead
-        if lead is None:
-            return self.session.archive
-        return self.session.archive_of(server_of(lead), self.session.fleet.node(lead.node))
+        return self.session.lead_archive
 
     # Reading
 
     def load(self) -> None:
         archive = self._archive
         if archive.claim_reading():
-            self.app.start(self.session.read_archive(archive, self._lead))
+            self.app.start(self.session.read_archive(archive, self.session.lead_server))
         draft = self.session.draft
         if draft is None or archive.of is None or not archive.is_loaded:
             return
@@ -164,7 +136,7 @@ class BenchPane(Pane):
             return comparison_lines(result, width)
         if result:
             return bench_lines(result, compare_to_baseline(result, past.benchmarks, past.baseline), width)
-        levels = ", ".join(map(str, trials.workload_in_use(self.session).concurrency))
+        levels = ", ".join(map(str, benchmarks.workload_in_use(self.session).concurrency))
         advice = (
             f"Press b to benchmark at concurrency {levels}, e to choose another, or enter for a preset.\n"
             "To try a flag, stage it on the Profile pane and press B. To try several, press Q after each, then B."
@@ -210,13 +182,16 @@ class BenchPane(Pane):
         if self.screen.focused in (self._table_view, self._result_view, None) and not self.keyboard_target.has_focus:
             self.screen.set_focus(self.keyboard_target, scroll_visible=False)
         is_measuring = bench.runner is not None or bench.levels_so_far is not None
+        if is_measuring and not self._was_measuring:
+            self._result_view.scroll_to(y=0, animate=False)
+        self._was_measuring = is_measuring
         title = "Under way" if is_measuring else "Last result"
         self._result_view.set_titles(title if self._table_view.display else f"Bench: {self.session.title}")
         draw = self._progress_lines if is_measuring else self._result_lines
         self._result_view.show(lambda width: spaced(draw(width)))
-        benchmarks = archive.run_list.benchmarks if archive.of and not self._drawn else ()
-        self._earlier_view.display = len(benchmarks) > 1
-        self._earlier_view.show(history_table, benchmarks, archive.node.hello.utc_offset)
+        earlier = archive.run_list.benchmarks if archive.of and not self._drawn else ()
+        self._earlier_view.display = len(earlier) > 1
+        self._earlier_view.show(history_table, earlier, archive.node.hello.utc_offset)
 
     def report(self) -> tuple[list[Line], BenchResult | AbResult | None]:
         return self._result_lines(REPORT_WIDTH), self._result()
@@ -243,60 +218,11 @@ class BenchPane(Pane):
 
     # Benchmarks
 
-    async def run_benchmark(self, chosen: Workload | None = None) -> None:
-        session = self.session
-        server = session.require_server()
-        bench = session.bench
-        archive = self._archive
-        workload = chosen or trials.workload_in_use(session)
-        if warning := _traffic_warning(self._lead or server):
-            text = f"{warning} A benchmark slows its users, and they blur its figures."
-            if not await self.app.confirm("Benchmark a server that is in use?", text, {"y": "benchmark it"}):
-                return
-
-        def on_progress(progress: BenchProgress) -> None:
-            bench.levels_so_far = progress.levels
-            trials.show_progress(self.app, progress)
-
-        with self.app.working("benchmarking", cancellable=True):
-            bench.workload = workload
-            bench.levels_so_far = ()
-            self._result_view.scroll_to(y=0, animate=False)
-            try:
-                bench.latest = await benchmark(session.fleet, server, workload, on_progress, built_in_prompts())
-            finally:
-                bench.levels_so_far = None
-        bench.shown_load = None
-        bench.run_to_highlight = bench.latest.run
-        archive.outdate()
-
     def action_choose_preset(self) -> None:
-        self.session.require_server()
-        self.app.start(self._choose_preset())
-
-    async def _choose_preset(self) -> None:
-        choices = {name: f"{name:<8} {preset.description}" for name, preset in PRESETS.items()}
-        if preset := await self.app.choose("Benchmark", choices):
-            await self.run_benchmark(make_workload(preset))
+        self.app.start(benchmarks.choose_preset(self.app))
 
     def action_choose_concurrency(self) -> None:
-        self.session.require_server()
-        self.app.start(self._choose_concurrency(trials.workload_in_use(self.session)))
-
-    async def _choose_concurrency(self, current: Workload) -> None:
-        def with_levels(text: str) -> Workload:
-            if not re.fullmatch(r"[ ,]*(\d{1,6}[ ,]*)+", text[:60]):
-                raise InputError("Give one or more numbers of streams, such as 1,8,32.")
-            return make_workload(current.preset, tuple(map(int, re.findall(r"\d+", text))))
-
-        def advise(text: str, width: int) -> list[Line]:
-            workload = with_levels(text)
-            requests = counted(sum(map(workload.requests_at, workload.concurrency)), "request")
-            warm_up = sum(workload.concurrency)
-            return wrapped(f"{requests} of up to {workload.max_tokens} tokens, and {warm_up} to warm up.", width, "dim")
-
-        if typed := await self.app.ask_text("Concurrency", ",".join(map(str, current.concurrency)), advise):
-            await self.run_benchmark(with_levels(typed))
+        self.app.start(benchmarks.choose_concurrency(self.app))
 
     # The table
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from servedeck.backends.measure.experiments import Row, Table
+from servedeck.backends.measure.table import Row, Table
 from servedeck.backends.measure.table_export import answers_text, change_text
 from servedeck.backends.protocol.results import METRIC_NAMES, Metric
 from servedeck.profiles.values import counted
