@@ -18,9 +18,15 @@ class Bench:
     shown_load: "Load | None" = None
     """None follows the newest measurement."""
     queue: "list[Draft]" = field(default_factory=list)
+    trials_done: int = 0
+    """So many at the head of an interrupted queue. They stay in it, since the best of all is to be confirmed."""
     runner: "TrialRunner | None" = None
     levels_so_far: "tuple[Level, ...] | None" = None
     """None unless a benchmark is under way."""
     latest: "BenchResult | AbResult | None" = None
     """This console's own, which it shows even if the node could not store it."""
     run_to_highlight: int | None = None
+
+    @property
+    def waiting(self) -> "list[Draft]":
+        return self.queue[self.trials_done :]

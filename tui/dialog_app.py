@@ -11,7 +11,7 @@ from textual.filter import LineFilter
 from servedeck.tui.dialogs.base import Dialog
 from servedeck.tui.dialogs.choice import ChoiceDialog
 from servedeck.tui.dialogs.input import Advise, Complete, InputDialog
-from servedeck.tui.dialogs.text import Draw, TextDialog
+from servedeck.tui.dialogs.text import TOGGLE_KEY, Draw, TextDialog
 from servedeck.tui.render.look import Look
 from servedeck.tui.render.text import wrapped
 from servedeck.tui.themes import COLOURLESS_THEME, AsciiFilter, theme_of
@@ -85,9 +85,11 @@ class DialogApp(App[None]):
     async def show(self, title: str, draw: Draw, keys: dict[str, str] | None = None) -> str | None:
         return await self.answer_to(TextDialog(self._marked(title), draw, keys or {}, guarded=False))
 
-    async def confirm(self, title: str, content: Draw | str, keys: dict[str, str]) -> str | None:
+    async def confirm(
+        self, title: str, content: Draw | str, keys: dict[str, str], toggles: Sequence[str] = (TOGGLE_KEY,)
+    ) -> str | None:
         draw = content if callable(content) else lambda width: wrapped(content, width)
-        return await self.answer_to(TextDialog(self._marked(title), draw, keys, guarded=True))
+        return await self.answer_to(TextDialog(self._marked(title), draw, keys, guarded=True, toggles=toggles))
 
     def _marked(self, title: str) -> str:
         return f"{title} (SIMULATED)" if self._simulated else title

@@ -241,8 +241,8 @@ class MainScreen(GeneralActions):
         elif unsaved := session.unsaved_count:
             running = " running," if session.is_running else ""
             marks.append((f" {counted(unsaved, 'edit')}{running} not saved", "accent"))
-        if session.bench.queue and not session.bench.runner:
-            marks.append((f"  {counted(len(session.bench.queue), 'trial')} queued", "accent"))
+        if session.bench.waiting and not session.bench.runner:
+            marks.append((f"  {counted(len(session.bench.waiting), 'trial')} queued", "accent"))
         message = self.app.jobs.status_line()
         if message and length(message + marks) > width:
             return [message]

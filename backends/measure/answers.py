@@ -69,7 +69,7 @@ class AnswersCheck:
     @property
     def heading(self) -> str:
         earlier, now = self.names
-        return f"{self.note} {now.capitalize()} against {earlier}." if self.against else self.note
+        return f"{self.note} {now.capitalize()} against {earlier}.".strip() if self.against else self.note
 
     @property
     def names(self) -> tuple[str, str]:

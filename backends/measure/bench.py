@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -225,11 +226,11 @@ async def _require_not_stopped(node: Node, server: Server) -> None:
         )
 
 
-async def _record_answers(bench: _Benchmark, prompts: AnswerPrompts) -> tuple[str, ...]:
-    """Returns a note if that fails."""
+async def _with_answers_recorded(bench: _Benchmark, prompts: AnswerPrompts, result: BenchResult) -> BenchResult:
     server = bench.server
     if bench.has_stalled or not server.run or await stored_fingerprint(bench.node, server.run, prompts):
-        return ()
+        return result
+    began = time.monotonic()
     try:
         await take_fingerprint(
             bench.node, server, prompts, lambda step: bench.progress(replace(step, levels=tuple(bench.levels)))
@@ -237,8 +238,9 @@ async def _record_answers(bench: _Benchmark, prompts: AnswerPrompts) -> tuple[st
     except UnreachableError:
         raise
     except ServedeckError as error:
-        return (f"The answers of run {server.run} could not be recorded: {error.problem.rstrip('.')}.",)
-    return ()
+        note = f"The answers of run {server.run} could not be recorded: {error.problem.rstrip('.')}."
+        return replace(result, notes=(*result.notes, note))
+    return replace(result, answers_s=time.monotonic() - began)
 
 
 async def benchmark(
@@ -267,6 +269,6 @@ async def benchmark(
             await _require_not_stopped(bench.node, lead)
             raise
         if answer_prompts:
-            result = replace(result, notes=result.notes + await _record_answers(bench, answer_prompts))
+            result = await _with_answers_recorded(bench, answer_prompts, result)
     await _require_not_stopped(bench.node, lead)
     return await storing.store(bench.node, result, f'ran bench "{workload.preset}" on run {lead.run or "-"}')

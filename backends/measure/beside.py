@@ -32,7 +32,8 @@ class Place:
 
     def moved(self, draft: Draft) -> Draft:
         """It has no file, so nothing that is done to that server can reach the profile or the live server."""
-        moved = Draft(self.name, draft.profile.model_copy(update={"gpus": self.gpus}), on=self.node)
+        moved = Draft(self.name, draft.profile, on=self.node)
+        moved.become(draft.profile.model_copy(update={"gpus": self.gpus}))
         moved.secrets_from = [*draft.secrets_from, *self.live_runs]
         moved.stage([Edit("flags", "port", self.port), Edit("flags", "base-gpu-id", None)])
         return moved

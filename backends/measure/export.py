@@ -56,11 +56,17 @@ def _sentence(result: StoredResult) -> str | None:
     return None
 
 
-def _markdown(result: StoredResult) -> str:
+def _markdown_table(result: StoredResult) -> list[str]:
     columns, *rows = table_of(_rows(result))
-    lines = [markdown_row(row) for row in (columns, ["---"] * len(columns), *rows)]
+    return [markdown_row(row) for row in (columns, ["---"] * len(columns), *rows)]
+
+
+def _markdown(result: StoredResult) -> str:
     remarks = [visible(remark) for remark in (_sentence(result), *(result.notes or ())) if remark]
-    return "\n".join([*lines, "", *remarks]).rstrip() + "\n"
+    lines = [*_markdown_table(result), "", *remarks]
+    if isinstance(result, AbResult) and result.sweep:
+        lines += ["", "The trials that chose B, one launch each:", "", *_markdown_table(result.sweep)]
+    return "\n".join(lines).rstrip() + "\n"
 
 
 def export(result: StoredResult, suffix: str, document: dict[str, Any] | None = None) -> str:

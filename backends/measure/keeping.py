@@ -29,9 +29,9 @@ def require_keepable(row: Row, saved: Draft) -> None:
     if trial.profile == saved.saved:
         raise ServedeckError(f"That row is the profile itself, with {row.label}. No edit brings that back.")
     if not row.values:
-        raise ServedeckError(f"{row.label} has no figure: {row.problem}. Press u to stage it all the same.")
+        raise ServedeckError(f"{row.label} has no figure: {row.problem}.")
     if row.has_changed_answers:
-        raise ServedeckError(f"The answers changed with {row.label}. Press a to see how, and to accept that.")
+        raise ServedeckError(f"The answers changed with {row.label}.", "Accept that first, with a or --accept.")
 
 
 def keep_row(store: ProfileStore, draft: Draft, row: Row) -> ProfileFile:
@@ -47,6 +47,8 @@ def keep_row(store: ProfileStore, draft: Draft, row: Row) -> ProfileFile:
 
 async def accept_answers(node: Node, row: Row, last: AbResult | None) -> None:
     """If that was all that stood against it in the last comparison, that gets its verdict."""
+    if row.answers is None or row.answers.verdict != "changed":
+        raise ServedeckError(f"No change of answers is known for {row.label}, so there is nothing to accept.")
     await node.ask(AcceptAnswers(row.runs))
     if last and last.finished and last.verdict == "invalid" and not last.failure:
         is_about_row = any(launch.side == last.best and launch.run in row.runs for launch in last.launches)

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.operations.setups import TRIAL_SUFFIX, Setup
+from servedeck.backends.operations.setups import TRIAL_SUFFIX, Setup, ran_beside
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks
 from servedeck.backends.protocol.operations.runs import RunFilter, RunsOf
 from servedeck.backends.protocol.results import BenchResult, Level
@@ -12,7 +12,6 @@ from servedeck.backends.runs.history import PAGE, find_runs
 from servedeck.backends.runs.run import Run
 from servedeck.backends.runs.speeds import Load
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.model import Profile
 
 MOST_RUNS = 200
 
@@ -30,6 +29,11 @@ class PastLaunch:
     def lead(self) -> Run:
         """The run that took the requests."""
         return min(self.runs, key=lambda run: (run.record.role != "router", run.number))
+
+    @property
+    def was_beside(self) -> bool:
+        """It shared its host with the live server, so its figures compare only with others that did."""
+        return ran_beside(self.lead.record)
 
     @property
     def failed_run(self) -> Run | None:
@@ -53,8 +57,8 @@ async def _newest_runs(node: Node, where: RunFilter) -> list[Run]:
     return runs
 
 
-async def past_launches(node: Node, server: RunsOf, home: Profile) -> list[PastLaunch]:
-    """Newest first, with the trials that ran beside the server. `home` is its saved profile."""
+async def past_launches(node: Node, server: RunsOf) -> list[PastLaunch]:
+    """Newest first, with the trials that ran beside the server."""
     filters = [RunFilter(name=server.name) if server.role else RunFilter(of=server)]
     filters.append(RunFilter(name=(server.name or str(server.port)) + TRIAL_SUFFIX))
     found = {run.number: run for where in filters for run in await _newest_runs(node, where) if run.engine}
@@ -67,5 +71,5 @@ async def past_launches(node: Node, server: RunsOf, home: Profile) -> list[PastL
         first = min(runs, key=lambda run: run.number)
         own = tuple(result for result in benchmarks if any(result.run == run.number for run in runs))
         with contextlib.suppress(InputError):  # a command line that makes no profile cannot be told from others
-            launches.append(PastLaunch(tuple(runs), Setup.of_run(first, node.hello.env, home), own))
+            launches.append(PastLaunch(tuple(runs), Setup.of_run(first, node.hello.env), own))
     return launches

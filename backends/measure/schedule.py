@@ -22,10 +22,10 @@ from servedeck.backends.operations.setups import Setup, install_differences, is_
 from servedeck.backends.operations.way_back import turned_off, with_relaunches
 from servedeck.backends.protocol.operations.measuring import FindComparisons
 from servedeck.backends.protocol.operations.runs import ReadRun, RunsOf
-from servedeck.backends.protocol.results import AbResult
+from servedeck.backends.protocol.results import AbResult, MeasuredLaunch
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.run import FlagChange
-from servedeck.backends.runs.speeds import Load
+from servedeck.backends.runs.speeds import Load, value_of
 from servedeck.profiles.errors import InputError, RefusedError
 
 LEVEL_S = 20
@@ -51,6 +51,7 @@ class Schedule:
     """A server that is the baseline already, and is measured without a restart."""
     place: Place | None = None
     benchmark_s: float = LEVEL_S
+    answers_s: float = ANSWERS_S
     is_resumed: bool = False
     why_afresh: str = ""
     """Why an interrupted attempt, or a stored measurement of the baseline, is not used."""
@@ -92,7 +93,7 @@ class Schedule:
             return None
         trials = len(self.remaining) if self.is_trying else 0
         fingerprints = trials if self.experiment.tries_first else 2
-        answers_s = fingerprints * ANSWERS_S if self.experiment.answer_prompts else 0
+        answers_s = fingerprints * self.answers_s if self.experiment.answer_prompts else 0
         measuring_s = (trials + len(self.confirming_order)) * self.benchmark_s + answers_s
         return (launch_s + BETWEEN_LAUNCHES_S) * self.launches + measuring_s
 
@@ -113,18 +114,17 @@ class Schedule:
 
 
 def _key(experiment: Experiment) -> str:
-    """The same for an experiment that is asked for again, which then resumes. Trials outlast their confirmation."""
+    """The same for an experiment that can resume an interrupted one. Its trials and their confirmation may differ."""
     workload = experiment.workload
+    sides = experiment.sides
+    if experiment.tries_first:
+        sides = [sides[0], sides[1].copy(sides[1].saved)]
     return short_digest(
         [
-            [without_secrets(side.profile).document() for side in experiment.sides],
+            [without_secrets(side.profile).document() for side in sides],
             [workload.summary().id, workload.concurrency, workload.requests],
-            [
-                experiment.tries_first or experiment.launches,
-                experiment.tries_first,
-                experiment.metric,
-                experiment.is_beside,
-            ],
+            None if experiment.tries_first else experiment.launches,
+            [experiment.metric, experiment.is_beside],
             experiment.answer_prompts.id if experiment.answer_prompts else None,
         ]
     )
@@ -166,34 +166,52 @@ async def _why_it_cannot_resume(fleet: Fleet, attempt: AbResult, plans: list[Pla
     return ""
 
 
-def _with_launches(attempt: AbResult, launches: int) -> AbResult:
-    """A confirmation of another length starts again, after the same trials."""
-    if attempt.sweep is None or len(attempt.order) == 2 * launches:
+def _continued(attempt: AbResult, fresh: AbResult, experiment: Experiment) -> AbResult | None:
+    """What still holds of an interrupted attempt: all of it, or the trials that both begin with."""
+    if not experiment.tries_first:
         return attempt
-    return replace(attempt.sweep, finished=False)
+    trials = attempt.sweep or attempt
+    assert fresh.side_edits and fresh.side_answers
+    if trials.side_edits == fresh.side_edits and (not attempt.sweep or len(attempt.order) == 2 * experiment.launches):
+        return attempt
+    kept = 0
+    for _, old, new in zip(trials.launches, trials.side_edits or (), fresh.side_edits, strict=False):
+        if old != new:
+            break
+        kept += 1
+    if kept < 2:  # the baseline alone is found among the stored measurements
+        return None
+    side_answers = (*(trials.side_answers or ())[:kept], *fresh.side_answers[kept:])
+    return replace(fresh, time=attempt.time, launches=trials.launches[:kept], side_answers=side_answers)
 
 
 def _stored_baseline(planned: Schedule, own: list[PastLaunch], now: float) -> Schedule:
-    """Takes the newest sound measurement of the baseline's set-up for its launch."""
-    experiment = planned.experiment
-    load = Load.of(planned.result.workload, experiment.concurrency, planned.result.hardware)
-    prompts = experiment.answer_prompts
+    """Its launches are pooled as in the table, so that both give the same change."""
+    result = planned.result
+    load = Load.of(result.workload, result.concurrency, result.hardware)
     can_tell = is_known(planned.plans[0].launches[0].facts)
+    levels = []
     for launch in own:
         level = launch.sound_level(load)
-        if level is None or (prompts and prompts.id not in launch.lead.stored.fingerprints):
-            continue
-        if (can_tell and is_known(launch.setup.facts)) or now - launch.benchmarks[0].time < RECENT_S:
-            reused = replace(measured_launch(0, launch.lead.number, [level], planned.result), is_reused=True)
-            return replace(planned, result=replace(planned.result, launches=(reused,)))
-    return planned
+        is_current = (can_tell and is_known(launch.setup.facts)) or now - launch.lead.record.started < RECENT_S
+        if level and is_current:
+            levels.append(level)
+    values = tuple(value for level in levels if (value := value_of(level, result.metric)))
+    prompts = planned.experiment.answer_prompts
+    runs = [launch.lead for launch in own if launch.sound_level(load)] + [launch.lead for launch in own]
+    with_answers = next((run for run in runs if prompts is None or prompts.id in run.stored.fingerprints), None)
+    if not (values and with_answers):
+        return planned
+    pooled = measured_launch(0, with_answers.number, levels, result)
+    pooled = replace(pooled, value=statistics.geometric_mean(values), pooled_values=values)
+    return replace(planned, result=replace(result, launches=(pooled,)))
 
 
 def _with_baseline(planned: Schedule, past: list[PastLaunch], now: float) -> Schedule:
     """Spares the baseline's launch where a stored measurement, or the running server, can stand for it."""
     plan = planned.plans[0]
     wanted = Setup.of_profile(planned.experiment.sides[0].profile, plan.launches[0].facts)
-    own = [launch for launch in past if launch.setup.is_same(wanted)]
+    own = [launch for launch in past if launch.setup.is_same(wanted) and not launch.was_beside]
     planned = _stored_baseline(planned, own, now)
     if planned.result.launches:
         return planned
@@ -240,7 +258,7 @@ async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
     lead = plans[0].launches[-1].spec
     node = fleet.node(lead.node if lead.role == "router" else plans[0].launches[0].spec.node)
     role: Role = "router" if baseline.profile.roles else ""
-    past = await past_launches(node, RunsOf(baseline.name, role, port_of(baseline.profile)), baseline.profile)
+    past = await past_launches(node, RunsOf(baseline.name, role, port_of(baseline.profile)))
     plans[0] = _with_expected_time(plans[0], past)
     result = _fresh_result(node, experiment)
     planned = Schedule(
@@ -250,20 +268,23 @@ async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
         result,
         place=place,
         benchmark_s=_benchmark_s(past, result, experiment.workload.concurrency),
+        answers_s=next((one.answers_s for launch in past for one in launch.benchmarks if one.answers_s), ANSWERS_S),
     )
     wanted = FindComparisons(hardware=result.hardware, metric=result.metric, concurrency=result.concurrency)
     earlier = await node.ask(wanted)
     attempt = next((other for other in earlier if other.key == result.key), None)
-    if attempt and not attempt.finished:
-        reason = await _why_it_cannot_resume(fleet, attempt, plans)
-        if reason:
+    continued = _continued(attempt, result, experiment) if attempt and not attempt.finished else None
+    if continued:
+        if reason := await _why_it_cannot_resume(fleet, continued, plans):
             planned = replace(planned, why_afresh=f"An interrupted attempt is not resumed: {reason}.")
         else:
-            planned = replace(planned, result=_with_launches(attempt, experiment.launches), is_resumed=True)
+            planned = replace(planned, result=replace(continued, left_running=None), is_resumed=True)
     # Beside the live server, the baseline is measured in the same place as the trials.
     if experiment.tries_first and not (planned.is_resumed or place):
         planned = _with_baseline(planned, past, node.now())
     alike = [one for one in earlier if one.time != planned.result.time and not storing.why_not_comparable(one, result)]
-    noise_pct = stats.launch_spread_pct([values for other in alike for values in other.values_by_side()])
+    setups = [values for other in alike for values in other.values_by_side()]
+    setups += [list(one.pooled_values or ()) for one in planned.result.launches if isinstance(one, MeasuredLaunch)]
+    noise_pct = stats.launch_spread_pct(setups)
     allowed = experiment.allows_changed_answers
     return replace(planned, result=replace(planned.result, noise_pct=noise_pct, allows_changed_answers=allowed))

@@ -1,6 +1,5 @@
 """The table of experiments: one row for each set-up that was tried on a server, under one load."""
 
-import math
 import shlex
 import statistics
 from collections.abc import Iterable
@@ -43,6 +42,30 @@ def edit_label(edit: Edit) -> str:
 
 
 @dataclass(frozen=True)
+class Measurement:
+    """One launch's figures, in which no request failed."""
+
+    launch: PastLaunch
+    level: Level
+    value: float
+
+
+def _in_one_place(measurements: list[Measurement], is_beside: bool) -> tuple[Measurement, ...]:
+    """Those beside the live server, or those in its place; the others where there are none."""
+    return tuple([one for one in measurements if one.launch.was_beside == is_beside] or measurements)
+
+
+def _measurements(launches: Iterable[PastLaunch], load: Load | None, metric: Metric) -> list[Measurement]:
+    found = []
+    for launch in launches:
+        level = launch.sound_level(load) if load else None
+        value = value_of(level, metric) if level else None
+        if level and value:
+            found.append(Measurement(launch, level, value))
+    return found
+
+
+@dataclass(frozen=True)
 class Row:
     """One set-up with its launches, newest first."""
 
@@ -52,13 +75,23 @@ class Row:
     """Against the saved profile."""
     other_differences: tuple[str, ...]
     """What no edit can set: its command, its code, its model's files."""
-    levels: tuple[Level, ...]
-    """One for each launch that was measured without an error."""
-    values: tuple[float, ...]
+    measurements: tuple[Measurement, ...]
     change: stats.Change | None = None
     answers: AnswersComparison | None = None
     problem: str = ""
     """Why it has no figure, or why its figure cannot win."""
+
+    @property
+    def levels(self) -> list[Level]:
+        return [one.level for one in self.measurements]
+
+    @property
+    def values(self) -> list[float]:
+        return [one.value for one in self.measurements]
+
+    @property
+    def was_beside(self) -> bool:
+        return any(one.launch.was_beside for one in self.measurements)
 
     @property
     def is_profile(self) -> bool:
@@ -66,7 +99,8 @@ class Row:
 
     @property
     def label(self) -> str:
-        return ", ".join([*map(edit_label, self.edits), *self.other_differences]) or "(the profile)"
+        edits = sorted(self.edits, key=lambda edit: edit.value is None)
+        return ", ".join([*map(edit_label, edits), *self.other_differences]) or "(the profile)"
 
     @property
     def runs(self) -> list[int]:
@@ -74,8 +108,8 @@ class Row:
 
     @property
     def latest_run(self) -> Run | None:
-        """The newest that came up, where any did."""
-        leads = [launch.lead for launch in self.launches]
+        """The newest that was measured, or else that came up."""
+        leads = [one.launch.lead for one in self.measurements] or [launch.lead for launch in self.launches]
         return max(leads, key=lambda run: (run.is_good, run.number), default=None)
 
     @property
@@ -87,6 +121,12 @@ class Row:
         """Of its newest launch."""
         failed = self.launches[0].failed_run if self.launches else None
         return (failed.summary.cause or "unknown") if failed else None
+
+    @property
+    def error(self) -> str | None:
+        """The line of its newest launch's log that shows the cause."""
+        failed = self.launches[0].failed_run if self.launches else None
+        return (failed.summary.unknown.get("error") or {}).get("quote") if failed else None
 
     @property
     def ttft_ms(self) -> float | None:
@@ -126,7 +166,8 @@ class Row:
 
     @property
     def is_running(self) -> bool:
-        return any(launch.lead.summary.state == "ready" and not launch.lead.status.ended for launch in self.launches)
+        leads = [launch.lead for launch in self.launches if not launch.was_beside]
+        return any(run.summary.state == "ready" and not run.status.ended for run in leads)
 
     @property
     def command(self) -> str | None:
@@ -155,8 +196,16 @@ class Row:
             "answers_accepted_by": self.accepted_by,
             "cause": self.cause,
             "problem": self.problem or None,
+            "error": self.error,
+            "beside": self.was_beside,
             "command": self.command,
         }
+
+
+def _gain_pct(row: Row, metric: Metric) -> float:
+    if row.change is None:
+        return 0
+    return row.change.percent if HIGHER_IS_BETTER[metric] else -row.change.percent
 
 
 @dataclass(frozen=True)
@@ -181,17 +230,18 @@ class Table:
 
     @property
     def best(self) -> Row | None:
-        """Of those that are ahead of the profile and may win. The profile on earlier code is history, and no choice."""
-        profile = self.profile_row
-        for row in self.rows:
-            if row is profile or profile.value is None:
-                return None
-            if not (row.problem or row.has_changed_answers or row.setup.is_launched_like(profile.setup)):
-                return row
-        return None
+        """The one that is surely faster than the profile, or else provisionally so by more than noise."""
+        profile = self.profile_row.setup
+        # The profile on earlier code is history, and no choice.
+        sound = [one for one in self.rows if not (one.problem or one.has_changed_answers)]
+        choices = [(one, one.change) for one in sound if one.change and not one.setup.is_launched_like(profile)]
+        sure = [row for row, change in choices if change.verdict == "faster"]
+        provisional = [row for row, change in choices if change.verdict == "provisional"]
+        ahead = [row for row in provisional if _gain_pct(row, self.metric) > stats.EQUIVALENT_PCT]
+        return next(iter([*sure, *ahead]), None)
 
     def is_behind_profile(self, row: Row) -> bool:
-        return row.change is not None and (row.change.percent < 0) == HIGHER_IS_BETTER[self.metric]
+        return _gain_pct(row, self.metric) < 0
 
     def is_for(self, saved_profile: Profile) -> bool:
         return self.profile_row.setup.is_launched_like(Setup.of_profile(saved_profile, Facts()))
@@ -239,15 +289,13 @@ def _problem(row: Row, profile: Row, load: Load | None) -> str:
 
 def _row(group: list[PastLaunch], saved: Setup, load: Load | None, metric: Metric) -> Row:
     setup = _best_known(group).setup
-    levels = [level for launch in group if load and (level := launch.sound_level(load))]
     keys = [f"other {key}" for key in setup.launch_differences(saved)]
     return Row(
         setup,
         tuple(group),
         edits=tuple(setup.edits_from(saved)),
         other_differences=(*keys, *install_differences(saved.facts, setup.facts)),
-        levels=tuple(levels),
-        values=tuple(value for level in levels if (value := value_of(level, metric))),
+        measurements=_in_one_place(_measurements(group, load, metric), is_beside=False),
     )
 
 
@@ -271,10 +319,10 @@ def _comparison(profile: Fingerprint | None, own: Fingerprint | None) -> Answers
     return drift.compare(profile, own, ("the profile", "this set-up"))
 
 
-def _rank(row: Row, metric: Metric) -> float:
-    if row.value is None:
-        return math.inf
-    return -row.value if HIGHER_IS_BETTER[metric] else row.value
+def _rank(row: Row, metric: Metric) -> tuple[bool, float, float]:
+    """By its change, since a row that ran beside the live server is compared with other launches of the profile."""
+    value = row.value or 0
+    return row.value is None, -_gain_pct(row, metric), -value if HIGHER_IS_BETTER[metric] else value
 
 
 async def read_table(
@@ -286,7 +334,7 @@ async def read_table(
 ) -> Table:
     wanted = wanted or LoadChoice()
     compared = {} if compared is None else compared
-    launches = await past_launches(node, server, saved_profile)
+    launches = await past_launches(node, server)
     benchmarks = [result for launch in launches for result in launch.benchmarks]
     loads = loads_of(sorted(benchmarks, key=lambda result: (result.sequence or 0, result.time), reverse=True))
     load = wanted.among(loads)
@@ -296,15 +344,17 @@ async def read_table(
     own = next((group for group in groups if group[0].setup.is_launched_like(saved)), None)
     if own:
         saved = replace(saved, facts=_best_known(own).setup.facts)
-    profile = _row(own, saved, load, metric) if own else Row(saved, (), (), (), (), ())
+    profile = _row(own, saved, load, metric) if own else Row(saved, (), (), (), ())
     rows = [replace(profile, problem=_problem(profile, profile, load))]
     for group in groups:
         row = _row(group, saved, load, metric)
         row = replace(row, problem=_problem(row, profile, load))
         if group is own or row.is_profile or not (row.values or row.problem):
             continue
-        if row.values and profile.values:
-            row = replace(row, change=stats.compare(list(profile.values), list(row.values), HIGHER_IS_BETTER[metric]))
+        against = _in_one_place(_measurements(profile.launches, load, metric), row.was_beside)
+        if row.values and against:
+            change = stats.compare([one.value for one in against], row.values, HIGHER_IS_BETTER[metric])
+            row = replace(row, change=change)
         rows.append(replace(row, answers=await _answers(node, profile, row, compared)))
     rows.sort(key=lambda row: _rank(row, metric))
     return Table(server.name, load, tuple(loads), metric, tuple(rows), node.spec.simulated)

@@ -1,6 +1,7 @@
 """The table of experiments in words and figures, and as Markdown for a pull request, CSV or JSON."""
 
 from collections import Counter
+from pathlib import PurePath
 
 from servedeck.backends.measure.export import markdown_row
 from servedeck.backends.measure.table import Row, Table
@@ -16,9 +17,13 @@ def change_text(row: Row) -> str:
     if row.change is None:
         return ""
     if row.change.interval is None:
-        return f"{row.change.percent:+.1f}% provisional"
+        return f"{row.change.percent:+z.1f}% provisional"
     low, high = row.change.interval
-    return f"{row.change.percent:+.1f}% ({low:+.1f} to {high:+.1f})"
+    return f"{row.change.percent:+z.1f}% ({low:+z.1f} to {high:+z.1f})"
+
+
+def is_confirmed(row: Row) -> bool:
+    return row.change is not None and row.change.interval is not None
 
 
 def answers_text(row: Row) -> str:
@@ -40,11 +45,16 @@ def _code(text: str) -> str:
 
 def _cells(table: Table, row: Row) -> list[str]:
     label = "the profile" if row.is_profile else _code(row.label)
+    if row is table.best:
+        label += " (best)" if is_confirmed(row) else " (best so far)"
+    if row.was_beside:
+        label += " (beside the live server)"
+    problem = f"{row.problem}: {_code(row.error)}" if row.error else row.problem
     return [
-        f"{label} (best)" if row is table.best else label,
+        label,
         _number(row.value, 1),
-        str(len(row.values) or len(row.launches)),
-        "; ".join(filter(None, [change_text(row), row.problem])),
+        str(len(row.values)),
+        "; ".join(filter(None, [change_text(row), problem])),
         _number(row.ttft_ms),
         _number(row.kv_tokens),
         _number(row.memory_mib / 1024 if row.memory_mib else None, 1),
@@ -58,27 +68,35 @@ def _measured_on(table: Table) -> str:
     if run is None:
         return ""
     versions = [f"{name} {version}" for name, version in run.versions.items()][:2]
-    cards = Counter(gpu.name for gpu in run.facts.hardware.gpus) if run.facts.hardware else {}
-    parts = [*versions, *(f"a node with {count} x {name}" for name, count in cards.items())]
+    hardware = run.facts.hardware
+    cards = Counter(gpu.name for gpu in hardware.gpus) if hardware else {}
+    machine = [f"{count} x {name}" for name, count in cards.items()]
+    if hardware and not cards:
+        machine = [f"{hardware.cpus} CPUs"]
+    model = run.facts.models.get("model")
+    parts = [*([PurePath(model.name).name] if model else []), *versions, *(f"a node with {one}" for one in machine)]
     return f" Measured with {visible(', '.join(parts))}." if parts else ""
 
 
 def markdown(table: Table) -> str:
     title = f"### Experiments on {_code(table.name) if table.name else 'a server without a profile'}"
     header = ["Differs from the profile", METRIC_NAMES[table.metric], *_COLUMNS]
+    alignments = ["---", "--:", "--:", "---", "--:", "--:", "--:", "--:", "---"]
+    body = [_cells(table, row) for row in table.rows]
+    filled = [column for column in range(len(header)) if any(cells[column] for cells in body)]
     launches = counted(len(table.profile_row.values), "launch")
     lines = [
         f"{title} (SIMULATED)" if table.simulated else title,
         "",
         f"Workload: {_code(str(table.load)) if table.load else 'none yet'}.{_measured_on(table)}",
         "",
-        markdown_row(header),
-        markdown_row(["---", "--:", "--:", "---", "--:", "--:", "--:", "--:", "---"]),
-        *(markdown_row(_cells(table, row), is_in_code=True) for row in table.rows),
+        *(markdown_row([cells[column] for column in filled], is_in_code=True) for cells in (header, alignments, *body)),
         "",
         f"Each change is against the profile ({launches}), with its 95% interval over launches. "
         "It is provisional until both sides have two launches.",
     ]
+    if hidden := len(table.all_rows) - len(table.rows):
+        lines[-1] += f" Hidden, and left out: {counted(hidden, 'set-up')}."
     if table.best and table.best.command:
         lines += ["", "To launch the best:", "", "````sh", table.best.command, "````"]
     return "\n".join(lines) + "\n"

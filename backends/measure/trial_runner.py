@@ -35,7 +35,7 @@ def require_no_errors(planned: Schedule, force: bool) -> None:
 
 def _failure_text(outcome: Outcome) -> str:
     failure = outcome.lead.report.failure
-    return failure.summary if failure else outcome.lead.note
+    return f"{failure.summary} {failure.quote}".strip() if failure else outcome.lead.note
 
 
 class TrialRunner:
@@ -60,6 +60,10 @@ class TrialRunner:
     @property
     def is_trying(self) -> bool:
         return self.experiment.tries_first and self.result.sweep is None
+
+    @property
+    def trials_done(self) -> int:
+        return sum(launch.side > 0 for launch in (self.result.sweep or self.result).launches)
 
     def _say(self, text: str) -> None:
         self.step = text
@@ -125,6 +129,7 @@ class TrialRunner:
 
     async def _fail(self, side: int, run: int | None, problem: str) -> None:
         """Among several trials, one that fails is a result. Otherwise there is nothing left to compare."""
+        self._say(problem)
         if side and len(self.result.sides) > 2:
             await self._add_launch(FailedLaunch(side, run, value=None, errors=0, suspect=0, problem=problem))
         else:
@@ -196,7 +201,9 @@ class TrialRunner:
                 for node, port in [address for plan in self.planned.plans for address in plan.addresses]:
                     announced.enter_context(self.fleet.node(node).measuring("a comparison", port))
                 await self._run_all()
-        except TakenOverError:
+        except TakenOverError as error:
+            self.result = replace(self.result, left_running=error.problem)
+            await self._store("ended a comparison, since its server was taken over")
             raise
         except (Exception, asyncio.CancelledError) as error:
             await self._start_going_back()

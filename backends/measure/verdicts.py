@@ -106,7 +106,7 @@ def _sentence(verdict: Verdict, change: str, noise_pct: float | None) -> str:
         "slower": f"B is slower: {change}.",
         "equivalent": f"No detectable difference: {change}, within {stats.EQUIVALENT_PCT:.0f}%.",
         "inconclusive": f"No detectable difference: {change}; more launches would narrow it.",
-        "provisional": f"Provisional: B shows {change}, from one launch each; {noise}.",
+        "provisional": f"Provisional: B shows {change}, from one launch; {noise}.",
         "invalid": f"B showed {change}.",
     }
     return sentences[verdict]

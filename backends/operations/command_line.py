@@ -4,7 +4,9 @@ import itertools
 import shlex
 
 from servedeck.backends.operations.server_specs import with_references
+from servedeck.backends.operations.setups import at_home
 from servedeck.backends.protocol.masking import MASK
+from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.protocol.variables import ENGINE_VARIABLES
 from servedeck.backends.protocol.words import SecretReference, Word
 from servedeck.backends.runs.run import Run
@@ -20,9 +22,8 @@ def command_line(cwd: str, env: dict[str, Word], argv: list[Word]) -> str:
     return f"cd {_shell_word(cwd)} && {line}" if cwd else line
 
 
-def _variables_of(run: Run, program: str) -> dict[str, Word]:
+def _variables_of(record: RunRecord, program: str) -> dict[str, Word]:
     """The profile's, and those from its login that can change how an engine behaves or which program is found."""
-    record = run.record
     variables: dict[str, Word] = {}
     for name, value in (record.env or {}).items():
         is_own = name in record.profile_env
@@ -34,9 +35,9 @@ def _variables_of(run: Run, program: str) -> dict[str, Word]:
 
 def command_of_run(run: Run) -> str:
     """Launches the same in a shell that has none of its variables. It stops if a secret that it needs is not set."""
-    record = run.record
+    record = at_home(run.record)
     program = record.program or record.argv[0]
-    env = _variables_of(run, program)
+    env = _variables_of(record, program)
     argv = with_references([program, *record.argv[1:]])
     secrets = [_variable_for(word) for word in (*env.values(), *argv) if isinstance(word, SecretReference)]
     required = [f'"${{{name}:?}}"' for name in dict.fromkeys(secrets) if VARIABLE_NAME.fullmatch(name)]

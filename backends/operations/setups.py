@@ -1,13 +1,14 @@
 """A set-up is what was launched: engine, command, flags, variables, code and model. Its runs pool their figures."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.operations.importing import from_record
 from servedeck.backends.operations.redaction import without_secrets
+from servedeck.backends.operations.server_specs import port_of, server_specs
 from servedeck.backends.protocol.facts import CodeFacts, Facts, ModelFacts
+from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.edits import Edit, changes
 from servedeck.profiles.model import Profile
@@ -15,9 +16,7 @@ from servedeck.profiles.values import KEEP
 
 TRIAL_SUFFIX = "+trial"
 """After a profile's name, for the server that runs its trials beside the live one."""
-PLACE_FLAGS = ("port", "base-gpu-id")
-_NO_PART = re.compile(r"CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|(?i:\w+_proxy)")
-"""Of a set-up, unless its profile sets them. The first two follow from its `gpus`."""
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 LAUNCH_KEYS = ("engine", "command", "python", "cwd", "gpus")
 
 
@@ -64,11 +63,29 @@ def _launch_keys(profile: Profile) -> dict[str, Any]:
     return keys
 
 
-def at_place_of(home: Profile, moved: Profile) -> Profile:
-    """A trial's profile with the port and the GPUs of the live server's."""
-    flags = {name: value for name, value in moved.flags.items() if name not in PLACE_FLAGS}
-    flags |= {name: value for name, value in home.flags.items() if name in PLACE_FLAGS}
-    return moved.model_copy(update={"flags": flags, "gpus": home.gpus})
+def _is_part_of_a_setup(inherited: str) -> bool:
+    """Its GPUs follow from the profile's `gpus`."""
+    return inherited not in _GPU_VARIABLES and not inherited.lower().endswith("_proxy")
+
+
+def ran_beside(record: RunRecord) -> bool:
+    return record.name.endswith(TRIAL_SUFFIX) and record.kept_profile is not None
+
+
+def at_home(record: RunRecord) -> RunRecord:
+    """A trial that ran beside the live server, as it would be on that server's port and GPUs."""
+    if not ran_beside(record):
+        return record
+    home = replace(record, profile=record.kept_profile)
+    profile = from_record(home, "", {}).profile
+    argv = list(record.argv)
+    argv[len(argv) - argv[::-1].index("--port")] = str(port_of(profile))
+    if "base-gpu-id" in profile.flags:
+        argv += ["--base-gpu-id", str(profile.flags["base-gpu-id"])]
+    env = {name: value for name, value in (record.env or {}).items() if name not in _GPU_VARIABLES}
+    own = server_specs(profile, None, {})[0].variables()
+    env |= {name: str(own[name]) for name in _GPU_VARIABLES if name in own}
+    return replace(home, argv=argv, env=env)
 
 
 @dataclass(frozen=True)
@@ -83,15 +100,13 @@ class Setup:
         return cls(without_secrets(profile), facts)
 
     @classmethod
-    def of_run(cls, run: Run, login_env: dict[str, str], home: Profile) -> "Setup":
+    def of_run(cls, run: Run, login_env: dict[str, str]) -> "Setup":
         """It includes the engine's variables that the run inherited, and that a launch from this login would lack."""
-        profile = from_record(run.record, run.node, login_env).profile
-        exact = from_record(run.record, run.node, login_env, exact=True).profile
-        inherited = {name: value for name, value in exact.env.items() if value != KEEP and not _NO_PART.fullmatch(name)}
-        profile = profile.model_copy(update={"env": inherited | profile.env})
-        if run.name.endswith(TRIAL_SUFFIX):
-            profile = at_place_of(home, profile)
-        return cls(profile, run.facts)
+        record = at_home(run.record)
+        profile = from_record(record, run.node, login_env).profile
+        exact = from_record(record, run.node, login_env, exact=True).profile
+        inherited = {name: value for name, value in exact.env.items() if value != KEEP and _is_part_of_a_setup(name)}
+        return cls(profile.model_copy(update={"env": inherited | profile.env}), run.facts)
 
     def edits_from(self, other: "Setup") -> list[Edit]:
         canonical = ENGINES[self.profile.engine].flags.syntax.canonical

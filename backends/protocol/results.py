@@ -105,6 +105,8 @@ class BenchResult:
     simulated: bool
     memory_mib: int | None = only_with("memory_mib")
     """What the server held of its GPUs at the end."""
+    answers_s: float | None = only_with("answers_s")
+    """How long it then took to record its answers."""
     sequence: int | None = only_with("sequence")
     unknown: dict[str, Any] = unknown_keys()
 
@@ -121,8 +123,8 @@ class MeasuredLaunch:
     suspect: int
     requests: int | None = only_with("requests")
     loops: int | None = only_with("requests")
-    is_reused: bool | None = only_with("is_reused")
-    """It was measured before this comparison began."""
+    pooled_values: tuple[float, ...] | None = only_with("pooled_values")
+    """Of the earlier launches that stand for this one. Its value is their geometric mean."""
     unknown: dict[str, Any] = unknown_keys()
 
 

@@ -54,7 +54,8 @@ def test_each_trial_takes_one_launch_and_the_best_is_confirmed_afresh(box):
     assert rows["tok-s=900 faults=other-answers"]["answers"] == "changed"
 
     box.run("experiments", "--export=table.md")
-    assert "| `tok-s 300` (best) |" in (box.root / "table.md").read_text()
+    exported = (box.root / "table.md").read_text()
+    assert "| `tok-s 300` (best" in exported and "CUDA out of memory" in exported
 
 
 def test_changed_answers_cannot_win_unless_they_are_allowed_or_accepted(box):
@@ -67,6 +68,7 @@ def test_changed_answers_cannot_win_unless_they_are_allowed_or_accepted(box):
     assert (result["answers"]["examples"][0]["a"], result["answers"]["examples"][0]["b"]) == ("Paris", "Lyon")
     assert box.servers()[0]["flags"]["faults"] == []
 
+    assert "nothing to accept" in box.run("experiments", "--accept=1", status=1).stderr
     assert "answers changed" in box.run("experiments", "--keep=3", status=1).stderr
     box.run("experiments", "--accept=3", "--keep=3")
     assert box.json("profile", "show", "llm")["flags"]["faults"] == "other-answers"
@@ -117,6 +119,14 @@ def test_a_queue_that_is_interrupted_in_its_confirmation_repeats_no_trial(box):
     result = ab(box, *words)
     assert [launch["run"] for launch in result["sweep"]["launches"]] == [1, 2, 3]
     assert [launch["run"] for launch in result["launches"]] == [4, 6, 7, 8]
+
+
+def test_a_queue_that_is_changed_after_an_interruption_keeps_its_finished_trials(box):
+    box.profile()
+    words = ["--launches=0", "--no-rollback", *SMALL]
+    interrupt_at(box, "trial 2 of 2: local: started", "--sweep=chunk-tokens=1,2", *words)
+    result = ab(box, "--sweep=chunk-tokens=1,8,2", *words)
+    assert [launch["run"] for launch in result["launches"]] == [1, 2, 4, 5]
 
 
 def change_the_model(box):
@@ -199,6 +209,12 @@ def test_trials_beside_the_live_server_take_spare_gpus_and_leave_it_alone(box):
     assert json.loads((box.record(3) / "run.json").read_text())["env"]["CUDA_VISIBLE_DEVICES"] == "1"
     assert [server["pid"] for server in box.servers() if server["state"] == "ready"] == [pid]
     assert {edits: row["runs"] for edits, row in rows_by_edits(box).items()} == {"tok-s=300": [3, 5], "": [1, 2, 4]}
+    command = rows_by_edits(box)["tok-s=300"]["command"]
+    assert f"--port {box.port} " in command and "CUDA_VISIBLE_DEVICES" not in command
+    change_pct = rows_by_edits(box)["tok-s=300"]["change_pct"]
+    box.run("bench", "--profile=llm", *TIMED)
+    rows = rows_by_edits(box)
+    assert (rows["tok-s=300"]["change_pct"], rows[""]["launches"], rows[""]["beside"]) == (change_pct, 1, False)
 
     box.gpu_state(f"0 proc {pid} 9000", f"1 proc {os.getpid()} 9000")
     refused = box.run("ab", "llm", "--try=tok-s=300", "--beside", "--yes", status=4)
@@ -285,7 +301,7 @@ def test_the_second_quick_comparison_is_against_the_kept_setup_and_k_writes_only
     tmux.confirm("1 launch")
     tmux.see(r"B shows -")
     tmux.type("2achunk-tokens=8\rB")
-    tmux.confirm(r"(?s)run 1 is used again.*B +chunk-tokens unset → 8 .*drops .*tok-s 50 → 200")
+    tmux.confirm(r"(?s)from 1 earlier launch.*B +chunk-tokens unset → 8 .*undoes .*tok-s 50 → 200")
     tmux.see("B is chunk-tokens unset → 8")
     tmux.type("2atok-s=600\rB")
     tmux.confirm("1 launch")

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 def _losses(app: "Console") -> list[str]:
     losses = []
     job = app.jobs.current
-    if job and job.cancel:
+    if job and any(bench.runner for bench in app.session.benches.values()):
+        losses.append(f"Still {job.title} {job.subject}. Quitting ends that, and goes back as its plan said.")
+    elif job and job.cancel:
         losses.append(f"Still {job.title} {job.subject}. Quitting ends that.")
     elif job and not job.outlives_console:
         losses.append(f"Still {job.title} {job.subject}. Quitting leaves that half done.")
@@ -21,7 +23,7 @@ def _losses(app: "Console") -> list[str]:
         losses.append("The launch goes on, but only this console can roll it back.")
     if names := dict.fromkeys(draft.name or "an unnamed profile" for _, draft in app.session.drafts.unsaved()):
         losses.append(f"Staged edits would be lost: those of {', '.join(names)}.")
-    if queued := sum(len(bench.queue) for bench in app.session.benches.values() if not bench.runner):
+    if queued := sum(len(bench.waiting) for bench in app.session.benches.values() if not bench.runner):
         losses.append(f"The queue of {counted(queued, 'trial')} would be lost.")
     return losses
 

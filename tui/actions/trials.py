@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 SEPARATE_KEY = "s"
 CONFIRMATION_KEY = "c"
 BESIDE_KEY = "b"
+CHANGING_KEYS = (SEPARATE_KEY, CONFIRMATION_KEY, BESIDE_KEY, TOGGLE_KEY)
 
 
 def editable_draft(session: Session) -> Draft:
@@ -62,7 +63,7 @@ def queue_staged(app: "Console") -> None:
         raise ServedeckError("That trial is queued already.")
     bench.queue = distinct_trials(draft.copy(draft.saved), [*bench.queue, trial])
     draft.unstage()
-    app.say(f"{counted(len(bench.queue), 'trial')} queued. Stage the next one, or press B to run them.", "good")
+    app.say(f"{counted(len(bench.waiting), 'trial')} queued. Stage the next one, or press B to run them.", "good")
 
 
 def _rebased(trial: Draft, draft: Draft) -> Draft:
@@ -153,22 +154,24 @@ def _changed_by(key: str, experiment: Experiment) -> Experiment:
 
 async def _confirmed_plan(app: "Console", experiment: Experiment) -> tuple[str, Schedule] | None:
     """Asks again whenever the operator changes the plan."""
+    with app.working("checking the trials of", cancellable=True):
+        planned = await schedule(app.session.fleet, experiment)
     rolls_back = True
     while True:
-        with app.working("checking the trials of", cancellable=True):
-            planned = await schedule(app.session.fleet, experiment)
-        key: str | None = TOGGLE_KEY
-        while key == TOGGLE_KEY:
-            shown = planned if rolls_back else planned.without_rollback()
-            title = f"Compare on {', '.join(planned.plans[0].nodes)}?"
-            key = await app.confirm(title, functools.partial(schedule_lines, shown), _plan_keys(shown))
-            if key == TOGGLE_KEY:
-                rolls_back = not rolls_back
+        shown = planned if rolls_back else planned.without_rollback()
+        title = f"Compare on {', '.join(planned.plans[0].nodes)}?"
+        key = await app.confirm(title, functools.partial(schedule_lines, shown), _plan_keys(shown), CHANGING_KEYS)
         if key is None:
             return None
-        if key in ("y", FORCE_KEY):
+        if key not in CHANGING_KEYS:
             return key, shown
-        experiment = _changed_by(key, experiment)
+        if key == TOGGLE_KEY:
+            rolls_back = not rolls_back
+        elif key == CONFIRMATION_KEY and planned.is_trying:
+            planned = replace(planned, experiment=_changed_by(key, planned.experiment))
+        else:
+            with app.working("checking the trials of", cancellable=True):
+                planned = await schedule(app.session.fleet, _changed_by(key, planned.experiment))
 
 
 async def _run(app: "Console", bench: Bench, runner: TrialRunner) -> AbResult:
@@ -181,6 +184,8 @@ async def _run(app: "Console", bench: Bench, runner: TrialRunner) -> AbResult:
                 return await runner.run()
             finally:
                 bench.runner = None
+                if runner.experiment.tries_first:
+                    bench.trials_done = runner.trials_done
     except asyncio.CancelledError:
         app.say(f"Cancelled comparing. {runner.closing_words} B resumes it.", "warn")
         raise
@@ -209,6 +214,7 @@ async def compare(app: "Console", experiment: Experiment) -> None:
     result = await _run(app, bench, runner)
     if planned.experiment.tries_first:
         bench.queue = []
+        bench.trials_done = 0
     bench.latest = result
     bench.run_to_highlight = next((one.run for one in result.launches if one.side == result.best), None)
     archive.outdate()

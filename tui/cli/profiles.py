@@ -18,6 +18,7 @@ from servedeck.backends.operations.import_files import from_file
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import server_specs
+from servedeck.backends.operations.setups import at_home
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.operations.runs import MarkImported
 from servedeck.backends.runs.diff_sides import side_of_log
@@ -134,7 +135,7 @@ async def _from_run(fleet: Fleet, text: str, here: str, name: str) -> importing.
     node = require_shell(await one_node(fleet, node_name or here))
     run = await open_run(node, int(number))
     await node.ask(MarkImported(run.number, name))
-    return importing.from_record(run.record, node.name, node.hello.env, exact=True)
+    return importing.from_record(at_home(run.record), node.name, node.hello.env, exact=True)
 
 
 @profile.command("import")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from textual import events
 from textual.app import ComposeResult
@@ -16,17 +16,20 @@ Draw = Callable[[int], list[Line]]
 GUARD_S = 0.5
 """On a shared keyboard, a key meant for something else must not confirm a plan that has just appeared."""
 TOGGLE_KEY = "r"
-"""It confirms nothing: the plan is changed and shown again. So it need not wait."""
 _MOVING_KEYS = ("j", "k", "up", "down", "pageup", "pagedown", "home", "end")
 
 
 class TextDialog(Dialog):
     """Its result is the one of `keys` that was pressed. A guarded one ignores them at first, and after any other."""
 
-    def __init__(self, heading: str, draw: Draw, keys: dict[str, str], guarded: bool) -> None:
+    def __init__(
+        self, heading: str, draw: Draw, keys: dict[str, str], guarded: bool, toggles: Sequence[str] = ()
+    ) -> None:
         super().__init__(heading)
         self.keys = keys
         self.guarded = guarded
+        self.toggles = toggles
+        """Keys that confirm nothing: the plan is changed and shown again. So they need not wait."""
         self.armed_at = math.inf  # until it is on screen
         self._text = TextView(id="text", focusable=True)
         self._draw = draw
@@ -49,7 +52,7 @@ class TextDialog(Dialog):
     def on_key(self, event: events.Key) -> None:
         key = event.key
         if key in self.keys:
-            if self.is_armed or not self.guarded or key == TOGGLE_KEY:
+            if self.is_armed or not self.guarded or key in self.toggles:
                 self.close(key)
         elif key == "q" or (key == "n" and self.guarded):
             self.close(None)

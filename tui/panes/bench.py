@@ -29,6 +29,8 @@ from servedeck.tui.widgets.row_list import RowList
 from servedeck.tui.widgets.text_view import TextView
 
 ROW_ACTIONS = {"stage_row", "keep_row", "diff_row", "copy_row", "show_answers", "hide_row"}
+STARTING_ACTIONS = {"benchmark", "quick_comparison", "full_comparison", "back_to_profile", "check_answers"}
+STARTING_ACTIONS |= {"choose_preset", "choose_concurrency"}
 
 
 def _stored_order(result: BenchResult | AbResult) -> tuple[int, float]:
@@ -38,7 +40,7 @@ def _stored_order(result: BenchResult | AbResult) -> tuple[int, float]:
 
 
 def _trial_label(trial: Draft) -> str:
-    return ", ".join(edit_label(edit) for edit, _ in trial.staged) or "(the profile)"
+    return ", ".join(edit_label(edit) for edit, _ in trial.staged) or "(measuring the profile)"
 
 
 class BenchPane(Pane):
@@ -119,7 +121,7 @@ class BenchPane(Pane):
         bench = self.session.bench
         runner = bench.runner
         if runner is None:
-            return tuple(QueuedTrial(_trial_label(trial)) for trial in bench.queue)
+            return tuple(QueuedTrial(_trial_label(trial)) for trial in bench.waiting)
         waiting = runner.result.order[len(runner.result.launches) :] if runner.is_trying else ()
         sides = runner.experiment.sides
         return tuple(
@@ -212,9 +214,9 @@ class BenchPane(Pane):
             "show_hidden": len(table.rows) < len(table.all_rows),
             "next_workload": len(table.loads) > 1,
             "back_to_profile": self.session.is_running and not table.profile_row.is_running,
-            "full_comparison": self.app.jobs.current is None,
         }
-        return {action for action, can in can_act.items() if not can}
+        idle = {action for action, can in can_act.items() if not can}
+        return idle | STARTING_ACTIONS if self.app.jobs.current else idle
 
     # Benchmarks
 
@@ -276,8 +278,9 @@ class BenchPane(Pane):
             self.app.start(self._then_read_again(keeping.set_hidden(self._archive.node, row, not row.is_hidden)))
         elif bench.runner:
             raise ServedeckError("The queue is running. Press esc to cancel it first.")
-        elif place_in_queue < len(bench.queue):
-            self.app.say(f"Took {_trial_label(bench.queue.pop(place_in_queue))} off the queue.")
+        elif place_in_queue < len(bench.waiting):
+            trial = bench.queue.pop(bench.trials_done + place_in_queue)
+            self.app.say(f"Took {_trial_label(trial)} off the queue.")
 
     def action_show_hidden(self) -> None:
         self._shows_hidden = not self._shows_hidden

@@ -20,12 +20,16 @@ def _side_names(planned: Schedule) -> list[str]:
     return ["A", "B"] if count == 2 else ["A", *(f"trial {side}" for side in range(1, count))]
 
 
+def _stored_launches(launch: MeasuredLaunch) -> str:
+    return counted(len(launch.pooled_values or ()), "earlier launch")
+
+
 def _baseline_text(planned: Schedule) -> str:
     first = next(iter(planned.result.launches), None)
     if planned.running:
         return f"It is running, as run {planned.running.run}, and is measured first."
-    if isinstance(first, MeasuredLaunch) and first.is_reused and planned.is_trying:
-        return f"Its measurement in run {first.run} is used again."
+    if isinstance(first, MeasuredLaunch) and first.pooled_values and planned.is_trying:
+        return f"It is not measured again: it has {figure(first.value)} from {_stored_launches(first)}."
     return ""
 
 
@@ -44,10 +48,11 @@ def _launches_text(planned: Schedule) -> str:
     time = f", about {rough_duration(planned.expected_s)}" if planned.expected_s else ""
     text = f"{counted(planned.launches, 'launch')}{time}: {', then '.join(parts)}."
     if planned.is_resumed:
-        sweep = planned.result.sweep
-        done = len(planned.result.launches) + (len(sweep.launches) if sweep else 0)
-        best = f" B is {planned.result.sides[1]}." if sweep else ""
-        text += f" It is resuming after {done}.{best}"
+        result = planned.result
+        if planned.is_trying:
+            text += f" It is resuming after {counted(max(0, len(result.launches) - 1), 'trial')}."
+        else:
+            text += f" It is resuming after {len(result.launches)} of {len(result.order)}. B is {result.sides[1]}."
     return f"{text} {planned.why_afresh}"
 
 
@@ -87,7 +92,8 @@ def _problem_lines(planned: Schedule, width: int) -> list[Line]:
     said = set()
     for name, plan in zip([*_side_names(planned), ""], [*planned.plans, planned.whole], strict=True):
         for problem in plan.problems:
-            is_common = all(problem in other.problems for other in planned.plans)
+            is_of_launch = any(problem.message.startswith(f"{one.spec.label}: ") for one in plan.launches)
+            is_common = not is_of_launch or all(problem in other.problems for other in planned.plans)
             if not (is_common and problem in said):
                 rows += problem_lines([problem], width, "" if is_common or not name else f"{name}: ")
             said.add(problem)
@@ -105,8 +111,8 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
     for server in planned.whole.stops:
         rows += wrapped(f"{server.label}, {server.state}", width, "", label("stop", "warn"))
     if dropped := planned.dropped_changes:
-        text = f"what the running server has beyond A: {changes_text(dropped)}"
-        rows += wrapped(text, width, "warn", label("drops", "warn"))
+        text = f"what the running server has differently from A: {changes_text(dropped)}"
+        rows += wrapped(text, width, "warn", label("undoes", "warn"))
     if place := planned.place:
         gpus = f", GPU {', '.join(map(str, place.gpus))}" if place.gpus else ""
         rows += wrapped(f"as {place.name}, on port {place.port}{gpus}", width, "", label("beside"))
@@ -171,11 +177,14 @@ def _trial_cells(result: AbResult, launch: MeasuredLaunch | FailedLaunch) -> lis
     if isinstance(launch, FailedLaunch):
         return ["", name, "-", "", (launch.problem or "failed to launch", "bad")]
     if launch.side == 0:
-        return [dim("A"), name, figure(launch.value), "", dim(f"measured in run {launch.run}")]
+        source = f"from {_stored_launches(launch)}" if launch.pooled_values else f"in run {launch.run}"
+        return [dim("A"), name, figure(launch.value), "", dim(source)]
     baseline = next(iter(result.values_by_side()[0]), None)
     change = f"{launch.value / baseline - 1:+.1%}" if launch.value and baseline else ""
     objections = ", and ".join(verdicts.objections_to(result, launch.side))
-    remark = (objections, "bad") if objections else dim(f"answers {verdicts.answers_of(result, launch.side).verdict}")
+    answers = verdicts.answers_of(result, launch.side)
+    verdict = "not checked" if answers == verdicts.NOT_COMPARED else answers.verdict
+    remark = (objections, "bad") if objections else dim(f"answers {verdict}")
     return [dim("B" if launch.side == result.best else ""), name, figure(launch.value), change, remark]
 
 

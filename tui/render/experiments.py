@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from servedeck.backends.measure.table import Row, Table
-from servedeck.backends.measure.table_export import answers_text, change_text
+from servedeck.backends.measure.table_export import answers_text, change_text, is_confirmed
 from servedeck.backends.protocol.results import METRIC_NAMES, Metric
 from servedeck.profiles.values import counted
 from servedeck.tui.render.text import (
@@ -57,9 +57,11 @@ def _change_cell(row: Row, is_wide: bool) -> Span:
     if is_wide:
         return change_text(row), style
     if row.change.interval is None:
-        return f"{row.change.percent:+.0f}% prov.", style
+        return f"{row.change.percent:+z.0f}% prov.", style
     low, high = row.change.interval
-    return f"{row.change.percent:+.0f}% ±{max(1, (high - low) / 2):.0f}", style
+    if abs((low + high) / 2 - row.change.percent) > 1:  # a wide interval reaches further up than down
+        return f"{low:+z.0f} to {high:+z.0f}%", style
+    return f"{row.change.percent:+z.0f}% ±{max(1, (high - low) / 2):.0f}", style
 
 
 def _chart_cell(row: Row, reach_pct: float) -> Span:
@@ -120,27 +122,38 @@ def _figure_columns(shown: Table, rows: Sequence[Row], width: int) -> list[Line]
     return table(cells, "".join(align for _, align, _ in columns), width, gap=2 if is_wide else 1)
 
 
-def _label(shown: Table, row: Row) -> Line:
-    marks = line(("★" if row is shown.best else " ", "good"), ("▸" if row.is_running else " ", "accent"), " ")
-    problem = line((f" ({row.problem})", "bad")) if row.problem and row.values else []
-    return marks + line((row.label, "dim" if row.is_hidden else "")) + problem
+def _label(shown: Table, row: Row, with_run: bool) -> Line:
+    star = " "
+    if row is shown.best:
+        star = "★" if is_confirmed(row) else "☆"
+    cells = line((star, "good"), ("▸" if row.is_running else " ", "accent"), " ")
+    if with_run:
+        cells += line(dim(f"{row.latest_run.number if row.latest_run else '-':>3}  "))
+    cells += line(dim("(hidden) ") if row.is_hidden else "", row.label, dim(" (beside)") if row.was_beside else "")
+    return cells + line((f" ({row.problem})", "bad") if row.problem and row.values else "")
 
 
-def _without_figures(row: Row) -> Span:
-    return (f" {row.problem}", "bad") if row.problem else dim(" not measured with this workload")
+def _without_figures(row: Row) -> Line:
+    if row.problem:
+        return line((f" {row.problem}", "bad"), dim(f"  {row.error}") if row.error else "")
+    return [dim(" not measured with this workload")]
 
 
-def table_lines(shown: Table, rows: Sequence[Row], queued: Sequence[QueuedTrial], width: int) -> list[Line]:
+def table_lines(
+    shown: Table, rows: Sequence[Row], queued: Sequence[QueuedTrial], width: int, with_runs: bool = False
+) -> list[Line]:
     measured = [row for row in rows if row.values]
     figures_heading, *figures = _figure_columns(shown, measured, width) if measured else [[]]
-    labels = [line(dim(f"   {LABEL_HEADING}")), *(_label(shown, row) for row in rows)]
+    labels = [line(dim(f"   Run  {LABEL_HEADING}" if with_runs else f"   {LABEL_HEADING}"))]
+    labels += [_label(shown, row, with_runs) for row in rows]
     labels += [line("   ", trial.label) for trial in queued]
     rests = [figures_heading]
-    rests += [figures.pop(0) if row.values else [_without_figures(row)] for row in rows]
+    rests += [figures.pop(0) if row.values else _without_figures(row) for row in rows]
     rests += [[(f" {trial.step}", "accent") if trial.step else dim(" queued")] for trial in queued]
     room = width - (length(figures_heading) or width // 3) - 1
     label_width = max(12, min(max(map(length, labels)) + 2, room))
-    return [[*fit(label, label_width), (" ", ""), *rest] for label, rest in zip(labels, rests, strict=True)]
+    pairs = zip(labels, rests, strict=True)
+    return [fit([*fit(label, label_width), (" ", ""), *rest], width) for label, rest in pairs]
 
 
 def table_caption(shown: Table) -> str:
@@ -157,14 +170,16 @@ def _label_of(text: str) -> Span:
 def row_lines(row: Row, width: int) -> list[Line]:
     """What its line in the table has no room for."""
     rows = wrapped(row.label, width, "accent", _label_of("set-up"))
-    runs = f"{'run' if len(row.runs) == 1 else 'runs'} {', '.join(map(str, row.runs))}" if row.runs else "none yet"
-    figures = ", ".join(map(figure, reversed(row.values)))
+    figures = ", ".join(f"{figure(one.value)} in run {one.launch.lead.number}" for one in reversed(row.measurements))
+    if not figures:
+        figures = f"run {row.runs[-1]}" if row.runs else "none yet"
     drafts = f"acceptance length {row.accept_length:.2f}" if row.accept_length else ""
-    rows += wrapped(joined(runs, figures, drafts, row.problem), width, "", _label_of("launches"))
+    rows += wrapped(joined(figures, drafts, row.problem), width, "", _label_of("launches"))
+    rows += wrapped(row.error or "", width, "bad", _label_of("log"))
     if row.answers:
         accepted = f" {row.accepted_by} has accepted that." if row.accepted_by else ""
         rows += wrapped(row.answers.sentence + accepted, width, "", _label_of("answers"))
-    return rows + wrapped(row.command or "", width, "dim", _label_of("command"))
+    return rows
 
 
 def experiments_lines(shown: Table, width: int) -> list[Line]:
@@ -173,7 +188,7 @@ def experiments_lines(shown: Table, width: int) -> list[Line]:
     against = counted(len(shown.profile_row.values), "launch")
     marker = " SIMULATED." if shown.simulated else ""
     rows = wrapped(f"{about}, against the profile's {against}.{marker}", width)
-    rows += [[], *table_lines(shown, shown.rows, (), width), []]
-    rows += wrapped("★ the best that may win   ▸ running   ▼ a smaller KV pool", width, "dim")
+    rows += [[], *table_lines(shown, shown.rows, (), width, with_runs=True), []]
+    rows += wrapped("★ the best   ☆ the best so far, not confirmed   ▸ running   ▼ a smaller KV pool", width, "dim")
     others = [str(load) for load in shown.loads if load != shown.load]
     return rows + wrapped("; ".join(others), width, "dim", dim(" Other workloads: "))

@@ -82,7 +82,7 @@ _ASCII_FOR = {
     "v": "▼",
     '"': "“”",
     " ": "°",
-    "*": "●★" + "".join(map(chr, range(0x2801, 0x2900))),
+    "*": "●★☆" + "".join(map(chr, range(0x2801, 0x2900))),
 }
 _ASCII = {ord(glyph): letter for letter, glyphs in _ASCII_FOR.items() for glyph in glyphs}
 
