@@ -26,6 +26,7 @@ class Bench:
     latest: "BenchResult | AbResult | None" = None
     """This console's own, which it shows even if the node could not store it."""
     run_to_highlight: int | None = None
+    """It has just been measured, and the table has yet to be read again."""
 
     @property
     def waiting(self) -> "list[Draft]":

@@ -83,9 +83,19 @@ def test_a_server_started_by_hand_is_imported_and_compared_with_another_engine(b
     flags = box.json("profile", "import", "found", "--from=local")["flags"]
     assert (flags["parallel"], flags["threads"], flags["warmup"]) == (2, 1, False)
     box.profile("scripted", {"tok-s": 20})
-    workload = ["--launches=1", "--requests=1", "--max-tokens=16", "--ignore-eos"]
+    box.write("questions.txt", "What is the capital of France?\n")
+    workload = ["--launches=1", "--requests=1", "--max-tokens=16", "--ignore-eos", "--answer-prompts=questions.txt"]
     result = box.json("ab", "found", "scripted", *workload, "--replace", "--yes")
     assert result["verdict"] == "provisional" and result["sides"] == ["found", "scripted"]
+    assert result["answers"]["verdict"] == "unknown" and "tokenizer" in result["answers"]["sentence"]
+
+
+def test_a_wrong_rope_base_changes_the_answers_and_cannot_win(box, llama):
+    box.write("questions.txt", "What is the capital of France?\nExplain why the sea is salty.\nName three rivers.\n")
+    workload = ["--requests=1", "--max-tokens=16", "--answer-prompts=questions.txt", "--launches=0", "--yes"]
+    result = box.json("ab", "llm", "--try=rope-freq-base=10000", *workload, status=1)
+    assert (result["verdict"], result["answers"]["verdict"]) == ("invalid", "changed") and result["change_pct"]
+    assert box.json("ab", "llm", "--try=parallel=1", *workload)["answers"]["verdict"] == "same"
 
 
 def test_several_keys_a_key_file_a_prefix_and_a_worded_switch(box, llama):

@@ -11,7 +11,7 @@ from tests.support.box import free_port, is_alive
 from tests.support.waiting import wait_for
 
 # The rates that verdicts rest on are at least twice as far apart as a busy machine blurs them.
-TIMED = ["--requests=1", "--max-tokens=80"]
+TIMED = ["--requests=1", "--max-tokens=160"]
 SMALL = ["--requests=1", "--max-tokens=16"]
 
 
@@ -37,7 +37,7 @@ def interrupt_at(box, moment, *words):
 def test_each_trial_takes_one_launch_and_the_best_is_confirmed_afresh(box):
     box.profile(flags={"tok-s": 100})
     box.up()
-    trials = ["--try=faults=crash", "--try=tok-s=900 faults=other-answers", "--sweep=tok-s=50,100,300"]
+    trials = ["--try=faults=crash", "--try=tok-s=400 faults=other-answers", "--sweep=tok-s=50,100,300"]
     result = ab(box, *trials, "--sweep=chunk-tokens=2,8", "--launches=1", *TIMED)
     tried = [(launch["side"], launch["run"]) for launch in result["sweep"]["launches"]]
     assert tried == [(side, side + 1) for side in range(7)]
@@ -51,7 +51,7 @@ def test_each_trial_takes_one_launch_and_the_best_is_confirmed_afresh(box):
     assert rows["tok-s=300"]["runs"] == [5, 9] and len(rows["tok-s=300"]["interval_pct"]) == 2
     assert rows["tok-s=50"]["change_pct"] < 0 and rows["tok-s=50"]["interval_pct"] is None
     assert [edits for edits, row in rows.items() if row["best"]] == ["tok-s=300"]
-    assert rows["tok-s=900 faults=other-answers"]["answers"] == "changed"
+    assert rows["tok-s=400 faults=other-answers"]["answers"] == "changed"
 
     box.run("experiments", "--export=table.md")
     exported = (box.root / "table.md").read_text()
@@ -259,7 +259,7 @@ def queue(tmux, edit, count):
 
 
 def test_five_toggles_beside_a_second_server_end_in_one_table_and_a_command(box, tmux):
-    box.profile(flags={"tok-s": 200})
+    box.profile(flags={"tok-s": 100})
     box.profile("other", {"port": free_port()})
     box.up()
     other = box.up(name="other")["pid"]
@@ -267,32 +267,32 @@ def test_five_toggles_beside_a_second_server_end_in_one_table_and_a_command(box,
     tmux.resize(160, 47)
     tmux.open("--profile=llm")
     tmux.see("READY")
-    edits = ["tok-s=80", "faults=crash", "tok-s=600", "chunk-tokens=2", "max-running-requests=9"]
+    edits = ["tok-s=50", "faults=crash", "tok-s=300", "chunk-tokens=2", "max-running-requests=9"]
     for count, edit in enumerate(edits, 1):
         queue(tmux, edit, count)
     tmux.press("B")
     tmux.confirm(r"13 launches.*5 trials, then the best as B against A: ABBAABBA")
     tmux.see("B is faster", 240)
-    tmux.see(r"★ +tok-s 600 +5 +[\d.]+ +\+[\d.]+% \(\+")
-    tmux.see(r"tok-s 80 +1 +[\d.]+ +-[\d.]+% provisional")
+    tmux.see(r"★ +tok-s 300 +5 +[\d.]+ +\+[\d.]+% \(\+")
+    tmux.see(r"tok-s 50 +1 +[\d.]+ +-[\d.]+% provisional")
     tmux.see(r"▸ \(the profile\) +5 ")
     tmux.see(r"faults crash +weights do not fit")
     assert is_alive(other)
 
     tmux.press("c")
-    tmux.see("The command of tok-s 600")
+    tmux.see("The command of tok-s 300")
     box.run("down", "--profile=llm", "--yes")
     box.spawn(["env", "-i", f"SERVEDECK_SCOPE={box.env['SERVEDECK_SCOPE']}", "/bin/sh", "-c", tmux("show-buffer")])
-    assert procs.argv(wait_for(lambda: procs.port_holder(box.port)))[-2:] == ["--tok-s", "600"]
+    assert procs.argv(wait_for(lambda: procs.port_holder(box.port)))[-2:] == ["--tok-s", "300"]
 
 
 @pytest.mark.parametrize("has_profile", [True, False])
 def test_the_second_quick_comparison_is_against_the_kept_setup_and_k_writes_only_that(box, tmux, has_profile):
     if has_profile:
-        box.profile(flags={"tok-s": 200})
+        box.profile(flags={"tok-s": 100})
         box.up()
     else:
-        box.by_hand("--tok-s", 200)
+        box.by_hand("--tok-s", 100)
     box.run("bench", *TIMED, "--answers")
     tmux.resize(160, 47)
     tmux.open()
@@ -301,15 +301,15 @@ def test_the_second_quick_comparison_is_against_the_kept_setup_and_k_writes_only
     tmux.confirm("1 launch")
     tmux.see(r"B shows -")
     tmux.type("2achunk-tokens=8\rB")
-    tmux.confirm(r"(?s)from 1 earlier launch.*B +chunk-tokens unset → 8 .*undoes .*tok-s 50 → 200")
+    tmux.confirm(r"(?s)from 1 earlier launch.*B +chunk-tokens unset → 8 .*undoes .*tok-s 50 → 100")
     tmux.see("B is chunk-tokens unset → 8")
-    tmux.type("2atok-s=600\rB")
+    tmux.type("2atok-s=300\rB")
     tmux.confirm("1 launch")
-    tmux.see(r"(?s)set-up +tok-s 600.*B is tok-s 200 → 600")
+    tmux.see(r"(?s)set-up +tok-s 300.*B is tok-s 100 → 300")
     tmux.type("2amax-running-requests=3\r5K")
     if not has_profile:
         tmux.see("Name the profile")
         tmux.type("llm\r")
     tmux.see("Wrote")
     flags = box.json("profile", "show", "llm")["flags"]
-    assert (flags["tok-s"], "max-running-requests" in flags, "chunk-tokens" in flags) == (600, False, False)
+    assert (flags["tok-s"], "max-running-requests" in flags, "chunk-tokens" in flags) == (300, False, False)

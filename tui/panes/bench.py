@@ -1,6 +1,5 @@
 """The Bench pane: the table of experiments with its queue, and the last benchmark or comparison."""
 
-import contextlib
 from collections.abc import Awaitable
 
 from textual.app import ComposeResult
@@ -19,6 +18,7 @@ from servedeck.tui import keymap
 from servedeck.tui.actions import benchmarks, changes, experiment_rows, trials
 from servedeck.tui.actions.using import save_and_copy_markdown
 from servedeck.tui.archive import Archive
+from servedeck.tui.bench_state import Bench
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
 from servedeck.tui.render.bench_lines import bench_lines, history_table, levels_table
 from servedeck.tui.render.comparisons import comparison_lines, schedule_lines
@@ -57,9 +57,10 @@ class BenchPane(Pane):
         self._tables: dict[int, Table] = {}
         """By the id of their archive."""
         self._compared: dict[str, Compared] = {}
-        self._read_for: tuple[object, ...] = (None, None, None)
+        self._read_for: tuple[object, ...] = (None,)
         self._drawn: tuple[Table, tuple[Row, ...]] | None = None
         """As it is on screen, which a frozen or slow console may not have renewed."""
+        self._run_to_highlight: int | None = None
         self._shows_hidden = False
         self._is_zoomed = False
         self._was_measuring = False
@@ -88,22 +89,30 @@ class BenchPane(Pane):
         if draft is None or archive.of is None or not archive.is_loaded:
             return
         self.session.follow_file(draft)
-        read_for = (archive.run_list, draft.saved, self.session.bench.shown_load)
+        bench = self.session.bench
+        read_for = (archive.run_list, draft.saved, bench.shown_load, bench.run_to_highlight)
         if read_for[0] is not self._read_for[0] or read_for[1:] != self._read_for[1:]:
             self._read_for = read_for
-            self.app.start(self._read_table(archive, draft.saved))
+            self.app.start(self._read_table(archive, bench, draft.saved, read_for))
 
-    async def _read_table(self, archive: Archive, saved: Profile) -> None:
+    async def _read_table(self, archive: Archive, bench: Bench, saved: Profile, read_for: object) -> None:
         """Of two readings that overlap, the later one counts."""
         assert archive.of
-        read_for = self._read_for
-        load = self.session.bench.shown_load
+        load = bench.shown_load
+        new_run = bench.run_to_highlight
         wanted = LoadChoice(load.concurrency, workload_id=load.workload_id) if load else None
         compared = self._compared.setdefault(archive.node.name, {})
-        with contextlib.suppress(ServedeckError):
+        try:
             table = await read_table(archive.node, archive.of, saved, wanted, compared)
-            if read_for is self._read_for:
-                self._tables[id(archive)] = table
+        except ServedeckError:  # it is read again with the node's next news
+            table = None
+        if read_for is not self._read_for:
+            return
+        if table:
+            self._tables[id(archive)] = table
+        if new_run and new_run == bench.run_to_highlight:
+            self._run_to_highlight = new_run
+            bench.run_to_highlight = None
 
     def _result(self) -> BenchResult | AbResult | None:
         """The newest, whoever measured it."""
@@ -154,15 +163,14 @@ class BenchPane(Pane):
         return rows + (levels_table(bench.levels_so_far, width) if bench.levels_so_far else [])
 
     def _redraw_table(self, table: Table) -> None:
-        bench = self.session.bench
         rows = table.all_rows if self._shows_hidden else table.rows
         queued = self._queued()
         self._drawn = (table, rows)
         view = self._table_view
         view.set_row_keys([*(row.label for row in rows), *(("queued", trial.label) for trial in queued)])
-        if wanted := next((row for row in rows if bench.run_to_highlight in row.runs and row.values), None):
+        if wanted := next((row for row in rows if self._run_to_highlight in row.runs), None):
             view.highlight(rows.index(wanted))
-            bench.run_to_highlight = None
+        self._run_to_highlight = None
         hidden = len(table.all_rows) - len(rows)
         caption = joined(table_caption(table), f"{hidden} hidden: v" if hidden else "")
         view.set_titles(f"Experiments: {self.session.title}", [dim(caption)])
@@ -179,11 +187,13 @@ class BenchPane(Pane):
             self._redraw_table(table)
         else:
             self._drawn = None
+            self._run_to_highlight = None
             self._details.display = False
         self._table_view.display = self._drawn is not None and not self._is_zoomed
         if self.screen.focused in (self._table_view, self._result_view, None) and not self.keyboard_target.has_focus:
             self.screen.set_focus(self.keyboard_target, scroll_visible=False)
-        is_measuring = bench.runner is not None or bench.levels_so_far is not None
+        # A result appears together with its row, so that the keys which it suggests act on that row.
+        is_measuring = any(one is not None for one in (bench.runner, bench.levels_so_far, bench.run_to_highlight))
         if is_measuring and not self._was_measuring:
             self._result_view.scroll_to(y=0, animate=False)
         self._was_measuring = is_measuring
@@ -231,6 +241,8 @@ class BenchPane(Pane):
     def _highlighted(self) -> tuple[Table, Row]:
         if self._drawn is None:
             raise ServedeckError("Nothing has been measured here yet. Press b, or stage an edit and press B.")
+        if self.session.bench.run_to_highlight or self._run_to_highlight:
+            raise ServedeckError("The table is still being read. Look at it, then repeat.")
         table, rows = self._drawn
         if self._table_view.cursor >= len(rows):
             raise ServedeckError("That trial has not run yet. B runs the queue, and x takes it off.")
