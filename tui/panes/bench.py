@@ -23,7 +23,7 @@ from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
 from servedeck.tui.render.bench_lines import bench_lines, history_table, levels_table
 from servedeck.tui.render.comparisons import comparison_lines, schedule_lines
 from servedeck.tui.render.experiments import QueuedTrial, row_lines, table_caption, table_lines
-from servedeck.tui.render.text import Line, dim, joined, spaced, wrapped
+from servedeck.tui.render.text import Line, dim, joined, rule, spaced, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.row_list import RowList
 from servedeck.tui.widgets.text_view import TextView
@@ -159,7 +159,7 @@ class BenchPane(Pane):
         job = self.app.jobs.current
         rows = wrapped(job.text if job else "", width, "accent")
         if bench.runner:
-            return [*rows, [], *schedule_lines(bench.runner.planned, width)]
+            return [*rows, rule("As it was planned", width), *schedule_lines(bench.runner.planned, width)]
         return rows + (levels_table(bench.levels_so_far, width) if bench.levels_so_far else [])
 
     def _redraw_table(self, table: Table) -> None:
