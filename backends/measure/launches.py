@@ -36,6 +36,13 @@ class PastLaunch:
         return ran_beside(self.lead.record)
 
     @property
+    def seconds_to_ready(self) -> float | None:
+        """Of a deployment, its slowest server on this node. Its router starts last, and at once."""
+        if not self.lead.status.ready_at:
+            return None
+        return max((run.seconds_to_ready for run in self.runs if run.seconds_to_ready is not None), default=None)
+
+    @property
     def failed_run(self) -> Run | None:
         return next((run for run in self.runs if run.summary.state == "failed"), None)
 

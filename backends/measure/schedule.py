@@ -247,7 +247,7 @@ async def _whole_plan(fleet: Fleet, plans: list[Plan], experiment: Experiment, p
 
 def _with_expected_time(plan: Plan, past: list[PastLaunch]) -> Plan:
     """The trials' own server has no earlier launch to go by."""
-    usual = next((launch.lead.seconds_to_ready for launch in past if launch.lead.is_good), None)
+    usual = next((launch.seconds_to_ready for launch in past if launch.lead.is_good), None)
     return replace(plan, launches=[replace(one, expected_s=one.expected_s or usual) for one in plan.launches])
 
 

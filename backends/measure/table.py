@@ -148,7 +148,7 @@ class Row:
 
     @property
     def seconds_to_ready(self) -> float | None:
-        return _median(launch.lead.seconds_to_ready for launch in self.launches)
+        return _median(launch.seconds_to_ready for launch in self.launches)
 
     @property
     def accepted_by(self) -> str | None:

@@ -153,6 +153,7 @@ class TrialRunner:
         except (TakenOverError, UnreachableError, RefusedError):
             raise
         except ServedeckError as error:
+            self.server.require_not_taken_over()
             await self._fail(side, outcome.lead.run, f"could not be measured: {error.problem}")
 
     async def _run_order(self) -> None:

@@ -119,6 +119,13 @@ class TrialServer:
         ours = self._ours()
         return bool(ours) and Outcome(ours).ready
 
+    def require_not_taken_over(self) -> None:
+        ours = self._ours()
+        if not ours or any(server.stop and not server.stop.failed for server in ours):
+            raise TakenOverError(
+                "Somebody stopped or restarted the server, so the comparison was ended.", RESUME_ADVICE
+            )
+
     def _is_as_before(self) -> bool:
         if not self.is_serving:
             return False
