@@ -38,6 +38,17 @@ async def test_a_key_acts_on_the_highlighted_server(two_nodes, memory_console, k
         await operator.see(f"{verb} on-b on b?")
 
 
+async def test_a_frame_between_a_move_and_its_message_does_not_take_the_move_back(two_nodes, memory_console):
+    async with memory_console("a", "b") as operator:
+        await operator.see("2 servers")
+        operator.app.main.pane.keyboard_target.action_scroll_down()
+        operator.app.update_now()
+        await operator.settle()
+        await operator.press("X")
+        await operator.see("Stop on-")
+        assert "Stop on-b on b?" in operator.words()
+
+
 async def test_the_view_stays_where_it_was_moved_during_a_restart(two_nodes, cluster, memory_console, may_start):
     async with memory_console("a", "b") as operator:
         await operator.see("2 servers")

@@ -7,6 +7,7 @@ from textual.widget import Widget
 from servedeck.tui.render.text import Line, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.reused_lines import Column
+from servedeck.tui.widgets.row_list import RowList
 
 if TYPE_CHECKING:
     from servedeck.backends.protocol.results import StoredResult
@@ -57,6 +58,6 @@ class Pane(Column):
         """What `c` saves: lines, and the result behind them if there is one."""
         raise NotImplementedError
 
-    def on_row_list_moved(self) -> None:
+    def on_row_list_moved(self, event: RowList.Moved) -> None:
         self.app.is_frozen = False
         self.app.update_now()

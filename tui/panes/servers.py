@@ -158,11 +158,11 @@ class ServersPane(Pane):
         except ServedeckError as error:
             self._unopened = (row, str(error))
 
-    def on_row_list_moved(self) -> None:
+    def on_row_list_moved(self, event: RowList.Moved) -> None:
         self.app.following.has_been_used = True
         self._unopened = None
-        if self._drawn_rows:
-            self._show(self._drawn_rows[self._table.cursor])
+        if moved_to := next((row for row in self._drawn_rows if row.key == event.row_key), None):
+            self._show(moved_to)
         self.app.jobs.clear_message()
 
     async def on_row_list_opened(self) -> None:

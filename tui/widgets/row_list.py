@@ -1,6 +1,7 @@
 """A list with a highlighted row."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from textual import events
@@ -18,8 +19,12 @@ class RowList(TextView):
 
     heading_rows = 1
 
+    @dataclass
     class Moved(Message):
         """The operator has highlighted another row."""
+
+        row_key: Any = None
+        """A frame that is drawn before this is handled can move the highlight again."""
 
     class Opened(Message):
         """The operator has double-clicked the highlighted row."""
@@ -66,7 +71,7 @@ class RowList(TextView):
     def move_to(self, row: int) -> None:
         self.highlight(row)
         self.reveal_cursor()
-        self.post_message(self.Moved())
+        self.post_message(self.Moved(self.row_keys[self.cursor] if self.row_keys else None))
 
     def action_scroll_up(self) -> None:
         self.move_to(self.cursor - 1)
