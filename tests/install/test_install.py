@@ -30,7 +30,9 @@ def test_status_and_the_demo_work_and_torch_is_not_pulled_in(box, tmux, source):
         return
     tmux.shell(f"{programs}/servedeck status && {programs}/servedeck demo; echo exited $?")
     tmux.see("giant run 3  READY", 180)
+    tmux.see(r"[1-9]\d* running")
     tmux.press("b")
+    tmux.confirm("in use")
     tmux.see("sample:", 120)
     tmux.press("o")
     tmux.see("example +docker")

@@ -133,10 +133,10 @@ def _label(shown: Table, row: Row, with_run: bool) -> Line:
     return cells + line((f" ({row.problem})", "bad") if row.problem and row.values else "")
 
 
-def _without_figures(row: Row) -> Line:
+def _without_figures(shown: Table, row: Row) -> Line:
     if row.problem:
         return line((f" {row.problem}", "bad"), dim(f"  {row.error}") if row.error else "")
-    return [dim(" not measured with this workload")]
+    return [dim(" not measured with this workload" if shown.load else " not measured yet")]
 
 
 def table_lines(
@@ -148,7 +148,7 @@ def table_lines(
     labels += [_label(shown, row, with_runs) for row in rows]
     labels += [line("   ", trial.label) for trial in queued]
     rests = [figures_heading]
-    rests += [figures.pop(0) if row.values else _without_figures(row) for row in rows]
+    rests += [figures.pop(0) if row.values else _without_figures(shown, row) for row in rows]
     rests += [[(f" {trial.step}", "accent") if trial.step else dim(" queued")] for trial in queued]
     room = width - (length(figures_heading) or width // 3) - 1
     label_width = max(12, min(max(map(length, labels)) + 2, room))
