@@ -8,7 +8,7 @@ from servedeck.backends.nodes.state import Gpu
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.orders import resolve_specs
 from servedeck.backends.operations.server_specs import ServerSpec, port_of
-from servedeck.backends.operations.setups import TRIAL_SUFFIX
+from servedeck.backends.operations.setups import trial_server_name
 from servedeck.backends.protocol.operations.measuring import FindFreePort
 from servedeck.profiles.edits import Edit
 from servedeck.profiles.errors import RefusedError
@@ -84,6 +84,6 @@ async def find_place(fleet: Fleet, sides: list[Draft]) -> Place:
     if len({spec.node for spec in specs}) > 1:
         raise RefusedError("Trials beside a server must all be on its node.")
     node = fleet.node(specs[0].node)
-    name = (sides[0].name or str(port_of(sides[0].profile))) + TRIAL_SUFFIX
+    name = trial_server_name(sides[0].name, port_of(sides[0].profile))
     live = [server.run for server in node.state.servers if server.run and server.port == specs[0].port]
     return Place(node.name, name, await node.ask(FindFreePort()), _spare_gpus(node, specs, name), live)

@@ -11,6 +11,7 @@ from servedeck.backends.operations.setups import Setup
 from servedeck.backends.protocol.facts import Facts
 from servedeck.backends.protocol.results import Metric
 from servedeck.backends.runs.run import FlagChange
+from servedeck.backends.runs.speeds import usual_metric
 from servedeck.profiles.edits import Edit, changes, parse_edit
 from servedeck.profiles.errors import InputError
 
@@ -44,9 +45,7 @@ class Experiment:
 
     @property
     def metric(self) -> Metric:
-        if self.chosen_metric:
-            return self.chosen_metric
-        return "decode_tok_s" if self.concurrency == 1 else "total_tok_s"
+        return self.chosen_metric or usual_metric(self.concurrency)
 
     def _changes(self, side: Draft) -> list[tuple[Edit, object]]:
         return changes(_setup(self.sides[0]).profile, _setup(side).profile, side.canonical)

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.operations.setups import TRIAL_SUFFIX, Setup, ran_beside
+from servedeck.backends.operations.setups import Setup, ran_beside, trial_server_name
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks
 from servedeck.backends.protocol.operations.runs import RunFilter, RunsOf
 from servedeck.backends.protocol.results import BenchResult, Level
@@ -67,7 +67,7 @@ async def _newest_runs(node: Node, where: RunFilter) -> list[Run]:
 async def past_launches(node: Node, server: RunsOf) -> list[PastLaunch]:
     """Newest first, with the trials that ran beside the server."""
     filters = [RunFilter(name=server.name) if server.role else RunFilter(of=server)]
-    filters.append(RunFilter(name=(server.name or str(server.port)) + TRIAL_SUFFIX))
+    filters.append(RunFilter(name=trial_server_name(server.name, server.port)))
     found = {run.number: run for where in filters for run in await _newest_runs(node, where) if run.engine}
     benchmarks = await node.ask(FindBenchmarks(runs=tuple(found)))
     deployments: dict[object, list[Run]] = {}

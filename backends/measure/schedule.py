@@ -62,19 +62,14 @@ class Schedule:
         return self.experiment.tries_first and self.result.sweep is None
 
     @property
-    def remaining(self) -> tuple[int, ...]:
-        """The sides still to be measured in the part that is under way."""
-        return self.result.order[len(self.result.launches) :]
-
-    @property
     def trial_launches(self) -> int:
         if not self.is_trying:
             return 0
-        return len(self.remaining) - 1 if self.running else len(self.remaining)
+        return len(self.result.remaining) - 1 if self.running else len(self.result.remaining)
 
     @property
     def confirming_order(self) -> tuple[int, ...]:
-        return tuple(stats.abba(self.experiment.launches)) if self.is_trying else self.remaining
+        return tuple(stats.abba(self.experiment.launches)) if self.is_trying else self.result.remaining
 
     @property
     def goes_back(self) -> bool:
@@ -91,7 +86,7 @@ class Schedule:
         launch_s = max((launch.expected_s or 0 for plan in self.plans for launch in plan.launches), default=0)
         if not launch_s:
             return None
-        trials = len(self.remaining) if self.is_trying else 0
+        trials = len(self.result.remaining) if self.is_trying else 0
         fingerprints = trials if self.experiment.tries_first else 2
         answers_s = fingerprints * self.answers_s if self.experiment.answer_prompts else 0
         measuring_s = (trials + len(self.confirming_order)) * self.benchmark_s + answers_s
@@ -255,8 +250,7 @@ async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
     baseline = experiment.sides[0]
     place = await find_place(fleet, experiment.sides) if experiment.is_beside else None
     plans = [await plan_launch(fleet, place.moved(side) if place else side) for side in experiment.sides]
-    lead = plans[0].launches[-1].spec
-    node = fleet.node(lead.node if lead.role == "router" else plans[0].launches[0].spec.node)
+    node = fleet.node(plans[0].lead.spec.node)
     role: Role = "router" if baseline.profile.roles else ""
     past = await past_launches(node, RunsOf(baseline.name, role, port_of(baseline.profile)))
     plans[0] = _with_expected_time(plans[0], past)

@@ -91,9 +91,7 @@ class TrialRunner:
         assert self.experiment.answer_prompts
         fingerprints = []
         for one in (0, side):
-            launches = self.planned.plans[one].launches
-            lead = launches[-1] if launches[-1].spec.role == "router" else launches[0]
-            node = self.fleet.node(lead.spec.node)
+            node = self.fleet.node(self.planned.plans[one].lead.spec.node)
             fingerprint = await stored_fingerprint(node, self._first_run_of(one), self.experiment.answer_prompts)
             if fingerprint is None:
                 return drift.unknown(f"those of {'B' if one else 'A'} could not be recorded")
@@ -157,7 +155,7 @@ class TrialRunner:
             await self._fail(side, outcome.lead.run, f"could not be measured: {error.problem}")
 
     async def _run_order(self) -> None:
-        while len(self.result.launches) < len(self.result.order) and not self.result.failure:
+        while self.result.remaining and not self.result.failure:
             position = len(self.result.launches)
             side = self.result.order[position]
             if not self.is_trying:

@@ -17,7 +17,7 @@ from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.rollback import Rollback, reconnected
 from servedeck.backends.protocol.codec import decode
-from servedeck.backends.protocol.records import FallbackRun, StoredProfile
+from servedeck.backends.protocol.records import StoredProfile
 from servedeck.profiles.errors import ServedeckError
 
 STOP_S = 120
@@ -64,10 +64,8 @@ class TrialServer:
         """Each keeper gets the way back, and takes it if its launch fails and no other follows."""
         whole = self.planned.whole
         kept = None if draft.file else decode(StoredProfile, without_secrets(draft.saved).document())
-        launches = []
-        for launch in plan.launches:
-            here = [FallbackRun(old.run, old.label) for old in whole.returning if old.node == launch.spec.node]
-            launches.append(launch.with_record(replace(launch.order.record, falls_back_to=here, kept_profile=kept)))
+        plan = plan.recording(whole.returning)
+        launches = [launch.with_record(replace(launch.order.record, kept_profile=kept)) for launch in plan.launches]
         # Another side's own server would share the node with this one.
         nodes = {launch.spec.node for launch in plan.launches}
         others = self.fleet.find(self._may_stop - {server.full_id for server in plan.stops})

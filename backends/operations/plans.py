@@ -10,7 +10,7 @@ from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.facts import Facts
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.operations.launching import LaunchOrder, Relaunch
-from servedeck.backends.protocol.records import RunRecord
+from servedeck.backends.protocol.records import FallbackRun, RunRecord
 from servedeck.backends.protocol.report import Fix
 from servedeck.backends.runs.run import FlagChange, Run
 
@@ -153,6 +153,19 @@ class Plan:
     def addresses(self) -> list[Address]:
         """Of its launches."""
         return [launch.spec.address for launch in self.launches]
+
+    @property
+    def lead(self) -> Launch:
+        """The launch that takes the requests."""
+        return next((launch for launch in self.launches if launch.spec.role == "router"), self.launches[0])
+
+    def recording(self, fallbacks: list[Fallback]) -> "Plan":
+        """A restart that cuts its launch short then takes that way back over, whichever console makes it."""
+        launches = []
+        for launch in self.launches:
+            here = [FallbackRun(old.run, old.label) for old in fallbacks if old.node == launch.spec.node]
+            launches.append(launch.with_record(replace(launch.order.record, falls_back_to=here)))
+        return replace(self, launches=launches)
 
     @property
     def nodes(self) -> list[str]:

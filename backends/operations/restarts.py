@@ -14,7 +14,7 @@ from servedeck.backends.operations.execution import Say, execute
 from servedeck.backends.operations.outcomes import OnProgress, Outcome, follow_runs, wait_for_outcome, wait_for_outcomes
 from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.rollback import Rollback
-from servedeck.backends.protocol.records import FallbackRun, Restart
+from servedeck.backends.protocol.records import Restart
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile
 
@@ -48,23 +48,12 @@ class Listener:
     """After this failure, these launches have been started again."""
 
 
-def _with_fallbacks_recorded(plan: Plan) -> Plan:
-    """A restart that cuts this launch short takes its way back over, whichever console makes it."""
-    if not plan.way_back.enabled:
-        return plan
-    launches = []
-    for launch in plan.launches:
-        here = [FallbackRun(old.run, old.label) for old in plan.fallbacks if old.node == launch.spec.node]
-        launches.append(launch.with_record(replace(launch.order.record, falls_back_to=here)))
-    return replace(plan, launches=launches)
-
-
 class RestartInProgress:
     """Call `start`, then `follow`. After a LoginError, `follow` can be called again, and goes on where it was."""
 
     def __init__(self, fleet: Fleet, plan: Plan, profile: Profile) -> None:
         self.fleet = fleet
-        self.plan = _with_fallbacks_recorded(plan)
+        self.plan = plan.recording(plan.fallbacks) if plan.way_back.enabled else plan
         self.rollback = Rollback.of_plans(fleet, [plan], profile)
         self.started = self.rollback.started
         self._keeper_rolls_back = bool(plan.way_back.relaunches)

@@ -68,6 +68,10 @@ def _is_part_of_a_setup(inherited: str) -> bool:
     return inherited not in _GPU_VARIABLES and not inherited.lower().endswith("_proxy")
 
 
+def trial_server_name(profile: str, port: int | None) -> str:
+    return (profile or str(port)) + TRIAL_SUFFIX
+
+
 def ran_beside(record: RunRecord) -> bool:
     return record.name.endswith(TRIAL_SUFFIX) and record.kept_profile is not None
 

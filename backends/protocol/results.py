@@ -185,6 +185,11 @@ class AbResult:
     sequence: int | None = only_with("sequence")
     unknown: dict[str, Any] = unknown_keys()
 
+    @property
+    def remaining(self) -> tuple[int, ...]:
+        """The sides that are still to be measured."""
+        return self.order[len(self.launches) :]
+
     def side_in_experiment(self, side: int) -> int:
         """After several trials, side B is the best of them."""
         return self.sweep.best if side and self.sweep and self.sweep.best else side

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from servedeck.backends.protocol.results import BenchResult, Level, Metric, WorkloadSummary
 
 
+def usual_metric(concurrency: int) -> "Metric":
+    return "decode_tok_s" if concurrency == 1 else "total_tok_s"
+
+
 @dataclass(frozen=True)
 class Load:
     """One workload at one number of streams, on one machine."""
@@ -26,7 +30,7 @@ class Load:
 
     @property
     def usual_metric(self) -> "Metric":
-        return "decode_tok_s" if self.concurrency == 1 else "total_tok_s"
+        return usual_metric(self.concurrency)
 
     def level_of(self, result: "BenchResult") -> "Level | None":
         if (result.workload.id, result.hardware) != (self.workload_id, self.hardware):

@@ -1,11 +1,9 @@
 """Starting and stopping the server in view. Each shows a plan first, and only `y` confirms it."""
 
 import asyncio
-import functools
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from servedeck.backends.engines.checks import Problem
 from servedeck.backends.nodes.server import ServerId
@@ -30,7 +28,6 @@ from servedeck.tui.render.text import Line, wrapped
 if TYPE_CHECKING:
     from servedeck.tui.app import Console
 
-Shown = TypeVar("Shown")
 LOGIN_RETRY_S = 1
 FORCE_KEY = "F"
 FIX_KEY = "s"
@@ -40,16 +37,6 @@ def confirming_keys(verb: str, refused: bool, errors: bool) -> dict[str, str]:
     if refused:
         return {}
     return {FORCE_KEY: f"{verb} despite errors"} if errors else {"y": verb}
-
-
-async def confirm_with_rollback_choice(
-    ask: Callable[[Shown], Awaitable[str | None]], planned: Shown, without_rollback: Callable[[Shown], Shown]
-) -> tuple[str | None, Shown]:
-    """Asks again whenever the operator turns rolling back off or on. Returns the key, and what was on screen."""
-    shown = planned
-    while (key := await ask(shown)) == TOGGLE_KEY:
-        shown = without_rollback(planned) if shown is planned else planned
-    return key, shown
 
 
 def rollback_key(enabled: bool) -> dict[str, str]:
@@ -82,8 +69,12 @@ async def _confirm(app: "Console", plan: Plan) -> str | None:
 
 
 async def _confirm_launch(app: "Console", draft: Draft, plan: Plan) -> tuple[str | None, Plan]:
+    """Asks again whenever the operator turns rolling back off or on. Returns the key, and what was on screen."""
     plan = replace(plan, findings=[*plan.findings, *_edits_dropped(app, draft, plan), *_edits_that_failed(app, draft)])
-    return await confirm_with_rollback_choice(functools.partial(_confirm, app), plan, turned_off)
+    shown = plan
+    while (key := await _confirm(app, shown)) == TOGGLE_KEY:
+        shown = turned_off(plan) if shown is plan else plan
+    return key, shown
 
 
 def _edits_dropped(app: "Console", draft: Draft, plan: Plan) -> list[Problem]:

@@ -131,7 +131,7 @@ class BenchPane(Pane):
         runner = bench.runner
         if runner is None:
             return tuple(QueuedTrial(_trial_label(trial)) for trial in bench.waiting)
-        waiting = runner.result.order[len(runner.result.launches) :] if runner.is_trying else ()
+        waiting = runner.result.remaining if runner.is_trying else ()
         sides = runner.experiment.sides
         return tuple(
             QueuedTrial(_trial_label(sides[side]), f"running: {runner.step}" if side == runner.side_in_progress else "")

@@ -36,7 +36,7 @@ def _baseline_text(planned: Schedule) -> str:
 def _launches_text(planned: Schedule) -> str:
     parts = []
     if planned.trial_launches:
-        trials = sum(side > 0 for side in planned.remaining)
+        trials = sum(side > 0 for side in planned.result.remaining)
         with_baseline = "A and " if planned.trial_launches > trials else ""
         parts.append(f"{with_baseline}{'B' if len(planned.result.sides) == 2 else counted(trials, 'trial')}")
     if planned.confirming_order:
