@@ -67,7 +67,7 @@ def misplaced_in_profile(path: Path, text: str, own: dict[str, Any], merged: dic
         if key.table[0] == "roles" and len(key.table) <= 2:
             if len(key.table) == 1 or key.name not in Role.model_fields:
                 problems.append(key.problem(path))
-        elif key.table == ("slo",):
+        elif key.table in (("slo",), ("launcher",)):
             problems.append(key.problem(path))
         elif _would_fit_above(key, own) and not _is_meant_there(key, merged):
             problems.append(f'{key.problem(path)}, or write "{key.name}" in quotes if it belongs there')

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_serializer
 
 from servedeck.profiles.durations import parse_duration
-from servedeck.profiles.values import TypedFloat, flag_name, flag_value, is_reference, number
+from servedeck.profiles.launcher import Launcher
+from servedeck.profiles.values import TypedFloat, flag_name, flag_value, is_expansion, is_reference, number
 
 FLAG_NAME = re.compile(r"[A-Za-z0-9][\w.+-]*")
 _SHELL_OPERATOR = re.compile(r"\d?>|[|&;<]+$")
@@ -61,12 +62,14 @@ def _checked_flag(value: Any) -> Any:
 def _variable_value(value: Any) -> Any:
     if is_reference(value):
         return _checked_reference(value)
+    if is_expansion(value):
+        return value
     if isinstance(value, TypedFloat):
         return value.text
     if isinstance(value, bool):
         return "1" if value else "0"
     if not isinstance(value, str | int | float) or "\0" in str(value):
-        raise ValueError('must be text, a number, or a reference such as { file = "/path" }')
+        raise ValueError('must be text, a number, a reference such as { file = "/path" }, or { expand = "/x:$PATH" }')
     return str(value)
 
 
@@ -146,6 +149,7 @@ class Profile(Role):
     description: str = ""
     python: str = ""
     cwd: str = ""
+    launcher: Launcher | None = None
     stop_command: Command = []
     log_command: Command = []
     on_alert: Annotated[list[str], BeforeValidator(_program_words)] = []

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from servedeck.profiles.errors import ExistsError, InputError
 from servedeck.profiles.files import create_text, line_of, parse_toml, read_text, write_text
+from servedeck.profiles.launcher import Launcher
 from servedeck.profiles.locations import EXAMPLES
 from servedeck.profiles.misplaced import misplaced_in_profile
 from servedeck.profiles.model import LINKING_KEYS, PROFILE_KEYS, Profile, Slo
@@ -118,7 +119,7 @@ def read_profile(path: Path, extending: tuple[Path, ...] = ()) -> ProfileFile:
     try:
         profile = Profile.model_validate(merged)
     except ValidationError as error:
-        problems += describe_problems(error, path, text, (*PROFILE_KEYS, *Slo.model_fields))
+        problems += describe_problems(error, path, text, (*PROFILE_KEYS, *Slo.model_fields, *Launcher.model_fields))
     if problems:
         raise InputError("\n".join(problems), "Correct the file. The engine's flags belong under [flags].")
     return ProfileFile(path.absolute(), text, profile, inherited)

@@ -76,13 +76,18 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, dict) and len(value) == 1 and next(iter(value)) in ("env", "file", "keep")
 
 
+def is_expansion(value: Any) -> bool:
+    """Whether a variable's value is `{ expand = "/x:$PATH" }`, whose variables the node fills in."""
+    return isinstance(value, dict) and list(value) == ["expand"] and isinstance(value["expand"], str)
+
+
 def value_text(value: Any, table: TableName = "flags") -> str:
     """A value as it is typed after the `=`."""
     if value is None:
         return ""
     if isinstance(value, str) and value and read_value(value, table) == value:
         return value
-    if is_reference(value):
+    if is_reference(value) or (table == "env" and is_expansion(value)):
         kind, source = next(iter(value.items()))
         return f"{{ {kind} = {json.dumps(source)} }}"
     return json.dumps(value, ensure_ascii=False)
@@ -98,7 +103,7 @@ def read_value(text: str, table: TableName) -> Any:
     if is_too_deep(value):
         return text
     if table == "env":
-        return value if isinstance(value, str) or is_reference(value) else text
+        return value if isinstance(value, str) or is_reference(value) or is_expansion(value) else text
     if len(document) == 1 and isinstance(value, str | int | float | list | dict):
         return flag_value(value)
     return text
@@ -165,6 +170,8 @@ def show_value(value: Any) -> str:
         return "-"
     if isinstance(value, str):
         return visible(value)
+    if is_expansion(value):
+        return visible(value["expand"])
     if not is_reference(value):
         return visible(json.dumps(value, ensure_ascii=False, default=str))
     if "env" in value:

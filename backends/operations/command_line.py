@@ -8,23 +8,23 @@ from servedeck.backends.operations.setups import at_home
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.protocol.variables import ENGINE_VARIABLES
-from servedeck.backends.protocol.words import SecretReference, Word
+from servedeck.backends.protocol.words import Expansion, SecretReference, Variable, Word
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.model import VARIABLE_NAME
 from servedeck.profiles.text import visible
 from servedeck.profiles.values import snake
 
 
-def command_line(cwd: str, env: dict[str, Word], argv: list[Word]) -> str:
+def command_line(cwd: str, env: dict[str, Variable], argv: list[Word]) -> str:
     """A secret appears as the variable to set."""
     assignments = [f"{name}={_shell_word(value)}" for name, value in env.items()]
     line = " ".join([*assignments, *map(_shell_word, argv)])
     return f"cd {_shell_word(cwd)} && {line}" if cwd else line
 
 
-def _variables_of(record: RunRecord, program: str) -> dict[str, Word]:
+def _variables_of(record: RunRecord, program: str) -> dict[str, Variable]:
     """The profile's, and those from its login that can change how an engine behaves or which program is found."""
-    variables: dict[str, Word] = {}
+    variables: dict[str, Variable] = {}
     for name, value in (record.env or {}).items():
         is_own = name in record.profile_env
         is_needed = ENGINE_VARIABLES.fullmatch(name) or (name == "PATH" and "/" not in program)
@@ -66,7 +66,16 @@ def _shell_quote(text: str) -> str:
     return "".join(pieces) or "''"
 
 
-def _shell_word(word: Word) -> str:
+def _shell_expansion(expansion: Expansion) -> str:
+    pieces = [
+        (_shell_quote(text) if text else "", f'"${{{name}}}"' if name else "") for text, name in expansion.pieces()
+    ]
+    return "".join(text + variable for text, variable in pieces)
+
+
+def _shell_word(word: Variable) -> str:
+    if isinstance(word, Expansion):
+        return _shell_expansion(word)
     if isinstance(word, str):
         return f"~/{_shell_quote(word[2:])}" if word.startswith("~/") and len(word) > 2 else _shell_quote(word)
     if word.file is not None:

@@ -147,7 +147,7 @@ class _Table:
         running = server.env.get(edit.name) if server and server.env else None
         if edit.key in self.staged:
             return Setting(edit, running, "staged")
-        if server is None or is_reference(edit.value) or running == edit.value:
+        if server is None or isinstance(edit.value, dict) or running == edit.value:
             return Setting(edit, running, "profile")
         return Setting(edit, running, "pending")
 

@@ -10,7 +10,7 @@ from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.facts import CodeFacts
 from servedeck.backends.protocol.operations.launching import Command, Inspect, Inspection, ReadCatalog, SecretSources
 from servedeck.backends.protocol.operations.runs import RunFilter
-from servedeck.backends.protocol.words import Word
+from servedeck.backends.protocol.words import SecretReference, Variable, Word
 from servedeck.backends.runs.history import find_runs
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError, UnreachableError
@@ -140,7 +140,9 @@ async def _with_catalog(node: Node, spec: ServerSpec, profile: Profile, found: I
         if not source.script:
             return replace(found, why_no_catalog="the profile's command is not the engine itself")
         return replace(found, why_no_catalog="set `python` in the profile to the server's interpreter")
-    plain_env: dict[str, Word] = {name: word for name, word in spec.variables().items() if isinstance(word, str)}
+    plain_env: dict[str, Variable] = {
+        name: word for name, word in spec.variables().items() if not isinstance(word, SecretReference)
+    }
     request = ReadCatalog(Command(argv, plain_env, profile.cwd), source.package or engine.program.package, source.env)
     try:
         answer = await node.ask(request)

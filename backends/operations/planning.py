@@ -21,6 +21,7 @@ from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.facts import Facts, HardwareFacts
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.masking import MASK, OTHER_MASK, is_secret_flag, split_argv
+from servedeck.backends.protocol.operations.launching import Inspection
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.history import last_good
 from servedeck.backends.runs.run import FlagChange
@@ -232,7 +233,7 @@ async def _check(
     launch = Launch(
         spec,
         replace(inspected.order, record=replace(inspected.order.record, predicted=as_recorded(memory))),
-        _changes(spec, predecessor, found.inspection.changed_secrets) if predecessor else [],
+        _changes(spec, predecessor, found.inspection) if predecessor else [],
         memory,
         expected_s=good.seconds_to_ready if good and good.record.name in ("", draft.name) else None,
         reach=str(reach) if takes_requests else "",
@@ -241,20 +242,23 @@ async def _check(
     return launch, problems
 
 
-def _changes(spec: ServerSpec, old: Server, changed_secrets: list[str]) -> list[FlagChange]:
+def _changes(spec: ServerSpec, old: Server, inspection: Inspection) -> list[FlagChange]:
     if old.engine is not spec.engine:
         return []
     old_flags = spec.engine.requested(old.record.argv, wrapper=old.record.profile_command)
     before = {name: MASK if is_secret_flag(name) else value for name, value in old_flags.items()}  # however many keys
     masked_argv, _ = split_argv([word if isinstance(word, str) else MASK for word in spec.argv()])
     after = spec.engine.requested(masked_argv, wrapper=spec.command)
-    new_env = {name: word if isinstance(word, str) else MASK for name, word in spec.variables().items()}
+    new_env = {
+        name: word if isinstance(word, str) else inspection.env.get(name, MASK)
+        for name, word in spec.variables().items()
+    }
     for name in {**old.record.profile_env, **new_env}:
         before[f"env.{name}"] = (old.record.env or {}).get(name)
         after[f"env.{name}"] = new_env.get(name)
     names = [name for name in {**before, **after} if not same_value(before.get(name), after.get(name))]
     changes = [FlagChange(name, before.get(name), after.get(name)) for name in names]
-    return changes + [FlagChange(name, MASK, OTHER_MASK) for name in changed_secrets if name not in names]
+    return changes + [FlagChange(name, MASK, OTHER_MASK) for name in inspection.changed_secrets if name not in names]
 
 
 def _disagreements(specs: list[ServerSpec]) -> list[Problem]:

@@ -12,10 +12,10 @@ from servedeck.backends.nodes.server import Address
 from servedeck.backends.protocol import states
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.masking import ASSIGNMENT, MASK, UNNAMED, is_secret_variable, split_argv
-from servedeck.backends.protocol.words import SecretReference, Word
+from servedeck.backends.protocol.words import Expansion, SecretReference, Variable, Word
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile, Role
-from servedeck.profiles.values import KEEP, Flags, flag_name, is_reference, whole
+from servedeck.profiles.values import KEEP, Flags, flag_name, is_expansion, is_reference, whole
 
 START_ORDER: Final = ("prefill", "decode", "router")
 
@@ -90,7 +90,7 @@ class ServerSpec:
         flags = {name: value for name, value in self.flags.items() if name != self._private_key_flag}
         return [*with_references(self.command), *syntax.words(flags, catalog)]
 
-    def variables(self) -> dict[str, Word]:
+    def variables(self) -> dict[str, Variable]:
         env = dict(self.env)
         if self.gpus:
             # NVML numbers GPUs by bus, and CUDA by speed unless it is told otherwise.
@@ -101,7 +101,9 @@ class ServerSpec:
         return {name: _variable_word(name, value) for name, value in env.items()}
 
 
-def _variable_word(name: str, value: Any) -> Word:
+def _variable_word(name: str, value: Any) -> Variable:
+    if is_expansion(value):
+        return Expansion(value["expand"])
     if is_reference(value):
         return secret_reference(f"env.{name}", value)
     if is_secret_variable(name, value):

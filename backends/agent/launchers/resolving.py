@@ -14,7 +14,7 @@ from servedeck.backends.protocol import masking, variables
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.operations.launching import Command
-from servedeck.backends.protocol.words import SecretReference, Word
+from servedeck.backends.protocol.words import Expansion, SecretReference, Variable, Word
 
 
 class Resolver:
@@ -29,8 +29,9 @@ class Resolver:
         """Variables that were hidden in an earlier run without being known as secrets."""
         self.problems: list[str] = []
         self.cwd = os.path.expanduser(command.cwd or "~")
-        self.own_env = {name: self._values(word)[0] for name, word in command.env.items()}
-        self.env = {**self._inherited(), **self.own_env}
+        inherited = self._inherited()
+        self.own_env = {name: self._variable(name, word, inherited) for name, word in command.env.items()}
+        self.env = {**inherited, **self.own_env}
         self.argv = [value for word in command.argv for value in self._values(word)]
         self.stop_command = self._whole_command("stop_command", command.stop_command)
         self.log_command = self._whole_command("log_command", command.log_command)
@@ -101,6 +102,13 @@ class Resolver:
         earlier = filter(None, (self._held_by(run, name) for run in self._source_runs))
         return next(earlier, [""]), "no earlier run of yours on this node holds it"
 
+    def _variable(self, name: str, word: Variable, inherited: dict[str, str]) -> str:
+        if not isinstance(word, Expansion):
+            return self._values(word)[0]
+        if self.relaunch and name in inherited:  # it was expanded for the earlier run
+            return inherited[name]
+        return word.value_of(name, inherited)
+
     def _values(self, word: Word) -> list[str]:
         if isinstance(word, str):
             return [os.path.expanduser(word) if word.startswith("~/") else word]
@@ -150,8 +158,9 @@ class Resolver:
         return masking.split_argv([MASK if word in hidden else word for word in self.argv])[0]
 
     def recorded_env(self) -> dict[str, str]:
-        referenced = [name for name, word in self.command.env.items() if not isinstance(word, str)]
-        return {**variables.shown(self.env, self.own_env), **dict.fromkeys(referenced, MASK)}
+        referenced = [name for name, word in self.command.env.items() if isinstance(word, SecretReference)]
+        written = {name: self.own_env[name] for name, word in self.command.env.items() if isinstance(word, str)}
+        return {**variables.shown(self.env, written), **dict.fromkeys(referenced, MASK)}
 
     def secrets(self) -> Secrets:
         named = dict(self.used)

@@ -12,7 +12,7 @@ from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.operations.launching import Command
 from servedeck.backends.protocol.operations.measuring import FindTorch, HasNccl, TorchSearch
-from servedeck.backends.protocol.words import Word
+from servedeck.backends.protocol.words import Variable
 
 _HAS_TORCH = "import importlib.util as u, sys; sys.exit(u.find_spec('torch') is None)"
 _HAS_NCCL = "import sys, torch.distributed as d; sys.exit(not d.is_nccl_available())"
@@ -20,7 +20,7 @@ _HAS_NCCL = "import sys, torch.distributed as d; sys.exit(not d.is_nccl_availabl
 
 def environment(records: Records, variables: dict[str, str]) -> dict[str, str]:
     """The login's environment with a server's variables, less its secrets. NCCL has only the variables given."""
-    inherited: dict[str, Word] = {name: value for name, value in variables.items() if value != masking.MASK}
+    inherited: dict[str, Variable] = {name: value for name, value in variables.items() if value != masking.MASK}
     env = Resolver(records, Command([], inherited)).env
     return {name: value for name, value in env.items() if name in variables or not name.startswith("NCCL_")}
 

@@ -10,7 +10,7 @@ from servedeck.backends.protocol.facts import CodeFacts, ModelFacts
 from servedeck.backends.protocol.operations.base import LongChange, Query
 from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.protocol.states import Role
-from servedeck.backends.protocol.words import Word
+from servedeck.backends.protocol.words import Variable, Word
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Command:
     """A program to run on the node."""
 
     argv: list[Word]
-    env: dict[str, Word] = field(default_factory=dict)
+    env: dict[str, Variable] = field(default_factory=dict)
     cwd: str = ""
     stop_command: list[str] = field(default_factory=list)
     log_command: list[str] = field(default_factory=list)
