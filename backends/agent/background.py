@@ -9,7 +9,10 @@ import subprocess
 import threading
 from typing import Any, Callable
 
+from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
+
+ASK_S = 20
 
 
 def in_background(function: Callable[..., Any], *arguments: Any) -> threading.Thread:
@@ -42,3 +45,29 @@ def run_command(
         process.wait()
         return None, f"{argv[0]} did not finish in {timeout:.0f} s"
     return process.returncode, output[-MAX_RESPONSE_BYTES:].decode(errors="replace")
+
+
+def output_of(argv: list[str], timeout: float = ASK_S, env: dict[str, str] | None = None) -> str:
+    """What a program prints, apart from its warnings. Raises with its last words where it fails."""
+    try:
+        done = subprocess.run(
+            argv,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=timeout,
+            env={**os.environ, **(env or {})},
+            cwd="/",
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        raise AgentError(f"{argv[0]} is not on the node's PATH.") from None
+    except OSError as error:
+        raise AgentError(f"{argv[0]}: {error.strerror}.") from None
+    except subprocess.TimeoutExpired:
+        raise AgentError(f"{argv[0]} did not answer in {timeout:.0f} s.") from None
+    if done.returncode == 0:
+        return done.stdout.decode(errors="surrogateescape")
+    lines = [line for line in done.stderr.decode(errors="replace").splitlines() if line.strip()]
+    said = [line for line in lines if "--help" not in line and "level=warn" not in line][-2:]
+    reason = " ".join(" ".join(said).split())[-400:].rstrip(".") or f"exit status {done.returncode}"
+    raise AgentError(f'{argv[0]} says "{reason}".')

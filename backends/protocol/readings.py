@@ -152,6 +152,10 @@ class ServerReading:
     """False while more of a failure's lines may follow."""
     alive: bool = False
     has_keeper: bool = False
+    restarts: int | None = None
+    """How often its owner has started it again by itself."""
+    is_retried: bool = False
+    """It has ended, and its owner keeps starting it."""
     replaced: bool = False
     """Another run has its place. It is reported only because the operator follows it."""
     stop: StopRecord | None = None

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Tuple
 
 from servedeck.backends.protocol.codec import unknown_keys
+from servedeck.backends.protocol.launchers import FoundLaunch, Instance, LauncherSettings, Network
+from servedeck.backends.protocol.report import Progress
 from servedeck.backends.protocol.states import CauseId, Phase, Role, State
 
 ProcessId = Tuple[int, int]
 """A pid with its start time, which tells it from a later process of the same number."""
 HiddenSource = Literal["login", "kept", "lost"]
-OwnerKind = Literal["servedeck", "shell", "container", "systemd", "supervisor"]
+OwnerKind = Literal["servedeck", "shell", "launcher", "supervisor"]
 RestartStage = Literal["starting", "guarding", "rolling_back", "restoring", "done"]
 """`guarding` waits for the launch to be ready or to fail, and `restoring` for what the rollback has started."""
-CONTAINER_RUNTIME = "a container runtime"
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ class RunRecord:
     kept_profile: StoredProfile | None = None
     """For a trial of a server that has no profile file, what stands for the saved profile."""
     stop_command: list[str] = field(default_factory=list)
+    launcher: LauncherSettings | None = None
     deployment: Deployment | None = None
     rollback_of: RunId | None = None
     falls_back_to: list[FallbackRun] = field(default_factory=list)
@@ -130,19 +132,26 @@ class RunRecord:
     program: str | None = None
     log: str | None = None
     supervisor: str | None = None
+    """An owner that there is no launcher for."""
+    found_launch: FoundLaunch | None = None
     hidden: dict[str, HiddenSource] | None = None
     """Where a relaunch would get each hidden variable from. It is worked out when the record leaves the node."""
     unknown: dict[str, Any] = unknown_keys()
 
     @property
     def owner(self) -> Owner:
-        if self.supervisor == CONTAINER_RUNTIME:
-            return Owner("container", self.supervisor)
+        if self.launcher:
+            return Owner("launcher", self.launcher.title)
         if self.supervisor:
-            return Owner("systemd" if self.supervisor.startswith("systemd") else "supervisor", self.supervisor)
+            return Owner("supervisor", self.supervisor)
         if self.stop_command:
             return Owner("supervisor", self.stop_command[0])
         return Owner("shell", self.user or "") if self.adopted else Owner("servedeck", self.user or "")
+
+    @property
+    def has_owners_log(self) -> bool:
+        """Whether its output goes to a container's log or to the journal."""
+        return self.launcher is not None and not (self.launcher.is_guest or self.log)
 
     @property
     def deployment_id(self) -> str:
@@ -224,7 +233,7 @@ class RunStatus:
     """status.json: what has been seen of a run. These are facts; the judge turns them into a state."""
 
     port: int | None = None
-    """A wrapper may have moved it from the port that was asked for."""
+    """The one that the node's users connect to. A wrapper may have moved it from the port that was asked for."""
     boot: str | None = None
     token: str | None = None
     keeper: ProcessId | None = None
@@ -249,13 +258,24 @@ class RunStatus:
     """Why it was not started."""
     cause: CauseId | None = None
     oom_kill: str | None = None
-    """How the kernel showed that it had killed one of its processes for lack of memory."""
+    """How the kernel or its owner showed that one of its processes was killed for lack of memory."""
     rebooted: bool = False
     log_mark: LogMark | None = None
     log_lost: bool = False
     log_in_place: bool = False
     restart: Restart | None = None
+    inner_port: int | None = None
+    """The one that it listens on, where it has a `network`."""
+    network: Network | None = None
+    instance: Instance | None = None
+    restarts: int | None = None
+    """How often its owner had started it again by itself, when it was found."""
+    pull: Progress | None = None
     unknown: dict[str, Any] = unknown_keys()
+
+    @property
+    def has_no_node_port(self) -> bool:
+        return self.network is not None and self.network.hides(self.inner_port or 0)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from typing import Literal
 
 State = Literal["starting", "ready", "failed", "stopping", "stopped", "unknown"]
-Phase = Literal["init", "weights", "compile", "kv_cache", "graph_capture", "warmup", "serving"]
+Phase = Literal["pull", "init", "weights", "compile", "kv_cache", "graph_capture", "warmup", "serving"]
 CauseId = Literal[
     "kv_budget_too_small",
     "oom_weights",

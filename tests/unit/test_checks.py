@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from servedeck.backends.agent.processes.discovery import supervisor_in_cgroup
+from servedeck.backends.agent.processes.supervisors import supervisor_in_cgroup
 from servedeck.backends.nodes.state import Gpu, NodeState
 from servedeck.backends.operations.checks import Checks
 from servedeck.backends.operations.install import Install

@@ -6,7 +6,11 @@ from servedeck.backends.agent import boot
 from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.handlers.table import handles
-from servedeck.backends.agent.launchers import handover, inspecting
+from servedeck.backends.agent.launchers import handover, inspecting, preparing
+from servedeck.backends.agent.launchers.kinds.registry import launcher_for
+from servedeck.backends.protocol import masking
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.launchers import Preview, Surroundings
 from servedeck.backends.protocol.operations.launching import (
     CatalogOutput,
     ChangeResult,
@@ -17,8 +21,10 @@ from servedeck.backends.protocol.operations.launching import (
     Inspection,
     OwnAddress,
     PortHolder,
+    PreviewStop,
     ReadCatalog,
     ReadConfig,
+    ReadSurroundings,
     Step,
     Survey,
     TakeSurvey,
@@ -32,7 +38,21 @@ def inspect(context: Context, request: Inspect, call: Call[None]) -> Inspection:
 
 @handles(ReadConfig)
 def read_config(context: Context, request: ReadConfig, call: Call[None]) -> ConfigFile:
-    return inspecting.read_config(request.path, request.cwd)
+    return inspecting.read_config(launcher_for(context.records, request.launcher).site(), request.path, request.cwd)
+
+
+@handles(ReadSurroundings)
+def read_surroundings(context: Context, request: ReadSurroundings, call: Call[None]) -> Surroundings:
+    return launcher_for(context.records, request.launcher).surroundings()
+
+
+@handles(PreviewStop)
+def preview_stop(context: Context, request: PreviewStop, call: Call[None]) -> Preview:
+    server = context.servers.get(request.server)
+    try:
+        return preparing.launcher_to_stop(server, []).preview_stop(server.status, request.is_replaced)
+    except AgentError as error:
+        return Preview(refusal=masking.mask_text(str(error), server.masks))
 
 
 @handles(ReadCatalog)

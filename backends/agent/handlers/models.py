@@ -6,6 +6,7 @@ from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.handlers.table import handles
 from servedeck.backends.agent.installs import finding
+from servedeck.backends.agent.launchers.kinds.registry import launcher_for
 from servedeck.backends.agent.models import listing, reading
 from servedeck.backends.protocol.operations.models import (
     FindEngines,
@@ -19,7 +20,7 @@ from servedeck.backends.protocol.operations.models import (
 
 @handles(ReadModel)
 def read_model(context: Context, request: ReadModel, call: Call[None]) -> ModelFiles:
-    return reading.read_model(context.records, request)
+    return reading.read_model(context.records, request, launcher_for(context.records, request.place.launcher).site())
 
 
 @handles(FindModels)

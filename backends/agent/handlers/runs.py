@@ -129,7 +129,9 @@ def mark_imported(context: Context, request: MarkImported, call: Call[None]) -> 
 
 @handles(ForgetInherited)
 def forget_inherited(context: Context, request: ForgetInherited, call: Call[None]) -> None:
-    run_secrets.forget_inherited(context.records, request.run)
+    from servedeck.backends.agent.launchers import preparing
+
+    preparing.forget_way_back(context.records, request.run)
 
 
 @handles(SetBaseline)

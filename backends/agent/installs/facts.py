@@ -13,20 +13,23 @@ from dataclasses import replace
 
 from servedeck.backends.agent.background import run_command
 from servedeck.backends.agent.gpus.nvml import Gpus
-from servedeck.backends.agent.installs.programs import find_program, find_python
+from servedeck.backends.agent.installs.site import NODE, Sighting, Site
 from servedeck.backends.agent.models import locating
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.processes.discovery import option
 from servedeck.backends.agent.store.folder import read_json
 from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.facts import CodeFacts, Facts, GpuFacts, HardwareFacts, ModelFacts
+from servedeck.backends.protocol.records import RunStatus
 
+VERSION_S = 30
 LARGEST_HASHED_BYTES = 4 << 20
 LIBRARIES = ("torch", "transformers", "triton", "flashinfer_python", "sgl_kernel", "sglang_kernel", "nvidia_nccl")
 # Finds a package without importing it, which would import torch.
-_LOCATE = """import importlib.util as u, json, platform, sys
+_LOCATE = """import glob, importlib.util as u, json, os, platform, sys
 s = u.find_spec(sys.argv[1])
-print("\\n" + json.dumps([platform.python_version(), sys.path, s and list(s.submodule_search_locations or [])]))"""
+found = [path for folder in sys.path[::-1] for path in glob.glob(os.path.join(glob.escape(folder), "*.dist-info"))]
+print("\\n" + json.dumps([platform.python_version(), found, s and list(s.submodule_search_locations or [])]))"""
 
 
 def _digest(path: str) -> bytes:
@@ -64,41 +67,48 @@ def _with_git_state(facts: CodeFacts, folder: str) -> CodeFacts:
     return replace(facts, revision=revision or None, edited=edited)
 
 
-def _binary_code(program: str, env: dict[str, str], cwd: str) -> CodeFacts:
-    output = run_command([program, "--version"], 20, env, cwd)[1]
+def _binary_code(site: Site, program: str, env: dict[str, str], cwd: str) -> CodeFacts:
+    output = site.run([program, "--version"], VERSION_S, env, cwd)[1]
     version = re.search(r"^version: (.+)", output, re.MULTILINE)
-    edited = {os.path.basename(program): _digest(program).hex()[:8]}
+    path = site.node_path(program)
+    edited = {os.path.basename(program): _digest(path).hex()[:8]} if path else None
     return CodeFacts({"engine": version[1] if version else None}, program=program, edited=edited)
 
 
-def _package_code(python: str, package: str, env: dict[str, str], cwd: str) -> CodeFacts | None:
-    status, output = run_command([python, "-c", _LOCATE, package], 30, env, cwd)
-    if status != 0:
+def _package_code(site: Site, python: str, package: str, env: dict[str, str], cwd: str) -> CodeFacts | None:
+    status, output = site.run([python, "-c", _LOCATE, package], VERSION_S, env, cwd)
+    answers = [line for line in output.splitlines() if line.startswith('["')]
+    if status != 0 or not answers:
         return None
-    python_version, search_path, folders = json.loads(output.splitlines()[-1])
-    installed = {
-        os.path.basename(path).lower().split("-")[0]: path
-        for folder in reversed(search_path)
-        for path in glob.glob(os.path.join(glob.escape(folder), "*.dist-info"))
-    }
+    python_version, metadata_folders, folders = json.loads(answers[-1])
+    installed = {os.path.basename(path).lower().split("-")[0]: path for path in metadata_folders}
     versions: dict[str, str | None] = {"python": python_version}
     for name, path in installed.items():
         if name == package or re.sub(r"_cu\d+$", "", name) in LIBRARIES:
             versions[name] = os.path.basename(path)[len(name) + 1 : -len(".dist-info")]
-    edited = _edits_against_wheel(installed[package]) if package in installed else None
+    metadata = site.node_path(installed[package]) if package in installed else None
+    edited = _edits_against_wheel(metadata) if metadata else None
     facts = CodeFacts(versions, python=python, installed=bool(folders), edited=edited)
-    return _with_git_state(facts, folders[0]) if folders else facts
+    checkout = site.node_path(folders[0]) if folders else None
+    return _with_git_state(facts, checkout) if checkout and not checkout.startswith("/proc/") else facts
 
 
-def code(program: str | None, python: str | None, package: str, env: dict[str, str], cwd: str) -> CodeFacts | None:
+def code(
+    program: str | None, python: str | None, package: str, env: dict[str, str], cwd: str, site: Site = NODE
+) -> CodeFacts | None:
     """An engine with no Python package is a binary."""
     if package:
-        return _package_code(python, package, env, cwd) if python else None
-    return _binary_code(program, env, cwd) if program else None
+        found = _package_code(site, python, package, env, cwd) if python else None
+    else:
+        found = _binary_code(site, program, env, cwd) if program else None
+    if not site.image:
+        return found
+    found = found or CodeFacts({})
+    return replace(found, versions={**found.versions, "image": site.image})
 
 
-def model(name: str, env: dict[str, str], cwd: str) -> ModelFacts:
-    where, path = locating.locate(name, cwd, locating.hub_cache(env))
+def model(name: str, env: dict[str, str], cwd: str, site: Site = NODE) -> ModelFacts:
+    where, path = locating.locate(name, cwd, locating.hub_cache(env, site.home), site=site)
     if path is None:
         return ModelFacts(None, None, name, where)
     files = [path, *glob.glob(os.path.join(glob.escape(path), "*.safetensors"))]
@@ -120,17 +130,26 @@ def _model_names(argv: list[str], engine: EngineTraits, is_python: bool) -> dict
     return names
 
 
-def of_process(pid: int, engine: EngineTraits, gpus: Gpus) -> Facts:
+def _site_of(status: RunStatus) -> Site:
+    if status.network is None:
+        return NODE
+    from servedeck.backends.agent.containers import sites
+
+    return sites.of_running(status.network)
+
+
+def of_server(status: RunStatus, engine: EngineTraits, gpus: Gpus) -> Facts:
+    pid = status.pid or 0
+    site = _site_of(status)
     argv = procs.argv(pid)
-    cwd = procs.link(f"/proc/{pid}/cwd")
-    env = procs.environ(pid) or {}
-    # Another user's program is never run to ask for its version.
-    is_ours = argv and procs.owner(pid) == procs.owner(os.getpid())
-    program = find_program(argv[0], env, cwd) if is_ours else None
-    python = find_python(program, env, cwd) if program else None
+    cwd = procs.link(f"/proc/{pid}/cwd") or (site.cwd if site.is_container else "")
+    env = procs.environ(pid) or site.env
+    # Another user's program is never run to ask for its version, unless that happens inside its container.
+    may_run = argv and (site.is_container or (procs.owner(pid) == procs.owner(os.getpid()) and not status.network))
+    seen = (site.look(argv[0], "", env, cwd, []) if may_run else None) or Sighting(None, None)
     cards = [GpuFacts(gpu.total_mib, gpu.index, gpu.uuid, gpu.name) for gpu in gpus.readings()]
     return Facts(
-        code(program, python, engine.package, env, cwd),
-        {role: model(name, env, cwd) for role, name in _model_names(argv, engine, bool(python)).items()},
+        code(seen.program, seen.python, engine.package, env, cwd, site),
+        {role: model(name, env, cwd, site) for role, name in _model_names(argv, engine, bool(seen.python)).items()},
         HardwareFacts(cards, gpus.driver, os.uname().release, os.cpu_count()),
     )

@@ -7,10 +7,11 @@ import hashlib
 import json
 import os
 import socket
+from dataclasses import replace
 
-from servedeck.backends.agent.background import run_command
 from servedeck.backends.agent.installs import facts
 from servedeck.backends.agent.installs.programs import find_program, find_py_spy, find_python, why_not_runnable
+from servedeck.backends.agent.installs.site import Sighting, Site
 from servedeck.backends.agent.launchers.resolving import Resolver
 from servedeck.backends.agent.logs.growth import free_bytes
 from servedeck.backends.agent.processes import discovery, procs
@@ -19,6 +20,9 @@ from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.facts import ModelFacts
+from servedeck.backends.protocol.launchers import Preview
+from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.operations.launching import (
     CatalogOutput,
     ConfigFile,
@@ -100,34 +104,71 @@ def _last_written(names: list[str], cwd: str) -> float | None:
     return max((os.path.getmtime(path) for path in paths if os.path.isfile(path)), default=None)
 
 
+def _models(resolved: Resolver, names: dict[str, str], seen: Sighting | None) -> dict[str, ModelFacts]:
+    """A container's own word counts, since a link can lead elsewhere in there."""
+    models = {role: facts.model(name, resolved.env, resolved.cwd, resolved.site) for role, name in names.items()}
+    for role, model in models.items() if seen and resolved.site.is_container else ():
+        is_there = seen and os.path.join(resolved.cwd, model.name) not in seen.missing
+        if is_there or model.where in ("local", "missing"):
+            models[role] = replace(model, where="local" if is_there else "missing")
+    return models
+
+
+def _preview(resolved: Resolver, engine: EngineTraits) -> Preview:
+    """Its files are written from the masked words, so that no quoting can let a secret through."""
+    refusal = resolved.launcher.why_not_allowed()
+    if refusal:
+        return Preview(refusal=refusal)
+    launch = resolved.launch(engine)
+    shown = resolved.recorded_env()
+    command = replace(launch.command, argv=resolved.masked_argv())
+    own_env = {name: shown.get(name, MASK) for name in launch.own_env}
+    return resolved.launcher.preview(replace(launch, command=command, own_env=own_env, secrets=[MASK]))
+
+
 def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspection:
     resolved = Resolver(records, request.command)
+    site = resolved.site
     env = resolved.env
     cwd = resolved.cwd
-    program = find_program(resolved.argv[0], env, cwd)
-    python = find_python(program, env, cwd) if program else None
-    if request.python or not python:
-        wanted = request.python or request.earlier_python
-        python = find_program(wanted, env, cwd) if wanted else None
+    argv = resolved.launcher.whole_argv(resolved.launch(engine))
+    name = resolved.argv[0] if argv[-len(resolved.argv) :] == resolved.argv else argv[0]
+    paths = [cwd, *(os.path.join(cwd, model) for model in request.models.values())]
+    seen = site.look(name, request.python, env, cwd, paths)
+    if seen and not seen.python and not request.python and request.earlier_python:
+        seen = site.look(name, request.earlier_python, env, cwd, paths)
+    program = seen.program if seen else name
     return Inspection(
         program,
-        python,
-        cwd_exists=os.path.isdir(cwd),
+        seen.python if seen else request.python or None,
+        cwd_exists=seen is None or cwd not in seen.missing,
         env=resolved.recorded_env(),
-        models={role: facts.model(name, env, cwd) for role, name in request.models.items()},
+        models=_models(resolved, request.models, seen),
         space=_space(records),
-        has_key=discovery.FIRST_KEY in discovery.keys_in(resolved.argv, env, cwd, engine),
+        has_key=discovery.FIRST_KEY in discovery.keys_in(resolved.argv, env, _paths_in(site, cwd), engine),
         port_holder=port_holder(request.port),
-        start_problems=_why_it_cannot_start(resolved),
+        start_problems=[] if site.is_container else _why_it_cannot_start(resolved),
         secret_problems=resolved.problems,
         changed_secrets=resolved.secrets_changed_since(request.replaced_run),
-        script_changed_at=_last_written([program or "", *resolved.argv[1:2]], cwd),
+        script_changed_at=None if site.is_container else _last_written([program or "", *resolved.argv[1:2]], cwd),
+        preview=_preview(resolved, engine),
+        why_unseen="" if seen else masking.mask_text(site.why_closed, resolved.used.values()),
     )
 
 
-def read_config(path: str, cwd: str) -> ConfigFile:
+def _paths_in(site: Site, cwd: str) -> discovery.NodePath:
+    return lambda path: site.node_path(os.path.join(cwd, path)) or ""
+
+
+def read_config(site: Site, path: str, cwd: str) -> ConfigFile:
+    whole = os.path.join(site.folder(cwd), site.folder(path) if path.startswith("~") else path)
+    on_node = site.node_path(whole)
+    if on_node is None:
+        status, output = site.run(["cat", whole], CATALOG_S, site.env, "/")
+        text = masking.mask_text(output[:CONFIG_BYTES])
+        return ConfigFile(text) if status == 0 else ConfigFile(error=text.strip()[-200:])
     try:
-        with open(os.path.join(os.path.expanduser(cwd or "~"), os.path.expanduser(path)), "rb") as file:
+        with open(on_node, "rb") as file:
             return ConfigFile(masking.mask_text(file.read(CONFIG_BYTES).decode("utf-8-sig", "replace")))
     except OSError as error:
         return ConfigFile(error=error.strerror or str(error))
@@ -137,7 +178,7 @@ def catalog_output(records: Records, request: ReadCatalog) -> CatalogOutput:
     resolved = Resolver(records, request.command)
     program = resolved.argv[0]
     env = {**resolved.env, **request.extra_env}
-    code = facts.code(program, program, request.package, env, resolved.cwd)
+    code = facts.code(program, program, request.package, env, resolved.cwd, resolved.site)
     if code is None or code.installed is False:
         return CatalogOutput(code, None)
     key = hashlib.sha256(json.dumps([resolved.argv, encode(code)], sort_keys=True).encode()).hexdigest()[:24]
@@ -145,7 +186,7 @@ def catalog_output(records: Records, request: ReadCatalog) -> CatalogOutput:
     cached = records.read_as(path, CatalogOutput)
     if cached:
         return cached
-    status, output = run_command(resolved.argv, CATALOG_S, env, resolved.cwd)
+    status, output = resolved.site.run(resolved.argv, CATALOG_S, env, resolved.cwd)
     if status != 0:
         lines = output.strip().splitlines() or ["no output"]
         raise AgentError(masking.mask_text(lines[-1][:300], resolved.used.values()))

@@ -6,6 +6,7 @@ It imports all of its modules at its start, so that an upgrade of servedeck cann
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import sys
 import threading
@@ -16,6 +17,7 @@ from typing import Callable
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.boot import Bundle
 from servedeck.backends.agent.gpus.nvml import Gpus
+from servedeck.backends.agent.launchers import preparing
 from servedeck.backends.agent.launchers.handover import Job, KeeperMessage
 from servedeck.backends.agent.launchers.reserve import DiskReserve
 from servedeck.backends.agent.launchers.rolling_back import Rollback, TakenOverError
@@ -32,6 +34,7 @@ from servedeck.backends.protocol.operations.launching import ChangeResult, Relau
 from servedeck.backends.protocol.readings import run_of
 from servedeck.backends.protocol.records import Restart, RestartStage
 
+LOADED_ON_DEMAND = ("servedeck.backends.agent.servers.owner_link", "servedeck.backends.agent.servers.retries")
 GUARD_PERIOD_S = 0.25
 NEXT_TRIAL_S = 30
 """Planning the next trial takes seconds. After this long, whoever ran the trials is gone."""
@@ -206,8 +209,7 @@ class Keeper:
     def _forget_way_back(self) -> None:
         for relaunch in self.change.rollback:
             for run in relaunch.runs:
-                with contextlib.suppress(OSError):
-                    run_secrets.forget_inherited(self.records, run)
+                preparing.forget_way_back(self.records, run)
 
 
 def main(bundle: Bundle, line: bytes) -> None:
@@ -219,6 +221,8 @@ def main(bundle: Bundle, line: bytes) -> None:
     for order in [*job.change.launches, *returning]:
         reader_for(order.record.engine)
         meter_for(order.metering)
+    for module in LOADED_ON_DEMAND:
+        importlib.import_module(module)
     keeper = Keeper(job)
     try:
         keeper.run()

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-import signal
-import subprocess
 import threading
 import time
 from dataclasses import replace
@@ -15,17 +12,21 @@ from typing import Callable
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.installs import facts
-from servedeck.backends.agent.launchers import process_snapshots
+from servedeck.backends.agent.launchers import finding
+from servedeck.backends.agent.launchers.kinds.base import Started
+from servedeck.backends.agent.launchers.kinds.owned import with_end
 from servedeck.backends.agent.launchers.preparing import PreparedRun
 from servedeck.backends.agent.logs import files
+from servedeck.backends.agent.logs.copying import LogCopy
 from servedeck.backends.agent.logs.following import Follower
 from servedeck.backends.agent.logs.growth import Growth
 from servedeck.backends.agent.monitoring.monitor import LOOK_S
 from servedeck.backends.agent.monitoring.recording import Recording
 from servedeck.backends.agent.processes import discovery, ownership, procs
+from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.processes.oom_kills import OomWatch
 from servedeck.backends.agent.processes.procs import ProcessTable
-from servedeck.backends.agent.server_api import client
+from servedeck.backends.agent.server_api import proving
 from servedeck.backends.agent.server_api.readiness import Answer, Reach, Readiness
 from servedeck.backends.agent.servers.run_data import RunData
 from servedeck.backends.agent.servers.server import TrackedServer
@@ -38,11 +39,9 @@ from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.messages import LogPosition
 from servedeck.backends.protocol.readings import server_id
 from servedeck.backends.protocol.records import PhaseMark, ProcessRecord, RunStatus
+from servedeck.backends.protocol.report import Progress
 from servedeck.backends.protocol.states import Phase
 
-# How long a supervisor, or a wrapper, may take to start the server after its own command has returned.
-SUPERVISOR_APPEAR_S = 60
-WRAPPER_APPEAR_S = 2
 LAUNCH_PERIOD_S = 0.2
 SERVING_PERIOD_S = 10
 SERVING_PROCESSES_S = 60
@@ -60,12 +59,12 @@ class Recorder:
         self.engine = engine
         self.gpus = gpus
         self.secrets = run_secrets.load(records, self.run)
-        self._is_supervised = prepared.record.owner.is_supervisor
-        self._log_command: subprocess.Popen[bytes] | None = None
+        self.launcher = prepared.launcher
+        self._started_at = 0
+        self._candidates: dict[int, Found] = {}
+        self._names_its_port = True
         self._readiness = Readiness(prepared.order.ready, engine)
         self._answer = Answer()
-        self._command_exited = threading.Event()
-        self._command_exited_at = 0.0
         self._ended = threading.Event()
         self._is_identified = False
         self._oom_watch = OomWatch()
@@ -97,64 +96,69 @@ class Recorder:
     def require_port(self) -> None:
         """An engine finds out only after loading the whole model, and some then share the port or hang."""
         holder = procs.port_holder(self.port)
-        if self.prepared.order.needs_port and holder is not None:
+        if self.prepared.order.needs_port and self.prepared.order.has_node_port and holder is not None:
             self.update(lambda status: replace(status, cause="port_in_use"))
             raise AgentError(f"Port {self.port} is held by process {holder or 'of another user'}.")
 
-    def start(self) -> int:
-        """Returns the server's pid. The recording goes on in a thread, which keeps the keeper alive."""
+    def fetch(self, tell: Callable[[str], None]) -> None:
+        def on_progress(progress: Progress) -> None:
+            if progress != self.status.pull:
+                self._enter("pull")
+                self.update(lambda status: replace(status, pull=progress))
+                layers = f": {progress.done} of {progress.total} layers" if progress.total else ""
+                tell(f"pulling the image{layers}")
+
+        self.launcher.fetch(self.prepared.launch, on_progress)
+
+    def start(self) -> str:
+        """Returns what it has started. The recording goes on in a thread, which keeps the keeper alive."""
         self.require_port()
+        self._started_at = procs.now_ticks()
         with open(self.records.open_log(self.run, os.O_WRONLY | os.O_APPEND), "ab") as log:
-            if self.prepared.log_command:
-                self._log_command = self._detach(self.prepared.log_command, log.fileno())
-            try:
-                child = self._detach(self.prepared.command.argv, log.fileno())
-            except (OSError, ValueError):
-                self._end_log_command()
-                raise
-        process = procs.process(child.pid)
-        assert process
+            started = self.launcher.start(self.prepared.launch, log.fileno())
+        process = procs.process(started.pid) if started.pid else None
         self.update(
             lambda status: replace(
                 status,
-                pid=child.pid,
-                start=process.start,
-                session=child.pid,
-                process_ids=[(child.pid, process.start)],
+                pid=process.pid if process else None,
+                start=process.start if process else None,
+                session=started.session,
+                process_ids=[(process.pid, process.start)] if process else [],
+                instance=started.instance,
                 launched=time.time(),
             )
         )
-        threading.Thread(target=self._record, args=[child], daemon=False).start()
-        return child.pid
+        threading.Thread(target=self._record, args=[started], daemon=False).start()
+        settings = self.prepared.record.launcher
+        return settings.target if settings and started.instance else f"process {started.pid}"
 
-    def _detach(self, argv: list[str], log: int) -> subprocess.Popen[bytes]:
-        snapshot = self.prepared.snapshot
-        return subprocess.Popen(
-            argv,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env={**self.prepared.command.env, ownership.RUN_VARIABLE: self.status.token or ""},
-            cwd=self.prepared.command.cwd,
-            start_new_session=True,
-            preexec_fn=functools.partial(process_snapshots.apply_to_this_process, snapshot) if snapshot else None,
-        )
+    def _copy_owners_log(self, started: Started) -> LogCopy | None:
+        source = self.launcher.log(started.instance) if started.instance else None
+        if source is None:
+            return None
+        copy = LogCopy(self.records, self.run, source, self.engine, self._is_first_start_running)
+        copy.start(wait=False)
+        return copy
 
-    def _end_log_command(self) -> None:
-        if self._log_command and self._log_command.poll() is None:
-            time.sleep(1)  # the last lines are still on their way
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._log_command.pid, signal.SIGTERM)
+    def _is_first_start_running(self) -> bool:
+        status = self.status
+        return procs.is_running(status.pid, status.start) if status.pid else not self._ended.is_set()
 
-    def _record(self, child: subprocess.Popen[bytes]) -> None:
-        exit_status = None
-        try:
-            exit_status = self._record_until_end(child)
-        finally:
-            self._ended.set()
-            self._end_log_command()
+    def _record(self, started: Started) -> None:
+        copy = self._copy_owners_log(started)
+        with contextlib.closing(Follower(self.records.log_path(self.run), self.engine, LogPosition(0))) as follower:
+            try:
+                self._record_until_end(started, follower)
+            finally:
+                self._ended.set()
+                end = started.finish()
+            if copy:
+                copy.finish()
+            if not self.status.ready_at:
+                self._read_launch(follower, finished=True)
         self._record_oom_kill()
-        self.update(lambda status: replace(self._answer.added_to(status), ended=time.time(), exit=exit_status))
+        owner = self.prepared.record.owner.name
+        self.update(lambda status: replace(with_end(self._answer.added_to(status), end, owner), ended=time.time()))
         self._close_record()
         self._recording.finish()
         self._recording.wait_for_disk()
@@ -165,47 +169,48 @@ class Recorder:
         if is_gone and self.records.catch_up():
             self.records.deactivate(self.run)
 
-    def _record_until_end(self, child: subprocess.Popen[bytes]) -> int | None:
-        """Returns the server's exit status, where that is known."""
+    def _record_until_end(self, started: Started, follower: Follower) -> None:
         finder = discovery.Finder({self.prepared.record.engine: self.engine})
-        follower = Follower(self.records.log_path(self.run), self.engine, LogPosition(0))
-        in_background(self._await_exit, child)
         in_background(self._await_readiness)
         in_background(self._guard_the_disk)
         in_background(self._keep_recording)
         self._enter("init")
-        outlived_command = False
         is_steady = False
         looked_at = 0.0
-        with contextlib.closing(follower):
-            while self._is_running(child):
-                if self._command_exited.is_set() and time.time() - self._command_exited_at > 1:
-                    outlived_command = True
-                if not is_steady or time.monotonic() - looked_at > SERVING_PROCESSES_S:
-                    looked_at = time.monotonic()
-                    self._look(finder, follower)
-                self._cap_log()
-                is_steady = self.records.catch_up() and self.status.ready_at is not None
-                self._pause(SERVING_PERIOD_S if is_steady else LAUNCH_PERIOD_S)
-            if not self.status.ready_at:
-                self._read_launch(follower, finished=True)
-        # The status of a command that only started the server says nothing of how the server ended.
-        only_started_it = child.returncode == 0 and (self._is_supervised or outlived_command)
-        return None if only_started_it else child.poll()
+        while started.is_running(self.status, self._is_identified):
+            if not is_steady or time.monotonic() - looked_at > SERVING_PROCESSES_S:
+                looked_at = time.monotonic()
+                self._look(started, finder, follower)
+            self._cap_log()
+            is_steady = self.records.catch_up() and self.status.ready_at is not None
+            started.pause(SERVING_PERIOD_S if is_steady else LAUNCH_PERIOD_S)
 
-    def _look(self, finder: discovery.Finder, follower: Follower) -> None:
+    def _tidy(self) -> None:
+        """A trial, or one server of several, may still have to give way to what it has replaced."""
+        record = self.prepared.record
+        restart = self.status.restart
+        may_give_way = (restart and restart.is_trial) or len(record.deployment_servers) > 1
+        needed = [fallback.run for fallback in record.falls_back_to] if may_give_way else []
+        with contextlib.suppress(AgentError):
+            for step in self.launcher.tidy(lambda run: run >= self.run or run in needed):
+                self.add_step(step)
+
+    def _look(self, started: Started, finder: discovery.Finder, follower: Follower) -> None:
         processes = ownership.processes_of(self.status, procs.table())
         workers = ownership.workers(self.status.workers, processes, self.engine.worker)
         if not self._is_identified:
-            self._identify(finder, processes)
+            self._identify(started, finder, processes)
+        elif not (self._names_its_port or self.status.ready_at):
+            self.update(lambda status: discovery.with_listening_port(status, self.port, self.engine))
         if not self.status.ready_at:
             self._read_launch(follower)
         answer = self._answer
         self.update(
             lambda status: replace(answer.added_to(status), process_ids=ownership.ids_of(processes), workers=workers)
         )
-        if answer.ready_at:
+        if answer.ready_at and self.status.phases[-1].name != "serving":
             self._enter("serving")
+            self._tidy()
         if all(int(pid) in processes and processes[int(pid)].alive for pid in workers):
             self._oom_watch.see_running(self.status, processes)
         else:
@@ -215,55 +220,48 @@ class Recorder:
         if word := self._oom_watch.kernels_word(self.status):
             self.update(lambda status: replace(status, oom_kill=word))
 
-    def _pause(self, seconds: float) -> None:
-        if self._command_exited.is_set():
-            time.sleep(min(seconds, 0.5))
-        else:
-            self._command_exited.wait(seconds)
-
-    def _await_exit(self, child: subprocess.Popen[bytes]) -> None:
-        child.wait()
-        self._command_exited_at = time.time()
-        self._command_exited.set()
-
-    def _is_running(self, child: subprocess.Popen[bytes]) -> bool:
-        if not self._command_exited.is_set():
-            return True
-        if self._is_identified:
-            return procs.is_running(self.status.pid, self.status.start)
-        if child.returncode != 0:
-            return False
-        # A wrapper that put the server in the background, or a supervisor that is still starting it.
-        patience = SUPERVISOR_APPEAR_S if self._is_supervised else WRAPPER_APPEAR_S
-        table = procs.table()
-        log_readers = procs.descendants([self._log_command.pid], table) if self._log_command else set()
-        left = ownership.processes_of(self.status, table).keys() - log_readers
-        return any(table[pid].alive for pid in left) or time.time() - self._command_exited_at < patience
-
-    def _identify(self, finder: discovery.Finder, processes: ProcessTable) -> None:
+    def _identify(self, started: Started, finder: discovery.Finder, processes: ProcessTable) -> None:
         """Find the engine's own process, behind a wrapper or under a supervisor."""
         for process in filter(None, map(procs.process, finder.scan(processes))):
-            port = discovery.port_of(process.pid, self.engine)
+            is_ours = process.pid in processes
             # An older process with the same port number is another container's.
-            was_started_for_us = port == self.port and process.start >= (self.status.start or 0)
-            if process.pid in processes or (self._is_supervised and was_started_for_us):
-                self._adopt_engine_process(process, port)
+            if not (is_ours or (started.is_supervised and process.start >= self._started_at)):
+                continue
+            if process.pid not in self._candidates:
+                self._candidates[process.pid] = finding.seen_from_inside(process.pid)
+            found = self._candidates[process.pid]
+            named = discovery.named_port(process.pid, found, self.engine)
+            is_elsewhere = started.container and started.container != (found.network and found.network.container)
+            port = named or self.prepared.order.unnamed_port or self.engine.port
+            if is_ours or (found.node_port(port) == self.port and not is_elsewhere):
+                self._names_its_port = named is not None
+                self._adopt_engine_process(process, found, port)
                 return
 
-    def _adopt_engine_process(self, process: procs.Process, port: int) -> None:
-        self._record_command_line(process.pid)
-        self.update(lambda status: replace(status, pid=process.pid, start=process.start, port=port))
+    def _adopt_engine_process(self, process: procs.Process, found: Found, port: int) -> None:
+        self._record_command_line(process.pid, found)
+        self.update(
+            lambda status: replace(
+                status,
+                pid=process.pid,
+                start=process.start,
+                port=found.node_port(port),
+                inner_port=port if found.network else None,
+                network=found.network,
+            )
+        )
         self._is_identified = True
-        in_background(self._record_facts, process.pid)
+        in_background(self._record_facts)
 
-    def _record_command_line(self, pid: int) -> None:
+    def _record_command_line(self, pid: int, found: Found) -> None:
         """A wrapper may have added flags, variables and keys."""
         record = self.prepared.record
-        argv = procs.argv(pid)
-        env = procs.environ(pid)
+        argv = found.argv
+        env = found.env
         shown = variables.shown(env or {}, run_secrets.written_variables(record))
         shown.update({name: MASK for name, value in (record.env or {}).items() if name in shown and value == MASK})
-        own = run_secrets.collect(discovery.keys_of(pid, self.engine), argv, env or {}, shown)
+        keys = discovery.keys_in(argv, env or {}, discovery.paths_of(pid), self.engine)
+        own = run_secrets.collect(keys, argv, env or {}, shown)
         stored = self.secrets
         self.secrets = stored.over(replace(own, kept={}, digests={}))
         for part, value in self.secrets.files(process_digests=own.digests).items():
@@ -274,9 +272,9 @@ class Recorder:
         process = ProcessRecord(masked_argv, None if env is None else shown)
         self.records.write_eventually(self.run, parts.PROCESS, process)
 
-    def _record_facts(self, pid: int) -> None:
+    def _record_facts(self) -> None:
         self.gpus.wait_for_readings(5)
-        self.records.write_eventually(self.run, parts.FACTS, facts.of_process(pid, self.engine, self.gpus))
+        self.records.write_eventually(self.run, parts.FACTS, facts.of_server(self.status, self.engine, self.gpus))
 
     def _read_launch(self, follower: Follower, finished: bool = False) -> None:
         text = "".join(piece.text for piece in follower.read(finished))
@@ -299,12 +297,11 @@ class Recorder:
     def _reach(self) -> Reach:
         status = self.status
         pid = status.pid or 0
-        pids = [pid for pid, _ in status.process_ids]
-        endpoint = client.own_endpoint(pid, pids, self.port, discovery.access(pid, self.engine, self.secrets.values))
+        endpoint = proving.own_endpoint(status, self.port, discovery.access(pid, self.engine, self.secrets.values))
         if endpoint:
             unproved = None
         elif self._is_identified:
-            unproved = client.why_unproved(pid, pids, self.port)
+            unproved = proving.why_unproved(status, self.port)
         else:
             unproved = "its process cannot be seen from here"
         return Reach(endpoint, unproved, bool(status.workers))

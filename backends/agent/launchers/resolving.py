@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
+from dataclasses import replace
 
+from servedeck.backends.agent.launchers.kinds.base import Launch
+from servedeck.backends.agent.launchers.kinds.registry import launcher_for
 from servedeck.backends.agent.monitoring.alert_command import alerting_of
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store import run_secrets
+from servedeck.backends.agent.store.parts import ExactCommand
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.store.run_secrets import ENV, Secrets
 from servedeck.backends.protocol import masking, variables
+from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.operations.launching import Command
@@ -28,13 +33,25 @@ class Resolver:
         self.kept: dict[str, str] = {}
         """Variables that were hidden in an earlier run without being known as secrets."""
         self.problems: list[str] = []
-        self.cwd = os.path.expanduser(command.cwd or "~")
-        inherited = self._inherited()
+        self.stop_command = self._whole_command("stop_command", command.stop_command)
+        self.log_command = self._whole_command("log_command", command.log_command)
+        settings = command.launcher
+        self.options = self._whole_command(run_secrets.OPTIONS, settings.options) if settings else []
+        settings = replace(settings, options=self.options) if settings else None
+        self.launcher = launcher_for(records, settings, self.stop_command, self.log_command)
+        self.site = self.launcher.site()
+        self.cwd = self.site.folder(command.cwd)
+        inherited = self.site.env if command.launcher else self._inherited()
         self.own_env = {name: self._variable(name, word, inherited) for name, word in command.env.items()}
         self.env = {**inherited, **self.own_env}
         self.argv = [value for word in command.argv for value in self._values(word)]
-        self.stop_command = self._whole_command("stop_command", command.stop_command)
-        self.log_command = self._whole_command("log_command", command.log_command)
+
+    def launch(self, engine: EngineTraits) -> Launch:
+        """An owner has a folder of its own for a launch that names none."""
+        cwd = self.cwd if self.command.cwd or not self.command.launcher else ""
+        returning = self.records.status(self.relaunch).instance if self.relaunch else None
+        secrets = [*self.secrets().values.values(), *self.kept.values()]
+        return Launch(engine, ExactCommand(self.argv, self.env, cwd), self.own_env, secrets, returning)
 
     @property
     def helper_commands(self) -> dict[str, list[str]]:
@@ -105,13 +122,13 @@ class Resolver:
     def _variable(self, name: str, word: Variable, inherited: dict[str, str]) -> str:
         if not isinstance(word, Expansion):
             return self._values(word)[0]
-        if self.relaunch and name in inherited:  # it was expanded for the earlier run
+        if self.relaunch and name in inherited and not self.command.launcher:  # it was expanded for the earlier run
             return inherited[name]
         return word.value_of(name, inherited)
 
     def _values(self, word: Word) -> list[str]:
         if isinstance(word, str):
-            return [os.path.expanduser(word) if word.startswith("~/") else word]
+            return [self.site.folder(word) if word.startswith("~/") else word]
         name = masking.full_flag(word.name)
         values, why_empty = self._look_up(name, word)
         if why_empty and not values[0]:
@@ -164,7 +181,7 @@ class Resolver:
 
     def secrets(self) -> Secrets:
         named = dict(self.used)
-        for name, words in self.helper_commands.items():
+        for name, words in {**self.helper_commands, run_secrets.OPTIONS: self.options}.items():
             named.update(run_secrets.command_secrets(name, words))
         secrets = run_secrets.collect(named, self.argv, self.env, self.recorded_env())
         secrets.kept.update(self.kept)
@@ -172,7 +189,7 @@ class Resolver:
 
 
 def whole_command(records: Records, runs: list[int], name: str, words: list[str]) -> list[str]:
-    """A stop_command or log_command whose secrets were masked, as one of these runs had it."""
+    """A stop_command, a log_command or a launcher's options with masked secrets, as one of these runs had it."""
     if not any(MASK in word for word in words):
         return words
     for run in runs:

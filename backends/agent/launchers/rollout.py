@@ -89,7 +89,7 @@ class Rollout:
         for target in self._targets:
             preparing.keep_way_back(target.server, self.orders.may_return)
         for order in self.orders.launches:
-            preparing.require_place_is_free(self.servers, order.record, self._targets)
+            preparing.require_place_is_free(self.servers, order, self._targets)
             preparing.resolve(self.records, order)
         try:
             for order in self._first:
@@ -106,8 +106,9 @@ class Rollout:
             activity.log(self.records, self.user, text)
 
     def _create_run(self, order: LaunchOrder, restart: Restart | None) -> Recorder:
-        prepared = preparing.create_run(self.records, order, self.user, restart)
-        recorder = Recorder(prepared, self.records, self.servers.engines[order.record.engine], self.servers.gpus)
+        engine = self.servers.engines[order.record.engine]
+        prepared = preparing.create_run(self.records, order, engine, self.user, restart)
+        recorder = Recorder(prepared, self.records, engine, self.servers.gpus)
         self.recorders.append(recorder)
         self.servers.followed.add(recorder.run)
         return recorder
@@ -142,6 +143,8 @@ class Rollout:
         for recorder in self.recorders:
             if recorder.port not in freed_ports:
                 recorder.require_port()
+        for recorder in self.recorders:
+            recorder.fetch(self.step)
         for target in self._targets:
             self._stop_one(target)
             self._has_stopped = True
@@ -180,7 +183,7 @@ class Rollout:
 
     def start(self) -> None:
         for recorder in self._unstarted():
-            text = f"started run {recorder.run}, process {recorder.start()}"
+            text = f"started run {recorder.run}, {recorder.start()}"
             recorder.add_step(text)
             self._tell(text)
         self._log_outcome(self.orders.summary)
@@ -217,7 +220,7 @@ class Rollout:
 
     def _start_waiting(self) -> None:
         for order in self.waiting:
-            preparing.require_place_is_free(self.servers, order.record, [])
+            preparing.require_place_is_free(self.servers, order, [])
             self._create_run(order, None)
         self.waiting = []
         self.start()

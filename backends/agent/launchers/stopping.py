@@ -7,12 +7,12 @@ import time
 from dataclasses import dataclass, replace
 from typing import Callable
 
-from servedeck.backends.agent.background import run_command
 from servedeck.backends.agent.gpus.nvml import Gpus
+from servedeck.backends.agent.launchers.kinds.base import Launcher
 from servedeck.backends.agent.monitoring.instruments import getter_of
 from servedeck.backends.agent.processes import ownership, procs
 from servedeck.backends.agent.processes.procs import ProcessTable
-from servedeck.backends.agent.server_api import client
+from servedeck.backends.agent.server_api import client, proving
 from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.engines.reading.meter import Meter
 from servedeck.backends.engines.reading.registry import meter_for
@@ -23,7 +23,6 @@ TERM_S = 10
 KILL_S = 20
 PORT_S = 15
 MEMORY_S = 30
-STOP_COMMAND_S = 300
 MEMORY_SLACK_MIB = 512
 
 
@@ -32,7 +31,7 @@ class StopTarget:
     """A server that may be stopped, and how."""
 
     server: TrackedServer
-    stop_command: list[str]
+    launcher: Launcher
     metering: Metering
     drain_s: float
 
@@ -53,9 +52,16 @@ class Stop:
         self.target = target
         self.status = target.server.status
         self.port = target.server.port
+        self._inner_port = self.status.inner_port or self.port
         self.gpus = gpus
-        self.step = step
+        self._tell = step
         self.ever_seen: set[int] = set()
+
+    def step(self, text: str) -> None:
+        self._tell(text)
+
+    def wait_until_gone(self, seconds: float) -> bool:
+        return _wait(lambda: not self.remaining(), seconds)
 
     def remaining(self) -> ProcessTable:
         """Remembers every process, since a child whose parent has died can no longer be traced to it."""
@@ -68,11 +74,10 @@ class Stop:
     def run(self) -> None:
         had_processes = bool(self.remaining())
         floors = self._memory_floors()
-        had_port = had_processes and procs.port_holder(self.port) in (0, *self.ever_seen)
-        if self.target.stop_command:
-            self._ask_supervisor()
-        elif had_processes:
-            self._signal_tree()
+        had_port = had_processes and self._holds_port()
+        self.target.launcher.stop(self)
+        if self.status.instance:  # an owner can return a moment before the last process has gone
+            self.wait_until_gone(TERM_S)
         left = self.remaining()
         if left:
             names = ", ".join(f"{pid} {procs.title(pid)} (state {process.state})" for pid, process in left.items())
@@ -83,29 +88,31 @@ class Stop:
         if floors:
             self._confirm_memory(floors)
 
-    def _ask_supervisor(self) -> None:
-        command = self.target.stop_command
-        self.step(f"running stop_command ({command[0]}) for up to {STOP_COMMAND_S} s")
-        status, output = run_command(command, STOP_COMMAND_S)
-        if status != 0 and self.remaining():
-            raise AgentError(f"stop_command failed, and nothing was signalled: {output.strip()[-300:]}")
-        if not _wait(lambda: not self.remaining(), 1):
-            self.step(f"stop_command has returned; the processes have {STOP_COMMAND_S} s to end")
-            _wait(lambda: not self.remaining(), STOP_COMMAND_S)
+    def _holds_port(self) -> bool:
+        if self.status.network and self.status.network.is_own:  # a guest's container goes on publishing it
+            return self.status.instance is not None and not self.status.has_no_node_port
+        return procs.port_holder(self.port) in (0, *self.ever_seen)
 
-    def _signal_tree(self) -> None:
-        top = self.status.pid
-        start = self.status.start
+    def _top(self) -> procs.Process | None:
+        return self.remaining().get(self.status.pid or 0)
+
+    def drain(self) -> float:
+        top = self._top()
         drain = self.target.drain_s
         drains_on_term = self.target.server.engine.drains_on_term
-        if top and start and procs.is_running(top, start):
-            if not drains_on_term:
-                self._wait_for_requests(top, drain)
-            patience = drain if drains_on_term and self._takes_requests(top) else min(drain, TERM_S)
-            self.step(f"TERM to {top}; it has {patience:.0f} s to finish its requests and exit")
-            procs.send_signal(top, start, signal.SIGTERM)
-            _wait(lambda: top not in self.remaining(), patience)
-            _wait(lambda: not self.remaining(), 0.5)
+        if top and not drains_on_term:
+            self._wait_for_requests(top.pid, drain)
+        return drain if drains_on_term and top and self._takes_requests(top.pid) else min(drain, TERM_S)
+
+    def signal_tree(self) -> None:
+        drain = self.target.drain_s
+        top = self._top()
+        if top:
+            patience = self.drain()
+            self.step(f"TERM to {top.pid}; it has {patience:.0f} s to finish its requests and exit")
+            self.target.launcher.send_signal(self.status, top, signal.SIGTERM)
+            _wait(lambda: top.pid not in self.remaining(), patience)
+            self.wait_until_gone(0.5)
         for number, patience in ((signal.SIGTERM, min(TERM_S, max(drain, 1))), (signal.SIGKILL, KILL_S)):
             left = self.remaining()
             if left:
@@ -118,7 +125,7 @@ class Stop:
         def gone() -> bool:
             left = self.remaining()
             for pid in set(left) - signalled:  # a server may fork while it is being stopped
-                procs.send_signal(pid, left[pid].start, number)
+                self.target.launcher.send_signal(self.status, left[pid], number)
             signalled.update(left)
             return not left
 
@@ -126,12 +133,12 @@ class Stop:
 
     def _takes_requests(self, top: int) -> bool:
         """Whether it could have any in flight. A server that is still loading may ignore TERM."""
-        listening = any(listener.port == self.port for listener in procs.listeners(top))
-        return bool(self.status.ready_at or listening or procs.connections(self.port))
+        listening = any(listener.port == self._inner_port for listener in procs.listeners(top))
+        return bool(self.status.ready_at or listening or procs.connections(self._inner_port, top))
 
     def _wait_for_requests(self, top: int, seconds: float) -> None:
         meter = meter_for(self.target.metering)
-        endpoint = client.own_endpoint(top, self.remaining(), self.port, self.target.server.access())
+        endpoint = proving.own_endpoint(self.status, self.port, self.target.server.access())
         deadline = time.monotonic() + seconds
         announced = False
         while time.monotonic() < deadline and procs.is_running(top, self.status.start):
@@ -153,7 +160,7 @@ class Stop:
         except AgentError as error:
             is_too_busy_to_answer = isinstance(error, client.NoAnswerError)
         own = procs.handles_of(self.remaining())
-        connections = sum(connection.link in own for connection in procs.connections(self.port))
+        connections = sum(connection.link in own for connection in procs.connections(self._inner_port, self.status.pid))
         return f"open connections: {connections}" if connections or is_too_busy_to_answer else None
 
     def _confirm_port(self) -> None:

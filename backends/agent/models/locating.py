@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 
+from servedeck.backends.agent.installs.site import NODE, Site
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.protocol.facts import ModelPlace
 
 
-def hub_cache(env: dict[str, str]) -> str:
-    cache = env.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+def hub_cache(env: dict[str, str], user_home: str = "~") -> str:
+    cache = env.get("XDG_CACHE_HOME") or os.path.join(user_home, ".cache")
     home = env.get("HF_HOME") or os.path.join(cache, "huggingface")
     return os.path.expanduser(env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub"))
 
@@ -22,12 +23,14 @@ def hub_snapshot(cache: str, name: str, revision: str = "") -> str | None:
     return snapshot if commit and os.path.isdir(snapshot) else None
 
 
-def locate(name: str, cwd: str, cache: str, revision: str = "") -> tuple[ModelPlace, str | None]:
-    path = os.path.join(cwd, os.path.expanduser(name))
-    if os.path.exists(path):
+def locate(name: str, cwd: str, cache: str, revision: str = "", site: Site = NODE) -> tuple[ModelPlace, str | None]:
+    """The path is the node's. A model that only its container can see has none."""
+    path = site.node_path(os.path.join(cwd, site.folder(name) if name.startswith("~") else name))
+    if path and os.path.exists(path):
         return "local", path
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?|\w+://.*", name) and not name.endswith(".gguf")
     if not is_hub_name:
-        return "missing", None
-    snapshot = hub_snapshot(cache, name, revision)
+        return "missing" if path else "local", None
+    node_cache = site.node_path(cache)
+    snapshot = hub_snapshot(node_cache, name, revision) if node_cache else None
     return ("cache", snapshot) if snapshot else ("hub", None)

@@ -8,6 +8,7 @@ import json
 import os
 from dataclasses import replace
 
+from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.models import gguf, locating, safetensors
 from servedeck.backends.agent.models.tensors import BrokenFileError, HeaderError, add_up, telling_rows
 from servedeck.backends.agent.store.folder import read_json
@@ -66,9 +67,10 @@ def _read(records: Records, path: str) -> ModelFiles:
     return replace(files, format="transformers", config=config, is_broken=is_broken)
 
 
-def read_model(records: Records, request: ReadModel) -> ModelFiles:
-    cwd = os.path.expanduser(request.place.cwd or "~")
-    cache = os.path.expanduser(request.cache_folder) or locating.hub_cache({**os.environ, **request.place.env})
-    where, path = locating.locate(request.name, cwd, cache, request.revision)
-    files = _read(records, path) if path else ModelFiles("")
+def read_model(records: Records, request: ReadModel, site: Site) -> ModelFiles:
+    cwd = site.folder(request.place.cwd)
+    cache = os.path.expanduser(request.cache_folder) or locating.hub_cache({**site.env, **request.place.env}, site.home)
+    where, path = locating.locate(request.name, cwd, cache, request.revision, site)
+    unseen = "It lies inside the container, where its files cannot be read." if where == "local" else ""
+    files = _read(records, path) if path else ModelFiles("", problem=unseen)
     return replace(files, name=request.name, where=where)

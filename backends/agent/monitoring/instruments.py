@@ -152,6 +152,9 @@ class NodeInstruments(Instruments):
         return LogNews(text, any(piece.kind == "gap" for piece in pieces))
 
     def clients(self) -> list[Client] | None:
+        network = self._server.status.network
+        if network and network.is_own:  # the node's kernel forwards most of their connections without a socket
+            return None
         if self._endpoint is None:
             self.getter()
         return clients_of(self._endpoint.host, self._endpoint.port) if self._endpoint else None

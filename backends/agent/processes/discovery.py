@@ -6,26 +6,21 @@ import os
 import re
 import stat
 import time
-from dataclasses import dataclass, field
-from typing import Container
+from dataclasses import dataclass, field, replace
+from typing import Callable, Container
 
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.processes.procs import SCOPE_VARIABLE
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.engines import EngineTraits
-from servedeck.backends.protocol.records import CONTAINER_RUNTIME
+from servedeck.backends.protocol.launchers import FoundLaunch, Instance, LauncherSettings, Network
+from servedeck.backends.protocol.records import RunStatus
 
 YOUNG_S = 8
 """A new process may still exec into a server, so its command line is read again for this long."""
 RESCAN_S = 30
-SUPERVISING_PROGRAMS = {
-    "containerd-shim": CONTAINER_RUNTIME,
-    "conmon": CONTAINER_RUNTIME,
-    "slurmstepd": "Slurm",
-    "supervisord": "supervisord",
-    "runsv": "runit",
-}
-LOGIN_UNITS = re.compile(r"(sshd?|crond?|user@\d+|[\w-]*getty|tailscaled|[\w-]*terminal[\w-]*)(@.*)?\.service")
+FIRST_PICKED_PORT = 32768
+NodePath = Callable[[str], str]
 FIRST_KEY = "accepted-key#1"
 """The name that `keys_in` gives to the first key that a server accepts."""
 
@@ -36,6 +31,28 @@ class Access:
 
     key: str = field(repr=False)
     prefix: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """An engine's process, with what its owner knows of it."""
+
+    argv: list[str]
+    env: dict[str, str] | None = field(default=None, repr=False)
+    cwd: str = ""
+    supervisor: str | None = None
+    settings: LauncherSettings | None = None
+    launch: FoundLaunch | None = None
+    instance: Instance | None = None
+    network: Network | None = None
+    restarts: int = 0
+
+    @classmethod
+    def of_process(cls, pid: int) -> Found:
+        return cls(procs.argv(pid), procs.environ(pid), procs.link(f"/proc/{pid}/cwd"))
+
+    def node_port(self, inner_port: int) -> int:
+        return self.network.node_port(inner_port) if self.network else inner_port
 
 
 class Finder:
@@ -88,34 +105,64 @@ def option(argv: list[str], name: str) -> str | None:
     return next(reversed(options(argv, name)), None)
 
 
-def _configured(cwd: str, argv: list[str], name: str) -> str | None:
+def paths_of(pid: int | None) -> NodePath:
+    """Leads from a path as a process has it, in whichever folder and container, to the same file."""
+    return lambda path: f"/proc/{pid}/root{path}" if path.startswith("/") else f"/proc/{pid}/cwd/{path}"
+
+
+def _read(node_path: NodePath, path: str) -> str:
+    """Another user's /proc is closed, but their file may not be."""
+    return procs.read(node_path(path)) or (procs.read(path) if path.startswith("/") else "")
+
+
+def _configured(node_path: NodePath, argv: list[str], name: str) -> str | None:
     """A flag's value from the command line, else from the engine's YAML file."""
     value = option(argv, name)
     config = option(argv, "config")
     if value is None and config:
-        text = procs.read(os.path.join(cwd, config))
+        text = _read(node_path, config)
         entry = re.search(rf"""^{name.replace("-", "[-_]")}:\s*['"]?([^\s'"]+)""", text, re.MULTILINE)
         value = entry[1] if entry else None
     return value
 
 
-def port_of(pid: int, engine: EngineTraits) -> int:
-    configured = _configured(f"/proc/{pid}/cwd", procs.argv(pid), "port")
-    typed = configured or (procs.environ(pid) or {}).get(engine.port_variable, "")
-    return int(typed) if typed.isdigit() else engine.port
+def named_port(pid: int | None, found: Found, engine: EngineTraits) -> int | None:
+    typed = _configured(paths_of(pid), found.argv, "port") or (found.env or {}).get(engine.port_variable, "")
+    return int(typed) or None if typed.isdigit() else None
 
 
-def keys_of(pid: int, engine: EngineTraits) -> dict[str, str]:
-    return keys_in(procs.argv(pid), procs.environ(pid) or {}, f"/proc/{pid}/cwd", engine)
+def listening_port(pid: int, usual: int, engine: EngineTraits) -> int | None:
+    """Of the process's own socket. An engine with workers also listens for those, on ports that the kernel picks."""
+    handles = procs.handles_of([pid])
+    ports = sorted(listener.port for listener in procs.listeners(pid) if listener.link in handles)
+    if usual in ports:
+        return usual
+    has_chosen_any = option(procs.argv(pid), "port") == "0"
+    return next((port for port in ports if port < FIRST_PICKED_PORT or has_chosen_any or not engine.worker), None)
 
 
-def keys_in(argv: list[str], env: dict[str, str], cwd: str, engine: EngineTraits) -> dict[str, str]:
+def port_of(pid: int | None, found: Found, engine: EngineTraits) -> int:
+    """The one that it listens on, or will."""
+    return named_port(pid, found, engine) or (pid and listening_port(pid, engine.port, engine)) or engine.port
+
+
+def with_listening_port(status: RunStatus, port: int, engine: EngineTraits) -> RunStatus:
+    """For a server whose command line names no port. `port` is what it has been taken to have."""
+    own = listening_port(status.pid, status.inner_port or port, engine) if status.pid else None
+    if own is None:
+        return status
+    if status.network:
+        return replace(status, inner_port=own, port=status.network.node_port(own))
+    return status if own == port else replace(status, port=own)
+
+
+def keys_in(argv: list[str], env: dict[str, str], node_path: NodePath, engine: EngineTraits) -> dict[str, str]:
     """Each key that a server accepts, however it was given, as an `accepted-key`."""
     separator = engine.key_separator
-    given = separator.join(options(argv, "api-key")) if separator else _configured(cwd, argv, "api-key")
+    given = separator.join(options(argv, "api-key")) if separator else _configured(node_path, argv, "api-key")
     given = given or env.get(engine.key_variable, "")
     key_file = option(argv, "api-key-file")
-    rows = procs.read(os.path.join(cwd, key_file)).splitlines() if key_file else []
+    rows = _read(node_path, key_file).splitlines() if key_file else []
     keys = [*(given.split(separator) if separator else [given]), *(row for row in rows if not row.startswith("#"))]
     accepted = {f"accepted-key#{n}": key for n, key in enumerate(filter(None, map(str.strip, keys)), 1)}
     return {**accepted, **({"api-key": given} if given else {})}
@@ -152,24 +199,3 @@ def log_of(pid: int, hops: int = 3) -> str | None:
             if found:
                 return found
     return None
-
-
-def supervisor_in_cgroup(cgroup: str) -> str | None:
-    if re.search(r"docker[-/]|kubepods|libpod-|cri-containerd|crio-", cgroup):
-        return CONTAINER_RUNTIME
-    if "slurm" in cgroup:
-        return "Slurm"
-    units = [row.rsplit("/", 1)[-1] for row in cgroup.splitlines() if row.endswith(".service")]
-    return next((f"systemd ({unit})" for unit in units if not LOGIN_UNITS.fullmatch(unit)), None)
-
-
-def supervisor_of(pid: int) -> str | None:
-    """Who owns a process, unless the agent itself runs under the same owner."""
-    if pid == 1:
-        return CONTAINER_RUNTIME
-    ours = {ancestor.pid for ancestor in procs.ancestors(os.getpid())}
-    for ancestor in procs.ancestors(pid):
-        if ancestor.pid not in ours and ancestor.name in SUPERVISING_PROGRAMS:
-            return SUPERVISING_PROGRAMS[ancestor.name]
-    cgroup = procs.read(f"/proc/{pid}/cgroup")
-    return supervisor_in_cgroup(cgroup) if cgroup != procs.read("/proc/self/cgroup") else None

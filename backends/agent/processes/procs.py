@@ -98,6 +98,10 @@ def environ(pid: int) -> dict[str, str] | None:
     text = read(f"/proc/{pid}/environ")
     if not text and not os.access(f"/proc/{pid}/environ", os.R_OK):
         return None
+    return parse_environ(text)
+
+
+def parse_environ(text: str) -> dict[str, str]:
     pairs = (entry.partition("=") for entry in text.split("\0"))
     return {name: value for name, equals, value in pairs if name and equals}
 
@@ -122,6 +126,12 @@ def groups(pid: int) -> set[int]:
     return {int(group) for row in rows for group in row.split()[1:]}
 
 
+def namespace_pids(pid: int) -> list[int]:
+    """Its id on the node, and then inside each container that it is in."""
+    rows = [row for row in read(f"/proc/{pid}/status").splitlines() if row.startswith("NSpid:")]
+    return [int(number) for row in rows for number in row.split()[1:]]
+
+
 @functools.lru_cache(maxsize=1)
 def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id").strip()
@@ -129,6 +139,11 @@ def boot_id() -> str:
 
 def started_at(start: int) -> float:
     return time.time() - float(read("/proc/uptime").split()[0]) + start / TICKS
+
+
+def now_ticks() -> int:
+    """The start time of a process that starts now, or a tick less."""
+    return int(float(read("/proc/uptime").split()[0]) * TICKS) - 1
 
 
 def descendants(roots: Iterable[int], processes: ProcessTable) -> set[int]:
@@ -203,9 +218,9 @@ def listeners(pid: int | None = None) -> list[Socket]:
     return _sockets(pid, LISTENING)
 
 
-def connections(port: int) -> list[Socket]:
+def connections(port: int, pid: int | None = None) -> list[Socket]:
     """The server's ends of the clients' open connections."""
-    return [found for found in _sockets(None, ESTABLISHED) if found.port == port]
+    return [found for found in _sockets(pid, ESTABLISHED) if found.port == port]
 
 
 def handles_of(process_ids: Iterable[int]) -> dict[str, str]:

@@ -6,10 +6,8 @@ import json
 import re
 import socket
 import time
-from typing import Any, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple
 
-from servedeck.backends.agent.processes import procs
-from servedeck.backends.agent.processes.discovery import Access
 from servedeck.backends.protocol.engines import ReadyCheck, Route
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
@@ -25,8 +23,8 @@ class Endpoint(NamedTuple):
     tls: bool = False
     prefix: str = ""
     verify: bool = False
-    proof: tuple[str, str] | None = None
-    """The server's handle in /proc and the listening socket behind it. A URL that the operator typed needs none."""
+    proof: Callable[[], bool] | None = None
+    """Whether the server still holds its socket. A URL that the operator typed needs none."""
     bound_to: str = ""
     """The address that it listens on, which can be every one."""
 
@@ -36,7 +34,7 @@ class Endpoint(NamedTuple):
 
     def is_still_proved(self) -> bool:
         """Once a server has closed its port, anybody may take it."""
-        return self.proof is None or procs.link(self.proof[0]) == self.proof[1]
+        return self.proof is None or self.proof()
 
     def headers(self) -> dict[str, str]:
         return {"Content-Type": "application/json", **({"Authorization": f"Bearer {self.key}"} if self.key else {})}
@@ -59,50 +57,7 @@ class NoAnswerError(AgentError):
 
 
 CONNECT_S = 30
-_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _UNSUPPORTED = (400, 404, 405, 501)
-
-
-class _Listener(NamedTuple):
-    socket: procs.Socket
-    handle: str
-    is_shared: bool
-    """Whether a stranger could get the connections that are meant for it."""
-
-
-def _own_listener(pids: Iterable[int], port: int) -> _Listener | None:
-    sockets = [listener for listener in procs.listeners() if listener.port == port]
-    handles = procs.handles_of(pids) if sockets else {}
-    own = next((listener for listener in sockets if listener.link in handles), None)
-    if own is None:
-        return None
-    hosts = (own.host, _LOOPBACK.get(own.host), f"::ffff:{_LOOPBACK.get(own.host, own.host)}")
-    shared = any(other.link not in handles and other.host in hosts for other in sockets)
-    return _Listener(own, handles[own.link], shared)
-
-
-def own_endpoint(pid: int, pids: Iterable[int], port: int, access: Access) -> Endpoint | None:
-    """Where a server listens; None unless the socket is proved to be its own."""
-    found = _own_listener(pids, port)
-    if found is None or found.is_shared:
-        return None
-    own = found.socket
-    tls = any(word.replace("_", "-").startswith("--ssl-cert") for word in procs.argv(pid))
-    host = _LOOPBACK.get(own.host, own.host)
-    return Endpoint(host, port, access.key, tls, access.prefix, proof=(found.handle, own.link), bound_to=own.host)
-
-
-def why_unproved(pid: int, pids: Iterable[int], port: int) -> str | None:
-    """Why a server has no endpoint even while it serves. None where it only has not opened its port."""
-    network = procs.link(f"/proc/{pid}/ns/net")
-    if procs.owner(pid) and procs.environ(pid) is None:
-        return f"its process belongs to {procs.owner(pid)}"
-    if network and network != procs.link("/proc/self/ns/net"):
-        return "it has a network of its own, as in a container"
-    if any(word.startswith("--uds") or word.endswith(".sock") for word in procs.argv(pid)):
-        return "it listens on a Unix socket"
-    found = _own_listener(pids, port)
-    return "another process listens on the same address" if found and found.is_shared else None
 
 
 def request(endpoint: Endpoint, path: str, body: Any = None, timeout: float = 5) -> tuple[int, bytes]:

@@ -2,64 +2,128 @@
 
 from __future__ import annotations
 
+import time
+from dataclasses import replace
+
 from servedeck.backends.agent.installs.programs import find_program
 from servedeck.backends.agent.logs import adopted
-from servedeck.backends.agent.processes import discovery, ownership, procs
+from servedeck.backends.agent.processes import discovery, ownership, procs, supervisors
+from servedeck.backends.agent.processes.discovery import Found
+from servedeck.backends.agent.processes.procs import Process
 from servedeck.backends.agent.servers.run_data import RunData
 from servedeck.backends.agent.store import run_secrets
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.store.run_secrets import Secrets
 from servedeck.backends.protocol import masking, variables
 from servedeck.backends.protocol.engines import EngineTraits
+from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.records import RunRecord, RunStatus
 
+MOST_RUNS_SEARCHED = 20
 
-def adopt(records: Records, pid: int, engine_name: str, engine: EngineTraits, readonly: bool) -> RunData | None:
-    """None where the process has gone, or is one of our own launches after all."""
-    process = procs.process(pid)
-    env = procs.environ(pid)
-    argv = procs.argv(pid)
-    if not (process and process.alive and argv) or _is_being_launched(records, env or {}):
-        return None
-    cwd = procs.link(f"/proc/{pid}/cwd")
-    shown = variables.shown(env or {})
+
+def examine(records: Records, pid: int, engine: EngineTraits, engine_pids: list[int]) -> Found:
+    if not supervisors.may_have_owner(pid):
+        return Found.of_process(pid)
+    from servedeck.backends.agent.launchers import finding
+
+    return finding.owner_of(pid, engine, records, engine_pids)
+
+
+def is_being_launched(records: Records, found: Found) -> bool:
+    """Whether a process belongs to a run whose keeper has not written its id down yet."""
+    token = (found.env or {}).get(ownership.RUN_VARIABLE)
+    statuses = map(records.status, records.active())
+    return bool(token) and any(status.token == token and not status.ended for status in statuses)
+
+
+def _with_owner(record: RunRecord, found: Found) -> RunRecord:
+    if not (found.settings and found.launch):
+        return replace(record, supervisor=found.supervisor)
+    launch = found.launch
+    masked = masking.split_argv([*launch.command, *launch.words])[0]
+    return replace(
+        record,
+        launcher=replace(found.settings, options=masking.mask_command(found.settings.options)),
+        found_launch=replace(
+            launch,
+            command=masked[: len(launch.command)],
+            words=masked[len(launch.command) :],
+            run_line=masking.mask_command(launch.run_line),
+        ),
+    )
+
+
+def _secrets(found: Found, keys: dict[str, str], shown: dict[str, str]) -> Secrets:
+    env = found.env or {}
+    if not (found.settings and found.launch):
+        return run_secrets.collect(keys, found.argv, env, shown)
+    named = {
+        **masking.split_argv(found.launch.command)[1],
+        **run_secrets.command_secrets(run_secrets.OPTIONS, found.settings.options),
+        **keys,
+    }
+    secrets = run_secrets.collect(named, found.argv, env, shown)
+    # A container's process may be closed to us, so its variables cannot be fetched once a restart needs them.
+    own = [name for name in found.launch.variables if shown.get(name) == MASK]
+    secrets.kept.update({name: env[name] for name in own if name not in secrets.secret_variables})
+    return secrets
+
+
+def adopt(
+    records: Records, found: Found, process: Process | None, engine_name: str, engine: EngineTraits, readonly: bool
+) -> RunData:
+    """With no process, it is a launch that has failed, and that its owner keeps trying."""
+    env = found.env or {}
+    pid = process.pid if process else None
+    inner_port = discovery.port_of(pid, found, engine)
+    shown = variables.shown(env)
     record = RunRecord(
         engine_name,
-        discovery.port_of(pid, engine),
-        argv=masking.split_argv(argv)[0],
-        env=None if env is None else shown,
-        cwd=cwd or None,
-        user=procs.owner(pid),
-        started=procs.started_at(process.start),
+        found.node_port(inner_port),
+        argv=masking.split_argv(found.argv)[0],
+        env=None if found.env is None else shown,
+        cwd=found.cwd or None,
+        user=procs.owner(pid) if pid else None,
+        started=procs.started_at(process.start) if process else time.time(),
         adopted=True,
-        program=find_program(argv[0], env or {}, cwd),
-        log=discovery.log_of(pid),
-        supervisor=discovery.supervisor_of(pid),
+        program=None if found.network else find_program(found.argv[0], env, found.cwd),
+        log=discovery.log_of(pid) if pid else None,
     )
+    record = _with_owner(record, found)
     status = RunStatus(
-        pid=pid, start=process.start, boot=procs.boot_id(), launched=record.started, log_mark=adopted.mark(record.log)
+        pid=pid,
+        start=process.start if process else None,
+        ended=None if process else time.time(),
+        inner_port=inner_port if found.network else None,
+        network=found.network,
+        instance=found.instance,
+        restarts=found.restarts if found.instance else None,
+        boot=procs.boot_id(),
+        launched=record.started,
+        log_mark=adopted.mark(record.log),
     )
-    secrets = run_secrets.collect(discovery.keys_of(pid, engine), argv, env or {}, shown)
+    secrets = _secrets(found, discovery.keys_in(found.argv, env, discovery.paths_of(pid), engine), shown)
     stored = None if readonly else _store(records, record, status, secrets)
     if stored:
         return RunData(records, stored, readonly)
     return RunData.unrecorded(records, record, status, secrets)
 
 
-def _is_being_launched(records: Records, env: dict[str, str]) -> bool:
-    """Whether a process belongs to a run whose keeper has not written its id down yet."""
-    token = env.get(ownership.RUN_VARIABLE)
-    statuses = map(records.status, records.active())
-    return bool(token) and any(status.token == token and not status.ended for status in statuses)
-
-
 def _store(records: Records, record: RunRecord, status: RunStatus, secrets: Secrets) -> RunRecord | None:
     try:
         with records.numbering():
-            for run in records.active():  # another console may have found it first
-                other = records.status(run)
-                if (other.pid, other.start, other.boot) == (status.pid, status.start, status.boot):
+            # Another console may have found it first.
+            for run in records.active() if status.pid else records.numbers()[:MOST_RUNS_SEARCHED]:
+                if _is_same(records.status(run), status):
                     return records.launch(run)
             return records.launch(records.create(record, status, secrets.files()))
     except OSError:
         return None
+
+
+def _is_same(stored: RunStatus, status: RunStatus) -> bool:
+    if status.pid:
+        return (stored.pid, stored.start, stored.boot) == (status.pid, status.start, status.boot)
+    is_just_made = (status.ended or 0) - (stored.ended or 0) < 5
+    return is_just_made and stored.pid is None and stored.instance == status.instance

@@ -38,13 +38,22 @@ class Bookkeeper:
         if process_ids != status.process_ids:
             self.data.update(lambda status: replace(status, process_ids=process_ids))
 
-    def record_end(self, status: RunStatus) -> None:
-        log_lost = self.data.record.adopted and not self._keep_log_end(status)
-        log_in_place = self.data.record.adopted and not log_lost and not self.data.writable
+    def record_end(self, status: RunStatus, from_owner: RunStatus | None) -> None:
+        """`from_owner` is the status with what its container engine or systemd says of its end."""
+        has_own_file = self.data.record.adopted and not self.data.record.has_owners_log
+        ending = from_owner or status
+        log_lost = not self._keep_log_end(status) if has_own_file else ending.log_lost
+        log_in_place = has_own_file and not log_lost and not self.data.writable
         rebooted = status.boot != procs.boot_id()
         self.data.update(
             lambda status: replace(
-                status, ended=time.time(), rebooted=rebooted, log_lost=log_lost, log_in_place=log_in_place
+                status,
+                ended=time.time(),
+                rebooted=rebooted,
+                log_lost=log_lost,
+                log_in_place=log_in_place,
+                exit=ending.exit,
+                oom_kill=ending.oom_kill or status.oom_kill,
             )
         )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass, replace
 
+from servedeck.backends.protocol.launchers import OwnerStatus
 from servedeck.backends.protocol.readings import SECONDARY_CAUSES
 from servedeck.backends.protocol.records import RunRecord, RunStatus, StopRecord
 from servedeck.backends.protocol.report import Failure, Report
@@ -42,6 +43,8 @@ class Observation:
     is_disk_full: bool = False
     was_watched: bool = False
     """Its operator has asked to be told of its end."""
+    owner: OwnerStatus | None = None
+    """Once it has ended, what its container engine or systemd says."""
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,27 @@ class Verdict:
 def judge(log: Report, observed: Observation) -> Verdict:
     if observed.status.ready_at:
         log = replace(log, phase="serving")
+    elif observed.status.pull and not observed.status.launched:
+        log = replace(log, phase="pull")
     elif log.phase == "serving" and not observed.record.adopted:  # a line in the log proves nothing
         log = replace(log, phase="warmup")
     verdict = _judge_living(log, observed) if observed.alive else _judge_ended(log, observed)
     verdict = _with_kernels_word(verdict, observed.status.oom_kill)
-    notes = [verdict.note, _restart_note(verdict.report.state, observed)]
+    notes = [_retry_note(observed), verdict.note, _restart_note(verdict.report.state, observed)]
     return replace(verdict, note="; ".join(note for note in notes if note))
+
+
+def _retry_note(observed: Observation) -> str:
+    owner = observed.owner
+    name = observed.record.owner.name
+    if owner is None or not (owner.restarts or owner.will_restart):
+        return ""
+    times = "once" if owner.restarts == 1 else f"{owner.restarts} times"
+    if not owner.is_retrying:
+        return f"crash loop: {name} started it again {times}, then gave up; this is the first failure"
+    if owner.restarts > 1:
+        return f"crash loop: {name} has started it again {times}; this is the first failure"
+    return f"{name} is starting it again"
 
 
 def _with_kernels_word(verdict: Verdict, word: str | None) -> Verdict:
@@ -151,7 +169,7 @@ def _judge_ended(log: Report, observed: Observation) -> Verdict:
 def _ended_unasked(log: Report, observed: Observation) -> Verdict:
     status = observed.status
     record = observed.record
-    lacks_log_end = record.adopted and (status.log_lost or not record.log)
+    lacks_log_end = record.adopted and (status.log_lost or not (record.log or record.has_owners_log))
     came_up = status.ready_at or (record.adopted and log.phase == "serving")
     if not (came_up or lacks_log_end):
         return _failed(log, _cause_of_exit(status.exit), _why_it_never_came_up(status), _withheld_note(observed))

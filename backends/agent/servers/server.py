@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.logs.feed import LogFile
@@ -13,7 +14,7 @@ from servedeck.backends.agent.logs.server_log import ServerLog
 from servedeck.backends.agent.processes import discovery, ownership, procs
 from servedeck.backends.agent.processes.oom_kills import OomWatch
 from servedeck.backends.agent.processes.procs import ProcessTable
-from servedeck.backends.agent.server_api import client
+from servedeck.backends.agent.server_api import client, proving
 from servedeck.backends.agent.server_api.readiness import Reach
 from servedeck.backends.agent.servers.bookkeeping import Bookkeeper
 from servedeck.backends.agent.servers.judge import LostWorker, Observation, Verdict, judge
@@ -21,10 +22,14 @@ from servedeck.backends.agent.servers.run_data import RunData
 from servedeck.backends.agent.servers.work import WorkMeter
 from servedeck.backends.agent.store import parts, public
 from servedeck.backends.protocol.engines import EngineTraits
+from servedeck.backends.protocol.launchers import OwnerStatus
 from servedeck.backends.protocol.masking import Mask
 from servedeck.backends.protocol.readings import LogGrowth, ProcessInfo, ServerReading
-from servedeck.backends.protocol.records import ProcessRecord, RunRecord, RunStatus
+from servedeck.backends.protocol.records import ProcessRecord, RunRecord, RunStatus, StopRecord
 from servedeck.backends.protocol.report import Report
+
+if TYPE_CHECKING:
+    from servedeck.backends.agent.servers.owner_link import OwnerLink
 
 SETTLE_S = 2
 """A failure's first line comes before its traceback; the diagnosis waits this long for the rest."""
@@ -52,8 +57,14 @@ class TrackedServer:
         self.observed = Observation(data.record, data.status(), alive=False)
         self.processes: ProcessTable = {}
         self.replaced = False
+        self.has_successor = False
+        """Whether a later run has its container or its unit."""
+        self.attempt: ProcessTable = {}
+        """Once it has ended, the processes with which its owner is trying again."""
         self.command_log: str | None = None
         """The output of a profile's log_command, for a server that has no log file."""
+        self._owner: OwnerLink | None = None
+        self._names_its_port: bool | None = None
         self._workers: dict[str, str] = {}
         self._oom_watch = OomWatch()
         self._descriptions: dict[tuple[int, str], ProcessInfo] = {}
@@ -75,7 +86,11 @@ class TrackedServer:
     @property
     def present(self) -> bool:
         """Whether there is anything of it to stop."""
-        return self.alive or bool(self.status.process_ids)
+        return self.alive or bool(self.status.process_ids) or self.is_retried
+
+    @property
+    def is_retried(self) -> bool:
+        return self.observed.owner is not None and self.observed.owner.is_retrying
 
     @property
     def is_launching(self) -> bool:
@@ -94,8 +109,19 @@ class TrackedServer:
         return self.data.secrets().masks
 
     def close(self) -> None:
+        self._close_log()
+        if self._owner:
+            self._owner.close()
+
+    def _close_log(self) -> None:
         if self._log:
             self._log.close()
+
+    def _link_to_owner(self, status: RunStatus) -> None:
+        if self._owner is None and status.instance:
+            from servedeck.backends.agent.servers.owner_link import OwnerLink
+
+            self._owner = OwnerLink(self.data, status.instance, self.engine)
 
     def observe(self, table: ProcessTable | None) -> None:
         """With no table, the node has no new process, so only the known ones are read again."""
@@ -105,7 +131,12 @@ class TrackedServer:
             status = self.data.status()
         self._find_processes(status, table)
         running = status.boot == procs.boot_id() and procs.is_running(status.pid, status.start)
+        self._link_to_owner(status)
         alive = running or (has_keeper and not status.ended and not self._is_end_unwritten(status))
+        if self._owner and not (status.pid or status.ended or has_keeper):
+            alive = self._owner.is_running()
+        if running and not (has_keeper or status.ready_at):
+            status = self._with_listening_port(status)
         lost_worker = self._lost_worker(status) if running else None
         if running and not lost_worker:
             self._oom_watch.see_running(status, self.processes)
@@ -129,7 +160,24 @@ class TrackedServer:
             status_unreadable=self.data.is_status_unreadable,
             is_disk_full=not (alive or stop) and is_full(self.data.records.root),
             was_watched=not alive and parts.is_watched(self.data.read(parts.RECORDING)),
+            owner=None if alive else self._owners_word(status, stop),
         )
+
+    def _owners_word(self, status: RunStatus, stop: StopRecord | None) -> OwnerStatus | None:
+        self.attempt = {pid: one for pid, one in self.attempt.items() if procs.is_running(pid, one.start)}
+        if self._owner is None or self.has_successor or self.replaced or (stop and stop.done):
+            return None
+        return self._owner.after_end(status, bool(self.attempt))
+
+    def _with_listening_port(self, status: RunStatus) -> RunStatus:
+        if self._names_its_port is None:
+            found = discovery.Found(self.record.argv, self.record.env)
+            self._names_its_port = discovery.named_port(status.pid, found, self.engine) is not None
+        port = status.port or self.record.port
+        if self._names_its_port or discovery.with_listening_port(status, port, self.engine) == status:
+            return status
+        self.data.update(lambda stored: discovery.with_listening_port(stored, port, self.engine))
+        return self.data.status()
 
     def _with_oom_kill(self, status: RunStatus, has_keeper: bool) -> RunStatus:
         word = self._oom_watch.kernels_word(status)
@@ -156,14 +204,14 @@ class TrackedServer:
         if alive:
             self.bookkeeper.record_living(status, self.processes)
         elif not status.ended:
-            self.bookkeeper.record_end(status)
+            self.bookkeeper.record_end(status, self._owner.record_end(status) if self._owner else None)
             return self.data.status()
         elif not ownership.ids_of(self.processes):
             self.bookkeeper.close_record()
         return status
 
     def _is_listening(self, status: RunStatus) -> bool:
-        port = status.port or self.record.port
+        port = status.inner_port or status.port or self.record.port
         return any(listener.port == port for listener in procs.listeners(status.pid))
 
     def _lost_worker(self, status: RunStatus) -> LostWorker | None:
@@ -180,21 +228,23 @@ class TrackedServer:
         return discovery.access(self.status.pid or 0, self.engine, self.data.secrets().values)
 
     def reach(self) -> Reach:
-        pid = self.status.pid or 0
-        pids = [pid for pid, _ in self.status.process_ids]
         endpoint = self._endpoint
         if not (endpoint and endpoint.is_still_proved() and self.status.ready_at):
-            endpoint = client.own_endpoint(pid, pids, self.port, self.access())
+            endpoint = proving.own_endpoint(self.status, self.port, self.access())
         self._endpoint = endpoint
         if endpoint:
             return Reach(endpoint, None, bool(self._workers))
         keepers_reason = self.status.unproved if self.observed.has_keeper else None
-        return Reach(None, client.why_unproved(pid, pids, self.port) or keepers_reason, bool(self._workers))
+        return Reach(None, proving.why_unproved(self.status, self.port) or keepers_reason, bool(self._workers))
 
     def log_path(self) -> str | None:
         if self.observed.withheld:
             return None
         own = self.data.records.log_path(self.run) if self.run else None
+        if self._owner and self.record.has_owners_log:
+            if self.alive and not self.observed.has_keeper:
+                self._owner.follow_log()
+            return self._owner.copy.path if self._owner.copy else self.command_log or own
         if not self.record.adopted:
             return own
         if own and not self.alive and not self.status.log_in_place and (self.status.log_lost or os.path.exists(own)):
@@ -215,7 +265,7 @@ class TrackedServer:
 
     def _read_log(self, log_file: LogFile) -> ServerLog:
         if self._log is None or log_file.masks != self._log_masks:  # a wrapper's key becomes known a moment later
-            self.close()
+            self._close_log()
             self._log = ServerLog(self.record.engine, self.engine)
             self._log_masks = log_file.masks
         self._log.advance(log_file, self.status)
@@ -241,6 +291,8 @@ class TrackedServer:
             settled=self.is_settled(verdict.report),
             alive=self.alive,
             has_keeper=self.observed.has_keeper,
+            restarts=self.observed.owner.restarts if self.observed.owner else self.status.restarts,
+            is_retried=self.is_retried,
             replaced=self.replaced,
             stop=self.observed.stop,
             argv=tuple(shown.process.argv),
@@ -276,7 +328,7 @@ class TrackedServer:
     def describe_processes(self) -> tuple[ProcessInfo, ...]:
         """Each is described again only when it changes its name."""
         descriptions = {}
-        for pid, process in sorted(self.processes.items()):
+        for pid, process in sorted({**self.attempt, **self.processes}.items()):
             if process.alive:
                 key = (pid, process.name)
                 descriptions[key] = self._descriptions.get(key) or ownership.describe(process)

@@ -2,21 +2,57 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from dataclasses import replace
 
 from servedeck.backends.agent.gpus.nvml import Gpus
-from servedeck.backends.agent.processes import discovery, procs
-from servedeck.backends.agent.servers.adopting import adopt
+from servedeck.backends.agent.processes import discovery, procs, supervisors
+from servedeck.backends.agent.processes.discovery import Found
+from servedeck.backends.agent.servers import adopting
 from servedeck.backends.agent.servers.run_data import RunData
 from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.listing import Listing
 from servedeck.backends.agent.store.records import Records
+from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.facts import Facts
 from servedeck.backends.protocol.readings import ServerReading, server_id
+from servedeck.backends.protocol.records import ProcessId
+
+
+def _mark_successors(servers: dict[str, TrackedServer]) -> None:
+    newest_first = sorted(servers.values(), key=lambda server: -server.record.started)
+    taken = set()
+    for server in newest_first:
+        instance = server.data.status().instance
+        if instance and server.record.launcher:
+            key = (instance.id, server.record.launcher.scope)
+            server.has_successor = key in taken
+            taken.add(key)
+
+
+def _is_awaited(port: int, engine_processes: dict[int, str], servers: dict[str, TrackedServer]) -> bool:
+    """The keeper of a supervised launch is looking for its process, and knows it by the port."""
+    launching = [server for server in servers.values() if server.alive and server.record.owner.is_supervisor]
+    return any(server.port == port and server.status.pid not in engine_processes for server in launching)
+
+
+def _failure_behind(found: Found, servers: dict[str, TrackedServer]) -> TrackedServer | None:
+    """The listed run that a try by its owner repeats."""
+    for server in servers.values():
+        instance = server.status.instance
+        stop = server.observed.stop
+        if not (instance and found.instance and instance.id == found.instance.id) or server.has_successor:
+            continue
+        recorded = (server.data.read(parts.PROCESS) or server.record).argv
+        has_same_flags = recorded[1:] == masking.split_argv(found.argv)[0][-len(recorded) + 1 :]
+        if not (stop and stop.done) and (has_same_flags or server.is_retried or server.alive):
+            return server
+    return None
 
 
 class Servers:
@@ -33,6 +69,8 @@ class Servers:
         """Runs that are tracked even when others take their place."""
         self.lock = threading.RLock()
         self._finder = discovery.Finder(engines)
+        self._examined: dict[ProcessId, Found] = {}
+        self._loops_sought_at = -math.inf
 
     def refresh(self) -> dict[str, TrackedServer]:
         with self.lock:
@@ -40,11 +78,15 @@ class Servers:
             servers = self._listed()
             has_news = self._finder.changed or not servers.keys() <= self.current.keys()
             table = procs.table() if has_news else None
+            _mark_successors(servers)
             for server in servers.values():
                 server.observe(table)
-            for pid, engine_name in engine_processes.items():
-                if not self._is_accounted_for(pid, engine_processes, servers):
-                    servers.update(self._adopt(pid, engine_name))
+            self._examined = {key: found for key, found in self._examined.items() if key[0] in engine_processes}
+            for pid in engine_processes:
+                if not any(pid in server.processes for server in servers.values()):
+                    self._take_in(pid, engine_processes, servers)
+            if not engine_processes and not any(server.present for server in servers.values()):
+                self._look_for_crash_loops(servers)
             for key in self.current.keys() - servers.keys():
                 self.current[key].close()
             self.current = servers
@@ -82,22 +124,58 @@ class Servers:
         data = RunData(self.records, replace(record, run=run), self.readonly)
         return TrackedServer(server_id(run), data, self.engines[record.engine], self.gpus)
 
-    def _is_accounted_for(self, pid: int, engine_processes: dict[int, str], servers: dict[str, TrackedServer]) -> bool:
-        if any(pid in server.processes for server in servers.values()):
-            return True
-        # The keeper of a supervised launch is looking for its process, and knows it by the port.
-        port = discovery.port_of(pid, self.engines[engine_processes[pid]])
-        supervised = [server for server in servers.values() if server.alive and server.record.stop_command]
-        return any(server.port == port and server.status.pid not in engine_processes for server in supervised)
-
-    def _adopt(self, pid: int, engine_name: str) -> dict[str, TrackedServer]:
+    def _take_in(self, pid: int, engine_processes: dict[int, str], servers: dict[str, TrackedServer]) -> None:
+        """For an engine's process that no listed server has."""
+        process = procs.process(pid)
+        if process is None or not process.alive:
+            return
+        engine_name = engine_processes[pid]
         engine = self.engines[engine_name]
-        data = adopt(self.records, pid, engine_name, engine, self.readonly)
-        if data is None:
-            return {}
-        server = TrackedServer(server_id(data.run) if data.run else f"pid-{pid}", data, engine, self.gpus)
+        key = (pid, process.start)
+        found = self._examined.get(key) or adopting.examine(self.records, pid, engine, list(engine_processes))
+        self._examined[key] = found
+        if not (found.argv and procs.is_running(*key)) or adopting.is_being_launched(self.records, found):
+            return
+        if _is_awaited(found.node_port(discovery.port_of(pid, found, engine)), engine_processes, servers):
+            return
+        if found.restarts:
+            from servedeck.backends.agent.servers import retries
+
+            if not retries.has_come_up(process, found, engine):
+                failed = _failure_behind(found, servers) or self._adopt_failure(found, engine_name, servers)
+                table = procs.table()
+                failed.attempt = {one: table[one] for one in procs.descendants([pid], table)}
+                failed.observe(None)
+                return
+        self._add(adopting.adopt(self.records, found, process, engine_name, engine, self.readonly), str(pid), servers)
+
+    def _add(self, data: RunData, name: str, servers: dict[str, TrackedServer]) -> TrackedServer:
+        key = server_id(data.run) if data.run else f"pid-{name}"
+        servers[key] = server = TrackedServer(key, data, self.engines[data.record.engine], self.gpus)
+        _mark_successors(servers)
         server.observe(procs.table())
-        return {server.id: server}
+        return server
+
+    def _adopt_failure(self, found: Found, engine_name: str, servers: dict[str, TrackedServer]) -> TrackedServer:
+        from servedeck.backends.agent.servers import retries
+
+        assert found.instance
+        engine = self.engines[engine_name]
+        data, log = retries.adopt_first_failure(self.records, found, engine_name, engine, self.readonly)
+        server = self._add(data, found.instance.id[:12], servers)
+        server.command_log = log
+        return server
+
+    def _look_for_crash_loops(self, servers: dict[str, TrackedServer]) -> None:
+        """Asking the owners costs more than reading /proc, so it is done only where no server is to be seen."""
+        if time.monotonic() - self._loops_sought_at < discovery.RESCAN_S or not supervisors.may_restart_servers():
+            return
+        from servedeck.backends.agent.launchers import finding
+
+        self._loops_sought_at = time.monotonic()
+        for engine_name, found in finding.between_restarts(self.engines, self.records):
+            if not _failure_behind(found, servers):
+                self._adopt_failure(found, engine_name, servers)
 
     def facts(self, server: TrackedServer) -> Facts | None:
         """A run's code, model and hardware, read from its process the first time that they are asked for."""
@@ -106,7 +184,7 @@ class Servers:
         stored = server.data.read(parts.FACTS)
         if stored or not server.alive or not server.status.pid:
             return stored
-        found = facts.of_process(server.status.pid, server.engine, self.gpus)
+        found = facts.of_server(server.status, server.engine, self.gpus)
         if server.run and server.data.writable:
             self.records.try_write(server.run, parts.FACTS, found)
         return found

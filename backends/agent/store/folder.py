@@ -42,6 +42,23 @@ def _decode_file(path: str, kind: type[T], required: tuple[str, ...]) -> T:
         raise DecodeError(DAMAGED) from None
 
 
+def write_file(path: str, text: str, mode: int) -> None:
+    """Replaces a file in one step."""
+    scratch = f"{path}.{os.getpid()}-{threading.get_ident()}.tmp"
+    try:
+        handle = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+        with os.fdopen(handle, "wb") as file:
+            with contextlib.suppress(PermissionError):
+                os.fchmod(handle, mode)
+            file.write(text.encode(errors="surrogateescape"))
+            file.flush()
+            os.fsync(handle)
+        os.replace(scratch, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(scratch)
+
+
 class StateFolder:
     """A file that cannot be used is skipped and left as it is, so that it hides no other."""
 
@@ -64,25 +81,20 @@ class StateFolder:
                 os.mkdir(path)
                 os.chmod(path, 0o2770 if self.shared else 0o700)
 
+    def _mode(self, private: bool) -> int:
+        return 0o660 if self.shared and not private else 0o600
+
     def open_file(self, path: str, flags: int, private: bool = False) -> int:
         self.make_folder(os.path.dirname(path))
-        mode = 0o660 if self.shared and not private else 0o600
+        mode = self._mode(private)
         handle = os.open(path, flags | os.O_CREAT, mode)
         with contextlib.suppress(PermissionError):
             os.fchmod(handle, mode)
         return handle
 
     def save(self, path: str, document: dict[str, Any], private: bool = False) -> None:
-        scratch = f"{path}.{os.getpid()}-{threading.get_ident()}.tmp"
-        try:
-            with os.fdopen(self.open_file(scratch, os.O_WRONLY | os.O_TRUNC, private), "w") as file:
-                json.dump({**document, "format": FORMAT}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(scratch, path)
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(scratch)
+        self.make_folder(os.path.dirname(path))
+        write_file(path, json.dumps({**document, "format": FORMAT}), self._mode(private))
 
     def read_as(self, path: str, kind: type[T], required: tuple[str, ...] = ()) -> T | None:
         self.skipped.pop(path, None)

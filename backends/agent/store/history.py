@@ -102,7 +102,7 @@ def log_file(records: Records, run: int) -> LogFile:
     own = records.log_path(run)
     is_adopted = record is not None and record.adopted
     is_copied = status.ended and (status.log_lost or os.path.exists(own))
-    path = record.log if record and is_adopted and not is_copied else own
+    path = record.log if record and is_adopted and not (is_copied or record.has_owners_log) else own
     return LogFile(path, run_secrets.load(records, run).masks, finished=True, appended=is_adopted)
 
 

@@ -64,6 +64,19 @@ class RecordingKeeper:
     """It was ended before the server was."""
 
 
+@dataclass(frozen=True)
+class LogCursor:
+    """How much of its owner's log a run's own log has."""
+
+    time_ns: int
+    lines: int = 0
+    """Those of exactly that time."""
+    size: int = 0
+    markers: list[str] = field(default_factory=list)
+    """The texts that begin a launch, as far as they have come. Where one comes again, so does the next launch."""
+    is_complete: bool = False
+
+
 def is_watched(keeper: RecordingKeeper | None) -> bool:
     return keeper is not None and keeper.is_watch and not keeper.has_left
 
@@ -90,6 +103,7 @@ VARIABLES = Part("variables", HiddenVariables, private=True)
 SNAPSHOT = Part("snapshot", ProcessSnapshot, private=True)
 ALERTING = Part("alerting", Alerting, private=True)
 RECORDING = Part("recording", RecordingKeeper)
+LOG_CURSOR = Part("log_cursor", LogCursor)
 OWN_TRAFFIC = Part("own_traffic", Counts)
 FINGERPRINT_PREFIX = "answers-"
 """The id of the prompts follows it."""

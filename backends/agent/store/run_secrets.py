@@ -18,6 +18,8 @@ from servedeck.backends.protocol.records import RunRecord
 
 ENV = "env."
 """Begins the name of a secret that is a variable."""
+OPTIONS = "options"
+"""The name under which a launcher's options are stored, where they hold a secret."""
 _EMPTY_FILE_BYTES = len('{"values": {}, "format": 1}')
 
 

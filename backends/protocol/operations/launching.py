@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from servedeck.backends.protocol.alerts import Alerting
 from servedeck.backends.protocol.engines import Metering, ReadyCheck
 from servedeck.backends.protocol.facts import CodeFacts, ModelFacts
+from servedeck.backends.protocol.launchers import LauncherSettings, Preview, Surroundings
 from servedeck.backends.protocol.operations.base import LongChange, Query
 from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.protocol.states import Role
@@ -36,6 +37,7 @@ class Command:
     stop_command: list[str] = field(default_factory=list)
     log_command: list[str] = field(default_factory=list)
     secrets: SecretSources = field(default_factory=SecretSources)
+    launcher: LauncherSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Inspection:
     changed_secrets: list[str] = field(default_factory=list)
     script_changed_at: float | None = None
     """When the program, or the script that it is given, was last written."""
+    preview: Preview = field(default_factory=Preview)
+    why_unseen: str = ""
+    """Why its container could not be looked into. Its program and its folder are then taken to be there."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,19 @@ class Inspect(Query[Inspection]):
 
 
 @dataclass(frozen=True)
+class ReadSurroundings(Query[Surroundings]):
+    launcher: LauncherSettings
+
+
+@dataclass(frozen=True)
+class PreviewStop(Query[Preview]):
+    """How a server's launcher would stop it."""
+
+    server: str
+    is_replaced: bool
+
+
+@dataclass(frozen=True)
 class ConfigFile:
     text: str = ""
     error: str = ""
@@ -97,6 +115,7 @@ class ReadConfig(Query[ConfigFile]):
 
     path: str
     cwd: str
+    launcher: LauncherSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -161,6 +180,10 @@ class LaunchOrder:
     needs_port: bool = True
     metering: Metering = field(default_factory=Metering)
     alerting: Alerting | None = None
+    unnamed_port: int | None = None
+    """The one that its engine takes where none is named."""
+    has_node_port: bool = True
+    """False in a container that does not publish its port."""
 
     @property
     def waits_for_peers(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from servedeck.backends.protocol.facts import ModelPlace
+from servedeck.backends.protocol.launchers import LauncherSettings
 from servedeck.backends.protocol.operations.base import Query
 
 TensorPart = Literal["embedding", "head", "attention", "experts", "dense", "copied", "encoder", "prediction"]
@@ -48,6 +49,7 @@ class Place:
 
     cwd: str = ""
     env: dict[str, str] = field(default_factory=dict)
+    launcher: LauncherSettings | None = None
 
 
 @dataclass(frozen=True)

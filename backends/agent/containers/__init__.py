@@ -1,0 +1,1 @@
+"""What Docker and Podman say of a container, and what can be done inside one."""

@@ -1,0 +1,159 @@
+"""What `inspect` says of a container or an image. Docker and Podman use the same names."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from servedeck.backends.agent.logs.sources import NANOSECONDS, nanoseconds
+from servedeck.backends.agent.processes import procs
+from servedeck.backends.protocol.launchers import Instance, Network, OwnerStatus, PublishedPort
+
+MONITORS = ("conmon", "containerd-shim")
+"""The programs that are a container's parent on the node."""
+ENGINES_OWN_VARIABLES = ("HOSTNAME", "HOME", "TERM", "container")
+START_NOTED_NS = 5 * NANOSECONDS
+_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])")
+_CONTAINER_GROUP = re.compile(r"(?:docker[-/]|libpod-)([0-9a-f]{64})")
+
+
+def container_id_of(pid: int) -> str | None:
+    """A rootless container may have no control group of its own, and then only its parent names it."""
+    in_groups = _CONTAINER_GROUP.findall(procs.read(f"/proc/{pid}/cgroup"))
+    if in_groups:
+        return None if in_groups[-1] in procs.read("/proc/self/cgroup") else str(in_groups[-1])
+    namespace = _pid_namespace_depth(pid)
+    for ancestor in procs.ancestors(pid):
+        if ancestor.name in MONITORS:
+            found = _ID.search(" ".join(procs.argv(ancestor.pid)))
+            return found[0] if found else None
+        if _pid_namespace_depth(ancestor.pid) < namespace:
+            return None
+    return None
+
+
+def _pid_namespace_depth(pid: int) -> int:
+    return len(procs.namespace_pids(pid))
+
+
+def words_of(value: Any) -> list[str]:
+    """Podman 4 gives an entry point as one text."""
+    words = value.split() if isinstance(value, str) else value or []
+    return [] if words == [""] else list(words)
+
+
+@dataclass(frozen=True)
+class _Configured:
+    document: dict[str, Any]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.document.get("Config") or {}
+
+    @property
+    def env(self) -> dict[str, str]:
+        pairs = (entry.partition("=") for entry in self.config.get("Env") or [])
+        return {name: value for name, equals, value in pairs if equals}
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.config.get("Labels") or {}
+
+    @property
+    def entry_point(self) -> list[str]:
+        return words_of(self.config.get("Entrypoint"))
+
+    @property
+    def cwd(self) -> str:
+        return self.config.get("WorkingDir") or "/"
+
+    @property
+    def user(self) -> str:
+        return self.config.get("User") or ""
+
+
+class Image(_Configured):
+    @property
+    def id(self) -> str:
+        return _as_digest(self.document["Id"])
+
+    @property
+    def digest(self) -> str:
+        """The registry's, or its id where it has never been in one."""
+        named = self.document.get("RepoDigests") or [self.id]
+        return str(min(named).rpartition("@")[2])
+
+
+def _as_digest(image_id: str) -> str:
+    return image_id if ":" in image_id else f"sha256:{image_id}"
+
+
+class Container(_Configured):
+    def __init__(self, runtime: str, document: dict[str, Any]) -> None:
+        super().__init__(document)
+        self.runtime = runtime
+        self.id: str = document["Id"]
+        self.name: str = document["Name"].lstrip("/")
+        self.image_id = _as_digest(document["Image"])
+        self.host_config: dict[str, Any] = document.get("HostConfig") or {}
+        self.mounts: list[dict[str, Any]] = document.get("Mounts") or []
+
+    @property
+    def argv(self) -> list[str]:
+        """Of its first process, without the init that the engine may have put before it."""
+        argv = [self.document.get("Path") or "", *(self.document.get("Args") or [])]
+        if self.host_config.get("Init") and argv[1:2] == ["--"]:
+            return argv[2:]
+        return argv
+
+    @property
+    def status(self) -> OwnerStatus:
+        state = self.document["State"]
+        will_restart = bool(state.get("Restarting"))
+        is_running = bool(state.get("Running")) and not will_restart
+        pid = state.get("Pid") if is_running else None
+        return OwnerStatus(
+            start=state.get("StartedAt") or "",
+            is_running=is_running,
+            will_restart=will_restart,
+            # The engine may run on another machine, or in a virtual one, where its pids mean other processes.
+            pid=pid if pid and container_id_of(pid) == self.id else None,
+            exit=None if is_running else state.get("ExitCode"),
+            is_oom_killed=bool(state.get("OOMKilled")),
+            restarts=self.document.get("RestartCount") or 0,
+        )
+
+    def instance(self, image: Image | None) -> Instance:
+        digest = image.digest if image else self.image_id
+        return Instance(self.id, self.status.start, self.runtime, self.image_id, digest, self._log_since_ns)
+
+    @property
+    def _log_since_ns(self) -> int:
+        """The engine notes a start only once it has happened, which can be after the first lines."""
+        state = self.document["State"]
+        started = nanoseconds(state.get("StartedAt") or "") or 0
+        finished = nanoseconds(state.get("FinishedAt") or "") or 0
+        return max(0, started - START_NOTED_NS, finished if finished < started else 0)
+
+    @property
+    def networks(self) -> dict[str, dict[str, Any]]:
+        return (self.document.get("NetworkSettings") or {}).get("Networks") or {}
+
+    @property
+    def network(self) -> Network:
+        ports = (self.document.get("NetworkSettings") or {}).get("Ports") or self.host_config.get("PortBindings") or {}
+        published = [
+            PublishedPort(int(inner.partition("/")[0]), int(binding.get("HostPort") or 0), _host_of(binding))
+            for inner, bindings in ports.items()
+            for binding in bindings or []
+            if inner.endswith("/tcp") and str(binding.get("HostPort") or 0).isdigit()
+        ]
+        addresses = [network.get("IPAddress") for network in self.networks.values()]
+        is_own = self.host_config.get("NetworkMode") != "host"
+        return Network(is_own, published, next(filter(None, addresses), ""), self.runtime, self.id)
+
+
+def _host_of(binding: dict[str, str]) -> str:
+    host = binding.get("HostIp") or ""
+    return "" if host in ("0.0.0.0", "::") else host

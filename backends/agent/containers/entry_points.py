@@ -1,0 +1,44 @@
+"""Divides a command between an image's entry point and the words that follow it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from servedeck.backends.protocol.engines import EngineTraits
+
+
+@dataclass(frozen=True)
+class Division:
+    entry_point: list[str]
+    words: list[str]
+    replaces_entry_point: bool = False
+
+    @property
+    def argv(self) -> list[str]:
+        return [*self.entry_point, *self.words]
+
+
+def is_engine(argv: list[str], engine: EngineTraits) -> bool:
+    return bool(re.match(engine.process, "\0".join(argv) + "\0"))
+
+
+def divide(argv: list[str], entry_point: list[str] | None, entry_words: int, engine: EngineTraits) -> Division:
+    """`entry_point` is None where the profile clears it. The first `entry_words` of `argv` only stand for it."""
+    whole = Division(argv[:1], argv[1:], replaces_entry_point=True)
+    if entry_point is None:
+        return whole
+    if entry_point and entry_words:
+        return Division(entry_point, _flags_for(entry_point, argv[entry_words:], engine))
+    if argv[: len(entry_point)] == entry_point:
+        return Division(entry_point, argv[len(entry_point) :])
+    takes_no_command = is_engine(entry_point, engine) or entry_point[-1] == "-c"
+    return whole if takes_no_command else Division(entry_point, argv)
+
+
+def _flags_for(entry_point: list[str], words: list[str], engine: EngineTraits) -> list[str]:
+    """Older images of vLLM start a module that takes the model only after its flag."""
+    has_bare_model = bool(words) and not words[0].startswith("-")
+    if has_bare_model and is_engine(entry_point, engine) and entry_point[-1] != "serve":
+        return [f"--{engine.model_flags['model'][0]}", *words]
+    return words

@@ -1,0 +1,75 @@
+"""Sets an old container aside while a new one has its name, so that a rollback can start that very one again."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Callable
+
+from servedeck.backends.agent.containers.details import Container
+from servedeck.backends.agent.containers.rebuilding import OWN_LABEL, restart_policy
+from servedeck.backends.agent.containers.runtime import Runtime
+from servedeck.backends.protocol.errors import AgentError
+
+_INFIX = "-servedeck-run"
+_MADE_AGAIN = re.compile(
+    r"/(tmp|var/tmp|dev|proc|sys|run|var/run|var/cache)(/|$)|/etc(/(hosts|hostname|resolv\.conf|mtab|passwd|group|ld\.so.*))?$"
+    r"|.*(__pycache__|nvidia|libcuda|libnv|/\.(triton|nv|cupy|config|humming)(/|$)|/\.cache(?!/huggingface/hub/models))"
+)
+"""What a container's engine, its GPU driver or a server's compilers write at each start."""
+
+
+def name_aside(name: str, run: int) -> str:
+    return f"{name}{_INFIX}{run}"
+
+
+def written_paths(container: Container) -> list[str] | None:
+    """What was put into a container beyond its image, and a new one would lack. None where that is not known."""
+    try:
+        lines = Runtime(container.runtime).run("diff", container.id).splitlines()
+    except AgentError:
+        return None
+    changed = {line[2:] for line in lines if line.startswith(("A ", "C "))}
+    folders = {path.rpartition("/")[0] for path in changed}
+    mounts = [mount["Destination"] for mount in container.mounts]
+    return sorted(
+        path
+        for path in changed - folders
+        if not _MADE_AGAIN.match(path) and not any(f"{mount}/".startswith(f"{path}/") for mount in mounts)
+    )
+
+
+def _set_restart_policy(container: Container, policy: str) -> None:
+    """Podman 4 cannot."""
+    with contextlib.suppress(AgentError):
+        Runtime(container.runtime).run("update", f"--restart={policy}", container.id)
+
+
+def set_aside(container: Container, run: int) -> None:
+    """With `always`, it would come back beside the new one at the next boot."""
+    Runtime(container.runtime).run("rename", container.id, name_aside(container.name, run))
+    if restart_policy(container) != "no":
+        _set_restart_policy(container, "no")
+
+
+def bring_back(container: Container, name: str, policy: str) -> None:
+    if container.name != name:
+        Runtime(container.runtime).run("rename", container.id, name)
+    if restart_policy(container) != policy:
+        _set_restart_policy(container, policy)
+
+
+def is_worth_keeping(container: Container) -> bool:
+    """A container that somebody made and then filled is never removed."""
+    return OWN_LABEL not in container.labels and written_paths(container) != []
+
+
+def remove_those_aside(runtime: Runtime, name: str, is_needed: Callable[[int], bool]) -> list[str]:
+    steps = []
+    for container in filter(None, map(runtime.find_container, runtime.list_containers(f"name={name}{_INFIX}"))):
+        found = re.fullmatch(rf"{re.escape(name)}{_INFIX}(\d+)", container.name)
+        if not found or is_needed(int(found[1])) or container.status.is_running or is_worth_keeping(container):
+            continue
+        runtime.run("rm", container.id, timeout=300)
+        steps.append(f"removed the container of run {found[1]}")
+    return steps

@@ -1,0 +1,1 @@
+"""The launchers: one way each to start, follow and stop a server."""

@@ -1,0 +1,235 @@
+"""A server that is the command of a container of its own, under Docker or Podman."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import posixpath
+import shlex
+import shutil
+from dataclasses import replace
+from typing import Callable
+
+from servedeck.backends.agent.containers import keeping, pulling, sites
+from servedeck.backends.agent.containers.details import Container, Image
+from servedeck.backends.agent.containers.entry_points import Division, divide
+from servedeck.backends.agent.containers.rebuilding import OWN_LABEL
+from servedeck.backends.agent.containers.runtime import Runtime
+from servedeck.backends.agent.installs.site import Site
+from servedeck.backends.agent.launchers.kinds.base import Launch, Launcher, Started, Stopping
+from servedeck.backends.agent.launchers.kinds.owned import OwnedStart
+from servedeck.backends.agent.logs.sources import ContainerLog, LogSource
+from servedeck.backends.agent.processes.procs import SCOPE_VARIABLE
+from servedeck.backends.agent.store.records import Records
+from servedeck.backends.protocol import masking
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.launchers import (
+    Instance,
+    LauncherSettings,
+    OwnerStatus,
+    Preview,
+    Surroundings,
+    option_values,
+    with_gpus,
+)
+from servedeck.backends.protocol.records import RunStatus
+from servedeck.backends.protocol.report import Progress
+
+START_S = 600
+STOP_MARGIN_S = 120
+MOST_RUNS_SEARCHED = 500
+_LEFT_OUT = ("rm", "detach", "interactive", "tty", "replace", "entrypoint")
+"""The log of a crash and the way back both need the container to stay."""
+
+
+def runtime_for(settings: LauncherSettings) -> Runtime:
+    """Compose is a plugin of either."""
+    if settings.kind == "compose":
+        return Runtime("podman" if shutil.which("podman") and not shutil.which("docker") else "docker")
+    return Runtime(settings.kind)
+
+
+def container_variables(launch: Launch) -> dict[str, str]:
+    scope = {SCOPE_VARIABLE: os.environ[SCOPE_VARIABLE]} if SCOPE_VARIABLE in os.environ else {}
+    return {**launch.own_env, **scope}
+
+
+def lost_files_warning(container: Container) -> str:
+    paths = keeping.written_paths(container)
+    if not paths:
+        return ""
+    where = paths[0] if len(paths) == 1 else f"{len(paths)} files under {posixpath.commonpath(paths)}"
+    return f"The container {container.name} holds what its image lacks, and a new one will not: {where}."
+
+
+class ContainerOwner(Launcher):
+    """What Docker, Podman and Compose have in common."""
+
+    def __init__(self, settings: LauncherSettings, records: Records) -> None:
+        self.settings = settings
+        self.records = records
+        self.runtime = runtime_for(settings)
+
+    def why_not_allowed(self) -> str:
+        try:
+            self.runtime.run("ps", "--quiet")
+        except AgentError as error:
+            return f"{self.settings.title} cannot be used: {error}"
+        return ""
+
+    def status(self, instance: Instance) -> OwnerStatus:
+        container = Runtime(instance.runtime).find_container(instance.id)
+        return container.status if container else OwnerStatus()
+
+    def log(self, instance: Instance) -> LogSource | None:
+        return ContainerLog(instance.runtime, instance.id, instance.log_since_ns)
+
+    def started(self, container: Container, is_new: bool = True) -> Started:
+        image = Runtime(container.runtime).find_image(container.image_id)
+        instance = container.instance(image)
+        if is_new:
+            instance = replace(instance, log_since_ns=0)
+        if is_new and container.status.restarts:  # its first start has failed already
+            instance = replace(instance, start="")
+        return OwnedStart(self, instance, container.status)
+
+
+class ContainerLauncher(ContainerOwner):
+    def __init__(self, settings: LauncherSettings, records: Records) -> None:
+        super().__init__(settings, records)
+        self.options = with_gpus(settings.options, settings.kind, settings.gpus)
+
+    @functools.cached_property
+    def image(self) -> Image | None:
+        return self.runtime.find_image(self.settings.image)
+
+    def site(self) -> Site:
+        return sites.ImageSite(self.runtime, self.image, self.options, {})
+
+    def _entry_point(self, image: Image | None) -> list[str] | None:
+        given = option_values(self.options, "entrypoint")
+        if given:
+            return given[-1:] if given[-1] else None
+        return image.entry_point if image else []
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings(entry_point=self._entry_point(self.image) or [])
+
+    def _divide(self, launch: Launch, image: Image | None) -> Division:
+        return divide(launch.command.argv, self._entry_point(image), self.settings.entry_words, launch.engine)
+
+    def whole_argv(self, launch: Launch) -> list[str]:
+        return self._divide(launch, self.image).argv
+
+    def _image_for(self, launch: Launch) -> Image | None:
+        """A tag may have moved since the run that comes back."""
+        earlier = self.runtime.find_image(launch.returning.image_id) if launch.returning else None
+        return earlier or self.runtime.find_image(self.settings.image)
+
+    def _kept_container(self, launch: Launch) -> Container | None:
+        return self.runtime.find_container(launch.returning.id) if launch.returning else None
+
+    def _run_of(self, container: Container) -> int | None:
+        for run in self.records.numbers()[:MOST_RUNS_SEARCHED]:
+            status = self.records.status(run)
+            if container.id in (status.instance and status.instance.id, status.network and status.network.container):
+                return run
+        label = container.labels.get(OWN_LABEL, "")
+        return int(label) if label.isdigit() and not container.status.is_running else None
+
+    def preview(self, launch: Launch) -> Preview:
+        settings = self.settings
+        namesake = self.runtime.find_container(settings.name)
+        if namesake and self._run_of(namesake) is None:
+            return Preview(
+                refusal=f"A container named {settings.name} exists, and is no server that servedeck knows. "
+                "Remove it, or give [launcher] another name."
+            )
+        if self._kept_container(launch):
+            return Preview(f"{settings.title} starts the same container {settings.name} again")
+        missing = sites.missing_sources([sites.with_home(option) for option in self.options])
+        warnings = [f"{path} does not exist on the node, and is to be mounted." for path in missing]
+        if self._image_for(launch) is None:
+            warnings.append(f"The image {settings.image} is not on the node. It is pulled before anything stops.")
+        options = shlex.join(masking.mask_command(self._passed_options()))
+        return Preview(f"{settings.kind} run --name={settings.name} {options} {settings.image}", warnings=warnings)
+
+    def _passed_options(self) -> list[str]:
+        return [option for option in self.options if option[2:].partition("=")[0] not in _LEFT_OUT]
+
+    def fetch(self, launch: Launch, on_progress: Callable[[Progress], None]) -> None:
+        if self._image_for(launch) is None:
+            platform = [option for option in self.options if option.startswith(("--platform=", "--tls-verify"))]
+            pulling.pull([self.runtime.program, "pull", *platform, self.settings.image], on_progress)
+
+    def start(self, launch: Launch, log: int) -> Started:
+        kept = self._kept_container(launch)
+        self._free_the_name(kept)
+        if kept:
+            policy = [*option_values(self.options, "restart")[-1:], "no"][0]
+            keeping.bring_back(kept, self.settings.name, policy)
+        container_id = kept.id if kept else self._create(launch)
+        try:
+            self.runtime.run("start", container_id, timeout=START_S)
+        except AgentError:
+            if not kept:
+                with contextlib.suppress(AgentError):
+                    self.runtime.run("rm", "--force", container_id)
+            raise
+        return self.started(self.runtime.container(container_id), is_new=not kept)
+
+    def _free_the_name(self, kept: Container | None) -> None:
+        namesake = self.runtime.find_container(self.settings.name)
+        if namesake is None or (kept and namesake.id == kept.id):
+            return
+        run = self._run_of(namesake)
+        if run is None or (namesake.status.is_running and not self.records.status(run).ended):
+            raise AgentError(f"The name {self.settings.name} is taken by another container.")
+        if namesake.status.is_running or namesake.status.will_restart:  # it has failed, and is being tried again
+            self.runtime.run("stop", "-t", "1", namesake.id, timeout=STOP_MARGIN_S)
+        keeping.set_aside(namesake, run)
+
+    def _create(self, launch: Launch) -> str:
+        image = self._image_for(launch)
+        if image is None:
+            raise AgentError(f"The image {self.settings.image} is not on the node.")
+        division = self._divide(launch, image)
+        options = [f"--name={self.settings.name}", f"--label={OWN_LABEL}={launch.run}"]
+        options += map(sites.with_home, self._passed_options())
+        if division.entry_point != image.entry_point:
+            options.append(f"--entrypoint={division.entry_point[0]}")
+        if launch.command.cwd:
+            options.append(f"--workdir={launch.command.cwd}")
+        passed, hidden = sites.variable_options(container_variables(launch), launch.secrets)
+        current = self.runtime.find_image(self.settings.image)
+        name = self.settings.image if current and current.id == image.id else image.id
+        created = self.runtime.run("create", *options, *passed, name, *division.words, timeout=START_S, env=hidden)
+        return created.split()[-1]
+
+    def preview_stop(self, status: RunStatus, is_replaced: bool) -> Preview:
+        container = self.runtime.find_container(status.instance.id) if status.instance else None
+        if container is None:
+            return Preview()
+        how = f"through `{self.runtime.program} stop {container.name}`"
+        lost = lost_files_warning(container) if is_replaced or container.host_config.get("AutoRemove") else ""
+        if container.host_config.get("AutoRemove"):
+            how += "; it was started with --rm, so that removes it"
+        elif not is_replaced:
+            how += ", which keeps the container"
+        elif lost and OWN_LABEL not in container.labels:
+            how += "; the old container is kept for good"
+        else:
+            how += "; the old container is kept until the new one is ready"
+        return Preview(how, warnings=[lost] if lost else [])
+
+    def stop(self, stopping: Stopping) -> None:
+        instance = stopping.status.instance
+        if instance is None or self.runtime.find_container(instance.id) is None:
+            return
+        seconds = round(stopping.drain())
+        stopping.step(f"{self.runtime.program} stop {self.settings.name}; it has {seconds} s to exit")
+        self.runtime.run("stop", "-t", str(seconds), instance.id, timeout=seconds + STOP_MARGIN_S)
+
+    def tidy(self, is_needed: Callable[[int], bool]) -> list[str]:
+        return keeping.remove_those_aside(self.runtime, self.settings.name, is_needed)

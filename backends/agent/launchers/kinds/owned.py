@@ -1,0 +1,66 @@
+"""A launch whose processes are the children of a container engine or of systemd."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from servedeck.backends.agent.launchers.kinds.base import Launcher, Started
+from servedeck.backends.agent.processes import procs
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.launchers import Instance, OwnerStatus
+from servedeck.backends.protocol.records import RunStatus
+
+ASK_S = 2
+LOOK_S = 0.5
+EXIT_S = 5
+"""An owner takes a moment to notice an exit, and a wrapper to follow its engine."""
+
+
+class OwnedStart(Started):
+    def __init__(self, launcher: Launcher, instance: Instance, status: OwnerStatus) -> None:
+        self.launcher = launcher
+        self.instance: Instance = instance
+        self.container = instance.id if instance.runtime else ""
+        self._status = status
+        self._asked_at = time.monotonic()
+        self._process = procs.process(status.pid) if status.pid and self._is_this_start(status) else None
+        self.pid = self._process.pid if self._process else None
+
+    def _is_this_start(self, status: OwnerStatus) -> bool:
+        return status.is_running and status.start == self.instance.start
+
+    def _ask(self) -> OwnerStatus:
+        """An owner that does not answer for a moment has not ended the server."""
+        self._asked_at = time.monotonic()
+        try:
+            self._status = self.launcher.status(self.instance)
+        except AgentError:
+            return self._status
+        return self._status
+
+    def is_running(self, status: RunStatus, is_identified: bool) -> bool:
+        if status.pid:
+            self._process = procs.process(status.pid)
+            return procs.is_running(status.pid, status.start)
+        return self._is_this_start(self._ask() if time.monotonic() - self._asked_at > ASK_S else self._status)
+
+    def pause(self, seconds: float) -> None:
+        process = self._process
+        deadline = time.monotonic() + (seconds if process else min(seconds, ASK_S))
+        while time.monotonic() < deadline and (process is None or procs.is_running(process.pid, process.start)):
+            time.sleep(min(seconds, LOOK_S))
+
+    def finish(self) -> OwnerStatus:
+        deadline = time.monotonic() + EXIT_S
+        while self._is_this_start(self._ask()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return self._status
+
+
+def with_end(status: RunStatus, end: OwnerStatus, owner: str) -> RunStatus:
+    """What an owner says of a later start is not this run's."""
+    if status.instance and status.instance.start not in ("", end.start):
+        return status
+    word = f"{owner} reports that it was killed for that." if end.is_oom_killed else None
+    return replace(status, exit=end.exit, oom_kill=word or status.oom_kill)

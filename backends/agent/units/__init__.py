@@ -1,0 +1,1 @@
+"""What systemd says of a service, and the files that change one."""

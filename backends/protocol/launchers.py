@@ -1,0 +1,192 @@
+"""Who starts and stops a server in place of servedeck, and what a run is to that owner."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from servedeck.backends.protocol.codec import unknown_keys
+
+LauncherKind = Literal["docker", "podman", "compose", "systemd"]
+TITLES: dict[LauncherKind, str] = {"docker": "Docker", "podman": "Podman", "compose": "Compose", "systemd": "systemd"}
+
+
+@dataclass(frozen=True)
+class LauncherSettings:
+    """A profile's `[launcher]` for one server. Each of a container's options is one word, as in `--ipc=host`."""
+
+    kind: LauncherKind
+    image: str = ""
+    name: str = ""
+    container: str = ""
+    files: list[str] = field(default_factory=list)
+    service: str = ""
+    project: str = ""
+    unit: str = ""
+    scope: Literal["system", "user"] = "system"
+    options: list[str] = field(default_factory=list)
+    gpus: list[int] = field(default_factory=list)
+    """In place of those that the options or the service ask for."""
+    entry_words: int = 0
+    """How many words at the start of the command only stand for the image's entry point."""
+    unknown: dict[str, Any] = unknown_keys()
+
+    @property
+    def title(self) -> str:
+        return TITLES[self.kind]
+
+    @property
+    def target(self) -> str:
+        """What the owner knows the server by."""
+        if self.kind == "systemd":
+            return f"{'user ' if self.scope == 'user' else ''}unit {self.unit}"
+        if self.kind == "compose":
+            return f"service {self.service} of {self.project}" if self.project else f"service {self.service}"
+        return f"container {self.container or self.name}"
+
+    @property
+    def is_guest(self) -> bool:
+        """Whether the server only runs inside a container that is there for other things."""
+        return bool(self.container)
+
+    @property
+    def is_container(self) -> bool:
+        return self.kind != "systemd"
+
+    def is_same_target(self, other: LauncherSettings) -> bool:
+        """One container can hold several guests, so it does not tell them apart."""
+        return self.target == other.target and not (self.is_guest or other.is_guest)
+
+
+@dataclass(frozen=True)
+class PublishedPort:
+    inner: int
+    port: int
+    """0 where the container engine chooses it at each start."""
+    host: str = ""
+    """Empty for every address of the node."""
+
+
+@dataclass(frozen=True)
+class Network:
+    """How the node reaches a server in a container."""
+
+    is_own: bool = False
+    """False where the container uses the node's network."""
+    published: list[PublishedPort] = field(default_factory=list)
+    address: str = ""
+    """The container's own."""
+    runtime: str = ""
+    container: str = ""
+
+    def publishing(self, inner_port: int) -> PublishedPort | None:
+        return next((one for one in self.published if self.is_own and one.inner == inner_port), None)
+
+    def node_port(self, inner_port: int) -> int:
+        published = self.publishing(inner_port)
+        return published.port if published and published.port else inner_port
+
+    def hides(self, inner_port: int) -> bool:
+        """Such a server has no port on the node, so others can have the same number."""
+        return self.is_own and self.publishing(inner_port) is None
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One start of a container or a unit."""
+
+    id: str
+    """The container's id, or the unit's name."""
+    start: str = ""
+    """When the container was started, or the unit's invocation. Empty for one that was found already failed."""
+    runtime: str = ""
+    image_id: str = ""
+    image_digest: str = ""
+    log_since_ns: int = 0
+    """A container's log spans all of its starts."""
+    has_drop_in: bool = False
+    """Whether servedeck's drop-in was in force."""
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class OwnerStatus:
+    """What the owner says of a container or a unit now."""
+
+    start: str = ""
+    is_running: bool = False
+    will_restart: bool = False
+    pid: int | None = None
+    """Of its first process, where that can be seen on the node."""
+    exit: int | None = None
+    is_oom_killed: bool = False
+    restarts: int = 0
+
+    @property
+    def is_retrying(self) -> bool:
+        return self.will_restart or (self.is_running and self.restarts > 0)
+
+
+@dataclass(frozen=True)
+class FoundLaunch:
+    """What starts a found server again through its owner."""
+
+    command: list[str]
+    words: list[str]
+    """The engine's flags."""
+    variables: list[str] = field(default_factory=list)
+    """The names of those that it does not have from its image, its service or its unit."""
+    cwd: str = ""
+    run_line: list[str] = field(default_factory=list)
+    """The `podman run` that made it, which says more than its settings do."""
+    not_understood: list[str] = field(default_factory=list)
+    """Settings that a new launch would lose."""
+    skipped_wrapper: str = ""
+    """A program that started the engine without passing on any flags."""
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a launcher's own files and image give to any launch."""
+
+    network: Network = field(default_factory=Network)
+    entry_point: list[str] = field(default_factory=list)
+    project: str = ""
+    options: list[str] = field(default_factory=list)
+    """Those of `docker run` that say the same of its GPUs and its shared memory."""
+
+
+@dataclass(frozen=True)
+class WrittenFile:
+    path: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What a launcher would do, for a plan to show."""
+
+    how: str = ""
+    files: list[WrittenFile] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    refusal: str = ""
+
+
+def option_values(options: list[str], name: str) -> list[str]:
+    return [option.partition("=")[2] for option in options if option.partition("=")[0] == f"--{name}"]
+
+
+def is_gpu_option(option: str) -> bool:
+    return option.startswith(("--gpus=", "--device=nvidia.com/"))
+
+
+def with_gpus(options: list[str], runtime: str, gpus: list[int]) -> list[str]:
+    """A container's options, giving it these GPUs and no others."""
+    if not gpus:
+        return options
+    others = [option for option in options if not is_gpu_option(option)]
+    by_device = runtime == "podman" or any(option.startswith("--device=nvidia.com/") for option in options)
+    if by_device:
+        return [*others, *(f"--device=nvidia.com/gpu={gpu}" for gpu in sorted(gpus))]
+    return [*others, '--gpus="device={}"'.format(",".join(map(str, sorted(gpus))))]
