@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 
 from servedeck.backends.nodes.fleet import Fleet
 from tests.support.box import Box
+from tests.support.containers import Containers
 from tests.support.memory.cluster import Cluster
+from tests.support.systemd import Systemd
 from tests.support.tmux import Tmux
 
 settings.register_profile(
@@ -38,6 +40,19 @@ async def cluster(tmp_path, monkeypatch):
 @pytest.fixture
 def tmux(box):
     with contextlib.closing(Tmux(box)) as made:
+        yield made
+
+
+@pytest.fixture
+def containers(box):
+    with contextlib.closing(Containers(box)) as made:
+        made.open()
+        yield made
+
+
+@pytest.fixture
+def systemd(box):
+    with contextlib.closing(Systemd(box)) as made:
         yield made
 
 
