@@ -74,6 +74,10 @@ class FlagRules:
                 return reason
         return None
 
+    def leaves_to_engine(self, field: str, value: Any) -> bool:
+        """Whether a value asks the engine to choose, so that its choice overrides nothing."""
+        return bool(value == "auto")
+
     def reproduce(self, report: Report, catalog: Catalog | None) -> Flags:
         """The flags that would start a logged launch again."""
         return {

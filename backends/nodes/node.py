@@ -211,9 +211,10 @@ class Node:
 
     async def _read_missing_settings(self, watch: Watch) -> None:
         reading = watch.reading
-        if not reading.report.flags:
+        is_logged = bool(reading.report.flags)
+        if not (is_logged and watch.engine.log.dumps_flags):
             watch.effective = await self.read_settings(watch.engine, Target(reading.id))
-        if watch.effective and reading.record.run:
+        if watch.effective and reading.record.run and not is_logged:  # else the record has more, from the log
             with contextlib.suppress(ServedeckError):
                 await self.ask(StoreEffective(reading.record.run, watch.effective))
         watch.has_read_settings = True

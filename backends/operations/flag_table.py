@@ -1,5 +1,6 @@
 """Requested against effective: each flag with where its value came from."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from servedeck.profiles.values import is_reference, same_value
 
 Origin = Literal["staged", "profile", "pending", "wrapper", "overridden", "derived", "default"]
 """`pending` is saved but not running."""
+_SPELLINGS = {"on": ("on", "enabled", "true", "1"), "off": ("off", "disabled", "false", "0")}
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class _Table:
         description = flag.help if flag else ""
         field = self.flags.field(edit.name, self.catalog)
         running = self._running_value(field, flag.field if flag else field)
-        is_overridden = field in self.requested and not _agrees(self.requested[field], running)
+        is_overridden = self._is_overridden(field, running)
         is_staged = Edit("flags", self.draft.canonical(edit.name), None, edit.role).key in self.staged
         if is_staged and not (is_overridden and _was_requested(edit.value, self.requested[field])):
             return Setting(edit, running, "staged", help=description)
@@ -122,6 +124,11 @@ class _Table:
         if not is_default and (reason or flag):
             return Setting(edit, running, "derived", reason, description)
         return Setting(edit, running, "default", help=description)
+
+    def _is_overridden(self, field: str, running: Any) -> bool:
+        if field not in self.requested or self.flags.leaves_to_engine(field, self.requested[field]):
+            return False
+        return not _agrees(self.requested[field], running)
 
     def _running_value(self, field: str, catalog_field: str) -> Any:
         for name in (field, catalog_field):
@@ -160,6 +167,10 @@ def _was_requested(value: Any, requested: Any) -> bool:
 
 def _agrees(requested: Any, running: Any) -> bool:
     """Whether a value is what was asked for, allowing for the engine's own spelling of it."""
-    if same_value(requested, running) or requested in ("auto", MASK) or isinstance(running, dict | list):
+    if same_value(requested, running) or requested == MASK or isinstance(running, dict | list):
         return True
+    if running in _SPELLINGS:
+        return str(requested).lower() in _SPELLINGS[running]
+    if isinstance(requested, float) and isinstance(running, float):  # it may print fewer digits
+        return math.isclose(requested, running, rel_tol=1e-5)
     return isinstance(requested, str) and (not isinstance(running, str) or running.lower() == requested.lower())

@@ -11,6 +11,9 @@ from pathlib import Path
 import httpx
 import pytest
 
+from servedeck.backends.engines.llamacpp.engine import LLAMACPP
+from servedeck.backends.operations.draft import draft_for
+from servedeck.backends.operations.flag_table import settings_table
 from tests.support import after_ready, rigs
 from tests.support.box import is_alive
 from tests.support.load import Client
@@ -215,6 +218,29 @@ def test_an_unsaved_value_that_the_engine_rounds_is_shown_as_overridden(box, lla
     tmux.see("READY")
     tmux.press("2")
     tmux.see("640 +768 +OVERRIDDEN")
+    tmux.see("flash-attn .* on ")
+
+
+async def test_settings_that_no_flag_gives_are_shown_from_its_log_and_its_props(box, llama, open_fleet):
+    box.up("c=512", "threads-batch=-1", "top-p=0.9", "rope-freq-scale=0.3333333333")
+    fleet = open_fleet()
+    node = await fleet.connect("local")
+    await node.until(lambda state: state.servers and "temp" in state.servers[0].report.effective, 60)
+    draft = draft_for(fleet, node.state.servers[0])
+    draft.catalog = LLAMACPP.catalog.read(subprocess.check_output([llama[0], "--help"], text=True))
+    rows = {row.edit.name: row for row in settings_table(draft, node.state.servers[0], None, everything=True)}
+    expected = {
+        "flash-attn": ("on", "derived"),
+        "kv-unified": (True, "derived"),
+        "cache-type-k": ("f16", "default"),
+        "rope-freq-base": (100000, "derived"),
+        "temp": (0.8, "default"),
+        "metrics": (False, "default"),
+        "top-p": (0.9, "staged"),
+    }
+    assert {name: (rows[name].running, rows[name].origin) for name in expected} == expected
+    assert "was auto, set to enabled" in rows["flash-attn"].reason.text
+    assert [name for name, row in rows.items() if row.origin == "overridden"] == []
 
 
 def test_going_back_from_a_failed_switch_starts_the_server_that_it_stopped(box, llama, tmux):

@@ -413,6 +413,7 @@ HALF_GIB_OF_KV = "llama_kv_cache:      CUDA0 KV buffer size =   512.00 MiB\n"
 LLAMA_STEPS = [
     *steps("llamacpp", HALF_GIB_OF_KV, "", {
         "llama_kv_cache_iswa: creating     SWA KV cache, size = 1536 cells\n" + HALF_GIB_OF_KV: {"memory.kv": 1},
+        "srv    load_model: loading draft model '/d.gguf'\nllama_context: flash_attn = disabled": {"derived": {}},
         "srv    load_model: loading draft model '/d.gguf'\n" + HALF_GIB_OF_KV: {"memory.kv": 1},
     }),
     *steps("llamacpp", "", "0.00.012.371 I ", {
@@ -427,6 +428,18 @@ LLAMA_STEPS = [
         "llama_context: n_ctx         = 4096": {"kv_tokens": 4096},
         "llama_context: n_ctx is not divisible by n_seq_max - rounding down to 20480": {"kv_tokens": 20480},
         "load_tensors: offloaded 20/33 layers to GPU": {"flags": {"gpu_layers": 20}},
+        "cmn  common_param: system_info: n_threads = 8 / 16 |": {"derived": {"threads": 8, "threads_batch": 8}},
+        "llama_context: flash_attn    = disabled": {"derived": {"flash_attn": "off"}, "flags": {}},
+        "sched_reserve: Flash Attention was auto, set to enabled": {"derived": {"flash_attn": "on"}},
+        "resolve_fused_ops: Flash Attention enabled": {"derived": {"flash_attn": "on"}},
+        "resolve_fused_ops: Flash Attention not supported, set to disabled": {"derived": {"flash_attn": "off"}},
+        "resolve_fused_ops: Flash Attention over K/V rows not supported, set to disabled": {"derived": {}},
+        "llama_context: kv_unified    = false": {"derived": {"kv_unified": False}},
+        "llama_context: freq_base     = 100000.0": {"derived": {"rope_freq_base": 100000}},
+        "llama_kv_cache: size = 68.91 MiB (4096 cells, 30 layers), K (q8_0): 23.91 MiB, V (f16): 45.00 MiB": {
+            "derived": {"cache_type_k": "q8_0", "cache_type_v": "f16"}
+        },
+        "srv    load_model: prompt cache is enabled, size limit: 8192 MiB": {"derived": {"cache_ram": 8192}},
         "llama_context: n_ctx_seq (4096) < n_ctx_train (8192)": {"derived": {"slot_context": 4096}},
         "common_init_from_params: warming up the model with an empty run - please wait ...": {"phase": "warmup"},
         "srv    load_model: initializing slots, n_slots = 4": {"flags": {"parallel": 4}},

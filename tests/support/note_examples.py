@@ -98,6 +98,7 @@ REASONS = {
         "common_params_fit_impl: context size reduced from 131072 to 9216 -> need 15232 MiB less": "ctx_size",
         "srv          main: n_parallel is set to auto, using n_parallel = 4 and kv_unified = true": "parallel",
         "sched_reserve: Flash Attention was auto, set to enabled": "flash_attn",
+        "resolve_fused_ops: Flash Attention not supported, set to disabled": "flash_attn",
     },
 }
 

@@ -7,6 +7,20 @@ from servedeck.backends.protocol.engines import EffectiveSettings, Metering, Rea
 from servedeck.profiles.values import whole
 
 _ASLEEP_OR_ROUTER = Route("/props", rf'{SLEEPING}|"role": ?"router"')
+_SWITCHES = {"endpoint_metrics": "metrics", "endpoint_slots": "slots", "endpoint_props": "props"}
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "typical_p": "typical",
+    "repeat_penalty": "repeat_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "dry_multiplier": "dry_multiplier",
+    "xtc_probability": "xtc_probability",
+    "mirostat": "mirostat",
+}
 
 
 class LlamaApi(Api):
@@ -38,8 +52,17 @@ class LlamaApi(Api):
         if document.get("role") == "router":
             return EffectiveSettings(version=version)
         flags = {"model": document.get("model_path"), "parallel": document.get("total_slots")}
-        context = whole(document.get("default_generation_settings", {}).get("n_ctx"))
-        return EffectiveSettings(flags=flags, derived={"slot_context": context} if context else {}, version=version)
+        generation = document.get("default_generation_settings", {})
+        derived = {**_named(_SWITCHES, document), **_named(_SAMPLING, generation.get("params", {}))}
+        if context := whole(generation.get("n_ctx")):
+            derived["slot_context"] = context
+        return EffectiveSettings(flags=flags, derived=derived, version=version)
+
+
+def _named(fields: dict[str, str], table: dict[str, Any]) -> Settings:
+    """By their flags' names. It keeps 32-bit floats, so that 0.8 comes back as 0.800000011920929."""
+    values = {field: table[key] for key, field in fields.items() if isinstance(table.get(key), int | float)}
+    return {field: float(f"{value:.6g}") if isinstance(value, float) else value for field, value in values.items()}
 
 
 def _may_sleep(settings: Settings) -> bool:

@@ -1,6 +1,7 @@
 """llama-server's flags: spellings, renames, defaults, and why it changes some."""
 
 import re
+from typing import Any
 
 from servedeck.backends.engines.flags import FlagRules
 from servedeck.backends.engines.overrides import Override
@@ -8,6 +9,7 @@ from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.syntax import Syntax
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
+from servedeck.profiles.values import number
 
 DEFAULT_PORT = 8080
 RENAMES = {
@@ -67,6 +69,7 @@ _NEGATABLE = (
     "cache-idle-slots|cache-prompt|cont-batching|context-shift|direct-io|escape|jinja|kv-offload|kv-unified|log-prefix"
     "|log-timestamps|mmap|mmproj-offload|op-offload|perf|prefill-assistant|repack|slots|ui|webui|warmup"
 )
+_CHOSEN_UNLESS_POSITIVE = ("ctx_size", "parallel", "threads", "threads_batch", "rope_freq_base", "rope_freq_scale")
 _OVERRIDES = (
     Override(
         "ctx_size",
@@ -78,7 +81,10 @@ _OVERRIDES = (
         logged=Patterns(r"n_parallel is set to auto", ignore_case=True),
         inferred="Four slots that share one pool, when unset.",
     ),
-    Override("flash_attn", logged=Patterns(r"was auto, set to", ignore_case=True)),
+    Override(
+        "flash_attn",
+        logged=Patterns(r"was auto, set to", r"Flash Attention (enabled|not supported)", ignore_case=True),
+    ),
     Override("gpu_layers", inferred="As many as the model has and the GPU holds.", override="fit=off"),
 )
 
@@ -102,7 +108,7 @@ class LlamaFlags(FlagRules):
         "parallel": None,
         "gpu_layers": None,
         "host": "127.0.0.1",
-        "port": DEFAULT_PORT,
+        "port": None,  # releases differ
         "batch_size": 2048,
         "ubatch_size": 512,
     }
@@ -115,6 +121,10 @@ class LlamaFlags(FlagRules):
         if any(settings.get(source) for source in ("hf_repo", "model_url", "docker_repo")):
             models.pop("model", None)
         return models
+
+    def leaves_to_engine(self, field: str, value: Any) -> bool:
+        amount = number(value)
+        return value == "auto" or (field in _CHOSEN_UNLESS_POSITIVE and amount is not None and amount <= 0)
 
     def _is_derived(self, field: str, report: Report) -> bool:
         return field != "ctx_size" and super()._is_derived(field, report)

@@ -1,10 +1,13 @@
 """Reads the flags that llama-server accepts from its --help."""
 
 import re
+from typing import Any
 
 from servedeck.backends.engines.catalog import LEADING_NUMBER, Catalog, Flag
+from servedeck.profiles.values import scalar
 
 _DESCRIPTION_COLUMN = 40
+_SWITCH_DEFAULTS = {"enabled": True, "true": True, "disabled": False, "false": False}
 _ENTRY = r"^(-{1,2}[A-Za-z].*)((?:\n(?: .*)?(?=\n|$))*)"
 """A flag's first row, and the indented rows after it."""
 
@@ -35,9 +38,18 @@ def _read_flag(first_row: str, later_rows: str) -> Flag:
         many=" " in value,
         type=_type_of(value, description),
         choices=tuple(choices[1].split(",")) if choices else (),
+        default=_default_of(value, description),
         help=description,
         removed=description.partition(" (env:")[0] if "has been removed" in description else "",
     )
+
+
+def _default_of(value: str, description: str) -> Any:
+    """None for the port, which a profile must name even where it is this release's default."""
+    stated = re.search(r"\(default: '?([\w.-]+)'?[,)]", description)
+    if stated is None or value == "PORT":
+        return None
+    return scalar(stated[1]) if value else _SWITCH_DEFAULTS.get(stated[1])
 
 
 def _type_of(value: str, description: str) -> str:

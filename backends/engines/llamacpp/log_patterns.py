@@ -48,4 +48,5 @@ NOTES = Patterns(
     r"is set to auto",
     r"context size reduced",
     r"was auto, set to",
+    r"Flash Attention (enabled|not supported)",
 )

@@ -17,6 +17,8 @@ _SOURCE = r"(?:\w+ +)?[\w()]+: +"
 _FIRST_LINE = r"(?:log_info|cmn .{0,60}): verbosity = "
 _SLOT = r"(?:slot +\w+: id +\d+ \| task -?\d+ \|)?"
 _ROUTER_CHILD = Patterns(r"(?:^|\| |Z |\]: |\"msg\": ?\")\[[ \d]\d{4}\]( |$)")
+_THREADS = re.compile(r"n_threads = (\d{1,6})(?: \(n_threads_batch = (\d{1,6})\))?")
+_AS_TYPED = {"enabled": "on", "disabled": "off", "auto": "auto"}
 _MAX_BUFFERS = 200
 SAME_MOMENT_S = 4
 
@@ -79,10 +81,13 @@ class LlamaCppReader(LogReader):
     def age(self, at: float, local_now: float, uptime: float) -> float:
         return uptime - at
 
-    @on(_FIRST_LINE, r"build: \d+ \(", r"ggml_cuda_init", r"system_info")
+    @on(_FIRST_LINE, r"build: \d+ \(", r"ggml_cuda_init", r"(?:cmn +\w+: )?system_info")
     def _starting(self, match: re.Match[str], rank: str) -> None:
         if self.phase is None:
             self.enter("init")
+        threads = _THREADS.search(match.string)
+        if threads:
+            self._take_effective(threads=int(threads[1]), threads_batch=int(threads[2] or threads[1]))
 
     @on(r" *- (?!CPU|BLAS)\w+ *: .*\(\d+ MiB, (\d{1,9}) MiB free\)", r".*using device .* - (\d{1,9}) MiB free")
     def _device(self, match: re.Match[str], rank: str) -> None:
@@ -121,6 +126,35 @@ class LlamaCppReader(LogReader):
         self.set_flags({_SETTINGS[match[1]]: int(match[2])})
         if match[1] == "n_ctx":
             self.kv_tokens = int(match[2])
+
+    def _take_effective(self, **settings: object) -> None:
+        """They are shown, but they stay out of `flags`, which an import would write into a profile."""
+        if not self.is_at_draft:
+            self.derived.update(settings)
+
+    @on(
+        r"llama_context: flash_attn += (enabled|disabled|auto)$",
+        _SOURCE + r"Flash Attention (?:was auto, set to |not supported, set to )?(enabled|disabled)$",
+    )
+    def _flash_attention(self, match: re.Match[str], rank: str) -> None:
+        self._take_effective(flash_attn=_AS_TYPED[captured(match)])
+        self.note(match.string)
+
+    @on(r"llama_context: kv_unified += (true|false)$")
+    def _shared_pool(self, match: re.Match[str], rank: str) -> None:
+        self._take_effective(kv_unified=match[1] == "true")
+
+    @on(rf"llama_context: (freq_base|freq_scale) += {NUMBER}$")
+    def _rope(self, match: re.Match[str], rank: str) -> None:
+        self._take_effective(**{f"rope_{match[1]}": float(match[2])})
+
+    @on(_SOURCE + r"size = .* K \((\w{1,12})\): .* V \((\w{1,12})\): ")
+    def _cache_types(self, match: re.Match[str], rank: str) -> None:
+        self._take_effective(cache_type_k=match[1], cache_type_v=match[2])
+
+    @on(_SOURCE + r"prompt cache is enabled, size limit: (\d{1,12}) MiB")
+    def _prompt_cache(self, match: re.Match[str], rank: str) -> None:
+        self.derived["cache_ram"] = int(match[1])
 
     @on(_SOURCE + r"n_ctx is not divisible .* to (\d{1,12})")
     def _rounded(self, match: re.Match[str], rank: str) -> None:
