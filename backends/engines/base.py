@@ -49,7 +49,7 @@ class Engine:
     @property
     def traits(self) -> EngineTraits:
         return EngineTraits(
-            process=self.program.entry.pattern,
+            process=self.program.process_pattern,
             port=self.program.default_port,
             package=self.program.package,
             launch_markers=self.log.launch_markers,
@@ -69,3 +69,7 @@ class Engine:
         _, words = self.program.split(argv, wrapper)
         flags, _ = self.flags.syntax.parse(words, catalog)
         return flags
+
+    def settings_of(self, argv: Sequence[str]) -> Settings:
+        """Those of a whole command line, with what its command implies."""
+        return {**self.program.variant(argv).implies, **self.flags.settings(self.requested(list(argv)))}

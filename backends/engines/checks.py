@@ -84,6 +84,10 @@ class EngineChecks:
         problem = Problem("error", "model_unavailable", f"{files.name} cannot be loaded. {files.problem}")
         return assuming(problem, "the engine does not download it again" if files.where == "cache" else "")
 
+    def takes_kept_weights(self, settings: Settings) -> bool:
+        """Whether it maps its weights from a daemon that keeps them on the GPUs between launches."""
+        return False
+
     def may_use_other_nodes(self, settings: Settings, installed: Installed) -> bool:
         """Whether it looks for a cluster by itself where this node has too few GPUs."""
         return False

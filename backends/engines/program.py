@@ -2,10 +2,37 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from servedeck.backends.engines.catalog import CatalogSource
+from servedeck.backends.protocol.engines import Settings
 
 PYTHON = r"(?:[^\x00]*/)?python[\d.]*t?\x00(?:-[a-ln-zA-Z]+\x00)*"
 """The start of a Python command line in /proc, where NUL ends each word."""
+FOLDER = r"(?:[^\x00]*/)?"
+SCRIPT = rf"(?:{PYTHON})?{FOLDER}"
+"""What comes before the name of a package's script, as it is typed or as /proc shows it."""
+
+
+def serving(*commands: str, prints_and_exits: str = "") -> re.Pattern[str]:
+    """Matches any of these commands, unless a flag after it makes it print something and exit."""
+    flags = "|".join(filter(None, [r"-h|--help(?:=[^\x00]*)?|--version", prints_and_exits]))
+    return re.compile(rf"(?:{'|'.join(commands)})(?!(?:[^\x00]*\x00)*?(?:{flags})\x00)")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What one of an engine's commands does differently from its usual one."""
+
+    pattern: str = ""
+    """Matches that command's words, joined by NUL as in /proc."""
+    default_port: int | None = None
+    default_host: str = ""
+    takes_positional: bool = True
+    implies: Settings = field(default_factory=dict)
+    """Settings that follow from the command itself, with no flag."""
+    catalog: CatalogSource | None = None
+    why_no_catalog: str = ""
 
 
 @dataclass(frozen=True)
@@ -26,6 +53,34 @@ class Program:
     key_separator: str = ""
     """Separates several API keys in one value. Repeating the flag then adds keys."""
     drains_on_term: bool = False
+    variants: tuple[Variant, ...] = ()
+    title: str = ""
+    """Matches a server that has written a title over its command line."""
+
+    @property
+    def process_pattern(self) -> str:
+        return "|".join(filter(None, [self.entry.pattern, self.title]))
+
+    def variant(self, argv: Sequence[str]) -> Variant:
+        """Of a command or a whole command line, behind any wrapper that leaves it in view."""
+        line = "\0".join(argv) + "\0"
+        for variant in self.variants:
+            if re.search(rf"(?:^|\x00)(?:{variant.pattern})", line):
+                return variant
+        return Variant()
+
+    def port_of(self, command: Sequence[str]) -> int:
+        """Where no flag or variable names one."""
+        return self.variant(command).default_port or self.default_port
+
+    def host_of(self, command: Sequence[str]) -> str:
+        return self.variant(command).default_host or self.default_host
+
+    def completed(self, program: str) -> list[str]:
+        """The command that makes a program serve, which may take a subcommand."""
+        if self.entry.fullmatch(f"{program}\0serve\0"):
+            return [program, "serve"]
+        return [program]
 
     def split(self, argv: list[str], wrapper: Sequence[str] = ()) -> tuple[list[str], list[str]]:
         """A command line as the command and the words after it. Any words before the engine's are its wrapper.

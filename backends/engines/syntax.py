@@ -106,7 +106,8 @@ class Syntax:
 
     def parse(self, words: list[str], catalog: Catalog | None = None) -> tuple[Flags, list[str]]:
         """The flags, and the words that belong to none."""
-        bare_words, groups = self._group(words)
+        separators = [word for word in words if word == "--"]  # vllm-rs passes the flags after one to its engine
+        bare_words, groups = self._group([word for word in words if word != "--"])
         has_positional = bare_words or any(group.words for group in groups if group.name == self.positional)
         if self.writes_positional and not has_positional:
             bare_words = _take_late_positional(groups)
@@ -115,7 +116,7 @@ class Syntax:
         flags: Flags = {}
         for group in groups:
             self._add_flag(flags, group, catalog)
-        return flags, bare_words
+        return flags, [*bare_words, *separators]
 
     def _group(self, words: list[str]) -> tuple[list[str], list[_Group]]:
         """The words before the first flag, and each flag with its own."""

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass, field
 
-from servedeck.backends.engines.catalog import CatalogSource
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.states import Role
 from servedeck.profiles.errors import InputError
@@ -84,10 +83,6 @@ class Topology:
 
     def router_command(self, command: list[str]) -> list[str]:
         return command
-
-    def router_catalog(self, command: list[str]) -> CatalogSource | None:
-        """How the router is asked for its flags. None where the command does not start the engine's own router."""
-        return None
 
 
 def parallel_size(settings: Settings, name: str) -> int:

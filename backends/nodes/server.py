@@ -183,7 +183,7 @@ class Server:
     @functools.cached_property
     def settings(self) -> Settings:
         """What it runs with: the effective settings, and the command line where those are not known."""
-        return {**self.engine.flags.settings(self.engine.requested(list(self.argv))), **self.report.effective}
+        return {**self.engine.settings_of(self.argv), **self.report.effective}
 
     @property
     def role(self) -> Role:

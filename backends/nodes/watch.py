@@ -63,7 +63,7 @@ class Watch:
         return self.reading.has_log or bool(self.log_command)
 
     def request(self, target: Target) -> WatchServer:
-        requested = reports.requested_settings(self.engine, self.reading.argv)
+        requested = self.engine.settings_of(self.reading.argv)
         settings = {**self.effective.flags, **requested} if self.effective else requested
         check = self.engine.api.watch_check(settings)
         self._only_lists_models = check.requests == (MODEL_LIST,)

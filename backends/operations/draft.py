@@ -11,6 +11,7 @@ from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.server import Address, Server
 from servedeck.backends.operations.importing import from_record
+from servedeck.backends.operations.lost_commands import require_command
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.protocol.masking import mask_text
 from servedeck.backends.protocol.records import RunRecord
@@ -271,6 +272,7 @@ def draft_for(fleet: Fleet, server: Server) -> Draft:
 def draft_to_relaunch(fleet: Fleet, runs: list[Run], supervised_by: Profile | None = None) -> Draft:
     """The servers of one past launch again, under their own name and exactly as they ran."""
     first = runs[0]
+    require_command(first.record.argv)
     draft = draft_of_record(fleet, first.record, first.node)
     past = from_record(first.record, first.node, fleet.node(first.node).hello.env).profile
     draft.secrets_from = [first.number]

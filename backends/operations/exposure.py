@@ -1,6 +1,7 @@
 """Who can reach a server, and whether a restart would open one that is protected."""
 
 import ipaddress
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from servedeck.backends.engines.base import Engine
@@ -42,14 +43,14 @@ class Exposure:
         return text if self.certain else f"{text}, unless its command changes that"
 
 
-def _exposure(engine: Engine, settings: Settings, env: dict[str, str]) -> Exposure:
-    host = settings.get("host") or env.get(engine.program.host_variable) or engine.program.default_host
+def _exposure(engine: Engine, command: Sequence[str], settings: Settings, env: dict[str, str]) -> Exposure:
+    host = settings.get("host") or env.get(engine.program.host_variable) or engine.program.host_of(command)
     has_key = settings.get("api_key") or settings.get("api_key_file") or env.get(engine.program.key_variable)
     return Exposure("localhost" if settings.get("uds") else str(host), bool(has_key))
 
 
 def of_launch(spec: ServerSpec, install: Install) -> Exposure:
-    exposure = _exposure(spec.engine, install.settings, launch_env(spec, install).variables)
+    exposure = _exposure(spec.engine, spec.command, install.settings, launch_env(spec, install).variables)
     # A key file can be empty, which only the node sees. It does not see a key that a wrapper adds.
     gives_key_itself = "api_key" in spec.settings or "api_key_file" in spec.settings
     has_key = install.inspection.has_key if gives_key_itself else exposure.has_key
@@ -60,7 +61,7 @@ def of_server(server: Server) -> Exposure:
     """Some engines log a masked key whether or not they have one, so that comes from the command line and the node."""
     settings = server.engine.flags.settings(server.engine.requested(list(server.argv)))
     settings = {**settings, "host": server.settings.get("host")}
-    exposure = _exposure(server.engine, settings, server.env or {})
+    exposure = _exposure(server.engine, server.argv, settings, server.env or {})
     return Exposure(exposure.host, exposure.has_key or server.reading.has_key)
 
 

@@ -39,7 +39,7 @@ def _ports_of_profiles(fleet: Fleet, node: str) -> set[int]:
 
 async def _free_port(fleet: Fleet, fit: Fit) -> int:
     node = fit.predictor.node
-    first = fit.predictor.spec.engine.program.default_port
+    first = fit.predictor.spec.engine.program.port_of(fit.predictor.spec.command)
     taken = _ports_of_profiles(fleet, node.name) | {server.port for server in node.state.servers if server.present}
     for port in range(first, first + PORTS_TRIED):
         if port not in taken and await node.ask(FindPortHolder(port)) is None:

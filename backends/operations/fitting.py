@@ -82,9 +82,7 @@ def _how_to_start(engine: Engine, command: str) -> dict[str, Any]:
     name = os.path.basename(words[0]) if len(words) == 1 else ""
     if engine.program.package and re.fullmatch(r"python[\d.]*t?", name):
         return {"python": words[0]}
-    if name and name == engine.program.package:
-        return {"command": [words[0], "serve"]}
-    return {"command": words}
+    return {"command": engine.program.completed(words[0]) if name else words}
 
 
 async def _bare_profile(node: Node, engine: Engine, model: str, command: str) -> Profile:

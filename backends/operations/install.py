@@ -127,13 +127,17 @@ def _catalog_command(spec: ServerSpec, source: CatalogSource, inspection: Inspec
         return None
     if source.script:
         return [inspection.python, "-c", source.script] if inspection.python else None
-    return [inspection.program, "--help"] if inspection.program and spec.is_direct else None
+    command, _ = spec.engine.program.split(spec.command)
+    return [inspection.program, *command[1:], "--help"] if inspection.program and spec.is_direct else None
 
 
 async def _with_catalog(node: Node, spec: ServerSpec, profile: Profile, found: Install) -> Install:
     engine = spec.engine
-    source = engine.topology.router_catalog(spec.command) if spec.is_router else engine.catalog
-    if source is None:
+    variant = engine.program.variant(spec.command)
+    source = variant.catalog or engine.catalog
+    if variant.why_no_catalog:
+        return replace(found, why_no_catalog=variant.why_no_catalog)
+    if spec.is_router and variant.catalog is None:
         return replace(found, why_no_catalog="the profile's command is not the engine's own router")
     argv = _catalog_command(spec, source, found.inspection)
     if argv is None:

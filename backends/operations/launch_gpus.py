@@ -50,6 +50,9 @@ def launch_gpus(spec: ServerSpec, node: NodeState, install: Install, replaced: l
     if choice.why_unknown or len(used) < max(choice.needed, len(choice.taken)):
         return LaunchGpus(visible, [], is_certain=False)
     assumption = choice.assumption or next((room.assumption for room in used if room.assumption), "")
+    if spec.engine.checks.takes_kept_weights(install.settings) and any(room.held_mib for room in used):
+        # The daemons that keep them look like any other Python process.
+        assumption = "none of the memory in use is its own weights, kept there by a daemon"
     return LaunchGpus(visible, used, not assumption, assumption)
 
 

@@ -217,7 +217,7 @@ async def _check(
     found = inspected.install
     node = fleet.node(spec.node)
     replaced = [server for server in stops if server.node == node.name]
-    if spec.role == "router":
+    if spec.is_router:
         problems = Checks(spec, draft.profile, node.state, found, replaced).all()
         memory = None
     else:

@@ -48,12 +48,12 @@ class ServerSpec:
     @property
     def settings(self) -> Settings:
         flags = {**self.config_file_flags, **self.engine.requested(self.command), **self.flags}
-        return self.engine.flags.settings(flags)
+        return {**self.engine.program.variant(self.command).implies, **self.engine.flags.settings(flags)}
 
     @property
     def port(self) -> int:
         program = self.engine.program
-        return whole(self.settings.get("port") or self.env.get(program.port_variable), program.default_port)
+        return whole(self.settings.get("port") or self.env.get(program.port_variable), program.port_of(self.command))
 
     @property
     def address(self) -> Address:
@@ -85,7 +85,7 @@ class ServerSpec:
 
     def argv(self, catalog: Catalog | None = None) -> list[Word]:
         syntax = self.engine.flags.syntax
-        if syntax.writes_positional and self.command[-1].endswith("api_server"):  # that entry point has no positional
+        if not self.engine.program.variant(self.command).takes_positional:
             syntax = replace(syntax, writes_positional=False)
         flags = {name: value for name, value in self.flags.items() if name != self._private_key_flag}
         return [*with_references(self.command), *syntax.words(flags, catalog)]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from servedeck.backends.operations.lost_commands import require_command
 from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.masking import is_secret_flag
 from servedeck.profiles.errors import InputError
@@ -10,6 +11,8 @@ from servedeck.profiles.values import is_reference
 
 
 def refuse_unusable(profile: Profile, specs: list[ServerSpec]) -> None:
+    for spec in specs:
+        require_command(spec.command)
     _refuse_nul(profile, specs)
     _refuse_mistyped_references(specs)
 

@@ -8,6 +8,7 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.checks import error
 from servedeck.backends.operations.draft import Draft, draft_to_relaunch
+from servedeck.backends.operations.lost_commands import require_command
 from servedeck.backends.operations.orders import launch_orders, resolve_specs
 from servedeck.backends.operations.other_operators import with_holds
 from servedeck.backends.operations.outcomes import Outcome
@@ -46,13 +47,14 @@ async def plan_restart(
 
 async def with_relaunches(fleet: Fleet, plan: Plan, profile: Profile) -> Plan:
     """Gives the way back to the keeper, where all of it lies on the plan's one node."""
-    if not plan.is_on_one_node:
-        return plan
     relaunches = []
     problems = []
     for fallback in plan.returning:
         try:
             run = await open_run(fleet.node(fallback.node), fallback.run)
+            require_command(run.record.argv)
+            if not plan.is_on_one_node:
+                continue
             if len({server.node for server in run.record.deployment_servers}) > 1:
                 return plan
             relaunches.append(await _relaunch_of(fleet, run, profile))

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Dict
+from typing import Any, Dict, Sequence
 
 from servedeck.backends.protocol.codec import unknown_keys
 from servedeck.backends.protocol.states import Phase
 
 Settings = Dict[str, Any]
 """An engine's own flags, by the names that it gives them."""
+
+
+def is_title(argv: Sequence[str]) -> bool:
+    """Whether a process has written a title, such as `sglang::router`, over its command line."""
+    return len(argv) == 1 and "::" in argv[0] and "/" not in argv[0]
 
 
 @dataclass(frozen=True)

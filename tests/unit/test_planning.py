@@ -1,12 +1,15 @@
 """What a plan stops, what it starts and what its way back is. The nodes are in memory."""
 
+from dataclasses import replace
+
 import pytest
 
 from servedeck.backends.operations import execution
 from servedeck.backends.operations.choosing import Selection, servers_to_stop
+from servedeck.backends.operations.draft import draft_for
 from servedeck.backends.operations.planning import plan_stop
-from servedeck.backends.operations.way_back import plan_last_good
-from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableError
+from servedeck.backends.operations.way_back import plan_last_good, plan_restart
+from servedeck.profiles.errors import InputError, RefusedError, ServedeckError, UnreachableError
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Fails, Launch
 from tests.support.restarting import down, plan, start, up
@@ -197,3 +200,15 @@ async def test_stopping_a_launch_says_that_its_way_back_ends_too(cluster):
     await start(cluster.fleet)
     planned = await plan_stop(cluster.fleet, await servers_to_stop(cluster.fleet, Selection()))
     assert [problem.message for problem in planned.problems] == [f"This ends a restart, so {RUN_1} stays down too."]
+
+
+@pytest.mark.parametrize("nodes", [["local"], ["local", "a"]])
+async def test_a_server_whose_command_line_is_lost_is_no_way_back(cluster, nodes):
+    run = cluster.local.start_by_hand()
+    run.record = replace(run.record, argv=["sglang::router"])
+    cluster.profile(nodes=nodes, flags={"tp-size": len(nodes)})
+    planned = await plan(cluster.fleet)
+    (refusal,) = planned.way_back.problems
+    assert refusal.severity == "error" and "renamed its process to sglang::router" in refusal.message
+    with pytest.raises(InputError, match="renamed its process"):
+        await plan_restart(cluster.fleet, draft_for(cluster.fleet, planned.stops[0]))

@@ -33,7 +33,7 @@ from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.agent.store import parts, run_secrets
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking, variables
-from servedeck.backends.protocol.engines import EngineTraits
+from servedeck.backends.protocol.engines import EngineTraits, is_title
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.messages import LogPosition
@@ -223,6 +223,8 @@ class Recorder:
     def _identify(self, started: Started, finder: discovery.Finder, processes: ProcessTable) -> None:
         """Find the engine's own process, behind a wrapper or under a supervisor."""
         for process in filter(None, map(procs.process, finder.scan(processes))):
+            if is_title(procs.argv(process.pid)):  # our record knows its flags and its port, and it no longer does
+                continue
             is_ours = process.pid in processes
             # An older process with the same port number is another container's.
             if not (is_ours or (started.is_supervised and process.start >= self._started_at)):

@@ -1,7 +1,5 @@
 """llama.cpp, put together from its parts."""
 
-import re
-
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import CatalogSource
 from servedeck.backends.engines.llamacpp.advisor import LlamaAdvisor
@@ -12,19 +10,25 @@ from servedeck.backends.engines.llamacpp.help_text import read_help
 from servedeck.backends.engines.llamacpp.memory import predict
 from servedeck.backends.engines.llamacpp.topology import LlamaTopology
 from servedeck.backends.engines.log_format import LogFormat
-from servedeck.backends.engines.program import Program
+from servedeck.backends.engines.program import FOLDER, Program, Variant, serving
 from servedeck.backends.engines.reading.patterns import Patterns
 
 _TITLE = "llama.cpp"
 _FLAGS = LlamaFlags()
-
+_LLAMA_SERVE = rf"{FOLDER}llama\x00server?\x00"
+"""The one program of llama.cpp 1.0."""
 
 LLAMACPP = Engine(
     name="llamacpp",
     title=_TITLE,
     program=Program(
         command=("llama-server",),
-        entry=re.compile(r"(?:[^\x00]*/)?llama-server\x00(?!--help|--version)"),
+        entry=serving(
+            rf"{FOLDER}llama-server\x00",
+            _LLAMA_SERVE,
+            prints_and_exits="--usage|--list-devices|-cl|--cache-list|--completion-bash",
+        ),
+        variants=(Variant(_LLAMA_SERVE, default_port=9931),),
         default_port=DEFAULT_PORT,
         port_variable="LLAMA_ARG_PORT",
         host_variable="LLAMA_ARG_HOST",

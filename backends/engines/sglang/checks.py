@@ -97,6 +97,9 @@ class SGLangChecks(EngineChecks):
                 return Problem("error", "gpu_occupied", message)
         return None
 
+    def takes_kept_weights(self, settings: Settings) -> bool:
+        return settings.get("weight_cache_mode") not in (None, "off")
+
     def catalog_for(
         self, catalog: Catalog, command: list[str], settings: Settings, models: dict[str, ModelFacts]
     ) -> Catalog | None:

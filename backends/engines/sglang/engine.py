@@ -1,12 +1,11 @@
 """SGLang, put together from its parts."""
 
-import re
-
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER, CatalogSource
 from servedeck.backends.engines.log_format import LogFormat
-from servedeck.backends.engines.program import PYTHON, Program
+from servedeck.backends.engines.program import PYTHON, SCRIPT, Program, serving
 from servedeck.backends.engines.reading.patterns import Patterns
+from servedeck.backends.engines.sglang import router
 from servedeck.backends.engines.sglang.advisor import SGLangAdvisor
 from servedeck.backends.engines.sglang.api import SGLangApi
 from servedeck.backends.engines.sglang.checks import SGLangChecks
@@ -23,10 +22,16 @@ SGLANG = Engine(
     title=_TITLE,
     program=Program(
         command=("python3", "-m", "sglang.launch_server"),
-        entry=re.compile(
-            rf"{PYTHON}-m\x00sglang(?:\.launch_server|_router\.launch_router|\.srt\.disaggregation\.launch_lb)\x00"
-            rf"|(?:{PYTHON})?(?:[^\x00]*/)?sglang\x00serve\x00|{PYTHON}[^\x00]*sglang/launch_server\.py\x00"
+        entry=serving(
+            rf"{PYTHON}-m\x00sglang\.(?:launch_server|cli\.main\x00serve|srt\.disaggregation\.launch_lb)\x00",
+            rf"{SCRIPT}sglang\x00serve\x00",
+            rf"{PYTHON}[^\x00]*sglang/launch_server\.py\x00",
+            router.ALONE,
+            router.WITH_WORKERS,
+            prints_and_exits="--dry-run",
         ),
+        variants=router.VARIANTS,
+        title=router.TITLE,
         default_port=DEFAULT_PORT,
         package="sglang",
         worker=r"sglang::(sched|detok)",

@@ -3,8 +3,7 @@
 import itertools
 import re
 
-from servedeck.backends.engines.catalog import DESCRIBE_PARSER, CatalogSource
-from servedeck.backends.engines.sglang import nccl
+from servedeck.backends.engines.sglang import nccl, router
 from servedeck.backends.engines.topology import (
     MOST_GPUS,
     Device,
@@ -20,18 +19,10 @@ from servedeck.backends.protocol.states import Role
 from servedeck.profiles.values import Flags, number, whole
 
 _BOOTSTRAP_PORT = 8998
-_ROUTER_MODULE = "sglang_router.launch_router"
-_ROUTER_CATALOG = CatalogSource(
-    script=(
-        f"import argparse\nfrom {_ROUTER_MODULE} import RouterArgs\n"
-        "parser = argparse.ArgumentParser()\nRouterArgs.add_cli_args(parser)\n" + DESCRIBE_PARSER
-    ),
-    package="sglang_router",
-)
 
 
 def role_of(settings: Settings) -> Role:
-    if settings.get("pd_disaggregation") or settings.get("worker_urls"):
+    if settings.get(router.IS_ROUTER) or settings.get("pd_disaggregation") or settings.get("worker_urls"):
         return "router"
     if whole(settings.get("node_rank")) > 0:
         return "follower"
@@ -103,10 +94,7 @@ class SGLangTopology(Topology):
 
     def router_command(self, command: list[str]) -> list[str]:
         python = command[0] if "-m" in command else re.sub(r"[^/]*$", "python3", command[0], count=1)
-        return [python, "-m", _ROUTER_MODULE]
-
-    def router_catalog(self, command: list[str]) -> CatalogSource | None:
-        return _ROUTER_CATALOG if _ROUTER_MODULE in command else None
+        return [python, "-m", router.MODULE]
 
 
 def _context_ranks(settings: Settings) -> int:

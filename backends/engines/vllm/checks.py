@@ -95,6 +95,10 @@ class VllmChecks(EngineChecks):
         fix = Fix((f"gpu-memory-utilization={fitting}",), "That much is free.") if fitting >= 0.1 else None
         return assuming(Problem("error", "gpu_occupied", message, fix), assumption)
 
+    def takes_kept_weights(self, settings: Settings) -> bool:
+        """From `vllm preload`."""
+        return "ipc" in str(settings.get("load_format"))
+
     def may_use_other_nodes(self, settings: Settings, installed: Installed) -> bool:
         """Older releases turn to Ray by themselves."""
         return bool(installed.is_before(0, 16)) and not settings.get("distributed_executor_backend")
@@ -106,8 +110,6 @@ def _why_share_may_not_count(settings: Settings, installed: Installed) -> str | 
         return "this vLLM does not cap itself to the free memory, as 0.35 does"
     if installed.is_before(0, 11):
         return f"vLLM {installed.version} checks that, as 0.11 does"
-    if "ipc" in str(settings.get("load_format")):
-        return "none of the memory in use is its own weights"
     is_fixed = settings.get("enable_extensible_kv_cache") is False or any(map(settings.get, _FIXED_CACHE_SETTINGS))
     if is_fixed or not installed.catalog.spelled(_EXTENSIBLE_CACHE):
         return ""

@@ -1,11 +1,9 @@
 """vLLM, put together from its parts."""
 
-import re
-
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER, CatalogSource
 from servedeck.backends.engines.log_format import LogFormat
-from servedeck.backends.engines.program import PYTHON, Program
+from servedeck.backends.engines.program import FOLDER, PYTHON, SCRIPT, Program, Variant, serving
 from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.vllm.advisor import VllmAdvisor
 from servedeck.backends.engines.vllm.api import VllmApi
@@ -16,15 +14,27 @@ from servedeck.backends.engines.vllm.topology import VllmTopology
 
 _TITLE = "vLLM"
 _FLAGS = VllmFlags()
+_API_SERVER = r"-m\x00vllm\.entrypoints\.(?:openai\.api_server|launchers\.api_server\.entry)\x00"
+_RUST_FRONT_END = rf"{FOLDER}vllm-rs\x00serve\x00"
 
 VLLM = Engine(
     name="vllm",
     title=_TITLE,
     program=Program(
         command=("vllm", "serve"),
-        entry=re.compile(
-            rf"(?:{PYTHON})?(?:[^\x00]*/)?vllm\x00serve\x00"
-            rf"|{PYTHON}-m\x00vllm\.entrypoints\.(?:openai\.api_server|cli\.main\x00serve)\x00"
+        entry=serving(
+            rf"{SCRIPT}vllm\x00serve\x00",
+            rf"{PYTHON}-m\x00vllm\.entrypoints\.cli\.main\x00serve\x00",
+            PYTHON + _API_SERVER,
+            _RUST_FRONT_END,
+        ),
+        variants=(
+            Variant(_API_SERVER, takes_positional=False),
+            Variant(
+                _RUST_FRONT_END,
+                default_host="127.0.0.1",
+                why_no_catalog="vllm-rs lists only its own, and passes any other on to the engine",
+            ),
         ),
         default_port=DEFAULT_PORT,
         default_host="0.0.0.0",
