@@ -3,6 +3,7 @@
 from servedeck.backends.protocol.states import Phase
 
 SUSPECTS: dict[Phase, str] = {
+    "pull": "a large layer of the image, or a slow registry",
     "init": "slow imports from a network disk, a model download, a node that has not joined, or NCCL stuck on P2P",
     "weights": "slow storage, a download, one slow rank, or post-processing after the last shard",
     "compile": "a cold compile cache",

@@ -78,8 +78,10 @@ async def find_place(fleet: Fleet, sides: list[Draft]) -> Place:
     specs = []
     for side in sides:
         resolved = await resolve_specs(fleet, side)
-        if len(resolved) > 1 or side.profile.stop_command:
-            raise RefusedError("Only a profile of one server, with no stop_command, can run beside itself.")
+        if len(resolved) > 1 or side.profile.stop_command or side.profile.launcher:
+            raise RefusedError(
+                "Only a profile of one server, with no [launcher] or stop_command, can run beside itself."
+            )
         specs += resolved
     if len({spec.node for spec in specs}) > 1:
         raise RefusedError("Trials beside a server must all be on its node.")

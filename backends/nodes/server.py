@@ -17,6 +17,7 @@ from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.sharing import Hold
 from servedeck.backends.protocol.states import Role, State
 from servedeck.backends.protocol.traffic import Health, Serving, Traffic
+from servedeck.profiles.values import counted
 
 
 class ServerId(NamedTuple):
@@ -204,7 +205,7 @@ class Server:
     @property
     def present(self) -> bool:
         """Whether there is anything of it to stop."""
-        return self.alive or bool(self.processes)
+        return self.alive or bool(self.processes) or self.reading.is_retried
 
     @property
     def awaits_dismissal(self) -> bool:
@@ -227,6 +228,37 @@ class Server:
         label = f"{self.name or self.engine.title} on {where}"
         return f"{label} (run {self.run})" if self.run else label
 
+    @property
+    def owner_text(self) -> str:
+        """Empty for a plain process."""
+        launcher = self.record.launcher
+        if launcher is None:
+            return f"under {self.record.supervisor}" if self.record.supervisor else ""
+        inside = "inside " if launcher.is_guest else ""
+        restarts = self.reading.restarts if self.alive else None
+        restarted = f", restarted {counted(restarts, 'time')}" if restarts else ""
+        return f"{inside}{launcher.title} {launcher.target}{restarted}"
+
+    def _launcher_document(self) -> dict[str, Any] | None:
+        if self.id == URL_SERVER:
+            return None
+        launcher = self.record.launcher
+        instance = self.status.instance
+        network = self.status.network
+        if launcher:
+            kind: str = launcher.kind
+        elif self.owner.is_supervisor:
+            kind = "command" if self.record.stop_command else "other"
+        else:
+            kind = "process"
+        return {
+            "kind": kind,
+            "id": instance.id if instance else network and network.container,
+            "name": launcher and (launcher.name or launcher.container or launcher.service or launcher.unit),
+            "image": (instance.image_digest or None) if instance else None,
+            "restarts": self.reading.restarts,
+        }
+
     def document(self) -> dict[str, Any]:
         serving = self.serving if self.state == "ready" else None
         models = serving.models if serving else ()
@@ -243,5 +275,6 @@ class Server:
             "health_reason": serving.reason if serving else None,
             "traffic": encode(self.traffic),
             "hold": encode(self.hold),
+            "launcher": self._launcher_document(),
             "limited_by": bottleneck.document() if bottleneck else None,
         }

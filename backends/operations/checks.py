@@ -84,9 +84,15 @@ class Checks:
     def _env(self) -> LaunchEnv:
         return launch_env(self.spec, self.install)
 
+    @property
+    def _where(self) -> str:
+        return "in the container" if self.spec.launcher and self.spec.launcher.is_container else "on the node"
+
     def _on_the_node(self, problem: Problem, path: str) -> Problem:
         """A container has paths of its own, and a wrapper may start one or change the folder."""
         stays_in_folder = self.spec.is_direct or path.startswith(("/", "~"))
+        if self.spec.launcher and self.spec.is_direct and not self.install.inspection.why_unseen:
+            return problem
         may_be_elsewhere = self._env.assumption and not self.install.wrapper_sees_node_paths
         if self._env.in_container or may_be_elsewhere or not stays_in_folder:
             return assuming(problem, "the engine sees the node's paths")
@@ -102,8 +108,8 @@ class Checks:
         if not inspection.cwd_exists:
             yield error("broken_install", f"The folder {self.profile.cwd} does not exist. Correct `cwd`.")
         if not inspection.program:
-            message = f"{self.spec.command[0]} was not found or is not executable. Give its full path in `command`."
-            yield error("broken_install", message)
+            message = f"{self.spec.command[0]} was not found or is not executable {self._where}."
+            yield error("broken_install", f"{message} Give its full path in `command`.")
         elif self._lacks_engine:
             advice = "Install it, or name the right interpreter in `command`."
             yield error("broken_install", f"{self.install.why_no_catalog}. {advice}")
@@ -121,7 +127,7 @@ class Checks:
             config_file = str(self.spec.settings[engine.flags.config_flag])
             yield self._on_the_node(error("bad_flag", self.spec.file_problem), config_file)
         if catalog is None:
-            if self.install.inspection.program and not self._lacks_engine:
+            if self.install.inspection.program and not (self._lacks_engine or self.install.inspection.why_unseen):
                 yield warning(None, f"The flags could not be checked: {self.install.why_no_catalog}.")
             return
         first_spellings: dict[str, str] = {}
@@ -158,7 +164,13 @@ class Checks:
         if not (isinstance(typed, int) and 0 < typed < 65536):
             yield error("bad_flag", "port must be a number from 1 to 65535.")
         holder = self.install.inspection.port_holder
-        if holder is None or any(self._frees_port(server, holder.pid) for server in self.replaced):
+        if self.spec.launcher and self.spec.launcher.is_guest and self.spec.network.is_own:
+            return  # its container holds the published port all the time
+        if (
+            holder is None
+            or not self.spec.has_node_port
+            or any(self._frees_port(server, holder.pid) for server in self.replaced)
+        ):
             return
         who = f"{holder.title} (pid {holder.pid}, {holder.owner})" if holder.pid else "another user's process"
         message = f"Port {port} is held by {who}, which is never touched. Choose another port."
@@ -169,14 +181,14 @@ class Checks:
         if any(process.pid == holder_pid for process in server.processes):
             return True
         # A container's port is held by the runtime's proxy, and another user's holder cannot be seen.
-        return server.port == self.spec.port and server.alive and server.owner.is_supervisor
+        return server.port == self.spec.port and server.present and server.owner.is_supervisor
 
     def _models(self) -> Iterator[Problem]:
         inspection = self.install.inspection
         for role, model in inspection.models.items():
             is_on_hub = self.spec.engine.program.package and _GGUF_ON_HUB.fullmatch(model.name)
             if model.where == "missing" and not is_on_hub:
-                message = f"The {role} {model.name} does not exist on the node."
+                message = f"The {role} {model.name} does not exist {self._where}."
                 yield self._on_the_node(error("model_unavailable", message), model.name)
             elif model.where in ("hub", "missing"):
                 yield warning(None, f"The {role} {model.name} is not on the node yet, so it could not be checked.")

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.protocol.launchers import LauncherSettings
 from servedeck.profiles.errors import InputError, ServedeckError
 
 if TYPE_CHECKING:
+    from servedeck.profiles.launcher import Launcher
     from servedeck.profiles.model import Profile
 
 FIRST_ANSWER_S = 30
@@ -57,7 +59,17 @@ def is_of_profile(server: Server, name: str, saved: "Profile | None") -> bool:
     if server.name:
         return server.name == name
     # A supervised server that was found has no record of its profile, so the profile's port stands for it.
+    if saved and saved.launcher and server.record.launcher:
+        return _names_the_same(saved.launcher, server.record.launcher) and (
+            not saved.launcher.container or server.status.inner_port == saved.flags.get("port")
+        )
     return saved is not None and bool(saved.stop_command) and server.port == saved.flags.get("port")
+
+
+def _names_the_same(saved: "Launcher", found: LauncherSettings) -> bool:
+    unit = saved.unit.removesuffix(".service") == found.unit.removesuffix(".service") and saved.scope == found.scope
+    service = saved.service == found.service and (saved.project == found.project or saved.files == found.files)
+    return unit and service and (saved.name, saved.container) == (found.name, found.container)
 
 
 async def _candidates(fleet: Fleet, selection: Selection) -> list[Server]:

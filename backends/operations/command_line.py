@@ -5,30 +5,64 @@ import shlex
 
 from servedeck.backends.operations.server_specs import with_references
 from servedeck.backends.operations.setups import at_home
+from servedeck.backends.protocol.launchers import LauncherSettings, with_gpus
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.protocol.variables import ENGINE_VARIABLES
 from servedeck.backends.protocol.words import Expansion, SecretReference, Variable, Word
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.model import VARIABLE_NAME
+from servedeck.profiles.run_options import without
 from servedeck.profiles.text import visible
 from servedeck.profiles.values import snake
 
 
-def command_line(cwd: str, env: dict[str, Variable], argv: list[Word]) -> str:
-    """A secret appears as the variable to set."""
+def command_line(cwd: str, env: dict[str, Variable], argv: list[Word], launcher: LauncherSettings | None = None) -> str:
+    """A secret appears as the variable to set. For Compose and systemd, it is what runs in the service."""
+    if launcher and (launcher.image or launcher.container):
+        return _container_line(cwd, env, argv, launcher)
     assignments = [f"{name}={_shell_word(value)}" for name, value in env.items()]
     line = " ".join([*assignments, *map(_shell_word, argv)])
     return f"cd {_shell_word(cwd)} && {line}" if cwd else line
 
 
+def _container_line(cwd: str, env: dict[str, Variable], argv: list[Word], launcher: LauncherSettings) -> str:
+    """What `expand` names must come from the image, so a shell in the container fills that in."""
+    words = [launcher.kind, "exec" if launcher.is_guest else "run"]
+    options = without(with_gpus(launcher.options, launcher.kind, launcher.gpus), "entrypoint")
+    if launcher.name:
+        options.insert(0, f"--name={launcher.name}")
+    if cwd:
+        options.append(f"--workdir={cwd}")
+    words += map(_shell_option, options)
+    expansions = {name: value for name, value in env.items() if isinstance(value, Expansion)}
+    words += [f"--env={name}={_shell_word(value)}" for name, value in env.items() if name not in expansions]
+    if expansions:
+        exports = " ".join(f"{name}={_shell_word(value)}" for name, value in expansions.items())
+        argv = ["sh", "-c", f'{exports} exec "$@"', "sh", *argv]
+    # The images of vLLM and llama.cpp have the server as their entry point, and SGLang's has a command.
+    takes_flags = launcher.entry_words and "-m" not in argv[: launcher.entry_words] and not expansions
+    if launcher.image and not takes_flags:
+        words.append("--entrypoint=")
+    command = argv[launcher.entry_words :] if takes_flags else argv
+    return " ".join([*words, _shell_word(launcher.image or launcher.container), *map(_shell_word, command)])
+
+
+def _shell_option(option: str) -> str:
+    name, equals, value = option.partition("=")
+    if value.startswith("~/"):
+        return f'{name}="$HOME"/{_shell_quote(value[2:])}'
+    return name + equals + (_shell_quote(value) if equals else "")
+
+
 def _variables_of(record: RunRecord, program: str) -> dict[str, Variable]:
     """The profile's, and those from its login that can change how an engine behaves or which program is found."""
     variables: dict[str, Variable] = {}
+    in_container = record.launcher is not None and record.launcher.is_container
     for name, value in (record.env or {}).items():
-        is_own = name in record.profile_env
+        is_own = name in record.profile_env or bool(record.found_launch and name in record.found_launch.variables)
         is_needed = ENGINE_VARIABLES.fullmatch(name) or (name == "PATH" and "/" not in program)
-        if is_own or (is_needed and not name.lower().endswith("_proxy")):
+        if is_own or (is_needed and not in_container and not name.lower().endswith("_proxy")):
             variables[name] = SecretReference(f"env.{name}") if value == MASK else value
     return variables
 
@@ -38,10 +72,10 @@ def command_of_run(run: Run) -> str:
     record = at_home(run.record)
     program = record.program or record.argv[0]
     env = _variables_of(record, program)
-    argv = with_references([program, *record.argv[1:]])
+    argv = with_references(record.launched_argv)
     secrets = [_variable_for(word) for word in (*env.values(), *argv) if isinstance(word, SecretReference)]
     required = [f'"${{{name}:?}}"' for name in dict.fromkeys(secrets) if VARIABLE_NAME.fullmatch(name)]
-    line = command_line(record.cwd or "", env, argv)
+    line = command_line(record.cwd or "", env, argv, record.launcher)
     return f": {' '.join(required)} && {line}" if required else line
 
 

@@ -10,7 +10,7 @@ from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.server import Address, Server
-from servedeck.backends.operations.importing import from_record
+from servedeck.backends.operations.importing import from_record, why_not_importable
 from servedeck.backends.operations.lost_commands import require_command
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.protocol.masking import mask_text
@@ -18,7 +18,7 @@ from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.edits import Edit, apply_edits, changes, parse_edit
-from servedeck.profiles.errors import InputError
+from servedeck.profiles.errors import InputError, RefusedError
 from servedeck.profiles.files import read_text
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import ProfileFile, ProfileStore, copy_profile, read_profile, write_profile
@@ -44,6 +44,8 @@ class Draft:
     """On the monotonic clock."""
     path_is_from_record: bool = False
     """The operator did not open its file. A run's record named it."""
+    refusal: str = ""
+    """Why it may be neither launched nor saved: it lacks something of the server that it was made from."""
     as_launched: Profile | None = None
     """The file with the edits that its server runs with, which anyone may have made. None once it is saved."""
     _whole_setups: list[Profile] = field(default_factory=list, compare=False)
@@ -141,6 +143,7 @@ class Draft:
         other.become(profile or self.profile)
         other.relaunches = dict(self.relaunches)
         other.path_is_from_record = self.path_is_from_record
+        other.refusal = self.refusal
         return other
 
     def stage_run(self, run: Run, login_env: dict[str, str]) -> None:
@@ -213,6 +216,8 @@ class Draft:
 
     def save(self, store: ProfileStore, name: str | None = None) -> ProfileFile:
         """Write the staged edits. A secret that is in the file already is left alone."""
+        if self.refusal:
+            raise RefusedError(self.refusal)
         self.require_no_typed_secret()
         profile = self.profile
         if self.file is None:
@@ -255,6 +260,7 @@ def draft_of_record(fleet: Fleet, record: RunRecord, node: str) -> Draft:
         kept = replace(record, profile=record.kept_profile or record.profile)
         draft = Draft(record.name, from_record(kept, node, login_env).profile)
         draft.become(from_record(record, node, login_env).profile)
+        draft.refusal = why_not_importable(record)
     draft.on = None if len(record.deployment_servers) > 1 else node
     return draft
 
@@ -276,10 +282,12 @@ def draft_to_relaunch(fleet: Fleet, runs: list[Run], supervised_by: Profile | No
     draft = draft_of_record(fleet, first.record, first.node)
     past = from_record(first.record, first.node, fleet.node(first.node).hello.env).profile
     draft.secrets_from = [first.number]
-    if first.record.supervisor and supervised_by:
+    has_other_way = first.record.launcher and not (supervised_by and supervised_by.stop_command)
+    if first.record.adopted and first.record.owner.is_supervisor and supervised_by and not has_other_way:
         # Its own command line means something only inside the supervisor, so the profile's command gets its flags.
         draft.become(supervised_by.model_copy(update={"flags": past.flags}))
     else:
         draft.become(past)
+        draft.refusal = ""  # its own container comes back
         draft.relaunches = {(run.node, run.record.role): run for run in runs}
     return draft

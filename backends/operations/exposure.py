@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.checks import Problem
@@ -11,8 +11,10 @@ from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.launch_env import launch_env
 from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.launchers import Network
 from servedeck.backends.protocol.report import Fix
 
+UNPUBLISHED = "its container's network"
 ON_LOOPBACK = Fix(("host=127.0.0.1",), "Only users of the node can then reach it.")
 
 
@@ -30,7 +32,7 @@ class Exposure:
         try:
             return ipaddress.ip_address(self.host.strip("[]")).is_loopback
         except ValueError:
-            return self.host == "localhost" or self.host.endswith(".sock")
+            return self.host in ("localhost", UNPUBLISHED) or self.host.endswith(".sock")
 
     @property
     def is_open(self) -> bool:
@@ -49,7 +51,22 @@ def _exposure(engine: Engine, command: Sequence[str], settings: Settings, env: d
     return Exposure("localhost" if settings.get("uds") else str(host), bool(has_key))
 
 
+def _through(network: Network | None, inner_port: int, exposure: Exposure) -> Exposure:
+    """Only a published port leads into a container from beyond the node."""
+    if network is None or not network.is_own or exposure.is_local:
+        return exposure
+    published = network.publishing(inner_port)
+    return replace(exposure, host=(published.host or "0.0.0.0") if published else UNPUBLISHED)
+
+
 def of_launch(spec: ServerSpec, install: Install) -> Exposure:
+    if "--publish-all" in spec.container_options:
+        return inside(spec, install)
+    return _through(spec.network, spec.inner_port, inside(spec, install))
+
+
+def inside(spec: ServerSpec, install: Install) -> Exposure:
+    """As the engine itself has it."""
     exposure = _exposure(spec.engine, spec.command, install.settings, launch_env(spec, install).variables)
     # A key file can be empty, which only the node sees. It does not see a key that a wrapper adds.
     gives_key_itself = "api_key" in spec.settings or "api_key_file" in spec.settings
@@ -62,7 +79,8 @@ def of_server(server: Server) -> Exposure:
     settings = server.engine.flags.settings(server.engine.requested(list(server.argv)))
     settings = {**settings, "host": server.settings.get("host")}
     exposure = _exposure(server.engine, server.argv, settings, server.env or {})
-    return Exposure(exposure.host, exposure.has_key or server.reading.has_key)
+    exposure = Exposure(exposure.host, exposure.has_key or server.reading.has_key)
+    return _through(server.status.network, server.status.inner_port or 0, exposure)
 
 
 def problems(old: Server, new: Exposure) -> list[Problem]:

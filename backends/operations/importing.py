@@ -1,5 +1,6 @@
 """Profiles from what a server ran with: its record or its log."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.launchers import RUN_LABEL, FoundLaunch, LauncherSettings
 from servedeck.backends.protocol.masking import MASK, mask_text
 from servedeck.backends.protocol.records import RunRecord, StoredProfile
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.variables import ENGINE_VARIABLES
 from servedeck.profiles.errors import InputError
+from servedeck.profiles.launcher import Launcher
 from servedeck.profiles.model import VARIABLE_NAME, Profile
+from servedeck.profiles.run_options import container_command, name_of, values_of, without
 from servedeck.profiles.values import KEEP
 
 
@@ -51,7 +55,8 @@ def _secret_notes(profile: Profile, node_has_secrets: bool) -> list[str]:
             f"Not copied, since they may be secrets: {', '.join(kept)}. "
             f'{when} write each as text, {{ env = "NAME" }} or {{ file = "/path" }}.'
         )
-    if any(MASK in word for word in (*profile.command, *profile.stop_command, *profile.log_command)):
+    options = profile.launcher.options if profile.launcher else []
+    if any(MASK in word for word in (*profile.command, *profile.stop_command, *profile.log_command, *options)):
         advice = "The node keeps it for this profile." if node_has_secrets else "Move it to [env], or write it again."
         notes.append(f"A secret in a command was not copied. {advice}")
     return notes
@@ -66,12 +71,17 @@ def from_record(record: RunRecord, node: str, login_env: dict[str, str], exact: 
     lost = [name for name, source in (record.hidden or {}).items() if source == "lost"]
     env = {name: value for name, value in _beyond_login(record, login_env).items() if name not in lost}
     if record.profile:
-        inherited = _engine_variables(env) if exact and not record.profile.roles else {}
+        inherited = _engine_variables(env) if exact and not (record.profile.roles or record.launcher) else {}
         return _from_stored_profile(record.profile, inherited)
+    if record.launcher and record.found_launch:
+        return _from_owner(record, record.launcher, record.found_launch, node)
     engine = ENGINES[record.engine]
     command, words = engine.program.split(record.argv)
     flags, stray = engine.flags.syntax.parse(words)
     notes = [stray_words_note(stray)] if stray else []
+    names_no_port = not {"port", engine.flags.config_flag} & flags.keys() and engine.program.port_variable not in env
+    if names_no_port and not record.supervisor and record.port != engine.program.port_of(command):
+        flags["port"] = record.port  # a file of the engine's own has set it
     if record.env is None:
         notes.append("Its environment belongs to another user and could not be read.")
     if lost:
@@ -83,6 +93,62 @@ def from_record(record: RunRecord, node: str, login_env: dict[str, str], exact: 
         "cwd": record.cwd or "",
         "flags": flags,
         "env": {**_engine_variables(record.env or {}), **env},
+    }
+    return to_profile(document, notes, node_has_secrets=True)
+
+
+def why_not_importable(record: RunRecord) -> str:
+    unknown = record.found_launch.not_understood if record.found_launch else []
+    if not (unknown and record.launcher):
+        return ""
+    return (
+        f"The {record.launcher.target} has settings that servedeck does not understand, and a new one would lack: "
+        f"{', '.join(unknown)}. Import the line that made it with `profile import NAME --file`, or write a profile."
+    )
+
+
+def options_of(record: RunRecord) -> list[str]:
+    """Of a run's container. Podman's own line has all that was asked for, but its mounts may be relative."""
+    assert record.launcher
+    settings = record.launcher
+    run = container_command(record.found_launch.run_line) if record.found_launch else None
+    if run is None:
+        return settings.options
+    resolved = ("volume", "mount", "volumes-from", "tmpfs", "entrypoint")
+    own = [option for option in settings.options if name_of(option) in resolved]
+    elsewhere = ("name", "env", "env-file", "env-host", "workdir", "cidfile", "conmon-pidfile", "pidfile")
+    of_the_client = ("detach", "rm", "interactive", "tty", "replace", "attach", "quiet", "sig-proxy")
+    kept = without(run.options, *resolved, *elsewhere, *of_the_client)
+    other_mounts = [
+        mount for mount in values_of(run.options, "mount") if not re.search(r"type=(bind|volume|tmpfs)", mount)
+    ]
+    return [
+        *(option for option in kept if not option.startswith(f"--label={RUN_LABEL}=")),
+        *own,
+        *(f"--mount={mount}" for mount in other_mounts),
+    ]
+
+
+def _from_owner(record: RunRecord, settings: LauncherSettings, found: FoundLaunch, node: str) -> Imported:
+    flags, stray = ENGINES[record.engine].flags.syntax.parse(found.words)
+    notes = [stray_words_note(stray)] if stray else []
+    if found.skipped_wrapper:
+        notes.append(
+            f"{found.skipped_wrapper} takes no flags, so the profile runs the engine's own command, with the variables "
+            "that it had. Whatever else that program does before it is left out."
+        )
+    keys = {key: value for key, value in encode(settings).items() if key in Launcher.model_fields}
+    if settings.image:
+        keys["options"] = options_of(record)
+    env = record.env or {}
+    document = {
+        "engine": record.engine,
+        "command": found.command,
+        "nodes": [] if node == "local" else [node],
+        "cwd": found.cwd,
+        "launcher": keys,
+        "flags": flags,
+        "env": {name: env[name] for name in found.variables if name in env and VARIABLE_NAME.fullmatch(name)},
     }
     return to_profile(document, notes, node_has_secrets=True)
 

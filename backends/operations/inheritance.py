@@ -25,6 +25,9 @@ def _setting(name: str, value: str) -> str:
 
 def problems(spec: ServerSpec, env: dict[str, str], replaced: list[Server]) -> Iterator[Problem]:
     """`env` is what the new server would get."""
+    if spec.launcher:  # nothing comes from the login
+        yield from _left_behind(env, replaced)
+        return
     own = spec.variables()
     inherited = {name: value for name, value in env.items() if name not in own}
     # With no running server to compare with, only the engine's own variables are worth a warning.
@@ -46,6 +49,15 @@ def problems(spec: ServerSpec, env: dict[str, str], replaced: list[Server]) -> I
         settings = {name: _setting(name, value) for name, value in gained.items()}
         message = f"The new server would gain variables from the login or your shell: {_listed(settings)}."
         yield Problem("warning", None, message)
+
+
+def _left_behind(env: dict[str, str], replaced: list[Server]) -> Iterator[Problem]:
+    for server in replaced:
+        found = server.record.found_launch
+        if found and server.alive and (lacking := {name: name for name in found.variables if name not in env}):
+            yield Problem(
+                "warning", None, f"The running server has variables that the new one would lack: {_listed(lacking)}."
+            )
 
 
 def _tunes_engine(name: str) -> bool:

@@ -53,7 +53,13 @@ class Install:
 
 def command_of(spec: ServerSpec, profile: Profile, sources: SecretSources, catalog: Catalog | None = None) -> Command:
     return Command(
-        spec.argv(catalog), spec.variables(), profile.cwd, profile.stop_command, profile.log_command, sources
+        spec.argv(catalog),
+        spec.variables(),
+        profile.cwd,
+        profile.stop_command,
+        profile.log_command,
+        sources,
+        spec.launcher,
     )
 
 
@@ -106,7 +112,7 @@ async def inspect(
         spec.port,
         spec.engine.flags.models(settings),
         profile.python,
-        earlier_python=pythons[0] if pythons and not profile.stop_command else "",
+        earlier_python=pythons[0] if pythons and not (profile.stop_command or spec.launcher) else "",
         replaced_run=replaced_run,
     )
     found = Install(await node.ask(request), settings, added is not None, wrapper_env)
@@ -133,6 +139,8 @@ def _catalog_command(spec: ServerSpec, source: CatalogSource, inspection: Inspec
 
 async def _with_catalog(node: Node, spec: ServerSpec, profile: Profile, found: Install) -> Install:
     engine = spec.engine
+    if found.inspection.why_unseen:
+        return found
     variant = engine.program.variant(spec.command)
     source = variant.catalog or engine.catalog
     if variant.why_no_catalog:
@@ -147,7 +155,11 @@ async def _with_catalog(node: Node, spec: ServerSpec, profile: Profile, found: I
     plain_env: dict[str, Variable] = {
         name: word for name, word in spec.variables().items() if not isinstance(word, SecretReference)
     }
-    request = ReadCatalog(Command(argv, plain_env, profile.cwd), source.package or engine.program.package, source.env)
+    request = ReadCatalog(
+        Command(argv, plain_env, profile.cwd, launcher=spec.launcher),
+        source.package or engine.program.package,
+        source.env,
+    )
     try:
         answer = await node.ask(request)
         if answer.code is None:

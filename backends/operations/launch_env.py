@@ -4,13 +4,14 @@ import contextlib
 import os
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from servedeck.backends.operations.install import Install
+from servedeck.backends.operations.launchers import listed_gpus
 from servedeck.backends.operations.server_specs import ServerSpec
+from servedeck.profiles.run_options import container_command, values_of
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
-_CONTAINER_RUNTIMES = ("docker", "podman", "nerdctl")
 _PLAIN_PREFIXES = ("env", "nohup", "nice", "numactl", "taskset", "setsid", "stdbuf", "ionice", "chrt", "time")
 """Programs that run the rest of their command line with the variables that they were given."""
 _ASSIGNMENT = re.compile(r"(?:--env=|--setenv=|-[eE])?([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -30,13 +31,23 @@ class LaunchEnv:
 
 
 def launch_env(spec: ServerSpec, install: Install) -> LaunchEnv:
+    env = _through_command(spec, install)
+    if spec.launcher and spec.launcher.is_container:
+        in_container = _in_container(spec.container_options, env.variables)
+        return replace(in_container, assumption=env.assumption or in_container.assumption)
+    return env
+
+
+def _through_command(spec: ServerSpec, install: Install) -> LaunchEnv:
     inherited = install.inspection.env
     if spec.is_direct:
         return LaunchEnv(inherited)
     prefix = _words_before_engine(spec)
     program = os.path.basename(spec.command[0])
-    if _runs_container(prefix):
-        return _in_container(prefix, {**install.wrapper_env, **_passed_on(prefix, inherited), **_assigned(prefix)})
+    if _runs_container(spec.command):
+        return _in_container(
+            spec.container_options, {**install.wrapper_env, **_passed_on(prefix, inherited), **_assigned(prefix)}
+        )
     if prefix and program == "systemd-run":
         if "--scope" in prefix:
             return LaunchEnv({**inherited, **_assigned(prefix)})
@@ -87,8 +98,8 @@ def _words_before_engine(spec: ServerSpec) -> list[str]:
 
 
 def _runs_container(words: list[str]) -> bool:
-    names = [os.path.basename(word) for word in words if word not in ("sudo", "container")]
-    return names[1:2] == ["run"] and names[0] in _CONTAINER_RUNTIMES
+    run = container_command(words)
+    return run is not None and run.verb == "run"
 
 
 def _is_plain(prefix: list[str]) -> bool:
@@ -104,7 +115,7 @@ def _assigned(words: list[str]) -> dict[str, str]:
 
 def _values_of(words: list[str], *options: str) -> list[str]:
     values = []
-    for word, following in zip(words, [*words[1:], ""], strict=True):
+    for word, following in zip(words, [*words[1:], ""], strict=False):
         name, equals, value = word.partition("=")
         if name in options:
             values.append(value if equals else following)
@@ -119,23 +130,9 @@ def _passed_on(words: list[str], inherited: dict[str, str]) -> dict[str, str]:
 
 def _in_container(words: list[str], variables: dict[str, str]) -> LaunchEnv:
     assumption = ""
-    if _values_of(words, "--env-file") or "--env-host" in words:
+    if values_of(words, "env-file") or "--env-host" in words:
         assumption = "the container gets no other variables than its command shows"
-    requests = _gpu_requests(words, variables)
+    requests = listed_gpus(words, variables)
     if not requests or "--privileged" in words:
         return LaunchEnv(variables, assumption or "the container sees every GPU", in_container=True)
     return LaunchEnv(variables, assumption, None if "all" in requests else requests, in_container=True)
-
-
-def _gpu_requests(words: list[str], variables: dict[str, str]) -> list[str]:
-    """Numbers, UUIDs or `all`."""
-    requests = [value.partition("=")[2] for value in _values_of(words, "--device") if value.startswith("nvidia.com/")]
-    for value in _values_of(words, "--gpus"):
-        fields = value.replace('"', "").replace("'", "")
-        devices = re.search(r"device=((?:[^,=]+(?:,|$))+)", fields)
-        count = re.search(r"(?:^|count=)(\d{1,3})(?:,|$)", fields)
-        if devices:
-            requests += devices[1].rstrip(",").split(",")
-        else:
-            requests += map(str, range(int(count[1]))) if count else ["all"]
-    return requests or [name for name in variables.get("NVIDIA_VISIBLE_DEVICES", "").split(",") if name]

@@ -1,9 +1,11 @@
-"""Refuses to launch or to import a server whose command line was gone before it was found."""
+"""Refuses to launch or to import a server of which something cannot be read."""
 
 from collections.abc import Sequence
 
+from servedeck.backends.operations.importing import why_not_importable
 from servedeck.backends.protocol.engines import is_title
-from servedeck.profiles.errors import InputError
+from servedeck.backends.protocol.records import RunRecord
+from servedeck.profiles.errors import InputError, RefusedError
 
 
 def require_command(argv: Sequence[str]) -> None:
@@ -12,3 +14,9 @@ def require_command(argv: Sequence[str]) -> None:
             f"It has renamed its process to {argv[0].strip()}, so its command and flags cannot be read.",
             "Import the script that started it with `servedeck profile import NAME --file`, or write a profile.",
         )
+
+
+def require_importable(record: RunRecord) -> None:
+    require_command(record.argv)
+    if refusal := why_not_importable(record):
+        raise RefusedError(refusal)

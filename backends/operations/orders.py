@@ -14,7 +14,15 @@ from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import ServerSpec, nodes_of, server_specs, with_references
 from servedeck.backends.protocol.codec import decode
-from servedeck.backends.protocol.operations.launching import LaunchOrder, OwnAddress, ReadConfig, SecretSources
+from servedeck.backends.protocol.launchers import takes_flags
+from servedeck.backends.protocol.masking import mask_command
+from servedeck.backends.protocol.operations.launching import (
+    LaunchOrder,
+    OwnAddress,
+    ReadConfig,
+    ReadSurroundings,
+    SecretSources,
+)
 from servedeck.backends.protocol.records import Deployment, DeploymentServer, RunRecord, StoredProfile
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile, Slo
@@ -48,16 +56,30 @@ async def resolve_specs(fleet: Fleet, draft: Draft) -> list[ServerSpec]:
         addresses = {nodes[0].name: "127.0.0.1"}
     else:
         addresses = {node.name: await address_of(node, draft.profile) for node in nodes}
-    specs = server_specs(draft.profile, draft.on, addresses)
+    specs = server_specs(draft.profile, draft.on, addresses, draft.name)
     typed_values.refuse_unusable(draft.profile, specs)
+    specs = [await _with_surroundings(fleet.node(spec.node), spec) for spec in specs]
     return [await _with_config_file(fleet.node(spec.node), spec, draft.profile.cwd) for spec in specs]
+
+
+async def _with_surroundings(node: Node, spec: ServerSpec) -> ServerSpec:
+    """With no `command`, an image's entry point is the command, so that the checks ask the right program."""
+    launcher = spec.launcher
+    if launcher is None or not launcher.is_container:
+        return spec
+    found = await node.ask(ReadSurroundings(launcher))
+    launcher = replace(launcher, project=found.project)
+    if launcher.entry_words and takes_flags(found.entry_point):
+        spec = replace(spec, command=found.entry_point)
+        launcher = replace(launcher, entry_words=len(found.entry_point))
+    return replace(spec, launcher=launcher, surroundings=found)
 
 
 async def _with_config_file(node: Node, spec: ServerSpec, cwd: str) -> ServerSpec:
     path = spec.settings.get(spec.engine.flags.config_flag)
     if not isinstance(path, str):
         return spec
-    file = await node.ask(ReadConfig(path, cwd))
+    file = await node.ask(ReadConfig(path, cwd, spec.launcher))
     if file.error:
         return replace(spec, file_problem=f"The config file {path} cannot be read: {file.error}.")
     try:
@@ -105,14 +127,16 @@ async def _launch_order(
     found = await install.inspect(node, spec, draft.profile, sources, replaced_run)
     command = install.command_of(spec, draft.profile, sources, found.catalog)
     if earlier and earlier.record.adopted:  # reading its words as flags and writing them again could lose one
-        program, *words = earlier.record.argv
-        command = replace(command, argv=with_references([earlier.record.program or program, *words]))
+        command = replace(command, argv=with_references(earlier.record.launched_argv))
+    launcher = replace(spec.launcher, options=mask_command(spec.launcher.options)) if spec.launcher else None
     order = LaunchOrder(
         command,
-        replace(record, role=spec.role, port=spec.port),
+        replace(record, role=spec.role, port=spec.port, launcher=launcher),
         spec.engine.api.ready_check(found.settings),
         needs_port=spec.rank == 0,
         metering=spec.engine.api.metering(found.settings),
         alerting=alerting_of(draft.file) if draft.file else None,
+        unnamed_port=spec.engine.program.port_of(spec.command),
+        has_node_port=spec.has_node_port,
     )
     return InspectedOrder(spec, order, found)

@@ -9,9 +9,10 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
-from servedeck.backends.operations import exposure, inheritance
+from servedeck.backends.operations import exposure, inheritance, launcher_checks
 from servedeck.backends.operations.checks import Checks, warning
 from servedeck.backends.operations.draft import Draft, draft_of_record
+from servedeck.backends.operations.launch_changes import changes_from
 from servedeck.backends.operations.memory_checks import check_with_memory, wait_for_released_memory
 from servedeck.backends.operations.orders import InspectedOrder, launch_orders, require_shell, resolve_specs
 from servedeck.backends.operations.other_operators import presence_warnings, undo_warnings, with_holds
@@ -20,11 +21,9 @@ from servedeck.backends.operations.predictions import as_recorded, study
 from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.facts import Facts, HardwareFacts
 from servedeck.backends.protocol.limits import DRAIN_S
-from servedeck.backends.protocol.masking import MASK, OTHER_MASK, is_secret_flag, split_argv
-from servedeck.backends.protocol.operations.launching import Inspection
+from servedeck.backends.protocol.operations.launching import PreviewStop
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.history import last_good
-from servedeck.backends.runs.run import FlagChange
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import UnreachableError
 from servedeck.profiles.model import Profile
@@ -96,12 +95,33 @@ async def _requests_in_flight(fleet: Fleet, stops: list[Server]) -> list[Problem
 
 def _why_it_may_not_stop(stops: list[Server], stop_command: list[str]) -> str:
     for server in stops:
-        if server.alive and server.owner.is_supervisor and not (stop_command or server.record.stop_command):
+        if server.alive and server.owner.is_supervisor and not (stop_command or _has_own_way_to_stop(server)):
             return (
                 f"{server.label} belongs to {server.owner.name} and is never signalled behind its back. "
-                "Set stop_command, log_command and command in a profile, as in the docker and systemd examples."
+                "Set stop_command, log_command and command in a profile."
             )
     return ""
+
+
+def _has_own_way_to_stop(server: Server) -> bool:
+    return bool(server.record.stop_command or server.record.launcher)
+
+
+async def with_owners_previews(fleet: Fleet, plan: Plan) -> Plan:
+    """Has each launcher say how it would stop its server, and whether it may."""
+    owned = [server for server in plan.stops if server.present and server.record.launcher and not plan.stop_command]
+    previews = {}
+    for server in owned:
+        is_replaced = any(launch.spec.has_owner_of(server) for launch in plan.launches)
+        previews[server.full_id] = await fleet.node(server.node).ask(PreviewStop(server.id, is_replaced))
+    warnings = [warning(None, text) for preview in previews.values() for text in preview.warnings]
+    refusals = [preview.refusal for preview in [*previews.values(), *(launch.preview for launch in plan.launches)]]
+    return replace(
+        plan,
+        stop_previews=previews,
+        findings=[*plan.findings, *warnings],
+        broken_rule=next(filter(None, [plan.broken_rule, *refusals]), ""),
+    )
 
 
 async def plan_stop(
@@ -122,7 +142,7 @@ async def plan_stop(
         broken_rule=_why_it_may_not_stop(stops, stop_command),
         unreached=unreached,
     )
-    return with_holds(fleet, plan)
+    return with_holds(fleet, await with_owners_previews(fleet, plan))
 
 
 async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> Plan:
@@ -148,8 +168,9 @@ async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> P
     findings = list(dict.fromkeys(findings))
     findings.sort(key=lambda problem: problem.severity != "error")
     stop_command = draft.profile.stop_command
-    refusal = _why_it_may_not_stop(stops, stop_command)
-    return with_holds(fleet, Plan(draft.name, stops, launches, findings, other_servers, stop_command, drain_s, refusal))
+    refusal = draft.refusal or _why_it_may_not_stop(stops, stop_command)
+    plan = Plan(draft.name, stops, launches, findings, other_servers, stop_command, drain_s, refusal)
+    return with_holds(fleet, await with_owners_previews(fleet, plan))
 
 
 def _unsaved_edits(fleet: Fleet, replaced: list[Server]) -> list[Problem]:
@@ -184,15 +205,17 @@ def _for_role(edits: tuple[str, ...], name: str, role: ProfileRole) -> list[str]
 async def _servers_to_stop(fleet: Fleet, draft: Draft, specs: list[ServerSpec]) -> tuple[list[Server], list[Server]]:
     """All that a launch replaces, and those of them that are on its ports without being its own."""
     nodes = {spec.node for spec in specs}
-    addresses = {spec.address for spec in specs}
     own = []
     others = []
     for server in fleet.servers():
         if not (server.present and server.node in nodes):
             continue
-        if (draft.name and server.name == draft.name) or server.address == draft.replaces:
+        is_replaced = any(spec.is_at(draft.replaces, server) or spec.has_owner_of(server) for spec in specs)
+        if (draft.name and server.name == draft.name) or (is_replaced and not _is_anothers(server, draft)):
             own.append(server)
-        elif server.alive and server.address in addresses:
+        elif is_replaced or (
+            (server.alive or server.reading.is_retried) and any(spec.is_at(spec.address, server) for spec in specs)
+        ):
             others.append(server)
     try:
         return [server for server in await deployment_of(fleet, [*own, *others]) if server.present], others
@@ -202,10 +225,19 @@ async def _servers_to_stop(fleet: Fleet, draft: Draft, specs: list[ServerSpec]) 
         ) from None
 
 
+def _is_anothers(server: Server, draft: Draft) -> bool:
+    """Two profiles can name the same container or unit."""
+    return bool(server.name) and server.address != draft.replaces
+
+
 def _predecessor(node: Node, name: str, spec: ServerSpec) -> Server | None:
     """The server whose place a launch takes; one that runs comes first."""
     for server in node.state.servers:
-        if server.port == spec.port or (name and (server.name, server.record.role) == (name, spec.role)):
+        if (
+            spec.is_at(spec.address, server)
+            or spec.has_owner_of(server)
+            or (name and (server.name, server.record.role) == (name, spec.role))
+        ):
             return server
     return None
 
@@ -224,6 +256,7 @@ async def _check(
         predictor = await study(node, spec, draft.profile, found, replaced)
         await wait_for_released_memory(predictor)
         problems, memory = check_with_memory(predictor)
+    problems += launcher_checks.problems(spec, found, draft, node.state)
     problems += inheritance.problems(spec, found.inspection.env, replaced)
     reach = exposure.of_launch(spec, found)
     takes_requests = spec.engine.topology.role_of(found.settings) != "follower"
@@ -233,32 +266,14 @@ async def _check(
     launch = Launch(
         spec,
         replace(inspected.order, record=replace(inspected.order.record, predicted=as_recorded(memory))),
-        _changes(spec, predecessor, found.inspection) if predecessor else [],
+        changes_from(spec, predecessor, found.inspection) if predecessor else [],
         memory,
         expected_s=good.seconds_to_ready if good and good.record.name in ("", draft.name) else None,
         reach=str(reach) if takes_requests else "",
         facts=Facts(found.code, found.inspection.models, HardwareFacts([], node.state.driver)),
+        preview=found.inspection.preview,
     )
     return launch, problems
-
-
-def _changes(spec: ServerSpec, old: Server, inspection: Inspection) -> list[FlagChange]:
-    if old.engine is not spec.engine:
-        return []
-    old_flags = spec.engine.requested(old.record.argv, wrapper=old.record.profile_command)
-    before = {name: MASK if is_secret_flag(name) else value for name, value in old_flags.items()}  # however many keys
-    masked_argv, _ = split_argv([word if isinstance(word, str) else MASK for word in spec.argv()])
-    after = spec.engine.requested(masked_argv, wrapper=spec.command)
-    new_env = {
-        name: word if isinstance(word, str) else inspection.env.get(name, MASK)
-        for name, word in spec.variables().items()
-    }
-    for name in {**old.record.profile_env, **new_env}:
-        before[f"env.{name}"] = (old.record.env or {}).get(name)
-        after[f"env.{name}"] = new_env.get(name)
-    names = [name for name in {**before, **after} if not same_value(before.get(name), after.get(name))]
-    changes = [FlagChange(name, before.get(name), after.get(name)) for name in names]
-    return changes + [FlagChange(name, MASK, OTHER_MASK) for name in inspection.changed_secrets if name not in names]
 
 
 def _disagreements(specs: list[ServerSpec]) -> list[Problem]:

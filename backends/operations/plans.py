@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from servedeck.backends.engines.checks import Problem
 from servedeck.backends.engines.sizing.estimate import Estimate
-from servedeck.backends.nodes.server import Address, Server
+from servedeck.backends.nodes.server import Address, Server, ServerId
 from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.facts import Facts
+from servedeck.backends.protocol.launchers import Preview
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.operations.launching import LaunchOrder, Relaunch
 from servedeck.backends.protocol.records import FallbackRun, RunRecord
@@ -31,6 +32,7 @@ class Launch:
     """Who can send it requests."""
     facts: Facts = field(default_factory=Facts)
     """The code, models and driver that it would run on, as far as they are known beforehand."""
+    preview: Preview = field(default_factory=Preview)
 
     def with_record(self, record: RunRecord) -> "Launch":
         return replace(self, order=replace(self.order, record=record))
@@ -85,6 +87,8 @@ class Plan:
     """Another operator's hold that stands against it."""
     is_rollback: bool = False
     """It puts back what a failed change has stopped, which no hold prevents."""
+    stop_previews: dict[ServerId, Preview] = field(default_factory=dict)
+    """Of the stops that go through a launcher."""
 
     @property
     def refusal(self) -> str:
@@ -209,6 +213,7 @@ class Plan:
             "rollback": self.rollback_text,
             "fixes": encode(self.fixes),
             "notes": self.notes,
+            "writes": [encode(file) for launch in self.launches for file in launch.preview.files],
         }
 
 

@@ -117,7 +117,7 @@ class Predictor:
             assumptions = [gpus.assumption]
         knows_free_memory = not any(assumptions)
         assumptions.append(env.assumption)
-        if env.in_container:
+        if env.in_container and not self.spec.launcher:
             assumptions.append("the model's path means the same in the container")
         return LaunchInputs(
             settings,
@@ -217,7 +217,7 @@ async def study(node: Node, spec: ServerSpec, profile: Profile, install: Install
     files = {}
     for role, name in names.items():
         revision = str(settings.get("revision") or "") if role == "model" else ""
-        files[name] = await node.ask(ReadModel(name, Place(profile.cwd, env), revision, cache_folder))
+        files[name] = await node.ask(ReadModel(name, Place(profile.cwd, env, spec.launcher), revision, cache_folder))
     own_files = files[names["model"]] if "model" in names else _NO_MODEL
     earlier = await earlier_runs(node, spec.engine, own_files, install.inspection.models.get("model"))
     return Predictor(node, spec, profile, install, replaced, files, earlier)

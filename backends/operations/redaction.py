@@ -28,7 +28,7 @@ def without_secrets(part: Part) -> Part:
     if isinstance(part, Profile):
         update["roles"] = {name: without_secrets(role) for name, role in part.roles.items()}
         if part.launcher:
-            update["launcher"] = part.launcher.model_copy(update={"options": split_argv(part.launcher.options)[0]})
+            update["launcher"] = part.launcher.model_copy(update={"options": mask_command(part.launcher.options)})
         update["stop_command"] = mask_command(part.stop_command)
         update["log_command"] = mask_command(part.log_command)
         # A pager's address is its key, and looks like any other.

@@ -8,13 +8,16 @@ from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.engines.syntax import secret_reference
 from servedeck.backends.engines.topology import host_and_port
-from servedeck.backends.nodes.server import Address
+from servedeck.backends.nodes.server import Address, Server
+from servedeck.backends.operations import launchers
 from servedeck.backends.protocol import states
 from servedeck.backends.protocol.engines import Settings
+from servedeck.backends.protocol.launchers import LauncherSettings, Network, Surroundings, with_gpus
 from servedeck.backends.protocol.masking import ASSIGNMENT, MASK, UNNAMED, is_secret_variable, split_argv
 from servedeck.backends.protocol.words import Expansion, SecretReference, Variable, Word
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile, Role
+from servedeck.profiles.run_options import container_command, in_long_form
 from servedeck.profiles.values import KEEP, Flags, flag_name, is_expansion, is_reference, whole
 
 START_ORDER: Final = ("prefill", "decode", "router")
@@ -36,6 +39,9 @@ class ServerSpec:
     config_file_flags: Flags = field(default_factory=dict)
     """The flags in the engine's own config file, once that has been read."""
     file_problem: str = ""
+    launcher: LauncherSettings | None = None
+    surroundings: Surroundings | None = None
+    """What the node has said of its launcher."""
 
     @property
     def all_flags(self) -> Flags:
@@ -51,13 +57,57 @@ class ServerSpec:
         return {**self.engine.program.variant(self.command).implies, **self.engine.flags.settings(flags)}
 
     @property
+    def container_options(self) -> list[str]:
+        """Those of `docker run` that its container has, or that say the same."""
+        launcher = self.launcher
+        if launcher and launcher.image:
+            return with_gpus(launcher.options, launcher.kind, launcher.gpus)
+        if launcher and launcher.is_container:
+            return with_gpus(self.surroundings.options if self.surroundings else [], "docker", launcher.gpus)
+        run = container_command(self.command)
+        return run.options if run else []
+
+    @property
+    def network(self) -> Network:
+        launcher = self.launcher
+        if launcher and launcher.is_container and not launcher.image:
+            return self.surroundings.network if self.surroundings else Network()
+        run = container_command(self.command)
+        is_new_container = (launcher and launcher.image) or (run and run.verb == "run")
+        return launchers.network_of(self.container_options) if is_new_container else Network()
+
+    @property
     def port(self) -> int:
+        """The one that the node's users connect to."""
+        return self.network.node_port(self.inner_port)
+
+    @property
+    def has_node_port(self) -> bool:
+        published = self.network.publishing(self.inner_port)
+        return not self.network.is_own or bool(published and published.port)
+
+    @property
+    def inner_port(self) -> int:
         program = self.engine.program
         return whole(self.settings.get("port") or self.env.get(program.port_variable), program.port_of(self.command))
 
     @property
     def address(self) -> Address:
         return Address(self.node, self.port)
+
+    def is_at(self, address: Address | None, server: Server) -> bool:
+        """Whether a server has that address. Containers that publish no port can all have the same number."""
+        if server.address != address:
+            return False
+        if self.has_node_port and not server.status.has_no_node_port:
+            return True
+        own, others = self.launcher, server.record.launcher
+        return bool(own and others and own.target == others.target)
+
+    def has_owner_of(self, server: Server) -> bool:
+        """Whether it would be the same container, service or unit."""
+        own, others = self.launcher, server.record.launcher
+        return server.node == self.node and bool(own and others and own.is_same_target(others))
 
     @property
     def label(self) -> str:
@@ -95,7 +145,9 @@ class ServerSpec:
         if self.gpus:
             # NVML numbers GPUs by bus, and CUDA by speed unless it is told otherwise.
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, self.gpus))
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(
+                map(str, launchers.numbers_inside(self.gpus, self.container_options))
+            )
         if key_flag := self._private_key_flag:
             env[self.engine.program.key_variable] = self.flags[key_flag]
         return {name: _variable_word(name, value) for name, value in env.items()}
@@ -150,10 +202,21 @@ def port_of(profile: Profile) -> int:
     engine = ENGINES[profile.engine]
     role = next(iter(profile.roles.values()), Role())
     flags = _merged(engine, profile.flags, role.flags)
-    return ServerSpec(engine, "", "", _command_of(profile), flags, profile.env | role.env, []).port
+    launcher = (
+        LauncherSettings(profile.launcher.kind, profile.launcher.image, options=_run_options(profile))
+        if profile.launcher
+        else None
+    )
+    return ServerSpec(engine, "", "", _command_of(profile), flags, profile.env | role.env, [], launcher=launcher).port
 
 
-def server_specs(profile: Profile, on: str | None, addresses: dict[str, str]) -> list[ServerSpec]:
+def _run_options(profile: Profile) -> list[str]:
+    return in_long_form(profile.launcher.options) if profile.launcher and profile.launcher.image else []
+
+
+def server_specs(
+    profile: Profile, on: str | None, addresses: dict[str, str], profile_name: str = ""
+) -> list[ServerSpec]:
     """In the order of starting: rank 0 before its followers, and the router last."""
     engine = ENGINES[profile.engine]
     specs: list[ServerSpec] = []
@@ -169,7 +232,11 @@ def server_specs(profile: Profile, on: str | None, addresses: dict[str, str]) ->
             command = role.command or _command_of(profile)
             flags = _merged(engine, profile.flags, role_flags, role.flags)
             gpus = role.gpus or profile.gpus
-        first = ServerSpec(engine, nodes[0], name, command, flags, profile.env | role.env, gpus)
+        has_own_command = name == "router" or role.command or profile.command or profile.python
+        launcher = launchers.settings_of(profile, profile_name, name, gpus, 0 if has_own_command else len(command))
+        command = launchers.with_gpus_of(command, gpus)
+        first = ServerSpec(engine, nodes[0], name, command, flags, profile.env | role.env, gpus, launcher=launcher)
+        first = replace(first, command=launchers.passing_on(command, first.variables()))
         address = addresses.get(first.node, first.node)
         peers[name] = [(f"http://{host_and_port(address, first.port)}", first.settings)]
         if name == "router" or len(nodes) == 1:

@@ -17,14 +17,20 @@ from servedeck.profiles.values import KEEP
 TRIAL_SUFFIX = "+trial"
 """After a profile's name, for the server that runs its trials beside the live one."""
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-LAUNCH_KEYS = ("engine", "command", "python", "cwd", "gpus")
+VERSION_CHARACTERS = 32
+"""An image's digest has 71."""
+LAUNCH_KEYS = ("engine", "command", "python", "cwd", "gpus", "launcher")
 
 
 def _code_differences(old: CodeFacts | None, new: CodeFacts | None) -> list[str]:
     if old is None or new is None:
         return []
     shared = [name for name in new.versions if name in old.versions]
-    texts = [f"{name} {new.versions[name]}" for name in shared if new.versions[name] != old.versions[name]]
+    texts = [
+        f"{name} {(new.versions[name] or '')[:VERSION_CHARACTERS]}"
+        for name in shared
+        if new.versions[name] != old.versions[name]
+    ]
     if not texts and new.revision != old.revision:
         texts.append(f"revision {new.revision}")
     if not texts and None not in (old.edited, new.edited) and old.edited != new.edited:

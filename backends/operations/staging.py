@@ -48,7 +48,7 @@ def open_on_node(draft: Draft, node: Node, server: Server | None) -> None:
         draft.on = node.name
     if server is None or server.address != (node_for(draft.profile, node.name), port_of(draft.profile)):
         return
-    if server.record.supervisor:
+    if server.record.adopted and server.owner.is_supervisor:
         node.follow_with(server, draft.profile.log_command)
     if server.name == draft.name:
         draft.replaces = server.address
@@ -56,7 +56,7 @@ def open_on_node(draft: Draft, node: Node, server: Server | None) -> None:
 
 def _secrets_in_clear(profile: Profile) -> list[str]:
     public = without_secrets(profile)
-    commands = ("command", "stop_command", "log_command", "on_alert")
+    commands = ("command", "stop_command", "log_command", "on_alert", "launcher")
     keys = [edit.key for edit, _ in changes(profile, public)]
     return keys + [key for key in commands if getattr(profile, key) != getattr(public, key)]
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from servedeck.backends.protocol.codec import unknown_keys
 
 LauncherKind = Literal["docker", "podman", "compose", "systemd"]
+RUN_LABEL = "servedeck.run"
+"""On the containers that servedeck has made, with the number of their first run."""
 TITLES: dict[LauncherKind, str] = {"docker": "Docker", "podman": "Podman", "compose": "Compose", "systemd": "systemd"}
 
 
@@ -171,6 +174,12 @@ class Preview:
     files: list[WrittenFile] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     refusal: str = ""
+
+
+def takes_flags(entry_point: list[str]) -> bool:
+    """Whether an image's entry point is the server. Many images, such as NVIDIA's, have one that runs any command."""
+    runs_any_command = re.compile(r"(.*/)?(nvidia_entrypoint\.sh|tini|dumb-init|env|(ba)?sh|--|-l?c)")
+    return bool(entry_point) and not runs_any_command.fullmatch(entry_point[-1])
 
 
 def option_values(options: list[str], name: str) -> list[str]:

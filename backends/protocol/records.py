@@ -149,6 +149,13 @@ class RunRecord:
         return Owner("shell", self.user or "") if self.adopted else Owner("servedeck", self.user or "")
 
     @property
+    def launched_argv(self) -> list[str]:
+        """What starts it again."""
+        if self.found_launch:
+            return [*self.found_launch.command, *self.found_launch.words]
+        return [self.program or self.argv[0], *self.argv[1:]]
+
+    @property
     def has_owners_log(self) -> bool:
         """Whether its output goes to a container's log or to the journal."""
         return self.launcher is not None and not (self.launcher.is_guest or self.log)

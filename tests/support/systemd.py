@@ -23,6 +23,7 @@ class Systemd:
             argv = [sys.executable, "-ES", str(PROGRAMS / f"{name.replace('-', '_')}.py"), str(self.root)]
             box.write(f"systemd/bin/{name}", f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n').chmod(0o755)
         (self.root / "run").mkdir(mode=0o700)
+        (self.root / "run" / "systemd").mkdir()
         box.env["PATH"] = f"{self.root / 'bin'}:{box.env['PATH']}"
         box.env["XDG_RUNTIME_DIR"] = str(self.root / "run")
         settings = {

@@ -15,7 +15,7 @@ from servedeck.backends.operations import importing, install, local_tools
 from servedeck.backends.operations.choosing import Selection, one_node, selected_server
 from servedeck.backends.operations.command_line import command_line
 from servedeck.backends.operations.import_files import from_file
-from servedeck.backends.operations.lost_commands import require_command
+from servedeck.backends.operations.lost_commands import require_importable
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import server_specs
@@ -103,8 +103,8 @@ def show_profile(name: str, as_command: bool, as_json: bool) -> None:
     if not as_command:
         emit(as_json, found.document(), lambda width: [line(row) for row in profile_text(found).splitlines()])
         return
-    specs = server_specs(found, None, found.addresses)
-    commands = [(spec, command_line(found.cwd, spec.variables(), spec.argv())) for spec in specs]
+    specs = server_specs(found, None, found.addresses, Path(name).stem)
+    commands = [(spec, command_line(found.cwd, spec.variables(), spec.argv(), spec.launcher)) for spec in specs]
     if as_json:
         emit_json({"commands": [{"node": spec.node, "command": command} for spec, command in commands]})
         return
@@ -139,7 +139,7 @@ async def _from_run(fleet: Fleet, text: str, here: str, name: str) -> importing.
         raise InputError(f"--run {text}: not a run.", "Write its number, as in 41 or box1/41.")
     node = require_shell(await one_node(fleet, node_name or here))
     run = await open_run(node, int(number))
-    require_command(run.record.argv)
+    require_importable(run.record)
     await node.ask(MarkImported(run.number, name))
     return importing.from_record(at_home(run.record), node.name, node.hello.env, exact=True)
 
@@ -199,7 +199,7 @@ async def import_profile(
         else:
             server = await selected_server(fleet, Selection(node, port))
             source = require_shell(fleet.node(server.node))
-            require_command(server.record.argv)
+            require_importable(server.record)
             imported = importing.from_record(server.record, source.name, source.hello.env)
             await mark_imported(source, server, name)
         write_profile(path, imported.profile)

@@ -25,6 +25,7 @@ def _server_lines(node: "NodeState", server: "Server", width: int) -> "list[Line
     pid = f"  pid {server.pid}" if server.pid else ""
     state = traffic.state_word(server)
     rows = [line(f" {server.label}  ", state, elapsed, dim(f"{pid}  {server.note}"))]
+    rows += wrapped(server.owner_text, width, "dim")
     if server.hold:
         rows += wrapped(f"It is {server.hold.describe(node.now, node.utc_offset)}", width, "warn")
     if server.state == "ready":

@@ -23,6 +23,7 @@ from servedeck.tui.render.text import (
 )
 
 PHASE_NAMES = {
+    "pull": "pull",
     "init": "init",
     "weights": "weights",
     "compile": "compile",
@@ -112,6 +113,8 @@ def progress(server: Server, left: TimeLeft | None, width: int) -> list[Line]:
     """What a starting server is doing now."""
     report = server.report
     rows = []
+    if report.phase == "pull" and server.status.pull:
+        rows.append(_bar("image layers", server.status.pull, width))
     if report.phase == "weights" and report.shards:
         rows.append(_bar("shards", report.shards, width))
     if report.phase == "graph_capture":

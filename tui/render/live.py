@@ -58,6 +58,8 @@ def address_line(node: NodeState, server: Server | None, local_port: int | None)
         if local_port:
             spans += line(dim(" · "), (f"forwarded to local port {local_port}", "good" if server.alive else "dim"))
         spans.append(dim(f" · {engine}"))
+        if server.record.launcher:
+            spans.append(dim(f" · {server.owner_text}"))
     return spans
 
 

@@ -58,14 +58,14 @@ def server_notices(server: Server, peers: Sequence[Server], is_stale: bool, widt
     for peer in peers:
         if peer.state == "failed" and peer.full_id != server.full_id:
             rows += notice(_peer_failure(peer, server), width, "bad")
-    if not server.alive and server.processes:
+    if not server.alive and server.processes and not server.reading.is_retried:
         left = ", ".join(f"{process.title} ({process.pid})" for process in server.processes[:MOST_NAMED])
         return rows + notice(f"Left over: {left}. Press X to end them.", width, "warn")
     if not is_stale:
         rows += health_lines(server, width)
     is_explained = server.state == "stopped" or (server.state == "unknown" and server.is_in_trouble)
     if server.report.failure:
-        is_explained = not (server.present or server.missed_its_rollback)
+        is_explained = not (server.present or server.missed_its_rollback or server.reading.restarts)
     if server.note and not is_explained:
         rows += notice(_sentence(server.note), width, "dim" if server.state in ("ready", "starting") else "warn")
     return rows

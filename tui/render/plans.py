@@ -4,6 +4,7 @@ from servedeck.backends.engines.checks import Problem
 from servedeck.backends.measure.probe_pause import Pause
 from servedeck.backends.measure.probe_plan import ProbePlan
 from servedeck.backends.operations.plans import Plan
+from servedeck.backends.protocol.launchers import WrittenFile
 from servedeck.backends.protocol.report import Fix
 from servedeck.profiles.values import counted
 from servedeck.tui.render.memory import estimate_lines
@@ -39,10 +40,19 @@ def _rollback_lines(plan: Plan, width: int) -> list[Line]:
     return wrapped(f"if it fails: {plan.rollback_text}{condition}", width, "" if enabled else "warn", label("then"))
 
 
+def _file_lines(file: WrittenFile, width: int) -> list[Line]:
+    rows = wrapped(file.path, width, "", label("write"))
+    for text in file.text.splitlines():
+        if text and not text.startswith("#"):
+            indent = " " * (len(text) - len(text.lstrip()))
+            rows += wrapped(text.lstrip(), width, "dim", (f"{label('')[0]}│ {indent}", "rule"))
+    return rows
+
+
 def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: bool = True) -> list[Line]:
     rows = findings_lines(plan, width) if plan.errors or plan.refusal else []
     for server in plan.stops:
-        who = f"started by {server.record.user}" + " by hand" * bool(server.record.adopted)
+        who = server.owner_text or f"started by {server.record.user}{' by hand' if server.record.adopted else ''}"
         foreign = " It is not this profile's server." * (server in plan.other_servers)
         if server.alive:
             tree = f"pid {server.pid}, {counted(len(server.processes), 'process')}" if server.pid else "no process yet"
@@ -52,7 +62,13 @@ def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: 
                 "",
                 label("stop", "warn"),
             )
-        for left in () if server.alive else server.processes:
+        if server.reading.is_retried:
+            rows += wrapped(
+                f"{server.label}: failed, and its {who} keeps starting.{foreign}", width, "", label("stop", "warn")
+            )
+        if preview := plan.stop_previews.get(server.full_id):
+            rows += wrapped(preview.how, width, "dim", label(""))
+        for left in () if server.alive or server.reading.is_retried else server.processes:
             age = f", {duration(now - left.started)} old" if now else ""
             rows += wrapped(
                 f"leftover of {server.label}: {left.title} (pid {left.pid}, {left.owner}{age})",
@@ -60,7 +76,7 @@ def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: 
                 "",
                 label("end", "warn"),
             )
-    if plan.stops:
+    if any(server.full_id not in plan.stop_previews for server in plan.stops):
         supervised = plan.stop_command or any(server.record.stop_command for server in plan.stops)
         how = (
             "through stop_command"
@@ -74,11 +90,14 @@ def plan_lines(plan: Plan, width: int, now: float | None = None, with_rollback: 
         rows += wrapped(
             f"{spec.engine.title} on {spec.label}, port {spec.port}{usual}", width, "", label("start", "good")
         )
+        rows += wrapped(launch.preview.how, width, "dim", label(""))
         for change in launch.changes[:MOST_CHANGES]:
             rows += wrapped(changes_text([change]), width, "accent", label("change"))
         rows += [[label(""), dim(f"and {len(launch.changes) - MOST_CHANGES} more changes")]] * (
             len(launch.changes) > MOST_CHANGES
         )
+        for file in launch.preview.files:
+            rows += _file_lines(file, width)
         if launch.memory:  # why it would fail is among the findings
             rows += estimate_lines(launch.memory, width, label("memory"), with_why=not launch.memory.fails)
         rows += wrapped(launch.reach, width, "", label("open to"))

@@ -25,6 +25,8 @@ from servedeck.tui.render.text import (
 
 WIDE = 110
 
+SHORT_DIGEST = len("sha256:") + 12
+
 
 def outcome(run: Run) -> Span:
     if run.stored.record is None:
@@ -84,7 +86,12 @@ def speed_caption(run_list: RunList) -> str:
 def _origin_lines(run: Run, utc_offset: int, width: int) -> list[Line]:
     when = clock(run.record.started or None, utc_offset, "%Y-%m-%d %H:%M:%S")
     how = "Found running, and started" if run.record.adopted else "Started"
-    return wrapped(f"{how} {when} by {run.record.user or 'an unknown user'}, on port {run.port}. {run.note}", width)
+    launcher = run.record.launcher
+    where = f", in {launcher.title} {launcher.target}" if launcher else ""
+    if run.status.instance and run.status.instance.image_digest:
+        where += f" from image {run.status.instance.image_digest[:SHORT_DIGEST]}"
+    who = run.record.user or "an unknown user"
+    return wrapped(f"{how} {when} by {who}, on port {run.port}{where}. {run.note}", width)
 
 
 def run_brief_lines(run: Run, earlier: Run | None, utc_offset: int, width: int) -> list[Line]:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from servedeck.backends.protocol.engines import EngineTraits
+from servedeck.backends.protocol.launchers import takes_flags
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,11 @@ def divide(argv: list[str], entry_point: list[str] | None, entry_words: int, eng
     whole = Division(argv[:1], argv[1:], replaces_entry_point=True)
     if entry_point is None:
         return whole
-    if entry_point and entry_words:
+    if entry_words and takes_flags(entry_point):
         return Division(entry_point, _flags_for(entry_point, argv[entry_words:], engine))
     if argv[: len(entry_point)] == entry_point:
         return Division(entry_point, argv[len(entry_point) :])
-    takes_no_command = is_engine(entry_point, engine) or entry_point[-1] == "-c"
+    takes_no_command = is_engine(entry_point, engine) or bool(re.fullmatch(r"-l?c|(.*/)?(ba)?sh", entry_point[-1]))
     return whole if takes_no_command else Division(entry_point, argv)
 
 

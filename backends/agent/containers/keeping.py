@@ -7,9 +7,10 @@ import re
 from typing import Callable
 
 from servedeck.backends.agent.containers.details import Container
-from servedeck.backends.agent.containers.rebuilding import OWN_LABEL, restart_policy
+from servedeck.backends.agent.containers.rebuilding import restart_policy
 from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.launchers import RUN_LABEL
 
 _INFIX = "-servedeck-run"
 _MADE_AGAIN = re.compile(
@@ -61,7 +62,7 @@ def bring_back(container: Container, name: str, policy: str) -> None:
 
 def is_worth_keeping(container: Container) -> bool:
     """A container that somebody made and then filled is never removed."""
-    return OWN_LABEL not in container.labels and written_paths(container) != []
+    return RUN_LABEL not in container.labels and written_paths(container) != []
 
 
 def remove_those_aside(runtime: Runtime, name: str, is_needed: Callable[[int], bool]) -> list[str]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from servedeck.backends.agent.containers.details import Container, Image
+from servedeck.backends.protocol.launchers import RUN_LABEL
 
-OWN_LABEL = "servedeck.run"
 DEFAULT_SHM_BYTES = (64 << 20, 65_536_000)
 _SWITCHES = {
     "Privileged": "privileged",
@@ -221,7 +221,7 @@ def _add_behaviour(container: Container, image: Image, found: RunOptions) -> Non
     if container.user != image.user:
         found.add("user", container.user)
     for name, value in container.labels.items():
-        if image.labels.get(name) != value and name != OWN_LABEL:
+        if image.labels.get(name) != value and name != RUN_LABEL:
             found.add("label", f"{name}={value}")
     published = container.host_config.get("PortBindings") or {}
     for port in config.get("ExposedPorts") or {}:

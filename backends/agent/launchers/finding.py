@@ -35,13 +35,22 @@ def container_of(pid: int) -> Container | None:
     if container_id is None:
         return None
     is_podmans = "libpod" in procs.read(f"/proc/{pid}/cgroup") or any(a.name == "conmon" for a in procs.ancestors(pid))
-    errors = []
-    for program in ("podman", "docker") if is_podmans else ("docker",):
-        try:
-            return Runtime(program).container(container_id)
-        except AgentError as error:
-            errors.append(error)
-    raise errors[0]
+    if not is_podmans:
+        return Runtime("docker").container(container_id)
+    try:
+        container = Runtime("podman").container(container_id)
+    except AgentError as error:
+        return _through_docker(container_id, error)
+    with contextlib.suppress(AgentError):  # one that Docker's client made over Podman's socket stays that client's
+        return container if _run_line(container) else Runtime("docker").container(container_id)
+    return container
+
+
+def _through_docker(container_id: str, podmans_error: AgentError) -> Container:
+    try:
+        return Runtime("docker").container(container_id)
+    except AgentError:
+        raise podmans_error from None
 
 
 def seen_from_inside(pid: int) -> Found:

@@ -14,7 +14,6 @@ from typing import Callable
 from servedeck.backends.agent.containers import keeping, pulling, sites
 from servedeck.backends.agent.containers.details import Container, Image
 from servedeck.backends.agent.containers.entry_points import Division, divide
-from servedeck.backends.agent.containers.rebuilding import OWN_LABEL
 from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.launchers.kinds.base import Launch, Launcher, Started, Stopping
@@ -25,6 +24,7 @@ from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.launchers import (
+    RUN_LABEL,
     Instance,
     LauncherSettings,
     OwnerStatus,
@@ -135,7 +135,7 @@ class ContainerLauncher(ContainerOwner):
             status = self.records.status(run)
             if container.id in (status.instance and status.instance.id, status.network and status.network.container):
                 return run
-        label = container.labels.get(OWN_LABEL, "")
+        label = container.labels.get(RUN_LABEL, "")
         return int(label) if label.isdigit() and not container.status.is_running else None
 
     def preview(self, launch: Launch) -> Preview:
@@ -195,7 +195,7 @@ class ContainerLauncher(ContainerOwner):
         if image is None:
             raise AgentError(f"The image {self.settings.image} is not on the node.")
         division = self._divide(launch, image)
-        options = [f"--name={self.settings.name}", f"--label={OWN_LABEL}={launch.run}"]
+        options = [f"--name={self.settings.name}", f"--label={RUN_LABEL}={launch.run}"]
         options += map(sites.with_home, self._passed_options())
         if division.entry_point != image.entry_point:
             options.append(f"--entrypoint={division.entry_point[0]}")
@@ -217,7 +217,7 @@ class ContainerLauncher(ContainerOwner):
             how += "; it was started with --rm, so that removes it"
         elif not is_replaced:
             how += ", which keeps the container"
-        elif lost and OWN_LABEL not in container.labels:
+        elif lost and RUN_LABEL not in container.labels:
             how += "; the old container is kept for good"
         else:
             how += "; the old container is kept until the new one is ready"

@@ -1,0 +1,54 @@
+"""What a launch changes, against the server whose place it takes."""
+
+from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations import importing
+from servedeck.backends.operations.server_specs import ServerSpec
+from servedeck.backends.protocol.launchers import with_gpus
+from servedeck.backends.protocol.masking import MASK, OTHER_MASK, is_secret_flag, mask_command, split_argv
+from servedeck.backends.protocol.operations.launching import Inspection
+from servedeck.backends.runs.run import FlagChange
+from servedeck.profiles.run_options import name_of, values_of
+from servedeck.profiles.values import same_value
+
+
+def _launcher_changes(spec: ServerSpec, old: Server) -> list[FlagChange]:
+    before, after = old.record.launcher, spec.launcher
+    if before is None or after is None or not (before.image and after.image):
+        return []
+    changes = [FlagChange("image", before.image, after.image)] if before.image != after.image else []
+    old_options = with_gpus(importing.options_of(old.record), before.kind, before.gpus)
+    new_options = mask_command(spec.container_options)
+    for name in dict.fromkeys(map(name_of, [*old_options, *new_options])):
+        old_values, new_values = values_of(old_options, name), values_of(new_options, name)
+        gone = [value or "set" for value in old_values if value not in new_values]
+        added = [value or "set" for value in new_values if value not in old_values]
+        if gone or added:
+            changes.append(FlagChange(f"{after.kind} --{name}", ", ".join(gone) or None, ", ".join(added) or None))
+    return changes
+
+
+def changes_from(spec: ServerSpec, old: Server, inspection: Inspection) -> list[FlagChange]:
+    if old.engine is not spec.engine:
+        return []
+    found = old.record.found_launch
+    old_flags = spec.engine.requested(
+        old.record.launched_argv, wrapper=found.command if found else old.record.profile_command
+    )
+    before = {name: MASK if is_secret_flag(name) else value for name, value in old_flags.items()}  # however many keys
+    masked_argv, _ = split_argv([word if isinstance(word, str) else MASK for word in spec.argv()])
+    after = spec.engine.requested(masked_argv, wrapper=spec.command)
+    new_env = {
+        name: word if isinstance(word, str) else inspection.env.get(name, MASK)
+        for name, word in spec.variables().items()
+    }
+    from_owner = inspection.env if spec.launcher else {}
+    for name in dict.fromkeys([*old.record.profile_env, *new_env, *(found.variables if found else [])]):
+        before[f"env.{name}"] = (old.record.env or {}).get(name)
+        after[f"env.{name}"] = new_env.get(name, from_owner.get(name))
+    names = [name for name in {**before, **after} if not same_value(before.get(name), after.get(name))]
+    changes = [FlagChange(name, before.get(name), after.get(name)) for name in names]
+    return (
+        _launcher_changes(spec, old)
+        + changes
+        + [FlagChange(name, MASK, OTHER_MASK) for name in inspection.changed_secrets if name not in names]
+    )

@@ -1,0 +1,73 @@
+"""What a container or a unit would do to a launch that its flags do not show."""
+
+from collections.abc import Iterator
+
+from servedeck.backends.engines.checks import Problem
+from servedeck.backends.nodes.state import NodeState
+from servedeck.backends.operations import exposure
+from servedeck.backends.operations.checks import error, warning
+from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.install import Install
+from servedeck.backends.operations.server_specs import ServerSpec
+from servedeck.backends.protocol.report import Fix
+from servedeck.profiles.run_options import values_of
+
+ON_EVERY_ADDRESS = Fix(("host=0.0.0.0",), "The published port then reaches it.")
+
+
+def problems(spec: ServerSpec, install: Install, draft: Draft, node: NodeState) -> Iterator[Problem]:
+    inspection = install.inspection
+    for text in inspection.preview.warnings:
+        yield warning(None, text)
+    if inspection.why_unseen:
+        yield warning(None, f"Its program, flags and model could not be checked: {inspection.why_unseen.rstrip('.')}.")
+    if spec.launcher:
+        yield from _variables(spec, install, draft)
+        yield from _gpus(spec, install, node)
+    yield from _network(spec, install)
+    yield from _shared_memory(spec, install)
+
+
+def _variables(spec: ServerSpec, install: Install, draft: Draft) -> Iterator[Problem]:
+    """A comparison would otherwise measure the same server twice."""
+    assert spec.launcher
+    source = "its image" if spec.launcher.image else f"the {spec.launcher.target}"
+    for edit, _ in draft.staged:
+        is_unset = edit.table == "env" and edit.value is None and edit.role in ("", spec.role)
+        if is_unset and edit.name not in spec.env and edit.name in install.inspection.env:
+            yield error(None, f"{edit.name} cannot be unset here, since {source} sets it. Give it another value.")
+
+
+def _gpus(spec: ServerSpec, install: Install, node: NodeState) -> Iterator[Problem]:
+    """A node can be set up to give every container its GPUs, and llama.cpp is often meant for the CPU."""
+    assert spec.launcher
+    needs_gpus = node.gpus and spec.engine.program.package and not (install.has_cpu_build or spec.is_router)
+    options = spec.container_options
+    asks_for_some = values_of(options, "gpus") or values_of(options, "device") or values_of(options, "runtime")
+    if spec.launcher.is_container and needs_gpus and not (asks_for_some or "--privileged" in options):
+        yield warning(None, "Its container asks for no GPU. Name some with `gpus` in the profile.")
+
+
+def _network(spec: ServerSpec, install: Install) -> Iterator[Problem]:
+    network = spec.network
+    if not network.is_own:
+        return
+    published = network.publishing(spec.inner_port)
+    if published is None and "--publish-all" not in spec.container_options:
+        others = ", ".join(str(port.inner) for port in network.published[:5])
+        only = f", only {others}" if others else ""
+        yield warning(None, f"The container does not publish port {spec.inner_port}{only}.")
+    if published and install.knows_all_flags and exposure.inside(spec, install).is_local:
+        message = "It would listen on its container's own loopback address, which the published port does not reach."
+        yield warning(None, message, ON_EVERY_ADDRESS)
+
+
+def _shared_memory(spec: ServerSpec, install: Install) -> Iterator[Problem]:
+    if spec.launcher is None or spec.launcher.is_guest or not spec.launcher.is_container:
+        return
+    options = spec.container_options
+    has_its_own = any(":/dev/shm" in volume for volume in values_of(options, "volume"))
+    has_room = values_of(options, "shm-size") or "host" in values_of(options, "ipc") or has_its_own
+    if spec.engine.topology.parallelism(install.settings).tensor_parallel > 1 and not has_room:
+        message = "A container has 64 MB of /dev/shm, and NCCL wants about 1 GiB. Give it --ipc=host or --shm-size."
+        yield warning("shm_too_small", message)
