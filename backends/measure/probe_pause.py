@@ -55,7 +55,7 @@ async def plan_pause(fleet: Fleet, names: list[str], options: ProbeOptions) -> P
             "Free them yourself, or use --force in place of --restart.",
         )
     for part in probe.parts:
-        if not await part.node.ask(HasNccl(part.python, part.env)):
+        if not await part.node.ask(HasNccl(part.python, part.env, part.launcher)):
             raise ServedeckError(f"{part.node.name}: the torch of {part.python} has no NCCL. Nothing was stopped.")
     run = await open_run(fleet.node(serving[0].node), serving[0].run)
     return Pause(probe, (await plan_relaunch(fleet, run, serving))[1])

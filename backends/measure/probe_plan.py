@@ -13,6 +13,8 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.state import Gpu
 from servedeck.backends.operations.choosing import Selection
 from servedeck.backends.operations.orders import require_shell
+from servedeck.backends.protocol.launchers import LauncherSettings
+from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.operations.measuring import FindTorch, ReadNcclSettings, ReadTopology
 from servedeck.backends.protocol.results import Backend, Topology
 from servedeck.profiles.errors import InputError, RefusedError, ServedeckError
@@ -68,6 +70,8 @@ class NodePart:
     gpus: list[Gpu]
     ranks: int
     topology: Topology | None = None
+    launcher: LauncherSettings | None = None
+    """That of the server, where the ranks run in its container."""
 
     @property
     def gpus_now(self) -> list[Gpu]:
@@ -143,6 +147,23 @@ async def _variables(node: Node, server: ProbedServer | None, backend: Backend, 
     return env | {"GLOO_SOCKET_IFNAME": "lo"} if is_only_node else env
 
 
+async def _python_in_container(
+    node: Node, server: ProbedServer | None, env: dict[str, str]
+) -> tuple[str, LauncherSettings] | None:
+    """None where the server has no container, or that has no torch."""
+    launcher = server.run.record.launcher if server else None
+    if not (server and launcher and launcher.is_container):
+        return None
+    instance = server.run.status.instance
+    options = [option for option in launcher.options if MASK not in option]
+    launcher = replace(launcher, options=options, image=instance.image_id if instance and launcher.image else "")
+    preferred = server.run.facts.python
+    with contextlib.suppress(ServedeckError):
+        search = await node.ask(FindTorch(env, (preferred,) if preferred else (), True, launcher))
+        return (search.python, launcher) if search.python else None
+    return None
+
+
 async def _python(node: Node, server: ProbedServer | None, chosen: str | None, env: dict[str, str]) -> str:
     preferred = chosen
     if server and not chosen:
@@ -182,12 +203,13 @@ def _gpus(node: Node, server: ProbedServer | None, options: ProbeOptions, fewest
 async def _plan_part(fleet: Fleet, node: Node, options: ProbeOptions, backend: Backend, is_only_node: bool) -> NodePart:
     server = await find_server(fleet, Selection(node.name, options.port, options.profile))
     env = await _variables(node, server, backend, is_only_node)
-    python = await _python(node, server, options.python, env)
+    in_container = None if options.python else await _python_in_container(node, server, env)
+    python, launcher = in_container or (await _python(node, server, options.python, env), None)
     fewest_ranks = options.ranks or (2 if is_only_node else 1)
     if backend == "gloo":
-        return NodePart(node, server, python, env, [], fewest_ranks)
+        return NodePart(node, server, python, env, [], fewest_ranks, launcher=launcher)
     gpus = _gpus(node, server, options, fewest_ranks)
-    return NodePart(node, server, python, env, gpus, len(gpus), await read_topology(node))
+    return NodePart(node, server, python, env, gpus, len(gpus), await read_topology(node), launcher)
 
 
 def _sizes(chosen: tuple[int, ...], backend: Backend, step: DecodeStep | None) -> dict[int, str]:

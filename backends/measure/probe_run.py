@@ -76,6 +76,7 @@ async def _run_ranks(plan: ProbePlan, extra_env: dict[str, str], say: Say) -> di
             gpu_uuids=tuple(gpu.uuid or "" for gpu in part.gpus),
             start_s=plan.options.start_s,
             size_s=plan.options.size_s,
+            launcher=part.launcher,
         )
         tasks.append(asyncio.create_task(ask(part.node, request)))
         first_rank += part.ranks

@@ -45,6 +45,11 @@ def is_harmless(name: str, value: str) -> bool:
     return _is_path(value)
 
 
+def of_a_login(env: dict[str, str], names: list[str]) -> dict[str, str]:
+    """Those of the names that `shown` would leave out, were they not `written`."""
+    return {name: env[name] for name in names if name in env and LOGIN_VARIABLES.fullmatch(name)}
+
+
 def shown(env: dict[str, str], written: dict[str, str] | None = None) -> dict[str, str]:
     """An environment as it may leave the node. What the user has `written` is hidden only if it is plainly a secret."""
     result = {}

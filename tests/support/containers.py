@@ -23,6 +23,8 @@ LLAMA_MODEL = "/models/smollm2.gguf"
 SCRIPTED_MODEL = "/models/scripted"
 TORCH_PYTHON = "/opt/torch/bin/python"
 LISTENING = "0A"
+NOT_THE_LOOPBACK = "127.0.0.2"
+"""As under Docker, a published port does not reach a server that listens on 127.0.0.1 inside."""
 
 
 def _output(argv, env, data=None):
@@ -72,14 +74,9 @@ class Containers:
         program.write_text(f'#!/bin/sh\nexport {variables}\nexec {shlex.join(map(str, argv))} "$@"\n')
         program.chmod(0o755)
 
-    def with_published_ports(self, reaches_loopback=True):
-        """From now on `docker` honours --publish and a bridge network, and remembers --gpus and --ipc.
-
-        Docker cannot reach a server that is bound to 127.0.0.1 inside, as the scripted one always is. For that
-        behaviour, turn `reaches_loopback` off.
-        """
-        inner_address = "127.0.0.1" if reaches_loopback else "127.0.0.2"
-        self._install_docker(sys.executable, "-ES", STAND_IN, self.root, self.real_docker, inner_address)
+    def with_published_ports(self):
+        """From now on `docker` honours --publish and a bridge network, and remembers --gpus and --ipc."""
+        self._install_docker(sys.executable, "-ES", STAND_IN, self.root, self.real_docker, NOT_THE_LOOPBACK)
         return self
 
     def podman(self, *words):
@@ -140,6 +137,8 @@ class Containers:
         port = port or self.box.port
         has_network = any(option.startswith(("--network=", "--publish=")) for option in options)
         needed = [option for option in image.options if not (has_network and option == "--network=host")]
+        if has_network:
+            needed.append("--env=SCRIPTED_ADDRESS=0.0.0.0")
         scope = f"--env=SERVEDECK_SCOPE={self.box.env['SERVEDECK_SCOPE']}"
         words = [f"--name={name}", scope, *needed, *options, image.name, *image.command, "--port", port, *flags]
         container = getattr(self, client)("run", "--detach", *words).strip()
@@ -175,10 +174,16 @@ class Containers:
         kill_all(left := self._processes())
         return not left
 
+    def _remove_folder(self):
+        """A clean-up that Podman started a moment ago can still write there."""
+        self._end_processes()
+        shutil.rmtree(self.root, ignore_errors=True)
+        return not self.root.exists()
+
     def close(self):
         """All mounts are in Podman's own namespace, and go with its last process."""
         if self._registry:
             self._registry.close()
         kill_all(self.box.processes())  # or they would start more clients
         wait_for(self._end_processes, explain=self._processes)
-        shutil.rmtree(self.root)
+        wait_for(self._remove_folder)

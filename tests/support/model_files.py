@@ -4,6 +4,7 @@ import json
 import math
 import struct
 
+from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.models import reading
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.operations.models import Place, ReadModel
@@ -145,4 +146,5 @@ def gguf_8b(path, architecture="llama", **more):
 
 
 def read(path, state, env=None, **options):
-    return reading.read_model(Records(str(state)), ReadModel(str(path), Place(env=env or {}), **options))
+    request = ReadModel(str(path), Place(env=env or {}), **options)
+    return reading.read_model(Records(str(state)), request, Site())

@@ -211,7 +211,8 @@ async def serve(flags):
     leaving = asyncio.Event()
     if "ignore-term" not in flags.faults:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leaving.set)
-    await asyncio.start_server(Server(flags).serve, "127.0.0.1", flags.port, backlog=1024)
+    address = os.environ.get("SCRIPTED_ADDRESS", "127.0.0.1")  # set only in a container with a network of its own
+    await asyncio.start_server(Server(flags).serve, address, flags.port, backlog=1024)
     if "no-ready-line" not in flags.faults:
         log("Dummy health check server started" if flags.node_rank else "The server is fired up and ready to roll!")
     if "flood" in flags.faults:

@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from tests.support import rigs
@@ -69,7 +70,7 @@ class Systemd:
     def verify(self, unit, scope="user"):
         """The real systemd reads the unit and its drop-ins, and must have nothing to say about them."""
         env = {"SYSTEMD_UNIT_PATH": f"{self.folders[scope]}:"}
-        env |= {name: self.box.env[name] for name in ("HOME", "TMPDIR", "XDG_RUNTIME_DIR")}
+        env |= {name: self.box.env[name] for name in ("HOME", "TMPDIR")}
         argv = [
             rigs.program("systemd-analyze"),
             f"--{scope}",
@@ -77,7 +78,8 @@ class Systemd:
             "--man=no",
             self.folders[scope] / _service(unit),
         ]
-        done = subprocess.run(argv, env=env, capture_output=True, text=True)
+        with tempfile.TemporaryDirectory(dir="/tmp") as short:  # the machine's own units put sockets there
+            done = subprocess.run(argv, env={**env, "XDG_RUNTIME_DIR": short}, capture_output=True, text=True)
         assert (done.returncode, done.stdout + done.stderr) == (0, ""), done.stdout + done.stderr
 
     def close(self):

@@ -117,7 +117,8 @@ def probe_plan_lines(plan: ProbePlan, width: int) -> list[Line]:
     rows = []
     for part in plan.parts:
         where = f"GPUs {', '.join(str(gpu.index) for gpu in part.gpus)}" if part.gpus else f"{part.ranks} CPU ranks"
-        rows += wrapped(f"{part.node.name}: {plan.backend} on {where}, with {part.python}", width, "", label("probe"))
+        python = f"{part.python} of the server's container" if part.launcher else part.python
+        rows += wrapped(f"{part.node.name}: {plan.backend} on {where}, with {python}", width, "", label("probe"))
     rows += wrapped(", ".join(map(size_text, plan.sizes)), width, "", label("sizes"))
     return rows + [
         row for text in [*plan.warnings, plan.busy] for row in wrapped(text, width, "", label("warning", "warn"))

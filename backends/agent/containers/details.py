@@ -12,7 +12,6 @@ from servedeck.backends.protocol.launchers import Instance, Network, OwnerStatus
 
 MONITORS = ("conmon", "containerd-shim")
 """The programs that are a container's parent on the node."""
-ENGINES_OWN_VARIABLES = ("HOSTNAME", "HOME", "TERM", "container")
 START_NOTED_NS = 5 * NANOSECONDS
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])")
 _CONTAINER_GROUP = re.compile(r"(?:docker[-/]|libpod-)([0-9a-f]{64})")

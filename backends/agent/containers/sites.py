@@ -23,9 +23,11 @@ _FOR_CHECKS = (
     *("gpus", "device", "runtime", "privileged", "env-file"),
 )
 """The options that decide what a program finds. None of them takes anything from a running server."""
+_FOR_RANKS = ("ipc", "shm-size", "ulimit", "cap-add", "cpuset-cpus", "cpuset-mems")
 _LOOK = """
 cd "$1" 2>/dev/null
-program=$(command -v "$2") && [ -x "$program" ] || program=
+program=$(command -v "$2")
+case $program in */*) [ -x "$program" ] || program=;; esac
 echo "@program $program"
 [ -z "$program" ] || { read -r first 2>/dev/null <"$program"; case $first in '#!'*) echo "@first $first";; esac; }
 echo "@wanted $(command -v "${3:-python3}")"
@@ -83,6 +85,8 @@ class ContainerSite(Site):
 
     def __init__(self, runtime: Runtime, env: dict[str, str], cwd: str, mounts: list[Mount]) -> None:
         super().__init__(env, cwd)
+        self._has = env
+        """The variables that a command gets without being given them."""
         self.runtime = runtime
         self.mounts = sorted(mounts, key=lambda mount: -len(mount.target))
 
@@ -99,8 +103,9 @@ class ContainerSite(Site):
                 return mount.source + path[len(target) :] if is_open else None
         return None
 
-    def _passed(self, own: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    def passing(self, env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         """Any of a running server's variables may be a secret, so only harmless ones stand on a command line."""
+        own = {name: value for name, value in env.items() if self._has.get(name) != value}
         return variable_options(own, [value for name, value in own.items() if not is_harmless(name, value)])
 
     def look(self, name: str, python: str, env: dict[str, str], cwd: str, paths: list[str]) -> Sighting | None:
@@ -134,22 +139,44 @@ class ImageSite(ContainerSite):
         self._image = image
         if image:
             self.image = image.digest
+            self._has = image.env
         else:
             self.why_closed = "its image is not on the node yet"
 
-    def check_options(self) -> list[str]:
+    def idle_command(self, name: str) -> list[str]:
+        """Starts a container like the server's, on the node's network, that runs nothing until its input ends."""
+        options = ["--rm", "--interactive", f"--name={name}", "--network=host", "--entrypoint=sh"]
+        image = self._image.id if self._image else ""
+        return [
+            self.runtime.program,
+            "run",
+            *options,
+            *self._options((*_FOR_CHECKS, *_FOR_RANKS)),
+            image,
+            "-c",
+            "read _",
+        ]
+
+    def _options(self, names: tuple[str, ...]) -> list[str]:
         """Docker would make a folder for a mount whose source is missing, and a check changes nothing."""
-        wanted = [option for option in self.options if option[2:].partition("=")[0] in _FOR_CHECKS]
+        wanted = [option for option in self.options if option[2:].partition("=")[0] in names]
         return [option for option in wanted if not missing_sources([option])]
 
     def run(self, argv: list[str], timeout: float, env: dict[str, str], cwd: str) -> tuple[int | None, str]:
         if self._image is None:
             return None, self.why_closed
-        own = {name: value for name, value in env.items() if self._image.env.get(name) != value}
-        passed, hidden = self._passed(own)
+        passed, hidden = self.passing(env)
         name = f"servedeck-check-{os.urandom(6).hex()}"
         options = ["--rm", f"--name={name}", "--network=none", f"--workdir={cwd}", f"--entrypoint={argv[0]}"]
-        command = [self.runtime.program, "run", *options, *self.check_options(), *passed, self._image.id, *argv[1:]]
+        command = [
+            self.runtime.program,
+            "run",
+            *options,
+            *self._options(_FOR_CHECKS),
+            *passed,
+            self._image.id,
+            *argv[1:],
+        ]
         status, output = run_command(command, timeout, {**os.environ, **hidden})
         if status is None:  # ending the client leaves its container running
             with contextlib.suppress(AgentError):
@@ -190,7 +217,7 @@ class RunningSite(ContainerSite):
         return [self.runtime.program, "exec", *options, self.container.id, *argv]
 
     def run(self, argv: list[str], timeout: float, env: dict[str, str], cwd: str) -> tuple[int | None, str]:
-        passed, hidden = self._passed({name: value for name, value in env.items() if self.env.get(name) != value})
+        passed, hidden = self.passing(env)
         return run_command(self.command(argv, passed, cwd), timeout, {**os.environ, **hidden})
 
 

@@ -13,7 +13,7 @@ from typing import Iterable, Iterator
 
 from servedeck.backends.agent.containers import compose_files, inside, rebuilding
 from servedeck.backends.agent.containers.compose_files import LABEL
-from servedeck.backends.agent.containers.details import ENGINES_OWN_VARIABLES, Container, Image, container_id_of
+from servedeck.backends.agent.containers.details import Container, Image, container_id_of
 from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.agent.launchers.kinds.registry import launcher_for
 from servedeck.backends.agent.processes import procs, supervisors, wrappers
@@ -26,6 +26,8 @@ from servedeck.backends.protocol.launchers import FoundLaunch, LauncherKind, Lau
 from servedeck.backends.protocol.variables import LOGIN_VARIABLES
 
 _SCHEDULERS = {"io.kubernetes.": "Kubernetes", "com.docker.swarm.": "Docker Swarm", "com.hashicorp.nomad": "Nomad"}
+_CHOSEN = re.compile(r"XDG_(CACHE|CONFIG|DATA|STATE)_HOME|LC_\w+|USER")
+"""A login has these too, but an owner does not pass them on."""
 _SCOPES: tuple[Scope, ...] = ("user", "system")
 
 
@@ -81,11 +83,16 @@ def owner_of(pid: int, engine: EngineTraits, records: Records, other_engines: It
 
 
 def _own_variables(env: dict[str, str], inherited: dict[str, str]) -> list[str]:
-    return [
-        name
-        for name, value in env.items()
-        if inherited.get(name) != value and not LOGIN_VARIABLES.fullmatch(name) and name not in ENGINES_OWN_VARIABLES
-    ]
+    """Those that somebody gave it. Every login and every container gets the others by itself."""
+
+    def is_automatic(name: str, value: str) -> bool:
+        if name == "HOME":
+            return value in ("/", "/root", os.path.expanduser("~"))
+        return name in ("HOSTNAME", "container") or bool(
+            LOGIN_VARIABLES.fullmatch(name) and not _CHOSEN.fullmatch(name)
+        )
+
+    return [name for name, value in env.items() if inherited.get(name) != value and not is_automatic(name, value)]
 
 
 def _in_container(
@@ -196,7 +203,9 @@ def _unit_running(pid: int) -> Unit | None:
     # A control group may be hidden, as it is inside a container that runs systemd.
     invocation = (procs.environ(pid) or {}).get("INVOCATION_ID")
     if invocation and invocation != os.environ.get("INVOCATION_ID"):
-        return next((unit for unit in _all_units() if unit.get("InvocationID") == invocation), None)
+        return next(
+            (unit for unit in _units_of(map(Systemctl, _SCOPES)) if unit.get("InvocationID") == invocation), None
+        )
     return None
 
 
@@ -204,8 +213,8 @@ def _managers() -> list[Systemctl]:
     return [Systemctl(scope) for scope in _SCOPES if supervisors.has_systemd(scope)]
 
 
-def _all_units() -> Iterator[Unit]:
-    for systemctl in _managers():
+def _units_of(managers: Iterable[Systemctl]) -> Iterator[Unit]:
+    for systemctl in managers:
         with contextlib.suppress(AgentError):
             yield from systemctl.units("*.service")
 
@@ -229,7 +238,7 @@ def of_unit(found: Found, unit: Unit, main_argv: list[str], engine: EngineTraits
     site = launcher_for(records, settings).site()
     command = wrappers.command_for(main_argv, found.argv, engine)
     env = site.env if found.env is None else found.env
-    from_systemd = re.compile(r"NOTIFY_SOCKET|MANAGERPID|MEMORY_PRESSURE_\w+|\w+_DIRECTORY|PYTHONUNBUFFERED")
+    from_systemd = re.compile(r"USER|NOTIFY_SOCKET|MANAGERPID|MEMORY_PRESSURE_\w+|\w+_DIRECTORY|PYTHONUNBUFFERED")
     variables = [name for name in _own_variables(env, site.env) if not from_systemd.fullmatch(name)]
     is_usual_folder = found.cwd in ("", site.folder("")) and not unit.instance.has_drop_in
     cwd = "" if is_usual_folder else found.cwd
@@ -244,7 +253,7 @@ def of_unit(found: Found, unit: Unit, main_argv: list[str], engine: EngineTraits
 def _unit_behind(found: Found, container: Container, engine: EngineTraits, records: Records) -> Found | None:
     """A unit that runs `docker run` would start the container again, so it is the unit that is stopped."""
     named = container.labels.get("PODMAN_SYSTEMD_UNIT") if f"{LABEL}service" not in container.labels else None
-    for unit in _all_units():
+    for unit in _units_of(_managers()):
         argv = procs.argv(unit.main_pid) if unit.main_pid else []
         is_client = bool(argv) and os.path.basename(argv[0]) in ("docker", "podman") and "compose" not in argv
         flags = found.argv[len(wrappers.command_for(found.argv, found.argv, engine).command) :]

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import queue
 import re
 import signal
 import subprocess
-import tempfile
 import threading
 import time
 from collections import deque
@@ -21,6 +19,7 @@ from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.probe import failures
 from servedeck.backends.agent.probe.interpreters import environment
+from servedeck.backends.agent.probe.places import Place, place_in
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.codec import decode, encode
@@ -54,8 +53,9 @@ def _is_suspended(pid: int) -> bool:
 class Ranks:
     """One node's rank processes, and what they have said so far."""
 
-    def __init__(self, call: Call[RanksStarted | RankPhase], request: RunRanks) -> None:
+    def __init__(self, call: Call[RanksStarted | RankPhase], request: RunRanks, place: Place) -> None:
         self.call = call
+        self.place = place
         self.request = request
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.lines: queue.Queue[tuple[int, str | None]] = queue.Queue()
@@ -68,20 +68,14 @@ class Ranks:
         """When a rank last printed an exception, unless it has made progress since."""
         self.messages: list[RankMessage] = []
 
-    def start(self, script: str, env: dict[str, str], folder: str) -> None:
+    def start(self, script: str, env: dict[str, str]) -> None:
+        folder = self.place.folder
         job = replace(self.request.job, rendezvous=self.request.job.rendezvous or f"file://{folder}/store")
         for local_rank in range(self.request.ranks):
             rank = self.request.first_rank + local_rank
             argument = json.dumps({**encode(job), "rank": rank, "local_rank": local_rank})
-            process = subprocess.Popen(
-                [self.request.python, "-c", script, argument],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={**env, "NCCL_DEBUG_FILE": f"{folder}/nccl.{rank}"},
-                cwd=folder,
-                start_new_session=True,
-            )
+            argv = [self.request.python, "-c", script, argument]
+            process = self.place.start(rank, argv, {**env, "NCCL_DEBUG_FILE": f"{folder}/nccl.{rank}"})
             self.processes[rank] = process
             self.phases[rank] = RankPhase(rank, "import")
             self.output[rank] = deque(maxlen=KEPT_LINES)
@@ -153,8 +147,8 @@ class Ranks:
             reason = failures.last_line(output)
         return RankDeath(self.phases[rank], status, reason)
 
-    def nccl_logs(self, folder: str) -> dict[int, str]:
-        return {rank: procs.read(f"{folder}/nccl.{rank}") for rank in self.processes}
+    def nccl_logs(self) -> dict[int, str]:
+        return {rank: self.place.read(f"nccl.{rank}") for rank in self.processes}
 
     def _wait(self) -> None:
         deadline = time.monotonic() + 2
@@ -170,9 +164,9 @@ class Ranks:
         if gently:
             self._wait()
         for number in (signal.SIGTERM, signal.SIGKILL):
-            for pid in self.living_pids():
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(pid, number)
+            for rank, process in self.processes.items():
+                if process.poll() is None:
+                    self.place.send_signal(rank, process, number)
             self._wait()
 
     def living_pids(self) -> tuple[int, ...]:
@@ -208,9 +202,10 @@ def run(
     call: Call[RanksStarted | RankPhase], records: Records, gpus: Gpus, script: str, request: RunRanks
 ) -> RanksOutcome:
     before = gpus.readings()
-    ranks = Ranks(call, request)
-    env = environment(records, request.env)
-    with tempfile.TemporaryDirectory(prefix="servedeck-probe-") as folder:
+    indexes = [gpu.index for gpu in before if gpu.uuid in request.gpu_uuids]
+    site, env = environment(records, request.env, replace(request.launcher, gpus=indexes) if request.launcher else None)
+    with place_in(site) as place:
+        ranks = Ranks(call, request, place)
         if request.job.backend == "nccl":
             env.update(
                 NCCL_DEBUG="INFO",
@@ -219,12 +214,12 @@ def run(
             )
         is_done = False
         try:
-            ranks.start(script, env, folder)
+            ranks.start(script, env)
             failure = ranks.supervise()
             is_done = failure is None
         finally:
             ranks.end(gently=is_done)
-        nccl_logs = ranks.nccl_logs(folder)
+        nccl_logs = ranks.nccl_logs()
     log = "\n".join(nccl_logs.values())
     has_wrong_sum = any(message.correct is False for message in ranks.messages)
     has_failed = has_wrong_sum or isinstance(failure, (RankDeath, RankHang))

@@ -77,7 +77,7 @@ def adopt(
     env = found.env or {}
     pid = process.pid if process else None
     inner_port = discovery.port_of(pid, found, engine)
-    shown = variables.shown(env)
+    shown = variables.shown(env, variables.of_a_login(env, found.launch.variables if found.launch else []))
     record = RunRecord(
         engine_name,
         found.node_port(inner_port),

@@ -91,6 +91,8 @@ def command_secrets(name: str, words: list[str]) -> dict[str, str]:
 
 def written_variables(record: RunRecord) -> dict[str, str]:
     """The variables that the profile spells out."""
+    if record.found_launch:
+        return variables.of_a_login(record.env or {}, record.found_launch.variables)
     role = record.profile.roles.get(record.role) if record.profile else None
     own = {**record.profile_env, **(role.env if role else {})}
     # A value is recorded as the node resolved it, with a leading ~ filled in.

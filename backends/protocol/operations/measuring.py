@@ -8,6 +8,7 @@ from typing import Any, Literal, Tuple, Union
 from servedeck.backends.protocol.answers import Fingerprint, PromptKind
 from servedeck.backends.protocol.counts import Counts
 from servedeck.backends.protocol.engines import Metering, Route
+from servedeck.backends.protocol.launchers import LauncherSettings
 from servedeck.backends.protocol.operations.base import Change, LongChange, Query, Target
 from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.results import (
@@ -142,6 +143,8 @@ class FindTorch(Query[TorchSearch]):
     candidates: tuple[str, ...]
     also_defaults: bool
     """Whether to go on to the agent's own Python and the login's."""
+    launcher: LauncherSettings | None = None
+    """To look in its container."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +153,7 @@ class HasNccl(Query[bool]):
 
     python: str
     env: dict[str, str]
+    launcher: LauncherSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -267,6 +271,7 @@ class RunRanks(LongChange[RanksOutcome, Union[RanksStarted, RankPhase]]):
     gpu_uuids: tuple[str, ...]
     start_s: float
     size_s: float
+    launcher: LauncherSettings | None = None
 
 
 @dataclass(frozen=True)
