@@ -13,7 +13,7 @@ from servedeck.backends.protocol.operations.runs import StoredRun
 from servedeck.backends.protocol.records import ProcessRecord, RunRecord, RunStatus
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.summary import Summary
-from servedeck.profiles.values import Flags, change_text, same_value
+from servedeck.profiles.values import KEEP, Flags, change_text, same_value
 
 DAMAGED_RECORD = RunRecord(engine="", port=0)
 LIBRARY_ORDER = ("torch", "flashinfer", "sgl", "nvidia_nccl", "triton", "transformers", "python")
@@ -119,9 +119,12 @@ class Run:
         """What was asked for differently."""
         before = earlier.requested
         after = self.requested
-        if not (earlier.record.adopted or self.record.adopted):  # such a run has no list of its own variables
+        if earlier.knows_own_variables and self.knows_own_variables:
             before = {**before, **earlier.own_variables()}
             after = {**after, **self.own_variables()}
+        if earlier.record.launcher and self.record.launcher:
+            before = {**before, "image": earlier.record.launcher.image}
+            after = {**after, "image": self.record.launcher.image}
         changes = []
         for name in {**before, **after}:
             secret_before = earlier.stored.secret_prints.get(name)
@@ -132,7 +135,15 @@ class Run:
                 changes.append(FlagChange(name, MASK, OTHER_MASK))
         return changes
 
+    @property
+    def knows_own_variables(self) -> bool:
+        """A process that was started from a shell does not show which of its variables were chosen."""
+        return not self.record.adopted or self.record.found_launch is not None
+
     def own_variables(self) -> Flags:
+        if found := self.record.found_launch:
+            env = self.record.env or {}
+            return {f"env.{name}": KEEP if env.get(name) == MASK else env.get(name) for name in found.variables}
         return {f"env.{name}": value for name, value in self.record.profile_env.items()}
 
     def document(self) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def test_a_real_llama_server_is_found_changed_failed_rolled_back_and_compared_fr
     wait_for(lambda: names(containers) == ["llm"])
 
     tmux.press("4")
-    tmux.see(r"(?s)Runs of llm.*\b3 .*(?i:failed)")
+    tmux.see(r"(?s)3 +bad flag.*2 +stopped .*ctx-size 1024 → 512, env.OMP")
     tmux.press("Home", "Down", "Down", "d")
     tmux.see(r"(?s)(?=.*ctx.size +1024 +512)(?=.*OMP_NUM_THREADS)")
 
@@ -214,7 +214,7 @@ def test_variables_reach_a_container_that_the_profiles_own_command_runs(box, con
     assert box.up("env.NCCL_DEBUG=WARN")["state"] == "ready" and not is_alive(pid)
 
 
-def test_a_comparison_reaches_the_server_and_leaves_no_container_behind(box, containers):
+def test_a_comparison_reaches_the_server_and_keeps_the_way_back(box, containers):
     containers.by_hand(containers.scripted, "--tok-s", 200, client="podman")
     box.run("wait")
     imported(box)
@@ -222,7 +222,7 @@ def test_a_comparison_reaches_the_server_and_leaves_no_container_behind(box, con
     box.run("ab", "llm", *words)
     assert [row["edits"] for row in box.json("experiments")["rows"]].count(["env.NOTE=1"]) == 1
     assert json.loads((box.record(2) / "process.json").read_text())["env"]["NOTE"] == "1"
-    wait_for(lambda: names(containers) == ["llm"], explain=lambda: names(containers))
+    assert names(containers) == ["llm", "llm-servedeck-run1"]
 
 
 def test_the_probe_runs_with_the_torch_of_the_servers_image(box, containers):

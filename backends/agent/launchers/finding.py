@@ -236,11 +236,22 @@ def _outside_containers(pid: int, found: Found, engine: EngineTraits, records: R
 def of_unit(found: Found, unit: Unit, main_argv: list[str], engine: EngineTraits, records: Records) -> Found:
     settings = LauncherSettings("systemd", unit=unit.name, scope=unit.scope)
     site = launcher_for(records, settings).site()
-    command = wrappers.command_for(main_argv, found.argv, engine)
+    written = unit.command
+    # A wrapper that ends in `exec` has left no process, and only the unit still names it.
+    passes_words_on = len(written) > 1 and main_argv[1 - len(written) :] == written[1:]
+    command = wrappers.command_for(written if passes_words_on else main_argv, found.argv, engine)
+    has_lost_wrapper = (
+        written and not passes_words_on and os.path.basename(written[0]) not in map(os.path.basename, main_argv)
+    )
+    if has_lost_wrapper:
+        command = replace(command, skipped_wrapper=os.path.basename(written[0]))
     env = site.env if found.env is None else found.env
     from_systemd = re.compile(r"USER|NOTIFY_SOCKET|MANAGERPID|MEMORY_PRESSURE_\w+|\w+_DIRECTORY|PYTHONUNBUFFERED")
     variables = [name for name in _own_variables(env, site.env) if not from_systemd.fullmatch(name)]
-    is_usual_folder = found.cwd in ("", site.folder("")) and not unit.instance.has_drop_in
+    has_all_from_unit = not (command.skipped_wrapper or unit.instance.has_drop_in)
+    if has_all_from_unit:
+        variables = []
+    is_usual_folder = has_all_from_unit or (found.cwd in ("", site.folder("")) and not unit.instance.has_drop_in)
     cwd = "" if is_usual_folder else found.cwd
     launch = FoundLaunch(command.command, command.words, variables, cwd, skipped_wrapper=command.skipped_wrapper)
     if not unit.has_file:  # all that it has goes with it
