@@ -19,10 +19,11 @@ def configure_endless_hook(box):
     return pids
 
 
-def test_a_hook_that_runs_past_its_minute_is_ended_with_its_children(box):
+def test_a_hook_that_runs_past_its_time_is_ended_with_its_children(box):
     pids = configure_endless_hook(box)
+    box.shorten("backends.operations.hooks", HOOK_S=5)
     errors = box.run("up", "llm", "--yes").stderr
-    assert "on_ready was ended after 60 s" in errors
+    assert "on_ready was ended after 5 s" in errors
     wait_for(lambda: not any(map(is_alive, pids())))
 
 

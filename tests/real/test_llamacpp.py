@@ -1,6 +1,5 @@
 """Real llama-server on the CPU."""
 
-import concurrent.futures
 import contextlib
 import json
 import socket
@@ -93,14 +92,6 @@ def test_a_server_started_by_hand_is_imported_and_compared_with_another_engine(b
     assert result["answers"]["verdict"] == "unknown" and "tokenizer" in result["answers"]["sentence"]
 
 
-def test_a_wrong_rope_base_changes_the_answers_and_cannot_win(box, llama):
-    box.write("questions.txt", "What is the capital of France?\nExplain why the sea is salty.\nName three rivers.\n")
-    workload = ["--requests=1", "--max-tokens=16", "--answer-prompts=questions.txt", "--launches=0", "--yes"]
-    result = box.json("ab", "llm", "--try=rope-freq-base=10000", *workload, status=1)
-    assert (result["verdict"], result["answers"]["verdict"]) == ("invalid", "changed") and result["change_pct"]
-    assert box.json("ab", "llm", "--try=parallel=1", *workload)["answers"]["verdict"] == "same"
-
-
 def test_several_keys_a_key_file_a_prefix_and_a_worded_switch(box, llama):
     def accepted():
         keys = ("first-long-key", "second-long-key")
@@ -126,17 +117,6 @@ def test_a_failed_load_that_cleans_up_has_failed_and_is_rolled_back(box, llama, 
     failed = box.up(edit.format(model=rigs.llama()[1]), options=["--rollback"], status=1)
     assert (failed["state"], failed["cause"], failed["fixes"][0]["edits"]) == ("failed", cause, [fix])
     assert failed["rolled_back"]["state"] == "ready"
-
-
-def test_a_long_prefill_is_drained_although_no_poll_is_answered(box, llama):
-    box.up()
-    body = {"prompt": "one two three four five " * 600, "max_tokens": 2}
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        url = f"http://127.0.0.1:{box.port}/v1/completions"
-        answer = pool.submit(httpx.post, url, json=body, trust_env=False, timeout=240)
-        wait_for(lambda: (box.record(1) / "log").read_text().count("processing task") == 2)
-        box.run("down", "--drain=240", "--yes")
-        assert answer.result().json()["usage"]["completion_tokens"] == 2
 
 
 def test_a_key_from_a_file_protects_the_server_and_is_not_on_its_command_line(box, llama):

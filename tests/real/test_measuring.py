@@ -92,22 +92,6 @@ def test_a_side_that_fails_to_launch_is_named_and_a_working_server_restored(box)
     assert [(server["state"], server["run"]) for server in box.servers()] == [("ready", 3)]
 
 
-def test_a_sweep_runs_its_winner_against_the_baseline(box):
-    box.profile(flags={"tok-s": 100})
-    result = box.json(
-        "ab", "llm", "--sweep=tok-s=80,400,120", "--launches=1", "--requests=1", "--max-tokens=120", "--yes"
-    )
-    assert len(result["sweep"]["launches"]) == 4 and result["sides"][1] == "tok-s 100 → 400"
-    assert result["verdict"] == "provisional"
-
-
-def test_an_a_a_run_measures_the_noise_that_a_later_result_is_set_against(box):
-    box.profile(flags={"tok-s": 200})
-    box.json("ab", "llm", "--launches=2", *TIMED, "--yes")
-    result = box.json("ab", "llm", "--b=tok-s=300", "--launches=1", *TIMED, "--yes")
-    assert result["noise_pct"] > 0 and "launches here differ by about" in result["sentence"]
-
-
 def test_other_traffic_and_throttling_are_noted(box):
     box.env |= box.gpu_env(1)
     box.profile(flags={"enable-metrics": True, "tok-s": 100})

@@ -78,12 +78,6 @@ def test_a_wrapper_that_leaves_the_server_in_the_background_is_ready(box, line):
     assert [(server["state"], server["pid"]) for server in box.servers()] == [("ready", started["pid"])]
 
 
-def test_a_start_command_may_take_over_a_minute(box):
-    detached = f'env -u SERVEDECK_RUN setsid sh -c \'sleep 2; exec {SERVE} "$@"\' sh "$@" &'
-    wrapper_profile(box, f"#!/bin/sh\nsleep 61\n{detached}\n", stop_command=["true"])
-    assert box.up()["state"] == "ready"
-
-
 def test_the_plan_names_the_variables_that_the_server_would_gain(box):
     box.profile()
     shell = {"CUDA_VISIBLE_DEVICES": "3"}

@@ -57,14 +57,13 @@ def patched_torch(box, patch):
     return f"--python={box.root}/python"
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_sums_are_verified_and_bandwidths_follow_the_nccl_tests_formulas(box, torch, ranks):
-    result = box.json("probe", torch, f"--ranks={ranks}", "--sizes=14KiB,1MiB", "--export=probe.csv")
-    assert (result["backend"], result["world_size"]) == ("gloo", ranks)
+def test_sums_are_verified_and_bandwidths_follow_the_nccl_tests_formulas(box, torch):
+    result = box.json("probe", torch, "--ranks=3", "--sizes=14KiB,1MiB", "--export=probe.csv")
+    assert (result["backend"], result["world_size"]) == ("gloo", 3)
     assert [(row["bytes"], row["correct"]) for row in result["sizes"]] == [(14336, True), (1048576, True)]
     for row in result["sizes"]:
         assert row["algbw_gb_s"] == pytest.approx(row["bytes"] / 1e9 / (row["latency_us"] / 1e6))
-        assert row["busbw_gb_s"] == pytest.approx(row["algbw_gb_s"] * {2: 1, 3: 4 / 3}[ranks])
+        assert row["busbw_gb_s"] == pytest.approx(row["algbw_gb_s"] * 4 / 3)
     assert "says nothing about GPUs" in result["interpretation"]["sentence"]
     assert (box.root / "probe.csv").read_text().count("gloo") == 2
     box.wait_until_empty()

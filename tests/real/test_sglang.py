@@ -14,12 +14,16 @@ pytestmark = [pytest.mark.xdist_group("sglang"), pytest.mark.timeout(600)]
 KEY = "a-key-for-every-request"
 
 
+def start_by_hand(box):
+    flags = f"--port {box.port} --sleep-on-idle --enable-metrics --api-key {KEY} --max-running-requests 2"
+    box.spawn(["sh", "-c", f"{rigs.sglang()} {flags} 2>&1 | tee hand.log > /dev/null"], rigs.SGLANG_ENV)
+    box.run("wait", "--timeout=400")
+
+
 @pytest.fixture(scope="module")
 def box(tmp_path_factory):
     with contextlib.closing(Box(tmp_path_factory.mktemp("sglang"))) as made:
-        flags = f"--port {made.port} --sleep-on-idle --enable-metrics --api-key {KEY} --max-running-requests 2"
-        made.spawn(["sh", "-c", f"{rigs.sglang()} {flags} 2>&1 | tee hand.log > /dev/null"], rigs.SGLANG_ENV)
-        made.run("wait", "--timeout=400")
+        start_by_hand(made)
         yield made
 
 
@@ -66,18 +70,6 @@ def test_a_typo_leaves_it_untouched_and_a_renamed_flag_gets_its_successor(box):
     for words in ("Did you mean max-running-requests", "use cuda-graph-max-bs-decode", "dtype must be one of", "8,192"):
         assert any(words in message for message in messages), messages
     assert is_alive(pid)
-
-
-def test_imported_and_restarted_it_differs_only_by_the_edit(box):
-    box.configure(ignore_env=["SGLANG_DISTRIBUTED_INIT_*"])
-    store = f"env.SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://{box.root}/second-store"
-    assert box.up(store, "env.NCCL_DEBUG=WARN", options=["--replace"])["state"] == "ready"
-    diff = box.json("diff", "1", "2")
-    assert [(d["section"], d["name"], d["a"], d["b"]) for d in diff["differences"]] == [
-        ("env", "NCCL_DEBUG", None, "WARN")
-    ]
-    assert (diff["same"], diff["unknown"]) == (["flags", "code", "model", "hardware"], [])
-    assert "random_seed" in diff["folded"]
 
 
 def test_a_stop_leaves_no_process(box):

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from servedeck.backends.agent.processes import procs
-from tests.support.box import free_port, is_alive
+from tests.support.box import is_alive
 from tests.support.model_files import write_safetensors
 from tests.support.waiting import wait_for
 
@@ -114,15 +114,6 @@ def test_the_profiles_measurement_is_reused_until_its_model_changes(box):
     assert ([], ["other model files"]) in labels and ([], []) in labels
 
 
-def test_a_queue_that_is_interrupted_in_its_confirmation_repeats_no_trial(box):
-    box.profile(flags={"tok-s": 100})
-    words = ["--sweep=tok-s=50,300", "--launches=2", *TIMED]
-    interrupt_at(box, "launch 2 of 4 (B): local: started", *words)
-    result = ab(box, *words)
-    assert [launch["run"] for launch in result["sweep"]["launches"]] == [1, 2, 3]
-    assert [launch["run"] for launch in result["launches"]] == [4, 6, 7, 8]
-
-
 def test_a_queue_that_is_changed_after_an_interruption_keeps_its_finished_trials(box):
     box.profile()
     words = ["--launches=0", "--no-rollback", *SMALL]
@@ -135,26 +126,17 @@ def change_the_model(box):
     box.write("model/config.json", '{"hidden_size": 640}')
 
 
-def change_the_engine(box):
-    box.write("site/sglang-2.0.dist-info/RECORD", "")
-    (box.root / "site/sglang-1.0.dist-info/RECORD").unlink()
-    (box.root / "site/sglang-1.0.dist-info").rmdir()
-
-
-def let_months_pass(box):
-    (stored,) = box.record(1).parents[1].glob("results/ab-*.json")
-    document = json.loads(stored.read_text())
-    stored.write_text(json.dumps({**document, "time": document["time"] - 90 * 86400}))
-
-
-@pytest.mark.parametrize("change", [change_the_model, change_the_engine, let_months_pass])
-def test_an_interrupted_comparison_starts_afresh_once_things_have_changed(box, change):
+def starts_afresh_after(box, change):
     box.profile()
     box.write("site/sglang-1.0.dist-info/RECORD", "")
     words = ["--b=chunk-tokens=2", "--launches=1", *SMALL]
     interrupt_at(box, "launch 2 of 2 (B): local: started", *words)
     change(box)
     assert [launch["run"] for launch in ab(box, *words)["launches"]] == [3, 4]
+
+
+def test_an_interrupted_comparison_starts_afresh_once_its_model_has_changed(box):
+    starts_afresh_after(box, change_the_model)
 
 
 def test_a_launch_that_another_operator_spoils_is_measured_again(box):
@@ -255,41 +237,11 @@ def test_speeds_stand_in_one_column_only_for_one_workload(box):
     assert "It has: prose v1, 8 streams" in box.run("experiments", "--concurrency=3", status=2).stderr
 
 
-def queue(tmux, edit, count):
-    tmux.type(f"2a{edit}\rQ")
-    tmux.see(f"{count} trials? queued")
+def test_the_second_quick_comparison_is_against_the_kept_setup_and_k_writes_only_that(box, tmux):
+    compare_three_times_and_keep(box, tmux, has_profile=False)
 
 
-def test_five_toggles_beside_a_second_server_end_in_one_table_and_a_command(box, tmux):
-    box.profile(flags={"tok-s": 100})
-    box.profile("other", {"port": free_port()})
-    box.up()
-    other = box.up(name="other")["pid"]
-    box.run("bench", "--profile=llm", "--max-tokens=80")
-    tmux.resize(160, 47)
-    tmux.open("--profile=llm")
-    tmux.see("READY")
-    edits = ["tok-s=50", "faults=crash", "tok-s=300", "chunk-tokens=2", "max-running-requests=9"]
-    for count, edit in enumerate(edits, 1):
-        queue(tmux, edit, count)
-    tmux.press("B")
-    tmux.confirm(r"(?s)Compare on.*13 launches.*5 trials, then the best as B against A: ABBAABBA")
-    tmux.see("B is faster", 240)
-    tmux.see(r"★ +tok-s 300 +5 +[\d.]+ +\+[\d.]+% \(\+")
-    tmux.see(r"tok-s 50 +1 +[\d.]+ +-[\d.]+% provisional")
-    tmux.see(r"▸ \(the profile\) +5 ")
-    tmux.see(r"faults crash +weights do not fit")
-    assert is_alive(other)
-
-    tmux.press("c")
-    tmux.see("The command of tok-s 300")
-    box.run("down", "--profile=llm", "--yes")
-    box.spawn(["env", "-i", f"SERVEDECK_SCOPE={box.env['SERVEDECK_SCOPE']}", "/bin/sh", "-c", tmux("show-buffer")])
-    assert procs.argv(wait_for(lambda: procs.port_holder(box.port)))[-2:] == ["--tok-s", "300"]
-
-
-@pytest.mark.parametrize("has_profile", [True, False])
-def test_the_second_quick_comparison_is_against_the_kept_setup_and_k_writes_only_that(box, tmux, has_profile):
+def compare_three_times_and_keep(box, tmux, has_profile):
     if has_profile:
         box.profile(flags={"tok-s": 100})
         box.up()

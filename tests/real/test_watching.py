@@ -142,12 +142,12 @@ def test_status_of_a_url_whose_completions_hang_ends_and_says_so(box):
     assert "is not answering" in box.run("status", f"http://127.0.0.1:{box.port}", "--check", status=1).stderr
 
 
-@pytest.mark.timeout(200)
 def test_a_stream_of_nothing_but_pings_ends_the_benchmark(box):
     box.profile(flags={"faults": "pings"})
     box.up()
+    box.shorten("backends.measure.bench", QUIET_S=1, STALL_S=5)
     result = box.run("bench", "--concurrency=1,2", status=1)
-    assert "no token for 15 s" in result.stderr and "stalled for 120 s" in result.stdout
+    assert "s of the 5 s allowed" in result.stderr and "stalled for 5 s" in result.stdout
 
 
 def test_a_routers_failed_model_is_no_failure_of_the_router(box):

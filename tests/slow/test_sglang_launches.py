@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.real.test_sglang import start_by_hand
 from tests.support import rigs
 from tests.support.box import free_port
 from tests.support.sshd import Sshd
@@ -88,3 +89,17 @@ def test_tensor_parallel_across_two_nodes(box, log_level):
     assert (level["errors"], level["output_tokens"]) == (0, 8)
     box.run("down", "--profile=llm", "--yes", nodes[0].option)
     box.wait_until_empty(but=[node.process.pid for node in nodes])
+
+
+def test_imported_and_restarted_it_differs_only_by_the_edit(box):
+    start_by_hand(box)
+    box.run("profile", "import", "llm", "--from=local")
+    box.configure(ignore_env=["SGLANG_DISTRIBUTED_INIT_*"])
+    store = f"env.SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://{box.root}/second-store"
+    assert box.up(store, "env.NCCL_DEBUG=WARN", options=["--replace"])["state"] == "ready"
+    diff = box.json("diff", "1", "2")
+    assert [(d["section"], d["name"], d["a"], d["b"]) for d in diff["differences"]] == [
+        ("env", "NCCL_DEBUG", None, "WARN")
+    ]
+    assert (diff["same"], diff["unknown"]) == (["flags", "code", "model", "hardware"], [])
+    assert "random_seed" in diff["folded"]

@@ -137,6 +137,12 @@ class Box:
         self.config.update(keys)
         self.write("config/servedeck/config.toml", tomlkit.dumps(self.config))
 
+    def shorten(self, module, **seconds):
+        """Gives later commands other values for a module's time limits. It does not reach the node."""
+        limits = f"import servedeck.{module} as module\nvars(module).update({seconds!r})\n"
+        self.program = self.write("hasty-servedeck", f"#!{sys.executable}\n{limits}{Path(SERVEDECK).read_text()}")
+        self.program.chmod(0o755)
+
     def add_node(self, name, env=None, **settings):
         """Another node, reached through the command transport."""
         variables = [f"{key}={value}" for key, value in {**self.node_env(name), **(env or {})}.items()]

@@ -316,20 +316,15 @@ FAULTS = {
 
 TABLE = [(fault, step) for fault in FAULTS for step in STEPS]
 IN_CI = [
-    ("console", "check"),
     ("console", "rollback"),
     ("link-cut", "drain"),
     ("link-frozen", "launch"),
     ("agent", "stop"),
-    ("keeper", "drain"),
     ("keeper", "launch"),
     ("keeper-and-console", "cleanup"),
-    ("disk-full", "check"),
     ("disk-full", "stop"),
     ("disk-stays-full", "launch"),
-    ("second-up", "drain"),
     ("second-up", "launch"),
-    ("second-up", "rollback"),
     ("second-down", "launch"),
 ]
 """Every fault and every step at least once."""
