@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 
@@ -11,6 +12,7 @@ from servedeck.backends.agent.processes import procs
 from tests.support import owners
 from tests.support.box import free_port, is_alive
 from tests.support.containers import SCRIPTED_MODEL, TORCH_PYTHON
+from tests.support.rigs import FIXTURES
 from tests.support.waiting import wait_for
 
 
@@ -63,6 +65,9 @@ def test_a_real_llama_server_is_found_changed_failed_rolled_back_and_compared_fr
     back = wait_for(lambda: [one for one in box.servers() if (one["run"], one["state"]) == (4, "ready")])[0]
     assert back["launcher"]["id"] == second["launcher"]["id"]
     wait_for(lambda: names(containers) == ["llm"])
+
+    first_words = [line.split()[:2] for line in box.run("logs", "--run=1").stdout.splitlines() if "srv" in line]
+    assert {level for _, level in first_words} <= {"I", "W"}  # and no stamp of the container engine's between them
 
     tmux.press("4")
     tmux.see(r"(?s)3 +bad flag.*2 +stopped .*ctx-size 1024 → 512, env.OMP")
@@ -162,6 +167,17 @@ def test_a_crash_loop_is_one_failed_run_with_its_first_failure(box, containers):
     assert (again["run"], again["launcher"]["restarts"]) == (3, 1)
     box.run("down", "--yes")
     assert not containers.inspect("llm")["State"]["Running"]
+
+
+def test_a_progress_bar_shows_while_its_line_is_unfinished(box, containers):
+    recording = (FIXTURES / "recordings/sglang-0.5.15-h200/launch-and-traffic.log").read_bytes()
+    frames = [found.end() for found in re.finditer(rb"Capturing batches[^\r\n]*it/s\]", recording)]
+    (containers.folder / "log").write_bytes(recording[: frames[len(frames) // 2]])
+    options = [f"--volume={containers.folder}:/data"]
+    container_profile(box, containers.scripted, {"replay": "/data/log"}, options, kind="docker")
+    box.run("up", "llm", "--yes", "--detach")
+    capture = wait_for(lambda: (shown := box.servers()[0]["graph_capture"]) and shown["total"] == 36 and shown)
+    assert 0 <= capture["done"] < 36 and box.servers()[0]["phase"] == "graph_capture"
 
 
 def test_the_log_outlasts_a_container_that_was_started_with_rm(box, containers):

@@ -33,6 +33,8 @@ def divide(argv: list[str], entry_point: list[str] | None, entry_words: int, eng
         return Division(entry_point, _flags_for(entry_point, argv[entry_words:], engine))
     if argv[: len(entry_point)] == entry_point:
         return Division(entry_point, argv[len(entry_point) :])
+    if " " in argv[0]:  # a script, for an entry point that is a shell
+        return Division(entry_point, argv)
     takes_no_command = is_engine(entry_point, engine) or bool(re.fullmatch(r"-l?c|(.*/)?(ba)?sh", entry_point[-1]))
     return whole if takes_no_command else Division(entry_point, argv)
 

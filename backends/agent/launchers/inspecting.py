@@ -9,6 +9,7 @@ import os
 import socket
 from dataclasses import replace
 
+from servedeck.backends.agent.containers.entry_points import is_engine
 from servedeck.backends.agent.installs import facts
 from servedeck.backends.agent.installs.programs import find_program, find_py_spy, find_python, why_not_runnable
 from servedeck.backends.agent.installs.site import Sighting, Site
@@ -132,7 +133,8 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
     env = resolved.env
     cwd = resolved.cwd
     argv = resolved.launcher.whole_argv(resolved.launch(engine))
-    name = resolved.argv[0] if argv[-len(resolved.argv) :] == resolved.argv else argv[0]
+    is_behind_entry_point = argv[-len(resolved.argv) :] == resolved.argv and is_engine(resolved.argv, engine)
+    name = resolved.argv[0] if is_behind_entry_point else argv[0]
     paths = [cwd, *(os.path.join(cwd, model) for model in request.models.values())]
     seen = site.look(name, request.python, env, cwd, paths)
     if seen and not seen.python and not request.python and request.earlier_python:

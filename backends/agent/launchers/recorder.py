@@ -210,6 +210,7 @@ class Recorder:
         )
         if answer.ready_at and self.status.phases[-1].name != "serving":
             self._enter("serving")
+            started.let_go()
             self._tidy()
         if all(int(pid) in processes and processes[int(pid)].alive for pid in workers):
             self._oom_watch.see_running(self.status, processes)

@@ -145,8 +145,17 @@ class LogCopy:
             except OSError:
                 return False
             noted = self.records.read(self.run, parts.LOG_CURSOR) if self.run else None
-            self._cursor = noted or LogCursor(self.source.start_ns)
+            self._cursor = noted or self._after_what_is_there()
         return True
+
+    def _after_what_is_there(self) -> LogCursor:
+        """A client that was attached to the container has written the launch's first lines."""
+        cursor = LogCursor(self.source.start_ns)
+        for offset, data in files.blocks(self._handle, 0, os.fstat(self._handle).st_size):
+            markers = {*cursor.markers, *(marker.decode() for marker in self._markers if marker in data)}
+            size = offset + data.rfind(b"\n") + 1 if b"\n" in data else cursor.size
+            cursor = replace(cursor, size=size, ahead=cursor.ahead + data.count(b"\n"), markers=sorted(markers))
+        return cursor
 
     def _copy(self) -> None:
         try:
@@ -183,6 +192,8 @@ class LogCopy:
             self._process = process if follow else None
             for entry in filter(None, map(self.source.entry, process.stdout)):
                 self._has_read = True
+                if not entry.text.endswith(b"\n") and self.is_running():  # the rest of it is still to come
+                    break
                 if entry.time_ns == began.time_ns and lines_to_skip:
                     lines_to_skip -= 1
                 elif entry.time_ns >= began.time_ns and not self._cursor.is_complete:
@@ -195,7 +206,8 @@ class LogCopy:
         assert self._cursor
         cursor = self._cursor
         markers = [marker.decode() for marker in self._markers if marker in entry.text]
-        if set(markers) & set(cursor.markers) and not self.is_running():  # the owner has started it again
+        is_begun_again = set(markers) & set(cursor.markers) and not cursor.ahead
+        if is_begun_again and not self.is_running():  # by its owner
             self._cursor = replace(cursor, is_complete=True)
             return
         lines = 1 if entry.time_ns > cursor.time_ns else cursor.lines + (entry.time_ns == cursor.time_ns)
@@ -204,8 +216,10 @@ class LogCopy:
             time_ns=max(cursor.time_ns, entry.time_ns),
             lines=lines,
             markers=sorted({*cursor.markers, *markers}) if markers else cursor.markers,
+            ahead=max(0, cursor.ahead - 1),
         )
-        self._write(entry.text)
+        if not cursor.ahead:
+            self._write(entry.text)
         self._note()
 
     def _write(self, data: bytes) -> None:

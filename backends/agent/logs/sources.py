@@ -11,6 +11,8 @@ from typing import NamedTuple, Union
 NANOSECONDS = 1_000_000_000
 _TIME = re.compile(r"(\d{4})-(\d\d)-(\d\d)T(\d\d):(\d\d):(\d\d)(?:\.(\d{1,9}))?(?:Z|([-+])(\d\d):?(\d\d))")
 
+_STAMP = re.compile(_TIME.pattern.encode() + b" ")
+
 
 class Entry(NamedTuple):
     time_ns: int
@@ -45,7 +47,14 @@ class ContainerLog:
     def entry(self, line: bytes) -> Entry | None:
         stamp, _, text = line.partition(b" ")
         time_ns = nanoseconds(stamp.decode(errors="replace"))
-        return None if time_ns is None else Entry(time_ns, text)
+        if time_ns is None:
+            return None
+
+        def without_own_stamp(found: re.Match[bytes]) -> bytes:
+            return b"" if found.start() and len(found[0]) == len(stamp) + 1 else found[0]
+
+        # A line that was written in pieces, as llama-server writes all, has a stamp before each piece.
+        return Entry(time_ns, _STAMP.sub(without_own_stamp, text))
 
 
 @dataclass(frozen=True)

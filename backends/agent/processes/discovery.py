@@ -137,6 +137,7 @@ def listening_port(pid: int, usual: int, engine: EngineTraits) -> int | None:
     ports = sorted(listener.port for listener in procs.listeners(pid) if listener.link in handles)
     if usual in ports:
         return usual
+    ports.sort(key=lambda port: port < usual)  # a router has its metrics on a port below its own
     has_chosen_any = option(procs.argv(pid), "port") == "0"
     return next((port for port in ports if port < FIRST_PICKED_PORT or has_chosen_any or not engine.worker), None)
 

@@ -72,6 +72,8 @@ class LogCursor:
     lines: int = 0
     """Those of exactly that time."""
     size: int = 0
+    ahead: int = 0
+    """Lines after that time that it has already."""
     markers: list[str] = field(default_factory=list)
     """The texts that begin a launch, as far as they have come. Where one comes again, so does the next launch."""
     is_complete: bool = False

@@ -53,6 +53,9 @@ class Started(abc.ABC):
     def pause(self, seconds: float) -> None:
         """Returns early where it has ended."""
 
+    def let_go(self) -> None:  # noqa: B027
+        """Once it is ready, and its launch needs no more following."""
+
     @abc.abstractmethod
     def finish(self) -> OwnerStatus:
         """How it has ended."""

@@ -108,12 +108,24 @@ class ComposeLauncher(ContainerOwner):
         write_file(override.path, override.text, 0o600)
         words = self._words(override.path)
         name = self.service.name
-        self.runtime.run(*words, "up", "--detach", "--no-deps", "--no-build", "--force-recreate", name, timeout=START_S)
+        has_hooks = bool(self.service.keys.get("post_start"))  # only Compose's own start runs those
+        self.runtime.run(
+            *words,
+            "up",
+            "--detach" if has_hooks else "--no-start",
+            "--no-deps",
+            "--no-build",
+            "--force-recreate",
+            name,
+            timeout=START_S,
+        )
         ids = self.runtime.run(*words, "ps", "--all", "--quiet", name).split()
         containers = [one for one in map(self.runtime.container, ids) if one.labels.get(f"{LABEL}oneoff") != "True"]
         if not containers:
             raise AgentError(f"Compose has made no container for {name}.")
-        return self.started(containers[0])
+        if has_hooks:
+            return self.started(containers[0], is_new=True)
+        return self.start_attached(containers[0].id, log, is_new=True)
 
     def _container(self, status: RunStatus) -> Container | None:
         return Runtime(status.instance.runtime).find_container(status.instance.id) if status.instance else None

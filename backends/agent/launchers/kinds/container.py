@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import os
 import posixpath
 import shlex
 import shutil
+import subprocess
+import time
 from dataclasses import replace
 from typing import Callable
 
@@ -19,6 +22,7 @@ from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.launchers.kinds.base import Launch, Launcher, Started, Stopping
 from servedeck.backends.agent.launchers.kinds.owned import OwnedStart
 from servedeck.backends.agent.logs.sources import ContainerLog, LogSource
+from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.processes.procs import SCOPE_VARIABLE
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking
@@ -85,14 +89,39 @@ class ContainerOwner(Launcher):
     def log(self, instance: Instance) -> LogSource | None:
         return ContainerLog(instance.runtime, instance.id, instance.log_since_ns)
 
-    def started(self, container: Container, is_new: bool = True) -> Started:
+    def start_attached(self, container_id: str, log: int, is_new: bool) -> Started:
+        """A container's log holds a line back until it ends, and a progress bar is one line.
+
+        The client inherits the lock on the run's log, so nobody copies into that while it lives.
+        """
+        before = self.runtime.container(container_id).status.start
+        fcntl.flock(log, fcntl.LOCK_EX)
+        argv = [self.runtime.program, "start", "--attach", container_id]
+        client = subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True
+        )
+        deadline = time.monotonic() + START_S
+        while time.monotonic() < deadline:
+            has_ended = client.poll() is not None
+            container = self.runtime.container(container_id)
+            if container.status.start != before:
+                return self.started(container, is_new, client)
+            if has_ended:
+                break
+            time.sleep(0.1)
+        client.kill()
+        client.wait()
+        said = procs.read(f"/proc/self/fd/{log}").strip()
+        raise AgentError(f"The container did not start: {' '.join(said.split())[-400:] or 'no reason was given'}")
+
+    def started(self, container: Container, is_new: bool, attached: subprocess.Popen[bytes] | None = None) -> Started:
         image = Runtime(container.runtime).find_image(container.image_id)
         instance = container.instance(image)
         if is_new:
             instance = replace(instance, log_since_ns=0)
         if is_new and container.status.restarts:  # its first start has failed already
             instance = replace(instance, start="")
-        return OwnedStart(self, instance, container.status)
+        return OwnedStart(self, instance, container.status, attached)
 
 
 class ContainerLauncher(ContainerOwner):
@@ -171,13 +200,12 @@ class ContainerLauncher(ContainerOwner):
             keeping.bring_back(kept, self.settings.name, policy)
         container_id = kept.id if kept else self._create(launch)
         try:
-            self.runtime.run("start", container_id, timeout=START_S)
+            return self.start_attached(container_id, log, is_new=not kept)
         except AgentError:
             if not kept:
                 with contextlib.suppress(AgentError):
                     self.runtime.run("rm", "--force", container_id)
             raise
-        return self.started(self.runtime.container(container_id), is_new=not kept)
 
     def _free_the_name(self, kept: Container | None) -> None:
         namesake = self.runtime.find_container(self.settings.name)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import subprocess
 import time
 from dataclasses import replace
 
@@ -18,8 +20,16 @@ EXIT_S = 5
 
 
 class OwnedStart(Started):
-    def __init__(self, launcher: Launcher, instance: Instance, status: OwnerStatus) -> None:
+    def __init__(
+        self,
+        launcher: Launcher,
+        instance: Instance,
+        status: OwnerStatus,
+        attached: subprocess.Popen[bytes] | None = None,
+    ) -> None:
+        """`attached` is a client that writes the container's output to the run's log."""
         self.launcher = launcher
+        self._attached = attached
         self.instance: Instance = instance
         self.container = instance.id if instance.runtime else ""
         self._status = status
@@ -51,7 +61,17 @@ class OwnedStart(Started):
         while time.monotonic() < deadline and (process is None or procs.is_running(process.pid, process.start)):
             time.sleep(min(seconds, LOOK_S))
 
+    def let_go(self) -> None:
+        """A serving container must not depend on the client, which would pass any other signal on to it."""
+        if self._attached:
+            self._attached.kill()
+            self._attached.wait()
+
     def finish(self) -> OwnerStatus:
+        if self._attached:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._attached.wait(EXIT_S)
+            self.let_go()
         deadline = time.monotonic() + EXIT_S
         while self._is_this_start(self._ask()) and time.monotonic() < deadline:
             time.sleep(0.2)
