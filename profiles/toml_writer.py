@@ -3,6 +3,7 @@
 It is imported only for writing, since tomlkit is slow to import.
 """
 
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -78,6 +79,8 @@ def _update_flags_or_env(
             table.pop(spelling, None)
             if key in inherited:
                 unset.append(prefix.removesuffix("flags.") + key)
+        elif _holds_null(value):  # TOML has none, and the engine gets a table as JSON anyway
+            table[spelling] = json.dumps(value, separators=(",", ":"), default=str)
         elif isinstance(value, dict):
             inline = tomlkit.inline_table()
             inline.update(value)
@@ -85,6 +88,12 @@ def _update_flags_or_env(
         else:
             table[spelling] = value
     return unset
+
+
+def _holds_null(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_null, value.values()))
+    return any(map(_holds_null, value)) if isinstance(value, list) else value is None
 
 
 def _spelling(table: Any, key: str, is_flag: bool) -> Any:

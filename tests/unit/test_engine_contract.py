@@ -14,7 +14,7 @@ from servedeck.backends.engines.reading.causes import CAUSES
 from servedeck.backends.engines.reading.registry import meter_for
 from servedeck.backends.engines.registry import ENGINES, read_log
 from servedeck.backends.operations.command_line import command_line
-from servedeck.backends.operations.import_files import from_shell
+from servedeck.backends.operations.import_files import from_text
 from servedeck.backends.operations.importing import from_log
 from servedeck.backends.operations.server_specs import server_specs
 from servedeck.backends.protocol.codec import decode, encode
@@ -85,7 +85,7 @@ def test_its_log_is_recognised_and_passes_its_landmarks(engine):
 
 def test_its_command_is_found_and_imported_and_a_mention_of_it_is_not(engine):
     sample = SAMPLES[engine.name]
-    profile = from_shell(sample.command).profile
+    profile = from_text(sample.command).profile
     assert (profile.engine, profile.flags) == (engine.name, sample.flags)
     pattern = re.compile(engine.traits.process)
     assert pattern.match("\0".join([*profile.command, ""]))
@@ -144,7 +144,7 @@ def test_a_profile_goes_to_a_command_line_and_back_unchanged(name, flags, env, c
     model = {ENGINES[name].flags.model_flags["model"][0]: "/models/it's here"}
     profile = Profile(engine=name, command=list(ENGINES[name].program.command), flags=model | flags, env=env, cwd=cwd)
     (spec,) = server_specs(profile, None, {})
-    assert from_shell(command_line(cwd, spec.variables(), spec.argv())).profile == profile
+    assert from_text(command_line(cwd, spec.variables(), spec.argv())).profile == profile
 
 
 ROLE_SETTINGS = [{}, {"node_rank": 1, "headless": True}, {"disaggregation_mode": "decode"}, {"sleep_idle_seconds": 5}]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.import_files import from_file, from_shell
+from servedeck.backends.operations.import_files import from_file, from_text
 from servedeck.backends.operations.server_specs import server_specs
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import InputError
@@ -168,7 +168,7 @@ SGLANG_ENABLE_SPEC_V2=1 nohup python -m sglang.launch_server \\
 
 @pytest.mark.parametrize("script", [SCRIPT, SCRIPT.replace("\n", "\r\n")])
 def test_a_shell_script_is_read_and_what_cannot_be_resolved_is_named(script):
-    imported = from_shell(script)
+    imported = from_text(script)
     assert imported.profile.document() == {
         "engine": "sglang",
         "command": ["/srv/llm/env/bin/python", "-m", "sglang.launch_server"],
@@ -182,12 +182,12 @@ def test_a_shell_script_is_read_and_what_cannot_be_resolved_is_named(script):
         },
         "env": {"NCCL_P2P_LEVEL": "SYS", "SGLANG_ENABLE_SPEC_V2": "1"},
     }
-    assert "$(next-port) has no known value." in imported.notes
+    assert "$(next-port) in port (line 10)" in imported.notes[0]
 
 
 @pytest.mark.parametrize("prompt", ["$ ", "(env) ops@gpu7:~/llm$ ", "[root@gpu7 ~]# "])
 def test_a_prompt_sign_is_left_out(prompt):
-    assert from_shell(f"{prompt}vllm serve /m").profile.command == ["vllm", "serve"]
+    assert from_text(f"{prompt}vllm serve /m").profile.command == ["vllm", "serve"]
 
 
 @given(
@@ -198,7 +198,7 @@ def test_a_prompt_sign_is_left_out(prompt):
 )
 def test_any_text_is_imported_or_refused_with_a_message(parts):
     with contextlib.suppress(InputError):
-        assert from_shell("".join(parts) + "\nvllm serve /m").profile.engine == "vllm"
+        assert from_text("".join(parts) + "\nvllm serve /m").profile.engine == "vllm"
 
 
 def test_an_engines_yaml(tmp_path):
@@ -227,12 +227,12 @@ def test_a_broken_config_names_its_line(tmp_path):
     ],
 )
 def test_vllm_commands_as_people_type_them(words, flags):
-    assert from_shell(f"vllm serve {words}").profile.flags == flags
+    assert from_text(f"vllm serve {words}").profile.flags == flags
 
 
 def test_a_containers_secret_variables_are_not_copied():
-    imported = from_shell("docker run -e HF_TOKEN=planted1 --env=MY_KEY=planted2 -e A=b image vllm serve org/m")
-    assert "planted" not in str(imported) and "A=b" in imported.profile.command
+    imported = from_text("docker run -e HF_TOKEN=planted1 --env=MY_KEY=planted2 -e A=b image vllm serve org/m")
+    assert "planted" not in str(imported) and imported.profile.env["A"] == "b"
 
 
 def test_a_yaml_file_is_told_by_the_keys_that_only_one_engine_has(tmp_path):

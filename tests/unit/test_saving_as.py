@@ -3,7 +3,7 @@
 import pytest
 
 from servedeck.backends.operations.draft import Draft, draft_for
-from servedeck.backends.operations.import_files import UnknownEngineError, from_shell
+from servedeck.backends.operations.import_files import UnknownEngineError, from_text
 from servedeck.backends.operations.staging import save_as
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import ExistsError, InputError
@@ -74,8 +74,8 @@ async def test_nothing_is_written_where_a_secret_would_be_lost(cluster):
 def test_a_wrapper_is_imported_once_its_engine_is_named():
     script = "export NCCL_DEBUG=WARN\n./serve.sh --model-path /m --tp-size 2 > log 2>&1 &\ntail --follow log\n"
     with pytest.raises(UnknownEngineError):
-        from_shell(script)
-    profile = from_shell(script, "sglang").profile
+        from_text(script)
+    profile = from_text(script, "sglang").profile
     assert (profile.engine, profile.command, profile.env) == ("sglang", ["./serve.sh"], {"NCCL_DEBUG": "WARN"})
     assert profile.flags == {"model-path": "/m", "tp-size": 2}
 
@@ -83,5 +83,5 @@ def test_a_wrapper_is_imported_once_its_engine_is_named():
 @pytest.mark.parametrize("text", ["", "echo hello", "# nothing"])
 def test_text_with_no_command_is_not_worth_asking_about(text):
     with pytest.raises(InputError) as raised:
-        from_shell(text)
+        from_text(text)
     assert raised.type is InputError

@@ -7,10 +7,13 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import local_tools, staging
 from servedeck.backends.operations.choosing import choose_server, is_of_profile
 from servedeck.backends.operations.draft import Draft, draft_for
-from servedeck.backends.operations.import_files import UnknownEngineError, from_shell
+from servedeck.backends.operations.import_files import SeveralServersError, UnknownEngineError, from_text
+from servedeck.backends.operations.importing import Imported
 from servedeck.backends.runs.history import mark_imported
 from servedeck.profiles.store import examples
+from servedeck.profiles.text import visible
 from servedeck.profiles.values import change_text, counted
+from servedeck.tui.dialogs.launch_text import LaunchTextDialog
 from servedeck.tui.drafts import Opened
 from servedeck.tui.render.text import Line, wrapped
 from servedeck.tui.session import Session
@@ -177,7 +180,7 @@ async def choose(app: "Console") -> None:
         case "a model":
             await _for_model(app)
         case "a command":
-            await import_command(app, await app.ask_text("The launch command") or "")
+            await import_command(app, await app.answer_to(LaunchTextDialog()) or "")
         case "the server":
             await _from_server(app)
         case key if key in shipped:
@@ -188,17 +191,27 @@ async def choose(app: "Console") -> None:
             await app.main.show_pane("Profile")
 
 
+async def _import_asking(app: "Console", text: str) -> Imported | None:
+    """Asks for what the text leaves open. None if the operator cancels."""
+    engine = None
+    pick = None
+    while True:
+        try:
+            return from_text(text, engine, pick)
+        except SeveralServersError as error:
+            servers = {name: f"{visible(name)}  {what}" for name, what in error.choices.items()}
+            pick = answer = await app.choose("Which of its servers?", servers)
+        except UnknownEngineError:
+            engines = {name: one.title for name, one in ENGINES.items()}
+            engine = answer = await app.choose("Which engine does that command start?", engines)
+        if answer is None:
+            return None
+
+
 async def import_command(app: "Console", text: str) -> None:
-    if not text.strip():
+    imported = await _import_asking(app, text) if text.strip() else None
+    if imported is None:
         return
-    try:
-        imported = from_shell(text)
-    except UnknownEngineError:
-        engines = {name: engine.title for name, engine in ENGINES.items()}
-        engine = await app.choose("Which engine does that command start?", engines)
-        if engine is None:
-            return
-        imported = from_shell(text, engine)
     await _show_new(app, Draft("", imported.profile))
     app.say("Imported the command without running it. Press w to save it, or R to start it.", "good")
     if imported.notes:

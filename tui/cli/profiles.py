@@ -150,8 +150,9 @@ async def _from_run(fleet: Fleet, text: str, here: str, name: str) -> importing.
     "--file",
     "file",
     type=click.Path(path_type=Path),
-    help="A command line, a shell script or an engine's YAML; - is stdin.",
+    help="A script, a Compose file, a unit, a manifest, a recipe or an engine's YAML; - is stdin.",
 )
+@click.option("--pick", metavar="NAME", help="With a file that has several servers: which one.")
 @click.option("--log", type=click.Path(path_type=Path), help="A log with the engine's argument dump.")
 @click.option("--from", "node", metavar="NODE", help="The server that runs on a node.")
 @click.option("--run", metavar="RUN", help="A past run: 41 on this machine, or box1/41.")
@@ -167,6 +168,7 @@ async def import_profile(
     fleet: Fleet,
     name: str,
     file: Path | None,
+    pick: str | None,
     log: Path | None,
     node: str | None,
     run: str | None,
@@ -179,6 +181,8 @@ async def import_profile(
     """Make the profile NAME from what you already have. Nothing is executed, and no profile is overwritten."""
     if sum(source is not None for source in (file, log, node, run, example)) != 1:
         raise click.UsageError("Give exactly one of --file, --log, --from, --run and --example.")
+    if pick is not None and file is None:
+        raise click.UsageError("--pick goes with --file.")
     path = fleet.profiles.path_of(name)
     if os.path.lexists(path):
         raise InputError(f"{path} exists already.", "Choose another name.")
@@ -188,9 +192,10 @@ async def import_profile(
         if example not in texts:
             raise InputError(f"There is no example {example}.", f"Choose from {', '.join(texts)}.")
         create_text(path, texts[example])
+        written = read_profile(path).profile
     else:
         if file:
-            imported = from_file(Path("/dev/stdin") if str(file) == "-" else file, engine)
+            imported = from_file(Path("/dev/stdin") if str(file) == "-" else file, engine, pick)
         elif log:
             report = side_of_log(log).report
             imported = importing.from_log(report, await _catalog_on(fleet, on, report.engine))
@@ -203,11 +208,12 @@ async def import_profile(
             imported = importing.from_record(server.record, source.name, source.hello.env)
             await mark_imported(source, server, name)
         write_profile(path, imported.profile)
+        written = imported.profile
         notes = imported.notes
     for note in notes:
         say(f"note: {note}")
     emit(
         as_json,
-        {**read_profile(path).profile.document(), "path": str(path), "notes": list(notes)},
+        {**written.document(), "path": str(path), "notes": list(notes)},
         lambda width: [line(f"Wrote {path}")],
     )

@@ -88,6 +88,7 @@ class VllmFlags(FlagRules):
         short=frozenset(_SHORT),
         positional="model",
         writes_positional=True,
+        repeatable=frozenset({"middleware"}),
         glued={"O": "optimization-level"},
         negatable=re.compile(r"(?!(headless|grpc|disable-log-stats|aggregate-engine-logging)$).*"),
     )

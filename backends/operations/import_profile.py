@@ -1,0 +1,207 @@
+"""Makes a profile of the launch that a reader found, and names each value that the file did not give."""
+
+import itertools
+import re
+from typing import Any
+
+from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.engines.syntax import Syntax
+from servedeck.backends.operations.importing import Imported, stray_words_note, to_profile
+from servedeck.backends.protocol.masking import (
+    MASK,
+    SHORTEST_BARE_SECRET,
+    is_secret_flag,
+    is_secret_variable,
+    mask_any_program,
+    mask_command,
+    mask_text,
+)
+from servedeck.profiles.errors import InputError
+from servedeck.profiles.files import SAVE_AS_UTF8
+from servedeck.profiles.importing import unknowns
+from servedeck.profiles.importing.launch import Launch, Source
+from servedeck.profiles.importing.notes import Note, Rank, default_taken, told
+from servedeck.profiles.model import VARIABLE_NAME
+from servedeck.profiles.text import visible
+from servedeck.profiles.values import Flags
+
+_FURTHER_FLAGS = re.compile(r"(?i)(args|arguments|opts|options|flags?|params|extras?)$|^@$")
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*\+?(=|$)")
+_SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip)[-_]")
+_MOST_SECRETS = 200
+
+
+def holds_secret(text: str) -> bool:
+    return mask_any_program([text]) != [text]
+
+
+def _secrets_of(source: Source) -> list[str]:
+    """The values of variables with a secret's name, which a script may have put anywhere."""
+    values = (value for name, value in source.settings if is_secret_variable(name, "value"))
+    plain = [value for value in values if len(value) >= SHORTEST_BARE_SECRET and not re.match("[/~\ud800]", value)]
+    return sorted(plain)[:_MOST_SECRETS]
+
+
+def model_of(launch: Launch, source: Source) -> str:
+    """A few words to know a server by."""
+    flags, _ = ENGINES[launch.engine].flags.syntax.parse(launch.words) if launch.engine else ({}, [])
+    names = [*ENGINES[launch.engine].flags.model_flags["model"], "port"] if launch.engine else []
+    values = [f"{name} {flags[name]}" if name == "port" else flags[name] for name in names if name in flags]
+    text = ", ".join(value for value in values if isinstance(value, str)) or launch.image
+    text = text or " ".join([*launch.command, *launch.words][:1])
+    return visible(mask_text(unknowns.shown(text), _secrets_of(source) if len(source.settings) < 1000 else ()))[:100]
+
+
+def profile_of(launch: Launch, source: Source) -> Imported:
+    return _Writer(launch, _secrets_of(source)).profile()
+
+
+class _Writer:
+    """Writes each value as a profile can say it, and collects the notes."""
+
+    def __init__(self, launch: Launch, secrets: list[str]) -> None:
+        self.launch = launch
+        self.secrets = secrets
+        self.notes = list(launch.notes)
+
+    def profile(self) -> Imported:
+        launch = self.launch
+        document: dict[str, Any] = {
+            "engine": launch.engine,
+            "command": [self._text(word, "command") for word in mask_command(launch.command)],
+            "cwd": self._text(launch.cwd, "cwd"),
+            "flags": self._flags(ENGINES[launch.engine].flags.syntax),
+            "env": self._env(),
+        }
+        if launch.launcher:
+            document["launcher"] = {key: self._value(value, "[launcher]") for key, value in launch.launcher.items()}
+            if unknowns.within(launch.launcher.get("image", "")):
+                document["launcher"]["image"] = re.sub(r"\s", "", document["launcher"]["image"])
+        self._check_relative_paths(document)
+        if "\ufffd" in str(document):
+            raise InputError(f"line {launch.line}: a value is not UTF-8 text.", SAVE_AS_UTF8)
+        notes = [mask_text(unknowns.shown(note), self.secrets) for note in told(self.notes)]
+        return to_profile(document, notes)
+
+    def _note(self, rank: Rank, text: str, subject: str = "", line: int = 0) -> None:
+        self.notes.append(Note(rank, line or self.launch.line, text, subject))
+
+    def _text(self, text: str, place: str) -> str:
+        def as_written(unknown: unknowns.Unknown) -> str:
+            if unknown.kind == "optional" and unknown.name != "@" and not unknowns.whole(text):
+                self.notes.append(default_taken(unknown.name, unknown.line))
+                return ""
+            advice = "No value is known for these, so write it into the profile"
+            self._note(Rank.BROKEN, advice, f"{unknown.shown} in {place}", unknown.line)
+            return unknown.shown
+
+        return self._masked(unknowns.replaced(unknowns.with_tilde(text), as_written))
+
+    def _masked(self, text: str) -> str:
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(secret, MASK)
+        return text
+
+    def _value(self, value: Any, place: str) -> Any:
+        if isinstance(value, list):
+            return [self._value(item, place) for item in value]
+        return self._text(value, place) if isinstance(value, str) else value
+
+    def _flags(self, syntax: Syntax) -> Flags:
+        words = self._without_unknown_flags(self.launch.words)
+        flags, stray = syntax.parse(words)
+        if stray:
+            self._note(Rank.GUESSED, stray_words_note([unknowns.shown(word) for word in stray]))
+        self._check_words(words, syntax)
+        written = {}
+        for name, value in flags.items():
+            reference = self._reference(value, name) if is_secret_flag(name) and isinstance(value, str) else None
+            written[name] = reference or self._value(value, name)
+        return written
+
+    def _without_unknown_flags(self, words: list[str]) -> list[str]:
+        """An unknown word where no value is due stands for further flags."""
+        kept: list[str] = []
+        for word in words:
+            unknown = unknowns.whole(word)
+            before = kept[-1] if kept else ""
+            is_due = not kept or (_FLAG.fullmatch(before) and "=" not in before and not _SWITCH.match(before))
+            if unknown is None or (is_due and not (unknown.is_outside and _FURTHER_FLAGS.search(unknown.name))):
+                kept.append(word)
+            elif unknown.name == "@":
+                self._note(Rank.REMARK, "Flags that the script is given on its command line are not known.")
+            elif unknown.kind == "optional":
+                self.notes.append(default_taken(unknown.name, unknown.line))
+            elif is_due and kept and is_secret_flag(before):
+                kept.append(word)
+            else:
+                self._note(Rank.BROKEN, "Left out, since no value is known for them", unknown.shown, unknown.line)
+        return kept
+
+    def _check_words(self, words: list[str], syntax: Syntax) -> None:
+        starts = [position for position, word in enumerate(words) if _FLAG.match(word)]
+        seen: Flags = {}
+        for start, end in itertools.pairwise([*starts, len(words)]):
+            for name, value in syntax.parse(words[start:end])[0].items():
+                if seen.setdefault(name, value) != value and name not in syntax.repeatable and name[-1] != "+":
+                    self._note(Rank.GUESSED, "Given more than once, and only the last value was kept", name)
+        for word in words:
+            if flag := re.match(r"(--[\w.-]+)\s", word):
+                self._note(Rank.BROKEN, "A flag and its value are one word here, which the engine refuses", flag[1])
+            elif word.startswith("{") and re.search("[“”]", word):
+                self._note(Rank.BROKEN, "A JSON value has typographic quotes; use plain ones.")
+            elif word in ("&&", "|", ">", ";", "2>&1", "&") or word.startswith("#"):
+                self._note(Rank.BROKEN, "No shell reads the command, so the engine gets these as words", word[:2])
+
+    def _reference(self, value: str, place: str) -> dict[str, str] | None:
+        """For a value that is one variable or one file, which the node can read."""
+        unknown = unknowns.whole(value)
+        if unknown and unknown.kind == "file":
+            return {"file": unknown.name}
+        if unknown and unknown.is_inherited and not unknown.is_home:
+            self._note(Rank.LEFT_OUT, "Read on the node, where they must be set", unknown.shown, unknown.line)
+            return {"env": unknown.name}
+        return None
+
+    def _env(self) -> dict[str, Any]:
+        env: dict[str, Any] = {}
+        for name, value in self.launch.env.items():
+            unknown = unknowns.whole(value)
+            if not VARIABLE_NAME.fullmatch(name):
+                self._note(Rank.GUESSED, "Left out, since they are no variables' names", unknowns.shown(name)[:20])
+            elif unknown and unknown.kind == "optional" and not self.launch.in_container and unknown.name == name:
+                continue  # it is inherited anyway
+            elif unknown and unknown.kind == "optional" and not is_secret_variable(name, "value"):
+                env[name] = ""
+                self.notes.append(default_taken(unknown.name, unknown.line))
+            else:
+                env[name] = self._reference(value, name) or self._variable(name, value)
+        return env
+
+    def _variable(self, name: str, value: str) -> Any:
+        found = unknowns.within(value)
+        is_from_home = len(found) == 1 and unknowns.with_tilde(value).startswith("~/")
+        if is_from_home and (found[0].name == "~" or self.launch.in_container) and ":" not in value:
+            return self._text(value, name)
+        if not found or not all(unknown.is_inherited for unknown in found):
+            return self._text(value, name)
+        if self.launch.in_container and not name.endswith("PATH"):
+            self._note(Rank.GUESSED, "Filled in from the container's variables, and not from the host's", name)
+        pieces = unknowns.MARK.split(value)[::2]
+        text = pieces[0].replace("$", "$$")
+        for unknown, piece in zip(found, pieces[1:], strict=True):
+            variable = "HOME" if unknown.is_home else unknown.name
+            text += (f"${{{variable}}}" if re.match(r"\w", piece) else f"${variable}") + piece.replace("$", "$$")
+        return {"expand": self._masked(text)}
+
+    def _check_relative_paths(self, document: dict[str, Any]) -> None:
+        if self.launch.in_container or self.launch.image or unknowns.is_absolute(self.launch.cwd):
+            return
+        program = "".join(document["command"][:1])
+        paths = [program] if "/" in program and not program.startswith(("/", "~", "$")) else []
+        paths += [document["cwd"]] if document["cwd"] else []
+        for value in document["flags"].values():
+            if isinstance(value, str) and re.fullmatch(r"\.\.?/.*|[\w][\w./-]*\.(gguf|ya?ml|jinja|json)", value):
+                paths.append(value)
+        for path in paths:
+            self._note(Rank.GUESSED, "Relative paths, which start at the home folder unless cwd is absolute", path)

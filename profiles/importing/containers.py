@@ -1,0 +1,104 @@
+"""`docker run`, `podman run` and `docker exec`."""
+
+import posixpath
+import re
+from dataclasses import replace
+from typing import Any
+
+from servedeck.profiles.importing import unknowns
+from servedeck.profiles.importing.launch import Launch, Source
+from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.run_options import ContainerCommand, name_of, values_of, without
+
+_NEEDLESS = ("detach", "rm", "interactive", "tty", "attach", "replace")
+_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+_MOUNT_SOURCE = re.compile(r"((?:^|,)(?:source|src)=)([^,]*)")
+
+
+def inside_container(host: Launch, run: ContainerCommand, source: Source) -> Launch:
+    """The command that runs in the container. Of the host's variables it gets only those that `-e` names."""
+    notes = _lead_notes(run, host.line)
+    env = {}
+    for setting in values_of(run.options, "env"):
+        name, equals, value = setting.partition("=")
+        env[name] = value if equals else host.env.get(name, unknowns.variable(name, host.line))
+    folder = host.cwd if unknowns.is_absolute(host.cwd) else source.folder and posixpath.join(source.folder, host.cwd)
+    options = without(run.options, *_NEEDLESS, "env", "name", "workdir", "entrypoint")
+    options = with_absolute_paths(options, folder, host.line, notes, is_folder_sure=unknowns.is_absolute(host.cwd))
+    entry_point = values_of(run.options, "entrypoint")[-1:]
+    launcher: dict[str, Any] = {"kind": "podman" if run.runtime == "podman" else "docker"}
+    name = "".join(values_of(run.options, "name")[-1:]) if run.verb == "run" else run.target
+    if run.verb == "exec":
+        launcher["container"] = plain_name(name, host.line, notes) or "unknown"
+    else:
+        launcher |= {"image": run.target, "name": plain_name(name, host.line, notes)}
+    launcher["options"] = [*options, "--entrypoint="] if entry_point else options
+    return replace(
+        host,
+        words=[*filter(None, entry_point), *run.command],
+        env=env,
+        cwd="".join(values_of(run.options, "workdir")[-1:]),
+        image=run.target if run.verb == "run" else "",
+        launcher=launcher,
+        in_container=True,
+        follows_entry_point=run.verb == "run" and not entry_point,
+        name=host.name or (name if _NAME.fullmatch(name) else ""),
+    ).noting(*notes)
+
+
+def plain_name(name: str, line: int, notes: list[Note]) -> str:
+    if name and not _NAME.fullmatch(name):
+        text = f"The container's name {unknowns.shown(name)} is not known; write it in [launcher]."
+        notes.append(Note(Rank.BROKEN, line, text))
+        return ""
+    return name
+
+
+def _lead_notes(run: ContainerCommand, line: int) -> list[Note]:
+    programs = [posixpath.basename(word) for word in run.lead]
+    position = programs.index(run.runtime)
+    notes = []
+    if "sudo" in programs[:position]:
+        text = f"sudo was left out: a launcher cannot use it. Your login must be able to run {run.runtime} itself."
+        notes.append(Note(Rank.GUESSED, line, text))
+    elif position:
+        notes.append(Note(Rank.LEFT_OUT, line, f"{programs[0]} in front of {run.runtime} was left out."))
+    for word in run.lead[position:]:
+        if word.startswith("-"):
+            text = f"Options of {run.runtime} itself that were left out"
+            notes.append(Note(Rank.GUESSED, line, text, word.partition("=")[0]))
+    if run.runtime not in ("docker", "podman"):
+        notes.append(Note(Rank.GUESSED, line, f"There is no launcher for {run.runtime}, so it is written for docker."))
+    return notes
+
+
+def with_absolute_paths(
+    options: list[str], folder: str, line: int, notes: list[Note], is_folder_sure: bool = True
+) -> list[str]:
+    """The node would look for a relative host path in another folder."""
+
+    def absolute(path: str) -> str:
+        if unknowns.is_absolute(path):
+            return unknowns.with_tilde(path)
+        if not folder:
+            notes.append(Note(Rank.BROKEN, line, "Make these host paths in [launcher] absolute", unknowns.shown(path)))
+            return path
+        if not is_folder_sure:
+            notes.append(
+                Note(Rank.GUESSED, line, f"Host paths that were taken to be in {folder}", unknowns.shown(path))
+            )
+        return unknowns.with_tilde(unknowns.joined_path(folder, path))
+
+    result = []
+    for option in options:
+        name = name_of(option)
+        value = option.partition("=")[2]
+        host_path, colon, rest = value.partition(":")
+        if name == "volume" and colon and (host_path.startswith(".") or "/" in host_path or unknowns.within(host_path)):
+            option = f"--volume={absolute(host_path)}:{rest}"
+        elif name == "mount" and "type=bind" in value.split(","):
+            option = "--mount=" + _MOUNT_SOURCE.sub(lambda found: found[1] + absolute(found[2]), value)
+        elif name == "env-file":
+            option = f"--env-file={absolute(value)}"
+        result.append(option)
+    return result

@@ -1,0 +1,51 @@
+"""What an import could not carry over, and how that is told."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+MOST_SUBJECTS = 12
+
+
+class Rank(IntEnum):
+    """How serious a note is."""
+
+    BROKEN = 0
+    """The profile will not launch as the file does until it is edited."""
+    GUESSED = 1
+    """The command may differ from the file's."""
+    LEFT_OUT = 2
+    """Something around the command is missing."""
+    REMARK = 3
+
+
+@dataclass(frozen=True, order=True)
+class Note:
+    """One thing to tell. Notes that have a subject and the same text are told as one list."""
+
+    rank: Rank
+    line: int
+    text: str
+    subject: str = ""
+
+
+def default_taken(name: str, line: int) -> Note:
+    return Note(Rank.REMARK, line, "Not set in the file, so the default was taken", f"${name}")
+
+
+def told(notes: Iterable[Note]) -> list[str]:
+    """The most serious first, and of those the earliest."""
+    groups: dict[tuple[str, int], dict[str, int]] = {}
+    for note in sorted(notes):
+        subjects = groups.setdefault((note.text, 0 if note.subject else note.line), {})
+        if note.subject:
+            subjects.setdefault(note.subject, note.line)
+    return [_sentence(text, line, subjects) for (text, line), subjects in groups.items()]
+
+
+def _sentence(text: str, line: int, subjects: dict[str, int]) -> str:
+    if not subjects:
+        return f"Line {line}: {text}" if line else text
+    named = [f"{subject} (line {number})" if number else subject for subject, number in subjects.items()]
+    more = f" and {len(named) - MOST_SUBJECTS:,} more" if len(named) > MOST_SUBJECTS else ""
+    return f"{text}: {', '.join(named[:MOST_SUBJECTS])}{more}."

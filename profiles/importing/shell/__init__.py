@@ -1,0 +1,1 @@
+"""Follows a shell script as far as its text tells, without running any of it."""

@@ -1,0 +1,103 @@
+"""The variables of a script, with what is in doubt about each, and a way to take changes back."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from servedeck.profiles.errors import InputError
+from servedeck.profiles.importing.notes import Note
+
+FOLDER = "the folder"
+VIRTUALENV = "the virtual environment"
+ARGUMENTS = "the arguments"
+EXPORT_ALL = "set -a"
+"""The shell's own state is kept as variables, under names that no script can use."""
+MOST_DOUBTS = 40
+_CHARACTERS_A_STEP = 200
+
+
+@dataclass(frozen=True)
+class Variable:
+    values: tuple[str, ...] | None = None
+    """Several for an array. None where the script has not set it, so that it may be inherited."""
+    keys: tuple[str, ...] | None = None
+    """Of an associative array."""
+    exported: bool = False
+    doubts: frozenset[Note] = frozenset()
+
+    def doubted(self, doubts: Iterable[Note]) -> "Variable":
+        joined = self.doubts.union(doubts)
+        return replace(self, doubts=joined if len(joined) <= MOST_DOUBTS else frozenset(sorted(joined)[:MOST_DOUBTS]))
+
+
+_INHERITED = Variable()
+
+
+class Variables:
+    """Also counts the work done, since a few lines can loop or double a value without end."""
+
+    def __init__(self, most_steps: int) -> None:
+        self.used: set[Note] = set()
+        """The doubts of the values that the current statement has read."""
+        self._steps_left = most_steps
+        self._current: dict[str, Variable] = {}
+        self._before: list[dict[str, Variable]] = []
+        self._exports: list[tuple[str, Variable]] = []
+
+    def spend(self, steps: int = 1, characters: int = 0) -> None:
+        self._steps_left -= steps + characters // _CHARACTERS_A_STEP
+        if self._steps_left < 0:
+            raise InputError("Its loops or values are too large to follow.", "Import only the part with the launch.")
+
+    def peek(self, name: str) -> Variable:
+        return self._current.get(name, _INHERITED)
+
+    def read(self, name: str) -> Variable:
+        variable = self.peek(name)
+        self.used |= variable.doubts
+        return variable
+
+    def text(self, name: str) -> str:
+        return "".join((self.read(name).values or ())[:1])
+
+    def put(self, name: str, variable: Variable) -> None:
+        old = self.peek(name)
+        if self._before:
+            self._before[-1].setdefault(name, old)
+        if variable.exported or old.exported:
+            self.spend(characters=sum(map(len, (variable.values or ())[:1])))
+            self._exports.append((name, variable))
+        self._current[name] = variable
+
+    def set(self, name: str, *values: str, keys: tuple[str, ...] | None = None) -> None:
+        """The new value is as doubtful as all that the statement has read."""
+        exported = self.peek(name).exported or bool(self.peek(EXPORT_ALL).values and name.isidentifier())
+        self.put(name, Variable(values, keys, exported).doubted(self.used))
+
+    @contextlib.contextmanager
+    def statement(self) -> Iterator[None]:
+        outer, self.used = self.used, set()
+        yield
+        if len(outer) < MOST_DOUBTS:
+            outer |= self.used
+        self.used = outer
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[dict[str, Variable]]:
+        """Takes back all changes at its end, and then holds them."""
+        changes: dict[str, Variable] = {}
+        self._before.append({})
+        yield changes
+        for name, old in list(self._before[-1].items()):
+            changes[name] = self.peek(name)
+            self.put(name, old)
+        self._before.pop()
+
+    @property
+    def moment(self) -> int:
+        return len(self._exports)
+
+    def exported_at(self, moment: int) -> dict[str, Variable]:
+        """Worked out only for a launch: a copy for every command would take quadratic time."""
+        self.spend(steps=moment // 20)
+        return {name: variable for name, variable in dict(self._exports[:moment]).items() if variable.exported}

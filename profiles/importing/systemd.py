@@ -1,0 +1,170 @@
+"""systemd units."""
+
+import re
+from dataclasses import dataclass, replace
+
+from servedeck.profiles.errors import InputError
+from servedeck.profiles.importing import unknowns
+from servedeck.profiles.importing.launch import Launch, Source
+from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.scripts import resolve
+from servedeck.profiles.importing.shell.scanner import unescaped
+from servedeck.profiles.importing.words import LONGEST_COMMAND
+from servedeck.profiles.run_options import container_command
+
+_WORD = re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\\.|[^\s"'\\])+|(\S)""")
+_QUOTED = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|((?:\\.|[^"'\\])+)""")
+_VARIABLE = re.compile(r"\$\$|\$\{(\w+)\}", re.ASCII)
+_UNIT_IN_COMMENT = re.compile(r"^[#;].{0,200}?(\S{0,200}systemd/(?:system|user)/[\w@.-]+\.service)\b", re.MULTILINE)
+_SET_UP = re.compile(r"User|Group|ExecStartPre|Limit\w+|CPUAffinity|NUMA\w+|Memory(Max|High)|Nice|\w+Directory")
+
+
+@dataclass(frozen=True)
+class _Setting:
+    key: str
+    value: str
+    line: int
+
+
+def is_unit(text: str) -> bool:
+    lines = (line.strip() for line in text.split("\n"))
+    first = next((line for line in lines if line and not line.startswith(("#", ";"))), "")
+    return first in ("[Unit]", "[Service]", "[Install]", "[Container]") or first.startswith("ExecStart=")
+
+
+def read_unit(text: str, source: Source) -> list[Launch]:
+    settings, notes = _settings(text)
+    starts = _since_reset(settings, "ExecStart")
+    if not starts:
+        raise InputError("The unit has no ExecStart= line.")
+    env: dict[str, str] = {}
+    for setting in _since_reset(settings, "Environment"):
+        pairs = (word.partition("=") for word in _words(setting.value, setting.line))
+        env |= {name: _specified(value, setting.line) for name, equals, value in pairs if equals}
+    source.settings.update(env.items())
+    for setting in _since_reset(settings, "EnvironmentFile"):
+        advice = "Not read, so a variable from it is not known here, and overrides [env]"
+        notes.append(Note(Rank.GUESSED, setting.line, advice, setting.value.lstrip("-")))
+    folders = [_specified(one.value.lstrip("-"), one.line) for one in _since_reset(settings, "WorkingDirectory")]
+    launcher = _launcher(text, settings, source, notes)
+    kept = "Only the unit on the node has these, and not the profile" if launcher else "Settings that were left out"
+    set_up = [one for one in settings if _SET_UP.fullmatch(one.key) and one.key != "WorkingDirectory"]
+    notes += [Note(Rank.REMARK if launcher else Rank.LEFT_OUT, one.line, kept, f"{one.key}=") for one in set_up]
+    launches = []
+    for start in starts:
+        launch = Launch(start.line, _command(start, env), env=env, cwd="".join(folders[-1:]), notes=tuple(notes))
+        launches += _owned(launch, launcher, source) if launcher else resolve(launch, source)
+    return launches
+
+
+def _owned(launch: Launch, launcher: dict[str, str], source: Source) -> list[Launch]:
+    run = container_command(launch.words)
+    if not run:
+        found = resolve(replace(launch, launcher=launcher), source)
+        # A container that a shell in the unit starts got a launcher of its own.
+        text = "The unit starts its container through a shell, so the profile launches that directly. Stop the unit."
+        return [one if one.launcher == launcher else one.noting(Note(Rank.GUESSED, one.line, text)) for one in found]
+    lead = launch.words[: len(launch.words) - len(run.command)]
+    inside = replace(launch, words=run.command, env={}, image=run.target, in_container=True, follows_entry_point=True)
+    entry_point = [option.partition("=")[2] for option in run.options if option.startswith("--entrypoint=")][-1:]
+    launches = []
+    for one in resolve(replace(inside, words=[*entry_point, *run.command]), source, keeps_shell=True):
+        command = [*lead, *one.command[len(entry_point) :]]
+        words = one.words if one.engine else run.command
+        outside = replace(one, command=command, words=words, env=launch.env, cwd=launch.cwd, in_container=False)
+        launches.append(replace(outside, launcher=launcher))
+    return launches
+
+
+def _settings(text: str) -> tuple[list[_Setting], list[Note]]:
+    """A comment within a continued line is skipped, as systemd does."""
+    logical: list[tuple[int, list[str]]] = []
+    notes = []
+    is_continued = False
+    for number, line in enumerate(text.split("\n"), 1):
+        line = line.strip()
+        if line.startswith(("#", ";")) or not line:
+            is_continued = is_continued and bool(line)
+            continue
+        is_loose_flag = bool(logical and not is_continued and re.match("--?[A-Za-z]", line))
+        if is_loose_flag:
+            advice = "The line above does not continue here, so systemd ignores this flag. It was read all the same."
+            notes.append(Note(Rank.GUESSED, number, advice))
+        if not (is_continued or is_loose_flag):
+            logical.append((number, []))
+        is_continued = line.endswith("\\")
+        logical[-1][1].append(line.removesuffix("\\"))
+    pairs = ((number, " ".join(lines).partition("=")) for number, lines in logical)
+    return [_Setting(key.strip(), value.strip(), number) for number, (key, equals, value) in pairs if equals], notes
+
+
+def _since_reset(settings: list[_Setting], key: str) -> list[_Setting]:
+    """An empty value clears the earlier ones."""
+    found: list[_Setting] = []
+    for setting in settings:
+        if setting.key == key and setting.value:
+            found.append(setting)
+        elif setting.key == key:
+            found.clear()
+    return found
+
+
+def _words(text: str, line: int) -> list[str]:
+    words = []
+    for word in _WORD.finditer(text):
+        if word[1]:
+            raise InputError(f"line {line}: a {word[1]} quote is never closed.")
+        words.append("".join(unescaped("".join(piece)) for piece in _QUOTED.findall(word[0])))
+    return words
+
+
+def _specified(text: str, line: int) -> str:
+    def value(specifier: re.Match[str]) -> str:
+        if specifier[0] == "%h":
+            return unknowns.variable("~", line)
+        return "%" if specifier[0] == "%%" else unknowns.other(specifier[0], line)
+
+    return re.sub(r"%[%A-Za-z]", value, text)
+
+
+def _command(start: _Setting, env: dict[str, str]) -> list[str]:
+    """`${NAME}` stays within its word, and `$NAME` alone makes any number of words."""
+
+    def value(name: str) -> str:
+        return env.get(name, unknowns.variable(name, start.line))
+
+    prefix = start.value[: len(start.value) - len(start.value.lstrip("-@:+!"))]
+    words = []
+    length = 0
+    for word in _words(start.value.removeprefix(prefix), start.line):
+        word = _specified(word, start.line)
+        length += sum(len(value(name)) for name in re.findall(r"\$\{?(\w+)", word))
+        if length > LONGEST_COMMAND:
+            raise InputError(f"line {start.line}: the command is longer than {LONGEST_COMMAND >> 10} KiB.")
+        if ":" in prefix:
+            words.append(word)
+        elif re.fullmatch(r"\$\w+", word, re.ASCII):
+            words += _words(value(word[1:]), start.line)
+        else:
+            words.append(_VARIABLE.sub(lambda found: value(found[1]) if found[1] else "$", word))
+    return [*words[:1], *words[2:]] if "@" in prefix else words
+
+
+def _launcher(text: str, settings: list[_Setting], source: Source, notes: list[Note]) -> dict[str, str]:
+    """The unit's name is its file's, or stands in a comment as `systemctl cat` prints it."""
+    commented = _UNIT_IN_COMMENT.search(text)
+    paths = [str(source.path or ""), commented[1] if commented else ""]
+    names = (re.search(r"([\w@.-]+\.service)(?:\.d/[^/]+|\.[a-z]+)?$", path) for path in paths)
+    unit = next((name[1] for name in names if name), "")
+    if not unit or "@." in unit or not re.match(r"\w", unit, re.ASCII):
+        advice = 'To launch through systemd, add [launcher] with kind = "systemd" and unit.'
+        notes.append(Note(Rank.GUESSED, 0, f"The unit's name is not known, so only its command was taken. {advice}"))
+        return {}
+    if placed := re.search("systemd/(system|user)/", " ".join(paths)):
+        scope = placed[1]
+    else:
+        values = {setting.key: setting.value for setting in settings}
+        is_users = "User" not in values and ("%h" in text or values.get("WantedBy") == "default.target")
+        scope = "user" if is_users else "system"
+        notes.append(Note(Rank.REMARK, 0, f"It is taken to be the {scope} unit {unit}; [launcher] can say otherwise."))
+    return {"kind": "systemd", "unit": unit, "scope": scope}

@@ -1,0 +1,18 @@
+"""Splits a command that no shell reads, as Compose and llama-swap do."""
+
+import shlex
+
+from servedeck.profiles.errors import InputError
+
+LONGEST_COMMAND = 128 << 10
+
+
+def split_words(text: str, line: int) -> list[str]:
+    """A backslash at the end of a line means nothing here, though people write it out of habit."""
+    if len(text) > LONGEST_COMMAND:
+        raise InputError(f"line {line}: the command is longer than {LONGEST_COMMAND >> 10} KiB.")
+    try:
+        words = shlex.split(text.removesuffix("\\"))
+    except ValueError:
+        raise InputError(f"line {line}: a quote is never closed.") from None
+    return [word.lstrip() if word.lstrip().startswith("-") else word for word in words if word.strip() or not word]

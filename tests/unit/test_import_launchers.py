@@ -1,0 +1,276 @@
+"""Containers, Compose files, units, manifests, recipes and llama-swap's config."""
+
+import pytest
+
+from servedeck.backends.operations.import_files import SeveralServersError, UnknownEngineError, from_file, from_text
+from servedeck.profiles.errors import InputError
+
+
+@pytest.fixture
+def from_saved(tmp_path):
+    def save_and_import(name, text, **options):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return from_file(path, **options)
+
+    return save_and_import
+
+
+def has_note(imported, words):
+    return any(words in note for note in imported.notes)
+
+
+def test_docker_run_is_parted_into_launcher_variables_and_flags():
+    imported = from_text(
+        "export ON_HOST=1 PASSED=2\n"
+        "sudo docker run -dit --rm --name llm --gpus all -p 8001:8000 -v $HOME/hf:/hf -v ./m:/m -v cache:/c \\\n"
+        "  -e PASSED -e A=b -e HF_TOKEN -w /w vllm/vllm-openai:v1 org/m --port 8000"
+    )
+    options = ["--gpus=all", "--publish=8001:8000", "--volume=~/hf:/hf", "--volume=./m:/m", "--volume=cache:/c"]
+    assert imported.profile.document() == {
+        "engine": "vllm",
+        "cwd": "/w",
+        "launcher": {"kind": "docker", "image": "vllm/vllm-openai:v1", "name": "llm", "options": options},
+        "flags": {"model": "org/m", "port": 8000},
+        "env": {"PASSED": "2", "A": "b", "HF_TOKEN": {"env": "HF_TOKEN"}},
+    }
+    assert "absolute: ./m (line 2)" in imported.notes[0]
+    assert "sudo" in imported.notes[1]
+
+
+def test_a_relative_host_path_starts_at_the_scripts_folder(from_saved, tmp_path):
+    imported = from_saved("run.sh", "podman run -v ./m:/m --env-file .env ghcr.io/ggml-org/llama.cpp:server -m /m/a")
+    assert (imported.profile.engine, imported.profile.launcher.kind) == ("llamacpp", "podman")
+    assert imported.profile.launcher.options == [f"--volume={tmp_path}/m:/m", f"--env-file={tmp_path}/.env"]
+
+
+@pytest.mark.parametrize(
+    ("line", "command", "options"),
+    [
+        ("--entrypoint vllm img serve /m", ["vllm", "serve"], ["--entrypoint="]),
+        ("--entrypoint bash img -c 'set -e; exec vllm serve /m'", ["vllm", "serve"], ["--entrypoint="]),
+        (
+            "img bash -c 'pip install x && vllm serve /m'",
+            ["bash", "-c", 'pip install x && exec vllm serve "$@"', "bash"],
+            [],
+        ),
+        ("img sh -c 'vllm serve /m & warm-up; wait'", ["sh", "-c", 'vllm serve "$@" & warm-up; wait', "bash"], []),
+        ("org/vllm-fork serve /m", ["serve"], []),
+    ],
+)
+def test_the_command_is_what_follows_the_image(line, command, options):
+    profile = from_text(f"docker run {line}").profile
+    assert (profile.command, profile.launcher.options, profile.flags) == (command, options, {"model": "/m"})
+
+
+def test_an_image_that_does_not_name_its_engine():
+    assert from_text("docker run org/img --model-path /m --tp 2").profile.engine == "sglang"
+    with pytest.raises(UnknownEngineError):
+        from_text("docker run org/img --port 1")
+    assert from_text("docker run org/img --port 1", "vllm").profile.command == []
+
+
+def test_docker_exec_enters_a_container_and_the_one_that_sleeps_is_no_server():
+    script = "docker run -d --name dev lmsysorg/sglang sleep infinity\n"
+    profile = from_text(script + "docker exec -d -e A=b dev bash -c 'cd /w && sglang serve --model-path /m'").profile
+    assert profile.launcher.model_dump(exclude_defaults=True) == {"kind": "docker", "container": "dev"}
+    assert (profile.command, profile.cwd, profile.env) == (["sglang", "serve"], "/w", {"A": "b"})
+
+
+COMPOSE = """x-common: &common
+  image: vllm/vllm-openai:${TAG:-v1}
+  ipc: host
+services:
+  web:
+    image: nginx
+  llm:
+    <<: *common
+    ports: [8001:8000]
+    volumes: ["~/hf:/hf"]
+    environment:
+      A: true
+      HF_TOKEN: planted1
+      B: ${FROM_HOST}
+    depends_on: [web]
+    deploy:
+      resources: {reservations: {devices: [{driver: nvidia, device_ids: ["0", "1"]}]}}
+    command: >
+      --model ${MODEL:-${OTHER:-org/m}}
+      --x '$$a b'
+"""
+
+
+def test_a_compose_file_stays_in_charge_of_its_service(from_saved, tmp_path):
+    (tmp_path / ".env").write_text("MODEL=org/other  # the new one\n")
+    imported = from_saved("compose.yaml", COMPOSE)
+    assert imported.profile.document() == {
+        "engine": "vllm",
+        "launcher": {"kind": "compose", "files": [f"{tmp_path}/compose.yaml"], "service": "llm"},
+        "flags": {"model": "org/other", "x": "$a b"},
+        "env": {"A": "true"},
+    }
+    assert has_note(imported, "must be at that path on the node")
+
+
+def test_a_pasted_compose_file_becomes_a_docker_launcher():
+    imported = from_text(COMPOSE.replace("\n", "\r"))
+    launcher = imported.profile.launcher
+    assert (launcher.kind, launcher.image) == ("docker", "vllm/vllm-openai:v1")
+    assert launcher.options == ["--ipc=host", "--publish=8001:8000", "--volume=~/hf:/hf", '--gpus="device=0,1"']
+    assert imported.profile.env == {"A": "true", "HF_TOKEN": {"keep": True}, "B": {"env": "FROM_HOST"}}
+    assert has_note(imported, "depends_on (line 15)")
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "command", "kind", "words"),
+    [
+        ("vllm serve", "/m", "compose", []),
+        ("vllm", "serve /m", "compose", ["serve"]),
+        ("[bash, -c]", "[vllm serve /m]", "compose", ['exec vllm serve "$@"', "bash"]),
+        ("vllm serve /m", "", "docker", ["vllm", "serve"]),
+    ],
+)
+def test_a_services_command_is_what_follows_its_entry_point(from_saved, entrypoint, command, kind, words):
+    text = f"services:\n  llm:\n    image: img\n    entrypoint: {entrypoint}\n    command: {command}\n"
+    profile = from_saved("compose.yaml", text).profile
+    assert (profile.launcher.kind, profile.command, profile.flags) == (kind, words, {"model": "/m"})
+
+
+UNIT = """[Service]
+User=llm
+EnvironmentFile=-/etc/default/llm
+Environment="ARGS=--port 1" MODEL=/m 'A=a b'
+WorkingDirectory=/srv
+ExecStart=/old
+ExecStart=
+ExecStart=-/opt/bin/vllm serve ${MODEL} $ARGS \\
+#   --left-out \\
+    --j '{"a": "100%%"}' --dir %h/x --t ${FROM_FILE}
+"""
+
+
+def test_a_unit_is_read_as_systemd_reads_it(from_saved):
+    imported = from_saved("systemd/user/llm.service", UNIT)
+    assert imported.profile.document() == {
+        "engine": "vllm",
+        "command": ["/opt/bin/vllm", "serve"],
+        "cwd": "/srv",
+        "launcher": {"kind": "systemd", "unit": "llm.service", "scope": "user"},
+        "flags": {"model": "/m", "port": 1, "j": '{"a": "100%"}', "dir": "~/x", "t": "$FROM_FILE"},
+        "env": {"ARGS": "--port 1", "MODEL": "/m", "A": "a b"},
+    }
+    assert "$FROM_FILE in t (line 8)" in imported.notes[0]
+    assert "/etc/default/llm (line 3)" in imported.notes[1]
+
+
+def test_a_pasted_unit_is_named_by_its_comment_or_gets_no_launcher():
+    assert from_text(f"# /etc/systemd/system/chat.service\n{UNIT}").profile.launcher.unit == "chat.service"
+    imported = from_text(UNIT)
+    assert imported.profile.launcher is None
+    assert has_note(imported, "The unit's name is not known")
+
+
+@pytest.mark.parametrize("inside", ["vllm/vllm-openai", "img vllm serve", "--entrypoint vllm img serve"])
+def test_a_unit_that_runs_docker_keeps_that_line(from_saved, inside):
+    line = f"/usr/bin/docker run --rm -e A=b {inside}"
+    profile = from_saved("llm.service", f"[Service]\nExecStart={line} --model /m\n").profile
+    assert (profile.launcher.kind, profile.command, profile.flags) == ("systemd", line.split(), {"model": "/m"})
+
+
+MANIFEST = """apiVersion: v1
+kind: ConfigMap
+metadata: {name: settings}
+data: {model: org/m}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: llm}
+spec:
+  template:
+    spec:
+      volumes:
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+        - {name: models, hostPath: {path: /srv/models}}
+      containers:
+        - name: server
+          image: vllm/vllm-openai
+          args: [--model, $(MODEL)]
+          env:
+            - {name: MODEL, valueFrom: {configMapKeyRef: {name: settings, key: model}}}
+            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: hf, key: token}}}
+          ports: [{containerPort: 8000}]
+          resources: {limits: {nvidia.com/gpu: 2}}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+            - {name: models, mountPath: /models}
+"""
+
+
+def test_a_pod_that_needs_nothing_from_its_cluster_runs_under_docker():
+    profile = from_text(MANIFEST).profile
+    assert (profile.flags, profile.env) == ({"model": "org/m"}, {"MODEL": "org/m", "HF_TOKEN": {"env": "HF_TOKEN"}})
+    options = ["--publish=127.0.0.1:8000:8000", "--gpus=2", "--shm-size=2g", "--volume=/srv/models:/models"]
+    assert profile.launcher.options == options
+
+
+def test_a_pod_with_a_claim_gives_only_its_command():
+    imported = from_text(MANIFEST.replace("hostPath: {path: /srv/models}", "persistentVolumeClaim: {claimName: m}"))
+    assert imported.profile.launcher is None
+    assert imported.notes[0].startswith("Line 17: Only the command was taken")
+    assert has_note(imported, "the volume at /models (line 26)")
+
+
+def test_a_recipe_fills_in_its_command_or_makes_one_from_its_defaults():
+    recipe = "model: org/m\nruntime: sglang\ncontainer: img\nmods: [patch]\ndefaults: {tensor_parallel: 2}\n"
+    imported = from_text(recipe + """command: |\n  vllm serve {model} -tp {tensor_parallel} --j '{{"a": {{}}}}'\n""")
+    assert imported.profile.flags == {"model": "org/m", "tensor-parallel-size": 2, "j": '{"a": {}}'}
+    assert has_note(imported, "mods (line 4)")
+    assert from_text(recipe).profile.flags == {"model-path": "org/m", "tp-size": 2}
+
+
+LLAMA_SWAP = """startPort: 9000
+macros:
+  server: /opt/llama-server-b1 --port ${PORT} -c ${context}
+  context: 4096
+models:
+  small:
+    macros: {context: 512}
+    env: [CUDA_VISIBLE_DEVICES=1]
+    cmd: |
+      # it's the small one
+      ${server}
+      -m ${env.HOME}/${MODEL_ID}.gguf
+  big:
+    cmd: docker run -p ${PORT}:8000 vllm/vllm-openai --model org/big
+"""
+
+
+def test_a_model_of_llama_swap_is_picked_by_its_name():
+    with pytest.raises(SeveralServersError) as raised:
+        from_text(LLAMA_SWAP)
+    assert list(raised.value.choices) == ["small", "big"]
+    assert from_text(LLAMA_SWAP, pick="small").profile.document() == {
+        "engine": "llamacpp",
+        "command": ["/opt/llama-server-b1"],
+        "flags": {"port": 9001, "ctx-size": 512, "model": "~/small.gguf"},
+        "env": {"CUDA_VISIBLE_DEVICES": "1"},
+    }
+    assert from_text(LLAMA_SWAP, pick="big").profile.launcher.options == ["--publish=9000:8000"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model: org/m\nlearning_rate: 0.1\nepochs: 3\nwarmup: 5\noptimizer: adam\n",
+        "replicaCount: 1\nmodel: org/m\n",
+        "model:\n  name: org/m\nport: 1\n",
+        "services:\n  web:\n    image: nginx\n",
+        "apiVersion: v1\nkind: Service\n",
+        "- hosts: all\n",
+    ],
+)
+@pytest.mark.parametrize("engine", [None, "vllm"])
+def test_other_yaml_never_becomes_flags(text, engine):
+    with pytest.raises(InputError):
+        from_text(text, engine)
