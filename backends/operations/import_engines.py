@@ -94,6 +94,8 @@ def with_engine(launch: Launch, engine: str) -> Launch:
         end = 1 if words[:1] == ["serve"] else 0
         is_plain = _engine_of_image(launch.image) == engine
         text = "" if is_plain else f"The image's entry point is taken to start {title}."
+        if not words:
+            text = f"It gives {title} no flags. Any that the image or a script in it adds are not in the profile."
         if not (launch.launcher or launch.in_container):
             end, words = 0, words[end:]  # the engine's usual command stands in for the entry point
     elif words[0].startswith("-"):

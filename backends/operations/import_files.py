@@ -57,19 +57,22 @@ def from_text(text: str, engine: str | None = None, pick: str | None = None, pat
     source = Source(path, find_engine, holds_secret)
     blocks = code_blocks(text)
     launches = []
+    errors = []
     for block in blocks:
         try:
             found = read_launches(block, source)
         except RecursionError:
             raise InputError("It is nested too deeply.") from None
         except InputError as error:
-            if len(blocks) == 1:
-                raise InputError(mask_text(error.problem), error.next_step) from None
-            found = []  # a page also shows output and other languages
+            errors.append(InputError(mask_text(error.problem), error.next_step))
+            continue  # a page also shows output and other languages
         if found is None and len(blocks) == 1:
             return from_config(block, engine)
         launches += found or []
-    return profile_of(_chosen(launches, engine, pick, source), source)
+    if errors and not any(map(engine_shown_by, launches)):
+        raise errors[0]
+    unread = [Note(Rank.LEFT_OUT, 0, f"Another block could not be read: {error.problem}") for error in errors[:3]]
+    return profile_of(_chosen(launches, engine, pick, source).noting(*unread), source)
 
 
 def _chosen(launches: list[Launch], engine: str | None, pick: str | None, source: Source) -> Launch:

@@ -16,8 +16,6 @@ from servedeck.backends.protocol.masking import (
     mask_command,
     mask_text,
 )
-from servedeck.profiles.errors import InputError
-from servedeck.profiles.files import SAVE_AS_UTF8
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import Note, Rank, default_taken, told
@@ -78,8 +76,6 @@ class _Writer:
             if unknowns.within(launch.launcher.get("image", "")):
                 document["launcher"]["image"] = re.sub(r"\s", "", document["launcher"]["image"])
         self._check_relative_paths(document)
-        if "\ufffd" in str(document):
-            raise InputError(f"line {launch.line}: a value is not UTF-8 text.", SAVE_AS_UTF8)
         notes = [mask_text(unknowns.shown(note), self.secrets) for note in told(self.notes)]
         return to_profile(document, notes)
 

@@ -48,7 +48,7 @@ def read_compose(document: Item, source: Source) -> list[Launch]:
         ).noting(*variables.notes)
         keeps_shell = is_whole_file and program_of(entry_point) in SHELLS and entry_point[-1].startswith("-")
         for launch in resolve(start, source, keeps_shell=keeps_shell):
-            owned = _through_compose(launch, entry_point, source) if is_whole_file else None
+            owned = _through_compose(launch, start.env, entry_point, source) if is_whole_file else None
             launches.append(owned or _through_docker(launch, service, variables, source))
     return launches
 
@@ -82,7 +82,9 @@ def _environment(service: Item, variables: Interpolation) -> dict[str, str]:
     return env
 
 
-def _through_compose(launch: Launch, entry_point: list[str], source: Source) -> Launch | None:
+def _through_compose(
+    launch: Launch, service_env: dict[str, str], entry_point: list[str], source: Source
+) -> Launch | None:
     """None if the entry point holds flags, which no override of the service's command could change."""
     count = len(entry_point)
     if launch.engine and launch.command[:count] == entry_point:
@@ -91,13 +93,16 @@ def _through_compose(launch: Launch, entry_point: list[str], source: Source) -> 
         launch = replace(
             launch, words=launch.words[count:], follows_entry_point=launch.follows_entry_point or count > 0
         )
+        if entry_point:
+            text = f"{unknowns.shown(entry_point[-1])} is taken to start the engine, and to pass its flags on."
+            launch = launch.noting(Note(Rank.GUESSED, launch.line, text))
     else:
         return None
     # Compose fills in what is not known here, and a secret is best left where it is.
     env = {
         name: value
         for name, value in launch.env.items()
-        if value and not unknowns.within(value) and not source.holds_secret(f"{name}={value}")
+        if value != service_env.get(name) or _is_plain(name, value, source)
     }
     text = f"Compose launches it from {source.path}, which must be at that path on the node."
     notes = [Note(Rank.REMARK, 0, text)]
@@ -105,6 +110,10 @@ def _through_compose(launch: Launch, entry_point: list[str], source: Source) -> 
         notes.append(Note(Rank.GUESSED, 0, "The override file beside it was not read, and is not in [launcher] files."))
     launcher = {"kind": "compose", "files": [str(source.path)], "service": launch.name}
     return replace(launch, launcher=launcher, env=env).noting(*notes)
+
+
+def _is_plain(name: str, value: str, source: Source) -> bool:
+    return bool(value) and not unknowns.within(value) and not source.holds_secret(f"{name}={value}")
 
 
 def _is_long_flag(word: str) -> bool:
@@ -120,7 +129,8 @@ def _through_docker(launch: Launch, service: dict[str, Item], variables: Interpo
         text = "Compose could not change the flags in the entry point, so docker launches it. Stop the service first."
         notes.append(Note(Rank.GUESSED, service["entrypoint"].line, text))
     variables.notes = []
-    options = with_absolute_paths(run_options(service, variables, notes), source.folder, 0, notes)
+    line = (service.get("volumes") or service.get("env_file", Item())).line
+    options = with_absolute_paths(run_options(service, variables, notes), source.folder, line, notes)
     name = service.get("container_name", Item())
     launcher = {
         "kind": "docker",

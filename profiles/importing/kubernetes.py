@@ -1,6 +1,7 @@
 """Kubernetes manifests. A container gets a docker launcher only if it needs nothing from a cluster."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ _LEFT_OUT = "Left out of the manifest"
 class _Pod:
     owner: str
     spec: Item
+    containers: list[Item]
 
 
 def pods_in(documents: list[Item]) -> list[_Pod]:
@@ -31,8 +33,9 @@ def pods_in(documents: list[Item]) -> list[_Pod]:
         seen.add(id(item.node))
         table = item.table
         owner = item.get("metadata", "name").text if "kind" in table and "metadata" in table else owner
-        if any(container.get("name") for container in table.get("containers", Item()).items):
-            yield _Pod(owner, item)
+        listed = [*item.get("containers").items, item.get("container")]
+        if containers := [container for container in listed if container.get("image") or container.get("args")]:
+            yield _Pod(owner, item, containers)
         else:
             for child in [*table.values(), *item.items]:
                 yield from search(child, owner)
@@ -47,23 +50,24 @@ def read_manifests(documents: list[Item], source: Source) -> list[Launch]:
         if document.get("kind").text == "ConfigMap"
     }
     launches = []
-    for pod in pods_in(documents):
-        containers = pod.spec.get("containers").items
-        for container in containers:
+    pods = pods_in(documents)
+    counts = Counter(pod.owner for pod in pods for _ in pod.containers)
+    for pod in pods:
+        for container in pod.containers:
             notes: list[Note] = []
             env = _environment(container, config_maps, notes)
             source.settings.update(env.items())
             words = [*container.get("command").items, *container.get("args").items]
             own_name = container.get("name").text
             start = Launch(
-                line=words[0].text_line if len(words) == 1 else (words[-1] if words else container).line,
+                line=(max(words, key=lambda word: len(word.text)) if words else container).text_line,
                 words=[_filled(word, env) for word in words],
                 env=env,
                 cwd=container.get("workingDir").text,
                 image=container.get("image").text,
                 in_container=True,
                 follows_entry_point=not container.get("command"),
-                name=f"{pod.owner}/{own_name}" if pod.owner and containers[1:] else pod.owner or own_name,
+                name=f"{pod.owner}/{own_name}" if pod.owner and counts[pod.owner] > 1 else pod.owner or own_name,
                 notes=tuple(notes),
             )
             launches += [_placed(launch, pod.spec, container) for launch in resolve(start, source)]

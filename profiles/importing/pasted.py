@@ -3,12 +3,12 @@
 import re
 import textwrap
 
+from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
 
 MOST_BLOCKS = 100
 _FENCE = re.compile(r"^[ \t]*(?:```+|~~~+)[ \t]*[\w+-]*[ \t]*$", re.MULTILINE)
 _INLINE_CODE = re.compile(r"(\s*)(`+)([^`]+)\2\s*")
-_INVISIBLE = re.compile("[\u200b\ufeff]+(?=[\\s-])|(?<!\\S)[\u200b\ufeff]+")
 _PROMPT = re.compile(
     r"^[ \t]*(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[\w.-]+[: ][^\n$#]{0,200}[$#]|[$%❯]) +(?=\S)", re.MULTILINE
 )
@@ -16,8 +16,9 @@ _PROMPT = re.compile(
 
 def code_blocks(text: str) -> list[str]:
     """What stands between Markdown's fences, or else all of the text."""
-    text = unknowns.MARK_CHARACTERS.sub("\ufffd", text).replace("\r\n", "\n").replace("\r", "\n")
-    text = _INVISIBLE.sub("", text)
+    text = unknowns.MARK_CHARACTERS.sub("", text.lstrip("\ufeff\u200b")).replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise InputError("It is not text: it holds a NUL character.")
     if inline := _INLINE_CODE.fullmatch(text):
         return [inline[1] + inline[3]]
     pieces = _FENCE.split(text)

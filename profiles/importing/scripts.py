@@ -1,7 +1,7 @@
 """The launches in a shell script, and in any command line that another reader ends at."""
 
 import posixpath
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.containers import inside_container
@@ -18,11 +18,17 @@ _MOST_STEP_NOTES = 60
 _Found = tuple[Command, Launch]
 
 
-def read_script(text: str, source: Source, outer: Launch | None = None) -> list[Launch]:
+@dataclass(frozen=True)
+class Script:
+    launches: list[Launch]
     """If no engine's command or container is in it, the command that is likeliest to hide one."""
+    commands: list[Command]
+
+
+def read_script(text: str, source: Source, outer: Launch | None = None) -> Script:
     outer = outer or Launch(1, [])
     shell = Shell(text, source, Start(outer.line, outer.env))
-    return [launch for _, launch in _launches(shell, outer, source)]
+    return Script([launch for _, launch in _launches(shell, outer, source)], shell.commands)
 
 
 def resolve(launch: Launch, source: Source, stdin: str | None = None, keeps_shell: bool = False) -> list[Launch]:
@@ -141,7 +147,7 @@ def _in_inline_script(outer: Launch, script: InlineScript, source: Source, keeps
     if program_of(script.lead) in RUNNERS:
         outer = outer.noting(_runner_note(outer))
     found = _launches(shell, outer, source)
-    if len(found) == 1 and (keeps_shell or _needs_its_shell(script, shell, *found[0])):
+    if len(found) == 1 and (keeps_shell or _needs_its_shell(script, shell, outer, *found[0])):
         kept = _with_script_kept(outer, script, found[0][0], source)
         if kept:
             return [kept]
@@ -153,13 +159,16 @@ def _in_inline_script(outer: Launch, script: InlineScript, source: Source, keeps
     return [launch.noting(*notes) for _, launch in found]
 
 
-def _needs_its_shell(script: InlineScript, shell: Shell, command: Command, launch: Launch) -> bool:
+def _needs_its_shell(script: InlineScript, shell: Shell, outer: Launch, command: Command, launch: Launch) -> bool:
     has_steps = any(is_step(other) for other in shell.commands if other is not command)
     exported = shell.variables.exported_at(command.moment).values()
     is_worked_out = any(variable.doubts for variable in exported) or any(
         not unknown.is_outside for text in (launch.cwd, *launch.env.values()) for unknown in unknowns.within(text)
     )
-    return script.has_wrapper or script.is_login or has_steps or is_worked_out
+    is_of_image = launch.in_container and any(
+        unknowns.whole(value) for name, value in launch.env.items() if value != outer.env.get(name)
+    )
+    return script.has_wrapper or script.is_login or has_steps or is_worked_out or is_of_image
 
 
 def _with_script_kept(outer: Launch, script: InlineScript, command: Command, source: Source) -> Launch | None:

@@ -1,5 +1,6 @@
 """sparkrun recipes. sparkrun chooses the container's mounts, network and hosts, so only the command is taken."""
 
+import itertools
 import json
 import re
 from dataclasses import replace
@@ -15,6 +16,7 @@ from servedeck.profiles.importing.yaml_nodes import Item
 from servedeck.profiles.values import scalar
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|(?<!\$)\{(?:config\.)?([A-Za-z_][\w.]*)\}")
+_MOST_VALUES = 2000
 _SET_UP = ("mods", "pre_exec", "post_exec", "post_commands", "builder", "build_args", "overrides", "model_revision")
 _COMMANDS = {
     "vllm": (
@@ -60,19 +62,23 @@ def read_recipe(recipe: Item, source: Source) -> list[Launch]:
         return resolve(_from_defaults(start, recipe, values), source)
     has_doubled_braces = recipe.get("recipe_version").text == "1" or "{{" in command.text
     script = _filled(command.text, values, command.line, has_doubled_braces)
-    return read_script(script, replace(source, path=None), start)
+    return read_script(script, replace(source, path=None), start).launches
 
 
-def _data(item: Item, depth: int = 0) -> Any:
-    if item.is_text or not item or depth > 4:
-        return scalar(item.text) if item else None
-    if item.is_table:
-        return {key: _data(value, depth + 1) for key, value in list(item.table.items())[:20]}
-    return [_data(value, depth + 1) for value in item.items[:20]]
+def _text(default: Item) -> str:
+    """A table or a list as JSON."""
+    count = itertools.count()
 
+    def data(item: Item) -> Any:
+        if next(count) > _MOST_VALUES:  # YAML's aliases can make a few lines hold any number
+            raise InputError(f"line {default.line}: it holds more than {_MOST_VALUES:,} values.")
+        if item.is_text or not item:
+            return scalar(item.text) if item else None
+        if item.is_table:
+            return {key: data(value) for key, value in item.table.items()}
+        return [data(value) for value in item.items]
 
-def _text(item: Item) -> str:
-    return item.text if item.is_text else json.dumps(_data(item))
+    return default.text if default.is_text else json.dumps(data(default))
 
 
 def _filled(text: str, values: dict[str, str], line: int, has_doubled_braces: bool) -> str:

@@ -31,7 +31,7 @@ def cannot_launch(words: list[str]) -> bool:
 def is_step(command: Command) -> bool:
     """Whether it may change something that the server depends on."""
     program = program_of(command.argv)
-    writes_file = command.node.is_redirected and program == "cat"
+    writes_file = command.node.output_file is not None and program == "cat"
     sets_gpus = program == "nvidia-smi" and any(word in ("-pl", "-pm", "-lgc", "-ac") for word in command.argv)
     return program not in _HARMLESS or writes_file or sets_gpus or (program == "exec" and bool(command.argv[1:]))
 
@@ -40,7 +40,7 @@ def step_note(command: Command) -> Note:
     """Names little more than the program, since the other words may be secret."""
     argv = command.argv[1:] if command.argv[0] == "sudo" and command.argv[1:] else command.argv
     program = program_of(argv) or "."
-    is_activation = argv[1:2] == ["activate"]
+    is_activation = "".join(argv[1:2]).endswith("activate")
     named = [program]
     if program in ("source", ".", "unset") or _WITH_SUBCOMMAND.fullmatch(program):
         named += argv[1 : 3 if is_activation else 2]

@@ -52,6 +52,7 @@ def read_unit(text: str, source: Source) -> list[Launch]:
     notes += [Note(Rank.REMARK if launcher else Rank.LEFT_OUT, one.line, kept, f"{one.key}=") for one in set_up]
     launches = []
     for start in starts:
+        start = replace(start, value=_with_unit_name(start.value, launcher.get("unit", "")))
         launch = Launch(start.line, _command(start, env), env=env, cwd="".join(folders[-1:]), notes=tuple(notes))
         launches += _owned(launch, launcher, source) if launcher else resolve(launch, source)
     return launches
@@ -64,7 +65,7 @@ def _owned(launch: Launch, launcher: dict[str, str], source: Source) -> list[Lau
         # A container that a shell in the unit starts got a launcher of its own.
         text = "The unit starts its container through a shell, so the profile launches that directly. Stop the unit."
         return [one if one.launcher == launcher else one.noting(Note(Rank.GUESSED, one.line, text)) for one in found]
-    lead = launch.words[: len(launch.words) - len(run.command)]
+    lead = [_passed_by_name(word) for word in launch.words[: len(launch.words) - len(run.command)]]
     inside = replace(launch, words=run.command, env={}, image=run.target, in_container=True, follows_entry_point=True)
     entry_point = [option.partition("=")[2] for option in run.options if option.startswith("--entrypoint=")][-1:]
     launches = []
@@ -74,6 +75,13 @@ def _owned(launch: Launch, launcher: dict[str, str], source: Source) -> list[Lau
         outside = replace(one, command=command, words=words, env=launch.env, cwd=launch.cwd, in_container=False)
         launches.append(replace(outside, launcher=launcher))
     return launches
+
+
+def _passed_by_name(word: str) -> str:
+    """`-e NAME` does what `-e NAME=${NAME}` does, and needs no value here."""
+    name, _, value = word.rpartition("=")
+    unknown = unknowns.whole(value)
+    return name if unknown and name.removeprefix("--env=") == unknown.name else word
 
 
 def _settings(text: str) -> tuple[list[_Setting], list[Note]]:
@@ -95,7 +103,11 @@ def _settings(text: str) -> tuple[list[_Setting], list[Note]]:
         is_continued = line.endswith("\\")
         logical[-1][1].append(line.removesuffix("\\"))
     pairs = ((number, " ".join(lines).partition("=")) for number, lines in logical)
-    return [_Setting(key.strip(), value.strip(), number) for number, (key, equals, value) in pairs if equals], notes
+    return [
+        _Setting(key.strip(), unknowns.with_placeholders_marked(value.strip(), number), number)
+        for number, (key, equals, value) in pairs
+        if equals
+    ], notes
 
 
 def _since_reset(settings: list[_Setting], key: str) -> list[_Setting]:
@@ -116,6 +128,13 @@ def _words(text: str, line: int) -> list[str]:
             raise InputError(f"line {line}: a {word[1]} quote is never closed.")
         words.append("".join(unescaped("".join(piece)) for piece in _QUOTED.findall(word[0])))
     return words
+
+
+def _with_unit_name(text: str, unit: str) -> str:
+    name = unit.removesuffix(".service")
+    prefix, _, instance = name.partition("@")
+    values = {"%n": unit, "%N": name, "%p": prefix, "%i": instance}
+    return re.sub("%.", lambda specifier: values.get(specifier[0]) or specifier[0], text)
 
 
 def _specified(text: str, line: int) -> str:

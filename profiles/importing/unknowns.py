@@ -12,7 +12,8 @@ from typing import Literal, cast
 
 Kind = Literal["variable", "optional", "file", "other"]
 MARK = re.compile("\ud800([0-9a-f]*)\ud801")
-MARK_CHARACTERS = re.compile("[\ud800\ud801]")
+MARK_CHARACTERS = re.compile("[\ud800-\udc7f]")
+_PLACEHOLDER = re.compile(r"<[A-Z][A-Z\d_]{2,40}>|\{\{ [\w.| ]{1,60} \}\}")
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
@@ -58,6 +59,11 @@ def variable(name: str, line: int) -> str:
 
 def other(shown: str, line: int) -> str:
     return Unknown("other", shown, line).mark
+
+
+def with_placeholders_marked(text: str, line: int) -> str:
+    """As samples and templates have them: `<MODEL_DIR>` and `{{ model }}`."""
+    return _PLACEHOLDER.sub(lambda found: other(found[0], line), text)
 
 
 def _read(match: re.Match[str]) -> Unknown:

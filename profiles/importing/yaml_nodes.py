@@ -1,13 +1,16 @@
 """YAML with the line of each value, and with every value as the text that was typed."""
 
+import re
 from dataclasses import dataclass
 
 import yaml
 
 from servedeck.profiles.errors import InputError
-from servedeck.profiles.files import pasting_advice
+from servedeck.profiles.files import SAVE_AS_UTF8, pasting_advice
+from servedeck.profiles.importing import unknowns
 
 _MOST_MERGES = 100
+_NO_TEXT = re.compile("[\0\ud800-\udfff\ufffd]")
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,9 @@ class Item:
     def text(self) -> str:
         if not (self.node and self.is_text):
             return ""
-        if any("\ud800" <= character <= "\udbff" or character == "\0" for character in self.node.value):
-            raise InputError(f"line {self.line}: the value holds a character that no program can be given.")
-        return str(self.node.value)
+        if _NO_TEXT.search(self.node.value):
+            raise InputError(f"line {self.line}: a value is not UTF-8 text.", SAVE_AS_UTF8)
+        return unknowns.with_placeholders_marked(self.node.value, self.line)
 
     @property
     def text_line(self) -> int:

@@ -178,6 +178,31 @@ def test_a_unit_that_runs_docker_keeps_that_line(from_saved, inside):
     assert (profile.launcher.kind, profile.command, profile.flags) == ("systemd", line.split(), {"model": "/m"})
 
 
+def test_a_unit_that_an_installer_writes():
+    unit = "[Service]\nExecStart=docker run --name %N -e KEY=$KEY vllm/vllm-openai $MODEL --t $(nproc)"
+    imported = from_text(f"MODEL=org/m\nsudo tee /etc/systemd/system/llm.service >/dev/null <<E\n{unit}\nE")
+    assert imported.profile.launcher.unit == "llm.service"
+    assert imported.profile.command == ["docker", "run", "--name", "llm", "-e", "KEY", "vllm/vllm-openai"]
+    assert imported.profile.flags["model"] == "org/m"
+    assert "in t (line 4)" in imported.notes[0]
+
+
+def test_a_services_script_is_named_as_hiding_the_flags(from_saved):
+    imported = from_saved("c.yml", "services:\n  llm:\n    image: vllm/vllm-openai\n    entrypoint: [sh, /start.sh]\n")
+    assert has_note(imported, "/start.sh is taken to start")
+
+
+def test_what_a_services_script_exports_is_kept(from_saved):
+    text = "services:\n  llm:\n    image: img\n    command: sh -c 'export PATH=/x:$$PATH; vllm serve /m'\n"
+    assert from_saved("c.yml", text).profile.env == {"PATH": {"expand": "/x:$PATH"}}
+
+
+def test_an_operators_containers_are_picked_by_owner_and_name():
+    role = "  - container: {{name: {0}, image: vllm/vllm-openai, args: [--model, <{0}_MODEL>]}}\n"
+    text = "apiVersion: x/v1\nkind: X\nmetadata: {name: llm}\nroles:\n" + role.format("A") + role.format("B")
+    assert "<B_MODEL> in model (line 6)" in from_text(text, pick="llm/B").notes[0]
+
+
 MANIFEST = """apiVersion: v1
 kind: ConfigMap
 metadata: {name: settings}

@@ -72,6 +72,8 @@ def test_a_script_gives_the_launch_that_bash_does(tmp_path, name):
         ("vllm serve /m --port 1 \\\n $EXTRA", {"port": 1}, "known for them: $EXTRA (line 2)"),
         ("source env.sh\nvllm serve /m", {}, "`source env.sh` (line 1)"),
         ("\npip install x\nvllm serve /m", {}, "`pip install` (line 2)"),
+        ("source /conda/bin/activate llm\nvllm serve /m", {}, "`source /conda/bin/activate llm` (line 1)"),
+        ("T=1\ncat > run.sh <<E\nvllm serve /m --t $T\nE", {"t": 1}, "Line 3: The launch is in a file that"),
         ("vllm serve /m --t 1 --t 2", {"t": 2}, "only the last value was kept: t"),
         ("./bin/vllm serve /m", {}, "Relative paths"),
         ("#SBATCH --gres=gpu:8\nsrun -N 1 -l vllm serve /m", {}, "#SBATCH --gres (line 1)"),

@@ -34,6 +34,8 @@ class Command:
     cwd: str
     virtualenv: str
     stdin: str | None
+    output_file: str
+    """Where it copies `stdin` to, if it is redirected."""
     doubts: frozenset[Note]
     is_in_main_text: bool
     """False within a function, a substitution or `eval`."""

@@ -32,7 +32,7 @@ def changes_shell(argv: list[str], variables: Variables, line: int) -> bool:
             if arguments := variables.read(ARGUMENTS).values:
                 count = int(rest[0]) if rest and re.fullmatch("[0-9]{1,3}", rest[0]) else 1
                 variables.set(ARGUMENTS, *arguments[count:])
-        case ["source" | ".", script, *_] if script.endswith("bin/activate"):
+        case ["source" | ".", script] if script.endswith("bin/activate"):
             variables.set(VIRTUALENV, unknowns.joined_path(variables.text(FOLDER), script.removesuffix("bin/activate")))
         case ["deactivate"]:
             variables.set(VIRTUALENV, "")

@@ -266,7 +266,7 @@ class Shell(Branching):
                 self.variables.put(variable, Variable(()))
         elif name == "exec" and argv[1:]:
             self.jump = "exec"
-        elif self._nesting and not node.is_redirected:
+        elif self._nesting and node.output_file is None:
             self.output.append(builtins.output_of(argv, stdin, self.variables, node.line))
         return Outcome(name not in _USUALLY_FAIL, is_guess=name not in (*_NO_TESTS, "false"))
 
@@ -281,6 +281,7 @@ class Shell(Branching):
             cwd="".join(folder.values or ()),
             virtualenv="".join(virtualenv.values or ()),
             stdin=stdin,
+            output_file=self.expander.text(node.output_file or ()) if stdin else "",
             doubts=folder.doubts.union(virtualenv.doubts, self.variables.used),
             is_in_main_text=not self._nesting,
             is_alternative=self.is_alternative,

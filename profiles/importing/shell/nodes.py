@@ -69,9 +69,7 @@ class Simple:
     stdin: Word | None = None
     """A here-document or a here-string."""
     stdin_line: int = 0
-    input_file: Word | None = None
-    is_redirected: bool = False
-    """Its output goes to a file."""
+    output_file: Word | None = None
     notes: list[Note] = field(default_factory=list)
 
 

@@ -9,7 +9,7 @@ from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.shell.nodes import Arithmetic, Node, Parameter, Part, Substitution, Text, Word
 
-BLANK = r"[^\S\n]"
+BLANK = r"(?:[^\S\n]|[\u200b\ufeff])"
 PLACEHOLDER = re.compile(r"<[A-Za-z][\w./-]*(?: [A-Za-z][\w./-]*){0,5}>|\{\{ [^{}\n]{1,80} \}\}")
 """As manuals and templates write one."""
 _BARE = re.compile(r"""(?:[^\s'"“”‘\\$`;&|<>(){]|\{(?!\{ ))+""")
@@ -96,7 +96,7 @@ class Scanner(ABC):
         while not self.at(_CONTINUATION):
             line = self.line
             if plain := self.take(_BARE):
-                parts.append(Text(plain[0], False))
+                parts.append(Text(plain[0].replace("\u200b", "").replace("\ufeff", ""), False))
             elif placeholder := self.take(PLACEHOLDER):
                 parts.append(Text(unknowns.other(placeholder[0], line), True))
             elif self.skip("{"):

@@ -67,10 +67,8 @@ class CommandScanner(Scanner):
             texts = [part for part in target if isinstance(part, Text)]
             delimiter = "".join(part.text for part in texts)
             self._documents.append(_Document(command, delimiter, any(part.quoted for part in texts)))
-        elif found[2] == "<":
-            command.input_file = target
-        elif found[1] in ("", "1"):
-            command.is_redirected = True
+        elif ">" in found[2] and found[1] in ("", "1"):
+            command.output_file = target
         return True
 
     def simple_command(self) -> Simple:
