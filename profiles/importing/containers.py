@@ -5,19 +5,26 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import Note, Rank
-from servedeck.profiles.run_options import ContainerCommand, name_of, values_of, without
+from servedeck.profiles.run_options import ContainerCommand, container_command, name_of, values_of, without
 
 _NEEDLESS = ("detach", "rm", "interactive", "tty", "attach", "replace")
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+_MOST_UNKNOWN_OPTIONS = 20
+_OPTIONS_NAME = re.compile(r"(?i)(args?|opt(ion)?s?|flags?|mounts?|volumes?|devices?|gpus?|envs?)$")
+_USUAL_OPTION = re.compile(r"-[vepw]$|--(name|gpus|rm|ipc|net|network|shm-size|runtime|env|volume|entrypoint)(=|$)")
 _MOUNT_SOURCE = re.compile(r"((?:^|,)(?:source|src)=)([^,]*)")
 
 
 def inside_container(host: Launch, run: ContainerCommand, source: Source) -> Launch:
     """The command that runs in the container. Of the host's variables it gets only those that `-e` names."""
     notes = _lead_notes(run, host.line)
+    run = _without_unknown_options(run, notes)
+    if any(unknowns.MARK_CHARACTERS.search(name_of(option)) for option in run.options):
+        raise InputError(f"line {host.line}: the name of an option of {run.runtime} is not known.")
     env = {}
     for setting in values_of(run.options, "env"):
         name, equals, value = setting.partition("=")
@@ -44,6 +51,24 @@ def inside_container(host: Launch, run: ContainerCommand, source: Source) -> Lau
         follows_entry_point=run.verb == "run" and not entry_point,
         name=host.name or (name if _NAME.fullmatch(name) else ""),
     ).noting(*notes)
+
+
+def _without_unknown_options(run: ContainerCommand, notes: list[Note]) -> ContainerCommand:
+    """In `docker run $GPU_ARGS IMAGE`, the unknown word is no image."""
+    for _ in range(_MOST_UNKNOWN_OPTIONS):
+        unknown = unknowns.whole(run.target)
+        if not (unknown and run.command) or re.search("(?i)image|img", unknown.name):
+            break
+        is_options = unknown.kind == "optional" or _OPTIONS_NAME.search(unknown.name)
+        shorter = container_command([*run.lead, *run.options, *run.command])
+        if not (shorter and (is_options or _USUAL_OPTION.match(run.command[0]))):
+            break
+        text = "Left out of the container's options, since no value is known for them"
+        notes.append(
+            Note(Rank.REMARK if unknown.kind == "optional" else Rank.BROKEN, unknown.line, text, unknown.shown)
+        )
+        run = shorter
+    return run
 
 
 def plain_name(name: str, line: int, notes: list[Note]) -> str:

@@ -44,7 +44,7 @@ class EngineCommand:
     engine: str
     start: int
     end: int
-    engine_is_binary: bool = False
+    is_binary: bool = False
     """It is no Python package, so no virtual environment holds it."""
 
 

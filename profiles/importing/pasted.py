@@ -8,7 +8,8 @@ from servedeck.profiles.importing import unknowns
 
 MOST_BLOCKS = 100
 _FENCE = re.compile(r"^[ \t]*(?:```+|~~~+)[ \t]*[\w+-]*[ \t]*$", re.MULTILINE)
-_INLINE_CODE = re.compile(r"(\s*)(`+)([^`]+)\2\s*")
+_INLINE_CODE = re.compile(r"(\s*)(`+)([^`\n]+)\2\s*")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _PROMPT = re.compile(
     r"^[ \t]*(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[\w.-]+[: ][^\n$#]{0,200}[$#]|[$%❯]) +(?=\S)", re.MULTILINE
 )
@@ -17,6 +18,7 @@ _PROMPT = re.compile(
 def code_blocks(text: str) -> list[str]:
     """What stands between Markdown's fences, or else all of the text."""
     text = unknowns.MARK_CHARACTERS.sub("", text.lstrip("\ufeff\u200b")).replace("\r\n", "\n").replace("\r", "\n")
+    text = _COLOUR.sub("", text)
     if "\0" in text:
         raise InputError("It is not text: it holds a NUL character.")
     if inline := _INLINE_CODE.fullmatch(text):

@@ -114,7 +114,7 @@ def _in_virtualenv(launch: Launch, virtualenv: str, source: Source) -> Launch:
     if not virtualenv:
         return launch
     found = source.find_engine([*launch.command, *launch.words[:1]])
-    if not found or "/" in launch.command[found.start] or found.engine_is_binary:
+    if not found or "/" in launch.command[found.start] or found.is_binary:
         subject = f"`source {unknowns.shown(virtualenv)}/bin/activate`"
         is_needless = found and launch.command[found.start].startswith(virtualenv)
         note = Note(Rank.LEFT_OUT, 0, "Steps before the launch that the profile does not repeat", subject)

@@ -12,7 +12,7 @@ def split_words(text: str, line: int) -> list[str]:
     if len(text) > LONGEST_COMMAND:
         raise InputError(f"line {line}: the command is longer than {LONGEST_COMMAND >> 10} KiB.")
     try:
-        words = shlex.split(text.removesuffix("\\"))
+        words = shlex.split(text.replace("\u00a0", " ").removesuffix("\\"))
     except ValueError:
         raise InputError(f"line {line}: a quote is never closed.") from None
     return [word.lstrip() if word.lstrip().startswith("-") else word for word in words if word.strip() or not word]

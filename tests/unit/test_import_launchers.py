@@ -64,6 +64,12 @@ def test_the_command_is_what_follows_the_image(line, command, options):
     assert (profile.command, profile.launcher.options, profile.flags) == (command, options, {"model": "/m"})
 
 
+def test_an_unknown_word_among_the_options_is_not_taken_for_the_image():
+    imported = from_text("docker run $GPU_ARGS $(mounts) -e A=b $IMAGE vllm serve /m")
+    assert (imported.profile.launcher.image, imported.profile.env) == ("$IMAGE", {"A": "b"})
+    assert has_note(imported, "$(mounts) (line 1), $GPU_ARGS (line 1)")
+
+
 def test_an_image_that_does_not_name_its_engine():
     assert from_text("docker run org/img --model-path /m --tp 2").profile.engine == "sglang"
     with pytest.raises(UnknownEngineError):
@@ -111,6 +117,11 @@ def test_a_compose_file_stays_in_charge_of_its_service(from_saved, tmp_path):
         "env": {"A": "true"},
     }
     assert has_note(imported, "must be at that path on the node")
+
+
+@pytest.mark.parametrize("form", ["```yaml\n{}```\n", "Try this:\n```\n{}```\nThen:\n```sh\ndocker compose up\n```"])
+def test_markdown_around_a_file_is_taken_off(form):
+    assert from_text(form.format(COMPOSE)).profile == from_text(COMPOSE).profile
 
 
 def test_a_pasted_compose_file_becomes_a_docker_launcher():
@@ -281,6 +292,7 @@ def test_a_model_of_llama_swap_is_picked_by_its_name():
         "flags": {"port": 9001, "ctx-size": 512, "model": "~/small.gguf"},
         "env": {"CUDA_VISIBLE_DEVICES": "1"},
     }
+    assert from_text(LLAMA_SWAP.replace(" --", "\u00a0--"), pick="small").profile.flags["port"] == 9001
     assert from_text(LLAMA_SWAP, pick="big").profile.launcher.options == ["--publish=9000:8000"]
 
 

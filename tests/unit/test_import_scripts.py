@@ -82,6 +82,7 @@ def test_a_script_gives_the_launch_that_bash_does(tmp_path, name):
         ("vllm serve /m \\\n  # --a 1 \\\n  --b 2", {"b": 2}, "Line 2: A comment or blank line"),
         ("vllm serve /m \\\n\n  --b 2", {"b": 2}, "Line 2: A comment or blank line"),
         ("vllm serve /m \\\n  --a 1\n  --b 2", {"a": 1, "b": 2}, "Line 2: A \\ is missing"),
+        ("docker run \\\n  --rm\n  vllm/vllm-openai /m", {}, "Line 2: A \\ is missing"),
         ("vllm serve /m —port 1", {"port": 1}, "Line 1: A long dash"),
         ("vllm serve “/m” --j ‘{“a”: 1}’", {"j": '{"a": 1}'}, "Line 1: Typographic quotes"),
         ("It's this:\n\n```bash\nvllm serve /m --t <your size>\n```\nThat's all.", {"t": "<your size>"}, "(line 4)"),

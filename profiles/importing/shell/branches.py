@@ -58,7 +58,7 @@ def guess_about(name: str, line: int) -> Note:
 
 
 class Branching(ABC):
-    """The half of the interpreter that chooses what runs."""
+    """The part of the interpreter that chooses what runs."""
 
     def __init__(self, variables: Variables) -> None:
         self.variables = variables

@@ -100,10 +100,6 @@ def output_of(argv: list[str], stdin: str | None, variables: Variables, line: in
             return program
         case ["seq", *bounds] if (numbers := counted(bounds)) is not None:
             return "\n".join(numbers)
-    return unknown_output(argv, line)
-
-
-def unknown_output(argv: list[str], line: int) -> str:
     return unknowns.other(f"$({unknowns.shown(argv[0])[:40]}{' ...' if argv[1:] else ''})", line)
 
 

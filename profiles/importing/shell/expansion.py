@@ -28,6 +28,8 @@ class _Piece:
 
 
 class Expander:
+    """Fills in variables and substitutions, and splits what is not in quotes."""
+
     def __init__(self, variables: Variables, output_of: Callable[[Substitution], str]) -> None:
         self.variables = variables
         self._output_of = output_of

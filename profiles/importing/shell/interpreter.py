@@ -3,20 +3,20 @@
 import re
 from dataclasses import dataclass, replace
 
-from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Source
 from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.shell import builtins, nodes
-from servedeck.profiles.importing.shell.branches import Branching, Command, guess_about
+from servedeck.profiles.importing.shell.branches import Command
 from servedeck.profiles.importing.shell.conditions import SUCCESS, Outcome, decide
 from servedeck.profiles.importing.shell.nodes import Node, Simple
 from servedeck.profiles.importing.shell.parser import parse
+from servedeck.profiles.importing.shell.scopes import Scopes
 from servedeck.profiles.importing.shell.simple_commands import DECLARATIONS
 from servedeck.profiles.importing.shell.variables import ARGUMENTS, FOLDER, VIRTUALENV, Variable, Variables
 
 _LEAST_STEPS = 30_000
-_LONGEST_SETTING = 4096
+_LONGEST_EXPRESSION = 4096
 _CHANGED_NUMBER = re.compile(r"([A-Za-z_]\w*)\s*(?:[-+*/]?=(?!=)|\+\+|--)|(?:\+\+|--)([A-Za-z_]\w*)")
 _NO_TESTS = ("echo", "printf", "mkdir", "touch", "source", ".", "sleep", "pip", "pip3", "uv", "apt-get", "unset")
 """Commands that are there for what they do, and are expected to succeed."""
@@ -34,15 +34,11 @@ class Start:
     in_container: bool = False
 
 
-class Shell(Branching):
+class Shell(Scopes):
+    """A script that has been followed to its end. `commands` holds what it would have run."""
+
     def __init__(self, text: str, source: Source, start: Start) -> None:
-        super().__init__(Variables(_LEAST_STEPS + len(text)))
-        self._source = source
-        self._functions: dict[str, Node] = {}
-        self._called: set[str] = set()
-        self._calls: dict[str, dict[str, Variable]] = {}
-        """The functions that are running, each with the values that its local variables hide."""
-        self._nesting = 0
+        super().__init__(Variables(_LEAST_STEPS + len(text)), source)
         for name, value in (start.env or {}).items():
             self.variables.put(name, Variable((value,), exported=True))
         if start.in_container and not self.variables.peek("HOME").values:
@@ -59,15 +55,6 @@ class Shell(Branching):
         doubts = frozenset([Note(Rank.GUESSED, 0, text)])
         for name, value in (("0", str(source.path)), ("BASH_SOURCE", str(source.path)), ("PWD", source.folder)):
             self.variables.put(name, Variable((value,), doubts=doubts))
-
-    def call_other_functions(self) -> None:
-        """For a file that only defines them, or that calls the one its argument names."""
-        self.is_alternative = True
-        for name in list(self._functions):
-            if name not in self._called:
-                self.jump = ""
-                with self.variables.trial():
-                    self._call(name, None)
 
     def run(self, node: Node) -> Outcome:
         self.variables.spend()
@@ -109,7 +96,7 @@ class Shell(Branching):
         return Outcome(number != 0, is_guess=number is None)
 
     def _forget_numbers(self, expression: str, line: int) -> None:
-        for changed in _CHANGED_NUMBER.finditer(expression[:_LONGEST_SETTING]):
+        for changed in _CHANGED_NUMBER.finditer(expression[:_LONGEST_EXPRESSION]):
             name = changed[1] or changed[2]
             self.variables.set(name, unknowns.other(f"${name}", line))
 
@@ -133,15 +120,6 @@ class Shell(Branching):
         self._nesting -= 1
         printed, self.output = self.output, outer
         return "".join(printed).rstrip("\n")
-
-    def _assign(self, assignment: nodes.Assignment, line: int) -> None:
-        name = assignment.name
-        self.expander.assign(assignment, line)
-        if self.unsure_since:
-            self.variables.put(name, self.variables.peek(name).doubted([guess_about(name, self.unsure_since)]))
-        value = "".join((self.variables.peek(name).values or ())[:1])
-        if len(value) < _LONGEST_SETTING:
-            self._source.settings.add((name, value))
 
     def _run_simple(self, node: Simple) -> Outcome:
         self.variables.used.update(node.notes)
@@ -174,82 +152,6 @@ class Shell(Branching):
         else:
             self.jump = "break" if argv[0] == "break" else "continue"
         return Outcome(is_ok)
-
-    def _declare(self, node: Simple, argv: list[str]) -> None:
-        options = "".join(word for word in argv[1:] if word.startswith("-"))
-        assignments = list(node.assignments)
-        names = []
-        for word in argv[1:]:
-            name, equals, value = word.partition("=")
-            if name.isidentifier() and equals:
-                assignments.append(nodes.Assignment(name, None, False, (nodes.Text(value, True),)))
-            elif name.isidentifier():
-                names.append(name)
-            elif not word.startswith("-"):
-                self._record(node, argv[:1], {}, None)  # it sets variables whose names are not known
-        names += [assignment.name for assignment in assignments]
-        is_local = self._calls and argv and argv[0] not in ("export", "readonly") and "g" not in options
-        for name in names:
-            if is_local:
-                next(reversed(self._calls.values())).setdefault(name, self.variables.peek(name))
-            if "A" in options or (is_local and all(name != assignment.name for assignment in assignments)):
-                self.variables.put(name, Variable((), keys=() if "A" in options else None))
-        for assignment in assignments:
-            self._assign(assignment, node.line)
-        if argv[:1] == ["export"] or "x" in options:
-            for name in names:
-                self.variables.put(name, replace(self.variables.peek(name), exported="n" not in options))
-
-    def _run_within(self, argv: list[str], own: dict[str, Variable], line: int) -> Outcome:
-        """A function or `eval`, with the assignments in front of it."""
-        hidden = {name: self.variables.peek(name) for name in own}
-        for name, variable in own.items():
-            self.variables.put(name, replace(variable, exported=True))
-        first = len(self.commands)
-        doubts = frozenset(self.variables.used)
-        self._nesting += 1
-        if argv[0] != "eval":
-            outside = unknowns.whole(argv[1]) if len(argv) == 2 else None
-            outcome = self._call(argv[0], None if outside and outside.name == "@" else argv[1:])
-        else:
-            outcome = self._eval(" ".join(argv[1:]), line)
-            for command in self.commands[first:]:
-                command.doubts |= doubts
-        self._nesting -= 1
-        for name, variable in hidden.items():
-            self.variables.put(name, variable)
-        return outcome
-
-    def _eval(self, text: str, line: int) -> Outcome:
-        self.variables.spend(steps=len(text) // 4)
-        try:
-            body = parse(text, line)
-        except InputError:  # an unknown value may have held the other quote
-            body = parse(unknowns.other("eval", line), line)
-        return self.run(body)
-
-    def _call(self, name: str, arguments: list[str] | None) -> Outcome:
-        if name in self._calls:
-            return Outcome(True, is_guess=True)
-        self._called.add(name)
-        self._calls[name] = {ARGUMENTS: self.variables.peek(ARGUMENTS)}
-        self.variables.put(
-            ARGUMENTS, Variable(None if arguments is None else tuple(arguments)).doubted(self.variables.used)
-        )
-        unsure_before = self.unsure_since
-        outcome = self.run(self._functions[name])
-        for local, hidden in self._calls.pop(name).items():
-            self.variables.put(local, hidden)
-        if self.jump in ("return", "fail"):
-            self.jump = ""
-        is_guess = outcome.is_guess or self.unsure_since != unsure_before or self._has_guessed(name)
-        self.unsure_since = unsure_before
-        return replace(outcome, is_guess=is_guess)
-
-    def _has_guessed(self, name: str) -> bool:
-        """A function with branches may have failed in one that was not kept."""
-        body = self._functions[name]
-        return not isinstance(body, nodes.Block) or not all(isinstance(one, Simple) for one in body.statements)
 
     def _run_program(self, node: Simple, argv: list[str], own_env: dict[str, str]) -> Outcome:
         name = argv[0]

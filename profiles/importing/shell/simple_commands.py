@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.shell.nodes import Assignment, Simple, Text, Word
 from servedeck.profiles.importing.shell.scanner import BLANK, PLACEHOLDER, Scanner
+from servedeck.profiles.run_options import RUNTIMES
 
 SPACE = re.compile(rf"(?:{BLANK}|\\{BLANK}*(?:\n|\Z)|\\{BLANK}+#[^\n]*\n?)*")
 COMMENT = re.compile(r"#[^\n]*")
@@ -15,6 +16,7 @@ _REDIRECTION = re.compile(r"(\d*)(<<<|<<-?|&>>?|>>|[<>][&|>]?)(?!\()")
 _NEXT_LINE = re.compile(rf"(?:{BLANK}*(?:#[^\n]*)?\n)+({BLANK}*)(?=\S)")
 _FLAG = re.compile(r"""["']?[-—–−]{1,2}[A-Za-z]""")
 _INDENT = re.compile(rf"{BLANK}*")
+_RUNTIME_WORDS = [(Text(runtime, False),) for runtime in RUNTIMES]
 _LONGEST_LEAD = 200
 
 
@@ -86,12 +88,15 @@ class CommandScanner(Scanner):
         return command
 
     def _continue_below(self, command: Simple, after_backslash: bool) -> bool:
-        """A line that begins with a flag can only have been meant as part of the command above."""
+        """A line that begins with a flag was meant as part of the command above, and so was an indented image."""
         below = self.at(_NEXT_LINE)
         if not (below and command.words) or self._documents:
             return False
         is_flag = _FLAG.match(self.text, below.end())
-        if not is_flag and not (after_backslash and len(below[1]) > self._indent_at(command.start)):
+        may_lack_image = any(word in _RUNTIME_WORDS for word in command.words[:2])
+        is_indented = len(below[1]) > self._indent_at(command.start)
+        spans_lines = self.line > command.line
+        if not (is_flag or (is_indented and (after_backslash or (may_lack_image and spans_lines)))):
             return False
         cause = "A comment or blank line breaks the command" if after_backslash else "A \\ is missing"
         text = f"{cause}, so a shell would stop here. The lines below were read as part of the command."

@@ -99,5 +99,5 @@ class Variables:
 
     def exported_at(self, moment: int) -> dict[str, Variable]:
         """Worked out only for a launch: a copy for every command would take quadratic time."""
-        self.spend(steps=moment // 20)
+        self.spend(steps=moment // 5)
         return {name: variable for name, variable in dict(self._exports[:moment]).items() if variable.exported}
