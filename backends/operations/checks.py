@@ -19,6 +19,7 @@ from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.operations.models import ModelFiles
 from servedeck.backends.protocol.report import Fix
 from servedeck.backends.protocol.states import CauseId
+from servedeck.profiles.edits import Edit
 from servedeck.profiles.model import Profile
 
 GIB = 1 << 30
@@ -66,7 +67,7 @@ class Checks:
     """Of its model and its draft."""
 
     def all(self) -> list[Problem]:
-        problems = [*self._program(), *self._port(), *self._disk(), *self._flags()]
+        problems = [*self._program(), *self._port(), *self._disk(), *self._flags(), *self._search_paths()]
         if not self.spec.is_router:
             problems += [*self._shared_memory(), *self._models(), *self._limits(), *self.of_the_model()]
             problems += self._gpu_checks.of_the_gpus()
@@ -151,6 +152,13 @@ class Checks:
         if self.install.wrapper_drops_flags or is_own_program:
             return "the command has no such option of its own"
         return ""
+
+    def _search_paths(self) -> Iterator[Problem]:
+        for name, value in self.spec.env.items():
+            if name.endswith("PATH") and isinstance(value, str) and re.search(r"\$\{?\w", value):
+                edit = Edit("env", name, {"expand": value})
+                fix = Fix((str(edit),), "The node then fills in the variables that it names.")
+                yield warning(None, f"{name} is passed as it is written, with its dollar sign.", fix)
 
     def _limits(self) -> Iterator[Problem]:
         api = self.spec.engine.api

@@ -180,6 +180,18 @@ def test_a_progress_bar_shows_while_its_line_is_unfinished(box, containers):
     assert 0 <= capture["done"] < 36 and box.servers()[0]["phase"] == "graph_capture"
 
 
+def test_without_access_to_its_engine_a_container_is_left_alone_until_there_is(box, containers):
+    containers.by_hand(containers.scripted)
+    path = box.env["PATH"]
+    for name in ("docker", "podman"):
+        box.write(f"denying/{name}", "#!/bin/sh\necho permission denied >&2; exit 1").chmod(0o755)
+    box.env["PATH"] = f"{box.root}/denying:{path}"
+    assert "permission denied" in box.run("down", "--yes", status=4).stderr
+    box.env["PATH"] = path
+    (server,) = box.servers()
+    assert (server["run"], server["state"], server["launcher"]["name"]) == (1, "ready", "llm")
+
+
 def test_the_log_outlasts_a_container_that_was_started_with_rm(box, containers):
     first = containers.by_hand(containers.scripted, client="podman", options=["--rm"])
     box.run("wait")

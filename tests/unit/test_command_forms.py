@@ -5,7 +5,7 @@ import re
 import pytest
 
 from servedeck.backends.engines.registry import ENGINES, engine_of
-from servedeck.backends.operations.import_files import from_shell
+from servedeck.backends.operations.import_files import from_text
 from servedeck.backends.operations.server_specs import server_specs
 from servedeck.backends.protocol.engines import is_title
 from servedeck.profiles.model import Profile
@@ -48,7 +48,7 @@ def spec_of(engine, command, **keys):
 def test_a_command_is_found_imported_and_written_as_it_was(engine, command, flags):
     line = f"{command} {flags}"
     assert found_as(line) == [engine]
-    profile = from_shell(line).profile
+    profile = from_text(line).profile
     assert (profile.engine, profile.command) == (engine, command.split())
     (spec,) = server_specs(profile, None, {})
     assert spec.is_direct and spec.argv() == line.split()
@@ -96,7 +96,7 @@ def test_a_renamed_router_is_found_but_its_title_is_no_command(cmdline):
 
 
 def test_the_separator_of_vllm_rs_is_no_flags_value():
-    imported = from_shell("vllm-rs serve /m --port 8001 -- --max-num-seqs 4")
+    imported = from_text("vllm-rs serve /m --port 8001 -- --max-num-seqs 4")
     assert imported.profile.flags == {"model": "/m", "port": 8001, "max-num-seqs": 4}
     assert imported.notes == ("The words -- belong to no flag.",)
 

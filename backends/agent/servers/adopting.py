@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from servedeck.backends.agent.processes import discovery, ownership, procs, supe
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.processes.procs import Process
 from servedeck.backends.agent.servers.run_data import RunData
-from servedeck.backends.agent.store import run_secrets
+from servedeck.backends.agent.store import parts, run_secrets
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.store.run_secrets import Secrets
 from servedeck.backends.protocol import masking, variables
@@ -70,10 +71,9 @@ def _secrets(found: Found, keys: dict[str, str], shown: dict[str, str]) -> Secre
     return secrets
 
 
-def adopt(
-    records: Records, found: Found, process: Process | None, engine_name: str, engine: EngineTraits, readonly: bool
-) -> RunData:
-    """With no process, it is a launch that has failed, and that its owner keeps trying."""
+def _describe(
+    found: Found, process: Process | None, engine_name: str, engine: EngineTraits
+) -> tuple[RunRecord, RunStatus, Secrets]:
     env = found.env or {}
     pid = process.pid if process else None
     inner_port = discovery.port_of(pid, found, engine)
@@ -103,7 +103,25 @@ def adopt(
         launched=record.started,
         log_mark=adopted.mark(record.log),
     )
-    secrets = _secrets(found, discovery.keys_in(found.argv, env, discovery.paths_of(pid), engine), shown)
+    return record, status, _secrets(found, discovery.keys_in(found.argv, env, discovery.paths_of(pid), engine), shown)
+
+
+def add_owner(data: RunData, found: Found, process: Process, engine: EngineTraits) -> None:
+    """For a server whose owner could not be asked when it was found. It keeps its run."""
+    assert data.run
+    record, status, secrets = _describe(found, process, data.record.engine, engine)
+    with contextlib.suppress(OSError):
+        for part, value in secrets.files().items():
+            data.records.write(data.run, part, value)
+        data.records.write(data.run, parts.STATUS, status)
+        data.records.write(data.run, parts.RUN, replace(record, run=data.run, unknown=data.record.unknown))
+
+
+def adopt(
+    records: Records, found: Found, process: Process | None, engine_name: str, engine: EngineTraits, readonly: bool
+) -> RunData:
+    """With no process, it is a launch that has failed, and that its owner keeps trying."""
+    record, status, secrets = _describe(found, process, engine_name, engine)
     stored = None if readonly else _store(records, record, status, secrets)
     if stored:
         return RunData(records, stored, readonly)

@@ -122,7 +122,22 @@ class Servers:
         if record is None or record.engine not in self.engines:
             return None
         data = RunData(self.records, replace(record, run=run), self.readonly)
+        if record.supervisor and data.writable and self._has_found_owner(data):
+            data = RunData(self.records, self.records.launch(run) or data.record, self.readonly)
         return TrackedServer(server_id(run), data, self.engines[record.engine], self.gpus)
+
+    def _has_found_owner(self, data: RunData) -> bool:
+        """Its owner may have been out of reach before, or this user not yet allowed to ask it."""
+        status = data.status()
+        is_running = status.boot == procs.boot_id() and procs.is_running(status.pid, status.start)
+        process = procs.process(status.pid) if status.pid and is_running else None
+        if process is None:
+            return False
+        engine = self.engines[data.record.engine]
+        found = adopting.examine(self.records, process.pid, engine, list(self._finder.scan()))
+        if found.settings:
+            adopting.add_owner(data, found, process, engine)
+        return found.settings is not None
 
     def _take_in(self, pid: int, engine_processes: dict[int, str], servers: dict[str, TrackedServer]) -> None:
         """For an engine's process that no listed server has."""
