@@ -98,7 +98,7 @@ def test_a_renamed_router_is_found_but_its_title_is_no_command(cmdline):
 def test_the_separator_of_vllm_rs_is_no_flags_value():
     imported = from_text("vllm-rs serve /m --port 8001 -- --max-num-seqs 4")
     assert imported.profile.flags == {"model": "/m", "port": 8001, "max-num-seqs": 4}
-    assert imported.notes == ("The words -- belong to no flag.",)
+    assert imported.notes == ("Line 1: The words -- belong to no flag.",)
 
 
 @pytest.mark.parametrize(
