@@ -1,12 +1,12 @@
 """A profile's `[launcher]`: the container engine, Compose or systemd, which then starts and stops its server."""
 
 import re
-import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from servedeck.profiles.run_options import in_long_form, name_of
+from servedeck.profiles.values import split_words
 
 LauncherKind = Literal["docker", "podman", "compose", "systemd"]
 _KEYS: dict[LauncherKind, tuple[str, ...]] = {
@@ -18,10 +18,6 @@ _KEYS: dict[LauncherKind, tuple[str, ...]] = {
 _ELSEWHERE = {"name": "name", "env": "[env]", "workdir": "cwd"}
 """Options that a profile says in another place."""
 _NAME = re.compile(r"\w[\w.:@\\-]*", re.ASCII)
-
-
-def _words(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
 
 
 def _one_or_several(value: Any) -> Any:
@@ -63,7 +59,7 @@ class Launcher(BaseModel):
     project: Name = ""
     unit: Name = ""
     scope: Annotated[Literal["system", "user"], BeforeValidator(_lower_case)] = "system"
-    options: Annotated[list[str], BeforeValidator(_words)] = []
+    options: Annotated[list[str], BeforeValidator(split_words)] = []
     """Of `docker run`, of `docker exec`, or of `docker compose` itself."""
 
     @model_validator(mode="after")

@@ -1,22 +1,17 @@
 """The launch profile."""
 
 import re
-import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_serializer
 
 from servedeck.profiles.durations import parse_duration
 from servedeck.profiles.launcher import Launcher
-from servedeck.profiles.values import TypedFloat, flag_name, flag_value, is_expansion, is_reference, number
+from servedeck.profiles.values import TypedFloat, flag_name, flag_value, is_expansion, is_reference, number, split_words
 
 FLAG_NAME = re.compile(r"[A-Za-z0-9][\w.+-]*")
 _SHELL_OPERATOR = re.compile(r"\d?>|[|&;<]+$")
 VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-
-
-def _split_words(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
 
 
 def _split_commas(value: Any) -> Any:
@@ -74,7 +69,7 @@ def _variable_value(value: Any) -> Any:
 
 
 Version = Annotated[Literal[1], BeforeValidator(flag_value)]
-Command = Annotated[list[str], BeforeValidator(_split_words)]
+Command = Annotated[list[str], BeforeValidator(split_words)]
 Names = Annotated[list[str], BeforeValidator(_split_commas)]
 Gpus = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_split_commas)]
 FlagTable = dict[Annotated[str, AfterValidator(_flag_key)], Annotated[Any, AfterValidator(_checked_flag)]]
@@ -99,7 +94,7 @@ def _percentage(value: Any) -> Any:
 
 def _program_words(value: Any) -> Any:
     """Typed as one line it looks like a shell's, but no shell reads it."""
-    words = _split_words(value)
+    words = split_words(value)
     if isinstance(value, str) and (operator := next(filter(_SHELL_OPERATOR.match, words), None)):
         raise ValueError(f"is not run by a shell, so {operator} means nothing; write it as sh -c '...'")
     return words

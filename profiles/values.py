@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shlex
 import tomllib
 from typing import Any, Literal
 
@@ -43,6 +44,11 @@ def flag_name(typed: str) -> str:
     """`--mem_fraction_static` as `mem-fraction-static`. After a dot comes a JSON key, which is left alone."""
     name, dot, key = typed.strip().lstrip("-–—").partition(".")
     return name.replace("_", "-") + dot + key
+
+
+def split_words(value: Any) -> Any:
+    """A list of words can be typed as one line."""
+    return shlex.split(value) if isinstance(value, str) else value
 
 
 def snake(name: str) -> str:

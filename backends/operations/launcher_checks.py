@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from servedeck.backends.engines.checks import Problem
+from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.operations import exposure
 from servedeck.backends.operations.checks import error, warning
@@ -26,6 +27,16 @@ def problems(spec: ServerSpec, install: Install, draft: Draft, node: NodeState) 
         yield from _gpus(spec, install, node)
     yield from _network(spec, install)
     yield from _shared_memory(spec, install)
+
+
+def skipped_wrappers(spec: ServerSpec, replaced: list[Server]) -> Iterator[Problem]:
+    for server in replaced:
+        found = server.record.found_launch
+        if found and found.skipped_wrapper and spec.masked_command == found.command:
+            message = (
+                f"The running server was started by {found.skipped_wrapper}, which takes no flags and is left out."
+            )
+            yield warning(None, f"{message} Whatever else that starts or sets up, the new server will lack.")
 
 
 def _variables(spec: ServerSpec, install: Install, draft: Draft) -> Iterator[Problem]:

@@ -257,6 +257,7 @@ async def _check(
         await wait_for_released_memory(predictor)
         problems, memory = check_with_memory(predictor)
     problems += launcher_checks.problems(spec, found, draft, node.state)
+    problems += launcher_checks.skipped_wrappers(spec, replaced)
     problems += inheritance.problems(spec, found.inspection.env, replaced)
     reach = exposure.of_launch(spec, found)
     takes_requests = spec.engine.topology.role_of(found.settings) != "follower"

@@ -1,6 +1,6 @@
 """A user who may use Docker, and to whom a container's processes are closed, as root's are.
 
-That user's agent has no scope, since it could not read one. So it lists every server here, and each command names a port.
+That user's agent has no scope, since it could not read one. It lists every server here, so commands name a port.
 """
 
 import os

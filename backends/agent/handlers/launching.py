@@ -43,7 +43,10 @@ def read_config(context: Context, request: ReadConfig, call: Call[None]) -> Conf
 
 @handles(ReadSurroundings)
 def read_surroundings(context: Context, request: ReadSurroundings, call: Call[None]) -> Surroundings:
-    return launcher_for(context.records, request.launcher).surroundings()
+    try:
+        return launcher_for(context.records, request.launcher).surroundings()
+    except AgentError as error:
+        raise AgentError(f"{error} Nothing was changed.", "refused") from None
 
 
 @handles(PreviewStop)

@@ -34,7 +34,11 @@ from servedeck.backends.protocol.operations.launching import ChangeResult, Relau
 from servedeck.backends.protocol.readings import run_of
 from servedeck.backends.protocol.records import Restart, RestartStage
 
-LOADED_ON_DEMAND = ("servedeck.backends.agent.servers.owner_link", "servedeck.backends.agent.servers.retries")
+LOADED_ON_DEMAND = (
+    "servedeck.backends.agent.launchers.finding.owners",
+    "servedeck.backends.agent.servers.owner_link",
+    "servedeck.backends.agent.servers.retries",
+)
 GUARD_PERIOD_S = 0.25
 NEXT_TRIAL_S = 30
 """Planning the next trial takes seconds. After this long, whoever ran the trials is gone."""

@@ -12,7 +12,7 @@ from typing import Callable
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.installs import facts
-from servedeck.backends.agent.launchers import finding
+from servedeck.backends.agent.launchers.finding.containers import seen_from_inside
 from servedeck.backends.agent.launchers.kinds.base import Started
 from servedeck.backends.agent.launchers.kinds.owned import with_end
 from servedeck.backends.agent.launchers.preparing import PreparedRun
@@ -231,7 +231,7 @@ class Recorder:
             if not (is_ours or (started.is_supervised and process.start >= self._started_at)):
                 continue
             if process.pid not in self._candidates:
-                self._candidates[process.pid] = finding.seen_from_inside(process.pid)
+                self._candidates[process.pid] = seen_from_inside(process.pid)
             found = self._candidates[process.pid]
             named = discovery.named_port(process.pid, found, self.engine)
             is_elsewhere = started.container and started.container != (found.network and found.network.container)

@@ -26,9 +26,9 @@ MOST_RUNS_SEARCHED = 20
 def examine(records: Records, pid: int, engine: EngineTraits, engine_pids: list[int]) -> Found:
     if not supervisors.may_have_owner(pid):
         return Found.of_process(pid)
-    from servedeck.backends.agent.launchers import finding
+    from servedeck.backends.agent.launchers.finding import owners
 
-    return finding.owner_of(pid, engine, records, engine_pids)
+    return owners.owner_of(pid, engine, records, engine_pids)
 
 
 def is_being_launched(records: Records, found: Found) -> bool:

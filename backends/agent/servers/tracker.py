@@ -185,10 +185,10 @@ class Servers:
         """Asking the owners costs more than reading /proc, so it is done only where no server is to be seen."""
         if time.monotonic() - self._loops_sought_at < discovery.RESCAN_S or not supervisors.may_restart_servers():
             return
-        from servedeck.backends.agent.launchers import finding
+        from servedeck.backends.agent.launchers.finding import owners
 
         self._loops_sought_at = time.monotonic()
-        for engine_name, found in finding.between_restarts(self.engines, self.records):
+        for engine_name, found in owners.between_restarts(self.engines, self.records):
             if not _failure_behind(found, servers):
                 self._adopt_failure(found, engine_name, servers)
 

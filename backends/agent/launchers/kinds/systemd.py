@@ -11,7 +11,7 @@ from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.launchers.kinds.base import Launch, Launcher, Started, Stopping
 from servedeck.backends.agent.launchers.kinds.owned import OwnedStart
 from servedeck.backends.agent.logs.sources import Journal, LogSource
-from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.processes import procs, supervisors
 from servedeck.backends.agent.store.folder import write_file
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.units.systemctl import Systemctl, Unit
@@ -22,6 +22,11 @@ from servedeck.backends.protocol.records import RunStatus
 
 JOB_S = 900
 """systemd has its own, shorter limits for a start and a stop."""
+
+
+def _ends_at_logout() -> bool:
+    lingers = os.path.exists(f"/var/lib/systemd/linger/{procs.user_name(os.getuid())}")
+    return supervisors.has_systemd("system") and not lingers
 
 
 class SystemdLauncher(Launcher):
@@ -36,7 +41,10 @@ class SystemdLauncher(Launcher):
         return self.systemctl.unit(self.settings.unit)
 
     def site(self) -> Site:
-        return Site({**self.systemctl.manager_env(), **self.unit.own_env}, self.unit.cwd)
+        try:
+            return Site({**self.systemctl.manager_env(), **self.unit.own_env}, self.unit.cwd)
+        except AgentError as error:
+            raise AgentError(f"systemd cannot be used: {error}", "refused") from None
 
     def why_not_allowed(self) -> str:
         """Whether polkit would allow it cannot be asked without doing it, and a drop-in takes root in any case."""
@@ -77,6 +85,8 @@ class SystemdLauncher(Launcher):
         warnings = []
         if self.unit.get("NeedDaemonReload") == "yes":
             warnings.append(f"The files of {name} have changed since systemd read them. This start takes that too.")
+        if self.settings.scope == "user" and _ends_at_logout():
+            warnings.append("A user's units end at their last logout. `loginctl enable-linger` keeps them running.")
         if not self.unit.has_file:
             warnings.append(f"The node has no file for {name}, so a minimal one is written.")
         return Preview(f"through `{self.program} start {name}`", self._files_for(launch), warnings, refusal)

@@ -1,0 +1,112 @@
+"""Servers that systemd runs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from dataclasses import replace
+from typing import Iterable, Iterator
+
+from servedeck.backends.agent.containers.compose_files import LABEL
+from servedeck.backends.agent.containers.details import Container
+from servedeck.backends.agent.launchers.finding.variables import own_variables
+from servedeck.backends.agent.launchers.kinds.registry import launcher_for
+from servedeck.backends.agent.processes import procs, supervisors, wrappers
+from servedeck.backends.agent.processes.discovery import Found
+from servedeck.backends.agent.store.records import Records
+from servedeck.backends.agent.units.systemctl import Scope, Systemctl, Unit
+from servedeck.backends.protocol.engines import EngineTraits
+from servedeck.backends.protocol.errors import AgentError
+from servedeck.backends.protocol.launchers import FoundLaunch, LauncherSettings
+
+_SCOPES: tuple[Scope, ...] = ("user", "system")
+
+
+def _unit_running(pid: int) -> Unit | None:
+    """The service whose main process is this one, or an ancestor of it."""
+    named = supervisors.unit_in_cgroup(procs.read(f"/proc/{pid}/cgroup"))
+    if named and named != supervisors.unit_in_cgroup(procs.read("/proc/self/cgroup")):
+        is_anothers = named.user_id is not None and named.user_id != os.getuid()
+        if is_anothers:
+            raise AgentError(f"it is a user unit of {procs.user_name(named.user_id or 0)}")
+        return Systemctl("system" if named.user_id is None else "user").unit(named.name)
+    # A control group may be hidden, as it is inside a container that runs systemd.
+    invocation = (procs.environ(pid) or {}).get("INVOCATION_ID")
+    if invocation and invocation != os.environ.get("INVOCATION_ID"):
+        return next(
+            (unit for unit in _units_of(map(Systemctl, _SCOPES)) if unit.get("InvocationID") == invocation), None
+        )
+    return None
+
+
+def managers() -> list[Systemctl]:
+    return [Systemctl(scope) for scope in _SCOPES if supervisors.has_systemd(scope)]
+
+
+def _units_of(managers: Iterable[Systemctl]) -> Iterator[Unit]:
+    for systemctl in managers:
+        with contextlib.suppress(AgentError):
+            yield from systemctl.units("*.service")
+
+
+def outside_containers(pid: int, found: Found, engine: EngineTraits, records: Records) -> Found:
+    supervisor = supervisors.supervisor_of(pid)
+    unit = None if supervisor and not supervisor.startswith("systemd") else _unit_running(pid)
+    if unit is None:
+        return replace(found, supervisor=supervisor)
+    chain = wrappers.chain_to(pid, unit.main_pid)
+    if chain is not None and wrappers.is_own_command(pid, chain):
+        return of_unit(found, unit, procs.argv(unit.main_pid), engine, records)
+    main = procs.process(unit.main_pid)
+    if main and any(map(wrappers.is_workplace, [main, *(chain or [])])):
+        return found
+    return replace(found, supervisor=f"systemd ({unit.name})")
+
+
+def of_unit(found: Found, unit: Unit, main_argv: list[str], engine: EngineTraits, records: Records) -> Found:
+    settings = LauncherSettings("systemd", unit=unit.name, scope=unit.scope)
+    site = launcher_for(records, settings).site()
+    written = unit.command
+    # A wrapper that ends in `exec` has left no process, and only the unit still names it.
+    passes_words_on = len(written) > 1 and main_argv[1 - len(written) :] == written[1:]
+    command = wrappers.command_for(written if passes_words_on else main_argv, found.argv, engine)
+    has_lost_wrapper = (
+        written and not passes_words_on and os.path.basename(written[0]) not in map(os.path.basename, main_argv)
+    )
+    if has_lost_wrapper:
+        command = replace(command, skipped_wrapper=os.path.basename(written[0]))
+    env = site.env if found.env is None else found.env
+    from_systemd = re.compile(r"USER|NOTIFY_SOCKET|MANAGERPID|MEMORY_PRESSURE_\w+|\w+_DIRECTORY|PYTHONUNBUFFERED")
+    variables = [name for name in own_variables(env, site.env) if not from_systemd.fullmatch(name)]
+    has_all_from_unit = not (command.skipped_wrapper or unit.instance.has_drop_in)
+    if has_all_from_unit:
+        variables = []
+    is_usual_folder = has_all_from_unit or (found.cwd in ("", site.folder("")) and not unit.instance.has_drop_in)
+    cwd = "" if is_usual_folder else found.cwd
+    launch = FoundLaunch(command.command, command.words, variables, cwd, skipped_wrapper=command.skipped_wrapper)
+    if not unit.has_file:  # all that it has goes with it
+        launch = replace(launch, variables=[*variables, *(name for name in unit.own_env if name in env)], cwd=found.cwd)
+    return replace(
+        found, env=env, settings=settings, launch=launch, instance=unit.instance, restarts=unit.status.restarts
+    )
+
+
+def unit_behind(found: Found, container: Container, engine: EngineTraits, records: Records) -> Found | None:
+    """A unit that runs `docker run` would start the container again, so it is the unit that is stopped."""
+    named = container.labels.get("PODMAN_SYSTEMD_UNIT") if f"{LABEL}service" not in container.labels else None
+    for unit in _units_of(managers()):
+        argv = procs.argv(unit.main_pid) if unit.main_pid else []
+        is_client = bool(argv) and os.path.basename(argv[0]) in ("docker", "podman") and "compose" not in argv
+        flags = found.argv[len(wrappers.command_for(found.argv, found.argv, engine).command) :]
+        is_attached = is_client and "run" in argv and bool(flags) and argv[-len(flags) :] == flags
+        names_it = is_client and (container.name in argv or f"--name={container.name}" in argv)
+        if is_attached and (names_it or not any(word.startswith("--name") for word in argv)):
+            client = replace(Found.of_process(unit.main_pid), argv=found.argv)
+            of_client = of_unit(client, unit, argv, engine, records)
+            return replace(of_client, env={**(found.env or {}), **(of_client.env or {})}, network=found.network)
+        if names_it or (unit.name == named and unit.main_pid):
+            settings = LauncherSettings("systemd", unit=unit.name, scope=unit.scope)
+            launch = FoundLaunch(found.argv[:1], flags, not_understood=[f"how {unit.name} starts its container"])
+            return replace(found, settings=settings, launch=launch, instance=unit.instance)
+    return None

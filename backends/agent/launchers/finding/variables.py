@@ -1,0 +1,24 @@
+"""Which of a found server's variables a new launch must be given."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from servedeck.backends.protocol.variables import LOGIN_VARIABLES
+
+_CHOSEN = re.compile(r"XDG_(CACHE|CONFIG|DATA|STATE)_HOME|LC_\w+|USER")
+"""A login has these too, but an owner does not pass them on."""
+
+
+def own_variables(env: dict[str, str], inherited: dict[str, str]) -> list[str]:
+    """Those that somebody gave it. Every login and every container gets the others by itself."""
+
+    def is_automatic(name: str, value: str) -> bool:
+        if name == "HOME":
+            return value in ("/", "/root", os.path.expanduser("~"))
+        return name in ("HOSTNAME", "container") or bool(
+            LOGIN_VARIABLES.fullmatch(name) and not _CHOSEN.fullmatch(name)
+        )
+
+    return [name for name, value in env.items() if inherited.get(name) != value and not is_automatic(name, value)]
