@@ -128,7 +128,9 @@ async def server_once_known(fleet: Fleet, selection: Selection) -> Server:
 def require_one_launch(servers: list[Server]) -> None:
     if len({server.launch_id for server in servers}) > 1:
         labels = "; ".join(f"{server.label}, {server.state}" for server in servers)
-        raise InputError(f"Several servers are there: {labels}.", "Choose with --port or --profile.")
+        have_one_port = len({server.address for server in servers}) == 1
+        advice = "Choose with --profile, or in the console." if have_one_port else "Choose with --port or --profile."
+        raise InputError(f"Several servers are there: {labels}.", advice)
 
 
 def _failures_beside(fleet: Fleet, servers: list[Server]) -> list[Server]:

@@ -18,8 +18,8 @@ from servedeck.profiles.values import snake
 
 
 def command_line(cwd: str, env: dict[str, Variable], argv: list[Word], launcher: LauncherSettings | None = None) -> str:
-    """A secret appears as the variable to set. For Compose and systemd, it is what runs in the service."""
-    if launcher and (launcher.image or launcher.container):
+    """A secret appears as the variable to set. For systemd, it is what runs in the unit."""
+    if launcher and launcher.is_container:
         return _container_line(cwd, env, argv, launcher)
     assignments = [f"{name}={_shell_word(value)}" for name, value in env.items()]
     line = " ".join([*assignments, *map(_shell_word, argv)])
@@ -30,6 +30,11 @@ def _container_line(cwd: str, env: dict[str, Variable], argv: list[Word], launch
     """What `expand` names must come from the image, so a shell in the container fills that in."""
     words = [launcher.kind, "exec" if launcher.is_guest else "run"]
     options = without(with_gpus(launcher.options, launcher.kind, launcher.gpus), "entrypoint")
+    if launcher.service:
+        project = [f"--project-name={launcher.project}"] if launcher.project else []
+        files = [f"--file={path}" for path in launcher.files]
+        words = ["docker", "compose", *map(_shell_option, [*project, *files, *launcher.options]), "run"]
+        options = ["--rm", "--service-ports"]
     if launcher.name:
         options.insert(0, f"--name={launcher.name}")
     if cwd:
@@ -42,10 +47,12 @@ def _container_line(cwd: str, env: dict[str, Variable], argv: list[Word], launch
         argv = ["sh", "-c", f'{exports} exec "$@"', "sh", *argv]
     # The images of vLLM and llama.cpp have the server as their entry point, and SGLang's has a command.
     takes_flags = launcher.entry_words and "-m" not in argv[: launcher.entry_words] and not expansions
-    if launcher.image and not takes_flags:
+    if not (launcher.is_guest or takes_flags):
         words.append("--entrypoint=")
     command = argv[launcher.entry_words :] if takes_flags else argv
-    return " ".join([*words, _shell_word(launcher.image or launcher.container), *map(_shell_word, command)])
+    return " ".join(
+        [*words, _shell_word(launcher.image or launcher.container or launcher.service), *map(_shell_word, command)]
+    )
 
 
 def _shell_option(option: str) -> str:

@@ -131,6 +131,7 @@ def options_of(record: RunRecord) -> list[str]:
 
 def _from_owner(record: RunRecord, settings: LauncherSettings, found: FoundLaunch, node: str) -> Imported:
     flags, stray = ENGINES[record.engine].flags.syntax.parse(found.words)
+    flags |= {name: {"env": variable} for name, variable in found.references.items() if name in flags}
     notes = [stray_words_note(stray)] if stray else []
     if found.skipped_wrapper:
         notes.append(

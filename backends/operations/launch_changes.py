@@ -3,8 +3,8 @@
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import importing
 from servedeck.backends.operations.server_specs import ServerSpec
-from servedeck.backends.protocol.launchers import with_gpus
-from servedeck.backends.protocol.masking import MASK, OTHER_MASK, is_secret_flag, mask_command, split_argv
+from servedeck.backends.protocol.launchers import SHORT_DIGEST, with_gpus
+from servedeck.backends.protocol.masking import MASK, OTHER_MASK, is_secret_flag, mask_options, split_argv
 from servedeck.backends.protocol.operations.launching import Inspection
 from servedeck.backends.runs.run import FlagChange
 from servedeck.profiles.run_options import name_of, values_of
@@ -17,7 +17,7 @@ def _launcher_changes(spec: ServerSpec, old: Server) -> list[FlagChange]:
         return []
     changes = [FlagChange("image", before.image, after.image)] if before.image != after.image else []
     old_options = with_gpus(importing.options_of(old.record), before.kind, before.gpus)
-    new_options = mask_command(spec.container_options)
+    new_options = mask_options(spec.container_options)
     for name in dict.fromkeys(map(name_of, [*old_options, *new_options])):
         old_values, new_values = values_of(old_options, name), values_of(new_options, name)
         gone = [value or "set" for value in old_values if value not in new_values]
@@ -25,6 +25,14 @@ def _launcher_changes(spec: ServerSpec, old: Server) -> list[FlagChange]:
         if gone or added:
             changes.append(FlagChange(f"{after.kind} --{name}", ", ".join(gone) or None, ", ".join(added) or None))
     return changes
+
+
+def _image_change(old: Server, inspection: Inspection) -> list[FlagChange]:
+    """A tag can have moved."""
+    before = old.status.instance.image_digest if old.status.instance else ""
+    if not (before and inspection.image) or before == inspection.image:
+        return []
+    return [FlagChange("image digest", before[:SHORT_DIGEST], inspection.image[:SHORT_DIGEST])]
 
 
 def changes_from(spec: ServerSpec, old: Server, inspection: Inspection) -> list[FlagChange]:
@@ -48,7 +56,8 @@ def changes_from(spec: ServerSpec, old: Server, inspection: Inspection) -> list[
     names = [name for name in {**before, **after} if not same_value(before.get(name), after.get(name))]
     changes = [FlagChange(name, before.get(name), after.get(name)) for name in names]
     return (
-        _launcher_changes(spec, old)
+        _image_change(old, inspection)
+        + _launcher_changes(spec, old)
         + changes
         + [FlagChange(name, MASK, OTHER_MASK) for name in inspection.changed_secrets if name not in names]
     )

@@ -1,5 +1,6 @@
 """What a container or a unit would do to a launch that its flags do not show."""
 
+import re
 from collections.abc import Iterator
 
 from servedeck.backends.engines.checks import Problem
@@ -13,19 +14,27 @@ from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.report import Fix
 from servedeck.profiles.run_options import values_of
 
+_CANNOT_START = re.compile(
+    r"unresolvable CDI|could not select device driver|unknown (flag|or invalid runtime)"
+    r"|nvidia-container-cli|invalid (argument|mount|volume)"
+)
 ON_EVERY_ADDRESS = Fix(("host=0.0.0.0",), "The published port then reaches it.")
 
 
-def problems(spec: ServerSpec, install: Install, draft: Draft, node: NodeState) -> Iterator[Problem]:
+def problems(
+    spec: ServerSpec, install: Install, draft: Draft, node: NodeState, old: Server | None
+) -> Iterator[Problem]:
     inspection = install.inspection
     for text in inspection.preview.warnings:
         yield warning(None, text)
-    if inspection.why_unseen:
+    if _CANNOT_START.search(inspection.why_unseen):
+        yield error(None, f"Its container cannot start: {inspection.why_unseen.rstrip('.')}.")
+    elif inspection.why_unseen:
         yield warning(None, f"Its program, flags and model could not be checked: {inspection.why_unseen.rstrip('.')}.")
     if spec.launcher:
         yield from _variables(spec, install, draft)
         yield from _gpus(spec, install, node)
-    yield from _network(spec, install)
+    yield from _network(spec, install, old)
     yield from _shared_memory(spec, install)
 
 
@@ -59,7 +68,9 @@ def _gpus(spec: ServerSpec, install: Install, node: NodeState) -> Iterator[Probl
         yield warning(None, "Its container asks for no GPU. Name some with `gpus` in the profile.")
 
 
-def _network(spec: ServerSpec, install: Install) -> Iterator[Problem]:
+def _network(spec: ServerSpec, install: Install, old: Server | None) -> Iterator[Problem]:
+    """A launch that nobody can reach comes up by its log, so no rollback would follow."""
+    report = error if old and old.alive and not (old.status.has_no_node_port or old.status.unproved) else warning
     network = spec.network
     if not network.is_own:
         return
@@ -67,10 +78,10 @@ def _network(spec: ServerSpec, install: Install) -> Iterator[Problem]:
     if published is None and "--publish-all" not in spec.container_options:
         others = ", ".join(str(port.inner) for port in network.published[:5])
         only = f", only {others}" if others else ""
-        yield warning(None, f"The container does not publish port {spec.inner_port}{only}.")
+        yield report(None, f"The container does not publish port {spec.inner_port}{only}.")
     if published and install.knows_all_flags and exposure.inside(spec, install).is_local:
         message = "It would listen on its container's own loopback address, which the published port does not reach."
-        yield warning(None, message, ON_EVERY_ADDRESS)
+        yield report(None, message, ON_EVERY_ADDRESS)
 
 
 def _shared_memory(spec: ServerSpec, install: Install) -> Iterator[Problem]:

@@ -15,7 +15,7 @@ from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import ServerSpec, nodes_of, server_specs, with_references
 from servedeck.backends.protocol.codec import decode
 from servedeck.backends.protocol.launchers import takes_flags
-from servedeck.backends.protocol.masking import mask_command
+from servedeck.backends.protocol.masking import mask_options
 from servedeck.backends.protocol.operations.launching import (
     LaunchOrder,
     OwnAddress,
@@ -65,7 +65,7 @@ async def resolve_specs(fleet: Fleet, draft: Draft) -> list[ServerSpec]:
 async def _with_surroundings(node: Node, spec: ServerSpec) -> ServerSpec:
     """With no `command`, an image's entry point is the command, so that the checks ask the right program."""
     launcher = spec.launcher
-    if launcher is None or not launcher.is_container:
+    if launcher is None:
         return spec
     found = await node.ask(ReadSurroundings(launcher))
     launcher = replace(launcher, project=found.project)
@@ -128,7 +128,7 @@ async def _launch_order(
     command = install.command_of(spec, draft.profile, sources, found.catalog)
     if earlier and earlier.record.adopted:  # reading its words as flags and writing them again could lose one
         command = replace(command, argv=with_references(earlier.record.launched_argv))
-    launcher = replace(spec.launcher, options=mask_command(spec.launcher.options)) if spec.launcher else None
+    launcher = replace(spec.launcher, options=mask_options(spec.launcher.options)) if spec.launcher else None
     order = LaunchOrder(
         command,
         replace(record, role=spec.role, port=spec.port, launcher=launcher),

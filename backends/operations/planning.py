@@ -10,7 +10,7 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.operations import exposure, inheritance, launcher_checks
-from servedeck.backends.operations.checks import Checks, warning
+from servedeck.backends.operations.checks import Checks, error, warning
 from servedeck.backends.operations.draft import Draft, draft_of_record
 from servedeck.backends.operations.launch_changes import changes_from
 from servedeck.backends.operations.memory_checks import check_with_memory, wait_for_released_memory
@@ -98,7 +98,7 @@ def _why_it_may_not_stop(stops: list[Server], stop_command: list[str]) -> str:
         if server.alive and server.owner.is_supervisor and not (stop_command or _has_own_way_to_stop(server)):
             return (
                 f"{server.label} belongs to {server.owner.name} and is never signalled behind its back. "
-                "Set stop_command, log_command and command in a profile."
+                "Set stop_command, log_command and command in a profile that has no [launcher]."
             )
     return ""
 
@@ -115,6 +115,7 @@ async def with_owners_previews(fleet: Fleet, plan: Plan) -> Plan:
         is_replaced = any(launch.spec.has_owner_of(server) for launch in plan.launches)
         previews[server.full_id] = await fleet.node(server.node).ask(PreviewStop(server.id, is_replaced))
     warnings = [warning(None, text) for preview in previews.values() for text in preview.warnings]
+    warnings += [error(None, text) for preview in previews.values() for text in preview.errors]
     refusals = [preview.refusal for preview in [*previews.values(), *(launch.preview for launch in plan.launches)]]
     return replace(
         plan,
@@ -256,7 +257,7 @@ async def _check(
         predictor = await study(node, spec, draft.profile, found, replaced)
         await wait_for_released_memory(predictor)
         problems, memory = check_with_memory(predictor)
-    problems += launcher_checks.problems(spec, found, draft, node.state)
+    problems += launcher_checks.problems(spec, found, draft, node.state, predecessor)
     problems += launcher_checks.skipped_wrappers(spec, replaced)
     problems += inheritance.problems(spec, found.inspection.env, replaced)
     reach = exposure.of_launch(spec, found)

@@ -9,6 +9,7 @@ from servedeck.backends.protocol.masking import (
     is_secret_flag,
     is_secret_variable,
     mask_command,
+    mask_options,
     mask_text,
     split_argv,
 )
@@ -28,7 +29,7 @@ def without_secrets(part: Part) -> Part:
     if isinstance(part, Profile):
         update["roles"] = {name: without_secrets(role) for name, role in part.roles.items()}
         if part.launcher:
-            update["launcher"] = part.launcher.model_copy(update={"options": mask_command(part.launcher.options)})
+            update["launcher"] = part.launcher.model_copy(update={"options": mask_options(part.launcher.options)})
         update["stop_command"] = mask_command(part.stop_command)
         update["log_command"] = mask_command(part.log_command)
         # A pager's address is its key, and looks like any other.

@@ -87,9 +87,14 @@ class ServerSpec:
         return not self.network.is_own or bool(published and published.port)
 
     @property
+    def _owners_env(self) -> dict[str, str]:
+        return self.surroundings.env if self.surroundings else {}
+
+    @property
     def inner_port(self) -> int:
         program = self.engine.program
-        return whole(self.settings.get("port") or self.env.get(program.port_variable), program.port_of(self.command))
+        env = {**self._owners_env, **self.env}
+        return whole(self.settings.get("port") or env.get(program.port_variable), program.port_of(self.command))
 
     @property
     def address(self) -> Address:
@@ -130,7 +135,8 @@ class ServerSpec:
             return None
         for name, value in self.flags.items():
             if self.engine.flags.syntax.canonical(name) == "api-key" and is_reference(value) and value != KEEP:
-                return name
+                is_the_units = self.launcher and self.launcher.unit and value.get("env") in self._owners_env
+                return None if is_the_units else name
         return None
 
     def argv(self, catalog: Catalog | None = None) -> list[Word]:

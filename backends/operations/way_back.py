@@ -71,6 +71,8 @@ async def _relaunch_of(fleet: Fleet, run: Run, profile: Profile) -> Relaunch:
     runs = await _deployment_runs(fleet, run)
     draft = draft_to_relaunch(fleet, runs, profile)
     inspected = await launch_orders(fleet, draft, await resolve_specs(fleet, draft))
+    if refusal := next(filter(None, (one.install.inspection.preview.refusal for one in inspected)), ""):
+        raise ServedeckError(refusal)
     others = [other.number for other in runs if other.number != run.number]
     summary = f"rolled back to {draft.name or draft.engine.title}"
     return Relaunch([run.number, *others], [one.order for one in inspected], summary)

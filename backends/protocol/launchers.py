@@ -11,6 +11,7 @@ from servedeck.backends.protocol.codec import unknown_keys
 LauncherKind = Literal["docker", "podman", "compose", "systemd"]
 RUN_LABEL = "servedeck.run"
 """On the containers that servedeck has made, with the number of their first run."""
+SHORT_DIGEST = len("sha256:") + 12
 TITLES: dict[LauncherKind, str] = {"docker": "Docker", "podman": "Podman", "compose": "Compose", "systemd": "systemd"}
 
 
@@ -124,6 +125,7 @@ class OwnerStatus:
     exit: int | None = None
     is_oom_killed: bool = False
     restarts: int = 0
+    was_asked_to_end: bool = False
 
     @property
     def is_retrying(self) -> bool:
@@ -144,6 +146,8 @@ class FoundLaunch:
     """The `podman run` that made it, which says more than its settings do."""
     not_understood: list[str] = field(default_factory=list)
     """Settings that a new launch would lose."""
+    references: dict[str, str] = field(default_factory=dict)
+    """By secret flag, the unit's own variable that it comes from."""
     skipped_wrapper: str = ""
     """A program that started the engine without passing on any flags."""
     unknown: dict[str, Any] = unknown_keys()
@@ -158,6 +162,8 @@ class Surroundings:
     project: str = ""
     options: list[str] = field(default_factory=list)
     """Those of `docker run` that say the same of its GPUs and its shared memory."""
+    env: dict[str, str] = field(default_factory=dict)
+    """Masked."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +180,8 @@ class Preview:
     files: list[WrittenFile] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     refusal: str = ""
+    errors: list[str] = field(default_factory=list)
+    """These can be overridden, as a refusal cannot."""
 
 
 def takes_flags(entry_point: list[str]) -> bool:

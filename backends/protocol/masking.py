@@ -199,6 +199,16 @@ def mask_command(words: list[str]) -> list[str]:
     return masked
 
 
+def mask_options(words: list[str]) -> list[str]:
+    """A container's options, whose values can be settings themselves, as in `--log-opt=splunk-token=X`."""
+    masked = mask_command(words)
+    for position, word in enumerate(masked):
+        setting = re.fullmatch(r"(--[\w-]+=)?([A-Za-z][\w.-]*)=(.+)", word, re.DOTALL)
+        if setting and MASK not in word and _is_secret_setting(setting[2], setting[3]):
+            masked[position] = f"{setting[1] or ''}{setting[2]}={MASK}"
+    return masked
+
+
 def _is_secret_setting(name: str, value: str) -> bool:
     return is_secret_variable(re.sub(r"[.-]", "_", name.lstrip("+-")).upper(), value)
 

@@ -277,6 +277,8 @@ class RunStatus:
     instance: Instance | None = None
     restarts: int | None = None
     """How often its owner had started it again by itself, when it was found."""
+    was_asked_to_end: bool = False
+    """Somebody stopped it through its owner."""
     pull: Progress | None = None
     unknown: dict[str, Any] = unknown_keys()
 

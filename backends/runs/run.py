@@ -123,6 +123,9 @@ class Run:
             before = {**before, **earlier.own_variables()}
             after = {**after, **self.own_variables()}
         if earlier.record.launcher and self.record.launcher:
+            for name in [name for name in before.keys() ^ after.keys() if name.startswith("env.")]:
+                lacking, run = (after, self) if name in before else (before, earlier)
+                lacking[name] = (run.record.env or {}).get(name.removeprefix("env."))  # its owner may give it one
             before = {**before, "image": earlier.record.launcher.image}
             after = {**after, "image": self.record.launcher.image}
         changes = []

@@ -87,9 +87,9 @@ def test_two_containers_are_told_apart_by_their_published_ports(box, containers)
 
     profile = imported(box, f"--port={box.port}")
     assert {f"--publish={box.port}:8000", *gpus} <= set(profile["launcher"]["options"])
-    assert "does not publish port 9000, only 8000" in box.run("check", "llm", "--set=port=9000").stdout
+    assert "does not publish port 9000, only 8000" in box.run("check", "llm", "--set=port=9000", status=1).stdout
     path = box.root / "config/servedeck/profiles/llm.toml"
-    path.write_text("gpus = [3, 2]\n" + path.read_text())
+    path.write_text("gpus = [3, 2]\n" + path.read_text().replace("[flags]\n", '[flags]\nhost = "0.0.0.0"\n'))
     restarted = box.up()
     (request,) = containers.inspect("a")["HostConfig"]["DeviceRequests"]
     assert request["DeviceIDs"] == ["2", "3"]
@@ -164,7 +164,8 @@ def test_a_crash_loop_is_one_failed_run_with_its_first_failure(box, containers):
     assert ready["run"] == 2
     os.kill(ready["pid"], signal.SIGKILL)
     again = wait_for(lambda: [one for one in box.servers() if one["state"] == "ready" and one["run"] != 2])[0]
-    assert (again["run"], again["launcher"]["restarts"]) == (3, 1)
+    assert (again["run"], again["profile"], again["launcher"]["restarts"]) == (3, "llm", 1)
+    wait_for((box.record(3) / "recording.json").exists)
     box.run("down", "--yes")
     assert not containers.inspect("llm")["State"]["Running"]
 
@@ -217,11 +218,11 @@ def test_the_set_up_of_a_shell_command_is_kept(box, containers):
 
 
 def test_a_development_container_is_never_stopped(box, containers):
-    owners.development_container(box, containers)
+    owners.development_container(box, containers, "sh", "-c", "while sleep 1 & wait $!; do :; done")
     started = containers.inspect("dev")["State"]["StartedAt"]
     # Once its shell has gone, the server hangs below the container's own first process.
-    command = shlex.join([*containers.scripted.command, "--port", str(box.port)])
-    containers.podman("exec", "dev", "sh", "-c", f"cd /opt; nohup {command} > /tmp/log 2>&1 &")
+    command = shlex.join([*containers.scripted.command, "--port", str(box.port), "--tp-size", "1"])
+    containers.podman("exec", "dev", "sh", "-c", f"cd /opt; setsid nohup {command} > /tmp/log 2>&1 &")
     pid = owners.listening(box)
     profile = imported(box)
     assert (profile["launcher"], profile["cwd"]) == ({"kind": "podman", "container": "dev"}, "/opt")

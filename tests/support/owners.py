@@ -36,7 +36,7 @@ def podman(box, fixture):
 def published(box, fixture):
     containers = fixture("containers").with_published_ports()
     options = [f"--env={VARIABLE}=WARN", f"--publish=127.0.0.1:{box.port}:8000"]
-    containers.by_hand(containers.scripted, "--api-key", KEY, port=8000, options=options)
+    containers.by_hand(containers.scripted, "--api-key", KEY, "--host", "0.0.0.0", port=8000, options=options)
 
 
 def write_compose_file(box, containers, *flags, **keys):
@@ -58,9 +58,9 @@ def compose(box, fixture):
     listening(box)
 
 
-def development_container(box, containers):
+def development_container(box, containers, *command):
     image = containers.scripted
-    words = ["--name=dev", f"--env={scope(box)}", *image.options, image.name, "sleep", "3600"]
+    words = ["--name=dev", f"--env={scope(box)}", *image.options, image.name, *(command or ["sleep", "3600"])]
     return containers.podman("run", "--detach", *words).strip()
 
 

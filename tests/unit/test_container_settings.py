@@ -5,16 +5,19 @@ import shlex
 
 import pytest
 
-from servedeck.backends.agent.containers import details, rebuilding
+from servedeck.backends.agent.containers import details, keeping, rebuilding
 from servedeck.backends.agent.containers.details import Container, Image
 from servedeck.backends.agent.containers.entry_points import divide
 from servedeck.backends.agent.containers.pulling import Layers
 from servedeck.backends.agent.containers.sites import ContainerSite, mounts_in
-from servedeck.backends.agent.processes import wrappers
+from servedeck.backends.agent.launchers.finding import clients
+from servedeck.backends.agent.logs.sources import nanoseconds
+from servedeck.backends.agent.processes import procs, wrappers
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.operations import launchers
 from servedeck.backends.operations.server_specs import server_specs
 from servedeck.backends.protocol.launchers import PublishedPort
+from servedeck.backends.protocol.masking import mask_options
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile
 from servedeck.profiles.run_options import in_long_form
@@ -37,7 +40,6 @@ PLAIN = {
     "HostConfig": {
         "NetworkMode": "bridge",
         "IpcMode": "private",
-        "CgroupnsMode": "private",
         "Runtime": "runc",
         "ShmSize": 67108864,
         "ConsoleSize": [50, 200],
@@ -235,3 +237,55 @@ def test_a_mistake_in_the_launcher_is_named_with_its_file(tmp_path, table, messa
     with pytest.raises(InputError) as raised:
         read_profile(path)
     assert message in raised.value.problem and str(path) in raised.value.problem
+
+
+@pytest.mark.parametrize(
+    ("path", "is_somebodys"),
+    [
+        ("/usr/lib/x86_64-linux-gnu/libnvidia-ml.so.580.1", False),
+        ("/usr/bin/nvidia-smi", False),
+        ("/root/.cache/vllm/torch_compile_cache/a", False),
+        ("/opt/x/__pycache__/a.pyc", False),
+        ("/work/nvidia-finetune/adapter.safetensors", True),
+        ("/root/.cache/huggingface/hub/models--nvidia--x/w.safetensors", True),
+        ("/root/.cache/llama.cpp/m.gguf", True),
+        ("/usr/lib/python3/dist-packages/nvidia_x/patch.py", True),
+    ],
+)
+def test_only_what_every_start_writes_again_may_go_with_a_container(monkeypatch, path, is_somebodys):
+    monkeypatch.setattr(keeping.Runtime, "run", lambda *words: f"C {path.rpartition('/')[0]}\nA {path}\n")
+    assert keeping.is_worth_keeping(container()) == is_somebodys
+
+
+def client(line, age_s=0.0):
+    started = nanoseconds("2026-03-01T10:00:00Z") / 1e9 - age_s
+    ticks = (started - procs.started_at(0)) * procs.TICKS
+    return clients.Client(None, procs.Process(1, ticks, "docker", "S", 0, 0, 0, 0), shlex.split(line))
+
+
+@pytest.mark.parametrize(
+    ("line", "age_s", "has_made"),
+    [
+        ("docker run --name llm image other", 0, True),
+        ("docker start -a llm", 0, True),
+        ("docker run -p 8001:8000 -e A=1 image --tp 1", 0, True),
+        ("docker run -p 8001:8000 -e A=1 image --tp 1", 600, None),
+        ("docker run -p 8002:8000 -e A=1 image --tp 1", 0, False),
+        ("docker run -p 8001:8000 -e A=2 image --tp 1", 0, False),
+        ("docker run -p 8001:8000 -e A=1 image --tp 1", -60, False),
+        ("docker run --name webui --network llm image", 0, False),
+        ("docker logs -f llm", 0, False),
+    ],
+)
+def test_a_units_client_owns_only_the_container_that_it_made(line, age_s, has_made):
+    made = container(
+        Created="2026-03-01T10:00:00Z",
+        Config={"Cmd": ["--tp", "1"], "Env": ["A=1"]},
+        HostConfig={"PortBindings": {"8000/tcp": [{"HostPort": "8001"}]}},
+    )
+    assert clients.has_made(client(line, age_s), made) is has_made
+
+
+def test_a_secret_in_the_value_of_an_option_is_masked():
+    options = ["--log-opt=splunk-token=abcdef", "--log-opt", "db.password=abcdef", "--ulimit=memlock=-1"]
+    assert mask_options(options) == ["--log-opt=splunk-token=<secret>", "--log-opt", "db.password=<secret>", options[3]]

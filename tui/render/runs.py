@@ -1,6 +1,7 @@
 """Run history and differences."""
 
 from servedeck.backends.protocol.cause_names import cause_name
+from servedeck.backends.protocol.launchers import SHORT_DIGEST
 from servedeck.backends.runs.history import RunList
 from servedeck.backends.runs.run import FlagChange, Run
 from servedeck.profiles.values import change_text
@@ -24,8 +25,6 @@ from servedeck.tui.render.text import (
 )
 
 WIDE = 110
-
-SHORT_DIGEST = len("sha256:") + 12
 
 
 def outcome(run: Run) -> Span:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,7 +105,20 @@ class Container(_Configured):
         argv = [self.document.get("Path") or "", *(self.document.get("Args") or [])]
         if self.host_config.get("Init") and argv[1:2] == ["--"]:
             return argv[2:]
-        return argv
+        return argv[:1] if argv[1:] == argv[:1] else argv  # Podman repeats a program that has no arguments
+
+    @property
+    def run_line(self) -> list[str]:
+        """Podman keeps the command that made a container. Over its socket, that is the service's own."""
+        words: list[str] = self.config.get("CreateCommand") or []
+        verbs = [number for number, word in enumerate(words) if word in ("run", "create")]
+        return ["podman", "run", *words[verbs[0] + 1 :]] if verbs else []
+
+    @property
+    def restart_policy(self) -> str:
+        policy = self.host_config.get("RestartPolicy") or {}
+        name = policy.get("Name") or "no"
+        return f"{name}:{policy['MaximumRetryCount']}" if policy.get("MaximumRetryCount") else name
 
     @property
     def status(self) -> OwnerStatus:
@@ -122,6 +136,13 @@ class Container(_Configured):
             is_oom_killed=bool(state.get("OOMKilled")),
             restarts=self.document.get("RestartCount") or 0,
         )
+
+    @property
+    def has_just_failed(self) -> bool:
+        """Between two tries, Podman says only that a container has exited."""
+        state = self.document["State"]
+        age_ns = time.time_ns() - (nanoseconds(state.get("FinishedAt") or "") or 0)
+        return not state.get("Running") and self.restart_policy != "no" and age_ns < NANOSECONDS
 
     def instance(self, image: Image | None) -> Instance:
         digest = image.digest if image else self.image_id

@@ -60,3 +60,10 @@ def user_of(network: Network, pid: int) -> str:
     """As `--user` takes it."""
     status = Runtime(network.runtime).run("exec", network.container, "cat", f"/proc/{_inner_pid(pid)}/status")
     return ":".join(re.findall(r"^[UG]id:\s+(\d+)", status, re.MULTILINE))
+
+
+def user_name(network: Network, pid: int) -> str:
+    """By its name, a user also gets the groups that the image gives it, such as `video`."""
+    with contextlib.suppress(AgentError):
+        return _run_beside(network, pid, "id", "-un").strip()
+    return ""

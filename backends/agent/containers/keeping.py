@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 from typing import Callable
 
 from servedeck.backends.agent.containers.details import Container
-from servedeck.backends.agent.containers.rebuilding import restart_policy
 from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.launchers import RUN_LABEL
 
+STOP_MARGIN_S = 120
+MOST_STOPS = 20
+NEXT_TRY_S = 1.5
 _INFIX = "-servedeck-run"
 _MADE_AGAIN = re.compile(
-    r"/(tmp|var/tmp|dev|proc|sys|run|var/run|var/cache)(/|$)|/etc(/(hosts|hostname|resolv\.conf|mtab|passwd|group|ld\.so.*))?$"
-    r"|.*(__pycache__|nvidia|libcuda|libnv|/\.(triton|nv|cupy|config|humming)(/|$)|/\.cache(?!/huggingface/hub/models))"
+    r"/(tmp|var/tmp|dev|proc|sys|run|var/run|var/cache|etc/nvidia|etc/ld\.so\.conf\.d)(/|$)"
+    r"|/etc(/(hosts|hostname|resolv\.conf|mtab|passwd|group|ld\.so\.cache))?$"
+    r"|/(usr/)?(lib[^/]*|bin|share)(/.*)?/(libnv|libcuda|lib\w+_nvidia|nvidia[-_]|\d+_nvidia|gsp_)[^/]*$"
+    r"|.*/(__pycache__|\.triton|\.nv|\.cupy|\.config/vllm|\.cache/(vllm|sglang|flashinfer|torch\w*|pip|uv|matplotlib))(/|$)"
 )
 """What a container's engine, its GPU driver or a server's compilers write at each start."""
 
@@ -46,17 +51,36 @@ def _set_restart_policy(container: Container, policy: str) -> None:
         Runtime(container.runtime).run("update", f"--restart={policy}", container.id)
 
 
-def set_aside(container: Container, run: int) -> None:
+def keep_from_restarting(container: Container) -> None:
     """With `always`, it would come back beside the new one at the next boot."""
-    Runtime(container.runtime).run("rename", container.id, name_aside(container.name, run))
-    if restart_policy(container) != "no":
+    if container.restart_policy != "no":
         _set_restart_policy(container, "no")
+
+
+def set_aside(container: Container, run: int) -> None:
+    Runtime(container.runtime).run("rename", container.id, name_aside(container.name, run))
+    keep_from_restarting(container)
+
+
+def stop_for_good(container: Container, seconds: int) -> None:
+    """A stop that comes between two of Podman's tries finds nothing to stop, and the next try follows."""
+    runtime = Runtime(container.runtime)
+    may_be_between_tries = container.restart_policy != "no" and container.status.restarts > 0
+    for _ in range(MOST_STOPS):
+        runtime.run("stop", "-t", str(seconds), container.id, timeout=seconds + STOP_MARGIN_S)
+        if not may_be_between_tries:
+            return
+        time.sleep(NEXT_TRY_S)
+        now = runtime.find_container(container.id)
+        if now is None or not (now.status.is_running or now.status.will_restart or now.has_just_failed):
+            return
+    raise AgentError(f"The container {container.name} starts again after every stop.")
 
 
 def bring_back(container: Container, name: str, policy: str) -> None:
     if container.name != name:
         Runtime(container.runtime).run("rename", container.id, name)
-    if restart_policy(container) != policy:
+    if container.restart_policy != policy:
         _set_restart_policy(container, policy)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import socket
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,23 +42,22 @@ _LISTS = {
     "DnsSearch": "dns-search",
     "ExtraHosts": "add-host",
     "GroupAdd": "group-add",
-    "SecurityOpt": "security-opt",
     "DeviceCgroupRules": "device-cgroup-rule",
 }
 _TABLES = {"Sysctls": "sysctl", "StorageOpt": "storage-opt"}
 _MODES = {
-    "IpcMode": ("ipc", ("private", "shareable")),
+    "IpcMode": ("ipc", ("private",)),
     "PidMode": ("pid", ("private",)),
     "UTSMode": ("uts", ("private",)),
     "UsernsMode": ("userns", ("private",)),
-    "CgroupnsMode": ("cgroupns", ("private", "host")),
+    "CgroupnsMode": ("cgroupns", ("private",) if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else ("host",)),
     "Runtime": ("runtime", ("runc", "oci")),
     "NetworkMode": ("network", ("default", "bridge")),
 }
 """Each with its option, and the values that a container gets without that."""
 _HOST_KEYS_READ_ELSEWHERE = (
     *("Binds", "Mounts", "VolumesFrom", "Tmpfs", "PortBindings", "RestartPolicy", "LogConfig", "ShmSize"),
-    *("NanoCpus", "Devices", "DeviceRequests", "Ulimits"),
+    *("SecurityOpt", "NanoCpus", "Devices", "DeviceRequests", "Ulimits"),
 )
 _HOST_KEYS_WITHOUT_EFFECT = ("AutoRemove", "ConsoleSize", "ContainerIDFile", "MaskedPaths", "ReadonlyPaths")
 _CONFIG_KEYS = (
@@ -87,6 +88,9 @@ def rebuild(container: Container, image: Image) -> RunOptions:
     found = RunOptions()
     _add_gpus(container, found)
     _add_plain_settings(container.host_config, found)
+    if container.env.get("container") == "podman":  # whose usual setting that is
+        found.options = [option for option in found.options if option != "--ipc=shareable"]
+    _add_security(container.host_config, found)
     _add_network(container, found)
     found.options += mount_options(container)
     _add_limits(container.host_config, found)
@@ -120,6 +124,16 @@ def _add_plain_settings(host: dict[str, Any], found: RunOptions) -> None:
     for key, option in _TABLES.items():
         for name, value in (host.get(key) or {}).items():
             found.add(option, f"{name}={value}")
+
+
+def _add_security(host: dict[str, Any], found: RunOptions) -> None:
+    for setting in host.get("SecurityOpt") or []:
+        if setting.startswith("seccomp={"):  # the file's text, where the option takes its name
+            found.not_understood.append("HostConfig.SecurityOpt (seccomp)")
+        else:
+            found.add("security-opt", setting)
+    if host.get("MaskedPaths") == [] and not host.get("Privileged"):
+        found.add("security-opt", "systempaths=unconfined")
 
 
 def gpu_options(container: Container) -> list[str]:
@@ -165,7 +179,7 @@ def _add_network(container: Container, found: RunOptions) -> None:
             if (network.get("IPAMConfig") or {}).get(key):
                 found.add(option, network["IPAMConfig"][key])
     hostname = container.config.get("Hostname") or ""
-    is_the_nodes = "host" in (container.host_config.get("NetworkMode"), container.host_config.get("UTSMode"))
+    is_the_nodes = hostname == socket.gethostname()
     shares_a_network = str(container.host_config.get("NetworkMode")).startswith("container:")
     if not (container.id.startswith(hostname) or is_the_nodes or shares_a_network):
         found.add("hostname", hostname)
@@ -204,16 +218,10 @@ def _add_limits(host: dict[str, Any], found: RunOptions) -> None:
         found.add("ulimit", f"{name}={limit['Soft']}:{limit['Hard']}")
 
 
-def restart_policy(container: Container) -> str:
-    policy = container.host_config.get("RestartPolicy") or {}
-    name = policy.get("Name") or "no"
-    return f"{name}:{policy['MaximumRetryCount']}" if policy.get("MaximumRetryCount") else name
-
-
 def _add_behaviour(container: Container, image: Image, found: RunOptions) -> None:
     config = container.config
-    if restart_policy(container) != "no":
-        found.add("restart", restart_policy(container))
+    if container.restart_policy != "no":
+        found.add("restart", container.restart_policy)
     log = container.host_config.get("LogConfig") or {}
     if log.get("Type") not in (None, "", "json-file") or log.get("Config"):
         found.add("log-driver", log["Type"])

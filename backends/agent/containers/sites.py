@@ -8,7 +8,7 @@ import posixpath
 import re
 from dataclasses import dataclass
 
-from servedeck.backends.agent.background import run_command
+from servedeck.backends.agent.background import last_words, run_command
 from servedeck.backends.agent.containers.details import Container, Image
 from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.agent.installs.site import NODE, Sighting, Site
@@ -111,7 +111,7 @@ class ContainerSite(Site):
     def look(self, name: str, python: str, env: dict[str, str], cwd: str, paths: list[str]) -> Sighting | None:
         status, output = self.run(["sh", "-c", _LOOK, "sh", cwd, name, python, *paths], LOOK_S, env, "/")
         if status != 0:
-            self.why_closed = self.why_closed or (output.strip().splitlines() or ["it has no sh"])[-1][:300]
+            self.why_closed = self.why_closed or last_words(output) or "it has no sh"
             return None
         answers = [line[1:].partition(" ")[::2] for line in output.splitlines() if line.startswith("@")]
         found = dict(answers)

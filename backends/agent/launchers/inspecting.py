@@ -154,6 +154,7 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
         changed_secrets=resolved.secrets_changed_since(request.replaced_run),
         script_changed_at=None if site.is_container else _last_written([program or "", *resolved.argv[1:2]], cwd),
         preview=_preview(resolved, engine),
+        image=site.image,
         why_unseen="" if seen else masking.mask_text(site.why_closed, resolved.used.values()),
     )
 

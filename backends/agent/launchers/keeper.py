@@ -22,6 +22,7 @@ from servedeck.backends.agent.launchers.handover import Job, KeeperMessage
 from servedeck.backends.agent.launchers.reserve import DiskReserve
 from servedeck.backends.agent.launchers.rolling_back import Rollback, TakenOverError
 from servedeck.backends.agent.launchers.rollout import FAILURES, Orders, Rollout, RolloutState
+from servedeck.backends.agent.monitoring.watch_keeper import WatchJob, WatchKeeper
 from servedeck.backends.agent.servers import holding
 from servedeck.backends.agent.servers.tracker import Servers
 from servedeck.backends.agent.store import activity, locks, run_secrets
@@ -67,6 +68,8 @@ class Keeper:
             change.may_return,
             change.next,
         )
+        self.settings = job.settings
+        self._restored: list[Rollout] = []
         self.reserve = DiskReserve(self.records)
         self.rollout = Rollout(self.servers, job.settings.user, orders, self._tell_step)
 
@@ -87,6 +90,21 @@ class Keeper:
         self.reserve.release()
         self._enter("done")
         self.servers.close()
+
+    def follow_restarts(self) -> None:
+        """Where a server's owner starts it again after a crash, the recording and the alerts go on."""
+        threads = []
+        for recorder in [*self.rollout.recorders, *(one for rollout in self._restored for one in rollout.recorders)]:
+            ended = self.servers.track(recorder.run) if recorder.status.instance and recorder.status.ready_at else None
+            if ended:
+                ended.observe(None)
+                order = recorder.prepared.order
+                watch = WatchKeeper(
+                    WatchJob(self.settings, recorder.run, order.ready, order.metering), self.servers.gpus
+                )
+                threads.append(in_background(watch.follow_successors, ended))
+        for thread in threads:
+            thread.join()
 
     def finish_records(self) -> None:
         """What a full disk has refused is only in this process's memory."""
@@ -169,7 +187,7 @@ class Keeper:
         rollback = Rollback(self.rollout, self.change, self._note_rollback_step)
         self.reserve.release()
         self.reserve.wait_for_room()
-        restored: list[Rollout] = []
+        restored = self._restored
         all_are_back = True
         for relaunch in self.change.rollback:
             try:
@@ -236,3 +254,4 @@ def main(bundle: Bundle, line: bytes) -> None:
             if not thread.daemon and thread is not threading.current_thread():
                 thread.join()
         keeper.finish_records()
+    keeper.follow_restarts()

@@ -66,7 +66,7 @@ def launcher_to_stop(server: TrackedServer, stop_command: list[str]) -> Launcher
 def _require_ours_to_signal(server: TrackedServer) -> None:
     owner = server.record.owner
     if server.alive and owner.is_supervisor:
-        raise AgentError(f"The server belongs to {owner.name}; its profile needs a stop_command.", "refused")
+        raise AgentError(f"The server belongs to {owner.name}, so its profile needs a stop_command.", "refused")
     me = procs.owner(os.getpid())
     others = {process.owner for process in server.describe_processes() if process.owner and process.owner != me}
     if others and os.geteuid() != 0:

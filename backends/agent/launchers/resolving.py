@@ -36,7 +36,7 @@ class Resolver:
         self.stop_command = self._whole_command("stop_command", command.stop_command)
         self.log_command = self._whole_command("log_command", command.log_command)
         settings = command.launcher
-        self.options = self._whole_command(run_secrets.OPTIONS, settings.options) if settings else []
+        self.options = self._whole_options(settings.options) if settings else []
         settings = replace(settings, options=self.options) if settings else None
         self.launcher = launcher_for(records, settings, self.stop_command, self.log_command)
         self.site = self.launcher.site()
@@ -50,8 +50,10 @@ class Resolver:
         """An owner has a folder of its own for a launch that names none."""
         cwd = self.cwd if self.command.cwd or not self.command.launcher else ""
         returning = self.records.status(self.relaunch).instance if self.relaunch else None
+        words = [word for word in self.command.argv if isinstance(word, SecretReference) and not word.prefix]
+        references = {word.name: word.env for word in words if word.env and word.env in self.site.env}
         secrets = [*self.secrets().values.values(), *self.kept.values()]
-        return Launch(engine, ExactCommand(self.argv, self.env, cwd), self.own_env, secrets, returning)
+        return Launch(engine, ExactCommand(self.argv, self.env, cwd), self.own_env, secrets, returning, references)
 
     @property
     def helper_commands(self) -> dict[str, list[str]]:
@@ -109,7 +111,7 @@ class Resolver:
         if as_before:
             return as_before, given_empty
         if reference.env is not None:
-            return [os.environ.get(reference.env, "")], f"${reference.env} is not set on the node"
+            return [{**os.environ, **self.site.env}.get(reference.env, "")], f"${reference.env} is not set on the node"
         if reference.file is not None:
             path = os.path.expanduser(reference.file)
             trouble = "is empty" if os.path.isfile(path) and os.access(path, os.R_OK) else "cannot be read"
@@ -149,6 +151,21 @@ class Resolver:
                 self.problems.append(str(error))
         return words
 
+    def _whole_options(self, options: list[str]) -> list[str]:
+        """Each masked option gets the first that an earlier run had, and that looks the same when masked."""
+        whole: list[str] = []
+        for option in options:
+            if MASK not in option:
+                whole.append(option)
+                continue
+            stored = (pair for run in self._source_runs for pair in run_secrets.load(self.records, run).values.items())
+            earlier = (word for name, word in stored if name.startswith(run_secrets.OPTION) and word not in whole)
+            found = next((word for word in earlier if masking.mask_options([word]) == [option]), None)
+            if found is None:
+                self.problems.append(f"No run of yours on this node has the secret in {option}. Write it out.")
+            whole.append(found or option)
+        return whole
+
     def whole_alert_command(self, words: list[str]) -> list[str]:
         """A copied profile's on_alert has no arguments, since a pager's address is its key. An earlier run has them."""
         if words[1:] != [MASK]:
@@ -181,7 +198,8 @@ class Resolver:
 
     def secrets(self) -> Secrets:
         named = dict(self.used)
-        for name, words in {**self.helper_commands, run_secrets.OPTIONS: self.options}.items():
+        named.update(run_secrets.option_secrets(self.options))
+        for name, words in self.helper_commands.items():
             named.update(run_secrets.command_secrets(name, words))
         secrets = run_secrets.collect(named, self.argv, self.env, self.recorded_env())
         secrets.kept.update(self.kept)
@@ -189,7 +207,7 @@ class Resolver:
 
 
 def whole_command(records: Records, runs: list[int], name: str, words: list[str]) -> list[str]:
-    """A stop_command, a log_command or a launcher's options with masked secrets, as one of these runs had it."""
+    """A stop_command or log_command whose secrets were masked, as one of these runs had it."""
     if not any(MASK in word for word in words):
         return words
     for run in runs:

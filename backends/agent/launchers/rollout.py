@@ -169,7 +169,7 @@ class Rollout:
         self._record_stop(target, stop)
         keeper_link.ask(self.records, target.server.run, "write_history", LAST_POLL_S)  # its counts end with it
         try:
-            Stop(target, self.servers.gpus, self.step).run()
+            Stop(target, self.servers.gpus, self.step, is_replaced=bool(self.orders.launches or self.orders.next)).run()
         except (AgentError, OSError) as error:
             reason = self._masked(str(error))
             self._record_stop(target, replace(stop, failed=True, error=reason))

@@ -48,7 +48,8 @@ def _wait(done: Callable[[], bool], seconds: float) -> bool:
 class Stop:
     """The stop of one server."""
 
-    def __init__(self, target: StopTarget, gpus: Gpus, step: Callable[[str], None]) -> None:
+    def __init__(self, target: StopTarget, gpus: Gpus, step: Callable[[str], None], is_replaced: bool) -> None:
+        self.is_replaced = is_replaced
         self.target = target
         self.status = target.server.status
         self.port = target.server.port

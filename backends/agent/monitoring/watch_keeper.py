@@ -45,10 +45,10 @@ class WatchJob:
 class WatchKeeper:
     """Follows a server until it ends. One that a supervisor starts again is followed on in its next run."""
 
-    def __init__(self, job: WatchJob) -> None:
+    def __init__(self, job: WatchJob, gpus: Gpus) -> None:
         self.job = job
         self.records = Records(job.settings.state_dir)
-        self.gpus = Gpus(on_demand=True)
+        self.gpus = gpus
         self.stopped = threading.Event()
 
     def _servers(self) -> Servers:
@@ -58,6 +58,11 @@ class WatchKeeper:
         in_background(self.gpus.keep_sampling)
         self.gpus.wait_for_readings(2)
         server = self._servers().track(self.job.run)
+        if server and self._follow(server):
+            self.follow_successors(server)
+
+    def follow_successors(self, ended: TrackedServer) -> None:
+        server = self._successor(ended)
         while server and self._follow(server):
             server = self._successor(server)
 
@@ -101,6 +106,8 @@ class WatchKeeper:
         deadline = time.monotonic() + SUCCESSOR_S
         with contextlib.closing(self._servers()) as servers:
             while time.monotonic() < deadline and not self.stopped.wait(LOOK_S):
+                if self.records.read(ended.run, parts.STOP):
+                    return None
                 for server in servers.refresh().values():
                     if server.run and server.alive and server.port == ended.port:
                         if not server.record.adopted or server.record.engine != ended.record.engine:
@@ -116,7 +123,7 @@ def main(bundle: Bundle, line: bytes) -> None:
     assert job
     if os.fork():  # leave the agent's process tree
         os._exit(0)
-    keeper = WatchKeeper(job)
+    keeper = WatchKeeper(job, Gpus(on_demand=True))
     record = keeper.records.launch(job.run)
     assert record
     reader_for(record.engine)  # now, so that an upgrade of servedeck cannot reach it half way

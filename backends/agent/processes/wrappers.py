@@ -55,16 +55,15 @@ def is_own_command(pid: int, chain: list[Process]) -> bool:
     if not all(_shell_argv(link) or link.name in _WRAPPERS for link in chain):
         return False
     line = [process, *chain]
-    if all(child.session in (parent.session, child.pid) for child, parent in zip(line, line[1:])):
-        has_own_session = len({link.session for link in line}) > 1
-        # `exec` starts a process in a session of its own too, and an init that adopts it has another command.
-        return not has_own_session or _names(chain[-1], line[-2])
-    return False
+    return all(
+        child.session == parent.session or _was_told_to_run(parent, child) for child, parent in zip(line, line[1:])
+    )
 
 
-def _names(parent: Process, child: Process) -> bool:
-    last_word = procs.argv(child.pid)[-1:]
-    return bool(last_word) and last_word[0] in " ".join(procs.argv(parent.pid))
+def _was_told_to_run(parent: Process, child: Process) -> bool:
+    """dumb-init and sudo give their command a session of its own."""
+    words = procs.argv(child.pid)[1:]
+    return parent.name in _WRAPPERS and bool(words) and procs.argv(parent.pid)[-len(words) :] == words
 
 
 @dataclass(frozen=True)

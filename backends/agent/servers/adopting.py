@@ -45,12 +45,12 @@ def _with_owner(record: RunRecord, found: Found) -> RunRecord:
     masked = masking.split_argv([*launch.command, *launch.words])[0]
     return replace(
         record,
-        launcher=replace(found.settings, options=masking.mask_command(found.settings.options)),
+        launcher=replace(found.settings, options=masking.mask_options(found.settings.options)),
         found_launch=replace(
             launch,
             command=masked[: len(launch.command)],
             words=masked[len(launch.command) :],
-            run_line=masking.mask_command(launch.run_line),
+            run_line=masking.mask_options(launch.run_line),
         ),
     )
 
@@ -61,7 +61,7 @@ def _secrets(found: Found, keys: dict[str, str], shown: dict[str, str]) -> Secre
         return run_secrets.collect(keys, found.argv, env, shown)
     named = {
         **masking.split_argv(found.launch.command)[1],
-        **run_secrets.command_secrets(run_secrets.OPTIONS, found.settings.options),
+        **run_secrets.option_secrets(found.settings.options),
         **keys,
     }
     secrets = run_secrets.collect(named, found.argv, env, shown)
@@ -118,10 +118,28 @@ def add_owner(data: RunData, found: Found, process: Process, engine: EngineTrait
 
 
 def adopt(
-    records: Records, found: Found, process: Process | None, engine_name: str, engine: EngineTraits, readonly: bool
+    records: Records,
+    found: Found,
+    process: Process | None,
+    engine_name: str,
+    engine: EngineTraits,
+    readonly: bool,
+    repeats: RunRecord | None = None,
 ) -> RunData:
-    """With no process, it is a launch that has failed, and that its owner keeps trying."""
+    """With no process, it is a launch that has failed, and that its owner keeps trying.
+
+    `repeats` is the run that its owner has started again as it was. It is still that profile's server.
+    """
     record, status, secrets = _describe(found, process, engine_name, engine)
+    if repeats:
+        record = replace(
+            record,
+            name=repeats.name,
+            role=repeats.role,
+            path=repeats.path,
+            profile=repeats.profile,
+            edits=repeats.edits,
+        )
     stored = None if readonly else _store(records, record, status, secrets)
     if stored:
         return RunData(records, stored, readonly)

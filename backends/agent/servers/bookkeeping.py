@@ -53,6 +53,7 @@ class Bookkeeper:
                 log_lost=log_lost,
                 log_in_place=log_in_place,
                 exit=ending.exit,
+                was_asked_to_end=ending.was_asked_to_end,
                 oom_kill=ending.oom_kill or status.oom_kill,
             )
         )

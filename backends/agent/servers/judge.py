@@ -173,7 +173,7 @@ def _ended_unasked(log: Report, observed: Observation) -> Verdict:
     came_up = status.ready_at or (record.adopted and log.phase == "serving")
     if not (came_up or lacks_log_end):
         return _failed(log, _cause_of_exit(status.exit), _why_it_never_came_up(status), _withheld_note(observed))
-    if log.state in ("stopping", "stopped") or status.exit in _ASKED_TO_END:
+    if log.state in ("stopping", "stopped") or status.exit in _ASKED_TO_END or status.was_asked_to_end:
         if observed.is_disk_full:
             return _not_failed(log, "stopped", "who stopped it is not on record, since the disk is full")
         return _not_failed(log, "stopped", "stopped from outside servedeck")

@@ -83,5 +83,6 @@ class OwnerLink:
         self.copy = self.copy or self._new_copy()
         has_log_end = self.copy is not None and self.copy.finish()
         owner = self._ask(fresh_s=0) or OwnerStatus()
+        owner = replace(owner, was_asked_to_end=self.launcher.was_asked_to_end(self.instance))
         ended = with_end(status, owner, self.data.record.owner.name)
         return replace(ended, log_lost=self.data.record.has_owners_log and not has_log_end)

@@ -41,16 +41,22 @@ def _is_awaited(port: int, engine_processes: dict[int, str], servers: dict[str, 
     return any(server.port == port and server.status.pid not in engine_processes for server in launching)
 
 
+def _has_instance_of(server: TrackedServer, found: Found) -> bool:
+    instance = server.status.instance
+    return bool(instance and found.instance and instance.id == found.instance.id and not server.has_successor)
+
+
+def _is_repeated_by(server: TrackedServer, found: Found) -> bool:
+    recorded = (server.data.read(parts.PROCESS) or server.record).argv[1:]
+    return _has_instance_of(server, found) and recorded == masking.split_argv(found.argv)[0][-len(recorded) :]
+
+
 def _failure_behind(found: Found, servers: dict[str, TrackedServer]) -> TrackedServer | None:
-    """The listed run that a try by its owner repeats."""
+    """The listed run that a try by its owner belongs to."""
     for server in servers.values():
-        instance = server.status.instance
         stop = server.observed.stop
-        if not (instance and found.instance and instance.id == found.instance.id) or server.has_successor:
-            continue
-        recorded = (server.data.read(parts.PROCESS) or server.record).argv
-        has_same_flags = recorded[1:] == masking.split_argv(found.argv)[0][-len(recorded) + 1 :]
-        if not (stop and stop.done) and (has_same_flags or server.is_retried or server.alive):
+        is_its_try = _is_repeated_by(server, found) or server.is_retried or server.alive
+        if _has_instance_of(server, found) and is_its_try and not (stop and stop.done):
             return server
     return None
 
@@ -162,7 +168,9 @@ class Servers:
                 failed.attempt = {one: table[one] for one in procs.descendants([pid], table)}
                 failed.observe(None)
                 return
-        self._add(adopting.adopt(self.records, found, process, engine_name, engine, self.readonly), str(pid), servers)
+        repeats = next((server.record for server in servers.values() if _is_repeated_by(server, found)), None)
+        data = adopting.adopt(self.records, found, process, engine_name, engine, self.readonly, repeats)
+        self._add(data, str(pid), servers)
 
     def _add(self, data: RunData, name: str, servers: dict[str, TrackedServer]) -> TrackedServer:
         key = server_id(data.run) if data.run else f"pid-{name}"

@@ -18,8 +18,8 @@ from servedeck.backends.protocol.records import RunRecord
 
 ENV = "env."
 """Begins the name of a secret that is a variable."""
-OPTIONS = "options"
-"""The name under which a launcher's options are stored, where they hold a secret."""
+OPTION = "option "
+"""Begins the name of a secret that is one of a launcher's options."""
 _EMPTY_FILE_BYTES = len('{"values": {}, "format": 1}')
 
 
@@ -87,6 +87,11 @@ def command_secrets(name: str, words: list[str]) -> dict[str, str]:
     if not hidden:
         return {}
     return {name: "\0".join(words), **{f"{name} word {number}": word for number, word in enumerate(hidden)}}
+
+
+def option_secrets(options: list[str]) -> dict[str, str]:
+    hidden = [word for word, masked in zip(options, masking.mask_options(options)) if word != masked]
+    return {f"{OPTION}{number}": word for number, word in enumerate(hidden)}
 
 
 def written_variables(record: RunRecord) -> dict[str, str]:

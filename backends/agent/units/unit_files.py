@@ -66,7 +66,13 @@ class UnitFiles:
         return WrittenFile(self.unit_path, _OWN_UNIT)
 
     def for_launch(
-        self, argv: list[str], env: dict[str, str], cwd: str, secrets: list[str], settings: list[str]
+        self,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        secrets: list[str],
+        settings: list[str],
+        references: dict[str, str] | None = None,
     ) -> list[WrittenFile]:
         """Any user can read a unit's settings, so variables and secret words go into a private file.
 
@@ -75,7 +81,10 @@ class UnitFiles:
         variables = {"PYTHONUNBUFFERED": "1", **env}  # or Python's lines reach the journal late
         words = []
         for number, word in enumerate(argv):
-            if any(secret and secret in word for secret in secrets):
+            variable = (references or {}).get(argv[number - 1].lstrip("-")) if number else None
+            if variable:  # so that the unit's own file still decides it
+                words.append(f"${{{variable}}}")
+            elif any(secret and secret in word for secret in secrets):
                 variables[f"SERVEDECK_WORD_{number}"] = word
                 words.append(f"${{SERVEDECK_WORD_{number}}}")
             else:

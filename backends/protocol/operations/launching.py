@@ -73,6 +73,8 @@ class Inspection:
     script_changed_at: float | None = None
     """When the program, or the script that it is given, was last written."""
     preview: Preview = field(default_factory=Preview)
+    image: str = ""
+    """The digest of its container's image."""
     why_unseen: str = ""
     """Why its container could not be looked into. Its program and its folder are then taken to be there."""
 

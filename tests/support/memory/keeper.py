@@ -106,7 +106,7 @@ class MemoryKeeper:
             raise AgentError("The server changed after the plan was made. Look again, then repeat.", "refused")
         owner = run.record.owner
         if run.alive and owner.is_supervisor and not (order.stop_command or run.record.stop_command):
-            raise AgentError(f"The server belongs to {owner.name}; its profile needs a stop_command.", "refused")
+            raise AgentError(f"The server belongs to {owner.name}, so its profile needs a stop_command.", "refused")
         return run
 
     def start(self, send_progress):

@@ -11,7 +11,7 @@ from servedeck.backends.agent.containers import compose_files, inside, rebuildin
 from servedeck.backends.agent.containers.compose_files import LABEL
 from servedeck.backends.agent.containers.details import Container, Image, container_id_of
 from servedeck.backends.agent.containers.runtime import Runtime
-from servedeck.backends.agent.launchers.finding.units import unit_behind
+from servedeck.backends.agent.launchers.finding.clients import unit_behind
 from servedeck.backends.agent.launchers.finding.variables import own_variables
 from servedeck.backends.agent.launchers.kinds.registry import launcher_for
 from servedeck.backends.agent.processes import procs, supervisors, wrappers
@@ -37,7 +37,7 @@ def container_of(pid: int) -> Container | None:
     except AgentError as error:
         return _through_docker(container_id, error)
     with contextlib.suppress(AgentError):  # one that Docker's client made over Podman's socket stays that client's
-        return container if _run_line(container) else Runtime("docker").container(container_id)
+        return container if container.run_line else Runtime("docker").container(container_id)
     return container
 
 
@@ -85,7 +85,9 @@ def _kind_of(container: Container) -> LauncherKind:
 
 def _as_guest(pid: int, found: Found, container: Container, engine: EngineTraits) -> Found:
     user = inside.user_of(container.network, pid)
-    options = [] if user == "0:0" and not container.user else [f"--user={user}"]
+    options = (
+        [] if user == "0:0" and not container.user else [f"--user={inside.user_name(container.network, pid) or user}"]
+    )
     command = wrappers.command_for(found.argv, found.argv, engine)
     env = found.env or {}
     variables = own_variables(env, container.env)
@@ -129,7 +131,7 @@ def of_container(found: Found, container: Container, engine: EngineTraits, recor
         options = rebuilt.options if keeps_entry_point else [*rebuilt.options, "--entrypoint="]
         name = container.config.get("Image") or image.id
         settings = LauncherSettings(_kind_of(container), image=name, name=container.name, options=options)
-        run_line = _run_line(container)
+        run_line = container.run_line
         launch = replace(launch, run_line=run_line, not_understood=[] if run_line else _unknown(container, rebuilt))
     return replace(
         found,
@@ -140,13 +142,6 @@ def of_container(found: Found, container: Container, engine: EngineTraits, recor
         network=container.network,
         restarts=container.status.restarts,
     )
-
-
-def _run_line(container: Container) -> list[str]:
-    """Podman keeps the command that made a container. Over its socket, that is the service's own."""
-    words: list[str] = container.config.get("CreateCommand") or []
-    verbs = [number for number, word in enumerate(words) if word in ("run", "create")]
-    return ["podman", "run", *words[verbs[0] + 1 :]] if verbs else []
 
 
 def _unknown(container: Container, rebuilt: rebuilding.RunOptions) -> list[str]:

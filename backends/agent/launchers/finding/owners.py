@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from dataclasses import replace
-from typing import Iterable, Iterator
+from typing import Iterator
 
 from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.agent.launchers.finding.containers import container_of, in_container, of_container
@@ -17,13 +17,13 @@ from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.errors import AgentError
 
 
-def owner_of(pid: int, engine: EngineTraits, records: Records, other_engines: Iterable[int]) -> Found:
+def owner_of(pid: int, engine: EngineTraits, records: Records, other_engines: list[int]) -> Found:
     found = Found.of_process(pid)
     try:
         container = container_of(pid)
         if container:
             return in_container(pid, found, container, engine, records, other_engines)
-        return outside_containers(pid, found, engine, records)
+        return outside_containers(pid, found, engine, records, other_engines)
     except AgentError as error:
         supervisor = supervisors.supervisor_of(pid) or "systemd"
         return replace(found, supervisor=f"{supervisor} ({str(error).rstrip('.')})")

@@ -8,14 +8,13 @@ import re
 from dataclasses import replace
 from typing import Iterable, Iterator
 
-from servedeck.backends.agent.containers.compose_files import LABEL
-from servedeck.backends.agent.containers.details import Container
 from servedeck.backends.agent.launchers.finding.variables import own_variables
 from servedeck.backends.agent.launchers.kinds.registry import launcher_for
 from servedeck.backends.agent.processes import procs, supervisors, wrappers
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.units.systemctl import Scope, Systemctl, Unit
+from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.launchers import FoundLaunch, LauncherSettings
@@ -35,7 +34,7 @@ def _unit_running(pid: int) -> Unit | None:
     invocation = (procs.environ(pid) or {}).get("INVOCATION_ID")
     if invocation and invocation != os.environ.get("INVOCATION_ID"):
         return next(
-            (unit for unit in _units_of(map(Systemctl, _SCOPES)) if unit.get("InvocationID") == invocation), None
+            (unit for unit in units_of(map(Systemctl, _SCOPES)) if unit.get("InvocationID") == invocation), None
         )
     return None
 
@@ -44,24 +43,25 @@ def managers() -> list[Systemctl]:
     return [Systemctl(scope) for scope in _SCOPES if supervisors.has_systemd(scope)]
 
 
-def _units_of(managers: Iterable[Systemctl]) -> Iterator[Unit]:
+def units_of(managers: Iterable[Systemctl]) -> Iterator[Unit]:
     for systemctl in managers:
         with contextlib.suppress(AgentError):
             yield from systemctl.units("*.service")
 
 
-def outside_containers(pid: int, found: Found, engine: EngineTraits, records: Records) -> Found:
+def outside_containers(pid: int, found: Found, engine: EngineTraits, records: Records, engine_pids: list[int]) -> Found:
     supervisor = supervisors.supervisor_of(pid)
     unit = None if supervisor and not supervisor.startswith("systemd") else _unit_running(pid)
     if unit is None:
         return replace(found, supervisor=supervisor)
     chain = wrappers.chain_to(pid, unit.main_pid)
-    if chain is not None and wrappers.is_own_command(pid, chain):
+    has_company = any(other != pid and wrappers.chain_to(other, unit.main_pid) is not None for other in engine_pids)
+    if chain is not None and not has_company and wrappers.is_own_command(pid, chain):
         return of_unit(found, unit, procs.argv(unit.main_pid), engine, records)
     main = procs.process(unit.main_pid)
     if main and any(map(wrappers.is_workplace, [main, *(chain or [])])):
         return found
-    return replace(found, supervisor=f"systemd ({unit.name})")
+    return replace(found, supervisor=f"systemd ({unit.name}, which may run more than this server)")
 
 
 def of_unit(found: Found, unit: Unit, main_argv: list[str], engine: EngineTraits, records: Records) -> Found:
@@ -85,28 +85,13 @@ def of_unit(found: Found, unit: Unit, main_argv: list[str], engine: EngineTraits
     is_usual_folder = has_all_from_unit or (found.cwd in ("", site.folder("")) and not unit.instance.has_drop_in)
     cwd = "" if is_usual_folder else found.cwd
     launch = FoundLaunch(command.command, command.words, variables, cwd, skipped_wrapper=command.skipped_wrapper)
-    if not unit.has_file:  # all that it has goes with it
-        launch = replace(launch, variables=[*variables, *(name for name in unit.own_env if name in env)], cwd=found.cwd)
+    in_variables = {value: name for name, value in unit.own_env.items()}
+    secrets = masking.split_argv(command.words)[1]
+    launch = replace(
+        launch, references={flag: in_variables[value] for flag, value in secrets.items() if value in in_variables}
+    )
+    if not unit.has_file:
+        launch = replace(launch, not_understood=["the user and limits of a transient unit, which end with it"])
     return replace(
         found, env=env, settings=settings, launch=launch, instance=unit.instance, restarts=unit.status.restarts
     )
-
-
-def unit_behind(found: Found, container: Container, engine: EngineTraits, records: Records) -> Found | None:
-    """A unit that runs `docker run` would start the container again, so it is the unit that is stopped."""
-    named = container.labels.get("PODMAN_SYSTEMD_UNIT") if f"{LABEL}service" not in container.labels else None
-    for unit in _units_of(managers()):
-        argv = procs.argv(unit.main_pid) if unit.main_pid else []
-        is_client = bool(argv) and os.path.basename(argv[0]) in ("docker", "podman") and "compose" not in argv
-        flags = found.argv[len(wrappers.command_for(found.argv, found.argv, engine).command) :]
-        is_attached = is_client and "run" in argv and bool(flags) and argv[-len(flags) :] == flags
-        names_it = is_client and (container.name in argv or f"--name={container.name}" in argv)
-        if is_attached and (names_it or not any(word.startswith("--name") for word in argv)):
-            client = replace(Found.of_process(unit.main_pid), argv=found.argv)
-            of_client = of_unit(client, unit, argv, engine, records)
-            return replace(of_client, env={**(found.env or {}), **(of_client.env or {})}, network=found.network)
-        if names_it or (unit.name == named and unit.main_pid):
-            settings = LauncherSettings("systemd", unit=unit.name, scope=unit.scope)
-            launch = FoundLaunch(found.argv[:1], flags, not_understood=[f"how {unit.name} starts its container"])
-            return replace(found, settings=settings, launch=launch, instance=unit.instance)
-    return None

@@ -28,6 +28,8 @@ class Launch:
     secrets: list[str] = field(default_factory=list, repr=False)
     returning: Instance | None = None
     """What the run was that this one brings back."""
+    references: dict[str, str] = field(default_factory=dict)
+    """By secret flag, the variable of its owner that it comes from."""
     run: int = 0
     token: str = ""
     snapshot: ProcessSnapshot | None = None
@@ -65,6 +67,8 @@ class Stopping(Protocol):
     """The steps that a launcher makes a stop from."""
 
     status: RunStatus
+    is_replaced: bool
+    """Whether another server is to start in its place."""
 
     def step(self, text: str) -> None: ...
 
@@ -103,6 +107,10 @@ class Launcher(abc.ABC):
 
     def status(self, instance: Instance) -> OwnerStatus:
         return OwnerStatus()
+
+    def was_asked_to_end(self, instance: Instance) -> bool:
+        """By somebody, through its owner."""
+        return False
 
     def log(self, instance: Instance) -> LogSource | None:
         return None

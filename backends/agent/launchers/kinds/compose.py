@@ -9,21 +9,20 @@ import os
 from dataclasses import replace
 from typing import Callable
 
-from servedeck.backends.agent.containers import compose_files, pulling, sites
+from servedeck.backends.agent.containers import compose_files, keeping, pulling, sites
 from servedeck.backends.agent.containers.compose_files import LABEL, Service
 from servedeck.backends.agent.containers.details import Container, Image
 from servedeck.backends.agent.containers.entry_points import Division, divide
-from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.launchers.kinds.base import Launch, Started, Stopping
 from servedeck.backends.agent.launchers.kinds.container import (
     START_S,
-    STOP_MARGIN_S,
     ContainerOwner,
     container_variables,
-    lost_files_warning,
+    deletion,
 )
 from servedeck.backends.agent.store.folder import write_file
+from servedeck.backends.protocol import variables
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.launchers import Preview, Surroundings, WrittenFile, with_gpus
 from servedeck.backends.protocol.records import RunStatus
@@ -67,7 +66,13 @@ class ComposeLauncher(ContainerOwner):
 
     def surroundings(self) -> Surroundings:
         service = self.service
-        return Surroundings(service.network, self._entry_point(), service.project_name, service.options)
+        return Surroundings(
+            service.network,
+            self._entry_point(),
+            service.project_name,
+            service.options,
+            variables.shown(self.site().env),
+        )
 
     def _divide(self, launch: Launch) -> Division:
         return divide(launch.command.argv, self._entry_point(), self.settings.entry_words, launch.engine)
@@ -127,9 +132,6 @@ class ComposeLauncher(ContainerOwner):
             return self.started(containers[0], is_new=True)
         return self.start_attached(containers[0].id, log, is_new=True)
 
-    def _container(self, status: RunStatus) -> Container | None:
-        return Runtime(status.instance.runtime).find_container(status.instance.id) if status.instance else None
-
     def _has_changed(self, container: Container) -> bool:
         """Compose keeps a digest of the service, as it was when it made the container."""
         files = container.labels.get(f"{LABEL}project.config_files", "").split(",")
@@ -139,27 +141,44 @@ class ComposeLauncher(ContainerOwner):
             return container.labels.get(f"{LABEL}config-hash", "") not in digests
         return False
 
+    def _has_replicas(self, container: Container) -> bool:
+        """`--scale` makes some that the files do not show."""
+        same = [f"label={LABEL}{key}={container.labels[LABEL + key]}" for key in ("project", "service", "oneoff")]
+        return len(self.runtime.list_containers(*same)) > 1
+
     def preview_stop(self, status: RunStatus, is_replaced: bool) -> Preview:
         container = self._container(status)
         if container is None:
             return Preview()
+        name = self.settings.service
+        if self._has_replicas(container):
+            refusal = f"The service {name} has several replicas, and Compose would replace them all."
+            how = f"through `{self.runtime.program} stop {container.name}`, which leaves the other replicas"
+            return Preview(how, refusal=refusal if is_replaced else "")
         self.runtime.run("compose", "version")
-        warnings = [lost_files_warning(container)] if is_replaced else []
-        if is_replaced and self._has_changed(container):
-            warnings.append(
-                "The Compose files, or the variables that fill them in, differ from when the container was made. "
-                "The new container, and that of a rollback, get them as they are now."
-            )
-        how = f"through `{self.runtime.program} compose stop {self.settings.service}`"
-        return Preview(how, warnings=list(filter(None, warnings)))
+        how = f"through `{self.runtime.program} compose stop {name}`"
+        if not is_replaced:
+            return Preview(how)
+        is_ours = compose_files.OVERRIDE_SUFFIX in container.labels.get(f"{LABEL}project.config_files", "")
+        preview = deletion(container, f"{how}; Compose then deletes the old container", is_ours)
+        changed = (
+            "The Compose files, or the variables that fill them in, differ from when the container was made. "
+            "The new container, and that of a rollback, get them as they are now."
+        )
+        return replace(preview, warnings=[*preview.warnings, changed]) if self._has_changed(container) else preview
 
     def stop(self, stopping: Stopping) -> None:
         """By its labels, so that a file that is broken or gone does not stand in the way."""
         container = self._container(stopping.status)
         if container is None:
             return
+        if self._has_replicas(container):
+            self._stop_container(container, stopping)
+            return
         seconds = round(stopping.drain())
         name = self.settings.service
         stopping.step(f"{self.runtime.program} compose stop {name}; it has {seconds} s to exit")
         words = ["compose", f"--project-name={container.labels[f'{LABEL}project']}", "stop", f"--timeout={seconds}"]
-        self.runtime.run(*words, name, timeout=seconds + STOP_MARGIN_S)
+        self.runtime.run(*words, name, timeout=seconds + keeping.STOP_MARGIN_S)
+        if container.status.restarts:
+            keeping.stop_for_good(container, 1)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
+import json
 import os
-import posixpath
 import shlex
 import shutil
 import subprocess
@@ -21,11 +21,11 @@ from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.launchers.kinds.base import Launch, Launcher, Started, Stopping
 from servedeck.backends.agent.launchers.kinds.owned import OwnedStart
-from servedeck.backends.agent.logs.sources import ContainerLog, LogSource
+from servedeck.backends.agent.logs.sources import NANOSECONDS, ContainerLog, LogSource, nanoseconds
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.processes.procs import SCOPE_VARIABLE
 from servedeck.backends.agent.store.records import Records
-from servedeck.backends.protocol import masking
+from servedeck.backends.protocol import masking, variables
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.launchers import (
     RUN_LABEL,
@@ -41,7 +41,7 @@ from servedeck.backends.protocol.records import RunStatus
 from servedeck.backends.protocol.report import Progress
 
 START_S = 600
-STOP_MARGIN_S = 120
+EVENTS_S = 5
 MOST_RUNS_SEARCHED = 500
 _LEFT_OUT = ("rm", "detach", "interactive", "tty", "replace", "entrypoint")
 """The log of a crash and the way back both need the container to stay."""
@@ -59,12 +59,22 @@ def container_variables(launch: Launch) -> dict[str, str]:
     return {**launch.own_env, **scope}
 
 
-def lost_files_warning(container: Container) -> str:
+def lost_files(container: Container) -> str:
+    """The start of a sentence, where it holds any."""
     paths = keeping.written_paths(container)
     if not paths:
         return ""
-    where = paths[0] if len(paths) == 1 else f"{len(paths)} files under {posixpath.commonpath(paths)}"
-    return f"The container {container.name} holds what its image lacks, and a new one will not: {where}."
+    where = paths[0] if len(paths) == 1 else f"{len(paths)} files, such as {paths[0]}"
+    return f"The container {container.name} holds what its image lacks ({where})"
+
+
+def deletion(container: Container, how: str, is_ours: bool) -> Preview:
+    """For a stop after which not even a rollback has the container."""
+    lost = lost_files(container)
+    if not lost:
+        return Preview(how)
+    message = f"{lost}. This deletes that, and a rollback cannot bring it back."
+    return Preview(how, warnings=[message]) if is_ours else Preview(how, errors=[f"{message} Copy it out or mount it."])
 
 
 class ContainerOwner(Launcher):
@@ -85,6 +95,28 @@ class ContainerOwner(Launcher):
     def status(self, instance: Instance) -> OwnerStatus:
         container = Runtime(instance.runtime).find_container(instance.id)
         return container.status if container else OwnerStatus()
+
+    def was_asked_to_end(self, instance: Instance) -> bool:
+        """Its exit status does not tell `docker stop` from a crash, but the engine's events do."""
+        since = (nanoseconds(instance.start) or 0) // NANOSECONDS
+        words = ["events", f"--since={since}", f"--filter=container={instance.id}", "--format={{json .}}"]
+        end = "--stream=false" if instance.runtime == "podman" else f"--until={time.time():.6f}"
+        with contextlib.suppress(AgentError, ValueError):
+            events = map(json.loads, Runtime(instance.runtime).run(*words, end, timeout=EVENTS_S).splitlines())
+            actions = [event.get("Action") or event.get("Status") for event in events]
+            # Podman also says `restart` when its policy starts a container again.
+            return any(action in ("kill", "stop") for action in actions)
+        return False
+
+    def _container(self, status: RunStatus) -> Container | None:
+        return Runtime(status.instance.runtime).find_container(status.instance.id) if status.instance else None
+
+    def _stop_container(self, container: Container, stopping: Stopping) -> None:
+        seconds = round(stopping.drain())
+        stopping.step(f"{container.runtime} stop {container.name}; it has {seconds} s to exit")
+        keeping.stop_for_good(container, seconds)
+        if stopping.is_replaced and not container.host_config.get("AutoRemove"):
+            keeping.keep_from_restarting(container)
 
     def log(self, instance: Instance) -> LogSource | None:
         return ContainerLog(instance.runtime, instance.id, instance.log_since_ns)
@@ -143,7 +175,7 @@ class ContainerLauncher(ContainerOwner):
         return image.entry_point if image else []
 
     def surroundings(self) -> Surroundings:
-        return Surroundings(entry_point=self._entry_point(self.image) or [])
+        return Surroundings(entry_point=self._entry_point(self.image) or [], env=variables.shown(self.site().env))
 
     def _divide(self, launch: Launch, image: Image | None) -> Division:
         return divide(launch.command.argv, self._entry_point(image), self.settings.entry_words, launch.engine)
@@ -179,9 +211,11 @@ class ContainerLauncher(ContainerOwner):
             return Preview(f"{settings.title} starts the same container {settings.name} again")
         missing = sites.missing_sources([sites.with_home(option) for option in self.options])
         warnings = [f"{path} does not exist on the node, and is to be mounted." for path in missing]
+        if namesake and not namesake.status.is_running:
+            warnings += self._fate(namesake).warnings
         if self._image_for(launch) is None:
             warnings.append(f"The image {settings.image} is not on the node. It is pulled before anything stops.")
-        options = shlex.join(masking.mask_command(self._passed_options()))
+        options = shlex.join(masking.mask_options(self._passed_options()))
         return Preview(f"{settings.kind} run --name={settings.name} {options} {settings.image}", warnings=warnings)
 
     def _passed_options(self) -> list[str]:
@@ -214,8 +248,11 @@ class ContainerLauncher(ContainerOwner):
         run = self._run_of(namesake)
         if run is None or (namesake.status.is_running and not self.records.status(run).ended):
             raise AgentError(f"The name {self.settings.name} is taken by another container.")
-        if namesake.status.is_running or namesake.status.will_restart:  # it has failed, and is being tried again
-            self.runtime.run("stop", "-t", "1", namesake.id, timeout=STOP_MARGIN_S)
+        if namesake.labels.get(RUN_LABEL) == str(run) and not self.records.status(run).ready_at:
+            self.runtime.run("rm", "--force", namesake.id, timeout=START_S)  # nothing goes back to a failed launch
+            return
+        if namesake.restart_policy != "no":
+            keeping.stop_for_good(namesake, 1)
         keeping.set_aside(namesake, run)
 
     def _create(self, launch: Launch) -> str:
@@ -235,29 +272,30 @@ class ContainerLauncher(ContainerOwner):
         created = self.runtime.run("create", *options, *passed, name, *division.words, timeout=START_S, env=hidden)
         return created.split()[-1]
 
+    def _fate(self, container: Container) -> Preview:
+        """Of a container whose name a new one takes."""
+        lost = lost_files(container)
+        if lost and RUN_LABEL not in container.labels:
+            return Preview("the old container is kept for good", warnings=[f"{lost}. The new one will not."])
+        warnings = [f"{lost}. That is deleted with it once the new one is ready."] if lost else []
+        return Preview("the old container is kept until the new one is ready", warnings=warnings)
+
     def preview_stop(self, status: RunStatus, is_replaced: bool) -> Preview:
-        container = self.runtime.find_container(status.instance.id) if status.instance else None
+        container = self._container(status)
         if container is None:
             return Preview()
         how = f"through `{self.runtime.program} stop {container.name}`"
-        lost = lost_files_warning(container) if is_replaced or container.host_config.get("AutoRemove") else ""
         if container.host_config.get("AutoRemove"):
-            how += "; it was started with --rm, so that removes it"
-        elif not is_replaced:
-            how += ", which keeps the container"
-        elif lost and RUN_LABEL not in container.labels:
-            how += "; the old container is kept for good"
-        else:
-            how += "; the old container is kept until the new one is ready"
-        return Preview(how, warnings=[lost] if lost else [])
+            return deletion(container, f"{how}; it was started with --rm, so that removes it", is_ours=not is_replaced)
+        if not is_replaced:
+            return Preview(f"{how}, which keeps the container")
+        fate = self._fate(container)
+        return replace(fate, how=f"{how}; {fate.how}")
 
     def stop(self, stopping: Stopping) -> None:
-        instance = stopping.status.instance
-        if instance is None or self.runtime.find_container(instance.id) is None:
-            return
-        seconds = round(stopping.drain())
-        stopping.step(f"{self.runtime.program} stop {self.settings.name}; it has {seconds} s to exit")
-        self.runtime.run("stop", "-t", str(seconds), instance.id, timeout=seconds + STOP_MARGIN_S)
+        container = self._container(stopping.status)
+        if container:
+            self._stop_container(container, stopping)
 
     def tidy(self, is_needed: Callable[[int], bool]) -> list[str]:
         return keeping.remove_those_aside(self.runtime, self.settings.name, is_needed)

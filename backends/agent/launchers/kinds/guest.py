@@ -19,6 +19,7 @@ from servedeck.backends.agent.processes import ownership, procs
 from servedeck.backends.agent.processes.procs import Process
 from servedeck.backends.agent.store.parts import ExactCommand
 from servedeck.backends.agent.store.records import Records
+from servedeck.backends.protocol import variables
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.launchers import LauncherSettings, Preview, Surroundings
 from servedeck.backends.protocol.records import RunStatus
@@ -55,7 +56,9 @@ class GuestLauncher(Launcher):
         return self._site()
 
     def surroundings(self) -> Surroundings:
-        return Surroundings(self.container.network, options=gpu_options(self.container))
+        return Surroundings(
+            self.container.network, options=gpu_options(self.container), env=variables.shown(self.container.env)
+        )
 
     def preview(self, launch: Launch) -> Preview:
         return Preview(f"inside the container {self.container.name}, through `{self.runtime.program} exec`")

@@ -75,11 +75,12 @@ class OwnedStart(Started):
         deadline = time.monotonic() + EXIT_S
         while self._is_this_start(self._ask()) and time.monotonic() < deadline:
             time.sleep(0.2)
-        return self._status
+        return replace(self._status, was_asked_to_end=self.launcher.was_asked_to_end(self.instance))
 
 
 def with_end(status: RunStatus, end: OwnerStatus, owner: str) -> RunStatus:
     """What an owner says of a later start is not this run's."""
+    status = replace(status, was_asked_to_end=end.was_asked_to_end)
     if status.instance and status.instance.start not in ("", end.start):
         return status
     word = f"{owner} reports that it was killed for that." if end.is_oom_killed else None

@@ -14,10 +14,19 @@ from servedeck.backends.agent.logs.sources import Journal, LogSource
 from servedeck.backends.agent.processes import procs, supervisors
 from servedeck.backends.agent.store.folder import write_file
 from servedeck.backends.agent.store.records import Records
+from servedeck.backends.agent.units.site import UnitSite
 from servedeck.backends.agent.units.systemctl import Systemctl, Unit
 from servedeck.backends.agent.units.unit_files import UnitFiles
+from servedeck.backends.protocol import variables
 from servedeck.backends.protocol.errors import AgentError
-from servedeck.backends.protocol.launchers import Instance, LauncherSettings, OwnerStatus, Preview, WrittenFile
+from servedeck.backends.protocol.launchers import (
+    Instance,
+    LauncherSettings,
+    OwnerStatus,
+    Preview,
+    Surroundings,
+    WrittenFile,
+)
 from servedeck.backends.protocol.records import RunStatus
 
 JOB_S = 900
@@ -42,9 +51,12 @@ class SystemdLauncher(Launcher):
 
     def site(self) -> Site:
         try:
-            return Site({**self.systemctl.manager_env(), **self.unit.own_env}, self.unit.cwd)
+            return UnitSite({**self.systemctl.manager_env(), **self.unit.own_env}, self.unit.cwd, self.unit.get("User"))
         except AgentError as error:
             raise AgentError(f"systemd cannot be used: {error}", "refused") from None
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings(env=variables.shown(self.unit.own_env))
 
     def why_not_allowed(self) -> str:
         """Whether polkit would allow it cannot be asked without doing it, and a drop-in takes root in any case."""
@@ -74,7 +86,7 @@ class SystemdLauncher(Launcher):
         stays_in_foreground = self.unit.get("Type") not in ("forking", "oneshot")
         settings = [] if stays_in_foreground else ["Type=simple", "PIDFile="]
         argv = [program, *command.argv[1:]]
-        files = self.files.for_launch(argv, launch.own_env, command.cwd, launch.secrets, settings)
+        files = self.files.for_launch(argv, launch.own_env, command.cwd, launch.secrets, settings, launch.references)
         return files if self.unit.has_file else [self.files.own_unit(), *files]
 
     def preview(self, launch: Launch) -> Preview:
@@ -82,7 +94,13 @@ class SystemdLauncher(Launcher):
         refusal = self.why_not_allowed() or self._why_not_writable()
         if self.unit.get("LoadState") not in ("loaded", "not-found"):
             refusal = refusal or f"systemd cannot start {name}, whose state is {self.unit.get('LoadState')}."
+        if self.settings.scope == "system" and not self.unit.has_file:  # a minimal one would run the server as root
+            refusal = refusal or f"The node has no file for the system unit {name}. Install one, with its User=."
         warnings = []
+        named = [word.strip("${}") for word in self.unit.command if word.startswith("$")]
+        fixed = [word for word in named if word not in launch.references.values() and not word.startswith("SERVEDECK_")]
+        if fixed and self._takes_drop_in(launch):
+            warnings.append(f"The unit takes flags from ${', $'.join(fixed)}. With the drop-in it no longer will.")
         if self.unit.get("NeedDaemonReload") == "yes":
             warnings.append(f"The files of {name} have changed since systemd read them. This start takes that too.")
         if self.settings.scope == "user" and _ends_at_logout():

@@ -1,0 +1,134 @@
+"""Finds the unit whose `docker run` or `compose up` made a container. That unit would start it again."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from typing import Iterator
+
+from servedeck.backends.agent.containers.compose_files import LABEL
+from servedeck.backends.agent.containers.details import Container
+from servedeck.backends.agent.launchers.finding.units import managers, of_unit, units_of
+from servedeck.backends.agent.logs.sources import NANOSECONDS, nanoseconds
+from servedeck.backends.agent.processes import procs, wrappers
+from servedeck.backends.agent.processes.discovery import Found, options
+from servedeck.backends.agent.store.records import Records
+from servedeck.backends.agent.units.systemctl import Unit
+from servedeck.backends.protocol.engines import EngineTraits
+from servedeck.backends.protocol.launchers import FoundLaunch, LauncherSettings
+
+CREATED_S = 20
+"""A client makes its container at once, unless it has to pull the image."""
+_CLIENTS = ("docker", "podman", "docker-compose", "podman-compose")
+_VERBS = ("run", "start", "up", "logs", "exec", "attach", "wait", "events", "stats", "build", "pull")
+
+
+@dataclass(frozen=True)
+class Client:
+    """A `docker` or `podman` process that a unit has started, and not a person in that unit."""
+
+    unit: Unit
+    process: procs.Process
+    argv: list[str]
+
+    @property
+    def verb(self) -> str:
+        return next((word for word in self.argv if word in _VERBS), "")
+
+    @property
+    def is_compose(self) -> bool:
+        return any(word.endswith("compose") for word in self.argv[:2])
+
+    def values(self, short: str, long: str) -> list[str]:
+        return [after for word, after in zip(self.argv, self.argv[1:]) if word == short] + options(self.argv, long)
+
+
+def _clients(units: list[Unit]) -> Iterator[Client]:
+    table = procs.table()
+    for unit in units:
+        for pid in sorted(procs.descendants([unit.main_pid], table)):
+            argv = procs.argv(pid)
+            chain = wrappers.chain_to(pid, unit.main_pid) or []
+            is_below_client = any(link.name in _CLIENTS for link in chain)  # Podman and Compose run a second process
+            is_client = bool(argv) and os.path.basename(argv[0]) in _CLIENTS and not is_below_client
+            if is_client and not any(map(wrappers.is_workplace, chain)):
+                yield Client(unit, table[pid], argv)
+
+
+def _is_its_project(client: Client, container: Container) -> bool:
+    named = client.values("-p", "project-name")
+    if named:
+        return container.labels.get(f"{LABEL}project") in named
+    cwd = procs.link(f"/proc/{client.process.pid}/cwd") or client.unit.cwd
+    files = [os.path.normpath(os.path.join(cwd, path)) for path in client.values("-f", "file")]
+    if files:
+        return files[0] in container.labels.get(f"{LABEL}project.config_files", "").split(",")
+    return cwd == container.labels.get(f"{LABEL}project.working_dir")
+
+
+def has_made(client: Client, container: Container) -> bool | None:
+    """None where it may have, and nothing proves it."""
+    if client.is_compose:
+        return client.verb == "up" and _is_its_project(client, container)
+    if client.verb == "start":
+        return any(word in (container.name, container.id, container.id[:12]) for word in client.argv[1:])
+    if client.verb != "run":
+        return False
+    names = options(client.argv, "name")
+    if names:
+        return names[0] == container.name
+    if container.run_line:
+        return client.argv[client.argv.index("run") :] == container.run_line[1:]
+    command = container.config.get("Cmd") or []
+    variables = [word.partition("=") for word in client.values("-e", "env")]
+    ports = [port.split(":")[-2] for port in client.values("-p", "publish") if ":" in port]
+    published = {str(port.port) for port in container.network.published} | {""}
+    age = (nanoseconds(container.document.get("Created") or "") or 0) / NANOSECONDS - procs.started_at(
+        client.process.start
+    )
+    agrees = (
+        (not command or client.argv[-len(command) :] == command)
+        and all(container.env.get(name) == value for name, equals, value in variables if equals)
+        and set(ports) <= published
+        and age > -2
+    )
+    return agrees and (age < CREATED_S or None)
+
+
+def _of_monitor(units: list[Unit], container: Container) -> Unit | None:
+    """The units that Podman itself writes have the container's monitor as their main process."""
+    named = [unit for unit in units if unit.name == container.labels.get("PODMAN_SYSTEMD_UNIT") and unit.main_pid]
+    return next((unit for unit in named if container.id in procs.argv(unit.main_pid)), None)
+
+
+def _only_stoppable(found: Found, unit: Unit, engine: EngineTraits) -> Found:
+    command = wrappers.command_for(found.argv, found.argv, engine)
+    launch = FoundLaunch(command.command, command.words, not_understood=[f"how {unit.name} starts its container"])
+    settings = LauncherSettings("systemd", unit=unit.name, scope=unit.scope)
+    return replace(found, settings=settings, launch=launch, instance=unit.instance)
+
+
+def unit_behind(found: Found, container: Container, engine: EngineTraits, records: Records) -> Found | None:
+    units = [unit for unit in units_of(managers()) if unit.main_pid]
+    monitored = _of_monitor(units, container)
+    if monitored:
+        return _only_stoppable(found, monitored, engine)
+    clients = [client for client in _clients(units) if client.verb in ("run", "start", "up")]
+    makers = [client for client in clients if has_made(client, container) is not False]
+    if not makers:
+        return None
+    client = makers[0]
+    unit = client.unit
+    if len(makers) > 1 or has_made(client, container) is None:
+        return replace(found, supervisor=f"systemd (one of its units, perhaps {unit.name})")
+    chain = wrappers.chain_to(client.process.pid, unit.main_pid) or []
+    has_company = client.is_compose or sum(other.unit.name == unit.name for other in clients) > 1
+    if has_company or not wrappers.is_own_command(client.process.pid, chain):
+        return replace(found, supervisor=f"systemd ({unit.name}, which may run more than this server)")
+    words = wrappers.command_for(found.argv, found.argv, engine).words
+    if client.verb != "run" or not words or client.argv[-len(words) :] != words:
+        return _only_stoppable(found, unit, engine)
+    of_client = of_unit(
+        replace(Found.of_process(client.process.pid), argv=found.argv), unit, client.argv, engine, records
+    )
+    return replace(of_client, env={**(found.env or {}), **(of_client.env or {})}, network=found.network)
