@@ -19,8 +19,9 @@ from servedeck.backends.operations.importing import Imported
 from servedeck.backends.protocol.masking import mask_text
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import read_text
+from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import NOT_INCLUDED, Note, Rank, told
 from servedeck.profiles.importing.pasted import code_blocks
 
 __all__ = ["SeveralServersError", "UnknownEngineError", "from_file", "from_text", "read_yaml"]
@@ -80,14 +81,16 @@ def _chosen(launches: list[Launch], engine: str | None, pick: str | None, source
     servers = [launch for launch in launches if engine_shown_by(launch) or (launch.name and launch.name == pick)]
     servers = servers or [launch for launch in launches if has_flags(launch)]
     servers = servers or [launch for launch in launches if launch.words]
+    unread = told(note for launch in launches[:1] for note in launch.notes if note.text == NOT_INCLUDED)
+    not_found = mask_text(unknowns.shown(" ".join(["No engine's command was found in it.", *unread])))
     if not servers:
         known = ", ".join(f"`{' '.join(one.program.command)}`" for one in ENGINES.values())
-        raise InputError("No engine's command was found in it.", f"It knows {known} and `sglang serve`.")
+        raise InputError(not_found, f"It knows {known} and `sglang serve`.")
     server = _picked(servers, pick, source)
     name = server.engine or engine or engine_shown_by(server)
     if not name:
         advice = "If it calls a wrapper script, name the engine with --engine."
-        raise UnknownEngineError("No engine's command was found in it.", advice)
+        raise UnknownEngineError(not_found, advice)
     return with_engine(server, name)
 
 

@@ -27,6 +27,7 @@ _FURTHER_FLAGS = re.compile(r"(?i)(args|arguments|opts|options|flags?|params|ext
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*\+?(=|$)")
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip)[-_]")
 _MOST_SECRETS = 200
+_UNKNOWN_USER = "--user=WRITE-UID-AND-GID"
 
 
 def holds_secret(text: str) -> bool:
@@ -72,7 +73,7 @@ class _Writer:
             "env": self._env(),
         }
         if launch.launcher:
-            document["launcher"] = {key: self._value(value, "[launcher]") for key, value in launch.launcher.items()}
+            document["launcher"] = {key: self._value(value, "[launcher]") for key, value in self._launcher().items()}
             if unknowns.within(launch.launcher.get("image", "")):
                 document["launcher"]["image"] = re.sub(r"\s", "", document["launcher"]["image"])
         self._check_relative_paths(document)
@@ -81,6 +82,24 @@ class _Writer:
 
     def _note(self, rank: Rank, text: str, subject: str = "", line: int = 0) -> None:
         self.notes.append(Note(rank, line or self.launch.line, text, subject))
+
+    def _launcher(self) -> dict[str, Any]:
+        launcher = dict(self.launch.launcher)
+        if "options" in launcher:
+            launcher["options"] = [self._option(option) for option in launcher["options"]]
+        return launcher
+
+    def _option(self, option: str) -> str:
+        """A user that is not known stays as one that no image has, so that the server cannot start as root."""
+        if not (option.startswith("--user=") and unknowns.within(option)):
+            return option
+        self._note(
+            Rank.UNSAFE,
+            f"The container's user is not known, so it cannot start. In [launcher] options, replace {_UNKNOWN_USER} "
+            "with the numbers that `id -u` and `id -g` print on the node, as in --user=1000:1000. "
+            "Do not just remove it: the server would run as the image's user, usually root.",
+        )
+        return _UNKNOWN_USER
 
     def _text(self, text: str, place: str) -> str:
         def as_written(unknown: unknowns.Unknown) -> str:
@@ -146,7 +165,7 @@ class _Writer:
                 self._note(Rank.BROKEN, "A flag and its value are one word here, which the engine refuses", flag[1])
             elif word.startswith("{") and re.search("[“”]", word):
                 self._note(Rank.BROKEN, "A JSON value has typographic quotes; use plain ones.")
-            elif word in ("&&", "|", ">", ";", "2>&1", "&") or word.startswith("#"):
+            elif word in ("&&", "|", ";", "2>&1", "&") or re.match(r"#|[12&]?>>?(/|$)", word):
                 self._note(Rank.BROKEN, "No shell reads the command, so the engine gets these as words", word[:2])
 
     def _reference(self, value: str, place: str) -> dict[str, str] | None:
@@ -165,6 +184,9 @@ class _Writer:
             unknown = unknowns.whole(value)
             if not VARIABLE_NAME.fullmatch(name):
                 self._note(Rank.GUESSED, "Left out, since they are no variables' names", unknowns.shown(name)[:20])
+            elif unknown and unknown.is_outside and unknown.name == name and self._can_do_without(name):
+                text = "Left out, since they are passed on only where the host sets them; add any you need to [env]"
+                self._note(Rank.LEFT_OUT, text, name, unknown.line)
             elif unknown and unknown.kind == "optional" and not self.launch.in_container and unknown.name == name:
                 continue  # it is inherited anyway
             elif unknown and unknown.kind == "optional" and not is_secret_variable(name, "value"):
@@ -173,6 +195,9 @@ class _Writer:
             else:
                 env[name] = self._reference(value, name) or self._variable(name, value)
         return env
+
+    def _can_do_without(self, name: str) -> bool:
+        return name in self.launch.passed_if_set and not is_secret_variable(name, "value")
 
     def _variable(self, name: str, value: str) -> Any:
         found = unknowns.within(value)

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.compose_options import run_options
 from servedeck.profiles.importing.compose_variables import Interpolation
 from servedeck.profiles.importing.containers import plain_name, with_absolute_paths
 from servedeck.profiles.importing.inline import SHELLS
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import NOT_INCLUDED, Note, Rank
 from servedeck.profiles.importing.prefixes import program_of
 from servedeck.profiles.importing.scripts import resolve
 from servedeck.profiles.importing.words import split_words
@@ -26,10 +27,22 @@ def services_of(document: Item) -> dict[str, Item]:
     return {name: item for name, item in document.table.items() if item.get("image").is_text and item.get("command")}
 
 
+def included_files(document: Item) -> list[Item]:
+    return [path for entry in document.get("include").items for path in (entry.get("path") or entry).items]
+
+
+def is_compose(document: Item) -> bool:
+    return bool(services_of(document)) or any(one.text.endswith((".yml", ".yaml")) for one in included_files(document))
+
+
 def read_compose(document: Item, source: Source) -> list[Launch]:
     variables = Interpolation(source)
     services = services_of(document)
     is_whole_file = source.path is not None and document.get("services").is_table
+    unread = [Note(Rank.LEFT_OUT, path.line, NOT_INCLUDED, path.text) for path in included_files(document)]
+    if not services:
+        advice = "Import the one that has the server."
+        raise InputError(f"line {unread[0].line}: this Compose file only includes others, which are not read.", advice)
     launches = []
     for name, item in services.items():
         variables.notes = []
@@ -45,7 +58,8 @@ def read_compose(document: Item, source: Source) -> list[Launch]:
             in_container=True,
             follows_entry_point=not service.get("entrypoint"),
             name=name,
-        ).noting(*variables.notes)
+            passed_if_set=frozenset(key for layer in layers for key in _names_without_value(layer)),
+        ).noting(*variables.notes, *unread)
         keeps_shell = is_whole_file and program_of(entry_point) in SHELLS and entry_point[-1].startswith("-")
         for launch in resolve(start, source, keeps_shell=keeps_shell):
             owned = _through_compose(launch, start.env, entry_point, source) if is_whole_file else None
@@ -80,6 +94,12 @@ def _environment(service: Item, variables: Interpolation) -> dict[str, str]:
         name, equals, value = variables.text(item).partition("=")
         env[name] = value if equals else unknowns.variable(name, item.line)
     return env
+
+
+def _names_without_value(service: Item) -> list[str]:
+    environment = service.get("environment")
+    listed = [item.text for item in environment.items if "=" not in item.text]
+    return [*listed, *(name for name, item in environment.table.items() if not item)]
 
 
 def _through_compose(

@@ -44,6 +44,7 @@ def inside_container(host: Launch, run: ContainerCommand, source: Source) -> Lau
         host,
         words=[*filter(None, entry_point), *run.command],
         env=env,
+        passed_if_set=frozenset(setting for setting in values_of(run.options, "env") if "=" not in setting),
         cwd="".join(values_of(run.options, "workdir")[-1:]),
         image=run.target if run.verb == "run" else "",
         launcher=launcher,

@@ -32,9 +32,9 @@ class InlineScript:
     def is_login(self) -> bool:
         return self.is_argument and any(re.fullmatch(r"-[a-z]*l[a-z]*|--login", word) for word in self.lead[-3:])
 
-    def with_flags_passed(self, node: Simple, command: list[str]) -> list[str] | None:
+    def with_flags_passed(self, node: Simple, command: list[str], left_out: list[Simple]) -> list[str] | None:
         """The shell's command line, with the launch in the script changed to take its flags as arguments."""
-        before, after = self.text[: node.start], self.text[node.end :]
+        before, after = self._part(0, node.start, left_out), self._part(node.end, len(self.text), left_out)
         if not self.is_argument or program_of(self.lead) in RUNNERS or re.search(r"\bshift\b|\bset --", before):
             return None
         if self.arguments[1:] and re.search(r"\$\{?[1-9@*#]", before):
@@ -42,6 +42,15 @@ class InlineScript:
         launch = f'{shlex.join(command)} "$@"'
         script = before + (launch + after.rstrip() if after.strip() else f"exec {launch}")
         return [*self.lead, script.strip(), *(self.arguments[:1] or ["bash"])]
+
+    def _part(self, start: int, end: int, left_out: list[Simple]) -> str:
+        """`true` stands for each step that is left out, so that the operators around it still hold."""
+        pieces = []
+        for step in sorted(left_out, key=lambda step: step.start):
+            if start <= step.start < end:
+                pieces += [self.text[start : step.start], "true"]
+                start = step.end
+        return "".join([*pieces, self.text[start:end]])
 
 
 def mentions_launch(text: str, source: Source) -> bool:

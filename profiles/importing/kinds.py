@@ -31,7 +31,7 @@ def read_launches(text: str, source: Source) -> list[Launch] | None:
             return llama_swap.read_models(document, source)
         if sparkrun.is_recipe(document):
             return sparkrun.read_recipe(document, source)
-        if compose.services_of(document):
+        if compose.is_compose(document):
             return compose.read_compose(document, source)
     if any(document.get("apiVersion") for document in found) or kubernetes.pods_in(found):
         return kubernetes.read_manifests(found, source)

@@ -31,6 +31,10 @@ class Launch:
     """What the file calls it, if anything."""
     is_alternative: bool = False
     """It stands in a branch that the script is not expected to take."""
+    passed_if_set: frozenset[str] = frozenset()
+    """Variables that a container gets by name alone, and does without where the host has not set them."""
+    loses_redirection: bool = False
+    """A shell sent its output to a file, as the profile does not."""
     notes: tuple[Note, ...] = ()
 
     def noting(self, *notes: Note) -> Self:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 MOST_SUBJECTS = 12
+NOT_INCLUDED = "Files under include were not read; if the server is in one of them, import that"
 
 
 class Rank(IntEnum):
     """How serious a note is."""
 
+    UNSAFE = -1
+    """The profile must be edited, and the easiest edit would give the server more rights than it had."""
     BROKEN = 0
     """The profile will not launch as the file does until it is edited."""
     GUESSED = 1

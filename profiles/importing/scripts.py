@@ -9,6 +9,7 @@ from servedeck.profiles.importing.inline import RUNNERS, InlineScript, inline_sc
 from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.prefixes import program_of, without_prefixes
+from servedeck.profiles.importing.references import References
 from servedeck.profiles.importing.shell.branches import Command
 from servedeck.profiles.importing.shell.interpreter import Shell, Start
 from servedeck.profiles.importing.steps import cannot_launch, is_step, step_note
@@ -94,6 +95,7 @@ def _launch_of(command: Command, outer: Launch, env: dict[str, str]) -> Launch:
         cwd=unknowns.joined_path(outer.cwd, command.cwd) if command.cwd else outer.cwd,
         follows_entry_point=False,
         is_alternative=outer.is_alternative or command.is_alternative,
+        loses_redirection=outer.loses_redirection or command.node.writes_to_file,
     ).noting(*command.doubts)
 
 
@@ -148,7 +150,7 @@ def _in_inline_script(outer: Launch, script: InlineScript, source: Source, keeps
         outer = outer.noting(_runner_note(outer))
     found = _launches(shell, outer, source)
     if len(found) == 1 and (keeps_shell or _needs_its_shell(script, shell, outer, *found[0])):
-        kept = _with_script_kept(outer, script, found[0][0], source)
+        kept = _with_script_kept(outer, script, shell, found[0][0], source)
         if kept:
             return [kept]
     notes = []
@@ -156,7 +158,13 @@ def _in_inline_script(outer: Launch, script: InlineScript, source: Source, keeps
         notes.append(Note(Rank.BROKEN, outer.line, f"{program_of(script.lead)} around the script was left out."))
     if script.is_login:
         notes.append(Note(Rank.LEFT_OUT, outer.line, "The login shell around the command was left out."))
+    if any(map(_diverts_output, shell.commands)):
+        found = [(command, replace(launch, loses_redirection=True)) for command, launch in found]
     return [launch.noting(*notes) for _, launch in found]
+
+
+def _diverts_output(command: Command) -> bool:
+    return program_of(command.argv) == "tee" or (command.argv == ["exec"] and command.node.writes_to_file)
 
 
 def _needs_its_shell(script: InlineScript, shell: Shell, outer: Launch, command: Command, launch: Launch) -> bool:
@@ -171,12 +179,27 @@ def _needs_its_shell(script: InlineScript, shell: Shell, outer: Launch, command:
     return script.has_wrapper or script.is_login or has_steps or is_worked_out or is_of_image
 
 
-def _with_script_kept(outer: Launch, script: InlineScript, command: Command, source: Source) -> Launch | None:
+def _with_script_kept(
+    outer: Launch, script: InlineScript, shell: Shell, command: Command, source: Source
+) -> Launch | None:
     """The set-up stays in the script, and the flags reach the engine as its arguments."""
     alone = replace(_launch_of(command, outer, outer.env), cwd=outer.cwd, is_alternative=outer.is_alternative)
     match resolve(alone, source):
         case [launch] if launch.engine and launch.launcher == outer.launcher and command.is_in_main_text:
-            words = script.with_flags_passed(command.node, launch.command)
-            if words and not any(map(source.holds_secret, words)):
-                return replace(launch, command=words, follows_entry_point=outer.follows_entry_point)
+            references = References(script.text, outer.env, source)
+            steps = {one.node.start: one for one in shell.commands if one.is_in_main_text and one.stdin is None}
+            hidden = [
+                step
+                for step in steps.values()
+                if step.node is not command.node
+                and references.cannot_be_kept(script.text[step.node.start : step.node.end])
+            ]
+            words = script.with_flags_passed(command.node, launch.command, [step.node for step in hidden])
+            if not words:
+                return None
+            words[len(script.lead)] = references.quoted(words[len(script.lead)])
+            if not any(map(source.holds_secret, words)):
+                text = "Steps that may hold a secret, and were replaced by `true`"
+                notes = [replace(step_note(step), rank=Rank.GUESSED, text=text) for step in hidden]
+                return replace(launch, command=words, follows_entry_point=outer.follows_entry_point).noting(*notes)
     return None

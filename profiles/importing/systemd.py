@@ -16,6 +16,7 @@ _WORD = re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\\.|[^\s"'\\])+|(\
 _QUOTED = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|((?:\\.|[^"'\\])+)""")
 _VARIABLE = re.compile(r"\$\$|\$\{(\w+)\}", re.ASCII)
 _UNIT_IN_COMMENT = re.compile(r"^[#;].{0,200}?(\S{0,200}systemd/(?:system|user)/[\w@.-]+\.service)\b", re.MULTILINE)
+_QUADLET = re.compile(r"^[ \t]*\[(Container|Pod|Kube)\][ \t\r]*$", re.MULTILINE)
 _SET_UP = re.compile(r"User|Group|ExecStartPre|Limit\w+|CPUAffinity|NUMA\w+|Memory(Max|High)|Nice|\w+Directory")
 
 
@@ -29,12 +30,17 @@ class _Setting:
 def is_unit(text: str) -> bool:
     lines = (line.strip() for line in text.split("\n"))
     first = next((line for line in lines if line and not line.startswith(("#", ";"))), "")
-    return first in ("[Unit]", "[Service]", "[Install]", "[Container]") or first.startswith("ExecStart=")
+    return (
+        first in ("[Unit]", "[Service]", "[Install]") or first.startswith("ExecStart=") or bool(_QUADLET.match(first))
+    )
 
 
 def read_unit(text: str, source: Source) -> list[Launch]:
     settings, notes = _settings(text)
     starts = _since_reset(settings, "ExecStart")
+    if not starts and _QUADLET.search(text):
+        advice = "Start its service, and import the running server with `servedeck profile import NAME --from NODE`."
+        raise InputError("It is a Quadlet file, which servedeck does not read.", advice)
     if not starts:
         raise InputError("The unit has no ExecStart= line.")
     env: dict[str, str] = {}
@@ -43,7 +49,7 @@ def read_unit(text: str, source: Source) -> list[Launch]:
         env |= {name: _specified(value, setting.line) for name, equals, value in pairs if equals}
     source.settings.update(env.items())
     for setting in _since_reset(settings, "EnvironmentFile"):
-        advice = "Not read, so a variable from it is not known here, and overrides [env]"
+        advice = "Not read, so a variable from it is not known here. Where both set one, [env] wins"
         notes.append(Note(Rank.GUESSED, setting.line, advice, setting.value.lstrip("-")))
     folders = [_specified(one.value.lstrip("-"), one.line) for one in _since_reset(settings, "WorkingDirectory")]
     launcher = _launcher(text, settings, source, notes)
@@ -55,7 +61,18 @@ def read_unit(text: str, source: Source) -> list[Launch]:
         start = replace(start, value=_with_unit_name(start.value, launcher.get("unit", "")))
         launch = Launch(start.line, _command(start, env), env=env, cwd="".join(folders[-1:]), notes=tuple(notes))
         launches += _owned(launch, launcher, source) if launcher else resolve(launch, source)
-    return launches
+    return [one.noting(_output_note(one, settings)) if one.loses_redirection else one for one in launches]
+
+
+def _output_note(launch: Launch, settings: list[_Setting]) -> Note:
+    outputs = [setting.value for setting in _since_reset(settings, "StandardOutput")] or ["journal"]
+    if launch.launcher.get("kind") != "systemd":
+        place = "the log that servedeck shows"
+    elif outputs[-1].startswith(("journal", "syslog", "kmsg")):
+        place = "the journal"
+    else:
+        place = "where the unit's StandardOutput= says"
+    return Note(Rank.LEFT_OUT, launch.line, f"The redirection to a file was left out: the output now goes to {place}.")
 
 
 def _owned(launch: Launch, launcher: dict[str, str], source: Source) -> list[Launch]:

@@ -311,3 +311,114 @@ def test_a_model_of_llama_swap_is_picked_by_its_name():
 def test_other_yaml_never_becomes_flags(text, engine):
     with pytest.raises(InputError):
         from_text(text, engine)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A=b\n\ndocker run -e NCCL_DEBUG -e HF_TOKEN vllm/vllm-openai /m",
+        "image: vllm/vllm-openai\ncommand: /m\nenvironment: [NCCL_DEBUG, HF_TOKEN]",
+        "image: vllm/vllm-openai\ncommand: /m\nenvironment: {NCCL_DEBUG: , HF_TOKEN: }",
+    ],
+)
+def test_a_variable_that_is_passed_only_if_set_is_not_required_unless_it_is_a_secret(text):
+    imported = from_text(text)
+    assert imported.profile.env == {"HF_TOKEN": {"env": "HF_TOKEN"}}
+    assert has_note(imported, "add any you need to [env]: NCCL_DEBUG (line 3)")
+
+
+def with_set_up(step, quote="'"):
+    return from_text(f"docker run -e HF_TOKEN img bash -c {quote}{step} && pip install x && vllm serve /m{quote}")
+
+
+@pytest.mark.parametrize(
+    ("step", "quote", "kept"),
+    [
+        ("huggingface-cli login --token $HF_TOKEN", "'", 'huggingface-cli login "--token" "$HF_TOKEN"'),
+        ("hf auth login --token $HF_TOKEN", '"', 'hf auth login "--token" "$HF_TOKEN"'),
+        ('login --token="${HF_TOKEN}"', "'", 'login "--token"="$HF_TOKEN"'),
+        ("login --password=$HF_TOKEN", "'", 'login --passwor"d"="$HF_TOKEN"'),
+        ("export MY_KEY=$HF_TOKEN", "'", 'export "MY_KEY"="$HF_TOKEN"'),
+    ],
+)
+def test_set_up_that_only_names_a_secrets_variable_is_kept(step, quote, kept):
+    assert with_set_up(step, quote).profile.command[2] == f'{kept} && pip install x && exec vllm serve "$@"'
+
+
+@pytest.mark.parametrize(
+    "step", ["git clone https://me:$HF_TOKEN@example.org/r", "git x --token ${T:-planted1}", "git x --token planted1$T"]
+)
+def test_only_the_step_that_would_be_hidden_is_left_out(step):
+    imported = with_set_up(step)
+    assert imported.profile.command[2] == 'true && pip install x && exec vllm serve "$@"'
+    assert has_note(imported, "replaced by `true`: `git ")
+    assert "planted" not in str(imported)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "T=planted1; login --token $T",
+        "T=planted1; git clone https://me:$T@example.org/r",
+        "for T in planted1; do login --token $T; done",
+        "export MY_KEY=planted1; export MY_KEY=$MY_KEY",
+    ],
+)
+def test_set_up_that_gives_the_variable_its_value_is_not_kept(step):
+    assert "planted" not in str(with_set_up(step))
+
+
+def test_the_profiles_variables_win_over_a_units_file():
+    assert has_note(from_text(UNIT), "[env] wins: /etc/default/llm")
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "vllm serve /m >> /var/log/vllm.log 2>&1",
+        "pip install x; vllm serve /m 2>/var/log/vllm.log",
+        "vllm serve /m 2>&1 | tee /var/log/vllm.log",
+        "exec &>/var/log/vllm.log; vllm serve /m",
+    ],
+)
+def test_a_units_output_is_said_to_go_elsewhere(from_saved, script):
+    unit = f"[Service]\nExecStart=/bin/bash -c '{script}'\n"
+    assert has_note(from_saved("llm.service", unit), "now goes to the journal")
+    assert has_note(from_saved("llm.service", unit + "StandardOutput=append:/x"), "StandardOutput= says")
+    assert has_note(from_text(unit), "the log that servedeck shows")
+
+
+def test_what_redirects_nothing_to_a_file_is_not_said_to(from_saved):
+    assert not has_note(from_saved("a.service", "ExecStart=sh -c 'vllm serve /m 2>&1'"), "redirection")
+    assert has_note(from_saved("a.service", "ExecStart=vllm serve /m >> /x.log"), "No shell reads the command")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "docker run -v ./m:/m -u $(id -u):$(id -g) vllm/vllm-openai $MODEL",
+        'podman run --user "$UID:$GID" vllm/vllm-openai /m',
+        "docker exec -u $USER dev vllm serve /m",
+        "image: vllm/vllm-openai\ncommand: $MODEL\nuser: ${UID}:${GID}",
+    ],
+)
+def test_a_user_that_is_not_known_comes_first_and_never_becomes_root(text):
+    imported = from_text(text)
+    assert "--user=WRITE-UID-AND-GID" in imported.profile.launcher.options
+    assert "as in --user=1000:1000" in imported.notes[0]
+
+
+@pytest.mark.parametrize("text", ["[Unit]\nDescription=x\n[Container]\nImage=vllm/vllm-openai", "[Kube]\nYaml=a.yml"])
+def test_a_quadlet_file_is_named(text):
+    with pytest.raises(InputError, match="Quadlet") as raised:
+        from_text(text)
+    assert "--from" in raised.value.next_step
+
+
+def test_what_a_compose_file_includes_is_named(from_saved):
+    include = "include:\n  - a.yml\n  - path: [b.yml]\n"
+    assert has_note(from_saved("compose.yaml", include + COMPOSE), "a.yml (line 2), b.yml (line 3)")
+    with pytest.raises(InputError, match="only includes others"):
+        from_text(include)
+    with pytest.raises(InputError, match="Files under include were not read"):
+        from_text(include + "services:\n  web:\n    image: nginx\n")

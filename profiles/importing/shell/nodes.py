@@ -70,6 +70,8 @@ class Simple:
     """A here-document or a here-string."""
     stdin_line: int = 0
     output_file: Word | None = None
+    writes_to_file: bool = False
+    """Its output or its errors."""
     notes: list[Note] = field(default_factory=list)
 
 

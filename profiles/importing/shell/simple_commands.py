@@ -62,6 +62,8 @@ class CommandScanner(Scanner):
             return False
         self.take(SPACE)
         target = self.word()
+        if ">" in found[2] and not found[2].endswith("&") and found[1] in ("", "1", "2"):
+            command.writes_to_file = True
         if found[2] == "<<<":
             command.stdin = target
             command.stdin_line = self.line
