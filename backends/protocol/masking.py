@@ -203,6 +203,8 @@ def mask_options(words: list[str]) -> list[str]:
     """A container's options, whose values can be settings themselves, as in `--log-opt=splunk-token=X`."""
     masked = mask_command(words)
     for position, word in enumerate(masked):
+        if re.fullmatch(r"(--user=|-u)?[\w.-]+:[\w.-]+", words[position]):  # a user and a group, and no password
+            masked[position] = words[position]
         setting = re.fullmatch(r"(--[\w-]+=)?([A-Za-z][\w.-]*)=(.+)", word, re.DOTALL)
         if setting and MASK not in word and _is_secret_setting(setting[2], setting[3]):
             masked[position] = f"{setting[1] or ''}{setting[2]}={MASK}"

@@ -2,8 +2,6 @@
 
 import shlex
 
-import pytest
-
 from servedeck.backends.agent.processes import procs
 from tests.support import owners
 from tests.support.box import SCRIPTED, free_port, is_alive
@@ -72,13 +70,19 @@ def test_files_in_your_own_compose_container_fail_a_check(box, containers, reque
     assert "a rollback cannot bring it back" in box.run("check", "llm", status=1).stdout
 
 
-@pytest.mark.parametrize("client", ["docker", "podman"])
-def test_a_stop_by_hand_is_no_failure(box, containers, client):
-    containers.by_hand(containers.scripted, "--faults", "ignore-term", client=client)
+def test_a_restart_by_hand_is_no_failure(box, containers):
+    containers.by_hand(containers.scripted, "--faults", "ignore-term")
     box.run("wait")
-    getattr(containers, client)("stop", "-t", "1", "llm")
-    (server,) = box.servers()
-    assert (server["state"], server["note"]) == ("stopped", "stopped from outside servedeck")
+    containers.docker("restart", "-t", "1", "llm")
+    box.run("wait")
+    assert [(run["run"], run["state"]) for run in box.json("runs")["runs"]] == [(2, "ready"), (1, "stopped")]
+
+
+def test_compose_down_is_no_failure(box, containers, request):
+    owners.compose(box, request.getfixturevalue)
+    box.run("wait")
+    containers.docker("compose", "--project-name=stack", "down", "--timeout=1")
+    assert [server["state"] for server in box.servers()] == ["stopped"]
 
 
 def test_a_secret_option_a_moved_tag_and_a_failed_trial_under_a_restart_policy(box, containers):

@@ -287,5 +287,5 @@ def test_a_units_client_owns_only_the_container_that_it_made(line, age_s, has_ma
 
 
 def test_a_secret_in_the_value_of_an_option_is_masked():
-    options = ["--log-opt=splunk-token=abcdef", "--log-opt", "db.password=abcdef", "--ulimit=memlock=-1"]
-    assert mask_options(options) == ["--log-opt=splunk-token=<secret>", "--log-opt", "db.password=<secret>", options[3]]
+    options = ["--log-opt=splunk-token=abcdef", "--log-opt", "db.pw=abcdef", "--user=llm:llm"]
+    assert mask_options(options) == ["--log-opt=splunk-token=<secret>", "--log-opt", "db.pw=<secret>", options[3]]

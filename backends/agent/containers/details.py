@@ -144,6 +144,14 @@ class Container(_Configured):
         age_ns = time.time_ns() - (nanoseconds(state.get("FinishedAt") or "") or 0)
         return not state.get("Running") and self.restart_policy != "no" and age_ns < NANOSECONDS
 
+    def was_stopped_by_hand(self, start: str) -> bool:
+        """After that start. A restart by hand follows its stop at once, and is not counted."""
+        state = self.document["State"]
+        if state.get("StartedAt") == start:
+            return bool(state.get("StoppedByUser"))
+        pause_ns = (nanoseconds(state.get("StartedAt") or "") or 0) - (nanoseconds(state.get("FinishedAt") or "") or 0)
+        return bool(start) and not self.status.restarts and 0 <= pause_ns < START_NOTED_NS
+
     def instance(self, image: Image | None) -> Instance:
         digest = image.digest if image else self.image_id
         return Instance(self.id, self.status.start, self.runtime, self.image_id, digest, self._log_since_ns)

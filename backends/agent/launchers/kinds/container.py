@@ -97,7 +97,17 @@ class ContainerOwner(Launcher):
         return container.status if container else OwnerStatus()
 
     def was_asked_to_end(self, instance: Instance) -> bool:
-        """Its exit status does not tell `docker stop` from a crash, but the engine's events do."""
+        """Its exit status does not tell `docker stop` from a crash."""
+        with contextlib.suppress(AgentError):
+            container = Runtime(instance.runtime).find_container(instance.id)
+            if container is None and self.settings.kind == "compose":  # only `down` or `up` removes one
+                return True
+            if container and container.was_stopped_by_hand(instance.start):
+                return True
+        return self._has_stop_event(instance)
+
+    def _has_stop_event(self, instance: Instance) -> bool:
+        """Podman 4 notes none."""
         since = (nanoseconds(instance.start) or 0) // NANOSECONDS
         words = ["events", f"--since={since}", f"--filter=container={instance.id}", "--format={{json .}}"]
         end = "--stream=false" if instance.runtime == "podman" else f"--until={time.time():.6f}"
