@@ -97,6 +97,7 @@ def test_two_containers_are_told_apart_by_their_published_ports(box, containers)
     assert restarted["port"] == box.port and is_alive(servers["b"]["pid"]) and containers.inspect("b")["Id"] == other
 
 
+@pytest.mark.outside_ci
 def test_containers_that_publish_nothing_do_not_take_each_others_place(box, containers):
     for name in ("a", "b"):
         containers.by_hand(containers.scripted, name=name, client="podman", options=["--network=none"])
@@ -107,6 +108,7 @@ def test_containers_that_publish_nothing_do_not_take_each_others_place(box, cont
     assert all(map(is_alive, before.values())) and before.keys() == {"a", "b"}
 
 
+@pytest.mark.outside_ci
 def test_a_container_that_somebody_filled_is_kept_and_a_strangers_name_is_refused(box, containers):
     image = containers.scripted
     containers.podman("create", "--name=llm", *image.options, image.name, "sleep", "9")
@@ -193,6 +195,7 @@ def test_without_access_to_its_engine_a_container_is_left_alone_until_there_is(b
     assert (server["run"], server["state"], server["launcher"]["name"]) == (1, "ready", "llm")
 
 
+@pytest.mark.outside_ci
 def test_the_log_outlasts_a_container_that_was_started_with_rm(box, containers):
     first = containers.by_hand(containers.scripted, client="podman", options=["--rm"])
     box.run("wait")
@@ -203,6 +206,7 @@ def test_the_log_outlasts_a_container_that_was_started_with_rm(box, containers):
     assert box.run("logs", "--run=1").stdout.count("fired up") == 1
 
 
+@pytest.mark.outside_ci
 def test_the_set_up_of_a_shell_command_is_kept(box, containers):
     image = containers.scripted
     server = shlex.join([*image.command, "--port", str(box.port)])
@@ -243,6 +247,7 @@ def test_variables_reach_a_container_that_the_profiles_own_command_runs(box, con
     assert box.up("env.NCCL_DEBUG=WARN")["state"] == "ready" and not is_alive(pid)
 
 
+@pytest.mark.outside_ci
 def test_a_comparison_reaches_the_server_and_keeps_the_way_back(box, containers):
     containers.by_hand(containers.scripted, "--tok-s", 200, client="podman")
     box.run("wait")
@@ -288,6 +293,7 @@ class TestCompose:
         assert service["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == ["1"]
         assert file.read_text() == text and not os.path.exists(written["path"])
 
+    @pytest.mark.outside_ci
     def test_a_file_that_has_changed_or_is_broken_is_named_before_anything_stops(self, box, containers, file):
         imported(box)
         assert "differ from when" not in box.run("check", "llm").stdout

@@ -71,6 +71,7 @@ def test_what_the_user_wrote_is_shown_unless_it_is_secret_by_name_or_shape(box):
     ]
 
 
+@pytest.mark.outside_ci
 def test_hidden_variables_compare_as_same_or_different(box):
     box.profile()
     for licence in ("one-licence", "one-licence", "another-licence"):

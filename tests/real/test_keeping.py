@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import httpx
+import pytest
 
 from servedeck.backends.agent.processes import procs
 from tests.support import after_ready, rigs
@@ -63,6 +64,7 @@ def test_history_spans_a_crash_and_a_relaunch_and_the_next_console_says_what_it_
     assert "Missed" not in tmux.screen()
 
 
+@pytest.mark.outside_ci
 def test_a_server_started_by_hand_gives_totals_until_it_is_watched(box):
     pager = Pager(box)
     server = box.by_hand("--enable-metrics", "--api-key", "right")
@@ -109,6 +111,7 @@ def test_a_suspended_worker_is_a_stall_with_or_without_a_keeper(box, tmux):
     box.run("status", "--check")
 
 
+@pytest.mark.outside_ci
 def test_xids_and_a_failing_pager_are_on_record_and_a_good_restart_clears_the_gpu(box):
     box.env |= box.gpu_env()
     box.profile(on_alert=["false"])

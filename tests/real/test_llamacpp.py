@@ -73,6 +73,7 @@ def test_its_own_flags_are_checked_and_its_failures_named(box, llama):
     assert box.up("ctv=q8_0", "fa=off", *failed["fixes"][0]["edits"])["state"] == "ready"
 
 
+@pytest.mark.outside_ci
 def test_a_server_started_by_hand_is_imported_and_compared_with_another_engine(box, llama):
     box.spawn(
         [*llama, "-np", 2, "--no-warmup", "--api-key", "a-long-key"],
@@ -223,6 +224,7 @@ async def test_settings_that_no_flag_gives_are_shown_from_its_log_and_its_props(
     assert [name for name, row in rows.items() if row.origin == "overridden"] == []
 
 
+@pytest.mark.outside_ci
 def test_going_back_from_a_failed_switch_starts_the_server_that_it_stopped(box, llama, tmux):
     program, model = rigs.llama()
     box.profile("other", flags={"m": model, "c": 512, "t": 1}, engine="llamacpp", command=[program])

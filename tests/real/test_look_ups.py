@@ -6,6 +6,8 @@ import shutil
 import signal
 import time
 
+import pytest
+
 from servedeck.backends.agent.processes import procs
 from tests.support.box import SCRIPTED, free_port, kill_all
 
@@ -47,6 +49,7 @@ def test_a_crashed_server_is_listed_until_it_is_dismissed(box, tmux):
     assert box.servers() == []
 
 
+@pytest.mark.outside_ci
 def test_down_dismisses_each_failure_in_turn_and_a_stopped_server_can_still_be_named(box):
     for name in ("one", "two"):
         box.profile(name, {"port": free_port(), "faults": "crash"})
@@ -88,6 +91,7 @@ def test_pruning_keeps_each_profiles_last_good_run_and_key_and_says_so(box):
     assert back["flags"]["max_running_requests"] == 7 and KEY in procs.argv(back["pid"])
 
 
+@pytest.mark.outside_ci
 def test_the_baseline_and_an_old_runs_speed_outlast_any_number_of_benchmarks(box):
     box.profile()
     box.up()

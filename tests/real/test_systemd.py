@@ -5,6 +5,8 @@ import shlex
 import signal
 import sys
 
+import pytest
+
 from servedeck.backends.agent.processes import procs
 from tests.support import owners
 from tests.support.box import SCRIPTED, is_alive
@@ -84,6 +86,7 @@ def test_what_was_started_by_hand_below_a_unit_is_not_that_units(box, systemd):
     assert not is_alive(pid) and systemd.show("desk.service")["ActiveState"] == "active"
 
 
+@pytest.mark.outside_ci
 def test_a_unit_that_runs_a_container_is_what_is_stopped(box, systemd, containers):
     image = containers.scripted
     run = [containers.root / "bin/podman", "run", "--rm", "--name", "llm", "-e", "SERVEDECK_SCOPE", *image.options]

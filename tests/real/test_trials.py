@@ -59,6 +59,7 @@ def test_each_trial_takes_one_launch_and_the_best_is_confirmed_afresh(box):
     assert "| `tok-s 300` (best" in exported and "CUDA out of memory" in exported
 
 
+@pytest.mark.outside_ci
 def test_changed_answers_cannot_win_unless_they_are_allowed_or_accepted(box):
     box.profile(flags={"tok-s": 100})
     box.up()
@@ -79,6 +80,7 @@ def test_changed_answers_cannot_win_unless_they_are_allowed_or_accepted(box):
     assert ab(box, *faster_and_wrong, "--no-answers")["answers"]["verdict"] == "unknown"
 
 
+@pytest.mark.outside_ci
 def test_a_running_server_is_checked_against_the_baseline_without_a_restart(box):
     box.profile()
     box.up()
@@ -183,6 +185,7 @@ def test_the_node_rolls_a_failed_trial_back_if_its_operator_is_gone(box):
     assert box.servers()[0]["flags"]["chunk_tokens"] == 4
 
 
+@pytest.mark.outside_ci
 def test_trials_beside_the_live_server_take_spare_gpus_and_leave_it_alone(box):
     box.env |= box.gpu_env(2)
     box.profile(flags={"tok-s": 100, "device": "cuda", "api-key": "a-long-enough-key"})
@@ -237,6 +240,7 @@ def test_speeds_stand_in_one_column_only_for_one_workload(box):
     assert "It has: prose v1, 8 streams" in box.run("experiments", "--concurrency=3", status=2).stderr
 
 
+@pytest.mark.outside_ci
 def test_the_second_quick_comparison_is_against_the_kept_setup_and_k_writes_only_that(box, tmux):
     compare_three_times_and_keep(box, tmux, has_profile=False)
 

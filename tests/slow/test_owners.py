@@ -82,7 +82,7 @@ def test_compose_down_is_no_failure(box, containers, request):
     owners.compose(box, request.getfixturevalue)
     box.run("wait")
     containers.docker("compose", "--project-name=stack", "down", "--timeout=1")
-    assert [server["state"] for server in box.servers()] == ["stopped"]
+    assert [run["state"] for run in box.json("runs")["runs"]] == ["stopped"]
 
 
 def test_a_secret_option_a_moved_tag_and_a_failed_trial_under_a_restart_policy(box, containers):

@@ -125,6 +125,7 @@ class Recorder:
                 session=started.session,
                 process_ids=[(process.pid, process.start)] if process else [],
                 instance=started.instance,
+                restarts=0 if started.instance else None,
                 launched=time.time(),
             )
         )
