@@ -246,7 +246,7 @@ def test_a_mistake_in_the_launcher_is_named_with_its_file(tmp_path, table, messa
         ("/usr/bin/nvidia-smi", False),
         ("/root/.cache/vllm/torch_compile_cache/a", False),
         ("/opt/x/__pycache__/a.pyc", False),
-        ("/work/nvidia-finetune/adapter.safetensors", True),
+        ("/data/nvidia-finetune/adapter.safetensors", True),
         ("/root/.cache/huggingface/hub/models--nvidia--x/w.safetensors", True),
         ("/root/.cache/llama.cpp/m.gguf", True),
         ("/usr/lib/python3/dist-packages/nvidia_x/patch.py", True),
