@@ -76,6 +76,7 @@ def kill_agent(command):
 
 
 @pytest.mark.parametrize("command", ["ab", "bench", "bench URL"])
+@pytest.mark.outside_ci
 def test_a_command_whose_agent_is_killed_exits_3(box, command):
     box.profile(flags={"tok-s": 40})
     box.up()

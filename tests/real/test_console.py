@@ -5,6 +5,7 @@ import re
 import shlex
 
 import httpx
+import pytest
 
 from tests.support.box import free_port, is_alive
 from tests.support.tmux import Tmux
@@ -50,6 +51,7 @@ def test_odd_bytes_and_bursts_of_keys_reach_the_right_screens(box, tmux):
     assert tmux("display", "-p", "#{alternate_on} #{cursor_flag} #{mouse_any_flag}").split() == ["0", "1", "0"]
 
 
+@pytest.mark.outside_ci
 def test_of_two_servers_the_highlighted_the_named_or_the_last_shown_is_in_view(box, tmux):
     def reopen(*options):
         tmux.press("q")

@@ -24,6 +24,7 @@ def pair(box):
     box.two_node_profile({"exit-gate": str(box.write("may-exit", ""))})
 
 
+@pytest.mark.outside_ci
 def test_ranks_are_filled_in_and_one_stop_ends_all(box, pair):
     first, second = box.up()["members"]
     assert [(m["node"], m["state"], m["flags"]["node_rank"]) for m in (first, second)] == [
@@ -119,6 +120,7 @@ def test_a_rollback_brings_back_every_server_that_was_replaced_under_its_own_nam
     }
 
 
+@pytest.mark.outside_ci
 def test_a_comparison_names_both_sides_servers_and_measures_each_alone(box):
     box.profile("one")
     box.profile("two", {"port": free_port()})

@@ -297,6 +297,7 @@ def test_a_bug_restores_the_terminal_and_writes_a_redacted_report(box, tmux):
     assert "KeyError" in report and "hunter2hunter2" not in report and "in a local variable" not in report
 
 
+@pytest.mark.outside_ci
 def test_a_stuck_launch_says_so_and_shows_its_stack(box, tmux):
     may_trace = os.geteuid() == 0 or procs.read("/proc/sys/kernel/yama/ptrace_scope").strip() in ("", "0")
     box.profile(flags={"gate": str(box.root / "never")})

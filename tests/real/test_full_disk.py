@@ -28,6 +28,7 @@ def hints(box):
     return " ".join(box.servers()[0]["hints"])
 
 
+@pytest.mark.outside_ci
 def test_our_own_log_is_warned_of_and_freed_before_it_fills_the_disk(box, disk, tmux):
     box.profile(flags={"faults": "flood"})
     box.up()

@@ -59,6 +59,7 @@ def test_a_processes_variables_are_hidden_and_still_reach_the_relaunched_server(
     assert PLANTED not in "".join([seen, *records, Path(imported["path"]).read_text()])
 
 
+@pytest.mark.outside_ci
 def test_what_the_user_wrote_is_shown_unless_it_is_secret_by_name_or_shape(box):
     box.profile(env={**SECRET_BY_NAME_OR_SHAPE, "MY_MODE": "fast-path"})
     told = box.run("up", "llm", "--yes").stderr
@@ -82,6 +83,7 @@ def test_hidden_variables_compare_as_same_or_different(box):
     assert (difference["name"], difference["a"], difference["b"]) == ("PLUGIN_SERIAL", "<secret>", "<secret>")
 
 
+@pytest.mark.outside_ci
 def test_a_key_behind_an_abbreviated_flag_is_masked_and_used(box):
     box.profile(flags={"api": PLANTED})
     box.up(options=["--detach"])
@@ -91,6 +93,7 @@ def test_a_key_behind_an_abbreviated_flag_is_masked_and_used(box):
 
 
 @pytest.mark.parametrize("words", [["-H", f"Authorization: Bearer {PLANTED}"], ["-u", f"ops:{PLANTED}"]])
+@pytest.mark.outside_ci
 def test_a_secret_in_stop_command_is_masked_and_still_used(box, words):
     stop = box.write("stop", f'#!/bin/sh\necho "$@" > {box.root}/stopped-with\nkill $(cat {box.root}/pid)\n')
     stop.chmod(0o755)
@@ -124,6 +127,7 @@ def test_an_import_after_a_crash_names_the_variables_that_are_gone(box):
     assert procs.environ(box.up()["pid"])["HF_TOKEN"] == "a-hub-token"
 
 
+@pytest.mark.outside_ci
 def test_a_comparison_posts_a_variables_name_only(box):
     box.profile(flags={"tok-s": 20})
     box.run("ab", "llm", "--b=env.MY_MODE=private-value", "--launches=1", "--requests=1", "--max-tokens=16", "--yes")

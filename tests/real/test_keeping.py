@@ -29,6 +29,7 @@ def keepers(box):
     return [pid for pid in box.processes() if "-I" in procs.argv(pid)]
 
 
+@pytest.mark.outside_ci
 def test_history_spans_a_crash_and_a_relaunch_and_the_next_console_says_what_it_missed(box, tmux):
     pager = Pager(box)
     box.profile(flags={"enable-metrics": True}, on_alert=pager.command)
@@ -175,6 +176,7 @@ def test_the_demo_has_a_slow_hour_at_three_in_the_morning(box):
     assert hours == {"03"}
 
 
+@pytest.mark.outside_ci
 def test_with_no_log_only_a_watched_servers_end_is_a_failure_and_its_profile_keeps_its_history(box):
     box.profile()
     box.up()

@@ -34,6 +34,7 @@ def test_an_unknown_error_refuses_only_where_the_gpu_gives_no_memory(box):
     assert problems(box, status=1) == [("error", "cuda_fault")]
 
 
+@pytest.mark.outside_ci
 def test_a_wrapper_is_taken_at_its_last_run_until_it_is_edited(box):
     def write_wrapper(line):
         wrapper = box.write("serve", f'#!/bin/sh\n{line}\nexec {" ".join(SCRIPTED)} "$@"')

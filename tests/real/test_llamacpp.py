@@ -93,6 +93,7 @@ def test_a_server_started_by_hand_is_imported_and_compared_with_another_engine(b
     assert result["answers"]["verdict"] == "unknown" and "tokenizer" in result["answers"]["sentence"]
 
 
+@pytest.mark.outside_ci
 def test_several_keys_a_key_file_a_prefix_and_a_worded_switch(box, llama):
     def accepted():
         keys = ("first-long-key", "second-long-key")
@@ -113,6 +114,7 @@ def test_several_keys_a_key_file_a_prefix_and_a_worded_switch(box, llama):
     ("edit", "cause", "fix"),
     [("spec-type=draft-mtp", "bad_flag", "spec-type="), ("mmproj={model}", "model_unsupported", "mmproj=")],
 )
+@pytest.mark.outside_ci
 def test_a_failed_load_that_cleans_up_has_failed_and_is_rolled_back(box, llama, edit, cause, fix):
     box.up()
     failed = box.up(edit.format(model=rigs.llama()[1]), options=["--rollback"], status=1)

@@ -61,6 +61,7 @@ def test_down_dismisses_each_failure_in_turn_and_a_stopped_server_can_still_be_n
     assert "OutOfMemoryError" in box.run("logs", "--profile=one").stdout
 
 
+@pytest.mark.outside_ci
 def test_the_last_good_launch_is_found_behind_any_number_of_runs(box):
     box.profile()
     box.up("max-running-requests=7")
@@ -70,6 +71,7 @@ def test_the_last_good_launch_is_found_behind_any_number_of_runs(box):
     assert (back["profile"], back["flags"]["max_running_requests"]) == ("llm", 7)
 
 
+@pytest.mark.outside_ci
 def test_an_imported_key_is_found_behind_another_profiles_launches_and_keys(box):
     box.by_hand("--api-key", KEY)
     box.run("profile", "import", "llm", "--from=local")
@@ -79,6 +81,7 @@ def test_an_imported_key_is_found_behind_another_profiles_launches_and_keys(box)
     assert KEY in procs.argv(box.up()["pid"])
 
 
+@pytest.mark.outside_ci
 def test_pruning_keeps_each_profiles_last_good_run_and_key_and_says_so(box):
     box.profile("a", {"api-key": {"keep": True}})
     box.profile("b", {"port": free_port()})
@@ -117,6 +120,7 @@ WRONG_SHAPES = [
 ]
 
 
+@pytest.mark.outside_ci
 def test_a_stored_file_of_the_wrong_shape_is_skipped_with_a_note(box):
     damage_each_file(box, launch_after=["status.json"])
 

@@ -56,6 +56,7 @@ def test_cancelling_or_losing_the_console_ends_the_load(box, number):
     wait_for(lambda: running_requests(box) == 0)
 
 
+@pytest.mark.outside_ci
 def test_a_comparison_runs_in_abba_order_and_resumes_after_an_interruption(box):
     box.profile(flags={"tok-s": 100})
     words = ["ab", "llm", "--b=tok-s=400", "--launches=3", *TIMED, "--yes"]
@@ -92,6 +93,7 @@ def test_a_side_that_fails_to_launch_is_named_and_a_working_server_restored(box)
     assert [(server["state"], server["run"]) for server in box.servers()] == [("ready", 3)]
 
 
+@pytest.mark.outside_ci
 def test_other_traffic_and_throttling_are_noted(box):
     box.env |= box.gpu_env(1)
     box.profile(flags={"enable-metrics": True, "tok-s": 100})

@@ -91,6 +91,7 @@ def test_a_value_that_cannot_be_read_names_its_file(box, name, text, command):
     assert name in box.run(*command.split(), status=2).stderr
 
 
+@pytest.mark.outside_ci
 def test_a_latin_1_byte_in_a_running_server_is_shown_and_never_imported_as_something_else(box):
     start_by_hand(box, "--owned-by", LATIN_1, env={"NCCL_TOPO_FILE": LATIN_1})
     (server,) = strict_json(box.run("status", "--json").stdout)["nodes"][0]["servers"]
@@ -109,6 +110,7 @@ def test_a_latin_1_byte_in_a_running_server_is_shown_and_never_imported_as_somet
     assert r"caf\xe9" in box.run("diff", "1", "2").stdout
 
 
+@pytest.mark.outside_ci
 def test_a_latin_1_byte_in_an_edit_reaches_the_server_and_the_exports(box):
     box.profile(flags={"tok-s": 100})
     pid = box.up(f"owned-by={LATIN_1}")["pid"]

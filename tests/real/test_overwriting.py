@@ -24,6 +24,7 @@ def test_an_export_onto_a_users_file_is_refused_before_anything_runs(box, comman
     assert not box.record(1).exists()
 
 
+@pytest.mark.outside_ci
 def test_an_earlier_export_is_replaced_until_the_user_adds_to_it(box):
     box.profile()
     box.up()

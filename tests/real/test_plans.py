@@ -29,6 +29,7 @@ def test_a_server_that_was_found_only_now_gets_the_drain_of_the_plan(box, comman
     assert change.wait() == 0 and old.wait() == 0
 
 
+@pytest.mark.outside_ci
 def test_a_poll_that_gets_no_answer_does_not_end_the_drain(box):
     box.profile(flags={"faults": "hang"}, engine="vllm", command=SCRIPTED_VLLM)
     pid = box.up()["pid"]

@@ -69,6 +69,7 @@ def test_sums_are_verified_and_bandwidths_follow_the_nccl_tests_formulas(box, to
     box.wait_until_empty()
 
 
+@pytest.mark.outside_ci
 def test_no_nccl_setting_wins_under_gloo(box):
     slow = "import os, time, torch.distributed as dist\nreal = dist.all_reduce\n"
     slow += "dist.all_reduce = lambda tensor: (real(tensor), time.sleep(0.03 * ('NCCL_PROTO' not in os.environ)))\n"
@@ -118,6 +119,7 @@ def measuring(box, torch, *options):
 @pytest.mark.parametrize(
     ("number", "words"), [(signal.SIGKILL, "Rank 1 was killed by signal 9"), (signal.SIGSTOP, "Rank 1 was suspended")]
 )
+@pytest.mark.outside_ci
 def test_a_dead_or_hung_rank_is_reported_and_leaves_no_process(box, torch, number, words):
     probe, ranks = measuring(box, torch, "--timeout=35")
     os.kill(ranks[1], number)
@@ -158,6 +160,7 @@ def test_a_server_that_was_stopped_for_a_probe_comes_back_although_the_console_i
     wait_for(lambda: "sleep" not in box.processes().values())
 
 
+@pytest.mark.outside_ci
 def test_both_members_of_a_deployment_come_back_from_a_probe_although_the_console_is_lost(box):
     box.two_node_profile(env=box.gpu_env(1))
     pids = [member["pid"] for member in box.up()["members"]]

@@ -120,6 +120,7 @@ def test_a_rollback_that_fails_too_says_so(box):
     assert "The rollback did not work either" in box.run("up", "llm", "--yes", status=1).stderr
 
 
+@pytest.mark.outside_ci
 def test_a_terminated_restart_says_whether_it_is_still_rolled_back(box):
     def terminate_a_restart():
         box.up()
@@ -195,6 +196,7 @@ def test_in_the_console_the_cause_stays_while_the_server_comes_back(box, tmux):
     wait_for(lambda: "Fixes" not in tmux.screen(), explain=tmux.screen)
 
 
+@pytest.mark.outside_ci
 def test_an_edit_that_is_staged_during_a_launch_outlasts_its_rollback(box, tmux):
     gate = box.root / "gate"
     box.profile()
@@ -214,6 +216,7 @@ def test_an_edit_that_is_staged_during_a_launch_outlasts_its_rollback(box, tmux)
     assert "crash" not in tmux.screen().partition("Restart llm")[2].partition("esc cancel")[0]
 
 
+@pytest.mark.outside_ci
 def test_a_comparison_of_two_running_servers_says_which_stays_stopped(box):
     box.profile("one")
     box.profile("two", {"port": free_port()})
@@ -222,6 +225,7 @@ def test_a_comparison_of_two_running_servers_says_which_stays_stopped(box):
     assert f"one on local:{box.port} (run 1) stays stopped" in result["left_running"]
 
 
+@pytest.mark.outside_ci
 def test_a_second_ctrl_c_does_not_cost_a_comparison_its_rollback(box):
     may_exit = box.write("may-exit", "")
     box.profile(flags={"exit-gate": str(may_exit)})
@@ -258,6 +262,7 @@ def test_a_comparison_that_ends_badly_brings_back_what_ran_before_it(box):
     ("moment", "number"),
     [("(B): local: TERM to", signal.SIGINT), ("(B): measuring", signal.SIGINT), ("(B): measuring", signal.SIGTERM)],
 )
+@pytest.mark.outside_ci
 def test_an_interrupted_comparison_brings_back_what_ran_before_it(box, moment, number):
     box.profile()
     box.up("max-running-requests=7")
@@ -269,6 +274,7 @@ def test_an_interrupted_comparison_brings_back_what_ran_before_it(box, moment, n
     assert running(box)["flags"]["max_running_requests"] == 7
 
 
+@pytest.mark.outside_ci
 def test_a_comparison_that_loses_its_agent_rolls_back_and_exits_3(box):
     box.profile()
     box.up("max-running-requests=7")

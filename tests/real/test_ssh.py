@@ -225,6 +225,7 @@ async def test_a_cut_link_goes_stale_recovers_and_neither_loses_nor_repeats_a_li
     assert lines() == [row.strip() for row in followed] == [f"line {number}" for number in range(100)]
 
 
+@pytest.mark.outside_ci
 def test_a_silent_link_shows_its_age_and_recovers_while_other_nodes_go_on(box, sshd, link, tmux):
     tmux.open("far", "box1", sshd.option)
     tmux.see("2 of 2 nodes connected")

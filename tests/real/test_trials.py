@@ -100,6 +100,7 @@ def test_a_running_server_is_checked_against_the_baseline_without_a_restart(box)
     assert "no recorded answers" in box.run("answers", "--answer-prompts=mine.txt", "--against=1", status=2).stderr
 
 
+@pytest.mark.outside_ci
 def test_the_profiles_measurement_is_reused_until_its_model_changes(box):
     box.profile()
     weights = box.root / "model" / "model.safetensors"
@@ -116,6 +117,7 @@ def test_the_profiles_measurement_is_reused_until_its_model_changes(box):
     assert ([], ["other model files"]) in labels and ([], []) in labels
 
 
+@pytest.mark.outside_ci
 def test_a_queue_that_is_changed_after_an_interruption_keeps_its_finished_trials(box):
     box.profile()
     words = ["--launches=0", "--no-rollback", *SMALL]
@@ -137,10 +139,12 @@ def starts_afresh_after(box, change):
     assert [launch["run"] for launch in ab(box, *words)["launches"]] == [3, 4]
 
 
+@pytest.mark.outside_ci
 def test_an_interrupted_comparison_starts_afresh_once_its_model_has_changed(box):
     starts_afresh_after(box, change_the_model)
 
 
+@pytest.mark.outside_ci
 def test_a_launch_that_another_operator_spoils_is_measured_again(box):
     box.profile()
     words = ["--b=tok-s=4", "--launches=1", "--requests=1", "--max-tokens=24", "--no-answers"]
@@ -156,6 +160,7 @@ def test_a_launch_that_another_operator_spoils_is_measured_again(box):
 
 
 @pytest.mark.parametrize("was_running", [True, False])
+@pytest.mark.outside_ci
 def test_a_queue_whose_trials_all_fail_ends_with_a_server(box, was_running):
     box.profile()
     if was_running:
@@ -223,6 +228,7 @@ def test_a_runs_command_launches_the_same_in_a_shell_without_its_variables(box):
     assert box.json("profile", "import", "past", "--run=1")["flags"]["tok-s"] == 77
 
 
+@pytest.mark.outside_ci
 def test_speeds_stand_in_one_column_only_for_one_workload(box):
     box.profile()
     for streams in (1, 8):

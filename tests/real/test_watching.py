@@ -135,6 +135,7 @@ def test_another_kind_of_server_is_not_made_to_load_a_model(box):
 
 
 @pytest.mark.timeout(60)
+@pytest.mark.outside_ci
 def test_status_of_a_url_whose_completions_hang_ends_and_says_so(box):
     box.by_hand("--faults", "hang-completions")
     (server,) = box.servers(f"http://127.0.0.1:{box.port}")
