@@ -58,11 +58,11 @@ async def one_node(fleet: Fleet, name: str | None) -> Node:
 def is_of_profile(server: Server, name: str, saved: "Profile | None") -> bool:
     if server.name:
         return server.name == name
-    # A supervised server that was found has no record of its profile, so the profile's port stands for it.
     if saved and saved.launcher and server.record.launcher:
         return _names_the_same(saved.launcher, server.record.launcher) and (
             not saved.launcher.container or server.status.inner_port == saved.flags.get("port")
         )
+    # A supervised server that was found has no record of its profile, so the profile's port stands for it.
     return saved is not None and bool(saved.stop_command) and server.port == saved.flags.get("port")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from servedeck.backends.engines.registry import ENGINES
-from servedeck.backends.operations.import_config import from_config, read_yaml
+from servedeck.backends.operations.import_config import from_config
 from servedeck.backends.operations.import_engines import (
     UnknownEngineError,
     engine_shown_by,
@@ -24,7 +24,7 @@ from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import NOT_INCLUDED, Note, Rank, told
 from servedeck.profiles.importing.pasted import code_blocks
 
-__all__ = ["SeveralServersError", "UnknownEngineError", "from_file", "from_text", "read_yaml"]
+__all__ = ["SeveralServersError", "UnknownEngineError", "from_file", "from_text"]
 MOST_NAMED = 30
 
 

@@ -1,6 +1,6 @@
 """Variables that a launch would lose or gain without its profile saying so."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from servedeck.backends.engines.checks import Problem
 from servedeck.backends.nodes.server import Server
@@ -41,10 +41,8 @@ def problems(spec: ServerSpec, env: dict[str, str], replaced: list[Server]) -> I
             continue
         changed = {name for name, source in (server.record.hidden or {}).items() if source != "login"}
         gained = {name: value for name, value in inherited.items() if old_env.get(name) != value or name in changed}
-        lacking = {name: name for name in old_env if name not in env}
-        if lacking and (same_command or spec.is_direct):
-            message = f"The running server has variables that the new one would lack: {_listed(lacking)}."
-            yield Problem("warning", None, message)
+        if same_command or spec.is_direct:
+            yield from _lacking(old_env, env)
     if gained:
         settings = {name: _setting(name, value) for name, value in gained.items()}
         message = f"The new server would gain variables from the login or your shell: {_listed(settings)}."
@@ -54,10 +52,15 @@ def problems(spec: ServerSpec, env: dict[str, str], replaced: list[Server]) -> I
 def _left_behind(env: dict[str, str], replaced: list[Server]) -> Iterator[Problem]:
     for server in replaced:
         found = server.record.found_launch
-        if found and server.alive and (lacking := {name: name for name in found.variables if name not in env}):
-            yield Problem(
-                "warning", None, f"The running server has variables that the new one would lack: {_listed(lacking)}."
-            )
+        if found and server.alive:
+            yield from _lacking(found.variables, env)
+
+
+def _lacking(old_names: Iterable[str], env: dict[str, str]) -> Iterator[Problem]:
+    lacking = {name: name for name in old_names if name not in env}
+    if lacking:
+        message = f"The running server has variables that the new one would lack: {_listed(lacking)}."
+        yield Problem("warning", None, message)
 
 
 def _tunes_engine(name: str) -> bool:

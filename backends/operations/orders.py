@@ -9,7 +9,7 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations import install, typed_values
 from servedeck.backends.operations.alerting import alerting_of
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.import_files import read_yaml
+from servedeck.backends.operations.import_config import read_yaml
 from servedeck.backends.operations.install import Install
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import ServerSpec, nodes_of, server_specs, with_references

@@ -2,12 +2,11 @@
 
 import re
 
-from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.scripts import resolve
-from servedeck.profiles.importing.words import LONGEST_COMMAND, split_words
+from servedeck.profiles.importing.words import check_length, split_words
 from servedeck.profiles.importing.yaml_nodes import Item
 from servedeck.profiles.values import whole
 
@@ -55,7 +54,6 @@ def _expanded(item: Item, macros: dict[str, str]) -> str:
 
     text = _COMMENT.sub("", item.text)
     for _ in range(_DEEPEST_MACRO):
-        if sum(len(macros.get(name, "")) for _, name in _MACRO.findall(text)) > LONGEST_COMMAND:
-            raise InputError(f"line {item.line}: the command is longer than {LONGEST_COMMAND >> 10} KiB.")
+        check_length(sum(len(macros.get(name, "")) for _, name in _MACRO.findall(text)), item.line)
         text = _COMMENT.sub("", _MACRO.sub(value, text))
     return text

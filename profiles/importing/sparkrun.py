@@ -11,7 +11,7 @@ from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.scripts import read_script, resolve
-from servedeck.profiles.importing.words import LONGEST_COMMAND
+from servedeck.profiles.importing.words import check_length
 from servedeck.profiles.importing.yaml_nodes import Item
 from servedeck.profiles.values import scalar
 
@@ -87,8 +87,7 @@ def _filled(text: str, values: dict[str, str], line: int, has_doubled_braces: bo
             return found[0][0] if has_doubled_braces else found[0]
         return values.get(found[1], unknowns.other(found[0], line))
 
-    if sum(len(values.get(name, "")) for name in _PLACEHOLDER.findall(text)) > LONGEST_COMMAND:
-        raise InputError(f"line {line}: the command is longer than {LONGEST_COMMAND >> 10} KiB.")
+    check_length(sum(len(values.get(name, "")) for name in _PLACEHOLDER.findall(text)), line)
     return _PLACEHOLDER.sub(value, text)
 
 

@@ -9,7 +9,7 @@ from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.scripts import resolve
 from servedeck.profiles.importing.shell.scanner import unescaped
-from servedeck.profiles.importing.words import LONGEST_COMMAND
+from servedeck.profiles.importing.words import check_length
 from servedeck.profiles.run_options import container_command
 
 _WORD = re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\\.|[^\s"'\\])+|(\S)""")
@@ -175,8 +175,7 @@ def _command(start: _Setting, env: dict[str, str]) -> list[str]:
     for word in _words(start.value.removeprefix(prefix), start.line):
         word = _specified(word, start.line)
         length += sum(len(value(name)) for name in re.findall(r"\$\{?(\w+)", word))
-        if length > LONGEST_COMMAND:
-            raise InputError(f"line {start.line}: the command is longer than {LONGEST_COMMAND >> 10} KiB.")
+        check_length(length, start.line)
         if ":" in prefix:
             words.append(word)
         elif re.fullmatch(r"\$\w+", word, re.ASCII):

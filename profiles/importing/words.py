@@ -7,10 +7,14 @@ from servedeck.profiles.errors import InputError
 LONGEST_COMMAND = 128 << 10
 
 
+def check_length(length: int, line: int) -> None:
+    if length > LONGEST_COMMAND:
+        raise InputError(f"line {line}: the command is longer than {LONGEST_COMMAND >> 10} KiB.")
+
+
 def split_words(text: str, line: int) -> list[str]:
     """A backslash at the end of a line means nothing here, though people write it out of habit."""
-    if len(text) > LONGEST_COMMAND:
-        raise InputError(f"line {line}: the command is longer than {LONGEST_COMMAND >> 10} KiB.")
+    check_length(len(text), line)
     try:
         words = shlex.split(text.replace("\u00a0", " ").removesuffix("\\"))
     except ValueError:

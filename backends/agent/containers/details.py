@@ -9,10 +9,9 @@ from typing import Any
 
 from servedeck.backends.agent.logs.sources import NANOSECONDS, nanoseconds
 from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.processes.supervisors import MONITORS
 from servedeck.backends.protocol.launchers import Instance, Network, OwnerStatus, PublishedPort
 
-MONITORS = ("conmon", "containerd-shim")
-"""The programs that are a container's parent on the node."""
 START_NOTED_NS = 5 * NANOSECONDS
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])")
 _CONTAINER_GROUP = re.compile(r"(?:docker[-/]|libpod-)([0-9a-f]{64})")

@@ -16,6 +16,7 @@ from servedeck.backends.agent.installs.site import Sighting, Site
 from servedeck.backends.agent.launchers.resolving import Resolver
 from servedeck.backends.agent.logs.growth import free_bytes
 from servedeck.backends.agent.processes import discovery, procs
+from servedeck.backends.agent.store.folder import nearest_existing
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.codec import encode
@@ -43,9 +44,7 @@ LONGEST_WORD_BYTES = 128 << 10
 
 
 def _space(records: Records) -> Space:
-    existing = os.path.abspath(records.root)
-    while not os.path.exists(existing):
-        existing = os.path.dirname(existing)
+    existing = nearest_existing(records.root)
     writable = os.path.isdir(existing) and os.access(existing, os.W_OK)
     return Space(records.root, writable, disk_free=free_bytes(existing), shm_free=free_bytes("/dev/shm"))
 

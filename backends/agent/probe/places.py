@@ -9,6 +9,7 @@ import tempfile
 import time
 from typing import Iterator
 
+from servedeck.backends.agent.background import ASK_S
 from servedeck.backends.agent.containers import sites
 from servedeck.backends.agent.containers.details import Container
 from servedeck.backends.agent.installs.site import Site
@@ -16,7 +17,6 @@ from servedeck.backends.agent.processes import procs
 from servedeck.backends.protocol.errors import AgentError
 
 CONTAINER_START_S = 120
-ASK_S = 20
 
 
 class Place:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from servedeck.backends.agent.processes import procs
 
 CONTAINER_RUNTIME = "a container runtime"
-_MONITORS = ("containerd-shim", "conmon")
+MONITORS = ("containerd-shim", "conmon")
 _PROGRAMS = {"slurmstepd": "Slurm", "supervisord": "supervisord", "runsv": "runit", "s6-supervise": "s6"}
 _LOGIN_UNITS = re.compile(r"(sshd?|crond?|user@\d+|[\w-]*getty|tailscaled|[\w-]*terminal[\w-]*)(@.*)?\.service")
 
@@ -41,7 +41,7 @@ def supervisor_in_cgroup(cgroup: str) -> str | None:
 def program_inside(pid: int) -> str | None:
     """A supervisor between a process and its container."""
     for ancestor in procs.ancestors(pid):
-        if ancestor.name in (*_PROGRAMS, *_MONITORS):
+        if ancestor.name in (*_PROGRAMS, *MONITORS):
             return _PROGRAMS.get(ancestor.name)
     return None
 
@@ -52,7 +52,7 @@ def supervisor_of(pid: int) -> str | None:
         return CONTAINER_RUNTIME
     ours = {ancestor.pid for ancestor in procs.ancestors(os.getpid())}
     for ancestor in procs.ancestors(pid):
-        if ancestor.pid not in ours and ancestor.name in (*_PROGRAMS, *_MONITORS):
+        if ancestor.pid not in ours and ancestor.name in (*_PROGRAMS, *MONITORS):
             return _PROGRAMS.get(ancestor.name, CONTAINER_RUNTIME)
     cgroup = procs.read(f"/proc/{pid}/cgroup")
     return supervisor_in_cgroup(cgroup) if cgroup != procs.read("/proc/self/cgroup") else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
+from typing import Iterable
 
 from servedeck.backends.agent.installs.programs import SHELLS
 from servedeck.backends.agent.processes import procs
@@ -29,6 +30,11 @@ def chain_to(pid: int, root: int) -> list[Process] | None:
     ancestors = procs.ancestors(pid)
     ids = [ancestor.pid for ancestor in ancestors]
     return ancestors[: ids.index(root) + 1] if root in ids else None
+
+
+def has_company(pid: int, root: int, engine_pids: Iterable[int]) -> bool:
+    """Whether another engine runs below the same `root`."""
+    return any(other != pid and chain_to(other, root) is not None for other in engine_pids)
 
 
 def _shell_argv(process: Process) -> list[str] | None:

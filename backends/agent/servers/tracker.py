@@ -28,8 +28,7 @@ def _mark_successors(servers: dict[str, TrackedServer]) -> None:
     newest_first = sorted(servers.values(), key=lambda server: -server.record.started)
     taken = set()
     for server in newest_first:
-        instance = server.data.status().instance
-        if instance and server.record.launcher:
+        if server.record.launcher and (instance := server.data.status().instance):
             key = (instance.id, server.record.launcher.scope)
             server.has_successor = key in taken
             taken.add(key)

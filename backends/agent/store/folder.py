@@ -42,6 +42,14 @@ def _decode_file(path: str, kind: type[T], required: tuple[str, ...]) -> T:
         raise DecodeError(DAMAGED) from None
 
 
+def nearest_existing(path: str) -> str:
+    """The path itself, or the one above it in which it would be made."""
+    existing = os.path.abspath(path)
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    return existing
+
+
 def write_file(path: str, text: str, mode: int) -> None:
     """Replaces a file in one step."""
     scratch = f"{path}.{os.getpid()}-{threading.get_ident()}.tmp"

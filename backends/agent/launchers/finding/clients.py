@@ -48,10 +48,11 @@ def _clients(units: list[Unit]) -> Iterator[Client]:
     for unit in units:
         for pid in sorted(procs.descendants([unit.main_pid], table)):
             argv = procs.argv(pid)
+            if not argv or os.path.basename(argv[0]) not in _CLIENTS:
+                continue
             chain = wrappers.chain_to(pid, unit.main_pid) or []
             is_below_client = any(link.name in _CLIENTS for link in chain)  # Podman and Compose run a second process
-            is_client = bool(argv) and os.path.basename(argv[0]) in _CLIENTS and not is_below_client
-            if is_client and not any(map(wrappers.is_workplace, chain)):
+            if not is_below_client and not any(map(wrappers.is_workplace, chain)):
                 yield Client(unit, table[pid], argv)
 
 

@@ -73,7 +73,7 @@ def in_container(
         return replace(found, supervisor=supervisor or scheduler[0])
     root = container.status.pid or 0
     chain = wrappers.chain_to(pid, root)
-    has_company = any(other != pid and wrappers.chain_to(other, root) is not None for other in other_engines)
+    has_company = wrappers.has_company(pid, root, other_engines)
     if chain is None or (chain and has_company) or not wrappers.is_own_command(pid, chain):
         return _as_guest(pid, found, container, engine)
     return unit_behind(found, container, engine, records) or of_container(found, container, engine, records)

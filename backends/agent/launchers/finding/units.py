@@ -55,7 +55,7 @@ def outside_containers(pid: int, found: Found, engine: EngineTraits, records: Re
     if unit is None:
         return replace(found, supervisor=supervisor)
     chain = wrappers.chain_to(pid, unit.main_pid)
-    has_company = any(other != pid and wrappers.chain_to(other, unit.main_pid) is not None for other in engine_pids)
+    has_company = wrappers.has_company(pid, unit.main_pid, engine_pids)
     if chain is not None and not has_company and wrappers.is_own_command(pid, chain):
         return of_unit(found, unit, procs.argv(unit.main_pid), engine, records)
     main = procs.process(unit.main_pid)

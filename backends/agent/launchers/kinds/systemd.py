@@ -12,7 +12,7 @@ from servedeck.backends.agent.launchers.kinds.base import Launch, Launcher, Star
 from servedeck.backends.agent.launchers.kinds.owned import OwnedStart
 from servedeck.backends.agent.logs.sources import Journal, LogSource
 from servedeck.backends.agent.processes import procs, supervisors
-from servedeck.backends.agent.store.folder import write_file
+from servedeck.backends.agent.store.folder import nearest_existing, write_file
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.units.site import UnitSite
 from servedeck.backends.agent.units.systemctl import Systemctl, Unit
@@ -67,9 +67,7 @@ class SystemdLauncher(Launcher):
 
     def _why_not_writable(self) -> str:
         folder = os.path.dirname(self.files.drop_in_path)
-        existing = folder
-        while not os.path.exists(existing):
-            existing = os.path.dirname(existing)
+        existing = nearest_existing(folder)
         return "" if os.path.isdir(existing) and os.access(existing, os.W_OK) else f"{folder} cannot be written."
 
     def _takes_drop_in(self, launch: Launch) -> bool:
