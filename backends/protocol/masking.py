@@ -52,6 +52,8 @@ _AFTER_LEAD = re.compile(
 """What follows a signed URL's parameter, a storage key's name, an HTTP authorization scheme, or a webhook's host."""
 _CREDENTIAL = re.compile(r"(?<!\S)(?:(?:-u|--user)[ =](?!\d+:\d)\S+:|--(?:token|oauth2-bearer)[ =])\S+")
 """As curl and kubectl take one. `docker exec -u 1000:1000` is none."""
+_USER_AND_GROUP = re.compile(r"(--user[ =]|-u ?)[\w.-]+:[\w.-]+")
+"""Among a container's options this holds no password."""
 ASSIGNMENT = re.compile(r"((?:--env=|-e)?([A-Z_][A-Z\d_]*)=)(.+)", re.DOTALL)
 """A variable among a command's words, as `env` and `docker run` take it."""
 _CLUES = (
@@ -202,9 +204,14 @@ def mask_command(words: list[str]) -> list[str]:
 def mask_options(words: list[str]) -> list[str]:
     """A container's options, whose values can be settings themselves, as in `--log-opt=splunk-token=X`."""
     masked = mask_command(words)
-    for position, word in enumerate(masked):
-        if re.fullmatch(r"(--user=|-u)?[\w.-]+:[\w.-]+", words[position]):  # a user and a group, and no password
-            masked[position] = words[position]
+    for position, (before, word) in enumerate(zip(["", *words], masked)):
+        written = words[position]
+        if _USER_AND_GROUP.fullmatch(written) or _USER_AND_GROUP.fullmatch(f"{before} {written}"):
+            masked[position] = written
+        elif before == "--creds":  # Podman's login to a registry
+            masked[position] = MASK
+        elif written.startswith("--creds="):
+            masked[position] = f"--creds={MASK}"
         setting = re.fullmatch(r"(--[\w-]+=)?([A-Za-z][\w.-]*)=(.+)", word, re.DOTALL)
         if setting and MASK not in word and _is_secret_setting(setting[2], setting[3]):
             masked[position] = f"{setting[1] or ''}{setting[2]}={MASK}"

@@ -100,6 +100,13 @@ def test_a_secret_option_a_moved_tag_and_a_failed_trial_under_a_restart_policy(b
     assert "image digest sha256:" in box.run("check", "llm").stdout
 
 
+def test_a_key_with_a_colon_stays_out_of_the_record_of_podmans_own_line(box, containers):
+    containers.by_hand(containers.scripted, "--api-key", "team:hunter2222", client="podman")
+    box.run("wait")
+    record = (box.record(1) / "run.json").read_text()
+    assert "run_line" in record and "hunter2222" not in record
+
+
 def test_a_key_from_the_units_own_file_can_still_be_changed_there(box, systemd):
     keys = box.write("keys.env", "KEY=the-first-key\n")
     unit = owners.write_unit(box, systemd, settings=f"EnvironmentFile={keys}")

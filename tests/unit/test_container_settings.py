@@ -286,6 +286,19 @@ def test_a_units_client_owns_only_the_container_that_it_made(line, age_s, has_ma
     assert clients.has_made(client(line, age_s), made) is has_made
 
 
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("--creds bob:hunter2", "--creds <secret>"),
+        ("--creds=bob:hunter2", "--creds=<secret>"),
+        ("image --api-key team:abcdefgh", "image --api-key <secret>"),
+        ("--user llm:llm -u llm:llm -ullm:llm -p 80:80", "--user llm:llm -u llm:llm -ullm:llm -p 80:80"),
+    ],
+)
+def test_a_pair_with_a_colon_is_shown_only_where_it_is_no_login(written, shown):
+    assert mask_options(written.split()) == shown.split()
+
+
 def test_a_secret_in_the_value_of_an_option_is_masked():
     options = ["--log-opt=splunk-token=abcdef", "--log-opt", "db.pw=abcdef", "--user=llm:llm"]
     assert mask_options(options) == ["--log-opt=splunk-token=<secret>", "--log-opt", "db.pw=<secret>", options[3]]

@@ -22,6 +22,12 @@ from servedeck.backends.protocol.operations.launching import Command
 from servedeck.backends.protocol.words import Expansion, SecretReference, Variable, Word
 
 
+def _masked_secret(word: str) -> str:
+    """One that does not look secret by itself was hidden whole, because of the option before it."""
+    masked = masking.mask_options([word])[0]
+    return MASK if masked == word else masked
+
+
 class Resolver:
     """A launch's command line and environment. For a relaunch, they are those that the earlier run had."""
 
@@ -160,7 +166,7 @@ class Resolver:
                 continue
             stored = (pair for run in self._source_runs for pair in run_secrets.load(self.records, run).values.items())
             earlier = (word for name, word in stored if name.startswith(run_secrets.OPTION) and word not in whole)
-            found = next((word for word in earlier if masking.mask_options([word]) == [option]), None)
+            found = next((word for word in earlier if _masked_secret(word) == option), None)
             if found is None:
                 self.problems.append(f"No run of yours on this node has the secret in {option}. Write it out.")
             whole.append(found or option)
