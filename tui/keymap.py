@@ -137,6 +137,11 @@ OF_PANE: dict[PaneName, tuple[Key, ...]] = {
     "Bench": (
         Key("enter", "choose_preset", "presets", "Choose a preset and run it", changes=True),
         Key("e", "choose_concurrency", "concurrency", "Choose the concurrency and run", changes=True),
+        Key("i", "choose_workload", "workload", "Choose what to send: lengths, a file, or like this run's traffic"),
+        Key("L", "set_limits", "limits", "Set the latency limits, and hold the last benchmark to them"),
+        Key("O", "choose_rates", "open loop", "Choose rates of random arrivals and run", changes=True),
+        Key("m", "find_capacity", "capacity", "Find the most that it serves within the limits", changes=True),
+        _change("T", "tune", "tune", "Tune: try set-ups that servedeck chooses, and confirm the best"),
         _change("u", "stage_row", "stage", "Stage the highlighted set-up"),
         _change("K", "keep_row", "keep", "Keep the highlighted set-up: write it to the profile"),
         _change("F", "full_comparison", "confirm", "Confirm it, or the staged edits, with four launches a side"),
@@ -173,7 +178,7 @@ FOOTER: dict[PaneName, str] = {
     "Profile": "esc e space a x R w B Q / v U W o",
     "Log": "/ n l v end T enter esc c",
     "Runs": "enter d u a m n R P",
-    "Bench": "B K F u A c a b d M n x v z enter e V",
+    "Bench": "B K F b m T i L O u A c a d M n x v z enter e V",
     "Probe": "enter p v P c",
     "History": "← → - + enter N n v end",
 }

@@ -14,8 +14,10 @@ from servedeck.backends.measure.storing import hardware_id
 from servedeck.backends.measure.workload import Workload, make_workload
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.protocol.answers import Answer, Fingerprint, PromptAnswers
-from servedeck.backends.protocol.operations.measuring import AnswerPrompt, LoadResult, TimedRequest
+from servedeck.backends.protocol.operations.loading import LoadResult, TimedRequest
+from servedeck.backends.protocol.operations.measuring import AnswerPrompt
 from servedeck.backends.protocol.results import BenchResult
+from servedeck.backends.protocol.timings import distribution_of
 
 MEASURED_AFTER_S = 90
 
@@ -42,12 +44,13 @@ def _one_stream(launch: Launch, workload: Workload, pace: float) -> LoadResult:
         tokens=workload.max_tokens,
         first_tokens=int(launch.accept_length),
         prompt_tokens=PROMPT_TOKENS,
+        e2e_s=step_s * steps,
     )
     return LoadResult(
         seconds=count * steps * step_s,
         stalled=0,
         requests=(request,) * count,
-        gaps_ms=(step_s * 1000,) * (count * (steps - 1)),
+        gaps_ms=distribution_of([step_s * 1000] * count * (steps - 1)),
         client_cpu=0.01,
         sample=" ".join(WORDS),
     )

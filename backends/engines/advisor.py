@@ -5,6 +5,7 @@ from dataclasses import replace
 from servedeck.backends.engines.bottlenecks import Relief
 from servedeck.backends.engines.flags import FlagRules
 from servedeck.backends.engines.remedies import FailedLaunch, Remedies, Remedy, Workaround
+from servedeck.backends.engines.tuning import Tuning
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Failure, Fix, Report
 from servedeck.backends.protocol.states import CauseId
@@ -29,6 +30,7 @@ class Advisor:
     """By cause, what works out the fixes that are this engine's own."""
     workarounds: tuple[Workaround, ...] = ()
     relief = Relief()
+    tuning = Tuning(relief)
 
     def __init__(self, flags: FlagRules) -> None:
         self._flags = flags

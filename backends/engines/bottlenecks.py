@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Fix, Report
+from servedeck.backends.protocol.states import BottleneckKind
 from servedeck.backends.protocol.traffic import Distribution, Traffic
 from servedeck.profiles.values import counted
 
-Kind = Literal["slots", "kv", "prefill", "preemption"]
 FULL_KV_PCT = 80
 """A scheduler keeps room for the tokens that are yet to come, so it stops admitting well before 100%."""
 HALF_KV_PCT = 50
@@ -22,7 +22,7 @@ RECENT_S = 300
 
 @dataclass(frozen=True)
 class Bottleneck:
-    kind: Kind
+    kind: BottleneckKind
     evidence: str
     fix: Fix
 

@@ -13,7 +13,8 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.operations.planning import deployment_of
 from servedeck.backends.protocol.answers import AnswersComparison, Fingerprint
-from servedeck.backends.protocol.operations.measuring import LoadProgress, ReadFingerprint, TakeFingerprint
+from servedeck.backends.protocol.operations.loading import LoadProgress
+from servedeck.backends.protocol.operations.measuring import ReadFingerprint, TakeFingerprint
 from servedeck.backends.protocol.operations.runs import ReadRun
 from servedeck.backends.runs.history import list_runs, server_of
 from servedeck.backends.serving.using import require_no_harmful_sleep, server_to_use

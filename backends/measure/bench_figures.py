@@ -3,60 +3,36 @@
 import collections
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
-from servedeck.backends.measure.stats import percentile
 from servedeck.backends.measure.storing import why_not_comparable
-from servedeck.backends.protocol.operations.measuring import LoadResult, TimedRequest
-from servedeck.backends.protocol.results import BenchResult, Distribution, Level
+from servedeck.backends.protocol.operations.loading import LoadResult, TimedRequest
+from servedeck.backends.protocol.results import BenchResult, Level
+from servedeck.backends.protocol.timings import distribution_of
+from servedeck.backends.runs.speeds import loads_of
 
 KEPT_ERROR_MESSAGES = 3
 KEPT_EXCERPTS = 3
 STREAMED_TOKENS = 16
-SHORTEST_STEP_S = 0.0005
-"""Chunks that follow a long wait faster than this were not sent as they were made."""
-
-
-def _came_at_once(request: TimedRequest) -> bool:
-    later_chunks = request.chunks - request.first_chunks
-    if later_chunks < 1 or not request.decode_s:
-        return True
-    return request.decode_s / later_chunks < SHORTEST_STEP_S and request.decode_s < (request.ttft_s or 0) / 10
 
 
 def is_buffered(load: LoadResult) -> bool:
     """Whether most answers that are long enough to be streamed came all at once."""
     long_enough = [one for one in load.requests if not one.error and (one.tokens or one.chunks) >= STREAMED_TOKENS]
-    return 2 * sum(map(_came_at_once, long_enough)) > len(long_enough)
+    return 2 * sum(request.came_at_once for request in long_enough) > len(long_enough)
 
 
-def decode_rate(request: TimedRequest) -> float | None:
-    """Tokens after the first chunk over the time after it. Undefined where all came at once."""
-    if _came_at_once(request) or not request.decode_s:
-        return None
-    tokens = request.tokens or request.chunks
-    if request.first_chunks > 1:
-        in_first_chunk = round(tokens * request.first_chunks / request.chunks)
-    elif request.first_tokens:
-        in_first_chunk = request.first_tokens
-    elif tokens % request.chunks == 0:
-        in_first_chunk = tokens // request.chunks
-    else:
-        in_first_chunk = 1
-    return (tokens - in_first_chunk) / request.decode_s if tokens > in_first_chunk else None
-
-
-def _distribution(values: Sequence[float]) -> Distribution:
-    return Distribution(p50=percentile(values, 50), p99=percentile(values, 99), samples=len(values))
-
-
-def reduce_level(concurrency: int, load: LoadResult, accept_length: float | None = None) -> Level:
+def reduce_level(concurrency: int | None, load: LoadResult, rate: float | None = None) -> Level:
     good = [request for request in load.requests if not request.error]
     errors = collections.Counter(request.error for request in load.requests if request.error)
-    rates = [rate for rate in map(decode_rate, good) if rate]
+    rates = [request.decode_tok_s for request in good if request.decode_tok_s]
     median_rate = statistics.median(rates) if rates and not is_buffered(load) else None
-    tokens = sum(request.chunks if request.tokens is None else request.tokens for request in good)
+    tokens = sum(request.output_tokens for request in good)
     cached = [request.cached_tokens for request in good if request.cached_tokens is not None]
     suspects = [request.suspect for request in good if request.suspect]
+    timings = sorted((request.timing() for request in load.requests), key=lambda timing: timing.start_s)
+    answered = [timing for timing in timings if not timing.failed]
+    late_ms = [request.late_s * 1000 for request in load.requests if request.late_s is not None]
     return Level(
         concurrency=concurrency,
         requests=len(load.requests),
@@ -66,8 +42,8 @@ def reduce_level(concurrency: int, load: LoadResult, accept_length: float | None
         total_tok_s=tokens / load.seconds if good else None,
         decode_tok_s=median_rate,
         tpot_ms=1000 / median_rate if median_rate else None,
-        ttft_ms=_distribution([request.ttft_s * 1000 for request in good if request.ttft_s is not None]),
-        chunk_gap_ms=_distribution(load.gaps_ms),
+        ttft_ms=distribution_of(timing.ttft_ms for timing in answered),
+        chunk_gap_ms=load.gaps_ms,
         prompt_tokens=sum(request.prompt_tokens or 0 for request in good) or None,
         cached_tokens=sum(cached) if cached else None,
         tokens_estimated=any(request.tokens is None for request in good),
@@ -76,26 +52,58 @@ def reduce_level(concurrency: int, load: LoadResult, accept_length: float | None
         error_messages=dict(errors.most_common(KEPT_ERROR_MESSAGES)),
         excerpts=tuple(suspects[:KEPT_EXCERPTS]),
         sample=load.sample,
-        accept_length=accept_length,
         loops=sum(excerpt.reason == "loop" for excerpt in suspects),
+        rate=rate,
+        e2e_ms=distribution_of(timing.e2e_ms for timing in answered),
+        request_tpot_ms=distribution_of(timing.tpot_ms for timing in answered if median_rate),
+        late_ms=distribution_of(late_ms) if late_ms else None,
+        timings=tuple(timings),
     )
+
+
+def _tokens_between(since_s: float, until_s: float, request: TimedRequest) -> float:
+    """Its tokens are taken to have come evenly."""
+    if request.error or request.ttft_s is None or request.e2e_s is None:
+        return 0
+    first_s = request.start_s + request.ttft_s
+    last_s = request.start_s + request.e2e_s
+    if last_s <= first_s:
+        return request.output_tokens if since_s <= first_s < until_s else 0
+    return request.output_tokens * max(0, min(last_s, until_s) - max(first_s, since_s)) / (last_s - first_s)
+
+
+def steady_level(concurrency: int | None, load: LoadResult, rate: float | None, measured: range) -> Level:
+    """The figures of the `measured` conversations alone, which ran under the full load. Any failure still counts."""
+    own = [request for request in load.requests if request.conversation in measured]
+    later = [request for request in load.requests if request.conversation >= measured.stop]
+    since_s = min((request.start_s for request in own), default=0)
+    last_start_s = max(request.start_s for request in load.requests)
+    until_s = min((request.start_s for request in later), default=last_start_s)
+    if not own or until_s <= since_s:
+        return reduce_level(concurrency, load, rate)
+    failed_beside = [request for request in load.requests if request.error and request.conversation not in measured]
+    level = reduce_level(concurrency, replace(load, requests=(*own, *failed_beside), seconds=until_s - since_s), rate)
+    tokens = sum(_tokens_between(since_s, until_s, request) for request in load.requests)
+    return replace(level, total_tok_s=tokens / level.seconds or None)
 
 
 def compare_to_baseline(result: BenchResult, stored: Sequence[BenchResult], baseline_run: int | None) -> str | None:
     """One sentence on a result beside the newest like it of the baseline run. `stored` is newest first."""
     candidates = [other for other in stored if baseline_run and other.run == baseline_run]
-    if not candidates:
+    loads = loads_of([result])
+    if not (candidates and loads):
         return None
-    baseline = next((other for other in candidates if not why_not_comparable(other, result)), candidates[0])
+    alike = [other for other in candidates if not why_not_comparable(other, result)]
+    baseline = next((other for other in alike if set(loads) & set(loads_of([other]))), [*alike, *candidates][0])
     if baseline.time == result.time:
         return None
     if reason := why_not_comparable(result, baseline):
         return f"Not comparable with baseline run {baseline.run}: {reason}."
-    baseline_speeds = {level.concurrency: level.total_tok_s for level in baseline.levels}
     changes = []
-    for level in result.levels:
-        before = baseline_speeds.get(level.concurrency)
-        if level.total_tok_s and before:
-            changes.append(f"{level.total_tok_s / before - 1:+.1%} at {level.concurrency}")
+    for load in reversed(loads):
+        now = load.level_of(result)
+        before = load.level_of(baseline)
+        if now and before and now.total_tok_s and before.total_tok_s:
+            changes.append(f"{now.total_tok_s / before.total_tok_s - 1:+.1%} at {load.concurrency or 'capacity'}")
     summary = ", ".join(changes) or "no level in common"
     return f"Total tok/s against baseline run {baseline.run} (one launch each): {summary}."

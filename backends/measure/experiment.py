@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from servedeck.backends.measure.answer_prompts import AnswerPrompts
+from servedeck.backends.measure.capacity_search import SearchOptions
+from servedeck.backends.measure.tuner import Tuner
 from servedeck.backends.measure.workload import Workload
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.setups import Setup
 from servedeck.backends.protocol.facts import Facts
 from servedeck.backends.protocol.results import Metric
+from servedeck.backends.protocol.timings import LatencyLimits
 from servedeck.backends.runs.run import FlagChange
 from servedeck.backends.runs.speeds import usual_metric
 from servedeck.profiles.edits import Edit, changes, parse_edit
@@ -34,14 +37,22 @@ class Experiment:
     chosen_metric: Metric | None = None
     allows_changed_answers: bool = False
     is_beside: bool = False
+    search: SearchOptions | None = None
+    """With it, each launch is measured at its own capacity."""
+    tuner: Tuner | None = None
+    """Where servedeck has chosen the trials."""
 
     @property
     def confirms(self) -> bool:
         return self.launches > 0
 
     @property
-    def concurrency(self) -> int:
-        return max(self.workload.concurrency)
+    def concurrency(self) -> int | None:
+        return None if self.search else max(self.workload.concurrency)
+
+    @property
+    def slo(self) -> LatencyLimits | None:
+        return self.search.limits if self.search else None
 
     @property
     def metric(self) -> Metric:
@@ -100,6 +111,10 @@ def trials_of(base: Draft, edits_of_each: Sequence[list[Edit]]) -> list[Draft]:
         trial.stage(edits)
         trials.append(trial)
     return trials
+
+
+def trial_with(base: Draft, edits: Sequence[str]) -> Draft:
+    return trials_of(base, [[parse_edit(edit) for edit in edits]])[0]
 
 
 def distinct_trials(baseline: Draft, trials: Sequence[Draft]) -> list[Draft]:

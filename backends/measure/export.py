@@ -1,8 +1,10 @@
 """Results as JSON, CSV or Markdown."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from servedeck.backends.measure.capacity import capacity_sentences
 from servedeck.backends.operations.exports import Row, csv_text, table_of, write_text_export
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.results import AbResult, BenchResult, Level, ProbeResult, StoredResult
@@ -10,6 +12,7 @@ from servedeck.profiles.errors import InputError
 from servedeck.profiles.text import json_text, visible
 
 FORMATS = (".json", ".csv", ".md")
+_NOT_COLUMNS = ("sample", "e2e_ms", "request_tpot_ms", "late_ms", "attainment_interval_pct", "misses")
 
 
 def _scalars(entry: object) -> Row:
@@ -17,15 +20,20 @@ def _scalars(entry: object) -> Row:
 
 
 def _level_row(level: Level) -> Row:
-    distributions = {"ttft_ms": level.ttft_ms, "chunk_gap_ms": level.chunk_gap_ms}
+    """The columns of the first release keep their places."""
     row: Row = {}
-    for name, value in encode(level).items():
-        if name in distributions:
-            row[f"{name}_p50"] = distributions[name].p50
-            row[f"{name}_p99"] = distributions[name].p99
-        elif name != "sample" and not isinstance(value, dict | list):
+    further: Row = {}
+    for name, value in encode(replace(level, timings=None)).items():
+        if name in ("ttft_ms", "chunk_gap_ms"):
+            row |= {f"{name}_{figure}": value[figure] for figure in ("p50", "p99")}
+            further |= {f"{name}_{figure}": value[figure] for figure in ("mean", "p95")}
+        elif name in ("e2e_ms", "request_tpot_ms") and value:
+            further |= {f"{name}_{figure}": value[figure] for figure in ("mean", "p50", "p95", "p99")}
+        elif name in ("rate", "attainment_pct", "goodput_rps"):
+            further |= {} if value is None else {name: value}
+        elif name not in _NOT_COLUMNS and not isinstance(value, dict | list):
             row[name] = value
-    return row
+    return row | further
 
 
 def _rows(result: StoredResult) -> list[Row]:
@@ -53,7 +61,7 @@ def _sentence(result: StoredResult) -> str | None:
         return " ".join(filter(None, [result.sentence, result.answers.sentence if result.answers else None]))
     if isinstance(result, ProbeResult):
         return result.interpretation.sentence
-    return None
+    return " ".join(capacity_sentences(result))
 
 
 def _markdown_table(result: StoredResult) -> list[str]:

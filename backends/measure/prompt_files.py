@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from servedeck.backends.protocol.operations.measuring import Prompt
+from servedeck.backends.protocol.operations.loading import Prompt
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import MAX_FILE_BYTES, SAVE_AS_UTF8, nesting_error, pasting_advice, read_text
 from servedeck.profiles.text import invalid_text_at

@@ -20,6 +20,7 @@ from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import port_of
 from servedeck.backends.operations.setups import Setup, install_differences, is_known
 from servedeck.backends.operations.way_back import turned_off, with_relaunches
+from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.operations.measuring import FindComparisons
 from servedeck.backends.protocol.operations.runs import ReadRun, RunsOf
 from servedeck.backends.protocol.results import AbResult, MeasuredLaunch
@@ -30,6 +31,7 @@ from servedeck.profiles.errors import InputError, RefusedError
 
 LEVEL_S = 20
 """About how long one level of a benchmark takes, until one has been timed."""
+SEARCH_LEVELS = 6
 ANSWERS_S = 15
 BETWEEN_LAUNCHES_S = 3
 RECENT_S = 86400
@@ -51,6 +53,8 @@ class Schedule:
     """A server that is the baseline already, and is measured without a restart."""
     place: Place | None = None
     benchmark_s: float = LEVEL_S
+    is_timed: bool = False
+    """Whether that is from a measurement under this load, and no guess."""
     answers_s: float = ANSWERS_S
     is_resumed: bool = False
     why_afresh: str = ""
@@ -69,28 +73,58 @@ class Schedule:
 
     @property
     def confirming_order(self) -> tuple[int, ...]:
-        return tuple(stats.abba(self.experiment.launches)) if self.is_trying else self.result.remaining
+        if not self.is_trying:
+            return self.result.remaining
+        tuner = self.experiment.tuner
+        return tuple(stats.abba(tuner.launches_to_confirm(self.trial_s) if tuner else self.experiment.launches))
+
+    @property
+    def ends_stopped(self) -> bool:
+        """Tuning leaves the server as it was, also where that is stopped."""
+        was_running = any(server.alive for server in self.whole.stops)
+        return self.place is not None or (self.experiment.tuner is not None and not was_running)
+
+    @property
+    def may_combine(self) -> bool:
+        """Whether the gains of several trials may yet be tried together."""
+        tuner = self.experiment.tuner
+        if tuner is None or not self.is_trying or len(self.experiment.sides) > len(tuner.candidates) + 1:
+            return False
+        return len({candidate.knob for candidate in tuner.candidates}) > 1
 
     @property
     def goes_back(self) -> bool:
         """Several trials without a confirmation would else end on whichever came last."""
+        if self.experiment.tuner:
+            return not self.ends_stopped
         return not self.place and not self.experiment.confirms and len(self.experiment.sides) > 2
 
     @property
     def launches(self) -> int:
-        launches = self.trial_launches + len(self.confirming_order)
+        """For tuning, the most."""
+        launches = self.trial_launches + self.may_combine + len(self.confirming_order)
         return launches + 1 if self.goes_back else launches
 
     @property
+    def launch_s(self) -> float:
+        """0 where nothing like it has been launched here."""
+        to_ready_s = max((launch.expected_s or 0 for plan in self.plans for launch in plan.launches), default=0)
+        return to_ready_s + BETWEEN_LAUNCHES_S if to_ready_s else 0
+
+    @property
+    def trial_s(self) -> float | None:
+        """One launch with its benchmark."""
+        return self.launch_s + self.benchmark_s if self.launch_s else None
+
+    @property
     def expected_s(self) -> float | None:
-        launch_s = max((launch.expected_s or 0 for plan in self.plans for launch in plan.launches), default=0)
-        if not launch_s:
+        if not self.launch_s:
             return None
-        trials = len(self.result.remaining) if self.is_trying else 0
+        trials = len(self.result.remaining) + self.may_combine if self.is_trying else 0
         fingerprints = trials if self.experiment.tries_first else 2
         answers_s = fingerprints * self.answers_s if self.experiment.answer_prompts else 0
         measuring_s = (trials + len(self.confirming_order)) * self.benchmark_s + answers_s
-        return (launch_s + BETWEEN_LAUNCHES_S) * self.launches + measuring_s
+        return self.launch_s * self.launches + measuring_s
 
     @property
     def dropped_changes(self) -> list[FlagChange]:
@@ -104,6 +138,11 @@ class Schedule:
         draft = self.experiment.sides[side]
         return self.place.moved(draft) if self.place else draft.copy()
 
+    def with_trial(self, trial: Draft) -> "Schedule":
+        """One more side, which stops what the profile does. It is checked when its turn comes."""
+        experiment = replace(self.experiment, sides=[*self.experiment.sides, trial])
+        return replace(self, experiment=experiment, plans=[*self.plans, self.plans[0]])
+
     def without_rollback(self) -> "Schedule":
         return replace(self, whole=turned_off(self.whole))
 
@@ -114,8 +153,12 @@ def _key(experiment: Experiment) -> str:
     sides = experiment.sides
     if experiment.tries_first:
         sides = [sides[0], sides[1].copy(sides[1].saved)]
+    search = experiment.search
+    further = [encode(search)] if search else []
+    further += ["tune"] if experiment.tuner else []
     return short_digest(
         [
+            *further,
             [without_secrets(side.profile).document() for side in sides],
             [workload.summary().id, workload.concurrency, workload.requests],
             None if experiment.tries_first else experiment.launches,
@@ -141,6 +184,8 @@ def _fresh_result(node: Node, experiment: Experiment) -> AbResult:
         order=tuple(range(sides) if experiment.tries_first else stats.abba(experiment.launches)),
         side_edits=experiment.side_edits(),
         side_answers=(None,) * sides,
+        slo=experiment.slo,
+        skipped=experiment.tuner.ruled_out if experiment.tuner else None,
     )
 
 
@@ -150,7 +195,7 @@ async def _why_it_cannot_resume(fleet: Fleet, attempt: AbResult, plans: list[Pla
     runs = [(attempt.side_in_experiment(launch.side), launch.run) for launch in attempt.launches]
     runs += [(launch.side, launch.run) for launch in attempt.sweep.launches] if attempt.sweep else []
     for side, run in runs:
-        now = plans[side].launches[-1]
+        now = plans[min(side, len(plans) - 1)].launches[-1]
         node = fleet.node(now.spec.node)
         try:
             then = await node.ask(ReadRun(run, node.salt)) if run else None
@@ -167,6 +212,8 @@ def _continued(attempt: AbResult, fresh: AbResult, experiment: Experiment) -> Ab
         return attempt
     trials = attempt.sweep or attempt
     assert fresh.side_edits and fresh.side_answers
+    if experiment.tuner:
+        return attempt if (trials.side_edits or ())[: len(fresh.side_edits)] == fresh.side_edits else None
     if trials.side_edits == fresh.side_edits and (not attempt.sweep or len(attempt.order) == 2 * experiment.launches):
         return attempt
     kept = 0
@@ -183,7 +230,7 @@ def _continued(attempt: AbResult, fresh: AbResult, experiment: Experiment) -> Ab
 def _stored_baseline(planned: Schedule, own: list[PastLaunch], now: float) -> Schedule:
     """Its launches are pooled as in the table, so that both give the same change."""
     result = planned.result
-    load = Load.of(result.workload, result.concurrency, result.hardware)
+    load = Load.of(result.workload, result.concurrency, result.hardware, result.slo)
     can_tell = is_known(planned.plans[0].launches[0].facts)
     levels = []
     for launch in own:
@@ -198,7 +245,9 @@ def _stored_baseline(planned: Schedule, own: list[PastLaunch], now: float) -> Sc
     if not (values and with_answers):
         return planned
     pooled = measured_launch(0, with_answers.number, levels, result)
+    newest = next(one for launch in own for one in launch.benchmarks if load.level_of(one))
     pooled = replace(pooled, value=statistics.geometric_mean(values), pooled_values=values)
+    pooled = replace(pooled, capacity=newest.capacity, bottleneck=newest.bottleneck)
     return replace(planned, result=replace(result, launches=(pooled,)))
 
 
@@ -220,14 +269,15 @@ def _with_baseline(planned: Schedule, past: list[PastLaunch], now: float) -> Sch
     return planned
 
 
-def _benchmark_s(past: list[PastLaunch], result: AbResult, levels: tuple[int, ...]) -> float:
-    """The warm-up adds about a quarter."""
-    total = 0.0
-    for concurrency in levels:
-        load = Load.of(result.workload, concurrency, result.hardware)
-        timed = [level.seconds * 1.25 for launch in past for level in launch.levels(load)]
-        total += statistics.median(timed) if timed else LEVEL_S
-    return total
+def _timed_s(past: list[PastLaunch], load: Load) -> float | None:
+    """How long measuring a launch has taken. A level's warm-up adds about a quarter, and a trial looks for no rate."""
+    timed = []
+    for result in (result for launch in past for result in launch.benchmarks if load.is_measured_by(result)):
+        if result.capacity:
+            timed.append((result.seconds or 0) - sum(level.seconds for level in result.levels if level.rate))
+        elif level := load.level_of(result):
+            timed.append(level.seconds * 1.25)
+    return statistics.median(timed) if timed else None
 
 
 async def _whole_plan(fleet: Fleet, plans: list[Plan], experiment: Experiment, place: Place | None) -> Plan:
@@ -255,17 +305,20 @@ async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
     past = await past_launches(node, RunsOf(baseline.name, role, port_of(baseline.profile)))
     plans[0] = _with_expected_time(plans[0], past)
     result = _fresh_result(node, experiment)
+    levels = (None,) if experiment.search else experiment.workload.concurrency
+    timed_s = [_timed_s(past, Load.of(result.workload, streams, result.hardware, result.slo)) for streams in levels]
     planned = Schedule(
         experiment,
         plans,
         await _whole_plan(fleet, plans, experiment, place),
         result,
         place=place,
-        benchmark_s=_benchmark_s(past, result, experiment.workload.concurrency),
+        benchmark_s=sum(seconds or LEVEL_S * (SEARCH_LEVELS if result.slo else 1) for seconds in timed_s),
+        is_timed=all(timed_s),
         answers_s=next((one.answers_s for launch in past for one in launch.benchmarks if one.answers_s), ANSWERS_S),
     )
     wanted = FindComparisons(hardware=result.hardware, metric=result.metric, concurrency=result.concurrency)
-    earlier = await node.ask(wanted)
+    earlier = [other for other in await node.ask(wanted) if other.slo == result.slo]
     attempt = next((other for other in earlier if other.key == result.key), None)
     continued = _continued(attempt, result, experiment) if attempt and not attempt.finished else None
     if continued:

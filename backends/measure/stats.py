@@ -4,22 +4,12 @@ import itertools
 import math
 import statistics
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from servedeck.backends.protocol.results import Verdict
 
 EQUIVALENT_PCT = 3.0
 CHANCE = 0.05
-
-
-def percentile(values: Sequence[float], percent: int) -> float | None:
-    """Interpolated linearly between the two nearest values, as NumPy does by default."""
-    if not values:
-        return None
-    if len(values) == 1:
-        return values[0]
-    return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
 
 
 def t_quantile(freedom: float, confidence: float = 0.95) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.protocol.operations.measuring import FindComparisons, SaveResult
+from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, SaveResult
 from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult
 from servedeck.profiles.errors import ServedeckError
@@ -34,6 +34,13 @@ async def last_comparison(node: Node, of: RunsOf) -> AbResult | None:
     if node.spec.url:
         return None
     return next(iter(await node.ask(FindComparisons(limit=1, of=of))), None)
+
+
+async def newest_benchmark(node: Node, of: RunsOf | None) -> BenchResult | None:
+    """With each request's timings. A URL's results lie among this machine's own."""
+    wanted = FindBenchmarks(limit=1, with_timings=True)
+    wanted = replace(wanted, node=node.name) if node.spec.url else replace(wanted, of=of)
+    return next(iter(await node.ask(wanted)), None)
 
 
 def why_not_comparable(a: BenchResult | AbResult, b: BenchResult | AbResult) -> str | None:

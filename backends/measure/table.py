@@ -8,7 +8,7 @@ from typing import Any
 
 from servedeck.backends.measure import drift, stats
 from servedeck.backends.measure.launches import PastLaunch, past_launches
-from servedeck.backends.measure.verdicts import HIGHER_IS_BETTER, Responses
+from servedeck.backends.measure.verdicts import HIGHER_IS_BETTER, Responses, why_no_capacity
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations.command_line import command_of_run
 from servedeck.backends.operations.setups import Setup, install_differences
@@ -133,6 +133,12 @@ class Row:
         return _median(level.ttft_ms.p50 for level in self.levels)
 
     @property
+    def streams(self) -> int | None:
+        """The lower median, which differs between rows only at capacity."""
+        streams = [level.concurrency for level in self.levels if level.concurrency]
+        return statistics.median_low(streams) if streams else None
+
+    @property
     def accept_length(self) -> float | None:
         return _median(level.accept_length for level in self.levels)
 
@@ -199,6 +205,7 @@ class Row:
             "error": self.error,
             "beside": self.was_beside,
             "command": self.command,
+            "concurrency": self.streams,
         }
 
 
@@ -234,6 +241,8 @@ class Table:
         profile = self.profile_row.setup
         # The profile on earlier code is history, and no choice.
         sound = [one for one in self.rows if not (one.problem or one.has_changed_answers)]
+        if self.load and self.load.slo and self.profile_row.problem and not self.profile_row.values:
+            return next((row for row in sound if row.values), None)  # any capacity is more than none
         choices = [(one, one.change) for one in sound if one.change and not one.setup.is_launched_like(profile)]
         sure = [row for row, change in choices if change.verdict == "faster"]
         provisional = [row for row, change in choices if change.verdict == "provisional"]
@@ -251,6 +260,7 @@ class Table:
         return {
             "profile": self.name or None,
             "workload": {**encode(load.workload), "concurrency": load.concurrency} if load else None,
+            "slo": encode(load.slo) if load else None,
             "workloads": [str(one) for one in self.loads],
             "metric": self.metric,
             "rows": [{**row.document(), "best": row is self.best} for row in self.rows],
@@ -281,6 +291,9 @@ def _problem(row: Row, profile: Row, load: Load | None) -> str:
     tried = [level for launch in row.launches for level in launch.levels(load)[:1]] if load else []
     if errors := sum(level.errors for level in tried):
         return counted(errors, "failed request")
+    searches = [one for launch in row.launches for one in launch.benchmarks if load and load.is_measured_by(one)]
+    if searches and (reason := why_no_capacity(searches[0].capacity)):
+        return reason.removeprefix("it ").removeprefix("was ")
     responses = Responses.of(row.levels)
     if row is not profile and profile.levels and responses.has_excess_over(Responses.of(profile.levels)):
         return counted(responses.suspect, "suspect response")

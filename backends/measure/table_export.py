@@ -10,7 +10,16 @@ from servedeck.backends.protocol.results import METRIC_NAMES
 from servedeck.profiles.text import json_text, visible
 from servedeck.profiles.values import counted
 
-_COLUMNS = ("Launches", "Change", "First token, ms", "KV tokens", "GPU memory, GiB", "Ready in, s", "Answers")
+_COLUMNS = (
+    "Streams",
+    "Launches",
+    "Change",
+    "First token, ms",
+    "KV tokens",
+    "GPU memory, GiB",
+    "Ready in, s",
+    "Answers",
+)
 
 
 def change_text(row: Row) -> str:
@@ -23,7 +32,7 @@ def change_text(row: Row) -> str:
 
 
 def is_confirmed(row: Row) -> bool:
-    return row.change is not None and row.change.interval is not None
+    return row.change.interval is not None if row.change else len(row.values) > 1
 
 
 def answers_text(row: Row) -> str:
@@ -53,6 +62,7 @@ def _cells(table: Table, row: Row) -> list[str]:
     return [
         label,
         _number(row.value, 1),
+        _number(row.streams) if table.load and table.load.slo else "",
         str(len(row.values)),
         "; ".join(filter(None, [change_text(row), problem])),
         _number(row.ttft_ms),
@@ -81,7 +91,7 @@ def _measured_on(table: Table) -> str:
 def markdown(table: Table) -> str:
     title = f"### Experiments on {_code(table.name) if table.name else 'a server without a profile'}"
     header = ["Differs from the profile", METRIC_NAMES[table.metric], *_COLUMNS]
-    alignments = ["---", "--:", "--:", "---", "--:", "--:", "--:", "--:", "---"]
+    alignments = ["---", "--:", "--:", "--:", "---", "--:", "--:", "--:", "--:", "---"]
     body = [_cells(table, row) for row in table.rows]
     filled = [column for column in range(len(header)) if any(cells[column] for cells in body)]
     launches = counted(len(table.profile_row.values), "launch")

@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from servedeck.backends.measure import drift, storing, verdicts
+from servedeck.backends.measure import drift, storing, tuner, verdicts
 from servedeck.backends.measure.answers import stored_fingerprint
 from servedeck.backends.measure.bench import TakenOverError, benchmark
+from servedeck.backends.measure.budget import Budget
+from servedeck.backends.measure.capacity_search import SearchOptions
+from servedeck.backends.measure.experiment import trial_with
 from servedeck.backends.measure.progress import BenchProgress
 from servedeck.backends.measure.schedule import Schedule
 from servedeck.backends.measure.trial_server import CheckFailedError, TrialServer
@@ -55,6 +59,9 @@ class TrialRunner:
         """Its place among the experiment's sides."""
         self.step = ""
         self._heading = ""
+        self._tuner = planned.experiment.tuner
+        trial_s = planned.trial_s if planned.is_timed else None
+        self._budget = Budget(self._tuner.budget_s if self._tuner else None, trial_s, planned.launch_s)
         self._seed = os.urandom(6).hex()
 
     @property
@@ -72,7 +79,11 @@ class TrialRunner:
     def _side_name(self, side: int) -> str:
         if side == 0:
             return "A"
-        return f"trial {side}" if len(self.result.sides) > 2 else "B"
+        return f"trial {side}" if self._has_several_trials else "B"
+
+    @property
+    def _has_several_trials(self) -> bool:
+        return len(self.result.sides) > 2 or (self._tuner is not None and self.is_trying)
 
     async def _store(self, activity: str = "") -> None:
         self.result = await storing.store(self.server.node, self.result, activity)
@@ -107,6 +118,22 @@ class TrialRunner:
                 compared[side] = await self._answers_against_baseline(side)
         self.result = replace(self.result, side_answers=tuple(compared))
 
+    def _search_for(self, side: int) -> SearchOptions | None:
+        """It begins near this side's last capacity, or else the baseline's."""
+        search = self.experiment.search
+        if search is None:
+            return None
+        trials = self.result.sweep or self.result
+        similar = [launch for launch in reversed(self.result.launches) if launch.side == side]
+        similar += [launch for launch in trials.launches if launch.side == self.result.side_in_experiment(side)]
+        similar += [launch for launch in trials.launches if launch.side == 0]
+        capacities = (one.capacity.concurrency for one in similar if isinstance(one, MeasuredLaunch) and one.capacity)
+        search = replace(search, finds_rate=False, expected_streams=next(filter(None, capacities), None))
+        baseline = self.result.values_by_side()[0]
+        if self._tuner and self.is_trying and baseline:
+            return replace(search, give_up_below_tok_s=tuner.CLEARLY_SLOWER * baseline[0])
+        return search
+
     async def _measure(self, side: int, server: Server) -> None:
         """The two sides' launches of one round get the same prompts. Each side's answers are recorded once."""
         earlier = sum(launch.side == side for launch in self.result.launches)
@@ -118,9 +145,13 @@ class TrialRunner:
             lambda step: self._say(f"{step.text}, {step.done}/{step.total}"),
             answer_prompts=None if earlier or self.result.sweep else self.experiment.answer_prompts,
             seed=f"{self._seed} {part} {earlier}",
+            search=self._search_for(side),
         )
-        launch = verdicts.measured_launch(side, server.run, measured.levels, self.result)
-        if side == 0 and launch.value is None:  # no trial could be compared with it
+        # The levels beyond its capacity were meant to fail.
+        judged = [*filter(None, [measured.level_at_capacity])] if measured.capacity else measured.levels
+        launch = verdicts.measured_launch(side, server.run, judged, self.result)
+        launch = replace(launch, capacity=measured.capacity, bottleneck=measured.bottleneck)
+        if side == 0 and not (launch.value or launch.capacity):  # no trial could be compared with it
             reason = next((message for level in measured.levels for message in level.error_messages), "")
             raise ServedeckError(reason or " ".join(measured.notes) or "It gave no figure.")
         await self._add_launch(launch, measured.notes)
@@ -128,7 +159,7 @@ class TrialRunner:
     async def _fail(self, side: int, run: int | None, problem: str) -> None:
         """Among several trials, one that fails is a result. Otherwise there is nothing left to compare."""
         self._say(problem)
-        if side and len(self.result.sides) > 2:
+        if side and self._has_several_trials:
             await self._add_launch(FailedLaunch(side, run, value=None, errors=0, suspect=0, problem=problem))
         else:
             self.result = replace(self.result, failure=f"{self._side_name(side)} {problem}")
@@ -136,6 +167,7 @@ class TrialRunner:
     async def _try(self, side: int) -> None:
         self.side_in_progress = self.result.side_in_experiment(side)
         running = self.planned.running if self.is_trying and side == 0 else None
+        began = time.monotonic()
         try:
             outcome = Outcome([running]) if running else await self.server.launch(self.side_in_progress)
         except CheckFailedError as error:
@@ -146,50 +178,82 @@ class TrialRunner:
                 self.server.baseline_can_launch = False
             await self._fail(side, outcome.lead.run, f"failed to launch: {_failure_text(outcome)}")
             return
+        ready_at = time.monotonic()
         try:
-            await self._measure(side, outcome.lead)
+            async with asyncio.timeout(self._budget.left_s) as limit:
+                await self._measure(side, outcome.lead)
+            self._budget.record(0 if running else ready_at - began, time.monotonic() - ready_at)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            self._budget.spend_all()
         except (TakenOverError, UnreachableError, RefusedError):
             raise
         except ServedeckError as error:
             self.server.require_not_taken_over()
             await self._fail(side, outcome.lead.run, f"could not be measured: {error.problem}")
 
+    def _steer(self) -> None:
+        """Lets the tuner change what is still to be launched."""
+        if self._tuner is None or self.result.failure:
+            return
+        self.result = self._tuner.steered(self.result, self._budget)
+        if edits := self._tuner.to_try_together(self.result, self._budget):
+            self.planned = self.server.planned = self.planned.with_trial(trial_with(self.experiment.sides[0], edits))
+            self.experiment = self.planned.experiment
+            self.result = tuner.with_side(self.result, self.experiment.labels()[-1], self.experiment.side_edits()[-1])
+
     async def _run_order(self) -> None:
+        self._steer()
         while self.result.remaining and not self.result.failure:
             position = len(self.result.launches)
             side = self.result.order[position]
             if not self.is_trying:
                 self._heading = f"launch {position + 1} of {len(self.result.order)} ({self._side_name(side)})"
+            elif side and self._tuner:
+                self._heading = f"trial {position} of {len(self.result.order) - 1} ({self.result.sides[side]})"
             elif side:
                 self._heading = f"trial {side} of {len(self.result.sides) - 1}"
             else:
                 self._heading = "the baseline"
             await self._try(side)
+            self._steer()
         self.side_in_progress = None
-        if len(self.result.sides) > 2 and not self.result.failure and verdicts.best_trial(self.result) is None:
+        has_no_figure = len(self.result.sides) > 2 and verdicts.best_trial(self.result) is None
+        if has_no_figure and not (self.result.failure or self._tuner):
             self.result = replace(self.result, failure="No trial gave a figure.")
         self.result = verdicts.with_verdict(self.result)
 
     async def _run_all(self) -> None:
         is_trying = self.is_trying
         await self._run_order()
-        if is_trying and self.experiment.confirms and self.result.verdict != "invalid":
-            self.result = verdicts.confirmation_of(self.result, self.experiment.launches)
+        is_worth_confirming = tuner.has_a_trial_ahead(self.result) if self._tuner else self.experiment.confirms
+        if is_trying and is_worth_confirming and self.result.verdict != "invalid":
+            launches = (
+                self._tuner.launches_to_confirm(self._budget.trial_s) if self._tuner else self.experiment.launches
+            )
+            self.result = verdicts.confirmation_of(self.result, launches)
             await self._store()
             await self._run_order()
+        if self._tuner:
+            self.result = tuner.with_conclusion(self.result)
         self.result = replace(self.result, finished=True, updated=self.server.node.now())
         label = self.experiment.labels(execution.public_change)[self.result.side_in_experiment(self.result.best or 1)]
-        await self._store(f"compared {label}: {self.result.verdict}"[:160])
+        what = "tuned it, with the best trial" if self._tuner and self.result.best else "compared"
+        activity = f"{what} {label}: {self.result.verdict}"
+        await self._store("tuned it, and kept it as it is" if self._tuner and not self.result.best else activity[:160])
 
     async def _start_going_back(self) -> None:
         self.side_in_progress = None
-        self._heading = "stopping the trials' server" if self.planned.place else "rolling back"
+        self._heading = "stopping the trials' server" if self.planned.ends_stopped else "rolling back"
         await _to_its_end(asyncio.create_task(self.server.start_going_back()))
 
     @property
     def closing_words(self) -> str:
         side = self.server.side
         is_b = side == self.result.side_in_experiment(self.result.best or 1)
+        if self._tuner and side == 0:
+            return self.server.what_runs_now("The profile")
         return self.server.what_runs_now("B" if is_b else self._side_name(side))
 
     async def run(self) -> AbResult:
@@ -210,7 +274,7 @@ class TrialRunner:
                 raise UnreachableError(error.problem, "Run the same comparison again to resume it.") from None
             raise
         is_invalid = self.result.verdict == "invalid"
-        if is_invalid or self.planned.goes_back or self.planned.place or not self.server.is_serving:
+        if is_invalid or self.planned.goes_back or self.planned.ends_stopped or not self.server.is_serving:
             await self._start_going_back()
             await self.server.finish_going_back()
         elif self.experiment.confirms:  # after a single launch, one key goes back

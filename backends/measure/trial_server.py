@@ -146,7 +146,7 @@ class TrialServer:
         ours = self._ours()
         if self._starting is None and (self.current is None or self.is_serving):
             return
-        if self.planned.place:
+        if self.planned.ends_stopped:
             await self._stop(ours)
         elif self.planned.whole.way_back.enabled and not self._is_as_before():
             self.rollback.started = [server.full_id for server in ours]
@@ -200,6 +200,8 @@ class TrialServer:
             return f"{self.node.name} is out of reach, so what runs there is not known."
         if self.planned.place and self.running_side is None:
             return "The trials' server is stopped. The live one was not touched."
+        if self.planned.ends_stopped and self.running_side is None:
+            return " ".join(["It was not running before, so it is stopped again.", *self.rollback.problems])
         back = [Outcome(servers).lead for ids in self.returning if (servers := self.fleet.find(ids))]
         states = ", and ".join(f"{server.label} is {server.state}" for server in back)
         sentences = [f"Rolled back to {self._returning_name}: {states}."] if back else []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from servedeck.backends.measure import stats
 from servedeck.backends.protocol.answers import AnswersComparison
-from servedeck.backends.protocol.results import METRIC_NAMES, AbResult, Level, MeasuredLaunch, Metric, Verdict
+from servedeck.backends.protocol.results import AbResult, Capacity, Level, MeasuredLaunch, Metric, Verdict
 from servedeck.backends.runs.speeds import value_of
 from servedeck.profiles.values import counted
 
@@ -38,13 +38,16 @@ class Responses:
 
 
 def measured_launch(side: int, run: int | None, levels: Sequence[Level], result: AbResult) -> MeasuredLaunch:
-    judged = next((level for level in levels if level.concurrency == result.concurrency), levels[-1])
+    """With no levels, it had no capacity within the limits."""
+    judged = next(
+        (level for level in levels if level.concurrency == result.concurrency), levels[-1] if levels else None
+    )
     responses = Responses.of(levels)
     return MeasuredLaunch(
         side=side,
         run=run,
-        value=value_of(judged, result.metric),
-        accept_length=judged.accept_length,
+        value=value_of(judged, result.metric) if judged else None,
+        accept_length=judged.accept_length if judged else None,
         errors=sum(level.errors for level in levels),
         suspect=responses.suspect,
         requests=responses.total,
@@ -65,9 +68,15 @@ def _flaws(result: AbResult, side: int, other: int) -> list[str]:
         flaws.append(f"it had {counted(errors, 'failed request')}")
     if own.has_excess_over(others):
         flaws.append(f"it had {counted(own.suspect, 'suspect response')} against {others.suspect}")
-    if missing := sum(not launch.value for launch in launches):
+    if missing := sum(not (launch.value or launch.capacity) for launch in launches):
         flaws.append(f"it had {counted(missing, 'launch')} with no figure")
     return flaws
+
+
+def why_no_capacity(capacity: Capacity | None) -> str:
+    if capacity is None or capacity.concurrency:
+        return ""
+    return "it met the limits at no load" if capacity.concurrency == 0 else "it was dropped as clearly slower"
 
 
 def answers_of(result: AbResult, side: int) -> AnswersComparison:
@@ -77,6 +86,7 @@ def answers_of(result: AbResult, side: int) -> AnswersComparison:
 def objections_to(result: AbResult, side: int) -> list[str]:
     """Why a trial cannot win."""
     objections = _flaws(result, side, 0)
+    objections += dict.fromkeys(filter(None, (why_no_capacity(one.capacity) for one in _measured(result, side))))
     if answers_of(result, side).verdict == "changed" and not result.allows_changed_answers:
         objections.append("its answers changed")
     return objections
@@ -92,7 +102,7 @@ def best_trial(result: AbResult) -> int | None:
 
 
 def _change_text(result: AbResult, change: stats.Change) -> str:
-    text = f"{change.percent:+.1f}% {METRIC_NAMES[result.metric]} at concurrency {result.concurrency}"
+    text = f"{change.percent:+.1f}% {result.metric_text}"
     if change.interval:
         low, high = change.interval
         text += f" (95% interval {low:+.1f}% to {high:+.1f}%)"
@@ -112,10 +122,25 @@ def _sentence(verdict: Verdict, change: str, noise_pct: float | None) -> str:
     return sentences[verdict]
 
 
+def _against_no_capacity(result: AbResult, best: int) -> AbResult:
+    """A has met the limits at no load, so there is no percentage to give."""
+    values = result.values_by_side()[best]
+    served = f"B serves {statistics.geometric_mean(values):,.0f} tok/s within {result.slo}, which A meets at no load."
+    verdict: Verdict = "faster" if min(len(values), len(_measured(result, 0))) > 1 else "provisional"
+    edits = result.side_edits[best] if result.side_edits else ()
+    if objections := objections_to(result, best):
+        served = f"B cannot win: {', and '.join(objections)}. {served}"
+        verdict = "invalid"
+        edits = ()
+    return replace(result, verdict=verdict, best=best, sentence=served, edits=edits, answers=answers_of(result, best))
+
+
 def with_verdict(result: AbResult) -> AbResult:
     """Of several trials, B is the best."""
     values = result.values_by_side()
     best = best_trial(result)
+    if best and not (result.failure or values[0]) and any(launch.capacity for launch in _measured(result, 0)):
+        return _against_no_capacity(result, best)
     if result.failure or best is None or not values[0]:
         sentence = result.failure or "No verdict: a side gave no figure."
         return replace(result, verdict="invalid", sentence=sentence, edits=(), answers=NOT_COMPARED)

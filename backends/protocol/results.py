@@ -5,11 +5,13 @@ The order of a row's fields is the order of an export's columns.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Union
 
 from servedeck.backends.protocol.answers import AnswersComparison
 from servedeck.backends.protocol.codec import only_with, unknown_keys
+from servedeck.backends.protocol.states import BottleneckKind
+from servedeck.backends.protocol.timings import Distribution, LatencyLimits, LimitName, RequestTiming
 
 Metric = Literal["decode_tok_s", "total_tok_s", "ttft_ms"]
 METRIC_NAMES: dict[Metric, str] = {
@@ -35,17 +37,16 @@ class WorkloadSummary:
     temperature: float
     prompts_available: int | None = only_with("prompts_available")
     """How many the file has, where a sample of them is sent."""
+    input_tokens: int | None = only_with("input_tokens")
+    spread_pct: float | None = only_with("input_tokens")
+    shared_prefix: int | Literal["system"] | None = only_with("shared_prefix")
     unknown: dict[str, Any] = unknown_keys()
 
-
-@dataclass(frozen=True)
-class Distribution:
-    """The percentiles of a set of timings."""
-
-    p50: float | None
-    p99: float | None
-    samples: int
-    unknown: dict[str, Any] = unknown_keys()
+    @property
+    def prompts_text(self) -> str:
+        if self.shared_prefix == "system":
+            return f"{self.prompts}, system prompts shared"
+        return f"{self.prompts}, {self.shared_prefix} shared" if self.shared_prefix else self.prompts
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,9 @@ class Excerpt:
 
 @dataclass(frozen=True)
 class Level:
-    """A benchmark's figures at one concurrency."""
+    """A benchmark's figures at one number of streams, or at one rate of arrivals."""
 
-    concurrency: int
+    concurrency: int | None
     requests: int
     errors: int
     suspect: int
@@ -85,6 +86,41 @@ class Level:
     """Those of the suspect responses that only repeat themselves, as a sound model's can."""
     prompts_sent: int | None = only_with("prompts_sent")
     """The size of the sample, where the prompts are sampled."""
+    rate: float | None = None
+    """Requests a second, in an open loop."""
+    e2e_ms: Distribution | None = None
+    request_tpot_ms: Distribution | None = None
+    late_ms: Distribution | None = None
+    """How long after their scheduled times its requests were begun."""
+    attainment_pct: float | None = None
+    attainment_interval_pct: tuple[float, float] | None = None
+    goodput_rps: float | None = None
+    misses: dict[str, int] | None = None
+    """By limit. A request can miss several."""
+    timings: tuple[RequestTiming, ...] | None = only_with("timings")
+    """The node keeps them in a file of their own, and sends them only when asked."""
+    unknown: dict[str, Any] = unknown_keys()
+
+    @property
+    def label(self) -> str:
+        if self.rate:
+            return f"{self.rate:g} req/s"
+        return "1 stream" if self.concurrency == 1 else f"{self.concurrency} streams"
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The highest load at which enough requests meet the limits."""
+
+    concurrency: int | None
+    """0 where one stream is too many. None where the search was given up."""
+    rate: float | None
+    total_tok_s: float | None
+    attainment_pct: float | None
+    """These two are of the level at `concurrency`."""
+    limited_by: LimitName | None
+    fails_at: int | None
+    """The fewest streams that missed the limits."""
     unknown: dict[str, Any] = unknown_keys()
 
 
@@ -107,8 +143,31 @@ class BenchResult:
     """What the server held of its GPUs at the end."""
     answers_s: float | None = only_with("answers_s")
     """How long it then took to record its answers."""
+    model: str | None = only_with("model")
+    """As the server names it."""
+    seconds: float | None = only_with("seconds")
+    """With its warm-ups."""
+    slo: LatencyLimits | None = only_with("slo")
+    capacity: Capacity | None = only_with("capacity")
+    bottleneck: BottleneckKind | None = only_with("bottleneck")
+    """What most often held the server's requests back, by its own figures."""
     sequence: int | None = only_with("sequence")
     unknown: dict[str, Any] = unknown_keys()
+
+    def without_timings(self) -> BenchResult:
+        return replace(self, levels=tuple(replace(level, timings=None) for level in self.levels))
+
+    @property
+    def level_at_capacity(self) -> Level | None:
+        streams = self.capacity.concurrency if self.capacity else None
+        return next((level for level in self.levels if streams and level.concurrency == streams), None)
+
+
+@dataclass(frozen=True)
+class StoredTimings:
+    """Those of each of a benchmark's levels."""
+
+    levels: tuple[tuple[RequestTiming, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -125,6 +184,8 @@ class MeasuredLaunch:
     loops: int | None = only_with("requests")
     pooled_values: tuple[float, ...] | None = only_with("pooled_values")
     """Of the earlier launches that stand for this one. Its value is their geometric mean."""
+    capacity: Capacity | None = only_with("capacity")
+    bottleneck: BottleneckKind | None = only_with("bottleneck")
     unknown: dict[str, Any] = unknown_keys()
 
 
@@ -142,6 +203,15 @@ class FailedLaunch:
 
 
 @dataclass(frozen=True)
+class SkippedTrial:
+    """A set-up that `tune` considered and did not launch."""
+
+    label: str
+    why: str
+    unknown: dict[str, Any] = unknown_keys()
+
+
+@dataclass(frozen=True)
 class AbResult:
     """A comparison of set-ups. It is stored after each launch, and has a verdict once it is finished."""
 
@@ -154,7 +224,8 @@ class AbResult:
     simulated: bool
     key: str
     metric: Metric
-    concurrency: int
+    concurrency: int | None
+    """None where each launch is measured at its own capacity within `slo`."""
     workload: WorkloadSummary
     sides: tuple[str, ...]
     order: tuple[int, ...]
@@ -180,10 +251,22 @@ class AbResult:
     """B's, if it came out ahead and may win."""
     answers: AnswersComparison | None = only_with("answers")
     """B's."""
+    slo: LatencyLimits | None = only_with("slo")
+    skipped: tuple[SkippedTrial, ...] | None = only_with("skipped")
+    """None unless servedeck chose the trials."""
     running_side: int | None = only_with("left_running")
     left_running: str | None = only_with("left_running")
     sequence: int | None = only_with("sequence")
     unknown: dict[str, Any] = unknown_keys()
+
+    @property
+    def is_tuning(self) -> bool:
+        return self.skipped is not None
+
+    @property
+    def metric_text(self) -> str:
+        load = f"capacity within {self.slo}" if self.slo else f"concurrency {self.concurrency}"
+        return f"{METRIC_NAMES[self.metric]} at {load}"
 
     @property
     def remaining(self) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from typing import Literal
 
 State = Literal["starting", "ready", "failed", "stopping", "stopped", "unknown"]
 Phase = Literal["pull", "init", "weights", "compile", "kv_cache", "graph_capture", "warmup", "serving"]
+BottleneckKind = Literal["slots", "kv", "prefill", "preemption"]
 CauseId = Literal[
     "kv_budget_too_small",
     "oom_weights",

@@ -77,7 +77,9 @@ class RunList:
         return speed_under(self.load, own) if self.load else None
 
     def last_benchmark(self, number: int) -> "BenchResult | None":
-        return next((result for result in self.benchmarks if result.run == number and result.levels), None)
+        """The newest at fixed numbers of streams."""
+        own = (result for result in self.benchmarks if result.run == number and not result.capacity)
+        return next((result for result in own if result.levels and result.levels[0].concurrency), None)
 
 
 def server_of(launch: Run | Server) -> RunsOf:

@@ -9,46 +9,60 @@ from servedeck.profiles.values import counted
 
 if TYPE_CHECKING:
     from servedeck.backends.protocol.results import BenchResult, Level, Metric, WorkloadSummary
+    from servedeck.backends.protocol.timings import LatencyLimits
 
 
-def usual_metric(concurrency: int) -> "Metric":
+def usual_metric(concurrency: int | None) -> "Metric":
     return "decode_tok_s" if concurrency == 1 else "total_tok_s"
 
 
 @dataclass(frozen=True)
 class Load:
-    """One workload at one number of streams, on one machine."""
+    """One workload on one machine: at one number of streams, or at each launch's capacity within `slo`."""
 
     workload_id: str
-    concurrency: int
+    concurrency: int | None
     hardware: str
     workload: "WorkloadSummary" = field(compare=False)
+    slo: "LatencyLimits | None" = None
 
     @classmethod
-    def of(cls, workload: "WorkloadSummary", concurrency: int, hardware: str) -> "Load":
-        return cls(workload.id, concurrency, hardware, workload)
+    def of(
+        cls, workload: "WorkloadSummary", concurrency: int | None, hardware: str, slo: "LatencyLimits | None" = None
+    ) -> "Load":
+        return cls(workload.id, concurrency, hardware, workload, slo)
 
     @property
     def usual_metric(self) -> "Metric":
         return usual_metric(self.concurrency)
 
+    def is_measured_by(self, result: "BenchResult") -> bool:
+        return self in loads_of([result])
+
     def level_of(self, result: "BenchResult") -> "Level | None":
-        if (result.workload.id, result.hardware) != (self.workload_id, self.hardware):
+        if not self.is_measured_by(result):
             return None
-        return next((level for level in result.levels if level.concurrency == self.concurrency), None)
+        if self.slo:
+            return result.level_at_capacity
+        return next(level for level in result.levels if level.concurrency == self.concurrency)
 
     def __str__(self) -> str:
-        text = f"{self.workload.prompts}, {counted(self.concurrency, 'stream')}, {self.workload.max_tokens} tokens"
-        return f"{text}, ignoring EOS" if self.workload.ignore_eos else text
+        streams = counted(self.concurrency or 0, "stream")
+        if self.slo:
+            streams = f"at capacity for {self.slo.target_pct:g}% within {self.slo}"
+        text = f"{self.workload.prompts_text}, {streams}, {self.workload.max_tokens} tokens"
+        return f"{text}, ignoring EOS" if self.workload.ignore_eos and not self.workload.input_tokens else text
 
 
 def loads_of(results: Sequence["BenchResult"]) -> list[Load]:
-    """In the order of the results, and within one the most streams first."""
-    loads = [
-        Load.of(result.workload, concurrency, result.hardware)
-        for result in results
-        for concurrency in sorted((level.concurrency for level in result.levels), reverse=True)
-    ]
+    """In the order of the results, and within one the most streams first. An open loop's tok/s are only its rate."""
+    loads = []
+    for result in results:
+        if result.capacity:
+            loads.append(Load.of(result.workload, None, result.hardware, result.slo))
+        else:
+            streams = sorted((level.concurrency for level in result.levels if level.concurrency), reverse=True)
+            loads += [Load.of(result.workload, concurrency, result.hardware) for concurrency in streams]
     return list(dict.fromkeys(loads))
 
 
@@ -61,6 +75,7 @@ class LoadChoice:
     max_tokens: int | None = None
     workload_id: str | None = None
     metric: "Metric | None" = None
+    slo: "LatencyLimits | None" = None
 
     def _accepts(self, load: Load) -> bool:
         return (
@@ -68,6 +83,7 @@ class LoadChoice:
             and self.prompts in (None, load.workload.prompts, load.workload.prompts.split()[0])
             and self.max_tokens in (None, load.workload.max_tokens)
             and self.workload_id in (None, load.workload_id)
+            and (self.slo is None or (load.slo is not None and self.slo.given == load.slo.given))
         )
 
     def among(self, loads: Sequence[Load]) -> Load | None:

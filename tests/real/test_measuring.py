@@ -7,8 +7,8 @@ import signal
 import httpx
 import pytest
 
-from servedeck.backends.measure import bench
-from servedeck.backends.measure.workload import make_workload
+from servedeck.backends.measure import bench, loader
+from servedeck.backends.measure.workload import WorkloadOptions, make_workload
 from tests.support.waiting import wait_for
 
 # Long enough for a busy machine not to blur the rates that the verdicts rest on.
@@ -107,10 +107,10 @@ def test_other_traffic_and_throttling_are_noted(box):
 async def test_a_stalled_stream_is_an_error(box, open_fleet, monkeypatch):
     box.profile(flags={"tok-s": 0.001})
     box.up()
-    monkeypatch.setattr(bench, "STALL_S", 1)
+    monkeypatch.setattr(loader, "STALL_S", 1)
     fleet = open_fleet()
     server = (await fleet.connect("local")).state.servers[0]
-    result = await bench.benchmark(fleet, server, make_workload(requests=1), print)
+    result = await bench.benchmark(fleet, server, make_workload(WorkloadOptions(requests=1)), print)
     assert result.levels[0].error_messages == {"stalled for 1 s": 1}
 
 

@@ -146,7 +146,7 @@ def test_status_of_a_url_whose_completions_hang_ends_and_says_so(box):
 def test_a_stream_of_nothing_but_pings_ends_the_benchmark(box):
     box.profile(flags={"faults": "pings"})
     box.up()
-    box.shorten("backends.measure.bench", QUIET_S=1, STALL_S=5)
+    box.shorten("backends.measure.loader", QUIET_S=1, STALL_S=5)
     result = box.run("bench", "--concurrency=1,2", status=1)
     assert "s of the 5 s allowed" in result.stderr and "stalled for 5 s" in result.stdout
 

@@ -68,6 +68,11 @@ class ServerArgs:
         parser.add_argument("--requests-file", help="Append each request's path and key to this file.")
         parser.add_argument("--headless", action="store_true", help="Act as a data-parallel follower of vLLM.")
         parser.add_argument("--owned-by", default="sglang")
+        parser.add_argument("--step-ms", type=float, help="It batches: a token takes this long, and requests queue.")
+        parser.add_argument("--stream-ms", type=float, default=0, help="Each running request adds this to a step.")
+        parser.add_argument("--prefill-ms", type=float, default=0, help="Before a batched request's first step.")
+        parser.add_argument("--most-slots", type=int, help="With more, it runs out of memory as it starts.")
+        parser.add_argument("--arrivals-file", help="Append each chat request's time to this file.")
         parser.add_argument("--chunk-tokens", type=int, default=4)
 
 
@@ -99,10 +104,37 @@ class Server:
     def __init__(self, flags):
         self.flags = flags
         self.running = self.tokens = self.finished = 0
+        self.slots = asyncio.Semaphore(flags.max_running_requests or 10**6)
+        self.batch = 0
 
-    def event(self, delta, tokens, finish=None):
-        document = {"choices": [{"delta": delta, "finish_reason": finish}], "usage": {"completion_tokens": tokens}}
+    def event(self, delta, tokens, finish=None, **usage):
+        usage["completion_tokens"] = tokens
+        document = {"choices": [{"delta": delta, "finish_reason": finish}], "usage": usage}
         return chunk(f"data: {json.dumps(document)}\n\n".encode())
+
+    async def stream_in_batch(self, writer, fields):
+        """A token a chunk. Its capacity follows from its flags. Every word of a prompt is a token."""
+        flags = self.flags
+        wanted = fields.get("max_tokens") or fields["max_completion_tokens"]
+        words = len(json.dumps(fields["messages"]).split())
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n")
+        writer.write(b"Transfer-Encoding: chunked\r\n\r\n")
+        async with self.slots:
+            self.batch += 1
+            due = time.monotonic() + flags.prefill_ms / 1000
+            for tokens in range(1, wanted + 1):
+                due += (flags.step_ms + flags.stream_ms * self.batch) / 1000
+                await asyncio.sleep(due - time.monotonic())
+                if writer.is_closing():
+                    break
+                finish = "length" if tokens == wanted else None
+                writer.write(
+                    self.event({"content": f"w{random.getrandbits(40):x} "}, tokens, finish, prompt_tokens=words)
+                )
+                self.tokens += 1
+            self.batch -= 1
+        usage = {"choices": [], "usage": {"prompt_tokens": words, "completion_tokens": wanted}}
+        writer.write(chunk(f"data: {json.dumps(usage)}\n\ndata: [DONE]\n\n".encode()) + chunk(b""))
 
     async def stream(self, writer, wanted, tools):
         """Reasoning first, several tokens a chunk, on a fixed schedule, and every third event in two packets."""
@@ -198,7 +230,13 @@ class Server:
                 self.running += 1
                 try:
                     fields = json.loads(body)
-                    await self.stream(writer, fields.get("max_tokens", 24), fields.get("tools", []))
+                    if self.flags.arrivals_file:
+                        with open(self.flags.arrivals_file, "a") as file:
+                            print(time.monotonic(), file=file)
+                    if self.flags.step_ms:
+                        await self.stream_in_batch(writer, fields)
+                    else:
+                        await self.stream(writer, fields.get("max_tokens", 24), fields.get("tools", []))
                 finally:
                     self.running, self.finished = self.running - 1, self.finished + 1
             else:
@@ -285,7 +323,7 @@ def main(words):
     pass_gate(flags.gate)
     if "die-silently" in flags.faults:
         os._exit(7)
-    if "crash" in flags.faults:
+    if "crash" in flags.faults or (flags.max_running_requests or 0) > (flags.most_slots or 10**6):
         log(TRACEBACK)
         sys.exit(OUT_OF_MEMORY)
     if "fail-and-stay" in flags.faults:

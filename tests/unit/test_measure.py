@@ -13,10 +13,10 @@ from servedeck.backends.agent.load.generator import first_burst
 from servedeck.backends.agent.load.output_checks import suspicion
 from servedeck.backends.agent.load.streams import Stream, ToolCall
 from servedeck.backends.measure import stats
-from servedeck.backends.measure.bench_figures import decode_rate
 from servedeck.backends.measure.prompt_files import read_prompts
-from servedeck.backends.measure.workload import PROMPT_SETS, make_workload
-from servedeck.backends.protocol.operations.measuring import TimedRequest
+from servedeck.backends.measure.workload import PROMPT_SETS, WorkloadOptions, make_workload
+from servedeck.backends.protocol.operations.loading import TimedRequest
+from servedeck.backends.protocol.timings import percentile
 from servedeck.profiles.errors import InputError
 from tests.support.rigs import FIXTURES
 from tests.support.scripted import chunk
@@ -66,19 +66,19 @@ def test_a_continue_an_empty_data_line_and_a_count_of_zero_do_no_harm():
 
 def test_chunks_that_were_held_back_together_count_as_the_first():
     assert first_burst([1, 1, 1.0001, 1.02, 1.02]) == 3
-    assert decode_rate(TimedRequest(tokens=40, chunks=40, first_chunks=20, ttft_s=1, decode_s=1)) == 20
-    assert decode_rate(TimedRequest(tokens=256, chunks=256, first_chunks=9, ttft_s=4, decode_s=0.023)) is None
+    assert TimedRequest(tokens=40, chunks=40, first_chunks=20, ttft_s=1, decode_s=1).decode_tok_s == 20
+    assert TimedRequest(tokens=256, chunks=256, first_chunks=9, ttft_s=4, decode_s=0.023).decode_tok_s is None
 
 
 def test_the_rate_leaves_out_the_first_chunks_tokens():
     request = TimedRequest(tokens=101, chunks=25, first_tokens=5, decode_s=2.0)
-    assert decode_rate(request) == 48
-    assert decode_rate(replace(request, chunks=1)) is None
+    assert request.decode_tok_s == 48
+    assert replace(request, chunks=1).decode_tok_s is None
 
 
 def test_a_percentile_lies_between_the_two_nearest_values():
-    assert [stats.percentile([40, 10, 20, 30], percent) for percent in (50, 99)] == pytest.approx([25, 39.7])
-    assert (stats.percentile([7], 99), stats.percentile([], 50)) == (7, None)
+    assert [percentile([40, 10, 20, 30], percent) for percent in (50, 99)] == pytest.approx([25, 39.7])
+    assert (percentile([7], 99), percentile([], 50)) == (7, None)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_the_interval_matches_the_t_table_and_one_launch_gives_none():
 
 
 def test_each_prompt_set_keeps_the_id_that_stored_results_have():
-    assert {name: make_workload(prompts=name).summary().id for name in PROMPT_SETS} == {
+    assert {name: make_workload(WorkloadOptions(prompts=name)).summary().id for name in PROMPT_SETS} == {
         "prose": "115e5690bc3b",
         "code": "ebe518487cf3",
         "repetitive": "6afaeca1bce6",

@@ -8,12 +8,13 @@ import pytest
 
 from servedeck.backends.demo.simulated_api import Api, Request
 from servedeck.backends.measure.bench import benchmark
-from servedeck.backends.measure.workload import make_workload
+from servedeck.backends.measure.workload import WorkloadOptions, make_workload
 from servedeck.backends.protocol.counts import Counts
-from servedeck.backends.protocol.operations import measuring
+from servedeck.backends.protocol.operations import loading, measuring
+from servedeck.backends.protocol.timings import distribution_of
 from tests.support.memory.handlers import HANDLERS, do_nothing
 
-ANSWERED = measuring.TimedRequest(chunks=8, ttft_s=0.1, decode_s=1, tokens=8, first_tokens=1)
+ANSWERED = loading.TimedRequest(chunks=8, ttft_s=0.1, decode_s=1, tokens=8, first_tokens=1)
 
 
 @pytest.mark.parametrize(("others", "notes"), [(0, ()), (3, ("The server had other traffic during the run.",))])
@@ -24,19 +25,20 @@ async def test_an_engine_that_counts_requests_late(cluster, monkeypatch, others,
     async def run_load(agent, request, send_progress):
         engine.ended += request.conversations + others
         engine.loads += 1
-        return measuring.LoadResult(1, 0, (ANSWERED,) * request.conversations, (10,), 0.1, "text")
+        return loading.LoadResult(1, 0, (ANSWERED,) * request.conversations, distribution_of([10]), 0.1, "text")
 
     async def read_counts(agent, request, send_progress):
         is_after_warm_up = engine.loads % 2 == 1
         return Counts(requests=engine.ended - (2 if is_after_warm_up else 0))
 
-    monkeypatch.setitem(HANDLERS, measuring.RunLoad, run_load)
+    monkeypatch.setitem(HANDLERS, loading.RunLoad, run_load)
     monkeypatch.setitem(HANDLERS, measuring.ReadCounts, read_counts)
     monkeypatch.setitem(HANDLERS, measuring.MarkBenchmark, do_nothing)
     monkeypatch.setitem(HANDLERS, measuring.SaveResult, do_nothing)
     cluster.local.start_by_hand()
     (server,) = (await cluster.fleet.connect("local")).state.servers
-    result = await benchmark(cluster.fleet, server, make_workload(concurrency=(2, 4), requests=8), lambda step: None)
+    workload = make_workload(WorkloadOptions(concurrency=(2, 4), requests=8))
+    result = await benchmark(cluster.fleet, server, workload, lambda step: None)
     assert result.notes == notes
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from servedeck.backends.measure.prompt_files import read_prompts, user_message
-from servedeck.backends.measure.workload import make_workload
+from servedeck.backends.measure.workload import WorkloadOptions, make_workload
 from servedeck.profiles.errors import InputError
 
 HI = user_message("Hi, café")
@@ -163,9 +163,9 @@ def test_an_unclear_file_is_refused_with_its_line_and_cause(read, name, text, pr
 def test_a_long_file_is_sampled_the_same_way_each_time(tmp_path):
     path = tmp_path / "p.txt"
     path.write_text("".join(f"Prompt {number}\n" for number in range(1000)))
-    workload = make_workload(prompts=str(path))
+    workload = make_workload(WorkloadOptions(prompts=str(path)))
     sample = workload.prompts_for(16)
-    assert sample == workload.prompts_for(16) == make_workload(prompts=str(path)).prompts_for(16)
+    assert sample == workload.prompts_for(16) == make_workload(WorkloadOptions(prompts=str(path))).prompts_for(16)
     numbers = {int(prompt.messages[0]["content"].split()[1]) for prompt in sample}
     assert len(numbers) == 16
     assert max(numbers) > 500
@@ -176,11 +176,11 @@ def test_a_long_file_is_sampled_the_same_way_each_time(tmp_path):
 def test_an_explicit_length_overrides_the_rows_own(tmp_path, max_tokens, fields):
     path = tmp_path / "p.csv"
     path.write_text("prompt,max_tokens,top_p\nHi,64,0.9\n")
-    workload = make_workload(prompts=str(path), max_tokens=max_tokens)
+    workload = make_workload(WorkloadOptions(prompts=str(path), max_tokens=max_tokens))
     assert workload.prompts[0].fields == fields
     assert workload.max_tokens == (max_tokens or 256)
 
 
 def test_each_turn_of_the_agents_preset_counts_as_a_request():
-    workload = make_workload("agents")
+    workload = make_workload(WorkloadOptions("agents"))
     assert sum(workload.requests_at(level) for level in workload.concurrency) == 846

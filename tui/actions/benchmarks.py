@@ -1,46 +1,40 @@
-"""Choosing a workload, and benchmarking the server in view."""
+"""Benchmarking the server in view, and finding its capacity."""
 
-import re
 from typing import TYPE_CHECKING
 
 from servedeck.backends.measure.answer_prompts import built_in_prompts
 from servedeck.backends.measure.bench import benchmark
+from servedeck.backends.measure.capacity_search import search_within
+from servedeck.backends.measure.other_traffic import OVERLOAD_WARNING, traffic_warning, watch_for_traffic
 from servedeck.backends.measure.progress import BenchProgress
-from servedeck.backends.measure.workload import PRESETS, Workload, built_in_like, make_workload
+from servedeck.backends.measure.typed_workload import parse_rates, parse_streams
+from servedeck.backends.measure.workload import DURATION_S, PRESETS, Workload, WorkloadOptions, make_workload
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.serving.using import server_to_use
+from servedeck.profiles.durations import parse_duration
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.values import counted
+from servedeck.tui.actions.workloads import ask_limits, limits_in_use, workload_in_use, workload_text
 from servedeck.tui.render.text import Line, wrapped
-from servedeck.tui.session import Session
 
 if TYPE_CHECKING:
     from servedeck.tui.app import Console
 
 
-def workload_in_use(session: Session) -> Workload:
-    """That of the table on screen where it can be made again, so that a new row lands in it."""
-    chosen = session.bench.workload
-    load = session.bench.shown_load or session.lead_archive.run_list.load
-    if load is None:
-        return chosen or make_workload()
-    if chosen and chosen.summary().id == load.workload_id and load.concurrency in chosen.concurrency:
-        return chosen
-    return built_in_like(load.workload, load.concurrency) or chosen or make_workload()
+async def _may_load(app: "Console", server: Server, saturates: bool) -> bool:
+    lead = app.session.lead_server or server
+    if saturates:
+        with app.working("looking for other traffic on", cancellable=True):
+            warning = await watch_for_traffic(app.session.fleet, await server_to_use(app.session.fleet, server))
+        effect = OVERLOAD_WARNING
+    else:
+        warning = traffic_warning(lead)
+        effect = "A benchmark slows its users, and they blur its figures."
+    question = "Benchmark a server that is in use?"
+    return not warning or bool(await app.confirm(question, f"{warning} {effect}", {"y": "benchmark it"}))
 
 
-def _traffic_warning(server: Server) -> str:
-    """Of requests that are there now, or that ended in the last minute and were no benchmark's."""
-    throughput = server.report.throughput
-    present = (throughput.running or 0) + (throughput.queued or 0) if throughput else 0
-    if present:
-        return f"{server.label} has {counted(present, 'request')} at this moment."
-    traffic = server.traffic
-    if traffic and traffic.requests and not traffic.benchmark and traffic.basis != "since_launch":
-        return f"{server.label} has served {counted(traffic.requests, 'request')} in the last minute."
-    return ""
-
-
-async def run(app: "Console", chosen: Workload | None = None) -> None:
+async def run(app: "Console", chosen: Workload | None = None, finds_capacity: bool = False) -> None:
     session = app.session
     server = session.require_server()
     bench = session.bench
@@ -48,32 +42,60 @@ async def run(app: "Console", chosen: Workload | None = None) -> None:
     if not archive.is_loaded:
         await archive.read(server)
     workload = chosen or workload_in_use(session)
-    if warning := _traffic_warning(session.lead_server or server):
-        text = f"{warning} A benchmark slows its users, and they blur its figures."
-        if not await app.confirm("Benchmark a server that is in use?", text, {"y": "benchmark it"}):
-            return
+    limits = limits_in_use(session)
+    if finds_capacity and (limits := limits or await ask_limits(app, may_be_empty=False)) is None:
+        return
+    if not await _may_load(app, server, saturates=finds_capacity or bool(workload.rates)):
+        return
 
     def on_progress(progress: BenchProgress) -> None:
         bench.levels_so_far = progress.levels
         app.jobs.progress(progress.text, progress.done, progress.total)
 
-    with app.working("benchmarking", cancellable=True):
-        bench.workload = workload
+    search = search_within(limits, workload) if limits and finds_capacity else None
+    with app.working("finding the capacity of" if search else "benchmarking", cancellable=True):
         bench.levels_so_far = ()
         try:
-            bench.latest = await benchmark(session.fleet, server, workload, on_progress, built_in_prompts())
+            bench.latest = await benchmark(
+                session.fleet, server, workload, on_progress, built_in_prompts(), limits=limits, search=search
+            )
         finally:
             bench.levels_so_far = None
-    bench.shown_load = None
-    bench.run_to_highlight = bench.latest.run
+    if not workload.rates:  # an open loop makes no row of the table
+        bench.measures_with(workload)
+        bench.run_to_highlight = bench.latest.run
     archive.outdate()
+
+
+async def choose_rates(app: "Console") -> None:
+    app.session.require_server()
+    bench = app.session.bench
+    current = workload_in_use(app.session)
+
+    def at_rates(text: str) -> Workload:
+        rates, has_duration, duration = text.partition("for")
+        seconds = parse_duration(duration) if has_duration else DURATION_S
+        if not seconds:
+            raise InputError("Write the time with its unit, as in 2,4,8 for 60s.")
+        return current.at_rates(parse_rates(rates), seconds)
+
+    def advise(text: str, width: int) -> list[Line]:
+        workload = at_rates(text)
+        requests = counted(sum(map(workload.conversations_at_rate, workload.rates)) * workload.requests_each, "request")
+        return wrapped(
+            f"{requests} at random times, whatever the server does: {workload_text(workload)}.", width, "dim"
+        )
+
+    if typed := await app.ask_text("Requests a second", bench.rates_text, advise):
+        bench.rates_text = typed
+        await run(app, at_rates(typed))
 
 
 async def choose_preset(app: "Console") -> None:
     app.session.require_server()
     choices = {name: f"{name:<8} {preset.description}" for name, preset in PRESETS.items()}
     if preset := await app.choose("Benchmark", choices):
-        await run(app, make_workload(preset))
+        await run(app, make_workload(WorkloadOptions(preset)))
 
 
 async def choose_concurrency(app: "Console") -> None:
@@ -81,9 +103,9 @@ async def choose_concurrency(app: "Console") -> None:
     current = workload_in_use(app.session)
 
     def with_levels(text: str) -> Workload:
-        if not re.fullmatch(r"[ ,]*(\d{1,6}[ ,]*)+", text[:60]):
+        if not (streams := parse_streams(text)):
             raise InputError("Give one or more numbers of streams, such as 1,8,32.")
-        return current.at(tuple(map(int, re.findall(r"\d+", text))))
+        return current.at(streams)
 
     def advise(text: str, width: int) -> list[Line]:
         workload = with_levels(text)

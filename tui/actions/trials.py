@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 from servedeck.backends.measure.answer_prompts import built_in_prompts
 from servedeck.backends.measure.answers import check_answers
 from servedeck.backends.measure.bench import TakenOverError
+from servedeck.backends.measure.capacity_search import search_within
 from servedeck.backends.measure.experiment import (
     CONFIRMING_LAUNCHES,
     Experiment,
     are_launched_alike,
     distinct_trials,
+    trial_with,
     trials_of,
 )
 from servedeck.backends.measure.progress import BenchProgress
@@ -21,11 +23,10 @@ from servedeck.backends.measure.trial_runner import TrialRunner
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.protocol.results import AbResult
-from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
-from servedeck.tui.actions.benchmarks import workload_in_use
 from servedeck.tui.actions.changes import FORCE_KEY, confirming_keys, rollback_key
+from servedeck.tui.actions.workloads import workload_in_use
 from servedeck.tui.bench_state import Bench
 from servedeck.tui.dialogs.text import TOGGLE_KEY
 from servedeck.tui.render.answers import answers_lines
@@ -73,21 +74,31 @@ def _rebased(trial: Draft, draft: Draft) -> Draft:
     return trials_of(draft.copy(draft.saved), [trial.copy().own_edits])[0]
 
 
+def _experiment(session: Session, sides: list[Draft]) -> Experiment:
+    """Under the load of the table on screen, which may be each launch's capacity."""
+    workload = workload_in_use(session)
+    load = session.bench.shown_load or session.lead_archive.run_list.load
+    search = search_within(load.slo, workload) if load and load.slo else None
+    return Experiment(sides, workload, built_in_prompts(), search=search)
+
+
 def _queue_of(session: Session, baseline: Draft, trials: list[Draft]) -> Experiment:
     """One trial gets a quick look. Of several, the best is confirmed."""
     trials = distinct_trials(baseline, trials)
     launches = CONFIRMING_LAUNCHES if len(trials) > 1 else 0
-    return Experiment([baseline, *trials], workload_in_use(session), built_in_prompts(), launches=launches)
+    return replace(_experiment(session, [baseline, *trials]), launches=launches)
 
 
 def _interrupted(session: Session, baseline: Draft, last: AbResult | None) -> Experiment | None:
     side_edits = (last.sweep or last).side_edits if last else None
     if last is None or last.finished or not side_edits:
         return None
-    trials = trials_of(baseline, [[parse_edit(edit) for edit in edits] for edits in side_edits[1:]])
+    if last.is_tuning:
+        raise ServedeckError("Stage an edit first. T on the Bench pane resumes the tuning that was interrupted.")
+    trials = [trial_with(baseline, edits) for edits in side_edits[1:]]
     if last.sweep or len(last.order) == len(last.sides):
         return _queue_of(session, baseline, trials)
-    return Experiment([baseline, *trials], workload_in_use(session), built_in_prompts(), False, len(last.order) // 2)
+    return replace(_experiment(session, [baseline, *trials]), tries_first=False, launches=len(last.order) // 2)
 
 
 async def run_queue(app: "Console") -> None:
@@ -113,13 +124,7 @@ async def confirm_trial(app: "Console", trial: Draft | None, allows_changed_answ
     session = app.session
     draft = editable_draft(session)
     sides = [draft.copy(draft.saved), trial or draft.own_trial()]
-    experiment = Experiment(
-        sides,
-        workload_in_use(session),
-        built_in_prompts(),
-        tries_first=False,
-        allows_changed_answers=allows_changed_answers,
-    )
+    experiment = replace(_experiment(session, sides), tries_first=False, allows_changed_answers=allows_changed_answers)
     await compare(app, experiment)
 
 
@@ -129,10 +134,16 @@ def _separated(experiment: Experiment) -> Experiment:
     return replace(experiment, sides=[baseline, *distinct_trials(baseline, trials)], launches=CONFIRMING_LAUNCHES)
 
 
+def _verb(planned: Schedule) -> str:
+    return "tune" if planned.experiment.tuner else "compare"
+
+
 def _plan_keys(planned: Schedule) -> dict[str, str]:
     experiment = planned.experiment
     plans = [*planned.plans, planned.whole]
-    keys = confirming_keys("compare", any(plan.refusal for plan in plans), any(plan.errors for plan in plans))
+    keys = confirming_keys(_verb(planned), any(plan.refusal for plan in plans), any(plan.errors for plan in plans))
+    if experiment.tuner:
+        return keys
     if experiment.tries_first and len(experiment.sides) == 2 and len(experiment.sides[1].own_edits) > 1:
         keys[SEPARATE_KEY] = "each edit separately"
     elif experiment.tries_first:
@@ -152,14 +163,12 @@ def _changed_by(key: str, experiment: Experiment) -> Experiment:
     return replace(experiment, is_beside=not experiment.is_beside)
 
 
-async def _confirmed_plan(app: "Console", experiment: Experiment) -> tuple[str, Schedule] | None:
+async def _confirmed_plan(app: "Console", planned: Schedule) -> tuple[str, Schedule] | None:
     """Asks again whenever the operator changes the plan."""
-    with app.working("checking the trials of", cancellable=True):
-        planned = await schedule(app.session.fleet, experiment)
     rolls_back = True
     while True:
         shown = planned if rolls_back else planned.without_rollback()
-        title = f"Compare on {', '.join(planned.plans[0].nodes)}?"
+        title = f"{_verb(planned).capitalize()} on {', '.join(planned.plans[0].nodes)}?"
         key = await app.confirm(title, functools.partial(schedule_lines, shown), _plan_keys(shown), CHANGING_KEYS)
         if key is None:
             return None
@@ -174,20 +183,25 @@ async def _confirmed_plan(app: "Console", experiment: Experiment) -> tuple[str, 
                 planned = await schedule(app.session.fleet, _changed_by(key, planned.experiment))
 
 
+def _is_queue(experiment: Experiment) -> bool:
+    """Whether its trials are the operator's own queue."""
+    return experiment.tries_first and experiment.tuner is None
+
+
 async def _run(app: "Console", bench: Bench, runner: TrialRunner) -> AbResult:
+    doing, resuming_key = ("tuning", "T") if runner.experiment.tuner else ("comparing", "B")
     try:
-        with app.working("comparing", cancellable=True):
+        with app.working(doing, cancellable=True):
             bench.runner = runner
-            bench.workload = runner.experiment.workload
-            bench.shown_load = None
+            bench.measures_with(runner.experiment.workload)
             try:
                 return await runner.run()
             finally:
                 bench.runner = None
-                if runner.experiment.tries_first:
+                if _is_queue(runner.experiment):
                     bench.trials_done = runner.trials_done
     except asyncio.CancelledError:
-        app.say(f"Cancelled comparing. {runner.closing_words} B resumes it.", "warn")
+        app.say(f"Cancelled {doing}. {runner.closing_words} {resuming_key} resumes it.", "warn")
         raise
     except TakenOverError:
         raise
@@ -196,23 +210,30 @@ async def _run(app: "Console", bench: Bench, runner: TrialRunner) -> AbResult:
 
 
 async def compare(app: "Console", experiment: Experiment) -> None:
+    with app.working("checking the trials of", cancellable=True):
+        planned = await schedule(app.session.fleet, experiment)
+    await confirm_and_run(app, planned)
+
+
+async def confirm_and_run(app: "Console", planned: Schedule) -> None:
     session = app.session
     bench = session.bench
     draft = session.require_draft()
     archive = session.lead_archive
-    confirmed = await _confirmed_plan(app, experiment)
+    confirmed = await _confirmed_plan(app, planned)
     if confirmed is None:
         return
     key, planned = confirmed
     trials = planned.experiment.sides[1:]
-    if planned.experiment.tries_first:
+    is_queue = _is_queue(planned.experiment)
+    if is_queue:
         bench.queue = trials
     # The staged edits are a trial from here on, and are not to be launched again on top of another.
-    if planned.experiment.tries_first or are_launched_alike(trials[0], draft.own_trial()):
+    if is_queue or (not planned.experiment.tuner and are_launched_alike(trials[0], draft.own_trial())):
         draft.unstage()
     runner = TrialRunner(session.fleet, planned, functools.partial(_show_progress, app), force=key == FORCE_KEY)
     result = await _run(app, bench, runner)
-    if planned.experiment.tries_first:
+    if is_queue:
         bench.queue = []
         bench.trials_done = 0
     bench.latest = result

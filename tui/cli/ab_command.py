@@ -1,4 +1,4 @@
-"""`ab`."""
+"""`ab`, and what `tune` shares with it."""
 
 import asyncio
 import contextlib
@@ -8,22 +8,24 @@ from pathlib import Path
 import click
 
 from servedeck.backends.measure import experiment as experiments
+from servedeck.backends.measure.attainment import limits_of_file
 from servedeck.backends.measure.bench import TakenOverError
+from servedeck.backends.measure.capacity_search import search_within
 from servedeck.backends.measure.experiment import CONFIRMING_LAUNCHES, Experiment
 from servedeck.backends.measure.export import FORMATS, write_export
-from servedeck.backends.measure.schedule import schedule
+from servedeck.backends.measure.schedule import Schedule, schedule
 from servedeck.backends.measure.trial_runner import TrialRunner, require_no_errors
 from servedeck.backends.measure.verdicts import HIGHER_IS_BETTER
-from servedeck.backends.measure.workload import Workload
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.results import AbResult, Metric
 from servedeck.profiles.errors import InputError, InterruptError, RefusedError, ServedeckError
 from servedeck.tui.cli import common
-from servedeck.tui.cli.bench_command import answer_prompts_from, answer_prompts_option, narrator, workload_options
-from servedeck.tui.cli.common import emit, say, show, with_fleet
+from servedeck.tui.cli.bench_command import answer_prompts_from, answer_prompts_option, narrator
+from servedeck.tui.cli.common import F, emit, say, show, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
+from servedeck.tui.cli.workload_options import AskedWorkload, chosen_limits, slo_option, target_option, workload_options
 from servedeck.tui.render.comparisons import comparison_lines, schedule_lines
 
 metric_option = click.option(
@@ -33,7 +35,34 @@ metric_option = click.option(
 )
 
 
-async def _run(runner: TrialRunner) -> AbResult:
+def trial_options(command: F) -> F:
+    options = [
+        click.option("--no-answers", is_flag=True, help="Do not compare the answers."),
+        click.option("--allow-changed-answers", is_flag=True, help="Let a set-up win although its answers changed."),
+        answer_prompts_option,
+        click.option(
+            "--beside", is_flag=True, help="Leave the live server alone, and launch on spare GPUs and another port."
+        ),
+        common.on_option,
+        click.option("--replace", "may_replace", is_flag=True, help="Stop another engine server that is on the port."),
+        common.force_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+async def confirm(planned: Schedule, question: str, yes: bool, may_replace: bool, force: bool) -> None:
+    show(lambda width: schedule_lines(planned, width), err=True)
+    names = {side.name for side in planned.experiment.sides}
+    others = [server for plan in planned.plans for server in plan.other_servers if server.name not in names]
+    if others and yes and not may_replace:
+        raise RefusedError(f"{others[0].label} is on that port and is neither side's.", "Add --replace to stop it.")
+    require_no_errors(planned, force)
+    await common.confirm(question, yes)
+
+
+async def run_to_the_end(runner: TrialRunner) -> AbResult:
     """Ctrl-C, TERM and a closed terminal all end it in order. A second Ctrl-C only stops the waiting."""
     common.cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     try:
@@ -45,7 +74,7 @@ async def _run(runner: TrialRunner) -> AbResult:
             await asyncio.create_task(runner.server.finish_going_back())
         say(runner.closing_words)
         if isinstance(error, asyncio.CancelledError):
-            raise InterruptError("Interrupted.", "Run the same comparison again to resume it.") from None
+            raise InterruptError("Interrupted.", "Run the same command again to resume it.") from None
         raise
 
 
@@ -64,18 +93,14 @@ async def _run(runner: TrialRunner) -> AbResult:
     help="Launches a side. With 0, the best trial is not confirmed.",
 )
 @metric_option
-@click.option("--no-answers", is_flag=True, help="Do not compare the answers.")
-@click.option("--allow-changed-answers", is_flag=True, help="Let a set-up win although its answers changed.")
-@answer_prompts_option
-@click.option("--beside", is_flag=True, help="Leave the live server alone, and launch on spare GPUs and another port.")
-@common.on_option
-@click.option("--replace", "may_replace", is_flag=True, help="Stop another engine server that is on the port.")
+@slo_option("Or `profile`. Compares throughput at capacity.")
+@target_option
+@trial_options
 @click.option("--no-rollback", is_flag=True, help="If it ends badly or is interrupted, leave the server as it is.")
-@common.force_option
 @common.yes_option
 @export_option_for(FORMATS)
 @common.json_option
-@workload_options
+@workload_options("Streams at once; a level for each. With --slo, the most to try.")
 @with_fleet
 async def ab(
     fleet: Fleet,
@@ -87,6 +112,8 @@ async def ab(
     edits_b: tuple[str, ...],
     launches: int,
     metric: Metric | None,
+    slo: str | None,
+    target: float | None,
     no_answers: bool,
     allow_changed_answers: bool,
     answer_prompts: Path | None,
@@ -96,7 +123,7 @@ async def ab(
     no_rollback: bool,
     force: bool,
     yes: bool,
-    workload: Workload,
+    asked: AskedWorkload,
     export: Path | None,
     as_json: bool,
 ) -> int:
@@ -106,6 +133,7 @@ async def ab(
     \b
       servedeck ab big --try enable-torch-compile=true --sweep speculative-num-steps=2,3,4
       servedeck ab big --b cuda-graph-max-bs-decode=128
+      servedeck ab big --sweep chunked-prefill-size=2048,16384 --slo ttft=500ms
       servedeck ab on-sglang on-vllm --concurrency 16
     """
     a = Draft.of_file(fleet.profiles.load(profile), on, list(edits_a))
@@ -115,6 +143,10 @@ async def ab(
     if not (edits_of_each or launches):
         raise InputError("--launches 0 leaves nothing to do without --try or --sweep.")
     trials = experiments.distinct_trials(a, experiments.trials_of(b, edits_of_each)) if edits_of_each else [b]
+    limits = chosen_limits(slo, target, limits_of_file(fleet.profiles.load(profile)) if slo else None)
+    if limits and metric not in (None, "total_tok_s"):
+        raise InputError("With --slo, launches are compared by their total tok/s at capacity.", "Leave --metric out.")
+    workload = await asked.for_profile(fleet, a)
     experiment = Experiment(
         [a, *trials],
         workload,
@@ -124,17 +156,13 @@ async def ab(
         chosen_metric=metric,
         allows_changed_answers=allow_changed_answers,
         is_beside=beside,
+        search=search_within(limits, workload, asked.options.concurrency) if limits else None,
     )
     planned = await schedule(fleet, experiment)
     if no_rollback:
         planned = planned.without_rollback()
-    show(lambda width: schedule_lines(planned, width), err=True)
-    others = [server for plan in planned.plans for server in plan.other_servers if server.name not in (a.name, b.name)]
-    if others and yes and not may_replace:
-        raise RefusedError(f"{others[0].label} is on that port and is neither side's.", "Add --replace to stop it.")
-    require_no_errors(planned, force)
-    await common.confirm("Compare?", yes)
-    result = await _run(TrialRunner(fleet, planned, narrator(), force))
+    await confirm(planned, "Compare?", yes, may_replace, force)
+    result = await run_to_the_end(TrialRunner(fleet, planned, narrator(), force))
     emit(as_json, encode(result), lambda width: comparison_lines(result, width))
     write_export(export, result)
     return 1 if result.verdict == "invalid" else 0

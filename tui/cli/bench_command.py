@@ -1,31 +1,47 @@
-"""`bench`, and the options that `ab` shares with it."""
+"""`bench`, and the options and steps that the other measuring commands share with it."""
 
-import functools
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
 from servedeck.backends.measure.answer_prompts import AnswerPrompts, built_in_prompts, own_prompts
-from servedeck.backends.measure.bench import benchmark
+from servedeck.backends.measure.attainment import with_other_limits
+from servedeck.backends.measure.bench import benchmark, own_limits
 from servedeck.backends.measure.bench_figures import compare_to_baseline
 from servedeck.backends.measure.export import FORMATS, write_export
+from servedeck.backends.measure.other_traffic import OVERLOAD_WARNING, watch_for_traffic
 from servedeck.backends.measure.progress import BenchProgress
-from servedeck.backends.measure.workload import PRESETS, PROMPT_SETS, Workload, make_workload
+from servedeck.backends.measure.storing import newest_benchmark
+from servedeck.backends.measure.typed_workload import parse_rates
+from servedeck.backends.measure.vllm_export import vllm_json
+from servedeck.backends.measure.workload import DURATION_S, WorkloadOptions
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.operations.choosing import Selection, selected_server
+from servedeck.backends.operations.exports import write_text_export
 from servedeck.backends.protocol.codec import encode
-from servedeck.backends.runs.history import RunList, list_runs
-from servedeck.profiles.errors import InputError
+from servedeck.backends.protocol.results import BenchResult
+from servedeck.backends.runs.history import RunList, list_runs, server_of
+from servedeck.backends.serving.using import server_to_use
+from servedeck.profiles.errors import InputError, RefusedError
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit, say, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.numbers import FiniteRange
+from servedeck.tui.cli.workload_options import (
+    OWN_LIMITS,
+    AskedWorkload,
+    chosen_limits,
+    seconds_of,
+    slo_option,
+    target_option,
+    workload_options,
+)
 from servedeck.tui.render.bench_lines import bench_lines
 
 FIRST_ANSWER_S = 15
@@ -38,36 +54,13 @@ answer_prompts_option = click.option(
 )
 
 
+vllm_export_option = export_option_for(
+    (".json", ".jsonl"), "--export-vllm", "Also write the JSON of `vllm bench serve`, one level a line."
+)
+
+
 def answer_prompts_from(path: Path | None) -> AnswerPrompts:
     return own_prompts(path) if path else built_in_prompts()
-
-
-def workload_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """The benchmark's options, which reach the command as one `workload`."""
-
-    @click.option("--preset", type=click.Choice(list(PRESETS)), default="quick", show_default=True)
-    @click.option("--concurrency", metavar="1,8", default="", help="Streams at once; a level for each.")
-    @click.option("--requests", type=click.IntRange(1), help="Requests for each level.  [default: 4 a stream]")
-    @click.option("--max-tokens", type=click.IntRange(1), help="The longest answer.")
-    @click.option("--prompts", metavar="SET|FILE", help=f"{', '.join(PROMPT_SETS)}, or a text, JSON or CSV file.")
-    @click.option("--ignore-eos", is_flag=True, help="Always generate --max-tokens. Loops are then not suspect.")
-    @functools.wraps(command)
-    def with_workload(
-        preset: str,
-        concurrency: str,
-        requests: int | None,
-        max_tokens: int | None,
-        prompts: str | None,
-        ignore_eos: bool,
-        **options: Any,
-    ) -> Any:
-        words = concurrency.replace(",", " ").split()
-        if not all(re.fullmatch("[0-9]{1,9}", word) for word in words):
-            raise InputError(f"--concurrency {concurrency}: not numbers.", "Write it as 1,8,32.")
-        workload = make_workload(preset, tuple(map(int, words)), requests, max_tokens, prompts, ignore_eos)
-        return command(workload=workload, **options)
-
-    return with_workload
 
 
 def narrator() -> Callable[[BenchProgress], None]:
@@ -75,8 +68,9 @@ def narrator() -> Callable[[BenchProgress], None]:
     return lambda progress: changing(re.sub(r", \d+/\d+$", "", progress.text))
 
 
-async def _after_first_answer(node: Node, server: Server) -> Server:
+async def server_to_measure(fleet: Fleet, selection: Selection) -> Server:
     """A server that was started by hand is first asked for one answer."""
+    server = await selected_server(fleet, selection)
 
     def once_known(state: NodeState) -> Server | None:
         for current in state.servers:
@@ -85,50 +79,115 @@ async def _after_first_answer(node: Node, server: Server) -> Server:
         return None
 
     try:
-        return await node.until(once_known, FIRST_ANSWER_S)
+        return await fleet.node(server.node).until(once_known, FIRST_ANSWER_S)
     except TimeoutError:
         return server
+
+
+async def confirm_saturating(fleet: Fleet, server: Server, yes: bool) -> None:
+    if yes or not (warning := await watch_for_traffic(fleet, await server_to_use(fleet, server))):
+        return
+    warning += f" {OVERLOAD_WARNING}"
+    if not sys.stdin.isatty():
+        raise RefusedError(warning, "Add --yes to send it all the same.")
+    say(warning)
+    await common.confirm("Send it all the same?", yes)
+
+
+async def report(node: Node, result: BenchResult, as_json: bool, export: Path | None, export_vllm: Path | None) -> None:
+    past = RunList() if node.spec.url else await list_runs(node, 1)
+    against_baseline = compare_to_baseline(result, past.benchmarks, past.baseline)
+    document = {**encode(result.capacity or {}), **encode(result), "against_baseline": against_baseline}
+    emit(as_json, document, lambda width: bench_lines(result, against_baseline, width))
+    write_export(export, result, document)
+    if export_vllm:
+        write_text_export(export_vllm, vllm_json(result))
+
+
+async def _last_benchmark(fleet: Fleet, server: Server, slo: str | None, target: float | None) -> BenchResult:
+    result = await newest_benchmark(fleet.node(server.node), server_of(server))
+    if result is None:
+        raise InputError(f"No benchmark of {server.label} is stored.", "Run one first.")
+    if not (slo or target):
+        return result
+    own = own_limits(fleet, server)
+    return with_other_limits(result, chosen_limits(slo, target, own if slo == OWN_LIMITS else result.slo or own))
+
+
+def _require_consistent(asked: AskedWorkload, rates: tuple[float, ...], duration: float | None, last: bool) -> None:
+    options = asked.options
+    if last and (rates or duration or asked.like_run or options != WorkloadOptions()):
+        raise InputError("--last sends nothing, so it takes no options about the workload.")
+    if rates and options.concurrency:
+        raise InputError("--rate sends whatever the server does, so it takes no --concurrency.", "Keep one of them.")
+    if duration and options.requests:
+        raise InputError("--duration and --requests both say how long a level is.", "Keep one of them.")
+    if duration and not (rates or (asked.like_run and not asked.has_own_streams)):
+        raise InputError("--duration is the length of an open loop.", "Give --rate too, or use --requests.")
 
 
 @click.command(short_help="Benchmark a server with streaming requests.")
 @click.argument("node", required=False)
 @common.port_option
 @common.profile_option
+@click.option("--rate", metavar="2,8", help="Requests a second, at random times; an open-loop level for each.")
+@click.option("--duration", metavar="DURATION", callback=seconds_of, help=f"Of each rate.  [default: {DURATION_S}s]")
+@slo_option("Gives attainment and goodput.  [default: the profile's [slo]]")
+@target_option
+@click.option("--last", is_flag=True, help="Send nothing: show the server's last benchmark, under --slo if given.")
 @click.option(
     "--fail-below", type=FiniteRange(0), metavar="TOK_S", help="Exit 1 if the last level's total tok/s is lower."
 )
 @click.option("--answers", "records_answers", is_flag=True, help="Afterwards record its answers, as a trial does.")
+@click.option("--yes", "-y", is_flag=True, help="Send an open loop although the server has other traffic.")
 @export_option_for(FORMATS)
+@vllm_export_option
 @common.json_option
-@workload_options
+@workload_options()
 @with_fleet
 async def bench(
     fleet: Fleet,
     node: str | None,
     port: int | None,
     profile: str | None,
-    workload: Workload,
+    asked: AskedWorkload,
+    rate: str | None,
+    duration: float | None,
+    slo: str | None,
+    target: float | None,
+    last: bool,
     fail_below: float | None,
     records_answers: bool,
+    yes: bool,
     export: Path | None,
+    export_vllm: Path | None,
     as_json: bool,
 ) -> int:
     """Benchmark the server on NODE, timed on the node. Exits 1 if any request failed.
 
     \b
       servedeck bench box1 --concurrency 1,8,32
+      servedeck bench box1 --rate 2,4,8 --duration 60s --slo ttft=500ms,tpot=40ms
       servedeck bench http://10.0.0.5:8000 --preset agents --export agents.csv
     """
-    server = await selected_server(fleet, Selection(node, port, profile))
+    rates = () if rate is None else parse_rates(rate)
+    _require_consistent(asked, rates, duration, last)
+    server = await server_to_measure(fleet, Selection(node, port, profile))
     source = fleet.node(server.node)
-    server = await _after_first_answer(source, server)
-    result = await benchmark(fleet, server, workload, narrator(), built_in_prompts() if records_answers else None)
-    past = RunList() if source.spec.url else await list_runs(source, 1)
-    against_baseline = compare_to_baseline(result, past.benchmarks, past.baseline)
-    document = {**encode(result), "against_baseline": against_baseline}
-    emit(as_json, document, lambda width: bench_lines(result, against_baseline, width))
-    write_export(export, result, document)
+    if last:
+        result = await _last_benchmark(fleet, server, slo, target)
+    else:
+        limits = chosen_limits(slo, target, own_limits(fleet, server))
+        workload, traffic = await asked.for_server(fleet, server)
+        if traffic and not (rates or asked.has_own_streams):
+            rates = (traffic.rate,)
+        if rates:
+            workload = workload.at_rates(rates, duration or DURATION_S)
+            await confirm_saturating(fleet, server, yes)
+        answer_prompts = built_in_prompts() if records_answers else None
+        result = await benchmark(fleet, server, workload, narrator(), answer_prompts, limits=limits)
+    await report(source, result, as_json, export, export_vllm)
     if fail_below is not None and (result.levels[-1].total_tok_s or 0) < fail_below:
         say(f"servedeck: total tok/s is below {fail_below:g}.")
         return 1
-    return 1 if any(level.errors for level in result.levels) else 0
+    return 1 if any(level.errors for level in result.levels) and not last else 0

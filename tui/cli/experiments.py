@@ -6,6 +6,7 @@ import click
 
 from servedeck.backends.measure import keeping
 from servedeck.backends.measure.answers import check_answers
+from servedeck.backends.measure.bench import own_limits
 from servedeck.backends.measure.export import FORMATS
 from servedeck.backends.measure.storing import last_comparison
 from servedeck.backends.measure.table import Row, Table, read_table
@@ -27,6 +28,7 @@ from servedeck.tui.cli.ab_command import metric_option
 from servedeck.tui.cli.bench_command import answer_prompts_from, answer_prompts_option, narrator
 from servedeck.tui.cli.common import emit, say, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
+from servedeck.tui.cli.workload_options import chosen_limits, slo_option
 from servedeck.tui.render.answers import answers_lines
 from servedeck.tui.render.experiments import experiments_lines
 from servedeck.tui.render.text import wrapped
@@ -46,6 +48,7 @@ def _row_of(table: Table, run: int) -> Row:
 @click.option("--concurrency", type=click.IntRange(1), help="Of the workload to show, in place of the newest.")
 @click.option("--prompts", metavar="SET|FILE", help="Of the workload to show.")
 @click.option("--max-tokens", type=click.IntRange(1), help="Of the workload to show.")
+@slo_option("Shows the throughput at capacity within them.")
 @metric_option
 @click.option("--accept", type=click.IntRange(1), metavar="RUN", help="Accept the changed answers of that run's row.")
 @click.option("--keep", type=click.IntRange(1), metavar="RUN", help="Write that run's row to the profile.")
@@ -61,6 +64,7 @@ async def experiments(
     concurrency: int | None,
     prompts: str | None,
     max_tokens: int | None,
+    slo: str | None,
     metric: Metric | None,
     accept: int | None,
     keep: int | None,
@@ -77,7 +81,8 @@ async def experiments(
     server = Outcome(await deployment_of(fleet, [chosen])).lead
     source = require_shell(fleet.node(server.node))
     draft = draft_for(fleet, server)
-    wanted = LoadChoice(concurrency, Path(prompts).name if prompts else None, max_tokens, metric=metric)
+    limits = chosen_limits(slo, None, own_limits(fleet, server)) if slo else None
+    wanted = LoadChoice(concurrency, Path(prompts).name if prompts else None, max_tokens, metric=metric, slo=limits)
 
     async def read() -> Table:
         return await read_table(source, server_of(server), draft.saved, wanted)

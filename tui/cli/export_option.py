@@ -12,7 +12,7 @@ from servedeck.backends.operations.exports import check_destination
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def export_option_for(formats: tuple[str, ...]) -> Callable[[F], F]:
+def export_option_for(formats: tuple[str, ...], name: str = "--export", help: str = "") -> Callable[[F], F]:
     def checked(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
         """Before the work, not after it."""
         if path is None:
@@ -26,8 +26,8 @@ def export_option_for(formats: tuple[str, ...]) -> Callable[[F], F]:
         return path
 
     return click.option(
-        "--export",
+        name,
         type=click.Path(dir_okay=False, path_type=Path),
         callback=checked,
-        help=f"Also write a {', '.join(formats[:-1])} or {formats[-1]} file.",
+        help=help or f"Also write a {', '.join(formats[:-1])} or {formats[-1]} file.",
     )

@@ -1,12 +1,15 @@
 """The Bench pane: the table of experiments with its queue, and the last benchmark or comparison."""
 
+import contextlib
 from collections.abc import Awaitable
 
 from textual.app import ComposeResult
 from textual.widget import Widget
 
 from servedeck.backends.measure import keeping
+from servedeck.backends.measure.attainment import with_other_limits
 from servedeck.backends.measure.bench_figures import compare_to_baseline
+from servedeck.backends.measure.storing import newest_benchmark
 from servedeck.backends.measure.table import Compared, Row, Table, edit_label, read_table
 from servedeck.backends.measure.table_export import markdown
 from servedeck.backends.operations.draft import Draft
@@ -15,7 +18,7 @@ from servedeck.backends.runs.speeds import LoadChoice
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.model import Profile
 from servedeck.tui import keymap
-from servedeck.tui.actions import benchmarks, changes, experiment_rows, trials
+from servedeck.tui.actions import benchmarks, changes, experiment_rows, trials, tuning, workloads
 from servedeck.tui.actions.using import save_and_copy_markdown
 from servedeck.tui.archive import Archive
 from servedeck.tui.bench_state import Bench
@@ -30,7 +33,7 @@ from servedeck.tui.widgets.text_view import TextView
 
 ROW_ACTIONS = {"stage_row", "keep_row", "diff_row", "copy_row", "show_answers", "hide_row"}
 STARTING_ACTIONS = {"benchmark", "quick_comparison", "full_comparison", "back_to_profile", "check_answers"}
-STARTING_ACTIONS |= {"choose_preset", "choose_concurrency"}
+STARTING_ACTIONS |= {"choose_preset", "choose_concurrency", "choose_rates", "find_capacity", "tune"}
 
 
 def _stored_order(result: BenchResult | AbResult) -> tuple[int, float]:
@@ -57,6 +60,10 @@ class BenchPane(Pane):
         self._tables: dict[int, Table] = {}
         """By the id of their archive."""
         self._compared: dict[str, Compared] = {}
+        self._with_timings: dict[float, BenchResult] = {}
+        """By its time."""
+        self._held: BenchResult | None = None
+        """The same under the limits that the operator has typed since."""
         self._read_for: tuple[object, ...] = (None,)
         self._drawn: tuple[Table, tuple[Row, ...]] | None = None
         """As it is on screen, which a frozen or slow console may not have renewed."""
@@ -85,6 +92,7 @@ class BenchPane(Pane):
         archive = self._archive
         if archive.claim_reading():
             self.app.start(self.session.read_archive(archive, self.session.lead_server))
+        self._load_timings(archive)
         draft = self.session.draft
         if draft is None or archive.of is None or not archive.is_loaded:
             return
@@ -95,12 +103,26 @@ class BenchPane(Pane):
             self._read_for = read_for
             self.app.start(self._read_table(archive, bench, draft.saved, read_for))
 
+    def _load_timings(self, archive: Archive) -> None:
+        """Those of the benchmark on screen, for its chart and for other limits."""
+        result = self._newest_result()
+        if isinstance(result, BenchResult) and result.time not in self._with_timings:
+            self._with_timings = {result.time: result}
+            if not result.levels[0].timings:
+                self.app.start(self._read_timings(archive, result))
+
+    async def _read_timings(self, archive: Archive, result: BenchResult) -> None:
+        with contextlib.suppress(ServedeckError):
+            whole = await newest_benchmark(archive.node, archive.of)
+            if whole and whole.time == result.time and result.time in self._with_timings:
+                self._with_timings[result.time] = whole
+
     async def _read_table(self, archive: Archive, bench: Bench, saved: Profile, read_for: object) -> None:
         """Of two readings that overlap, the later one counts."""
         assert archive.of
         load = bench.shown_load
         new_run = bench.run_to_highlight
-        wanted = LoadChoice(load.concurrency, workload_id=load.workload_id) if load else None
+        wanted = LoadChoice(load.concurrency, workload_id=load.workload_id, slo=load.slo) if load else None
         compared = self._compared.setdefault(archive.node.name, {})
         try:
             table = await read_table(archive.node, archive.of, saved, wanted, compared)
@@ -115,7 +137,19 @@ class BenchPane(Pane):
             bench.run_to_highlight = None
 
     def _result(self) -> BenchResult | AbResult | None:
-        """The newest, whoever measured it."""
+        result = self._newest_result()
+        if not isinstance(result, BenchResult):
+            return result
+        result = self._with_timings.get(result.time, result)
+        limits = self.session.bench.limits
+        if limits and limits != result.slo and result.levels[0].timings:
+            if self._held is None or (self._held.time, self._held.slo) != (result.time, limits):
+                self._held = with_other_limits(result, limits)
+            return self._held
+        return result
+
+    def _newest_result(self) -> BenchResult | AbResult | None:
+        """Whoever measured it."""
         archive = self._archive
         results: list[BenchResult | AbResult] = list(archive.run_list.benchmarks[:1])
         if archive.comparison and archive.comparison.launches:
@@ -147,9 +181,10 @@ class BenchPane(Pane):
             return comparison_lines(result, width)
         if result:
             return bench_lines(result, compare_to_baseline(result, past.benchmarks, past.baseline), width)
-        levels = ", ".join(map(str, benchmarks.workload_in_use(self.session).concurrency))
+        levels = ", ".join(map(str, workloads.workload_in_use(self.session).concurrency))
         advice = (
             f"Press b to benchmark at concurrency {levels}, e to choose another, or enter for a preset.\n"
+            "Press i to choose what is sent, m to find the capacity within latency limits, or T to tune.\n"
             "To try a flag, stage it on the Profile pane and press B. To try several, press Q after each, then B."
         )
         return empty_lines(advice, width)
@@ -160,7 +195,8 @@ class BenchPane(Pane):
         rows = wrapped(job.text if job else "", width, "accent")
         if bench.runner:
             return [*rows, rule("As it was planned", width), *schedule_lines(bench.runner.planned, width)]
-        return rows + (levels_table(bench.levels_so_far, width) if bench.levels_so_far else [])
+        limits = workloads.limits_in_use(self.session)
+        return rows + (levels_table(bench.levels_so_far, width, limits) if bench.levels_so_far else [])
 
     def _redraw_table(self, table: Table) -> None:
         rows = table.all_rows if self._shows_hidden else table.rows
@@ -236,6 +272,21 @@ class BenchPane(Pane):
     def action_choose_concurrency(self) -> None:
         self.app.start(benchmarks.choose_concurrency(self.app))
 
+    def action_choose_rates(self) -> None:
+        self.app.start(benchmarks.choose_rates(self.app))
+
+    def action_choose_workload(self) -> None:
+        self.app.start(workloads.choose_workload(self.app))
+
+    def action_set_limits(self) -> None:
+        self.app.start(workloads.set_limits(self.app))
+
+    def action_find_capacity(self) -> None:
+        self.app.start(benchmarks.run(self.app, finds_capacity=True))
+
+    def action_tune(self) -> None:
+        self.app.start(tuning.tune(self.app))
+
     # The table
 
     def _highlighted(self) -> tuple[Table, Row]:
@@ -301,6 +352,7 @@ class BenchPane(Pane):
         table = self._drawn[0] if self._drawn else None
         if table is None or table.load is None or len(table.loads) < 2:
             raise ServedeckError("No other workload has been measured here. Press enter or e to choose one.")
+        self.session.bench.has_new_workload = False
         self.session.bench.shown_load = table.loads[(table.loads.index(table.load) + 1) % len(table.loads)]
 
     def action_export_table(self) -> None:

@@ -1,56 +1,97 @@
 """Benchmarks and comparisons, as lines for a pane or a terminal."""
 
+import math
 from collections.abc import Sequence
+from typing import Literal
 
+from servedeck.backends.measure.attainment import reaches_target
+from servedeck.backends.measure.capacity import capacity_sentences
 from servedeck.backends.measure.storing import why_not_comparable
 from servedeck.backends.protocol.results import (
     BenchResult,
-    Distribution,
+    Capacity,
     Level,
 )
+from servedeck.backends.protocol.timings import Distribution, LatencyLimits
 from servedeck.profiles.values import counted
+from servedeck.tui.render.load_chart import load_chart
 from servedeck.tui.render.text import Cell, Line, clock, dim, figure, heading, line, meter, rule, table, wrapped
 
-P99_SAMPLES = 100
+FEWEST_SAMPLES = {"p95": 20, "p99": 100}
+Column = tuple[str, list[Cell]]
 LISTED_BENCHMARKS = 12
 
 
-def _p99(distribution: Distribution) -> str:
+def _tail(distribution: Distribution | None, name: Literal["p95", "p99"]) -> str:
     """A p99 of a few samples is only their largest."""
-    return figure(distribution.p99) if distribution.samples >= P99_SAMPLES else "-"
+    if distribution is None or distribution.samples < FEWEST_SAMPLES[name]:
+        return "-"
+    return figure(distribution.p95 if name == "p95" else distribution.p99)
 
 
 def _flaw_cell(count: int, requests: int) -> Cell:
     return f"{count}/{requests}", "bad" if count else "dim"
 
 
-def _level_cells(level: Level, is_wide: bool, has_drafts: bool) -> list[Cell]:
-    cells: list[Cell] = [
-        str(level.concurrency),
-        (figure(level.total_tok_s), "strong"),
-        figure(level.decode_tok_s),
-        figure(level.ttft_ms.p50),
-        _p99(level.ttft_ms),
-    ]
+def _load_cell(level: Level, is_marked: bool) -> Cell:
+    text = f"{level.rate:g}/s" if level.rate else str(level.concurrency)
+    return (f"★ {text}", "good") if is_marked else text
+
+
+def _attainment_cell(level: Level, limits: LatencyLimits) -> Cell:
+    if level.attainment_pct is None:
+        return "-"
+    shown_pct = math.floor(level.attainment_pct * 10) / 10  # never rounded up to the target
+    return f"{shown_pct:g}%", "" if reaches_target(level, limits) else "warn"
+
+
+def _latency_columns(levels: Sequence[Level], limits: LatencyLimits | None, is_wide: bool) -> list[Column]:
+    given = limits.given if limits else {}
+    columns: list[Column] = []
+    if is_wide or not limits:
+        columns.append(("per stream", [figure(level.decode_tok_s) for level in levels]))
+    if is_wide or not limits or len(given) < 2:
+        columns.append(("TTFT ms", [figure(level.ttft_ms.p50) for level in levels]))
+        columns.append(("p95", [_tail(level.ttft_ms, "p95") for level in levels]))
+    elif "ttft" in given:
+        columns.append(("TTFT p95", [_tail(level.ttft_ms, "p95") for level in levels]))
+    if not limits:
+        columns.append(("p99", [_tail(level.ttft_ms, "p99") for level in levels]))
     if is_wide:
-        gaps = level.chunk_gap_ms
-        cells += [figure(level.tpot_ms), figure(gaps.p50), _p99(gaps), figure(level.cached_tokens)]
-    if level.accept_length:
-        cells.append(f"{level.accept_length:.2f}")
-    else:
-        cells.append("-" if has_drafts else "")
-    return [*cells, _flaw_cell(level.errors, level.requests), _flaw_cell(level.suspect, level.requests)]
+        columns.append(("TPOT ms", [figure(level.tpot_ms) for level in levels]))
+    if "tpot" in given:
+        columns.append(("p95" if is_wide else "TPOT p95", [_tail(level.request_tpot_ms, "p95") for level in levels]))
+    if "e2e" in given:
+        columns.append(("e2e p95", [_tail(level.e2e_ms, "p95") for level in levels]))
+    if is_wide and not limits:
+        columns.append(("gap p50", [figure(level.chunk_gap_ms.p50) for level in levels]))
+        columns.append(("gap p99", [_tail(level.chunk_gap_ms, "p99") for level in levels]))
+    return columns
 
 
-def levels_table(levels: Sequence[Level], width: int) -> list[Line]:
+def levels_table(
+    levels: Sequence[Level], width: int, limits: LatencyLimits | None = None, capacity: Capacity | None = None
+) -> list[Line]:
     is_wide = width >= 120
-    has_drafts = any(level.accept_length for level in levels)
-    names = ["streams", "total tok/s", "per stream", "TTFT ms", "p99"]
+    marked = [(capacity.concurrency, None), (None, capacity.rate)] if capacity else []
+    loads = [_load_cell(level, (level.concurrency, level.rate) in marked) for level in levels]
+    columns: list[Column] = [
+        ("load" if any(level.rate for level in levels) else "streams", loads),
+        ("total tok/s" if is_wide or not limits else "tok/s", [(figure(one.total_tok_s), "strong") for one in levels]),
+        *_latency_columns(levels, limits, is_wide),
+    ]
+    if limits:
+        columns.append(("met", [_attainment_cell(level, limits) for level in levels]))
+        columns.append(("good/s", ["-" if one.goodput_rps is None else f"{one.goodput_rps:.2f}" for one in levels]))
     if is_wide:
-        names += ["TPOT ms", "gap p50", "gap p99", "cached"]
-    names += ["accept" if has_drafts else "", "errors", "suspect"]
-    rows = [heading(*names), *(_level_cells(level, is_wide, has_drafts) for level in levels)]
-    return table(rows, ">" * len(names), width)
+        columns.append(("cached", [figure(level.cached_tokens) for level in levels]))
+    if any(level.accept_length for level in levels):
+        columns.append(("accept", [f"{one.accept_length:.2f}" if one.accept_length else "-" for one in levels]))
+    columns.append(("errors", [_flaw_cell(level.errors, level.requests) for level in levels]))
+    if is_wide or not limits or any(level.suspect for level in levels):
+        columns.append(("suspect", [_flaw_cell(level.suspect, level.requests) for level in levels]))
+    rows = [heading(*(name for name, _ in columns)), *zip(*(cells for _, cells in columns), strict=True)]
+    return table(rows, ">" * len(columns), width)
 
 
 def bars(entries: Sequence[tuple[str, float | None]], unit: str, width: int) -> list[Line]:
@@ -68,11 +109,11 @@ def bars(entries: Sequence[tuple[str, float | None]], unit: str, width: int) -> 
 def _flaw_lines(level: Level, first: Level, width: int) -> list[Line]:
     rows = []
     for message, count in level.error_messages.items():
-        rows += wrapped(f"{counted(count, 'error')} at {level.concurrency}: {message}", width, "bad")
+        rows += wrapped(f"{counted(count, 'error')} at {level.label}: {message}", width, "bad")
     if level.suspect:
-        text = f"{level.suspect / level.requests:.0%} suspect at {level.concurrency} streams"
+        text = f"{level.suspect / level.requests:.0%} suspect at {level.label}"
         if level is not first:
-            text += f", against {first.suspect / first.requests:.0%} at {first.concurrency}"
+            text += f", against {first.suspect / first.requests:.0%} at {first.label}"
         rows += wrapped(f"{text}.", width, "bad")
         rows += [line(dim(f"   {excerpt.reason}: "), excerpt.text) for excerpt in level.excerpts[:2]]
     return rows
@@ -82,15 +123,45 @@ def note_lines(notes: Sequence[str], width: int) -> list[Line]:
     return [row for note in notes for row in wrapped(note, width, "warn")]
 
 
+def _lengths_text(result: BenchResult) -> str:
+    """What the server counted, where lengths or a shared prefix were asked for."""
+    answered = sum(level.requests - level.errors for level in result.levels)
+    prompt_tokens = sum(level.prompt_tokens or 0 for level in result.levels)
+    if not (prompt_tokens and (result.workload.input_tokens or result.workload.shared_prefix)):
+        return ""
+    output_tokens = sum(level.output_tokens for level in result.levels)
+    text = f"By the server's count, a request had {prompt_tokens / answered:,.0f} tokens in"
+    text += f" and {output_tokens / answered:,.0f} out"
+    cached = [level.cached_tokens for level in result.levels if level.cached_tokens is not None]
+    return f"{text}; {sum(cached) / prompt_tokens:.0%} of its input was cached." if cached else f"{text}."
+
+
+def _chart_lines(result: BenchResult, width: int) -> list[Line]:
+    levels = result.levels
+    if result.slo or levels[0].rate:
+        return load_chart(result, width)
+    if len(levels) < 2:
+        return []
+    speeds = [(str(level.concurrency), level.total_tok_s) for level in levels]
+    return [rule("Total tok/s by streams", width), *bars(speeds, "", width)]
+
+
 def bench_lines(result: BenchResult, against_baseline: str | None, width: int) -> list[Line]:
     levels = result.levels
-    about = f"run {result.run or '-'} · {result.workload.prompts} · {result.workload.max_tokens} tokens"
+    about = f"run {result.run or '-'} · {result.workload.prompts_text} · {result.workload.max_tokens} tokens"
     if result.simulated:
         about += " · SIMULATED"
-    rows = [rule("Benchmark", width, dim(about)), *levels_table(levels, width)]
-    if len(levels) > 1:
-        rows.append(rule("Total tok/s by streams", width))
-        rows += bars([(str(level.concurrency), level.total_tok_s) for level in levels], "", width)
+    rows = [rule("Capacity" if result.capacity else "Benchmark", width, dim(about))]
+    if limits := result.slo:
+        rows += wrapped(f"{limits.target_pct:g}% of requests are to meet {limits}.", width, "dim")
+    for place, sentence in enumerate(capacity_sentences(result)):
+        rows += wrapped(sentence, width, "" if place else "strong")
+    table_rows = levels_table(levels, width, result.slo, result.capacity)
+    if result.capacity and (chart := load_chart(result, width)):
+        rows += [*chart, rule("Levels", width), *table_rows]
+    else:
+        rows += [*table_rows, *_chart_lines(result, width)]
+    rows += wrapped(_lengths_text(result), width)
     for level in levels:
         rows += _flaw_lines(level, levels[0], width)
     if available := result.workload.prompts_available:
@@ -102,16 +173,16 @@ def bench_lines(result: BenchResult, against_baseline: str | None, width: int) -
 
 
 def history_table(benchmarks: Sequence[BenchResult], utc_offset: int, width: int) -> list[Line]:
-    """The last level of each benchmark, newest first."""
+    """The last level of each benchmark, or that at capacity, newest first."""
     rows = [heading("when", "run", "prompts", "streams", "total tok/s", "per stream", "")]
     for result in benchmarks[:LISTED_BENCHMARKS]:
-        level = result.levels[-1]
+        level = result.level_at_capacity or result.levels[-1]
         rows.append(
             [
                 dim(clock(result.time, utc_offset, "%m-%d %H:%M")),
                 str(result.run or "-"),
                 result.workload.prompts,
-                str(level.concurrency),
+                _load_cell(level, is_marked=level is result.level_at_capacity),
                 figure(level.total_tok_s),
                 figure(level.decode_tok_s),
                 dim("not comparable" if why_not_comparable(result, benchmarks[0]) else ""),

@@ -113,6 +113,10 @@ def _top_of_scale(chart: Chart) -> float:
         highest = max(highest, chart.limit * 1.05)
     if chart.top or highest <= 0:
         return chart.top or 1
+    return round_top(highest)
+
+
+def round_top(highest: float) -> float:
     magnitude = 10.0 ** math.floor(math.log10(highest))
     return next((top * magnitude for top in _ROUND_TOPS if top * magnitude >= highest), highest)
 
@@ -190,7 +194,7 @@ def _time_axis(chart: Chart, columns: int) -> list[Span]:
     return cells
 
 
-def _merged(cells: list[Span]) -> Line:
+def merged(cells: list[Span]) -> Line:
     runs = itertools.groupby(cells, lambda cell: cell[1])
     return [("".join(glyph for glyph, _ in run), style) for style, run in runs]
 
@@ -210,7 +214,7 @@ def chart_lines(chart: Chart, width: int, height: int) -> list[Line]:
     columns = _plot_width(width)
     rows = max(1, height - 1)
     top = _top_of_scale(chart)
-    plot = [_merged(cells) for cells in _plot(chart, top, columns, rows)]
+    plot = [merged(cells) for cells in _plot(chart, top, columns, rows)]
     labels = _scale(chart, top, rows)
     is_empty = not any(series.points for series in chart.series)
     if is_empty:
@@ -223,4 +227,4 @@ def chart_lines(chart: Chart, width: int, height: int) -> list[Line]:
         label = labels.get(row, "")
         lines.append([dim(f"{label:>{LABEL_WIDTH - 1}} "), ("┤" if label else "│", "rule"), *plot[row]])
     zero = "" if is_empty else "0"
-    return [*lines, line(dim(f"{zero:>{LABEL_WIDTH - 1}} "), ("└", "rule"), *_merged(_time_axis(chart, columns)))]
+    return [*lines, line(dim(f"{zero:>{LABEL_WIDTH - 1}} "), ("└", "rule"), *merged(_time_axis(chart, columns)))]

@@ -1,8 +1,18 @@
 """An experiment's plan and its result, as lines for a pane or a terminal."""
 
+from collections.abc import Sequence
+
 from servedeck.backends.measure import verdicts
+from servedeck.backends.measure.other_traffic import traffic_warning
 from servedeck.backends.measure.schedule import Schedule
-from servedeck.backends.protocol.results import METRIC_NAMES, AbResult, FailedLaunch, MeasuredLaunch, Verdict
+from servedeck.backends.measure.tune_plan import NothingToTry
+from servedeck.backends.protocol.results import (
+    AbResult,
+    FailedLaunch,
+    MeasuredLaunch,
+    SkippedTrial,
+    Verdict,
+)
 from servedeck.profiles.values import counted
 from servedeck.tui.render.answers import answers_lines, verdict_lines
 from servedeck.tui.render.bench_lines import note_lines
@@ -33,20 +43,46 @@ def _baseline_text(planned: Schedule) -> str:
     return ""
 
 
+def _time_text(planned: Schedule) -> str:
+    if not planned.expected_s:
+        return ""
+    return f", about {rough_duration(planned.expected_s)}"
+
+
+def _budget_text(planned: Schedule) -> str:
+    tuner = planned.experiment.tuner
+    if tuner is None:
+        return ""
+    sentences = []
+    if not planned.trial_s:
+        sentences.append("The time is not known, since this profile has not been launched here.")
+    elif not planned.is_timed:
+        sentences.append("The launches' time is from this node's records; the measuring is a guess until it has run.")
+    if tuner.budget_s and (planned.expected_s is None or planned.expected_s <= tuner.budget_s):
+        sentences.append(f"It keeps to a budget of {rough_duration(tuner.budget_s)}.")
+    elif tuner.budget_s:
+        sentences.append(f"To keep to a budget of {rough_duration(tuner.budget_s)}, it leaves out the last trials.")
+    return " ".join(sentences)
+
+
 def _launches_text(planned: Schedule) -> str:
     parts = []
+    is_tuning = planned.experiment.tuner is not None
     if planned.trial_launches:
         trials = sum(side > 0 for side in planned.result.remaining)
         with_baseline = "A and " if planned.trial_launches > trials else ""
-        parts.append(f"{with_baseline}{'B' if len(planned.result.sides) == 2 else counted(trials, 'trial')}")
+        is_only_b = len(planned.result.sides) == 2 and not is_tuning
+        parts.append(f"{with_baseline}{'B' if is_only_b else counted(trials, 'trial')}")
+    if planned.may_combine:
+        parts.append("their gains together")
     if planned.confirming_order:
         order = "".join("AB"[side] for side in planned.confirming_order)
-        has_choice = planned.is_trying and len(planned.result.sides) > 2
+        has_choice = planned.is_trying and (is_tuning or len(planned.result.sides) > 2)
         parts.append(f"the best as B against A: {order}" if has_choice else order)
     if planned.goes_back:
         parts.append("back")
-    time = f", about {rough_duration(planned.expected_s)}" if planned.expected_s else ""
-    text = f"{counted(planned.launches, 'launch')}{time}: {', then '.join(parts)}."
+    at_most = "At most " if is_tuning else ""
+    text = f"{at_most}{counted(planned.launches, 'launch')}{_time_text(planned)}: {', then '.join(parts)}."
     if planned.is_resumed:
         result = planned.result
         if planned.is_trying:
@@ -64,6 +100,9 @@ def _ending_text(planned: Schedule) -> str:
     if planned.place:
         return "The trials' server is stopped. The live one is never touched."
     way_back = planned.whole.way_back
+    if planned.experiment.tuner:
+        ending = "The server is stopped again" if planned.ends_stopped else f"{_before(planned)} comes back"
+        return f"{ending}, also if it is interrupted. Nothing is written to the profile."
     if planned.goes_back:
         ending = f"{_before(planned)} comes back." if way_back.enabled else "The last trial stays up."
     elif planned.experiment.launches % 2 == 0 and planned.experiment.confirms:
@@ -76,9 +115,7 @@ def _ending_text(planned: Schedule) -> str:
 
 def _measure_text(planned: Schedule) -> str:
     experiment = planned.experiment
-    text = (
-        f"{METRIC_NAMES[experiment.metric]} at concurrency {experiment.concurrency}, {experiment.workload.prompt_set}."
-    )
+    text = f"{planned.result.metric_text}, {planned.result.workload.prompts_text}."
     if experiment.answer_prompts is None:
         return f"{text} Answers are not compared."
     if experiment.allows_changed_answers:
@@ -90,7 +127,8 @@ def _problem_lines(planned: Schedule, width: int) -> list[Line]:
     """One that every side has stands once. Any other names its side."""
     rows = []
     said = set()
-    for name, plan in zip([*_side_names(planned), ""], [*planned.plans, planned.whole], strict=True):
+    names = ["A", *planned.experiment.labels()[1:]] if planned.experiment.tuner else _side_names(planned)
+    for name, plan in zip([*names, ""], [*planned.plans, planned.whole], strict=True):
         for problem in plan.problems:
             is_of_launch = any(problem.message.startswith(f"{one.spec.label}: ") for one in plan.launches)
             is_common = not is_of_launch or all(problem in other.problems for other in planned.plans)
@@ -101,15 +139,42 @@ def _problem_lines(planned: Schedule, width: int) -> list[Line]:
     return wrapped(refusal, width, "bad", label("REFUSED", "bad")) + rows
 
 
+def _skipped_lines(skipped: Sequence[SkippedTrial], width: int) -> list[Line]:
+    texts = [f"{one.label}: {one.why.rstrip('.')}." for one in skipped]
+    return [row for text in texts for row in wrapped(text, width, "dim", label("skip"))]
+
+
+def nothing_to_try_lines(nothing: NothingToTry, width: int) -> list[Line]:
+    advice = "Another workload may give it some, and `ab --try` takes your own."
+    return [*wrapped(f"{nothing.sentence} {advice}", width), *_skipped_lines(nothing.skipped, width)]
+
+
+def _candidate_lines(planned: Schedule, width: int) -> list[Line]:
+    """In the order in which they are tried, as far as that is known."""
+    assert planned.experiment.tuner
+    reasons = [candidate.why for candidate in planned.experiment.tuner.candidates]
+    rows = []
+    for side in filter(None, planned.result.remaining if planned.is_trying else ()):
+        why = reasons[side - 1] if side <= len(reasons) else "the gains together"
+        rows += wrapped(f"{planned.result.sides[side]} ({why})", width, "accent", label("try"))
+    return rows + _skipped_lines(planned.result.skipped or (), width)
+
+
 def schedule_lines(planned: Schedule, width: int) -> list[Line]:
     first, *trials = planned.experiment.labels()
     rows = wrapped(f"{first}. {_baseline_text(planned)}".removesuffix(". "), width, "accent", label("A"))
-    for name, text in zip(_side_names(planned)[1:], trials, strict=True):
-        rows += wrapped(text, width, "accent", label(name))
+    if planned.experiment.tuner:
+        rows += _candidate_lines(planned, width)
+    else:
+        for name, text in zip(_side_names(planned)[1:], trials, strict=True):
+            rows += wrapped(text, width, "accent", label(name))
     rows += wrapped(_launches_text(planned), width, "strong", label("order"))
+    rows += wrapped(_budget_text(planned), width, "", label("time"))
     rows += wrapped(_measure_text(planned), width, "", label("measure"))
     for server in planned.whole.stops:
         rows += wrapped(f"{server.label}, {server.state}", width, "", label("stop", "warn"))
+        if planned.experiment.tuner:
+            rows += wrapped(traffic_warning(server), width, "warn", label("in use", "warn"))
     if dropped := planned.dropped_changes:
         text = f"what the running server has differently from A: {changes_text(dropped)}"
         rows += wrapped(text, width, "warn", label("undoes", "warn"))
@@ -175,28 +240,30 @@ def _interval_chart(result: AbResult, size: int) -> list[Line]:
 def _trial_cells(result: AbResult, launch: MeasuredLaunch | FailedLaunch) -> list[Cell]:
     name = result.sides[launch.side]
     if isinstance(launch, FailedLaunch):
-        return ["", name, "-", "", (launch.problem or "failed to launch", "bad")]
+        return ["", name, "-", "", "", (launch.problem or "failed to launch", "bad")]
+    streams = counted(launch.capacity.concurrency, "stream") if launch.capacity and launch.capacity.concurrency else ""
     if launch.side == 0:
         source = f"from {_stored_launches(launch)}" if launch.pooled_values else f"in run {launch.run}"
-        return [dim("A"), name, figure(launch.value), "", dim(source)]
+        source = verdicts.why_no_capacity(launch.capacity) or source
+        return [dim("A"), name, figure(launch.value), streams, "", dim(source)]
     baseline = next(iter(result.values_by_side()[0]), None)
     change = f"{launch.value / baseline - 1:+.1%}" if launch.value and baseline else ""
     objections = ", and ".join(verdicts.objections_to(result, launch.side))
     answers = verdicts.answers_of(result, launch.side)
     verdict = "not checked" if answers == verdicts.NOT_COMPARED else answers.verdict
     remark = (objections, "bad") if objections else dim(f"answers {verdict}")
-    return [dim("B" if launch.side == result.best else ""), name, figure(launch.value), change, remark]
+    return [dim("B" if launch.side == result.best else ""), name, figure(launch.value), streams, change, remark]
 
 
 def _trials_lines(result: AbResult, width: int) -> list[Line]:
     cells = [_trial_cells(result, launch) for launch in result.launches]
-    return table(cells, "<<>><", width, shrink=[1, 4]) if cells else []
+    return table(cells, "<<>>><", width, shrink=[1, 5]) if cells else []
 
 
 def _verdict_lines(result: AbResult, width: int) -> list[Line]:
     sentence = result.sentence or "Not finished. The same comparison resumes where it stopped."
     rows = wrapped(sentence, width, _VERDICT_STYLES.get(result.verdict, "strong"))
-    if len(result.sides) == 2 or result.best:
+    if result.best or (len(result.sides) == 2 and not result.is_tuning):
         rows += wrapped(result.sides[result.best or 1], width, "accent", dim(" B is "))
     if result.answers and result.answers != verdicts.NOT_COMPARED:
         rows += verdict_lines(result.answers, width)
@@ -204,11 +271,12 @@ def _verdict_lines(result: AbResult, width: int) -> list[Line]:
 
 
 def comparison_lines(result: AbResult, width: int) -> list[Line]:
-    about = f"{METRIC_NAMES[result.metric]} at concurrency {result.concurrency}"
+    about = result.metric_text
     if result.simulated:
         about += " · SIMULATED"
-    has_two_sides = len(result.sides) == 2
-    rows = [rule("A/B" if has_two_sides else "Trials", width, dim(about)), *_verdict_lines(result, width)]
+    has_two_sides = len(result.sides) == 2 and (result.sweep is not None or not result.is_tuning)
+    title = "A/B" if has_two_sides else "Trials"
+    rows = [rule("Tuning" if result.is_tuning else title, width, dim(about)), *_verdict_lines(result, width)]
     rows += wrapped(result.left_running or "", width, "strong")
     if has_two_sides:
         chart_width = max(9, min(41, width - 42)) | 1  # odd, so that one cell is the middle
@@ -217,8 +285,9 @@ def comparison_lines(result: AbResult, width: int) -> list[Line]:
         rows += _trials_lines(result, width)
     sweep_notes = result.sweep.notes if result.sweep else None
     rows += note_lines(list(dict.fromkeys([*(sweep_notes or ()), *(result.notes or ())])), width)
-    if result.sweep and len(result.sweep.sides) > 2:
+    if result.sweep and (result.is_tuning or len(result.sweep.sides) > 2):
         rows += [rule("Trials", width, dim("one launch each")), *_trials_lines(result.sweep, width)]
+    rows += _skipped_lines(result.skipped or (), width)
     if result.answers and result.answers.verdict == "changed":
         rows += answers_lines(result.answers, ("A", "B"), width)[len(verdict_lines(result.answers, width)) :]
     return rows

@@ -104,6 +104,8 @@ def _figure_columns(shown: Table, rows: Sequence[Row], width: int) -> list[Line]
         ("Launches" if is_wide else "n", ">", [str(len(row.values)) for row in rows]),
         (_UNITS[shown.metric], ">", [(figure(row.value), "strong") for row in rows]),
     ]
+    if shown.load and shown.load.slo:
+        columns.append(("Streams" if is_wide else "at", ">", [figure(row.streams) for row in rows]))
     if any(row.change for row in rows):
         columns.append(("Change", "<", [_change_cell(row, is_wide) for row in rows]))
         if width >= ROOM_FOR_CHART:

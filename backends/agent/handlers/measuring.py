@@ -20,6 +20,7 @@ from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.protocol.answers import Fingerprint
 from servedeck.backends.protocol.codec import decode, encode
 from servedeck.backends.protocol.counts import Counts
+from servedeck.backends.protocol.operations.loading import LoadProgress, LoadResult, RunLoad
 from servedeck.backends.protocol.operations.measuring import (
     FindBenchmarks,
     FindComparisons,
@@ -27,8 +28,6 @@ from servedeck.backends.protocol.operations.measuring import (
     FindProbes,
     FindTorch,
     HasNccl,
-    LoadProgress,
-    LoadResult,
     MarkBenchmark,
     NcclSettings,
     RankPhase,
@@ -38,7 +37,6 @@ from servedeck.backends.protocol.operations.measuring import (
     ReadFingerprint,
     ReadNcclSettings,
     ReadTopology,
-    RunLoad,
     RunRanks,
     SaveResult,
     TakeFingerprint,

@@ -16,7 +16,8 @@ from servedeck.backends.agent.server_api import client
 from servedeck.backends.protocol.answers import Answer, Fingerprint, PromptAnswers
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.masking import Mask, mask_text
-from servedeck.backends.protocol.operations.measuring import AnswerPrompt, LoadProgress, TakeFingerprint
+from servedeck.backends.protocol.operations.loading import LoadProgress
+from servedeck.backends.protocol.operations.measuring import AnswerPrompt, TakeFingerprint
 
 TOP_LOGPROBS = 8
 ANSWER_S = 600

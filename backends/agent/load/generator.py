@@ -1,10 +1,9 @@
-"""The load generator: a fixed number of streaming conversations, timed on the node."""
+"""The load generator: streaming conversations, back to back or on a schedule, timed on the node."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
-import json
 import random
 import resource
 import time
@@ -12,17 +11,20 @@ from typing import Any
 
 from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.load import output_checks
+from servedeck.backends.agent.load.conversations import Openings, answer_messages
 from servedeck.backends.agent.load.streams import Stream, chat_request
 from servedeck.backends.agent.server_api import client as api
 from servedeck.backends.protocol.errors import AgentError
-from servedeck.backends.protocol.operations.measuring import LoadProgress, LoadResult, Prompt, RunLoad, TimedRequest
+from servedeck.backends.protocol.operations.loading import LoadProgress, LoadResult, Prompt, RunLoad, TimedRequest
+from servedeck.backends.protocol.results import Excerpt
+from servedeck.backends.protocol.timings import distribution_of
 
-STAGGER_S = 0.0005
+PREPARING_S = 0.05
+"""A scheduled request is put together this long before its time."""
 TICK_S = 0.1
 TICKS_PER_REPORT = 4
 BURST_GAP_S = 0.0003
 """No engine takes a step in less, so chunks that follow each other faster than this were held back together."""
-KEPT_GAPS = 2000
 SAMPLE_CHARACTERS = 400
 
 
@@ -64,15 +66,8 @@ def first_burst(times: list[float]) -> int:
     return 1 + sum(1 for _ in itertools.takewhile(lambda gap: gap < BURST_GAP_S, gaps))
 
 
-def _beginning_with(text: str, message: dict[str, Any]) -> dict[str, Any]:
-    content = message["content"]
-    if isinstance(content, list):
-        return {**message, "content": [{"type": "text", "text": text}, *content]}
-    return {**message, "content": text + content}
-
-
 class Load:
-    """One load in progress: a worker for each stream, and a supervisor that ends the stalled ones."""
+    """One load in progress: a task for each stream or scheduled conversation, and one that ends the stalled ones."""
 
     def __init__(self, call: Call[LoadProgress], endpoint: api.Endpoint, request: RunLoad) -> None:
         self.call = call
@@ -80,6 +75,7 @@ class Load:
         self.request = request
         self.model = api.served_model(endpoint)
         self.tls = endpoint.tls_context()
+        self.openings = Openings(request)
         numbers = random.Random(request.seed).sample(range(100000, 1000000), request.conversations)
         self.code_words = [f"KX{number}" for number in numbers]
         self.code_word_set = set(self.code_words)
@@ -89,11 +85,18 @@ class Load:
         self.gaps_ms: list[float] = []
         self.sample = ""
         self.stalled = 0
+        self.errors = 0
+        self.misses = 0
+        self.began = time.perf_counter()
 
     async def run(self) -> LoadResult:
-        began = time.perf_counter()
+        self.began = time.perf_counter()
         cpu_before = time.thread_time()
-        workers = asyncio.gather(*(self._work(worker) for worker in range(self.request.concurrency)))
+        workers: asyncio.Future[Any]
+        if self.request.is_open_loop:
+            workers = asyncio.gather(self._send_on_schedule())
+        else:
+            workers = asyncio.gather(*map(self._send_back_to_back, self.request.starts_s))
         supervisor = asyncio.ensure_future(self._supervise(workers))
         try:
             await workers
@@ -101,16 +104,16 @@ class Load:
             raise AgentError("The load was cancelled.") from None
         finally:
             supervisor.cancel()
-        seconds = time.perf_counter() - began
-        self.gaps_ms.sort()
-        stride = max(1, len(self.gaps_ms) // KEPT_GAPS)
+        seconds = time.perf_counter() - self.began
+        client_cpu = (time.thread_time() - cpu_before) / seconds
         return LoadResult(
             seconds=seconds,
             stalled=self.stalled,
             requests=tuple(self.finished),
-            gaps_ms=tuple(self.gaps_ms[::stride]),
-            client_cpu=(time.thread_time() - cpu_before) / seconds,
+            gaps_ms=distribution_of(self.gaps_ms),
+            client_cpu=client_cpu,
             sample=self.sample,
+            model=self.model,
         )
 
     async def _supervise(self, workers: asyncio.Future[Any]) -> None:
@@ -121,9 +124,8 @@ class Load:
             now = time.perf_counter()
             self._end_stalled(now)
             if tick % TICKS_PER_REPORT == 0:
-                errors = sum(1 for request in self.finished if request.error)
                 quiet_s = min((now - connection.heard_at for connection in self.open), default=0)
-                self.call.progress(LoadProgress(len(self.finished), errors, quiet_s))
+                self.call.progress(LoadProgress(len(self.finished), self.errors, quiet_s))
         workers.cancel()
 
     def _end_stalled(self, now: float) -> None:
@@ -133,22 +135,42 @@ class Load:
                 connection.done.set_result(None)
                 self.stalled += 1
 
-    async def _work(self, worker: int) -> None:
-        await asyncio.sleep(worker * STAGGER_S)
+    @property
+    def _is_hopeless(self) -> bool:
+        give_up = self.request.give_up
+        if give_up and self.misses > give_up.most_misses:
+            return True
+        return bool(self.finished) and self.stalled == len(self.finished)  # each further request would stall too
+
+    async def _send_back_to_back(self, start_s: float) -> None:
+        await asyncio.sleep(start_s)
         for number in self.waiting:
-            if self.finished and self.stalled == len(self.finished):  # each further request would only stall too
+            if self._is_hopeless:
                 return
-            prompt = self.request.prompts[number % len(self.request.prompts)]
-            word = self.code_words[number]
-            # At the very start, the fresh word defeats the prefix cache; in another answer, it shows a leak.
-            first, *rest = prompt.messages
-            messages = [_beginning_with(f"{word} is this conversation's code. ", first), *rest]
-            stream = await self._ask(messages, prompt, word)
-            for turn in prompt.turns:
-                if stream.error:
-                    break
-                messages += [*_answer_messages(stream), {"role": "user", "content": turn}]
-                stream = await self._ask(messages, prompt, word)
+            await self._converse(number, scheduled_at=None)
+
+    async def _send_on_schedule(self) -> None:
+        conversations = []
+        for number, start_s in enumerate(self.request.starts_s):
+            scheduled_at = self.began + start_s
+            await _sleep_until(scheduled_at - PREPARING_S)
+            if self._is_hopeless:
+                break
+            conversations.append(asyncio.ensure_future(self._converse(number, scheduled_at)))
+        await asyncio.gather(*conversations)
+
+    def _prompt_of(self, number: int) -> Prompt:
+        return self.request.prompts[number % len(self.request.prompts)]
+
+    async def _converse(self, number: int, scheduled_at: float | None) -> None:
+        prompt = self._prompt_of(number)
+        messages = self.openings.messages(prompt, self.code_words[number])
+        stream = await self._ask(number, messages, scheduled_at)
+        for turn in prompt.turns:
+            if stream.error:
+                break
+            messages += [*answer_messages(stream), {"role": "user", "content": turn}]
+            stream = await self._ask(number, messages, scheduled_at=None)
 
     def _fields(self, messages: list[dict[str, Any]], prompt: Prompt) -> dict[str, Any]:
         fields = {"model": self.model, "messages": messages, "stream": True, **self.request.body, **prompt.fields}
@@ -156,14 +178,16 @@ class Load:
             fields["tools"] = prompt.tools
         return fields
 
-    async def _ask(self, messages: list[dict[str, Any]], prompt: Prompt, word: str) -> Stream:
-        fields = self._fields(messages, prompt)
+    async def _ask(self, number: int, messages: list[dict[str, Any]], scheduled_at: float | None) -> Stream:
+        fields = self._fields(messages, self._prompt_of(number))
         http_request = chat_request(self.endpoint, fields)
         loop = asyncio.get_running_loop()
         stream = Stream(fields.get("max_tokens"))
+        if scheduled_at:
+            await _sleep_until(scheduled_at)
         connection = _Connection(stream, loop.create_future())
         transport = None
-        sent_at = time.perf_counter()
+        sent_at = connection.opened_at
         try:
             if not self.endpoint.is_still_proved():
                 raise ConnectionError("the server has closed its port")
@@ -179,59 +203,56 @@ class Load:
             self.open.discard(connection)
             if transport:
                 transport.abort()
-        self._record(stream, sent_at, prompt, word)
+        late_s = max(0, connection.opened_at - scheduled_at) if scheduled_at else None
+        self._record(number, stream, scheduled_at or sent_at, late_s)
         return stream
 
-    def _record(self, stream: Stream, sent_at: float, prompt: Prompt, word: str) -> None:
-        times = stream.times
-        tokens = stream.tokens
-        details = stream.usage.get("prompt_tokens_details")
-        suspect = None
-        if not stream.error:
-            text = stream.whole_text
-            suspect = output_checks.suspicion(
-                text,
-                list(stream.calls.values()),
-                tools=[tool["function"]["name"] for tool in prompt.tools],
-                own_word=word,
-                words=self.code_word_set,
-                may_repeat=prompt.may_repeat or bool(self.request.body.get("ignore_eos")),
-                cut_short=stream.finish == "length",
-                tokens=tokens or 0,
-            )
-            self.gaps_ms += [round((later - earlier) * 1000, 2) for earlier, later in zip(times, times[1:])]
-            self.sample = self.sample or text[:SAMPLE_CHARACTERS]
-        first_chunks = first_burst(times)
-        self.finished.append(
-            TimedRequest(
-                chunks=len(times),
-                error=stream.error,
-                ttft_s=times[0] - sent_at if times else None,
-                decode_s=times[-1] - times[first_chunks - 1] if times else None,
-                first_chunks=first_chunks,
-                tokens=tokens,
-                first_tokens=_count(stream.first_tokens),
-                prompt_tokens=_count(stream.usage.get("prompt_tokens")),
-                cached_tokens=_count(details.get("cached_tokens")) if isinstance(details, dict) else None,
-                suspect=suspect,
-            )
+    def _suspicion(self, number: int, stream: Stream) -> Excerpt | None:
+        prompt = self._prompt_of(number)
+        return output_checks.suspicion(
+            stream.whole_text,
+            list(stream.calls.values()),
+            tools=[tool["function"]["name"] for tool in prompt.tools],
+            own_word=self.code_words[number],
+            words=self.code_word_set,
+            may_repeat=prompt.may_repeat or bool(self.request.body.get("ignore_eos")),
+            cut_short=stream.finish == "length",
+            tokens=stream.tokens or 0,
         )
 
+    def _record(self, number: int, stream: Stream, started_at: float, late_s: float | None) -> None:
+        times = stream.times
+        details = stream.usage.get("prompt_tokens_details")
+        if stream.error:
+            self.errors += 1
+        else:
+            self.gaps_ms += [(later - earlier) * 1000 for earlier, later in zip(times, times[1:])]
+            self.sample = self.sample or stream.whole_text[:SAMPLE_CHARACTERS]
+        first_chunks = first_burst(times)
+        timed = TimedRequest(
+            chunks=len(times),
+            error=stream.error,
+            ttft_s=times[0] - started_at if times else None,
+            decode_s=times[-1] - times[first_chunks - 1] if times else None,
+            first_chunks=first_chunks,
+            tokens=stream.tokens,
+            first_tokens=_count(stream.first_tokens),
+            prompt_tokens=_count(stream.usage.get("prompt_tokens")),
+            cached_tokens=_count(details.get("cached_tokens")) if isinstance(details, dict) else None,
+            suspect=None if stream.error else self._suspicion(number, stream),
+            conversation=number,
+            start_s=started_at - self.began,
+            e2e_s=(times[-1] if times else time.perf_counter()) - started_at,
+            late_s=late_s,
+        )
+        self.finished.append(timed)
+        give_up = self.request.give_up
+        if give_up and give_up.first <= number <= give_up.last and give_up.limits.missed_by(timed.timing()):
+            self.misses += 1
 
-def _answer_messages(stream: Stream) -> list[dict[str, Any]]:
-    """The assistant's turn, and a made-up result for each call of it that can be sent back."""
-    turn: dict[str, Any] = {"role": "assistant", "content": stream.whole_text}
-    messages = [turn]
-    for number, call in enumerate(stream.calls.values()):
-        try:
-            json.loads(call.arguments)
-        except ValueError:
-            continue
-        call_id = f"call{number:05d}"
-        function = {"name": call.name, "arguments": call.arguments}
-        turn.setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
-        messages.append({"role": "tool", "tool_call_id": call_id, "content": '{"ok": true}'})
-    return messages
+
+async def _sleep_until(moment: float) -> None:
+    await asyncio.sleep(moment - time.perf_counter())
 
 
 def _allow_open_files(wanted: int) -> None:
@@ -242,5 +263,5 @@ def _allow_open_files(wanted: int) -> None:
 
 def run(call: Call[LoadProgress], endpoint: api.Endpoint, request: RunLoad) -> LoadResult:
     api.require_awake(endpoint, request.harmful_sleep)
-    _allow_open_files(request.concurrency + 256)
+    _allow_open_files(len(request.starts_s) + 256)
     return asyncio.run(Load(call, endpoint, request).run())

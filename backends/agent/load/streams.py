@@ -163,8 +163,11 @@ class Stream:
         error = event.get("error") or (event if event.get("object") == "error" else None)
         if error:
             return self.fail(str(error.get("message", error) if isinstance(error, dict) else error))
+        counted_before = self.tokens or 0
         if event.get("usage"):
             self.usage = dict(event["usage"])
+        # A special token has no text, and past an answer's natural end there can be many.
+        has_silent_token = bool(self.times) and 0 < counted_before < (self.tokens or 0)
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             # Some servers send the same reasoning under both names.
@@ -176,7 +179,7 @@ class Stream:
                 piece = call.get("function") or {}
                 whole.name += piece.get("name") or ""
                 whole.arguments += piece.get("arguments") or ""
-            if reasoning + text or calls:  # anything but text fails here
+            if reasoning + text or calls or has_silent_token:  # anything but text fails here
                 if not self.times:
                     self.first_tokens = self.usage.get("completion_tokens")
                 self.times.append(now)

@@ -13,7 +13,7 @@ from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, FindProbes
 from servedeck.backends.protocol.operations.runs import RunsOf
-from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult, StoredResult
+from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult, StoredResult, StoredTimings
 
 T = TypeVar("T")
 KINDS: tuple[type[StoredResult], ...] = (BenchResult, AbResult, ProbeResult)
@@ -27,7 +27,7 @@ class Subject:
     run: int | None
     hardware: str
     workload_id: str | None
-    levels: tuple[int, ...]
+    levels: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,12 @@ def _file_name(result: StoredResult) -> str:
     second = time.strftime("%Y%m%dT%H%M%S", time.gmtime(result.time))
     fraction = f"{result.time % 1:.3f}"[1:]
     return f"{result.file_prefix}-{second}{fraction}.json"
+
+
+def _loads_of(result: BenchResult) -> tuple[str, ...]:
+    if result.capacity:
+        return (repr(result.slo),)
+    return tuple(level.label for level in result.levels)
 
 
 def _matches(wanted: object, value: object) -> bool:
@@ -66,7 +72,7 @@ class Results:
         if result is None:
             return None
         workload_id = None if isinstance(result, ProbeResult) else result.workload.id
-        levels = tuple(level.concurrency for level in result.levels) if isinstance(result, BenchResult) else ()
+        levels = _loads_of(result) if isinstance(result, BenchResult) else ()
         subject = Subject(result.node, result.run, result.hardware, workload_id, levels)
         return Entry(name, type(result), result.sequence or 0, subject)
 
@@ -87,8 +93,27 @@ class Results:
         entries = [entry for entry in self._newest_first() if entry.kind is kind]
         return self._read(kind, (entry for entry in entries if _matches(hardware, entry.subject.hardware)))
 
+    def _timings_path(self, result: BenchResult) -> str:
+        return self.records.path("results", "timings", _file_name(result))
+
+    def _with_timings_put_aside(self, result: BenchResult) -> BenchResult:
+        """They are most of its size, and listing results must stay quick."""
+        if any(level.timings for level in result.levels):
+            timings = StoredTimings(tuple(level.timings or () for level in result.levels))
+            self.records.save(self._timings_path(result), encode(timings))
+        return result.without_timings()
+
+    def _with_timings(self, result: BenchResult) -> BenchResult:
+        stored = self.records.read_as(self._timings_path(result), StoredTimings)
+        if stored is None or len(stored.levels) != len(result.levels):
+            return result
+        levels = (replace(level, timings=timings) for level, timings in zip(result.levels, stored.levels))
+        return replace(result, levels=tuple(levels))
+
     def save(self, result: StoredResult) -> None:
         name = _file_name(result)
+        if isinstance(result, BenchResult):
+            result = self._with_timings_put_aside(result)
         with self.records.numbering():
             sequence = max((entry.sequence for entry in self._newest_first()), default=0) + 1
             self.records.save(self._path(name), encode(replace(result, sequence=sequence)))
@@ -107,7 +132,8 @@ class Results:
             if not (wanted.newest_only and entry.subject in seen):
                 chosen.append(entry)
                 seen.add(entry.subject)
-        return tuple(self._read(BenchResult, chosen[: wanted.limit]))
+        results = self._read(BenchResult, chosen[: wanted.limit])
+        return tuple(map(self._with_timings, results) if wanted.with_timings else results)
 
     def comparisons(self, wanted: FindComparisons) -> tuple[AbResult, ...]:
         found = (

@@ -3,6 +3,7 @@
 from servedeck.backends.engines.advisor import Advisor
 from servedeck.backends.engines.llamacpp.fixes import REMEDIES, WORKAROUNDS
 from servedeck.backends.engines.llamacpp.relief import LlamaRelief
+from servedeck.backends.engines.llamacpp.tuning import LlamaTuning
 
 
 class LlamaAdvisor(Advisor):
@@ -11,3 +12,4 @@ class LlamaAdvisor(Advisor):
     remedies = REMEDIES
     workarounds = WORKAROUNDS
     relief = LlamaRelief()
+    tuning = LlamaTuning(relief)

@@ -3,6 +3,7 @@
 from servedeck.backends.engines.advisor import Advisor
 from servedeck.backends.engines.sglang.fixes import REMEDIES, WORKAROUNDS
 from servedeck.backends.engines.sglang.relief import SGLangRelief
+from servedeck.backends.engines.sglang.tuning import SGLangTuning
 
 
 class SGLangAdvisor(Advisor):
@@ -11,3 +12,4 @@ class SGLangAdvisor(Advisor):
     remedies = REMEDIES
     workarounds = WORKAROUNDS
     relief = SGLangRelief()
+    tuning = SGLangTuning(relief)

@@ -3,6 +3,7 @@
 from servedeck.backends.engines.advisor import Advisor
 from servedeck.backends.engines.vllm.fixes import REMEDIES, WORKAROUNDS
 from servedeck.backends.engines.vllm.relief import VllmRelief
+from servedeck.backends.engines.vllm.tuning import VllmTuning
 
 
 class VllmAdvisor(Advisor):
@@ -11,3 +12,4 @@ class VllmAdvisor(Advisor):
     remedies = REMEDIES
     workarounds = WORKAROUNDS
     relief = VllmRelief()
+    tuning = VllmTuning(relief)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, Tuple, Union
 
 from servedeck.backends.protocol.answers import Fingerprint, PromptKind
@@ -10,12 +10,12 @@ from servedeck.backends.protocol.counts import Counts
 from servedeck.backends.protocol.engines import Metering, Route
 from servedeck.backends.protocol.launchers import LauncherSettings
 from servedeck.backends.protocol.operations.base import Change, LongChange, Query, Target
+from servedeck.backends.protocol.operations.loading import LoadProgress
 from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.results import (
     AbResult,
     Backend,
     BenchResult,
-    Excerpt,
     Metric,
     ProbeResult,
     StoredResult,
@@ -23,77 +23,6 @@ from servedeck.backends.protocol.results import (
 )
 
 ProbePhase = Literal["import", "init", "measure", "graph", "done"]
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """The start of one conversation. Its messages and tools are sent as they are."""
-
-    messages: tuple[dict[str, Any], ...]
-    tools: tuple[dict[str, Any], ...] = ()
-    turns: tuple[str, ...] = ()
-    """What the user says after each answer."""
-    may_repeat: bool = False
-    fields: dict[str, Any] = field(default_factory=dict)
-    """Its own `max_tokens`, `temperature` and the like, over those of the whole load."""
-
-
-@dataclass(frozen=True)
-class TimedRequest:
-    """How one request of a load went. The token counts are the server's own."""
-
-    chunks: int
-    error: str | None = None
-    ttft_s: float | None = None
-    decode_s: float | None = None
-    """From the last of the `first_chunks` to the end."""
-    first_chunks: int = 1
-    tokens: int | None = None
-    first_tokens: int | None = None
-    prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    suspect: Excerpt | None = None
-
-
-@dataclass(frozen=True)
-class LoadProgress:
-    """How far a load has come."""
-
-    done: int = 0
-    errors: int = 0
-    quiet_s: float = 0
-    """The time since any open stream had a token."""
-
-
-@dataclass(frozen=True)
-class LoadResult:
-    """The timings of a whole load."""
-
-    seconds: float
-    stalled: int
-    requests: tuple[TimedRequest, ...]
-    gaps_ms: tuple[float, ...]
-    """The times between chunks, thinned evenly where there are many."""
-    client_cpu: float
-    sample: str
-
-
-@dataclass(frozen=True)
-class RunLoad(LongChange[LoadResult, LoadProgress]):
-    """Holds a number of streaming conversations with a server, and times them on the node."""
-
-    needs_shell = False
-
-    target: Target
-    prompts: tuple[Prompt, ...]
-    body: dict[str, Any]
-    """Fields for every request."""
-    concurrency: int
-    conversations: int
-    stall_s: float
-    harmful_sleep: tuple[Route, ...]
-    seed: str | None = None
-    """Loads with the same seed give their conversations the same code words."""
 
 
 @dataclass(frozen=True)
@@ -297,6 +226,7 @@ class FindBenchmarks(Query[Tuple[BenchResult, ...]]):
     newest_only: bool = False
     """Keeps only the newest of each run and workload."""
     of: RunsOf | None = None
+    with_timings: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,37 @@
+"""The time that an experiment has left, and what its launches have cost so far."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+
+class Budget:
+    def __init__(
+        self, seconds: float | None, trial_s: float | None, launch_s: float, now: Callable[[], float] = time.monotonic
+    ) -> None:
+        """`trial_s` and `launch_s` are the estimates of a launch with its measurement, and without."""
+        self._now = now
+        self._deadline = now() + seconds if seconds else None
+        self._estimated_trial_s = trial_s
+        self._launch_s = launch_s
+        self._trials_s: list[float] = []
+
+    def record(self, launch_s: float, measuring_s: float) -> None:
+        """A `launch_s` of 0 is a server that was running already."""
+        self._launch_s = launch_s or self._launch_s
+        self._trials_s.append(self._launch_s + measuring_s)
+
+    def spend_all(self) -> None:
+        self._deadline = self._now()
+
+    @property
+    def trial_s(self) -> float | None:
+        return statistics.fmean(self._trials_s) if self._trials_s else self._estimated_trial_s
+
+    @property
+    def left_s(self) -> float | None:
+        """Until what ran before has to be launched again. None with no budget."""
+        return self._deadline and self._deadline - self._launch_s - self._now()
+
+    def has_room_for(self, trials: int) -> bool:
+        return self.left_s is None or self.left_s > trials * (self.trial_s or 0)

@@ -1,0 +1,99 @@
+"""Searches a running server for the highest load that it serves within limits."""
+
+import math
+from dataclasses import replace
+
+from servedeck.backends.measure import arrivals
+from servedeck.backends.measure.capacity_search import CapacitySearch, SearchOptions, Step, mean_seconds
+from servedeck.backends.measure.loader import Loader, Sending
+from servedeck.backends.measure.workload import Workload
+from servedeck.backends.protocol.results import BenchResult, Capacity, Level
+from servedeck.backends.protocol.timings import LIMIT_NAMES, LatencyLimits, time_text
+from servedeck.profiles.errors import ServedeckError, UnreachableError
+from servedeck.profiles.values import counted
+
+
+def _sending(step: Step, workload: Workload, request_s: float) -> Sending:
+    """A step counts requests, of which a conversation can have several."""
+    each = workload.requests_each
+    conversations = math.ceil(step.requests / each) + 2 * step.edge
+    if step.streams:
+        starts_s = arrivals.spread_over(request_s * each, step.streams, workload.seed)
+    else:
+        assert step.rate
+        starts_s = arrivals.poisson(step.rate / each, conversations, workload.seed)
+    return Sending(conversations, starts_s, step.rate, step.edge)
+
+
+def _request_s(measured: tuple[Level, ...], warm_up: Level, step: Step) -> float:
+    """About how long a request will take, by the level that is nearest in streams."""
+    known = [level for level in (*measured, warm_up) if level.concurrency and mean_seconds(level)]
+    distances = [abs(math.log((level.concurrency or 1) / (step.streams or 1))) for level in known]
+    return mean_seconds(known[distances.index(min(distances))]) if known else 0
+
+
+async def search_capacity(loader: Loader, options: SearchOptions) -> BenchResult:
+    search = CapacitySearch(options)
+    warm_up = await loader.warm_up(1)
+    if warm_up.errors:
+        raise ServedeckError(f"The first request failed: {next(iter(warm_up.error_messages))}")
+    warm_up = await loader.warm_up(1, loader.workload.max_tokens)
+    while step := search.next_step():
+        sending = _sending(step, loader.workload, _request_s(search.levels, warm_up, step))
+        try:
+            search.record(step, await loader.measure(sending))
+        except UnreachableError:
+            raise
+        except ServedeckError as error:
+            so_far = search.answer().concurrency
+            known = f" It had met the limits at {counted(so_far, 'stream')}." if so_far else ""
+            raise ServedeckError(f"The server stopped answering under load: {error.problem}{known}") from None
+        loader.levels = search.levels
+        if loader.has_stalled:
+            raise ServedeckError(f"Every request stalled at {sending}, so the search was ended.")
+    return replace(loader.result(), capacity=search.answer())
+
+
+def _limit_text(capacity: Capacity, limits: LatencyLimits) -> str:
+    assert capacity.limited_by
+    if capacity.limited_by == "errors":
+        return "too many requests fail"
+    return f"the {LIMIT_NAMES[capacity.limited_by]} too often takes over {time_text(limits.given[capacity.limited_by])}"
+
+
+def what_binds(capacity: Capacity, limits: LatencyLimits) -> str:
+    if capacity.fails_at is None or capacity.limited_by is None:
+        return "No limit was reached, so it may take more streams than were tried."
+    return f"At {counted(capacity.fails_at, 'stream')}, {_limit_text(capacity, limits)}."
+
+
+def _attainment_text(level: Level) -> str:
+    low, high = level.attainment_interval_pct or (0, 100)
+    met = f"{level.attainment_pct:.1f}% of {level.requests} requests met the limits"
+    return f"{met} (95% interval {low:.1f} to {high:.1f})"
+
+
+def capacity_sentences(result: BenchResult) -> list[str]:
+    """The answer first. Empty for a benchmark that was no search."""
+    capacity = result.capacity
+    if capacity is None or result.slo is None:
+        return []
+    binds = what_binds(capacity, result.slo)
+    best = result.level_at_capacity
+    if capacity.concurrency is None:
+        return [
+            "The search was given up, since this launch was clearly slower than the one it was tried against.",
+            binds,
+        ]
+    if best is None:
+        return ["It meets the limits at no load.", binds]
+    sentences = [f"It serves {best.label} at {best.total_tok_s or 0:,.0f} tok/s: {_attainment_text(best)}."]
+    open_levels = [level for level in result.levels if level.rate]
+    if confirmed := next((level for level in open_levels if level.rate == capacity.rate), None):
+        speed = f"{confirmed.total_tok_s or 0:,.0f} tok/s"
+        sentences.append(f"With random arrivals it serves {confirmed.label} at {speed}: {_attainment_text(confirmed)}.")
+    elif open_levels:
+        sentences.append(
+            f"With random arrivals it missed the limits at every rate tried, down to {open_levels[0].label}."
+        )
+    return [*sentences, binds]

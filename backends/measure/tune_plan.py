@@ -1,0 +1,153 @@
+"""Chooses the trials of `tune`, and plans them as an experiment."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from servedeck.backends.engines.bottlenecks import Launched
+from servedeck.backends.engines.tuning import Candidate, Situation
+from servedeck.backends.measure.experiment import Experiment, are_launched_alike, trial_with
+from servedeck.backends.measure.launches import past_launches
+from servedeck.backends.measure.schedule import Schedule, schedule
+from servedeck.backends.measure.tuner import FEWEST_CONFIRMING, Tuner
+from servedeck.backends.measure.verdicts import NOT_COMPARED
+from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.planning import plan_launch
+from servedeck.backends.operations.plans import Plan
+from servedeck.backends.operations.server_specs import port_of
+from servedeck.backends.operations.setups import Setup
+from servedeck.backends.protocol.codec import encode
+from servedeck.backends.protocol.operations.runs import RunsOf
+from servedeck.backends.protocol.report import Report
+from servedeck.backends.protocol.results import SkippedTrial
+from servedeck.backends.runs.history import open_run
+from servedeck.profiles.errors import InputError
+
+USUAL_STREAMS = 16
+"""With neither limits nor a number of streams to tune for."""
+
+
+@dataclass(frozen=True)
+class NothingToTry:
+    """servedeck knows no set-up that could do better under this load."""
+
+    skipped: tuple[SkippedTrial, ...]
+    sentence = "servedeck knows no set-up that could beat your profile under this load, so nothing was launched."
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "verdict": "inconclusive",
+            "sentence": self.sentence,
+            "change_pct": None,
+            "interval_pct": None,
+            "launches": [],
+            "edits": [],
+            "answers": encode(NOT_COMPARED),
+            "skipped": encode(self.skipped),
+        }
+
+
+async def _as_launched(fleet: Fleet, baseline: Draft, plan: Plan) -> Launched:
+    """With the effective values of its newest launch that came up, if there has been one."""
+    launch = plan.launches[0]
+    node = fleet.node(launch.spec.node)
+    wanted = Setup.of_profile(baseline.profile, launch.facts)
+    past = await past_launches(node, RunsOf(baseline.name, "", port_of(baseline.profile)))
+    run = next((one.lead for one in past if one.lead.is_good and one.setup.is_launched_like(wanted)), None)
+    if run is None:
+        return Launched(baseline.engine.settings_of(launch.order.record.argv), Report(baseline.engine.name))
+    if server := next((one for one in node.state.servers if one.run == run.number and one.state == "ready"), None):
+        server = await node.look_at(server)
+        return Launched(server.settings, server.report)
+    report = (await open_run(node, run.number)).report or Report(baseline.engine.name)
+    return Launched({**baseline.engine.settings_of(run.process.argv), **report.effective}, report)
+
+
+async def _situation(fleet: Fleet, experiment: Experiment, plan: Plan) -> Situation:
+    server = await _as_launched(fleet, experiment.sides[0], plan)
+    state = fleet.node(plan.launches[0].spec.node).state
+    workload = experiment.workload
+    hardware = plan.launches[0].facts.hardware
+    return Situation(
+        server,
+        streams=experiment.concurrency,
+        input_tokens=workload.rough_input_tokens,
+        output_tokens=workload.max_tokens,
+        shares_prefix=bool(workload.shared_prefix) or workload.requests_each > 1,
+        has_real_text=not workload.ignore_eos,
+        has_gpus=bool(state.gpus) and server.settings.get("device") not in ("cpu", "none"),
+        cpus=hardware.cpus if hardware else None,
+    )
+
+
+def _why_ruled_out(plan: Plan, baseline: Plan) -> str:
+    """The profile's own errors are no trial's fault, and stand against the whole plan."""
+    for problem in plan.errors:
+        if problem not in baseline.errors:
+            return problem.message.removeprefix(f"{plan.launches[0].spec.label}: ")
+    for launch, own in zip(plan.launches, baseline.launches, strict=False):
+        if launch.memory and launch.memory.fails and not (own.memory and own.memory.fails):
+            return f"It is not likely to fit. {launch.memory.why}"
+    return ""
+
+
+async def _checked(
+    fleet: Fleet, experiment: Experiment, plan: Plan, candidates: list[Candidate]
+) -> tuple[list[Candidate], list[SkippedTrial]]:
+    baseline = experiment.sides[0]
+    kept: list[Candidate] = []
+    skipped = []
+    ended_knobs = set()
+    for candidate in candidates:
+        trial = trial_with(baseline, candidate.edits)
+        if are_launched_alike(trial, baseline):
+            continue
+        if candidate.knob in ended_knobs:
+            why = "a smaller step was ruled out"
+        elif candidate.changes_answers and not experiment.allows_changed_answers:
+            why = "it changes the answers, which --allow-changed-answers permits"
+        elif experiment.concurrency and experiment.concurrency <= candidate.needs_streams:
+            continue
+        else:
+            why = _why_ruled_out(await plan_launch(fleet, trial), plan)
+        if why:
+            ended_knobs.add(candidate.knob)
+            skipped.append(SkippedTrial(replace(experiment, sides=[baseline, trial]).labels()[1], why))
+        else:
+            kept.append(candidate)
+    return kept, skipped
+
+
+def _require_enough_time(planned: Schedule, budget_s: float | None) -> None:
+    if not (budget_s and planned.trial_s and planned.is_timed):
+        return
+    baseline = 0 if planned.result.launches else 1
+    least_s = (baseline + 1 + 2 * FEWEST_CONFIRMING + 1) * planned.trial_s
+    if planned.is_trying and budget_s < least_s:
+        raise InputError(
+            "The budget is too short for one trial and its confirmation.", f"Give it {least_s // 60 + 1:.0f}m or more."
+        )
+
+
+async def plan_tuning(fleet: Fleet, experiment: Experiment, budget_s: float | None) -> Schedule | NothingToTry:
+    """`experiment` has the profile as its only side."""
+    baseline = experiment.sides[0]
+    if baseline.profile.roles:
+        raise InputError("tune chooses no trials for a prefill/decode deployment.", "Name your own with `ab --try`.")
+    plan = await plan_launch(fleet, baseline)
+    candidates = baseline.engine.advisor.tuning.candidates(await _situation(fleet, experiment, plan))
+    kept, skipped = await _checked(fleet, experiment, plan, candidates)
+    if not kept:
+        return NothingToTry(tuple(skipped))
+    sides = [baseline, *(trial_with(baseline, candidate.edits) for candidate in kept)]
+    tuner = Tuner(tuple(kept), experiment.launches, tuple(skipped), budget_s)
+    planned = await schedule(fleet, replace(experiment, sides=sides, tuner=tuner))
+    trials = planned.result.sweep or planned.result
+    for edits in (trials.side_edits or ())[len(sides) :]:  # an interrupted attempt had put its gains together
+        planned = planned.with_trial(trial_with(baseline, edits))
+    if planned.is_trying:
+        planned = replace(planned, result=tuner.with_next_trials(planned.result))
+        if not planned.result.remaining and len(planned.result.launches) == 1:
+            return NothingToTry(planned.result.skipped or ())
+    _require_enough_time(planned, budget_s)
+    return planned

@@ -1,0 +1,129 @@
+"""Choosing the workload and the limits that the Bench pane measures with."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from servedeck.backends.measure.attainment import EXAMPLE, limits_of_file, parse_limits_with_target
+from servedeck.backends.measure.bench import own_limits
+from servedeck.backends.measure.typed_workload import parse_lengths
+from servedeck.backends.measure.usual_traffic import traffic_of_server
+from servedeck.backends.measure.workload import (
+    PROMPT_SETS,
+    Workload,
+    WorkloadOptions,
+    built_in_like,
+    make_workload,
+)
+from servedeck.backends.protocol.timings import LatencyLimits
+from servedeck.tui.render.text import Line, wrapped
+from servedeck.tui.session import Session
+
+if TYPE_CHECKING:
+    from servedeck.tui.app import Console
+
+_SOURCES = {
+    "traffic": "Like this run's traffic: its lengths, cache hits and load",
+    "lengths": "Lengths of your own, with a spread and a shared prefix",
+    "file": "A file of your prompts",
+    **{name: f"The built-in set {name}" for name in PROMPT_SETS},
+}
+
+
+def workload_in_use(session: Session) -> Workload:
+    """The one just chosen. Else that of the table on screen, if it can be made again, so that a new row lands in it."""
+    bench = session.bench
+    chosen = bench.workload
+    load = bench.shown_load or session.lead_archive.run_list.load
+    if load is None or (chosen and bench.has_new_workload):
+        return chosen or make_workload()
+    if chosen and chosen.summary().id == load.workload_id and load.concurrency in (None, *chosen.concurrency):
+        return chosen
+    return built_in_like(load.workload, load.concurrency or 1) or chosen or make_workload()
+
+
+def limits_in_use(session: Session) -> LatencyLimits | None:
+    """Those that were typed, or else the table's, or else the profile's."""
+    bench = session.bench
+    if bench.has_own_limits:
+        return bench.limits
+    load = bench.shown_load or session.lead_archive.run_list.load
+    if load and load.slo:
+        return load.slo
+    if session.draft and session.draft.file:
+        return limits_of_file(session.draft.file)
+    return own_limits(session.fleet, session.server) if session.server else None
+
+
+def workload_text(workload: Workload) -> str:
+    return f"{workload.summary().prompts_text}, {workload.max_tokens} tokens out"
+
+
+async def _typed_lengths(app: "Console", current: Workload) -> WorkloadOptions | None:
+    def advise(text: str, width: int) -> list[Line]:
+        about = workload_text(make_workload(parse_lengths(text)))
+        return wrapped(f"{about}. The shared tokens are part of the input.", width, "dim")
+
+    start = "in=1000 out=200 spread=30% shared=0"
+    if current.input_tokens:
+        start = f"in={current.input_tokens} out={current.max_tokens} spread={current.spread_pct:g}%"
+        start += f" shared={current.shared_prefix or 0}"
+    typed = await app.ask_text("Lengths, in tokens", start, advise)
+    return parse_lengths(typed) if typed else None
+
+
+async def _typed_file(app: "Console") -> WorkloadOptions | None:
+    advice = "A path on this machine: text, JSON lines, CSV, ShareGPT or an OpenAI batch file."
+    typed = await app.ask_text("File of prompts", "", lambda text, width: wrapped(advice, width, "dim"))
+    return WorkloadOptions(prompts=str(Path(typed.strip()).expanduser().absolute())) if typed else None
+
+
+async def choose_workload(app: "Console") -> None:
+    session = app.session
+    bench = session.bench
+    current = workload_in_use(session)
+    source = await app.choose("Workload", _SOURCES)
+    streams = current.concurrency
+    told = ""
+    options: WorkloadOptions | None
+    if source == "traffic":
+        server = session.lead_server or session.require_server()
+        traffic = await traffic_of_server(session.fleet.node(server.node), server)
+        options = traffic.fill_in(WorkloadOptions())
+        streams = (traffic.streams,)
+        bench.rates_text = f"{traffic.rate:g} for 60s"
+        told = f" {traffic}"
+    elif source == "lengths":
+        options = await _typed_lengths(app, current)
+    elif source == "file":
+        options = await _typed_file(app)
+    else:
+        options = WorkloadOptions(prompts=source) if source else None
+    if options:
+        bench.workload = make_workload(replace(options, concurrency=streams))
+        bench.has_new_workload = True
+        app.say(f"The next measurement sends {workload_text(bench.workload)}.{told}", "good")
+
+
+async def ask_limits(app: "Console", may_be_empty: bool) -> LatencyLimits | None:
+    """Returns those in use afterwards, or None if the operator has cancelled."""
+
+    def advise(text: str, width: int) -> list[Line]:
+        if not text.strip() and may_be_empty:
+            return wrapped(f"No limits. Write any of {EXAMPLE}, and target=99 for another share.", width, "dim")
+        limits = parse_limits_with_target(text)
+        return wrapped(f"{limits.target_pct:g}% of requests must meet {limits}.", width, "dim")
+
+    bench = app.session.bench
+    current = limits_in_use(app.session)
+    typed = await app.ask_text("Limits", f"{current},target={current.target_pct:g}" if current else "", advise)
+    if typed is None:
+        return None
+    bench.limits = parse_limits_with_target(typed) if typed.strip() else None
+    bench.has_own_limits = True
+    return bench.limits
+
+
+async def set_limits(app: "Console") -> None:
+    if limits := await ask_limits(app, may_be_empty=True):
+        app.say(f"Press m to find the capacity within {limits}, or T to tune for it.", "good")
