@@ -178,7 +178,7 @@ FOOTER: dict[PaneName, str] = {
     "Profile": "esc e space a x R w B Q / v U W o",
     "Log": "/ n l v end T enter esc c",
     "Runs": "enter d u a m n R P",
-    "Bench": "B K F b m T i L O u A c a d M n x v z enter e V",
+    "Bench": "B K F u A b m T i L O c a d M n x v z enter e V",
     "Probe": "enter p v P c",
     "History": "← → - + enter N n v end",
 }

@@ -13,7 +13,7 @@ from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.values import counted
 
 
-def _sending(step: Step, workload: Workload, request_s: float) -> Sending:
+def sending_for(step: Step, workload: Workload, request_s: float) -> Sending:
     """A step counts requests, of which a conversation can have several."""
     each = workload.requests_each
     conversations = math.ceil(step.requests / each) + 2 * step.edge
@@ -39,7 +39,7 @@ async def search_capacity(loader: Loader, options: SearchOptions) -> BenchResult
         raise ServedeckError(f"The first request failed: {next(iter(warm_up.error_messages))}")
     warm_up = await loader.warm_up(1, loader.workload.max_tokens)
     while step := search.next_step():
-        sending = _sending(step, loader.workload, _request_s(search.levels, warm_up, step))
+        sending = sending_for(step, loader.workload, _request_s(search.levels, warm_up, step))
         try:
             search.record(step, await loader.measure(sending))
         except UnreachableError:
@@ -93,7 +93,5 @@ def capacity_sentences(result: BenchResult) -> list[str]:
         speed = f"{confirmed.total_tok_s or 0:,.0f} tok/s"
         sentences.append(f"With random arrivals it serves {confirmed.label} at {speed}: {_attainment_text(confirmed)}.")
     elif open_levels:
-        sentences.append(
-            f"With random arrivals it missed the limits at every rate tried, down to {open_levels[0].label}."
-        )
+        sentences.append(f"No rate of random arrivals was confirmed, down to {open_levels[0].label}.")
     return [*sentences, binds]

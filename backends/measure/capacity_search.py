@@ -19,7 +19,9 @@ LONGER_LOOK = 3
 RATE_TOLERANCE = 1.1
 LOWEST_RATE_SHARE = 0.1
 """Of the closed loop's. Enough requests at less than this would take hours."""
+PLENTY = 6
 RATE_LEVEL_S = 45
+"""An open loop takes up to PLENTY times the requests, as far as they come within this time."""
 STREAM_COUNTS = (*range(1, 16), *(count << shift for shift in range(8) for count in range(16, 32)), MAX_CONCURRENCY)
 """At most 6% apart. Every search picks from these, so that where one began cannot change its answer."""
 
@@ -97,14 +99,14 @@ class CapacitySearch:
         self._enough = options.requests or requests_to_show(self.limits.target_pct)
         self._by_streams: dict[int, Level] = {}
         self._by_rate: dict[float, Level] = {}
-        self._planned: dict[int, int] = {}
-        """By streams, the requests that its level was to have."""
+        self._planned: dict[str, int] = {}
+        """By a level's label, the requests that it was to have."""
 
     def record(self, step: Step, level: Level) -> None:
         """A level that is measured again, with more requests, takes the place of the first."""
+        self._planned[level.label] = step.requests
         if step.streams:
             self._by_streams[step.streams] = level
-            self._planned[step.streams] = step.requests
         elif step.rate:
             self._by_rate[step.rate] = level
 
@@ -205,23 +207,29 @@ class CapacitySearch:
     def _closed(self, streams: int, requests: int) -> Step:
         return Step(streams, None, min(MAX_REQUESTS - 2 * streams, max(requests, 2 * streams)), edge=streams)
 
-    def _interval_holds_target(self, streams: int) -> bool:
-        low, high = self._by_streams[streams].attainment_interval_pct or (0, 0)
+    def _is_short(self, level: Level) -> bool:
+        return self._planned[level.label] < self._enough
+
+    def _interval_holds_target(self, level: Level) -> bool:
+        low, high = level.attainment_interval_pct or (0, 0)
         return low < self.limits.target_pct <= high
+
+    def _needs_longer_look(self, level: Level) -> bool:
+        may_look_longer = not self.options.requests and self._planned[level.label] < LONGER_LOOK * self._enough
+        return may_look_longer and self._interval_holds_target(level)
 
     def _closed_step(self) -> Step | None:
         """A short level steers the search. Only a doubtful failure and the answer get all the requests."""
-        fails_at = self._fails_at
-        if fails_at and self._planned[fails_at] < self._enough and self._interval_holds_target(fails_at):
-            return self._closed(fails_at, self._enough)
+        if fails_at := self._fails_at:
+            failing = self._by_streams[fails_at]
+            if self._is_short(failing) and self._interval_holds_target(failing):
+                return self._closed(fails_at, self._enough)
         if streams := self._streams_to_try():
             return self._closed(streams, self.options.requests or FEWEST_REQUESTS)
-        best = self._best_streams
-        if best and self._planned[best] < self._enough:
-            return self._closed(best, self._enough)
-        may_look_longer = best and not self.options.requests and self._planned[best] < LONGER_LOOK * self._enough
-        if may_look_longer and self._interval_holds_target(best):
-            return self._closed(best, LONGER_LOOK * self._enough)
+        if self._passing and self._is_short(self._passing[-1]):
+            return self._closed(self._best_streams, self._enough)
+        if self._passing and self._needs_longer_look(self._passing[-1]):
+            return self._closed(self._best_streams, LONGER_LOOK * self._enough)
         return None
 
     # The open loop
@@ -237,23 +245,29 @@ class CapacitySearch:
         tried = len(self._by_rate)
         if confirmed:
             too_high = too_high or ceiling
-            has_levels_left = tried < min(MOST_RATES, MOST_LEVELS - len(self._by_streams))
-            is_rough = too_high / confirmed > RATE_TOLERANCE
-            return math.sqrt(confirmed * too_high) if has_levels_left and is_rough else None
+            levels_left = min(MOST_RATES, MOST_LEVELS - len(self._by_streams)) - tried
+            if levels_left < 1 or too_high / confirmed <= RATE_TOLERANCE:
+                return None
+            middle = math.sqrt(confirmed * too_high)
+            return middle if levels_left > 1 else min(middle, confirmed * RATE_TOLERANCE)
         if too_high is None:
             return likely_rate(self._passing, self.limits.target_pct)
-        lower = too_high * (0.85 if tried == 1 else 0.65)
-        return lower if tried < MOST_RATES and lower >= LOWEST_RATE_SHARE * ceiling else None
+        # With no rate to give yet, it goes on past the usual number of levels.
+        lower = too_high * (0.85 if tried == 1 else 0.7)
+        return lower if lower >= LOWEST_RATE_SHARE * ceiling else None
+
+    def _open(self, rate: float, requests: int) -> Step:
+        """Misses come in bursts, so it takes more requests than a closed loop wherever those are quickly had."""
+        under_way = math.ceil(rate * mean_seconds(self._passing[-1]))
+        plenty = max(requests, 8 * under_way, min(PLENTY * self._enough, round(rate * RATE_LEVEL_S)))
+        return Step(None, rate, min(MAX_REQUESTS - 2 * under_way, self.options.requests or plenty), under_way)
 
     def _open_step(self) -> Step | None:
         if not self._passing or not all(map(mean_seconds, self._passing)):
             return None
-        best = self._passing[-1]
-        rate = self._rate_to_try(ceiling=_requests_per_s(best))
-        if rate is None:
-            return None
-        under_way = math.ceil(rate * mean_seconds(best))
-        # Misses come in bursts, so it takes more requests than a closed loop where those are quickly had.
-        plenty = max(self._enough, 8 * under_way, min(2 * LONGER_LOOK * self._enough, round(rate * RATE_LEVEL_S)))
-        requests = min(MAX_REQUESTS - 2 * under_way, self.options.requests or plenty)
-        return Step(None, float(f"{rate:.3g}"), requests, under_way)
+        if rate := self._rate_to_try(ceiling=_requests_per_s(self._passing[-1])):
+            return self._open(float(f"{rate:.3g}"), self._enough)
+        best, _ = self._rates_so_far()
+        if best and self._needs_longer_look(self._by_rate[best]):
+            return self._open(best, LONGER_LOOK * self._enough)
+        return None

@@ -67,7 +67,6 @@ async def _situation(fleet: Fleet, experiment: Experiment, plan: Plan) -> Situat
     server = await _as_launched(fleet, experiment.sides[0], plan)
     state = fleet.node(plan.launches[0].spec.node).state
     workload = experiment.workload
-    hardware = plan.launches[0].facts.hardware
     return Situation(
         server,
         streams=experiment.concurrency,
@@ -76,7 +75,7 @@ async def _situation(fleet: Fleet, experiment: Experiment, plan: Plan) -> Situat
         shares_prefix=bool(workload.shared_prefix) or workload.requests_each > 1,
         has_real_text=not workload.ignore_eos,
         has_gpus=bool(state.gpus) and server.settings.get("device") not in ("cpu", "none"),
-        cpus=hardware.cpus if hardware else None,
+        cpus=state.host.cpu_count if state.host else None,
     )
 
 

@@ -4,11 +4,12 @@ import contextlib
 import sys
 import tempfile
 
-from tests.benchmarks import console, keeping, load, logs, trials
+from tests.benchmarks import agreement, capacity, console, keeping, load, logs, trials
 from tests.support.box import Box
 
 BENCHMARKS = [console.live, console.refresh, console.start, console.latency, console.nodes, console.runs]
 BENCHMARKS += [logs.explain, logs.attach, load.generator, keeping.keeper, keeping.history, trials.queue]
+BENCHMARKS += [load.open_loop, capacity.known, capacity.simulated, agreement.paced, agreement.real]
 BENCHMARKS += [console.day]  # last: it grows this process, and a child's peak memory starts at its parent's
 
 missed = 0

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import statistics
 import time
 
 import aiohttp
 
+from servedeck.backends.measure import arrivals
 from tests.benchmarks.measuring import Figure, medians
 
 RATE, CHUNK_TOKENS, TOKENS = 80, 4, 400
@@ -50,3 +52,18 @@ def generator(box):
 
     ours, theirs = medians([cost, lambda: asyncio.run(_aiohttp_cost(box.port, 256))], 3)
     yield Figure("256 streams: CPU for each event", ours, "us", 1, theirs)
+
+
+def open_loop(box):
+    """By the times at which the server read the requests, which owe nothing to the generator's own clock."""
+    seen = box.root / "arrivals"
+    box.profile(flags={"step-ms": 20, "arrivals-file": str(seen)})
+    box.up()
+    count = 200 * 30
+    (level,) = box.json("bench", "--rate=200", "--duration=30s", "--max-tokens=16", "--yes")["levels"]
+    assert (level["requests"], level["errors"]) == (count, 0)
+    yield Figure("Open loop at 200/s: p99 late, own clock", level["late_ms"]["p99"], "ms", 5)
+    read_at = map(float, seen.read_text().split()[-count:])
+    offsets = [read - due for read, due in zip(read_at, arrivals.poisson(200, count, seed=1), strict=True)]
+    late_ms = [(offset - min(offsets)) * 1000 for offset in offsets]
+    yield Figure("The same, as the server read them", statistics.quantiles(late_ms, n=100)[-1], "ms", 5)

@@ -20,11 +20,21 @@ def first_released(prefix):
     return json.loads(path.read_text())
 
 
+def without_added_nulls(now, before):
+    """A figure that an earlier release did not take is null."""
+    if isinstance(now, list):
+        return [without_added_nulls(*pair) for pair in zip(now, before, strict=True)]
+    if not isinstance(now, dict):
+        return now
+    kept = {key: value for key, value in now.items() if key in before or value is not None}
+    return {key: without_added_nulls(value, before[key]) for key, value in kept.items()}
+
+
 @pytest.mark.parametrize("path", [*RELEASED, SIMULATED_NCCL_PROBE], ids=lambda path: path.name)
 def test_a_stored_result_is_rewritten_as_it_was(path):
     document = json.loads(path.read_text())
     result = decode(KINDS[path.name.partition("-")[0]], document)
-    assert encode(result) == document
+    assert without_added_nulls(encode(result), document) == document
     assert set(result.unknown) <= {"format"}
 
 
@@ -51,7 +61,7 @@ def test_a_sweeps_failed_launch_keeps_its_keys():
             "bench",
             "concurrency,requests,errors,suspect,output_tokens,total_tok_s,decode_tok_s,tpot_ms,ttft_ms_p50,"
             "ttft_ms_p99,chunk_gap_ms_p50,chunk_gap_ms_p99,prompt_tokens,cached_tokens,tokens_estimated,seconds,"
-            "client_cpu,accept_length",
+            "client_cpu,accept_length,ttft_ms_mean,ttft_ms_p95,chunk_gap_ms_mean,chunk_gap_ms_p95",
         ),
         ("ab", "side,run,value,accept_length,errors,suspect"),
         ("probe", "bytes,latency_us,algbw_gb_s,busbw_gb_s,correct,graph_latency_us,label,backend"),
