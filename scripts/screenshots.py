@@ -23,7 +23,7 @@ SMALL = (80, 23)
 LARGE = (160, 47)
 KEPT = {"launch-80", "launch-160", "serving-80", "serving-160", "serving-light-160", "failed-80", "failed-160"}
 KEPT |= {"servers-160", "history-160", "connect-80", "plan-80", "profile-80", "log-80", "runs-80", "diff-80"}
-KEPT |= {"bench-80", "experiments-80", "experiments-160", "answers-160", "probe-160"}
+KEPT |= {"bench-80", "experiments-80", "experiments-160", "capacity-160", "answers-160", "probe-160"}
 TRIALS = ["kv-cache-dtype=fp8_e4m3", "disable-cuda-graph=true", "mem-fraction-static=0.99", "mem-fraction-static=0.7"]
 TRIALS_S = 1200
 
@@ -157,6 +157,13 @@ class Tour:
         await self.press("V", until="Widest forks")
         await self.shoot("answers")
         await self.press("escape")
+        await self.press("5", "i", *"Lengths", "enter", until="in tokens")
+        await self.press(*"in=500 out=60 spread=30%", "enter", "m", until="Limits")
+        await self.press(*"ttft=500ms,tpot=20ms", "enter")
+        await self.until("It serves", TRIALS_S)
+        await self.press("z")
+        await self.shoot("capacity")
+        await self.press("z")
         await self.go("box1")
         await self.press("b")
         await self.confirm("in use")

@@ -61,6 +61,7 @@ class Generation:
     writer: asyncio.StreamWriter
     wanted: int
     prefill_cache: bool
+    prompt_tokens: int
     sent: float = 0
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -71,7 +72,7 @@ class Generation:
     def send(self, text: str) -> None:
         event = {
             "choices": [{"delta": {"content": text}, "finish_reason": "stop" if self.is_complete else None}],
-            "usage": {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": int(self.sent)},
+            "usage": {"prompt_tokens": self.prompt_tokens, "completion_tokens": int(self.sent)},
         }
         self.writer.write(f"data: {json.dumps(event)}\n\n".encode())
 
@@ -192,12 +193,13 @@ class Api:
     async def _generate(self, request: Request, writer: asyncio.StreamWriter) -> None:
         if not self.generations:
             self.log(self.launch.prefill_line())
-        wanted = json.loads(request.body).get("max_tokens", ANSWER_TOKENS)
-        generation = Generation(writer, wanted, CACHE_HEADER in request.headers)
+        fields = json.loads(request.body)
+        words = len(json.dumps(fields.get("messages")).split())
+        generation = Generation(writer, fields.get("max_tokens", ANSWER_TOKENS), CACHE_HEADER in request.headers, words)
         self.generations.append(generation)
         self._request_arrived.set()
         await generation.done.wait()
-        self._count_request(generation.wanted)
+        self._count_request(generation.wanted, prompt_tokens=words)
         self._last_request = time.time()
 
     async def _answer_at_once(self, request: Request, writer: asyncio.StreamWriter) -> None:

@@ -18,7 +18,7 @@ from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.facts import Facts
 from servedeck.backends.protocol.operations.measuring import ReadFingerprint
 from servedeck.backends.protocol.operations.runs import RunsOf
-from servedeck.backends.protocol.results import Level, Metric
+from servedeck.backends.protocol.results import METRIC_NAMES, Level, Metric
 from servedeck.backends.protocol.states import CauseId
 from servedeck.backends.runs.run import Run
 from servedeck.backends.runs.speeds import Load, LoadChoice, loads_of, value_of
@@ -230,6 +230,11 @@ class Table:
     @property
     def rows(self) -> tuple[Row, ...]:
         return tuple(row for row in self.all_rows if not row.is_hidden)
+
+    @property
+    def metric_text(self) -> str:
+        name = METRIC_NAMES[self.metric]
+        return f"{name} at capacity" if self.load and self.load.slo else name
 
     @property
     def profile_row(self) -> Row:

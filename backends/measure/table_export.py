@@ -6,7 +6,6 @@ from pathlib import PurePath
 from servedeck.backends.measure.export import markdown_row
 from servedeck.backends.measure.table import Row, Table
 from servedeck.backends.operations.exports import csv_text
-from servedeck.backends.protocol.results import METRIC_NAMES
 from servedeck.profiles.text import json_text, visible
 from servedeck.profiles.values import counted
 
@@ -90,7 +89,7 @@ def _measured_on(table: Table) -> str:
 
 def markdown(table: Table) -> str:
     title = f"### Experiments on {_code(table.name) if table.name else 'a server without a profile'}"
-    header = ["Differs from the profile", METRIC_NAMES[table.metric], *_COLUMNS]
+    header = ["Differs from the profile", table.metric_text, *_COLUMNS]
     alignments = ["---", "--:", "--:", "--:", "---", "--:", "--:", "--:", "--:", "---"]
     body = [_cells(table, row) for row in table.rows]
     filled = [column for column in range(len(header)) if any(cells[column] for cells in body)]

@@ -6,7 +6,7 @@ from typing import Any
 from servedeck.backends.engines.bottlenecks import Launched
 from servedeck.backends.engines.tuning import Candidate, Situation
 from servedeck.backends.measure.experiment import Experiment, are_launched_alike, trial_with
-from servedeck.backends.measure.launches import past_launches
+from servedeck.backends.measure.launches import PastLaunch, past_launches
 from servedeck.backends.measure.schedule import Schedule, schedule
 from servedeck.backends.measure.tuner import FEWEST_CONFIRMING, Tuner
 from servedeck.backends.measure.verdicts import NOT_COMPARED
@@ -25,6 +25,7 @@ from servedeck.profiles.errors import InputError
 
 USUAL_STREAMS = 16
 """With neither limits nor a number of streams to tune for."""
+_OUT_OF_MEMORY = ("kv_budget_too_small", "oom_weights", "oom_graph_capture", "oom_runtime")
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,14 @@ class NothingToTry:
         }
 
 
-async def _as_launched(fleet: Fleet, baseline: Draft, plan: Plan) -> Launched:
+async def _as_launched(fleet: Fleet, baseline: Draft, plan: Plan, past: list[PastLaunch]) -> Launched:
     """With the effective values of its newest launch that came up, if there has been one."""
     launch = plan.launches[0]
     node = fleet.node(launch.spec.node)
     wanted = Setup.of_profile(baseline.profile, launch.facts)
-    past = await past_launches(node, RunsOf(baseline.name, "", port_of(baseline.profile)))
     run = next((one.lead for one in past if one.lead.is_good and one.setup.is_launched_like(wanted)), None)
     if run is None:
-        return Launched(baseline.engine.settings_of(launch.order.record.argv), Report(baseline.engine.name))
+        return Launched(launch.spec.settings, Report(baseline.engine.name))
     if server := next((one for one in node.state.servers if one.run == run.number and one.state == "ready"), None):
         server = await node.look_at(server)
         return Launched(server.settings, server.report)
@@ -63,8 +63,8 @@ async def _as_launched(fleet: Fleet, baseline: Draft, plan: Plan) -> Launched:
     return Launched({**baseline.engine.settings_of(run.process.argv), **report.effective}, report)
 
 
-async def _situation(fleet: Fleet, experiment: Experiment, plan: Plan) -> Situation:
-    server = await _as_launched(fleet, experiment.sides[0], plan)
+async def _situation(fleet: Fleet, experiment: Experiment, plan: Plan, past: list[PastLaunch]) -> Situation:
+    server = await _as_launched(fleet, experiment.sides[0], plan, past)
     state = fleet.node(plan.launches[0].spec.node).state
     workload = experiment.workload
     return Situation(
@@ -117,6 +117,17 @@ async def _checked(
     return kept, skipped
 
 
+def _earlier_failures(sides: list[Draft], plan: Plan, past: list[PastLaunch]) -> dict[int, str]:
+    """The trials whose newest launch, on the same code and model, ran out of GPU memory."""
+    failures = {}
+    for side, trial in enumerate(sides[1:], 1):
+        wanted = Setup.of_profile(trial.profile, plan.launches[0].facts)
+        failed = next((launch.failed_run for launch in past if launch.setup.is_same(wanted)), None)
+        if failed and failed.summary.cause in _OUT_OF_MEMORY:
+            failures[side] = f"it ran out of memory in run {failed.number}"
+    return failures
+
+
 def _require_enough_time(planned: Schedule, budget_s: float | None) -> None:
     if not (budget_s and planned.trial_s and planned.is_timed):
         return
@@ -134,12 +145,14 @@ async def plan_tuning(fleet: Fleet, experiment: Experiment, budget_s: float | No
     if baseline.profile.roles:
         raise InputError("tune chooses no trials for a prefill/decode deployment.", "Name your own with `ab --try`.")
     plan = await plan_launch(fleet, baseline)
-    candidates = baseline.engine.advisor.tuning.candidates(await _situation(fleet, experiment, plan))
+    node = fleet.node(plan.launches[0].spec.node)
+    past = await past_launches(node, RunsOf(baseline.name, "", port_of(baseline.profile)))
+    candidates = baseline.engine.advisor.tuning.candidates(await _situation(fleet, experiment, plan, past))
     kept, skipped = await _checked(fleet, experiment, plan, candidates)
     if not kept:
         return NothingToTry(tuple(skipped))
     sides = [baseline, *(trial_with(baseline, candidate.edits) for candidate in kept)]
-    tuner = Tuner(tuple(kept), experiment.launches, tuple(skipped), budget_s)
+    tuner = Tuner(tuple(kept), experiment.launches, tuple(skipped), budget_s, _earlier_failures(sides, plan, past))
     planned = await schedule(fleet, replace(experiment, sides=sides, tuner=tuner))
     trials = planned.result.sweep or planned.result
     for edits in (trials.side_edits or ())[len(sides) :]:  # an interrupted attempt had put its gains together

@@ -1,7 +1,7 @@
 """Steers an experiment whose trials servedeck has chosen: which comes next, which are dropped, and what won."""
 
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from servedeck.backends.engines.tuning import Candidate
 from servedeck.backends.measure import stats, verdicts
@@ -28,6 +28,8 @@ class Tuner:
     """A side, where the budget has room."""
     ruled_out: tuple[SkippedTrial, ...] = ()
     budget_s: float | None = None
+    earlier_failures: dict[int, str] = field(default_factory=dict)
+    """By side, why the node's records show that it would fail."""
 
     def _step_before(self, side: int) -> int:
         """The side that is one step nearer to the profile, which may be the profile."""
@@ -37,6 +39,8 @@ class Tuner:
     def _why_not(self, side: int, result: AbResult, skipped: set[int]) -> str:
         """Why a trial is pointless, after those that have run."""
         before = self._step_before(side)
+        if side in self.earlier_failures:
+            return self.earlier_failures[side]
         if before in skipped:
             return f"{result.sides[before]} was skipped"
         launch = _launch_of(result, before)

@@ -49,7 +49,7 @@ class Load:
     def __str__(self) -> str:
         streams = counted(self.concurrency or 0, "stream")
         if self.slo:
-            streams = f"at capacity for {self.slo.target_pct:g}% within {self.slo}"
+            streams = f"{self.slo.target_pct:g}% within {self.slo}"
         text = f"{self.workload.prompts_text}, {streams}, {self.workload.max_tokens} tokens"
         return f"{text}, ignoring EOS" if self.workload.ignore_eos and not self.workload.input_tokens else text
 

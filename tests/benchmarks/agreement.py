@@ -28,7 +28,8 @@ def _theirs(box, load, seed, model):
         f"bench serve --backend openai-chat --endpoint /v1/chat/completions --host 127.0.0.1 --port {box.port} "
         f"--model {model} --tokenizer {rigs.MODEL} --dataset-name random --random-input-len {load['input']} "
         f"--random-output-len {load['output']} --num-prompts {load['requests']} {mode} --seed {seed} --ignore-eos "
-        f"--temperature 0 --num-warmups {load.get('streams', 4)} --disable-tqdm --save-result --result-filename theirs.json"
+        f"--temperature 0 --num-warmups {load.get('streams', 4)} --disable-tqdm "
+        "--save-result --result-filename theirs.json"
     )
     program = rigs.rig("vllm-0.16.0/bin/vllm")
     assert box.spawn([program, *words.split()], rigs.SGLANG_ENV, stdout=subprocess.DEVNULL).wait() == 0

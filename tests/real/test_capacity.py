@@ -65,6 +65,8 @@ def test_tuning_confirms_a_gain_brings_the_original_back_and_writes_nothing(box)
     assert result["edits"] == (["max-running-requests=4"] if result["verdict"] == "faster" else [])
     (server,) = box.servers()
     assert (server["state"], server["flags"]["chunk_tokens"], file.read_text()) == ("ready", 2, saved)
+    planned_again = box.run("tune", "llm", *SMALL[:-1], "--concurrency=20", "--requests=8", status=2).stderr
+    assert "1 → 16: it ran out of memory in run 4" in planned_again
 
 
 @pytest.mark.outside_ci

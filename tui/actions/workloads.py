@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from servedeck.tui.app import Console
 
 _SOURCES = {
-    "traffic": "Like this run's traffic: its lengths, cache hits and load",
+    "traffic": "Like this run's traffic, from its history",
     "lengths": "Lengths of your own, with a spread and a shared prefix",
     "file": "A file of your prompts",
     **{name: f"The built-in set {name}" for name in PROMPT_SETS},

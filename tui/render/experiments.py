@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from servedeck.backends.measure.table import Row, Table
 from servedeck.backends.measure.table_export import answers_text, change_text, is_confirmed
-from servedeck.backends.protocol.results import METRIC_NAMES, Metric
+from servedeck.backends.protocol.results import Metric
 from servedeck.profiles.values import counted
 from servedeck.tui.render.text import (
     Cell,
@@ -162,7 +162,7 @@ def table_caption(shown: Table) -> str:
     if shown.load is None:
         return "nothing measured yet"
     others = len(shown.loads) - 1
-    return joined(str(shown.load), METRIC_NAMES[shown.metric], f"{others} more: n" if others else "")
+    return joined(str(shown.load), shown.metric_text, f"{others} more: n" if others else "")
 
 
 def _label_of(text: str) -> Span:
@@ -186,7 +186,7 @@ def row_lines(row: Row, width: int) -> list[Line]:
 
 def experiments_lines(shown: Table, width: int) -> list[Line]:
     """The whole table, for a command's output."""
-    about = f"Workload: {shown.load}. {METRIC_NAMES[shown.metric].capitalize()}" if shown.load else "Nothing measured"
+    about = f"Workload: {shown.load}. {shown.metric_text.capitalize()}" if shown.load else "Nothing measured"
     against = counted(len(shown.profile_row.values), "launch")
     marker = " SIMULATED." if shown.simulated else ""
     rows = wrapped(f"{about}, against the profile's {against}.{marker}", width)
