@@ -7,7 +7,8 @@ from typing import Any
 from servedeck.backends.measure.capacity import capacity_sentences
 from servedeck.backends.operations.exports import Row, csv_text, table_of, write_text_export
 from servedeck.backends.protocol.codec import encode
-from servedeck.backends.protocol.results import AbResult, BenchResult, Level, ProbeResult, StoredResult
+from servedeck.backends.protocol.probe_results import ProbeResult
+from servedeck.backends.protocol.results import AbResult, BenchResult, Level, StoredResult
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.text import json_text, visible
 

@@ -50,8 +50,8 @@ class PastLaunch:
         return [level for level in map(load.level_of, self.benchmarks) if level]
 
     def sound_level(self, load: Load) -> Level | None:
-        """The newest in which no request failed."""
-        return next((level for level in self.levels(load) if not level.errors), None)
+        """The newest in which no request failed, or at capacity few enough."""
+        return next((level for level in self.levels(load) if load.slo or not level.errors), None)
 
 
 async def _newest_runs(node: Node, where: RunFilter) -> list[Run]:

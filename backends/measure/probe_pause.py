@@ -18,7 +18,7 @@ from servedeck.backends.operations import execution
 from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.way_back import plan_relaunch
 from servedeck.backends.protocol.operations.measuring import HasNccl
-from servedeck.backends.protocol.results import ProbeResult
+from servedeck.backends.protocol.probe_results import ProbeResult
 from servedeck.backends.runs.history import open_run
 from servedeck.profiles.errors import RefusedError, ServedeckError
 

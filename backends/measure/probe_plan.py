@@ -16,7 +16,7 @@ from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.protocol.launchers import LauncherSettings
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.operations.measuring import FindTorch, ReadNcclSettings, ReadTopology
-from servedeck.backends.protocol.results import Backend, Topology
+from servedeck.backends.protocol.probe_results import Backend, Topology
 from servedeck.profiles.errors import InputError, RefusedError, ServedeckError
 
 KIB = 1 << 10

@@ -9,7 +9,7 @@ from servedeck.backends.engines.model_config import text_config
 from servedeck.backends.engines.topology import Parallelism
 from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.operations.measuring import RankDeath, RankHang, RankMessage, RankPhase
-from servedeck.backends.protocol.results import (
+from servedeck.backends.protocol.probe_results import (
     Backend,
     Bound,
     Interpretation,

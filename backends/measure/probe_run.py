@@ -22,7 +22,7 @@ from servedeck.backends.protocol.operations.measuring import (
     RanksStarted,
     RunRanks,
 )
-from servedeck.backends.protocol.results import PairSpeed, ProbeResult, Variant, Versions, sums_are_right
+from servedeck.backends.protocol.probe_results import PairSpeed, ProbeResult, Variant, Versions, sums_are_right
 
 Say = Callable[[str], None]
 PHASE_TEXTS: dict[ProbePhase, str] = {

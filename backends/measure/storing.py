@@ -7,7 +7,8 @@ from typing import TypeVar
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, SaveResult
 from servedeck.backends.protocol.operations.runs import RunsOf
-from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult
+from servedeck.backends.protocol.probe_results import ProbeResult
+from servedeck.backends.protocol.results import AbResult, BenchResult
 from servedeck.profiles.errors import ServedeckError
 
 Result = TypeVar("Result", BenchResult, AbResult, ProbeResult)

@@ -293,7 +293,7 @@ def _best_known(group: list[PastLaunch]) -> PastLaunch:
 def _problem(row: Row, profile: Row, load: Load | None) -> str:
     if row.cause:
         return "failed" if row.cause == "unknown" else cause_name(row.cause)
-    tried = [level for launch in row.launches for level in launch.levels(load)[:1]] if load else []
+    tried = [level for launch in row.launches for level in launch.levels(load)[:1]] if load and not load.slo else []
     if errors := sum(level.errors for level in tried):
         return counted(errors, "failed request")
     searches = [one for launch in row.launches for one in launch.benchmarks if load and load.is_measured_by(one)]

@@ -182,15 +182,16 @@ def with_conclusion(result: AbResult) -> AbResult:
     if not _launch_of(result.sweep or result, 0) or (len(result.launches) == 1 and _lacked_time(result)):
         sentence = "The budget was too short for a trial and its confirmation, so nothing was compared."
         return replace(result, verdict="invalid", sentence=sentence)
+    was_cut_short = result.sweep is not None and len(result.launches) < 2 * FEWEST_CONFIRMING and not result.failure
+    if was_cut_short:
+        sentence = "The budget ran out before the best trial was confirmed, so it has not beaten your profile."
+        return replace(result, verdict="provisional", sentence=sentence, edits=(), best=1)
+    if result.verdict == "invalid" and (result.sweep or has_a_trial_ahead(result)):
+        return replace(result, sentence=f"The best trial could not be confirmed. {result.sentence}")
     if result.sweep is None:
         trials = counted(len(result.launches) - 1, "trial")
         ahead = f"Of {trials}, none that may win was over {stats.EQUIVALENT_PCT:.0f}% ahead."
         sentence = f"{NOTHING_WON} {ahead}"
         no_winner = replace(result, change_pct=None, best=None, edits=(), answers=verdicts.NOT_COMPARED)
         return replace(no_winner, verdict="inconclusive", sentence=sentence)
-    if result.verdict == "invalid" and result.failure:
-        return replace(result, sentence=f"The best trial could not be confirmed. {result.sentence}")
-    if len(result.launches) < 2 * FEWEST_CONFIRMING:
-        sentence = "The budget ran out before the best trial was confirmed, so it has not beaten your profile."
-        return replace(result, verdict="provisional", sentence=sentence, edits=(), best=1)
     return replace(result, sentence=f"{NOTHING_WON} {result.sentence}", edits=())

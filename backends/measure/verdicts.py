@@ -64,7 +64,8 @@ def _flaws(result: AbResult, side: int, other: int) -> list[str]:
     own = Responses.of(launches)
     others = Responses.of(_measured(result, other))
     flaws = []
-    if errors := sum(launch.errors for launch in launches):
+    # At capacity, failed requests have counted against a launch already.
+    if errors := sum(launch.errors for launch in launches if not launch.capacity):
         flaws.append(f"it had {counted(errors, 'failed request')}")
     if own.has_excess_over(others):
         flaws.append(f"it had {counted(own.suspect, 'suspect response')} against {others.suspect}")

@@ -7,8 +7,9 @@ from dataclasses import replace
 from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.protocol.codec import decode
 from servedeck.backends.protocol.counts import Counts, Histogram
+from servedeck.backends.protocol.probe_results import ProbeResult
 from servedeck.backends.protocol.readings import HostReading
-from servedeck.backends.protocol.results import BenchResult, ProbeResult
+from servedeck.backends.protocol.results import BenchResult
 from servedeck.backends.protocol.traffic import GpuSample, Period
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Launch

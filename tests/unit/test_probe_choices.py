@@ -14,7 +14,7 @@ from servedeck.backends.measure.probe_report import slowest_memory_gb_s
 from servedeck.backends.measure.probe_server import assigned_gpus, gpus_by_rank
 from servedeck.backends.measure.probe_variants import risks, why_no_effect
 from servedeck.backends.nodes.state import Gpu, Holder
-from servedeck.backends.protocol.results import Topology
+from servedeck.backends.protocol.probe_results import Topology
 
 SGLANG = ENGINES["sglang"]
 VLLM = ENGINES["vllm"]

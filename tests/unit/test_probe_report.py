@@ -7,7 +7,7 @@ from servedeck.backends.measure.probe_plan import parse_size
 from servedeck.backends.measure.probe_variants import parse_variant
 from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.operations.measuring import RankMessage
-from servedeck.backends.protocol.results import PairSpeed, SizeTiming
+from servedeck.backends.protocol.probe_results import PairSpeed, SizeTiming
 from servedeck.profiles.errors import InputError
 
 MODEL = ModelFacts({"hidden_size": 7168, "num_hidden_layers": 61}, weight_bytes=64 * 10**9)

@@ -7,7 +7,8 @@ import pytest
 
 from servedeck.backends.measure.export import export
 from servedeck.backends.protocol.codec import decode, encode
-from servedeck.backends.protocol.results import AbResult, BenchResult, FailedLaunch, MeasuredLaunch, ProbeResult
+from servedeck.backends.protocol.probe_results import ProbeResult
+from servedeck.backends.protocol.results import AbResult, BenchResult, FailedLaunch, MeasuredLaunch
 from tests.support.rigs import FIXTURES
 
 KINDS = {"bench": BenchResult, "ab": AbResult, "probe": ProbeResult}

@@ -109,6 +109,16 @@ def test_trials_that_all_fail_leave_the_profile_standing():
     assert (result.verdict, result.sentence[:26]) == ("inconclusive", tuner.NOTHING_WON)
 
 
+def test_a_profile_with_failed_requests_is_not_said_to_be_unbeaten():
+    result, _ = tuned(knobs("a=1"), product_of({"a=1": 2}))
+    failing = [replace(launch, errors=1 - launch.side) for launch in result.launches]
+    result = tuner.with_conclusion(verdicts.with_verdict(replace(result, launches=tuple(failing))))
+    assert (result.verdict, result.edits) == ("invalid", ())
+    assert result.sentence.startswith("The best trial could not be confirmed. A cannot win: it had 4 failed requests")
+    at_capacity = [replace(launch, capacity=Capacity(8, None, 1, 99, "errors", 9)) for launch in failing]
+    assert verdicts.with_verdict(replace(result, launches=tuple(at_capacity))).verdict == "faster"
+
+
 def test_any_confirmed_capacity_beats_a_profile_that_has_none():
     result, _ = tuned(knobs("a=1", "a=2"), lambda edits: 50 if edits == ("a=2",) else 0)
     assert (result.verdict, result.edits, result.change_pct) == ("faster", ("a=2",), None)

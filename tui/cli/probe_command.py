@@ -18,7 +18,7 @@ from servedeck.backends.measure.probe_server import probed_nodes
 from servedeck.backends.measure.probe_variants import VARIANTS, parse_variant
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.protocol.codec import encode
-from servedeck.backends.protocol.results import Backend
+from servedeck.backends.protocol.probe_results import Backend
 from servedeck.tui.cli import common
 from servedeck.tui.cli.common import confirm, emit, say, show, with_fleet
 from servedeck.tui.cli.export_option import export_option_for

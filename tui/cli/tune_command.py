@@ -106,4 +106,4 @@ async def tune(
     if result.edits:
         say(_how_to_keep(result, profile))
     write_export(export, result)
-    return 1 if result.failure or (result.verdict == "invalid" and not result.sweep) else 0
+    return 1 if result.verdict == "invalid" else 0

@@ -14,7 +14,7 @@ from servedeck.backends.measure.probe_run import run_probe
 from servedeck.backends.measure.probe_variants import parse_variant, variant_text, variants_to_offer
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.protocol.operations.measuring import FindProbes
-from servedeck.backends.protocol.results import ProbeResult, Topology
+from servedeck.backends.protocol.probe_results import ProbeResult, Topology
 from servedeck.profiles.edits import Edit
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui import keymap

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from servedeck.backends.protocol.results import (
+from servedeck.backends.protocol.probe_results import (
     Link,
     LinkPath,
     PairSpeed,

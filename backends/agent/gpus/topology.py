@@ -6,7 +6,7 @@ import itertools
 
 from servedeck.backends.agent.gpus.nvml import Device, Gpus
 from servedeck.backends.agent.processes import procs
-from servedeck.backends.protocol.results import Link, LinkPath, Topology
+from servedeck.backends.protocol.probe_results import Link, LinkPath, Topology
 
 PATHS: dict[int, LinkPath] = {0: "X", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 P2P_READ = 0

@@ -42,7 +42,8 @@ from servedeck.backends.protocol.operations.measuring import (
     TakeFingerprint,
     TorchSearch,
 )
-from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult, Topology
+from servedeck.backends.protocol.probe_results import ProbeResult, Topology
+from servedeck.backends.protocol.results import AbResult, BenchResult
 
 RANK_MODULE = "servedeck.backends.agent.probe.rank"
 

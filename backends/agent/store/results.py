@@ -13,7 +13,8 @@ from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, FindProbes
 from servedeck.backends.protocol.operations.runs import RunsOf
-from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult, StoredResult, StoredTimings
+from servedeck.backends.protocol.probe_results import ProbeResult
+from servedeck.backends.protocol.results import AbResult, BenchResult, StoredResult, StoredTimings
 
 T = TypeVar("T")
 KINDS: tuple[type[StoredResult], ...] = (BenchResult, AbResult, ProbeResult)

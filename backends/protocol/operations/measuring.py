@@ -12,15 +12,8 @@ from servedeck.backends.protocol.launchers import LauncherSettings
 from servedeck.backends.protocol.operations.base import Change, LongChange, Query, Target
 from servedeck.backends.protocol.operations.loading import LoadProgress
 from servedeck.backends.protocol.operations.runs import RunsOf
-from servedeck.backends.protocol.results import (
-    AbResult,
-    Backend,
-    BenchResult,
-    Metric,
-    ProbeResult,
-    StoredResult,
-    Topology,
-)
+from servedeck.backends.protocol.probe_results import Backend, ProbeResult, Topology
+from servedeck.backends.protocol.results import AbResult, BenchResult, Metric, StoredResult
 
 ProbePhase = Literal["import", "init", "measure", "graph", "done"]
 

@@ -7,8 +7,9 @@ from servedeck.backends.engines.catalog import MARK
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.facts import CodeFacts, ModelFacts
 from servedeck.backends.protocol.operations import launching, measuring, models, runs, serving, sharing, watching
+from servedeck.backends.protocol.probe_results import ProbeResult
 from servedeck.backends.protocol.readings import run_of
-from servedeck.backends.protocol.results import AbResult, BenchResult, ProbeResult
+from servedeck.backends.protocol.results import AbResult, BenchResult
 from servedeck.backends.protocol.sharing import Hold
 from tests.support.memory.keeper import MemoryKeeper
 
