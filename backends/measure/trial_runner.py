@@ -21,7 +21,7 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import execution
 from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.protocol.answers import AnswersComparison
-from servedeck.backends.protocol.results import AbResult, FailedLaunch, MeasuredLaunch
+from servedeck.backends.protocol.results import AbResult, BenchResult, FailedLaunch, MeasuredLaunch
 from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableError
 
 
@@ -134,7 +134,7 @@ class TrialRunner:
             return replace(search, give_up_below_tok_s=tuner.CLEARLY_SLOWER * baseline[0])
         return search
 
-    async def _measure(self, side: int, server: Server) -> None:
+    async def _measure(self, side: int, server: Server) -> BenchResult:
         """The two sides' launches of one round get the same prompts. Each side's answers are recorded once."""
         earlier = sum(launch.side == side for launch in self.result.launches)
         part = "trial" if self.is_trying else "confirming"
@@ -155,6 +155,7 @@ class TrialRunner:
             reason = next((message for level in measured.levels for message in level.error_messages), "")
             raise ServedeckError(reason or " ".join(measured.notes) or "It gave no figure.")
         await self._add_launch(launch, measured.notes)
+        return measured
 
     async def _fail(self, side: int, run: int | None, problem: str) -> None:
         """Among several trials, one that fails is a result. Otherwise there is nothing left to compare."""
@@ -181,8 +182,9 @@ class TrialRunner:
         ready_at = time.monotonic()
         try:
             async with asyncio.timeout(self._budget.left_s) as limit:
-                await self._measure(side, outcome.lead)
-            self._budget.record(0 if running else ready_at - began, time.monotonic() - ready_at)
+                measured = await self._measure(side, outcome.lead)
+            launch_s = 0 if running else ready_at - began
+            self._budget.record(launch_s, time.monotonic() - ready_at, measured.answers_s or 0)
         except TimeoutError:
             if not limit.expired():
                 raise

@@ -42,7 +42,7 @@ class Tuner:
         if side in self.earlier_failures:
             return self.earlier_failures[side]
         if before in skipped:
-            return f"{result.sides[before]} was skipped"
+            return "the step before it was skipped"
         launch = _launch_of(result, before)
         if isinstance(launch, FailedLaunch):
             return f"{result.sides[before]} failed, and this goes further"
@@ -108,17 +108,18 @@ class Tuner:
         """With what is still to be launched, after the launches so far."""
         if result.sweep:
             to_finish_pair = 1 if len(result.launches) % 2 else 2
-            goes_on = budget.has_room_for(to_finish_pair) and not _is_hopeless(result)
+            goes_on = budget.has_room_for(confirming=to_finish_pair) and not _is_hopeless(result)
             return result if goes_on else _without_remaining(result)
         result = self.with_next_trials(result)
         # The first trial gets its chance wherever the shortest confirmation would still fit.
         confirming = self.launches_to_confirm(budget.trial_s) if len(result.launches) > 1 else FEWEST_CONFIRMING
-        needed = 1 + bool(self._gains_together(result)) + 2 * confirming if result.launches else 0
-        return result if budget.has_room_for(needed) else _without_remaining(result)
+        trials = 2 if self._gains_together(result) else 1
+        has_room = budget.has_room_for(trials, 2 * confirming) if result.launches else budget.has_room_for()
+        return result if has_room else _without_remaining(result)
 
     def to_try_together(self, result: AbResult, budget: Budget) -> tuple[str, ...]:
         """The edits of one more trial, once the others have run."""
-        if result.sweep or result.remaining or not budget.has_room_for(1 + 2 * FEWEST_CONFIRMING):
+        if result.sweep or result.remaining or not budget.has_room_for(1, 2 * FEWEST_CONFIRMING):
             return ()
         return self._gains_together(result)
 

@@ -1,71 +1,120 @@
 """`bench` beside `vllm bench serve`, in turns on the same server, compared through `--export-vllm`."""
 
 import json
+import math
 import os
+import re
+import statistics
 import subprocess
+from dataclasses import dataclass, replace
+
+import httpx
 
 from servedeck.backends.measure import stats
 from tests.benchmarks.measuring import Figure
 from tests.support import rigs
 
-ROUNDS = int(os.environ.get("SERVEDECK_ROUNDS", "8"))
 FIGURES = {"mean_ttft_ms": "TTFT", "mean_tpot_ms": "TPOT", "output_throughput": "tok/s"}
+# The machine's speed drifts, so turns must be short, and vLLM's tool takes many seconds to import.
+VLLM_IN_A_LOOP = """
+import argparse, sys
+from vllm.benchmarks import serve
+parser = argparse.ArgumentParser()
+serve.add_cli_args(parser)
+for line in sys.stdin:
+    serve.main(parser.parse_args(line.split()))
+    print("END OF RUN", flush=True)
+"""
 
 
-def _ours(box, load, seed):
-    mode = f"--rate={load['rate']}" if "rate" in load else f"--concurrency={load['streams']}"
-    lengths = [f"--input-tokens={load['counted']}", f"--output-tokens={load['output']}"]
-    box.run(
-        "bench", mode, *lengths, f"--requests={load['requests']}", f"--seed={seed}", "--export-vllm=ours.json", "-y"
-    )
-    return json.loads((box.root / "ours.json").read_text())
+@dataclass(frozen=True)
+class Load:
+    requests: int
+    streams: int | None = None
+    rate: float | None = None
+    output_tokens: int = 32
+    their_input_tokens: int = 128
+    our_input_tokens: int = 128
+    """Theirs leave out the chat template."""
 
 
-def _theirs(box, load, seed, model):
-    """It warms up as ours does. Its length leaves out the chat template."""
-    mode = f"--request-rate {load['rate']}" if "rate" in load else f"--max-concurrency {load['streams']}"
-    words = (
-        f"bench serve --backend openai-chat --endpoint /v1/chat/completions --host 127.0.0.1 --port {box.port} "
-        f"--model {model} --tokenizer {rigs.MODEL} --dataset-name random --random-input-len {load['input']} "
-        f"--random-output-len {load['output']} --num-prompts {load['requests']} {mode} --seed {seed} --ignore-eos "
-        f"--temperature 0 --num-warmups {load.get('streams', 4)} --disable-tqdm "
-        "--save-result --result-filename theirs.json"
-    )
-    program = rigs.rig("vllm-0.16.0/bin/vllm")
-    assert box.spawn([program, *words.split()], rigs.SGLANG_ENV, stdout=subprocess.DEVNULL).wait() == 0
-    return json.loads((box.root / "theirs.json").read_text())
+class Tools:
+    def __init__(self, box):
+        self.box = box
+        self.model = box.json("connect")["model"]
+        self.runs = 0
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+        self.vllm = box.spawn([rigs.rig("vllm-0.16.0/bin/python"), "-c", VLLM_IN_A_LOOP], rigs.SGLANG_ENV, **pipes)
 
+    def _result(self, name):
+        self.runs += 1
+        result = json.loads((self.box.root / name).read_text())
+        assert not result["failed"], name
+        return result
 
-def _compared(box, name, load):
-    model = box.json("connect")["model"]
-    ours, theirs = [], []
-    for turn, side in enumerate(stats.abba(ROUNDS)):
-        if side:
-            ours.append(_ours(box, load, turn))
-        else:
-            theirs.append(_theirs(box, load, turn, model))
-    assert not any(run["failed"] for run in (*ours, *theirs))
-    assert ours[0]["total_output_tokens"] == theirs[0]["total_output_tokens"]
-    for key, label in FIGURES.items():
-        change = stats.compare([run[key] for run in theirs], [run[key] for run in ours])
-        low, high = change.interval
-        what = f"{name}: {label} {ours[-1][key]:.1f}, {change.percent:+.1f}% ({low:+.1f} to {high:+.1f})"
-        yield Figure(what, abs(change.percent), "%", 5)
+    def ours(self, load):
+        mode = f"--rate={load.rate}" if load.rate else f"--concurrency={load.streams}"
+        lengths = [f"--input-tokens={load.our_input_tokens}", f"--output-tokens={load.output_tokens}"]
+        further = [f"--requests={load.requests}", f"--seed={self.runs}", "--export-vllm=ours.json", "--yes"]
+        self.box.run("bench", mode, *lengths, *further)
+        return self._result("ours.json")
+
+    def theirs(self, load):
+        """Its warm-up would put its first prompt into the prefix cache. llama-server closes what it offers to keep."""
+        mode = f"--request-rate {load.rate}" if load.rate else f"--max-concurrency {load.streams}"
+        words = (
+            f"--backend openai-chat --endpoint /v1/chat/completions --host 127.0.0.1 --port {self.box.port} "
+            f"--model {self.model} --tokenizer {rigs.MODEL} --dataset-name random --seed {self.runs} {mode} "
+            f"--random-input-len {load.their_input_tokens} --random-output-len {load.output_tokens} --ignore-eos "
+            f"--num-prompts {load.requests} --temperature 0 --num-warmups 0 --ready-check-timeout-sec 0 "
+            "--header Connection=close --disable-tqdm --save-result --result-filename theirs.json"
+        )
+        print(words, file=self.vllm.stdin, flush=True)
+        assert any("END OF RUN" in line for line in self.vllm.stdout)
+        return self._result("theirs.json")
+
+    def compared(self, name, load, pairs):
+        """Each of our runs against the one of theirs beside it, with a 95% interval."""
+        ours, theirs = [], []
+        for side in stats.abba(int(os.environ.get("SERVEDECK_PAIRS") or pairs)):
+            if side:
+                ours.append(self.ours(load))
+            else:
+                theirs.append(self.theirs(load))
+        assert ours[0]["total_output_tokens"] == theirs[0]["total_output_tokens"]
+        for key, label in FIGURES.items():
+            changes = [100 * math.log(our[key] / their[key]) for our, their in zip(ours, theirs, strict=True)]
+            change = statistics.fmean(changes)
+            margin = stats.t_quantile(len(changes) - 1) * statistics.stdev(changes) / math.sqrt(len(changes))
+            yield Figure(f"{name}: {label} {change:+.1f}% ±{margin:.1f}", abs(change), "%", 5)
 
 
 def paced(box):
     box.profile(flags={"step-ms": 15, "stream-ms": 0.2, "prefill-ms": 150})
     box.up()
-    lengths = {"input": 200, "counted": 200, "output": 64}
-    yield from _compared(box, "Paced, 16 streams", {**lengths, "streams": 16, "requests": 96})
-    yield from _compared(box, "Paced, 10/s", {**lengths, "rate": 10, "requests": 150})
+    tools = Tools(box)
+    yield from tools.compared("Paced, 16 streams", Load(96, streams=16, output_tokens=64), pairs=6)
+    yield from tools.compared("Paced, 10 a second", Load(100, rate=10, output_tokens=64), pairs=6)
+
+
+def _computed_tokens(box):
+    page = httpx.get(f"http://127.0.0.1:{box.port}/metrics", trust_env=False).text
+    return float(re.search(r"(?m)^llamacpp:prompt_tokens_total (\S+)", page)[1])
 
 
 def real(box):
-    """The chat template of this model adds 30 tokens."""
+    """Our length is set so that the server computes as many prompt tokens as for theirs."""
     program, model = rigs.llama()
-    box.profile(flags={"m": model, "c": 4096, "parallel": 4, "t": 1}, engine="llamacpp", command=[program])
+    flags = {"m": model, "c": 4096, "parallel": 4, "t": 1, "metrics": True, "cache-ram": 0}
+    box.profile(flags=flags, engine="llamacpp", command=[program])
     box.up()
-    lengths = {"input": 128, "counted": 158, "output": 32}
-    yield from _compared(box, "llama-server, 1 stream", {**lengths, "streams": 1, "requests": 8})
-    yield from _compared(box, "llama-server, 4 streams", {**lengths, "streams": 4, "requests": 16})
+    tools = Tools(box)
+    load = Load(3, streams=1)
+    tools.theirs(load)
+    before = _computed_tokens(box)
+    tools.theirs(replace(load, requests=10))
+    computed = (_computed_tokens(box) - before) / 10
+    (level,) = box.json("bench", "--input-tokens=128", "--output-tokens=1")["levels"]
+    load = replace(load, our_input_tokens=round(computed + level["cached_tokens"] / level["requests"]))
+    yield from tools.compared("llama-server, 1 stream", load, pairs=50)
+    yield from tools.compared("llama-server, 4 streams", replace(load, streams=4, requests=8), pairs=24)

@@ -83,6 +83,8 @@ def _launches_text(planned: Schedule) -> str:
         parts.append("back")
     at_most = "At most " if is_tuning else ""
     text = f"{at_most}{counted(planned.launches, 'launch')}{_time_text(planned)}: {', then '.join(parts)}."
+    if is_tuning and not planned.result.launches:
+        text += " What limits A decides the trials' order."
     if planned.is_resumed:
         result = planned.result
         if planned.is_trying:
