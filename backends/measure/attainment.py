@@ -88,6 +88,11 @@ def held_to(limits: LatencyLimits | None, level: Level) -> Level:
     )
 
 
+def attainment_text(level: Level) -> str:
+    """Never rounded up to the target."""
+    return "-" if level.attainment_pct is None else f"{math.floor(round(level.attainment_pct * 10, 6)) / 10:g}%"
+
+
 def reaches_target(level: Level, limits: LatencyLimits) -> bool:
     return level.attainment_pct is not None and level.attainment_pct >= limits.target_pct
 

@@ -18,6 +18,7 @@ from servedeck.backends.measure.workload import Workload
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.operations.planning import deployment_of
 from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.protocol.results import BenchResult
@@ -25,6 +26,8 @@ from servedeck.backends.protocol.timings import LatencyLimits
 from servedeck.backends.serving.using import require_no_harmful_sleep, server_to_use
 from servedeck.profiles.errors import InputError, ServedeckError, UnreachableError
 
+FAILURE_S = 3
+"""How long the node may take to judge a server that has crashed."""
 MOST_WARM_UP_STREAMS = 32
 MOST_KEPT_TIMINGS = 200_000
 """More would not fit into one message to the node."""
@@ -76,6 +79,20 @@ async def _require_not_stopped(node: Node, server: Server) -> None:
         )
 
 
+async def _require_not_failed(node: Node, server: Server, error: ServedeckError) -> None:
+    """Adds its own failure, which says more than the refused connection that followed."""
+
+    def once_failed(state: NodeState) -> Server | None:
+        now = state.server(server.id)
+        return now if now and now.state == "failed" else None
+
+    with contextlib.suppress(TimeoutError):
+        failure = (await node.until(once_failed, FAILURE_S)).report.failure
+        raise ServedeckError(
+            f"{error.problem.rstrip('.')}. {server.label} has failed. {failure.summary if failure else ''}"
+        )
+
+
 async def _with_answers_recorded(loader: Loader, prompts: AnswerPrompts, result: BenchResult) -> BenchResult:
     server = loader.server
     if loader.has_stalled or not server.run or await stored_fingerprint(loader.node, server.run, prompts):
@@ -97,7 +114,7 @@ async def _store(node: Node, result: BenchResult) -> BenchResult:
     if sum(level.requests for level in result.levels) > MOST_KEPT_TIMINGS:
         result = replace(result.without_timings(), notes=(*result.notes, "It has too many requests to keep each."))
     what = "a capacity search" if result.capacity else f'bench "{result.workload.preset}"'
-    return await storing.store(node, result, f"ran {what} on run {result.run or '-'}")
+    return await storing.store(node, result, f"ran {what} on {f'run {result.run}' if result.run else node.name}")
 
 
 async def benchmark(
@@ -126,8 +143,9 @@ async def benchmark(
             result = await (search_capacity(loader, search) if search else _run_levels(loader))
         except UnreachableError:
             raise
-        except ServedeckError:
+        except ServedeckError as error:
             await _require_not_stopped(loader.node, lead)
+            await _require_not_failed(loader.node, lead, error)
             raise
         if answer_prompts:
             result = await _with_answers_recorded(loader, answer_prompts, result)

@@ -72,19 +72,23 @@ def _tokens_between(since_s: float, until_s: float, request: TimedRequest) -> fl
     return request.output_tokens * max(0, min(last_s, until_s) - max(first_s, since_s)) / (last_s - first_s)
 
 
-def steady_level(concurrency: int | None, load: LoadResult, rate: float | None, measured: range) -> Level:
+def steady_level(
+    concurrency: int | None, load: LoadResult, rate: float | None, measured: range, ramp_s: float = 0
+) -> Level:
     """The figures of the `measured` conversations alone, which ran under the full load. Any failure still counts."""
     own = [request for request in load.requests if request.conversation in measured]
     later = [request for request in load.requests if request.conversation >= measured.stop]
-    since_s = min((request.start_s for request in own), default=0)
     last_start_s = max(request.start_s for request in load.requests)
     until_s = min((request.start_s for request in later), default=last_start_s)
+    since_s = max(ramp_s, min((request.start_s for request in own), default=0))
     if not own or until_s <= since_s:
         return reduce_level(concurrency, load, rate)
+    tok_s = sum(_tokens_between(since_s, until_s, request) for request in load.requests) / (until_s - since_s)
+    own_tokens = sum(request.output_tokens for request in own if not request.error)
+    # The time that their tokens take at that speed, so that goodput and tok/s agree however few they are.
+    seconds = own_tokens / tok_s if own_tokens and tok_s else until_s - since_s
     failed_beside = [request for request in load.requests if request.error and request.conversation not in measured]
-    level = reduce_level(concurrency, replace(load, requests=(*own, *failed_beside), seconds=until_s - since_s), rate)
-    tokens = sum(_tokens_between(since_s, until_s, request) for request in load.requests)
-    return replace(level, total_tok_s=tokens / level.seconds or None)
+    return reduce_level(concurrency, replace(load, requests=(*own, *failed_beside), seconds=seconds), rate)
 
 
 def compare_to_baseline(result: BenchResult, stored: Sequence[BenchResult], baseline_run: int | None) -> str | None:

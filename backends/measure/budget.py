@@ -8,13 +8,10 @@ from collections.abc import Callable
 class Budget:
     """It has room for anything where no time was set."""
 
-    def __init__(
-        self, seconds: float | None, trial_s: float | None, launch_s: float, now: Callable[[], float] = time.monotonic
-    ) -> None:
-        """`trial_s` and `launch_s` are the estimates of a launch with its measurement, and without."""
+    def __init__(self, seconds: float | None, launch_s: float, now: Callable[[], float] = time.monotonic) -> None:
+        """`launch_s` is an estimate, until one has been timed."""
         self._now = now
         self._deadline = now() + seconds if seconds else None
-        self._estimated_trial_s = trial_s
         self._launch_s = launch_s
         self._trials_s: list[float] = []
         self._answers_s = 0.0
@@ -30,7 +27,8 @@ class Budget:
 
     @property
     def trial_s(self) -> float | None:
-        return statistics.fmean(self._trials_s) if self._trials_s else self._estimated_trial_s
+        """One launch with its measurement. Until one has been timed, the next gets its chance."""
+        return statistics.fmean(self._trials_s) if self._trials_s else None
 
     @property
     def left_s(self) -> float | None:

@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 from servedeck.backends.measure import arrivals
-from servedeck.backends.measure.capacity_search import CapacitySearch, SearchOptions, Step, mean_seconds
+from servedeck.backends.measure.attainment import attainment_text
+from servedeck.backends.measure.capacity_search import NO_FASTER, CapacitySearch, SearchOptions, Step, mean_seconds
 from servedeck.backends.measure.loader import Loader, Sending
 from servedeck.backends.measure.workload import Workload
 from servedeck.backends.protocol.results import BenchResult, Capacity, Level
@@ -25,11 +26,10 @@ def sending_for(step: Step, workload: Workload, request_s: float) -> Sending:
     return Sending(conversations, starts_s, step.rate, step.edge)
 
 
-def _request_s(measured: tuple[Level, ...], warm_up: Level, step: Step) -> float:
-    """About how long a request will take, by the level that is nearest in streams."""
-    known = [level for level in (*measured, warm_up) if level.concurrency and mean_seconds(level)]
-    distances = [abs(math.log((level.concurrency or 1) / (step.streams or 1))) for level in known]
-    return mean_seconds(known[distances.index(min(distances))]) if known else 0
+def _request_s(measured: tuple[Level, ...], alone: Level, step: Step) -> float:
+    """By the nearest level with no more streams, so that all streams have started when the first request ends."""
+    lighter = [level for level in measured if level.concurrency and level.concurrency <= (step.streams or 0)]
+    return mean_seconds([alone, *lighter][-1])
 
 
 async def search_capacity(loader: Loader, options: SearchOptions) -> BenchResult:
@@ -37,9 +37,9 @@ async def search_capacity(loader: Loader, options: SearchOptions) -> BenchResult
     warm_up = await loader.warm_up(1)
     if warm_up.errors:
         raise ServedeckError(f"The first request failed: {next(iter(warm_up.error_messages))}")
-    warm_up = await loader.warm_up(1, loader.workload.max_tokens)
+    alone = await loader.time_one_conversation()
     while step := search.next_step():
-        sending = sending_for(step, loader.workload, _request_s(search.levels, warm_up, step))
+        sending = sending_for(step, loader.workload, _request_s(search.levels, alone, step))
         try:
             search.record(step, await loader.measure(sending))
         except UnreachableError:
@@ -61,15 +61,19 @@ def _limit_text(capacity: Capacity, limits: LatencyLimits) -> str:
     return f"the {LIMIT_NAMES[capacity.limited_by]} too often takes over {time_text(limits.given[capacity.limited_by])}"
 
 
-def what_binds(capacity: Capacity, limits: LatencyLimits) -> str:
-    if capacity.fails_at is None or capacity.limited_by is None:
-        return "No limit was reached, so it may take more streams than were tried."
-    return f"At {counted(capacity.fails_at, 'stream')}, {_limit_text(capacity, limits)}."
+def _what_binds(levels: tuple[Level, ...], capacity: Capacity, limits: LatencyLimits) -> str:
+    if capacity.fails_at and capacity.limited_by:
+        return f"At {counted(capacity.fails_at, 'stream')}, {_limit_text(capacity, limits)}."
+    enough_tok_s = (capacity.total_tok_s or 0) / NO_FASTER
+    fewest = next((level for level in levels if level.concurrency and (level.total_tok_s or 0) >= enough_tok_s), None)
+    if fewest and fewest.concurrency != capacity.concurrency:
+        return f"No limit was reached, but {fewest.label} gave as many tok/s: further ones only wait in its queue."
+    return "No limit was reached, so it may take more streams than were tried."
 
 
-def _attainment_text(level: Level) -> str:
+def _met_text(level: Level) -> str:
     low, high = level.attainment_interval_pct or (0, 100)
-    met = f"{level.attainment_pct:.1f}% of {level.requests} requests met the limits"
+    met = f"{attainment_text(level)} of {level.requests} requests met the limits"
     return f"{met} (95% interval {low:.1f} to {high:.1f})"
 
 
@@ -78,7 +82,7 @@ def capacity_sentences(result: BenchResult) -> list[str]:
     capacity = result.capacity
     if capacity is None or result.slo is None:
         return []
-    binds = what_binds(capacity, result.slo)
+    binds = _what_binds(result.levels, capacity, result.slo)
     best = result.level_at_capacity
     if capacity.concurrency is None:
         return [
@@ -86,12 +90,12 @@ def capacity_sentences(result: BenchResult) -> list[str]:
             binds,
         ]
     if best is None:
-        return ["It meets the limits at no load.", binds]
-    sentences = [f"It serves {best.label} at {best.total_tok_s or 0:,.0f} tok/s: {_attainment_text(best)}."]
+        return ["It misses the limits even with one stream.", binds]
+    sentences = [f"It serves {best.label} at {best.total_tok_s or 0:,.0f} tok/s: {_met_text(best)}."]
     open_levels = [level for level in result.levels if level.rate]
     if confirmed := next((level for level in open_levels if level.rate == capacity.rate), None):
         speed = f"{confirmed.total_tok_s or 0:,.0f} tok/s"
-        sentences.append(f"With random arrivals it serves {confirmed.label} at {speed}: {_attainment_text(confirmed)}.")
+        sentences.append(f"With random arrivals it serves {confirmed.label} at {speed}: {_met_text(confirmed)}.")
     elif open_levels:
         sentences.append(f"No rate of random arrivals was confirmed, down to {open_levels[0].label}.")
     return [*sentences, binds]

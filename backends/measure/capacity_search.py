@@ -16,6 +16,7 @@ FIRST_STREAMS = 4
 FEWEST_REQUESTS = 12
 LONGER_LOOK = 3
 """So many times the requests, where the answer's interval still holds the target."""
+NO_FASTER = 1.05
 RATE_TOLERANCE = 1.1
 LOWEST_RATE_SHARE = 0.1
 """Of the closed loop's. Enough requests at less than this would take hours."""
@@ -168,7 +169,7 @@ class CapacitySearch:
         before = next((one for one in reversed(earlier) if 2 * (one.concurrency or 0) <= self._best_streams), None)
         if before is None or self.limits.ttft_ms or self.limits.e2e_ms:
             return False
-        is_no_faster = (last.total_tok_s or 0) <= 1.05 * (before.total_tok_s or 0)
+        is_no_faster = (last.total_tok_s or 0) <= NO_FASTER * (before.total_tok_s or 0)
         return is_no_faster and self._share_of_limits(last) <= 1.2 * self._share_of_limits(before)
 
     def _nearest_count(self, streams: float) -> int:

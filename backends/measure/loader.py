@@ -60,6 +60,11 @@ class Sending:
     def measured(self) -> range:
         return range(self.edge, self.conversations - self.edge)
 
+    @property
+    def ramp_s(self) -> float:
+        """Until all its streams have started."""
+        return 0 if self.rate else self.starts_s[-1]
+
     def __str__(self) -> str:
         return f"{self.rate:g} req/s" if self.rate else f"concurrency {self.streams}"
 
@@ -117,8 +122,14 @@ class Loader:
             body["ignore_eos"] = True
         return {**body, **self.server.engine.api.request_fields}
 
+    def _shared_tokens(self) -> int:
+        """The prefix gives way where the prompt's length leaves no room for its template and its question."""
+        shared = self.workload.shared_prefix if isinstance(self.workload.shared_prefix, int) else 0
+        if self.workload.input_tokens:
+            return max(0, min(shared, self.workload.input_tokens - round(self._filler.overhead_tokens)))
+        return shared
+
     def _request(self, prompts: tuple[Prompt, ...], sending: Sending, max_tokens: int) -> RunLoad:
-        shared = self.workload.shared_prefix
         return RunLoad(
             target=self.node.target_of(self.server),
             prompts=prompts,
@@ -130,8 +141,8 @@ class Loader:
             is_open_loop=sending.rate is not None,
             seed=f"{self._seed} {self._loads_sent}" if self._seed else None,
             filler=self._filler,
-            shared_tokens=shared if isinstance(shared, int) else 0,
-            shares_system_prompt=shared == "system",
+            shared_tokens=self._shared_tokens(),
+            shares_system_prompt=self.workload.shared_prefix == "system",
         )
 
     async def _send(self, request: RunLoad, activity: str) -> LoadResult:
@@ -178,14 +189,22 @@ class Loader:
         counts = [one.prompt_tokens for one in load.requests if one.prompt_tokens]
         if len(counts) == 2 and counts[1] - counts[0] >= words / 2:
             self._filler = Filler(max(1, (counts[1] - counts[0]) / words), counts[0])
+            if counts[0] > (self.workload.input_tokens or counts[0]):
+                self.note(
+                    f"The prompts are longer than was asked for: with no filler at all, one has {counts[0]} tokens."
+                )
         else:
             self.note("The server did not count the prompts' tokens, so each word of filler is taken for one.")
 
-    async def warm_up(self, streams: int, max_tokens: int = WARM_UP_TOKENS) -> Level:
+    async def warm_up(self, streams: int) -> Level:
         prompts = tuple(replace(without_own_length(one), turns=()) for one in self.workload.prompts_for(streams))
         sending = Sending(streams, arrivals.at_once(streams))
-        request = self._request(prompts, sending, min(self.workload.max_tokens, max_tokens))
+        request = self._request(prompts, sending, min(self.workload.max_tokens, WARM_UP_TOKENS))
         return reduce_level(streams, await self._send(request, f"warming up at {sending}"))
+
+    async def time_one_conversation(self) -> Level:
+        request = self._request(self.workload.prompts_for(1), Sending(1, (0,)), self.workload.max_tokens)
+        return reduce_level(1, await self._send(request, "timing one request"))
 
     def _give_up(self, sending: Sending, prompts: tuple[Prompt, ...]) -> GiveUp | None:
         """A level of a search ends once it cannot reach the target. One that the operator asked for runs to its end."""
@@ -203,7 +222,7 @@ class Loader:
         load = await self._send(replace(request, give_up=self._give_up(sending, prompts)), f"measuring at {sending}")
         after = await read_counts(self.decode_node, self.decoder)
         if sending.edge:
-            level = steady_level(sending.streams, load, sending.rate, sending.measured)
+            level = steady_level(sending.streams, load, sending.rate, sending.measured, sending.ramp_s)
         else:
             level = reduce_level(sending.streams, load, sending.rate)
         level = replace(level, accept_length=self._accept_length(before, after))
@@ -239,7 +258,7 @@ class Loader:
         late = sum((request.late_s or 0) * 1000 > LATE_MS for request in load.requests)
         if late > max(1, len(load.requests) / 100):
             self.note(
-                f"At {sending} the client was late: {late} of {len(load.requests)} requests left over "
+                f"At {sending} the client was late: {late / len(load.requests):.0%} of its requests left over "
                 f"{LATE_MS} ms after their time. That wait is part of their latency."
             )
         if level.tokens_estimated:

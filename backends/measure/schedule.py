@@ -8,7 +8,7 @@ from servedeck.backends.measure.beside import Place, find_place
 from servedeck.backends.measure.experiment import Experiment
 from servedeck.backends.measure.launches import PastLaunch, past_launches
 from servedeck.backends.measure.verdicts import measured_launch
-from servedeck.backends.measure.workload import short_digest
+from servedeck.backends.measure.workload import REQUESTS_PER_STREAM, short_digest
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
@@ -29,8 +29,8 @@ from servedeck.backends.runs.run import FlagChange
 from servedeck.backends.runs.speeds import Load, value_of
 from servedeck.profiles.errors import InputError, RefusedError
 
-LEVEL_S = 20
-"""About how long one level of a benchmark takes, until one has been timed."""
+FIRST_TOKEN_S = 0.3
+TOKEN_S = 0.02
 SEARCH_LEVELS = 6
 ANSWERS_S = 15
 BETWEEN_LAUNCHES_S = 3
@@ -52,7 +52,7 @@ class Schedule:
     running: Server | None = None
     """A server that is the baseline already, and is measured without a restart."""
     place: Place | None = None
-    benchmark_s: float = LEVEL_S
+    benchmark_s: float = 0
     is_timed: bool = False
     """Whether that is from a measurement under this load, and no guess."""
     answers_s: float = ANSWERS_S
@@ -269,6 +269,14 @@ def _with_baseline(planned: Schedule, past: list[PastLaunch], now: float) -> Sch
     return planned
 
 
+def _guessed_s(past: list[PastLaunch], experiment: Experiment) -> float:
+    """One level or search that has never been timed, from the pace of any benchmark that has."""
+    paces_ms = [level.tpot_ms for launch in past for one in launch.benchmarks for level in one.levels if level.tpot_ms]
+    token_s = statistics.median(paces_ms) / 1000 if paces_ms else TOKEN_S
+    level_s = REQUESTS_PER_STREAM * (FIRST_TOKEN_S + experiment.workload.max_tokens * token_s)
+    return level_s * SEARCH_LEVELS if experiment.search else level_s
+
+
 def _timed_s(past: list[PastLaunch], load: Load) -> float | None:
     """How long measuring a launch has taken. A level's warm-up adds about a quarter, and a trial looks for no rate."""
     timed = []
@@ -313,7 +321,7 @@ async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
         await _whole_plan(fleet, plans, experiment, place),
         result,
         place=place,
-        benchmark_s=sum(seconds or LEVEL_S * (SEARCH_LEVELS if result.slo else 1) for seconds in timed_s),
+        benchmark_s=sum(seconds or _guessed_s(past, experiment) for seconds in timed_s),
         is_timed=all(timed_s),
         answers_s=next((one.answers_s for launch in past for one in launch.benchmarks if one.answers_s), ANSWERS_S),
     )

@@ -60,8 +60,7 @@ class TrialRunner:
         self.step = ""
         self._heading = ""
         self._tuner = planned.experiment.tuner
-        trial_s = planned.trial_s if planned.is_timed else None
-        self._budget = Budget(self._tuner.budget_s if self._tuner else None, trial_s, planned.launch_s)
+        self._budget = Budget(self._tuner.budget_s if self._tuner else None, planned.launch_s)
         self._seed = os.urandom(6).hex()
 
     @property
@@ -238,7 +237,7 @@ class TrialRunner:
             await self._store()
             await self._run_order()
         if self._tuner:
-            self.result = tuner.with_conclusion(self.result)
+            self.result = tuner.with_conclusion(self.result, self._budget.trial_s)
         self.result = replace(self.result, finished=True, updated=self.server.node.now())
         label = self.experiment.labels(execution.public_change)[self.result.side_in_experiment(self.result.best or 1)]
         what = "tuned it, with the best trial" if self._tuner and self.result.best else "compared"
@@ -254,8 +253,10 @@ class TrialRunner:
     def closing_words(self) -> str:
         side = self.server.side
         is_b = side == self.result.side_in_experiment(self.result.best or 1)
-        if self._tuner and side == 0:
-            return self.server.what_runs_now("The profile")
+        if self._tuner and (side == 0 or self.server.returning):
+            words = self.server.what_runs_now("The profile")
+            differs = self.server.returning and any(launch.changes for launch in self.planned.plans[0].launches)
+            return f"{words} Its flags differ from the saved profile's." if differs else words
         return self.server.what_runs_now("B" if is_b else self._side_name(side))
 
     async def run(self) -> AbResult:

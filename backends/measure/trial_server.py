@@ -209,7 +209,7 @@ class TrialServer:
             server = Outcome(self._ours()).lead
             sentences.append(f"{side_name} is left running: {server.label} is {server.state}.")
             sentences += [f"{label} stays stopped." for label in self._left_down()]
-        elif self._starting is None:
+        elif self._starting is None and not back:
             sentences.append("Nothing was restarted.")
         elif not back:
             sentences.append("Neither side is running.")

@@ -8,7 +8,7 @@ from servedeck.backends.engines.tuning import Candidate, Situation
 from servedeck.backends.measure.experiment import Experiment, are_launched_alike, trial_with
 from servedeck.backends.measure.launches import PastLaunch, past_launches
 from servedeck.backends.measure.schedule import Schedule, schedule
-from servedeck.backends.measure.tuner import FEWEST_CONFIRMING, Tuner
+from servedeck.backends.measure.tuner import FEWEST_LAUNCHES, Tuner, least_budget_text
 from servedeck.backends.measure.verdicts import NOT_COMPARED
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.draft import Draft
@@ -83,7 +83,8 @@ def _why_ruled_out(plan: Plan, baseline: Plan) -> str:
     """The profile's own errors are no trial's fault, and stand against the whole plan."""
     for problem in plan.errors:
         if problem not in baseline.errors:
-            return problem.message.removeprefix(f"{plan.launches[0].spec.label}: ")
+            message = problem.message.removeprefix(f"{plan.launches[0].spec.label}: ")
+            return message.partition(" Did you mean")[0]  # the operator has typed nothing
     for launch, own in zip(plan.launches, baseline.launches, strict=False):
         if launch.memory and launch.memory.fails and not (own.memory and own.memory.fails):
             return f"It is not likely to fit. {launch.memory.why}"
@@ -129,13 +130,11 @@ def _earlier_failures(sides: list[Draft], plan: Plan, past: list[PastLaunch]) ->
 
 
 def _require_enough_time(planned: Schedule, budget_s: float | None) -> None:
-    if not (budget_s and planned.trial_s and planned.is_timed):
-        return
-    baseline = 0 if planned.result.launches else 1
-    least_s = (baseline + 1 + 2 * FEWEST_CONFIRMING + 1) * planned.trial_s
-    if planned.is_trying and budget_s < least_s:
+    """Only the launches' time is sure enough to refuse for. The plan warns of the rest."""
+    if budget_s and planned.trial_s and planned.is_trying and budget_s < (FEWEST_LAUNCHES - 1) * planned.launch_s:
         raise InputError(
-            "The budget is too short for one trial and its confirmation.", f"Give it {least_s // 60 + 1:.0f}m or more."
+            "The budget is too short for one trial and its confirmation.",
+            f"Give it {least_budget_text(planned.trial_s)} or more.",
         )
 
 

@@ -13,6 +13,8 @@ WORTH_CONFIRMING = 1 + stats.EQUIVALENT_PCT / 100
 CLEARLY_SLOWER = 0.9
 FEWEST_CONFIRMING = 2
 """Launches a side, without which there is no interval."""
+FEWEST_LAUNCHES = 3 + 2 * FEWEST_CONFIRMING
+"""The profile, one trial, its confirmation and the way back."""
 FEWEST_TRIALS = 3
 """Under a budget, the confirmation is shortened to leave room for so many."""
 NO_TIME = "the budget has no time left for it"
@@ -53,7 +55,7 @@ class Tuner:
         streams = launch.capacity.fails_at if launch.capacity else result.concurrency
         needed = self.candidates[side - 1].needs_streams
         if streams and streams <= needed:
-            return f"it helps only above {counted(needed, 'stream')}, and {streams} were the most"
+            return f"it helps only above {counted(needed, 'stream')}, and the load did not get beyond {streams}"
         return ""
 
     def _lead(self, side: int, baseline: FailedLaunch | MeasuredLaunch | None) -> int:
@@ -172,17 +174,25 @@ def _is_hopeless(confirmation: AbResult) -> bool:
     return len(a) == len(b) >= FEWEST_CONFIRMING and statistics.fmean(b) < statistics.fmean(a)
 
 
+def least_budget_text(trial_s: float) -> str:
+    return f"{FEWEST_LAUNCHES * trial_s // 60 + 1:.0f}m"
+
+
 def _lacked_time(trials: AbResult) -> bool:
     return trials.sweep is None and any(skipped.why == NO_TIME for skipped in trials.skipped or ())
 
 
-def with_conclusion(result: AbResult) -> AbResult:
+def with_conclusion(result: AbResult, trial_s: float | None = None) -> AbResult:
     """Only a confirmed gain is a win. Short of that, the profile stands, and that is no failure."""
     if result.verdict == "faster" or (result.failure and result.sweep is None):
         return result
     if not _launch_of(result.sweep or result, 0) or (len(result.launches) == 1 and _lacked_time(result)):
         sentence = "The budget was too short for a trial and its confirmation, so nothing was compared."
+        if trial_s:
+            sentence += f" Give it {least_budget_text(trial_s)} or more."
         return replace(result, verdict="invalid", sentence=sentence)
+    if verdicts.has_no_capacity_anywhere(result):
+        return result
     was_cut_short = result.sweep is not None and len(result.launches) < 2 * FEWEST_CONFIRMING and not result.failure
     if was_cut_short:
         sentence = "The budget ran out before the best trial was confirmed, so it has not beaten your profile."
@@ -191,8 +201,7 @@ def with_conclusion(result: AbResult) -> AbResult:
         return replace(result, sentence=f"The best trial could not be confirmed. {result.sentence}")
     if result.sweep is None:
         trials = counted(len(result.launches) - 1, "trial")
-        ahead = f"Of {trials}, none that may win was over {stats.EQUIVALENT_PCT:.0f}% ahead."
-        sentence = f"{NOTHING_WON} {ahead}"
+        sentence = f"{NOTHING_WON} After {trials}, none was both sound and over {stats.EQUIVALENT_PCT:.0f}% faster."
         no_winner = replace(result, change_pct=None, best=None, edits=(), answers=verdicts.NOT_COMPARED)
         return replace(no_winner, verdict="inconclusive", sentence=sentence)
     return replace(result, sentence=f"{NOTHING_WON} {result.sentence}", edits=())

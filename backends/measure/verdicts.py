@@ -77,7 +77,9 @@ def _flaws(result: AbResult, side: int, other: int) -> list[str]:
 def why_no_capacity(capacity: Capacity | None) -> str:
     if capacity is None or capacity.concurrency:
         return ""
-    return "it met the limits at no load" if capacity.concurrency == 0 else "it was dropped as clearly slower"
+    return (
+        "it missed the limits even with one stream" if capacity.concurrency == 0 else "it was dropped as clearly slower"
+    )
 
 
 def answers_of(result: AbResult, side: int) -> AnswersComparison:
@@ -124,9 +126,10 @@ def _sentence(verdict: Verdict, change: str, noise_pct: float | None) -> str:
 
 
 def _against_no_capacity(result: AbResult, best: int) -> AbResult:
-    """A has met the limits at no load, so there is no percentage to give."""
+    """A has missed the limits even with one stream, so there is no percentage to give."""
     values = result.values_by_side()[best]
-    served = f"B serves {statistics.geometric_mean(values):,.0f} tok/s within {result.slo}, which A meets at no load."
+    tok_s = statistics.geometric_mean(values)
+    served = f"B serves {tok_s:,.0f} tok/s within {result.slo}, which A misses even with one stream."
     verdict: Verdict = "faster" if min(len(values), len(_measured(result, 0))) > 1 else "provisional"
     edits = result.side_edits[best] if result.side_edits else ()
     if objections := objections_to(result, best):
@@ -136,6 +139,17 @@ def _against_no_capacity(result: AbResult, best: int) -> AbResult:
     return replace(result, verdict=verdict, best=best, sentence=served, edits=edits, answers=answers_of(result, best))
 
 
+def has_no_capacity_anywhere(result: AbResult) -> bool:
+    capacities = [launch.capacity for launch in result.launches if isinstance(launch, MeasuredLaunch)]
+    return bool(capacities) and all(capacity and capacity.concurrency == 0 for capacity in capacities)
+
+
+def _why_no_verdict(result: AbResult) -> str:
+    if has_no_capacity_anywhere(result):
+        return f"Every set-up missed {result.slo} even with one stream. Loosen the limits, or shorten the prompts."
+    return "No verdict: a side gave no figure."
+
+
 def with_verdict(result: AbResult) -> AbResult:
     """Of several trials, B is the best."""
     values = result.values_by_side()
@@ -143,7 +157,7 @@ def with_verdict(result: AbResult) -> AbResult:
     if best and not (result.failure or values[0]) and any(launch.capacity for launch in _measured(result, 0)):
         return _against_no_capacity(result, best)
     if result.failure or best is None or not values[0]:
-        sentence = result.failure or "No verdict: a side gave no figure."
+        sentence = result.failure or _why_no_verdict(result)
         return replace(result, verdict="invalid", sentence=sentence, edits=(), answers=NOT_COMPARED)
     higher_is_better = HIGHER_IS_BETTER[result.metric]
     change = stats.compare(values[0], values[best], higher_is_better)

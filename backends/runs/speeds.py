@@ -89,7 +89,9 @@ class LoadChoice:
     def among(self, loads: Sequence[Load]) -> Load | None:
         chosen = next(filter(self._accepts, loads), None)
         if chosen is None and loads:
-            raise InputError("That workload was not measured on this server.", f"It has: {'; '.join(map(str, loads))}.")
+            raise InputError(
+                "That workload, or those limits, were not measured here.", f"It has: {'; '.join(map(str, loads))}."
+            )
         return chosen
 
 

@@ -102,19 +102,33 @@ def _computed_tokens(box):
     return float(re.search(r"(?m)^llamacpp:prompt_tokens_total (\S+)", page)[1])
 
 
-def real(box):
+def _with_equal_prompts(tools, load):
     """Our length is set so that the server computes as many prompt tokens as for theirs."""
-    program, model = rigs.llama()
-    flags = {"m": model, "c": 4096, "parallel": 4, "t": 1, "metrics": True, "cache-ram": 0}
-    box.profile(flags=flags, engine="llamacpp", command=[program])
-    box.up()
-    tools = Tools(box)
-    load = Load(3, streams=1)
+    box = tools.box
     tools.theirs(load)
     before = _computed_tokens(box)
     tools.theirs(replace(load, requests=10))
     computed = (_computed_tokens(box) - before) / 10
     (level,) = box.json("bench", "--input-tokens=128", "--output-tokens=1")["levels"]
-    load = replace(load, our_input_tokens=round(computed + level["cached_tokens"] / level["requests"]))
+    return replace(load, our_input_tokens=round(computed + level["cached_tokens"] / level["requests"]))
+
+
+def _on_llama_server(box):
+    program, model = rigs.llama()
+    flags = {"m": model, "c": 4096, "parallel": 4, "t": 1, "metrics": True, "cache-ram": 0}
+    box.profile(flags=flags, engine="llamacpp", command=[program])
+    box.up()
+    return Tools(box)
+
+
+def llama(box):
+    tools = _on_llama_server(box)
+    load = _with_equal_prompts(tools, Load(3, streams=1))
     yield from tools.compared("llama-server, 1 stream", load, pairs=50)
     yield from tools.compared("llama-server, 4 streams", replace(load, streams=4, requests=8), pairs=24)
+
+
+def llama_short_prompts(box):
+    tools = _on_llama_server(box)
+    load = _with_equal_prompts(tools, Load(8, streams=4, their_input_tokens=32, output_tokens=48))
+    yield from tools.compared("The same, short prompts", load, pairs=18)

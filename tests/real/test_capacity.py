@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.support import golden
 from tests.support.load import Client
 from tests.support.waiting import wait_for
 
@@ -18,7 +19,15 @@ def test_an_open_loop_sends_on_time_whatever_the_server_does_and_other_limits_ap
     arrivals = box.root / "arrivals"
     box.profile(flags={**SLOW, "max-running-requests": 1, "arrivals-file": str(arrivals)}, slo={"ttft": "750ms"})
     box.up()
-    words = ["--rate=50", "--requests=4", "--input-tokens=90", "--output-tokens=4", "--yes", "--export-vllm=v.json"]
+    words = [
+        "--rate=50",
+        "--requests=4",
+        "--input-tokens=90",
+        "--shared-prefix=85",
+        "--output-tokens=4",
+        "--yes",
+        "--export-vllm=v.json",
+    ]
     (level,) = box.json("bench", *words)["levels"]
     sent = [float(time) for time in arrivals.read_text().split()[-4:]]
     assert sent[-1] - sent[0] < 0.8 and level["ttft_ms"]["p95"] > 2000
@@ -31,15 +40,16 @@ def test_an_open_loop_sends_on_time_whatever_the_server_does_and_other_limits_ap
 
 
 def test_capacity_finds_the_slots_and_asks_first_beside_other_traffic(box):
-    box.profile(flags={"step-ms": 50, "max-running-requests": 3, "enable-metrics": True})
+    box.profile(flags={"step-ms": 100, "max-running-requests": 3, "enable-metrics": True})
     box.up()
-    words = ["capacity", "--slo=ttft=200ms", "--max-tokens=16", "--requests=6", "--no-rate"]
+    words = ["capacity", "--slo=ttft=550ms", "--max-tokens=16", "--requests=6", "--no-rate"]
     with Client(box.port).load(streams=1, tokens=8):
         wait_for(lambda: box.servers()[0]["traffic"]["requests"])
         assert "Add --yes" in box.run(*words, status=4).stderr
     result = box.json(*words, "--yes")
     assert (result["concurrency"], result["limited_by"], result["attainment_pct"]) == (3, "ttft", 100)
-    assert result["total_tok_s"] == pytest.approx(60, rel=0.1)
+    assert result["total_tok_s"] == pytest.approx(30, rel=0.1)
+    golden.assert_keys_kept("keys-of-capacity", {"capacity": result})
     (row,) = box.json("experiments")["rows"]
     assert (row["value"], row["concurrency"]) == (pytest.approx(result["total_tok_s"]), 3)
 
@@ -54,6 +64,25 @@ def test_capacity_confirms_a_rate(box):
     assert next(level for level in result["levels"] if level["rate"] == result["rate"])["attainment_pct"] >= 95
 
 
+@pytest.mark.outside_ci
+def test_a_files_own_lengths_set_the_ramp_and_a_queue_that_no_limit_notices_is_named(box):
+    box.profile(flags={"step-ms": 40, "max-running-requests": 4})
+    box.up()
+    box.write("short.jsonl", '{"prompt": "Hi", "max_tokens": 5}')
+    words = ["capacity", "--slo=tpot=1s", "--prompts=short.jsonl", "--requests=16", "--no-rate", "--yes"]
+    assert "4 streams gave as many tok/s" in box.run(*words).stdout
+    levels = box.json("bench", "--last")["levels"]
+    assert [level["total_tok_s"] for level in levels] == pytest.approx([100] * len(levels), rel=0.1)
+
+
+@pytest.mark.outside_ci
+def test_a_crash_under_load_is_named_and_tuning_brings_the_server_back(box):
+    box.profile(flags={"faults": "crash-under-load", "max-running-requests": 1})
+    box.up()
+    told = box.run("tune", "llm", "--slo=ttft=1s", "--yes", status=1).stdout
+    assert "Out of GPU memory" in told and "Rolled back" in told and "Nothing was restarted" not in told
+
+
 def test_tuning_confirms_a_gain_brings_the_original_back_and_writes_nothing(box):
     file = box.profile(flags={**QUICK, "max-running-requests": 1, "most-slots": 4})
     saved = file.read_text()
@@ -61,6 +90,7 @@ def test_tuning_confirms_a_gain_brings_the_original_back_and_writes_nothing(box)
     result = box.json("tune", "llm", *SMALL, "--concurrency=20", "--requests=8", "--launches=2")
     assert [launch["side"] for launch in result["sweep"]["launches"]] == [0, 1, 2]
     assert "failed, and this goes further" in result["skipped"][-1]["why"]
+    golden.assert_keys_kept("keys-of-tuning", {"tune": {**result, "edits": []}})
     assert result["change_pct"] > 100 and len(result["launches"]) == 4
     assert result["edits"] == (["max-running-requests=4"] if result["verdict"] == "faster" else [])
     (server,) = box.servers()
@@ -99,4 +129,7 @@ def test_ab_with_limits_compares_at_capacity_also_against_a_profile_that_has_non
     assert (result["verdict"], result["concurrency"], result["change_pct"]) == ("faster", None, None)
     assert [launch["capacity"]["concurrency"] for launch in result["launches"]] == [0, 3, 3, 0]
     rows = box.json("experiments", "--profile=llm", "--slo=ttft=200ms")["rows"]
-    assert [(row["best"], row["problem"]) for row in rows] == [(True, None), (False, "met the limits at no load")]
+    assert [(row["best"], row["problem"]) for row in rows] == [
+        (True, None),
+        (False, "missed the limits even with one stream"),
+    ]

@@ -45,7 +45,7 @@ class QueueModel:
         while step := search.next_step():
             sending = sending_for(step, workload, PREFILL_S + MEAN_DECODE_S)
             load = self.serve(sending.starts_s, sending.conversations, step.rate is not None)
-            level = steady_level(sending.streams, load, sending.rate, sending.measured)
+            level = steady_level(sending.streams, load, sending.rate, sending.measured, sending.ramp_s)
             search.record(step, held_to(options.limits, level))
         return search
 

@@ -19,6 +19,8 @@ MISSING = {
     "tpot": replace(GOOD, decode_s=0.5),
     "errors": replace(GOOD, error="HTTP 429: busy"),
 }
+RAMP_STARTS_S = (0, 1, 2, 3, 3.5, 4, 4.5, 5, 5.5, 6)
+"""The second stream starts only after the first has had several requests."""
 
 
 def load_of(requests, seconds=1):
@@ -109,5 +111,9 @@ def test_a_steady_level_leaves_out_the_ramp_and_the_tail_but_none_of_their_failu
     requests = [replace(one, conversation=number, start_s=number / 2) for number in range(10)]
     level = steady_level(2, load_of(requests, 5.5), None, range(2, 8))
     assert (level.requests, level.seconds, level.total_tok_s) == (6, 3, pytest.approx(20))
+    short = held_to(LatencyLimits(200), steady_level(2, load_of(requests[:6], 3.5), None, range(2, 8)))
+    assert short.goodput_rps == pytest.approx(short.total_tok_s / 10) == pytest.approx(2)
+    slow_ramp = [replace(request, start_s=start_s) for request, start_s in zip(requests, RAMP_STARTS_S, strict=True)]
+    assert steady_level(2, load_of(slow_ramp, 7), None, range(2, 8), ramp_s=3.5).total_tok_s == pytest.approx(20)
     requests[0] = replace(requests[0], error="HTTP 500")
     assert held_to(LIMITS, steady_level(2, load_of(requests, 5.5), None, range(2, 8))).misses["errors"] == 1

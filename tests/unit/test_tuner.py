@@ -23,7 +23,7 @@ def tuned(candidates, speed_of, budget_s=None, **figures):
     """As the runner does it. Returns the result, and the edits of each launch. A speed of None is a failed launch."""
     steering = tuner.Tuner(candidates, 4, budget_s=budget_s)
     launched = []
-    budget = Budget(budget_s, TRIAL_S, 30, now=lambda: 1 + TRIAL_S * len(launched))
+    budget = Budget(budget_s, 30, now=lambda: 1 + TRIAL_S * len(launched))
     side_edits = ((), *(candidate.edits for candidate in candidates))
     result = AbResult(
         *(0, "local", None, "", False, "", "total_tok_s", 64, WORKLOAD),
@@ -43,6 +43,7 @@ def tuned(candidates, speed_of, budget_s=None, **figures):
                 return verdicts.with_verdict(result)
             side = result.remaining[0]
             launched.append(result.sides[side])
+            budget.record(30, TRIAL_S - 30, answers_s=0)
             speed = speed_of(result.side_edits[side])
             launch = MeasuredLaunch(side, None, speed or None, None, 0, 0, **figures)
             if speed == 0:
@@ -117,6 +118,11 @@ def test_a_profile_with_failed_requests_is_not_said_to_be_unbeaten():
     assert result.sentence.startswith("The best trial could not be confirmed. A cannot win: it had 4 failed requests")
     at_capacity = [replace(launch, capacity=Capacity(8, None, 1, 99, "errors", 9)) for launch in failing]
     assert verdicts.with_verdict(replace(result, launches=tuple(at_capacity))).verdict == "faster"
+
+
+def test_limits_that_nothing_meets_are_named():
+    result, _ = tuned(knobs("a=1"), lambda edits: 0)
+    assert result.verdict == "invalid" and "even with one stream" in result.sentence
 
 
 def test_any_confirmed_capacity_beats_a_profile_that_has_none():

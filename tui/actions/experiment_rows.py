@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from servedeck.backends.measure import keeping
-from servedeck.backends.measure.table import Row, Table
+from servedeck.backends.measure.table import Row, Table, edit_label
 from servedeck.backends.measure.table_export import change_text
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.protocol.results import AbResult
@@ -45,6 +45,8 @@ async def keep(app: "Console", table: Table, row: Row) -> None:
         session.keep_draft(draft)
         file = keeping.keep_row(session.fleet.profiles, draft, row)
         advice = "" if row.is_running else "Press R to launch it. "
+        if staged := ", ".join(edit_label(edit) for edit, _ in draft.staged):
+            advice = f"Still staged on top of it: {staged}. U undoes that. "
         app.say(f"{advice}Wrote {row.label} to {file.path}", "good")
 
 

@@ -125,5 +125,6 @@ async def ask_limits(app: "Console", may_be_empty: bool) -> LatencyLimits | None
 
 
 async def set_limits(app: "Console") -> None:
-    if limits := await ask_limits(app, may_be_empty=True):
+    limits = await ask_limits(app, may_be_empty=True)
+    if limits and not app.session.fleet.readonly:
         app.say(f"Press m to find the capacity within {limits}, or T to tune for it.", "good")

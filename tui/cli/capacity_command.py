@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from servedeck.backends.measure.attainment import EXAMPLE
+from servedeck.backends.measure.attainment import EXAMPLE, attainment_text
 from servedeck.backends.measure.bench import benchmark, own_limits
 from servedeck.backends.measure.capacity_search import search_within
 from servedeck.backends.measure.export import FORMATS
@@ -29,7 +29,7 @@ def _narrator() -> Callable[[BenchProgress], None]:
 
     def on_progress(progress: BenchProgress) -> None:
         for level in progress.levels:
-            met = f"{level.attainment_pct:.1f}% of {level.requests} met the limits"
+            met = f"{attainment_text(level)} of {level.requests} met the limits"
             outcomes(f"  {level.label}: {figure(level.total_tok_s)} tok/s, {met}", key=level.label)
         narrate(progress)
 
@@ -64,7 +64,7 @@ async def capacity(
     as_json: bool,
 ) -> int:
     """Find the most streams at which the server on NODE meets the limits, and then the rate of random arrivals.
-    Nothing is restarted, but the server is overloaded on the way. Exits 1 if it meets them at no load.
+    Nothing is restarted, but the server is overloaded on the way. Exits 1 if even one stream misses them.
 
     \b
       servedeck capacity box1 --slo ttft=500ms --input-tokens 2000 --output-tokens 300 --spread 30

@@ -102,6 +102,8 @@ async def experiments(
                 "This server has no profile of yours.", f"Use `servedeck profile import NAME --run {keep}`."
             )
         say(f"Wrote {row.label} to {keeping.keep_row(fleet.profiles, draft, row).path}")
+        if not row.is_running:
+            say(f"To launch it: servedeck up {draft.name}")
     table = await read()
     emit(as_json, table.document(), lambda width: experiments_lines(table, width))
     if export:

@@ -1,10 +1,9 @@
 """Benchmarks and comparisons, as lines for a pane or a terminal."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal
 
-from servedeck.backends.measure.attainment import reaches_target
+from servedeck.backends.measure.attainment import attainment_text, reaches_target
 from servedeck.backends.measure.capacity import capacity_sentences
 from servedeck.backends.measure.storing import why_not_comparable
 from servedeck.backends.protocol.results import (
@@ -15,7 +14,7 @@ from servedeck.backends.protocol.results import (
 from servedeck.backends.protocol.timings import Distribution, LatencyLimits
 from servedeck.profiles.values import counted
 from servedeck.tui.render.load_chart import load_chart
-from servedeck.tui.render.text import Cell, Line, clock, dim, figure, heading, line, meter, rule, table, wrapped
+from servedeck.tui.render.text import Cell, Line, clock, dim, figure, heading, joined, line, meter, rule, table, wrapped
 
 FEWEST_SAMPLES = {"p95": 20, "p99": 100}
 Column = tuple[str, list[Cell]]
@@ -39,10 +38,7 @@ def _load_cell(level: Level, is_marked: bool) -> Cell:
 
 
 def _attainment_cell(level: Level, limits: LatencyLimits) -> Cell:
-    if level.attainment_pct is None:
-        return "-"
-    shown_pct = math.floor(level.attainment_pct * 10) / 10  # never rounded up to the target
-    return f"{shown_pct:g}%", "" if reaches_target(level, limits) else "warn"
+    return attainment_text(level), "" if reaches_target(level, limits) else "warn"
 
 
 def _latency_columns(levels: Sequence[Level], limits: LatencyLimits | None, is_wide: bool) -> list[Column]:
@@ -124,12 +120,14 @@ def note_lines(notes: Sequence[str], width: int) -> list[Line]:
 
 
 def _lengths_text(result: BenchResult) -> str:
-    """What the server counted, where lengths or a shared prefix were asked for."""
+    """What the server counted, where lengths were asked for or the answers were far from the longest."""
     answered = sum(level.requests - level.errors for level in result.levels)
     prompt_tokens = sum(level.prompt_tokens or 0 for level in result.levels)
-    if not (prompt_tokens and (result.workload.input_tokens or result.workload.shared_prefix)):
-        return ""
     output_tokens = sum(level.output_tokens for level in result.levels)
+    workload = result.workload
+    is_as_titled = 0.5 <= output_tokens / (answered * workload.max_tokens or 1) <= 1
+    if not prompt_tokens or (is_as_titled and not (workload.input_tokens or workload.shared_prefix)):
+        return ""
     text = f"By the server's count, a request had {prompt_tokens / answered:,.0f} tokens in"
     text += f" and {output_tokens / answered:,.0f} out"
     cached = [level.cached_tokens for level in result.levels if level.cached_tokens is not None]
@@ -148,7 +146,8 @@ def _chart_lines(result: BenchResult, width: int) -> list[Line]:
 
 def bench_lines(result: BenchResult, against_baseline: str | None, width: int) -> list[Line]:
     levels = result.levels
-    about = f"run {result.run or '-'} · {result.workload.prompts_text} · {result.workload.max_tokens} tokens"
+    run = f"run {result.run}" if result.run else ""
+    about = joined(run, result.workload.prompts_text, f"{result.workload.max_tokens} tokens")
     if result.simulated:
         about += " · SIMULATED"
     rows = [rule("Capacity" if result.capacity else "Benchmark", width, dim(about))]

@@ -1,11 +1,13 @@
 """An experiment's plan and its result, as lines for a pane or a terminal."""
 
+import re
 from collections.abc import Sequence
 
 from servedeck.backends.measure import verdicts
 from servedeck.backends.measure.other_traffic import traffic_warning
 from servedeck.backends.measure.schedule import Schedule
 from servedeck.backends.measure.tune_plan import NothingToTry
+from servedeck.backends.measure.tuner import FEWEST_LAUNCHES, least_budget_text
 from servedeck.backends.protocol.results import (
     AbResult,
     FailedLaunch,
@@ -60,6 +62,11 @@ def _budget_text(planned: Schedule) -> str:
         sentences.append("The launches' time is from this node's records; the measuring is a guess until it has run.")
     if tuner.budget_s and (planned.expected_s is None or planned.expected_s <= tuner.budget_s):
         sentences.append(f"It keeps to a budget of {rough_duration(tuner.budget_s)}.")
+    elif tuner.budget_s and planned.trial_s and tuner.budget_s < FEWEST_LAUNCHES * planned.trial_s:
+        least = least_budget_text(planned.trial_s)
+        sentences.append(
+            f"A budget of {rough_duration(tuner.budget_s)} may be too short for any result; {least} would do."
+        )
     elif tuner.budget_s:
         sentences.append(f"To keep to a budget of {rough_duration(tuner.budget_s)}, it leaves out the last trials.")
     return " ".join(sentences)
@@ -84,7 +91,7 @@ def _launches_text(planned: Schedule) -> str:
     at_most = "At most " if is_tuning else ""
     text = f"{at_most}{counted(planned.launches, 'launch')}{_time_text(planned)}: {', then '.join(parts)}."
     if is_tuning and not planned.result.launches:
-        text += " What limits A decides the trials' order."
+        text += " Once A is measured, the likeliest trials go first."
     if planned.is_resumed:
         result = planned.result
         if planned.is_trying:
@@ -134,9 +141,12 @@ def _problem_lines(planned: Schedule, width: int) -> list[Line]:
         for problem in plan.problems:
             is_of_launch = any(problem.message.startswith(f"{one.spec.label}: ") for one in plan.launches)
             is_common = not is_of_launch or all(problem in other.problems for other in planned.plans)
-            if not (is_common and problem in said):
+            in_any_number = re.sub(
+                r"\d+ requests?", "", problem.message
+            )  # the traffic moves while the sides are planned
+            if not (is_common and in_any_number in said):
                 rows += problem_lines([problem], width, "" if is_common or not name else f"{name}: ")
-            said.add(problem)
+            said.add(in_any_number)
     refusal = next(filter(None, (plan.refusal for plan in planned.plans)), "")
     return wrapped(refusal, width, "bad", label("REFUSED", "bad")) + rows
 
