@@ -132,3 +132,21 @@ def llama_short_prompts(box):
     tools = _on_llama_server(box)
     load = _with_equal_prompts(tools, Load(8, streams=4, their_input_tokens=32, output_tokens=48))
     yield from tools.compared("The same, short prompts", load, pairs=18)
+
+
+def llama_own_clock(box):
+    """Each tool's TPOT over the one that the server logs for the same requests, so that drift cancels."""
+    tools = _on_llama_server(box)
+    load = _with_equal_prompts(tools, Load(8, streams=4))
+    errors = {tools.ours: [], tools.theirs: []}
+    for tool in [tools.ours, tools.theirs] * 5:
+        measured_ms = tool(load)["mean_tpot_ms"]
+        box.run("status")  # by now the last request's line is written
+        logged = re.findall(
+            r"(?<!prompt) eval time = +([\d.]+) ms / +(\d+) tokens", (box.record(1) / "log").read_text()
+        )
+        own_ms = statistics.fmean(float(ms) / (int(tokens) - 1) for ms, tokens in logged[-load.requests :])
+        errors[tool].append(100 * (measured_ms / own_ms - 1))
+    for name, found in zip(("ours", "vLLM's"), errors.values(), strict=True):
+        what = f"4 streams: {name} TPOT to the server's, {min(found):+.1f} to {max(found):+.1f}%"
+        yield Figure(what, abs(statistics.fmean(found)), "%", 5)
