@@ -59,7 +59,7 @@ def _plot(marks: list[_Mark], limit_ms: float | None, top_ms: float, right_tok_s
     if limit_ms:
         grid[LIMIT_ROW] = [("╌", "warn")] * columns
     places: dict[tuple[int, int], _Mark] = {}
-    for mark in sorted(marks, key=lambda mark: mark.glyph != "★"):
+    for mark in sorted(marks, key=lambda mark: "★○×●".index(mark.glyph)):  # of two in one cell, the first is drawn
         row = min(ROWS, round(mark.time_ms / top_ms * ROWS))
         if limit_ms and row == LIMIT_ROW:  # so that it is plain on which side it lies
             row += 1 if mark.time_ms > limit_ms else -1
