@@ -109,7 +109,7 @@ def test_an_answer_over_the_limit_is_an_error_and_not_a_lost_agent(box):
     box.profile()
     box.up()
     box.run("bench", "--requests=1", "--max-tokens=4")
-    (stored,) = box.root.rglob("bench-*")
+    (stored,) = box.root.rglob("results/bench-*")
     result = json.loads(stored.read_text())
     for number in range(8):
         stored.with_stem(f"{stored.stem}{number}").write_text(json.dumps({**result, "notes": ["x" * (5 << 20)]}))
