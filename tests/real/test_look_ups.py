@@ -31,7 +31,7 @@ def change(path, **fields):
 
 
 def results(box):
-    return sorted((box.record(1).parents[1] / "results").iterdir())
+    return sorted((box.record(1).parents[1] / "results").glob("*.json"))
 
 
 def test_a_crashed_server_is_listed_until_it_is_dismissed(box, tmux):
