@@ -124,7 +124,7 @@ class Loader:
 
     def _shared_tokens(self) -> int:
         """The prefix gives way where the prompt's length leaves no room for its template and its question."""
-        shared = self.workload.shared_prefix if isinstance(self.workload.shared_prefix, int) else 0
+        shared = self.workload.shared_tokens
         if self.workload.input_tokens:
             return max(0, min(shared, self.workload.input_tokens - round(self._filler.overhead_tokens)))
         return shared

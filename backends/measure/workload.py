@@ -88,7 +88,11 @@ class Workload:
 
     @property
     def filler_tokens(self) -> int:
-        return self.input_tokens or (self.shared_prefix if isinstance(self.shared_prefix, int) else 0)
+        return self.input_tokens or self.shared_tokens
+
+    @property
+    def shared_tokens(self) -> int:
+        return self.shared_prefix if isinstance(self.shared_prefix, int) else 0
 
     @property
     def requests_each(self) -> int:
@@ -203,7 +207,7 @@ def _filler_prompts(workload: Workload) -> tuple[Prompt, ...]:
     """Each pair lies as far above the mean as below, so that even a few requests have the mean that was asked for."""
     assert workload.input_tokens
     question = (user_message(prompt_tables()["filler"]["question"]),)
-    own_tokens = workload.input_tokens - (workload.shared_prefix if isinstance(workload.shared_prefix, int) else 0)
+    own_tokens = workload.input_tokens - workload.shared_tokens
     chance = random.Random(SAMPLE_SEED)
     prompts = []
     for _ in range(FILLER_PROMPTS // 2):

@@ -71,6 +71,7 @@ async def choose_rates(app: "Console") -> None:
     app.session.require_server()
     bench = app.session.bench
     current = workload_in_use(app.session)
+    sent = workload_text(current)
 
     def at_rates(text: str) -> Workload:
         rates, has_duration, duration = text.partition("for")
@@ -82,9 +83,7 @@ async def choose_rates(app: "Console") -> None:
     def advise(text: str, width: int) -> list[Line]:
         workload = at_rates(text)
         requests = counted(sum(map(workload.conversations_at_rate, workload.rates)) * workload.requests_each, "request")
-        return wrapped(
-            f"{requests} at random times, whatever the server does: {workload_text(workload)}.", width, "dim"
-        )
+        return wrapped(f"{requests} at random times, whatever the server does: {sent}.", width, "dim")
 
     if typed := await app.ask_text("Requests a second", bench.rates_text, advise):
         bench.rates_text = typed

@@ -26,7 +26,7 @@ from servedeck.backends.protocol.results import AbResult
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
 from servedeck.tui.actions.changes import FORCE_KEY, confirming_keys, rollback_key
-from servedeck.tui.actions.workloads import workload_in_use
+from servedeck.tui.actions.workloads import load_on_screen, workload_in_use
 from servedeck.tui.bench_state import Bench
 from servedeck.tui.dialogs.text import TOGGLE_KEY
 from servedeck.tui.render.answers import answers_lines
@@ -77,7 +77,7 @@ def _rebased(trial: Draft, draft: Draft) -> Draft:
 def _experiment(session: Session, sides: list[Draft]) -> Experiment:
     """Under the load of the table on screen, which may be each launch's capacity."""
     workload = workload_in_use(session)
-    load = session.bench.shown_load or session.lead_archive.run_list.load
+    load = load_on_screen(session)
     search = search_within(load.slo, workload) if load and load.slo else None
     return Experiment(sides, workload, built_in_prompts(), search=search)
 

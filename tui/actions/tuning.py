@@ -33,10 +33,10 @@ async def tune(app: "Console") -> None:
     if workload.concurrency == (1,):
         workload = workload.at((USUAL_STREAMS,))
     goal = f"the most tok/s within {limits}" if limits else f"total tok/s at {max(workload.concurrency)} streams"
+    about = f"It tunes for {goal}, with {workload_text(workload)}. L and i change those. The plan comes next."
 
     def advise(text: str, width: int) -> list[Line]:
         _budget_s(text)
-        about = f"It tunes for {goal}, with {workload_text(workload)}. L and i change those. The plan comes next."
         return wrapped(about, width, "dim")
 
     typed = await app.ask_text("Time for tuning, as in 90m; empty for no limit", "", advise)

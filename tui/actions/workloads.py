@@ -16,6 +16,7 @@ from servedeck.backends.measure.workload import (
     make_workload,
 )
 from servedeck.backends.protocol.timings import LatencyLimits
+from servedeck.backends.runs.speeds import Load
 from servedeck.tui.render.text import Line, wrapped
 from servedeck.tui.session import Session
 
@@ -30,11 +31,15 @@ _SOURCES = {
 }
 
 
+def load_on_screen(session: Session) -> Load | None:
+    return session.bench.shown_load or session.lead_archive.run_list.load
+
+
 def workload_in_use(session: Session) -> Workload:
     """The one just chosen. Else that of the table on screen, if it can be made again, so that a new row lands in it."""
     bench = session.bench
     chosen = bench.workload
-    load = bench.shown_load or session.lead_archive.run_list.load
+    load = load_on_screen(session)
     if load is None or (chosen and bench.has_new_workload):
         return chosen or make_workload()
     if chosen and chosen.summary().id == load.workload_id and load.concurrency in (None, *chosen.concurrency):
@@ -47,7 +52,7 @@ def limits_in_use(session: Session) -> LatencyLimits | None:
     bench = session.bench
     if bench.has_own_limits:
         return bench.limits
-    load = bench.shown_load or session.lead_archive.run_list.load
+    load = load_on_screen(session)
     if load and load.slo:
         return load.slo
     if session.draft and session.draft.file:
