@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.processes import discovery, procs
 from tests.support import owners
 from tests.support.box import free_port, is_alive
 from tests.support.containers import SCRIPTED_MODEL, TORCH_PYTHON
@@ -234,6 +234,15 @@ def test_a_development_container_is_never_stopped(box, containers):
     box.run("down", "--yes")
     state = containers.inspect("dev")["State"]
     assert (state["Running"], state["StartedAt"]) == (True, started)
+
+
+def test_a_wrapper_that_becomes_the_engine_late_is_found_before_the_server_is_ready(box, containers):
+    slow_set_up = ["sh", "-c", f'[ -z "$SERVEDECK_RUN" ] || sleep {discovery.YOUNG_S + 2}; exec "$@"', "sh"]
+    owners.development_container(box, containers)
+    command = [*slow_set_up, "python3", "-m", "sglang.launch_server"]
+    box.profile(flags={"model-path": SCRIPTED_MODEL}, command=command, launcher={"kind": "podman", "container": "dev"})
+    server = box.up()
+    assert (server["state"], server["note"], server["pid"]) == ("ready", None, owners.listening(box))
 
 
 def test_variables_reach_a_container_that_the_profiles_own_command_runs(box, containers):

@@ -12,7 +12,7 @@ from typing import Callable
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.installs import facts
-from servedeck.backends.agent.launchers.finding.containers import seen_from_inside
+from servedeck.backends.agent.launchers.engine_search import EngineProcess, EngineSearch
 from servedeck.backends.agent.launchers.kinds.base import Started
 from servedeck.backends.agent.launchers.kinds.owned import with_end
 from servedeck.backends.agent.launchers.preparing import PreparedRun
@@ -25,7 +25,6 @@ from servedeck.backends.agent.monitoring.recording import Recording
 from servedeck.backends.agent.processes import discovery, ownership, procs
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.processes.oom_kills import OomWatch
-from servedeck.backends.agent.processes.procs import ProcessTable
 from servedeck.backends.agent.server_api import proving
 from servedeck.backends.agent.server_api.readiness import Answer, Reach, Readiness
 from servedeck.backends.agent.servers.run_data import RunData
@@ -33,7 +32,7 @@ from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.agent.store import parts, run_secrets
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking, variables
-from servedeck.backends.protocol.engines import EngineTraits, is_title
+from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.messages import LogPosition
@@ -61,7 +60,6 @@ class Recorder:
         self.secrets = run_secrets.load(records, self.run)
         self.launcher = prepared.launcher
         self._started_at = 0
-        self._candidates: dict[int, Found] = {}
         self._names_its_port = True
         self._readiness = Readiness(prepared.order.ready, engine)
         self._answer = Answer()
@@ -171,8 +169,8 @@ class Recorder:
             self.records.deactivate(self.run)
 
     def _record_until_end(self, started: Started, follower: Follower) -> None:
-        finder = discovery.Finder({self.prepared.record.engine: self.engine})
-        in_background(self._await_readiness)
+        search = EngineSearch(self.prepared.order, self.engine, started, self._started_at)
+        in_background(self._await_readiness, search)
         in_background(self._guard_the_disk)
         in_background(self._keep_recording)
         self._enter("init")
@@ -181,7 +179,7 @@ class Recorder:
         while started.is_running(self.status, self._is_identified):
             if not is_steady or time.monotonic() - looked_at > SERVING_PROCESSES_S:
                 looked_at = time.monotonic()
-                self._look(started, finder, follower)
+                self._look(started, search, follower)
             self._cap_log()
             is_steady = self.records.catch_up() and self.status.ready_at is not None
             started.pause(SERVING_PERIOD_S if is_steady else LAUNCH_PERIOD_S)
@@ -196,15 +194,16 @@ class Recorder:
             for step in self.launcher.tidy(lambda run: run >= self.run or run in needed):
                 self.add_step(step)
 
-    def _look(self, started: Started, finder: discovery.Finder, follower: Follower) -> None:
+    def _look(self, started: Started, search: EngineSearch, follower: Follower) -> None:
+        if not self.status.ready_at:  # first, so that the process which wrote a ready line is there to be found
+            self._read_launch(follower)
         processes = ownership.processes_of(self.status, procs.table())
         workers = ownership.workers(self.status.workers, processes, self.engine.worker)
         if not self._is_identified:
-            self._identify(started, finder, processes)
+            if engine_process := search.find(processes, self.port, self._readiness.logged_ready):
+                self._adopt_engine_process(engine_process)
         elif not (self._names_its_port or self.status.ready_at):
             self.update(lambda status: discovery.with_listening_port(status, self.port, self.engine))
-        if not self.status.ready_at:
-            self._read_launch(follower)
         answer = self._answer
         self.update(
             lambda status: replace(answer.added_to(status), process_ids=ownership.ids_of(processes), workers=workers)
@@ -222,38 +221,21 @@ class Recorder:
         if word := self._oom_watch.kernels_word(self.status):
             self.update(lambda status: replace(status, oom_kill=word))
 
-    def _identify(self, started: Started, finder: discovery.Finder, processes: ProcessTable) -> None:
-        """Find the engine's own process, behind a wrapper or under a supervisor."""
-        for process in filter(None, map(procs.process, finder.scan(processes))):
-            if is_title(procs.argv(process.pid)):  # our record knows its flags and its port, and it no longer does
-                continue
-            is_ours = process.pid in processes
-            # An older process with the same port number is another container's.
-            if not (is_ours or (started.is_supervised and process.start >= self._started_at)):
-                continue
-            if process.pid not in self._candidates:
-                self._candidates[process.pid] = seen_from_inside(process.pid)
-            found = self._candidates[process.pid]
-            named = discovery.named_port(process.pid, found, self.engine)
-            is_elsewhere = started.container and started.container != (found.network and found.network.container)
-            port = named or self.prepared.order.unnamed_port or self.engine.port
-            if is_ours or (found.node_port(port) == self.port and not is_elsewhere):
-                self._names_its_port = named is not None
-                self._adopt_engine_process(process, found, port)
-                return
-
-    def _adopt_engine_process(self, process: procs.Process, found: Found, port: int) -> None:
+    def _adopt_engine_process(self, engine_process: EngineProcess) -> None:
+        process = engine_process.process
+        found = engine_process.found
         self._record_command_line(process.pid, found)
         self.update(
             lambda status: replace(
                 status,
                 pid=process.pid,
                 start=process.start,
-                port=found.node_port(port),
-                inner_port=port if found.network else None,
+                port=found.node_port(engine_process.port),
+                inner_port=engine_process.port if found.network else None,
                 network=found.network,
             )
         )
+        self._names_its_port = engine_process.names_its_port
         self._is_identified = True
         in_background(self._record_facts)
 
@@ -298,26 +280,26 @@ class Recorder:
             mark = PhaseMark(phase, time.time(), used)
             self.update(lambda status: replace(status, phases=[*status.phases, mark]))
 
-    def _reach(self) -> Reach:
+    def _reach(self, search: EngineSearch) -> Reach:
+        is_identified = self._is_identified  # before the status, which then has that process
         status = self.status
         pid = status.pid or 0
         endpoint = proving.own_endpoint(status, self.port, discovery.access(pid, self.engine, self.secrets.values))
-        if endpoint:
-            unproved = None
-        elif self._is_identified:
+        unproved = None
+        if endpoint is None and is_identified:
             unproved = proving.why_unproved(status, self.port)
-        else:
+        elif endpoint is None and search.is_out_of_sight:
             unproved = "its process cannot be seen from here"
         return Reach(endpoint, unproved, bool(status.workers))
 
-    def _await_readiness(self) -> None:
+    def _await_readiness(self, search: EngineSearch) -> None:
         pause = 0.25
         while not self._answer.ready_at:
             # A ready line can come a moment before the port opens, so the port is looked at after a pause.
             was_logged = self._readiness.logged_ready
             if self._ended.wait(pause):
                 return
-            reach = self._reach()
+            reach = self._reach(search)
             if not was_logged:
                 reach = replace(reach, unproved=None)
             answer = self._readiness.attempt(reach) or self._answer
