@@ -1,9 +1,33 @@
 """When a load's requests are sent."""
 
 import itertools
+import math
 import random
+from dataclasses import dataclass
 
 STAGGER_S = 0.0005
+MOST_DRAWS = 64
+LONG_RUN = 30_000
+"""So many arrivals stand for an endless run. The draws to choose from have about as many in all."""
+
+
+@dataclass(frozen=True)
+class Queue:
+    """A server on paper, by which the bursts of two schedules can be compared."""
+
+    slots: int
+    seconds_each: float
+    target_pct: float
+
+    def wait_at_target_s(self, arrivals_s: tuple[float, ...], measured: range) -> float:
+        """Negative where a slot had been free for so long."""
+        free_at_s = [-self.seconds_each] * self.slots
+        waits_s = []
+        for number, arrival_s in enumerate(arrivals_s):
+            slot = number % self.slots
+            waits_s.append(free_at_s[slot] - arrival_s)
+            free_at_s[slot] = max(arrival_s, free_at_s[slot]) + self.seconds_each
+        return sorted(waits_s[measured.start : measured.stop])[math.ceil(len(measured) * self.target_pct / 100) - 1]
 
 
 def at_once(streams: int) -> tuple[float, ...]:
@@ -16,8 +40,15 @@ def spread_over(seconds: float, streams: int, seed: int) -> tuple[float, ...]:
     return (0.0, *sorted(chance.uniform(0, seconds) for _ in range(streams - 1)))
 
 
-def poisson(rate: float, count: int, seed: int) -> tuple[float, ...]:
+def poisson(rate: float, count: int, seed: int | str) -> tuple[float, ...]:
     """The gaps are scaled to add up to `count / rate`, so that chance does not change the rate itself."""
     chance = random.Random(seed)
     *times, end = itertools.accumulate((chance.expovariate(1) for _ in range(count)), initial=0.0)
     return tuple(round(time * count / rate / end, 6) for time in times)
+
+
+def typical_poisson(rate: float, count: int, seed: int, queue: Queue, measured: range) -> tuple[float, ...]:
+    """Of several draws, the one whose bursts are most like a long run's. A short one can be far calmer or rougher."""
+    usual_s = queue.wait_at_target_s(poisson(rate, LONG_RUN, seed), range(LONG_RUN))
+    draws = (poisson(rate, count, f"{seed} {draw}") for draw in range(min(MOST_DRAWS, 1 + LONG_RUN // count)))
+    return min(draws, key=lambda times_s: abs(queue.wait_at_target_s(times_s, measured) - usual_s))

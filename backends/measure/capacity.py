@@ -21,8 +21,10 @@ def sending_for(step: Step, workload: Workload, request_s: float) -> Sending:
     if step.streams:
         starts_s = arrivals.spread_over(request_s * each, step.streams, workload.seed)
     else:
-        assert step.rate
-        starts_s = arrivals.poisson(step.rate / each, conversations, workload.seed)
+        assert step.rate and step.queue
+        queue = replace(step.queue, seconds_each=step.queue.seconds_each * each)
+        measured = range(step.edge, conversations - step.edge)
+        starts_s = arrivals.typical_poisson(step.rate / each, conversations, workload.seed, queue, measured)
     return Sending(conversations, starts_s, step.rate, step.edge)
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import cast
 
+from servedeck.backends.measure.arrivals import Queue
 from servedeck.backends.measure.attainment import reaches_target, requests_to_show, time_at_target
 from servedeck.backends.measure.workload import MAX_CONCURRENCY, MAX_REQUESTS, Workload
 from servedeck.backends.protocol.results import Capacity, Level
@@ -11,7 +12,6 @@ from servedeck.backends.protocol.timings import LatencyLimits, LimitName
 
 MOST_LEVELS = 12
 FEWEST_RATES = 2
-MOST_RATES = 4
 FIRST_STREAMS = 4
 FEWEST_REQUESTS = 12
 LONGER_LOOK = 3
@@ -51,6 +51,8 @@ class Step:
     rate: float | None
     requests: int
     edge: int
+    queue: Queue | None = None
+    """In an open loop, what the closed one has shown of the server."""
 
 
 def mean_seconds(level: Level) -> float:
@@ -246,7 +248,7 @@ class CapacitySearch:
         tried = len(self._by_rate)
         if confirmed:
             too_high = too_high or ceiling
-            levels_left = min(MOST_RATES, MOST_LEVELS - len(self._by_streams)) - tried
+            levels_left = MOST_LEVELS - len(self._by_streams) - tried
             if levels_left < 1 or too_high / confirmed <= RATE_TOLERANCE:
                 return None
             middle = math.sqrt(confirmed * too_high)
@@ -261,7 +263,8 @@ class CapacitySearch:
         """Misses come in bursts, so it takes more requests than a closed loop wherever those are quickly had."""
         under_way = math.ceil(rate * mean_seconds(self._passing[-1]))
         plenty = max(requests, 8 * under_way, min(PLENTY * self._enough, round(rate * RATE_LEVEL_S)))
-        return Step(None, rate, min(MAX_REQUESTS - 2 * under_way, self.options.requests or plenty), under_way)
+        queue = Queue(self._best_streams, mean_seconds(self._passing[-1]), self.limits.target_pct)
+        return Step(None, rate, min(MAX_REQUESTS - 2 * under_way, self.options.requests or plenty), under_way, queue)
 
     def _open_step(self) -> Step | None:
         if not self._passing or not all(map(mean_seconds, self._passing)):

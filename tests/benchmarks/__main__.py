@@ -10,7 +10,8 @@ from tests.support.box import Box
 BENCHMARKS = [console.live, console.refresh, console.start, console.latency, console.nodes, console.runs]
 BENCHMARKS += [logs.explain, logs.attach, load.generator, keeping.keeper, keeping.history, trials.queue]
 BENCHMARKS += [load.open_loop, capacity.known, capacity.simulated]
-BENCHMARKS += [agreement.paced, agreement.llama, agreement.llama_short_prompts, agreement.llama_own_clock]
+BENCHMARKS += [agreement.paced, agreement.llama, agreement.llama_4_streams]
+BENCHMARKS += [agreement.llama_short_prompts, agreement.llama_own_clock]
 BENCHMARKS += [console.day]  # last: it grows this process, and a child's peak memory starts at its parent's
 
 missed = 0

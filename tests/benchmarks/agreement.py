@@ -125,7 +125,12 @@ def llama(box):
     tools = _on_llama_server(box)
     load = _with_equal_prompts(tools, Load(3, streams=1))
     yield from tools.compared("llama-server, 1 stream", load, pairs=50)
-    yield from tools.compared("llama-server, 4 streams", replace(load, streams=4, requests=8), pairs=24)
+
+
+def llama_4_streams(box):
+    tools = _on_llama_server(box)
+    load = _with_equal_prompts(tools, Load(8, streams=4))
+    yield from tools.compared("llama-server, 4 streams", load, pairs=50)
 
 
 def llama_short_prompts(box):

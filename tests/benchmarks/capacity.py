@@ -26,11 +26,11 @@ def known(box):
 
 
 def simulated(box):
-    """Against 10,000 requests at each load, on a queue in memory. Twenty seeds each."""
+    """Against 40,000 requests at each rate, on a queue in memory. Twenty seeds each."""
     limits = LatencyLimits(ttft_ms=500)
     for slots in (4, 16, 48, 256):
         streams = QueueModel(slots).true_streams(limits)
-        rate = QueueModel(slots).true_rate(limits)
+        rate = QueueModel(slots).true_rate(limits, 40_000)
         searches = [QueueModel(slots, seed).search(SearchOptions(limits)) for seed in range(20)]
         errors = [abs(search.answer().concurrency / streams - 1) for search in searches]
         rates = sorted(100 * ((search.answer().rate or 0) / rate - 1) for search in searches)

@@ -64,7 +64,7 @@ class QueueModel:
 
     def true_rate(self, limits, count=10000):
         low, high = 0, self.slots / MEAN_DECODE_S
-        for _ in range(7):
+        for _ in range(9):
             middle = (low + high) / 2
             is_within = self._is_within(limits, arrivals.poisson(middle, count, 7), count, True)
             low, high = (middle, high) if is_within else (low, middle)

@@ -105,6 +105,13 @@ def test_streams_and_rate_are_those_of_a_long_run_of_a_queue(slots, ttft_ms):
     assert rate == pytest.approx(QueueModel(slots).true_rate(limits), rel=0.1)
 
 
+def test_a_calm_draw_of_arrivals_does_not_overstate_the_rate_of_a_server_with_few_slots():
+    limits = LatencyLimits(ttft_ms=3000)
+    rates = [QueueModel(4, seed).search(SearchOptions(limits)).answer().rate for seed in range(6)]
+    true_rate = QueueModel(4).true_rate(limits)
+    assert max(rates) < 1.05 * true_rate and statistics.median(rates) > 0.9 * true_rate
+
+
 def test_a_steady_level_leaves_out_the_ramp_and_the_tail_but_none_of_their_failures():
     """Two streams, half a second apart, each with 10 tokens a second."""
     one = TimedRequest(10, tokens=10, ttft_s=0, decode_s=1, e2e_s=1)
