@@ -14,7 +14,7 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.outcomes import Outcome
-from servedeck.backends.operations.planning import plan_launch
+from servedeck.backends.operations.planning import plan_launch, requests_in_flight
 from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import port_of
@@ -289,8 +289,8 @@ def _timed_s(past: list[PastLaunch], load: Load) -> float | None:
 
 
 async def _whole_plan(fleet: Fleet, plans: list[Plan], experiment: Experiment, place: Place | None) -> Plan:
-    stops = {server.full_id: server for plan in plans for server in plan.stops}
-    whole = replace(plans[0], stops=list(stops.values()), findings=[])
+    stops = list({server.full_id: server for plan in plans for server in plan.stops}.values())
+    whole = replace(plans[0], stops=stops, findings=[], in_flight=await requests_in_flight(fleet, stops))
     if place is None:
         return await with_relaunches(fleet, whole, experiment.sides[0].profile)
     if stranger := next((server for server in whole.stops if server.name != place.name), None):
@@ -304,10 +304,15 @@ def _with_expected_time(plan: Plan, past: list[PastLaunch]) -> Plan:
     return replace(plan, launches=[replace(one, expected_s=one.expected_s or usual) for one in plan.launches])
 
 
-async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
+async def schedule(fleet: Fleet, experiment: Experiment, plans_in_place: list[Plan] | None = None) -> Schedule:
+    """`plans_in_place` are those of its sides, where the caller has made them already."""
     baseline = experiment.sides[0]
     place = await find_place(fleet, experiment.sides) if experiment.is_beside else None
-    plans = [await plan_launch(fleet, place.moved(side) if place else side) for side in experiment.sides]
+    if place:
+        plans = [await plan_launch(fleet, place.moved(side)) for side in experiment.sides]
+    else:
+        plans = plans_in_place or [await plan_launch(fleet, side) for side in experiment.sides]
+    plans = [replace(plan, in_flight=[]) for plan in plans]  # the whole plan warns of those, once
     node = fleet.node(plans[0].lead.spec.node)
     role: Role = "router" if baseline.profile.roles else ""
     past = await past_launches(node, RunsOf(baseline.name, role, port_of(baseline.profile)))

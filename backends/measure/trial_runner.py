@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from servedeck.backends.measure import drift, storing, tuner, verdicts
+from servedeck.backends.measure import drift, storing, verdicts
 from servedeck.backends.measure.answers import stored_fingerprint
 from servedeck.backends.measure.bench import TakenOverError, benchmark
-from servedeck.backends.measure.budget import Budget
 from servedeck.backends.measure.capacity_search import SearchOptions
-from servedeck.backends.measure.experiment import trial_with
+from servedeck.backends.measure.experiment import Experiment
 from servedeck.backends.measure.progress import BenchProgress
 from servedeck.backends.measure.schedule import Schedule
 from servedeck.backends.measure.trial_server import CheckFailedError, TrialServer
@@ -50,7 +49,6 @@ class TrialRunner:
     ) -> None:
         self.fleet = fleet
         self.planned = planned
-        self.experiment = planned.experiment
         self.result = planned.result
         self.progress = progress
         self.force = force
@@ -59,9 +57,11 @@ class TrialRunner:
         """Its place among the experiment's sides."""
         self.step = ""
         self._heading = ""
-        self._tuner = planned.experiment.tuner
-        self._budget = Budget(self._tuner.budget_s if self._tuner else None, planned.launch_s)
         self._seed = os.urandom(6).hex()
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.planned.experiment
 
     @property
     def is_trying(self) -> bool:
@@ -82,7 +82,7 @@ class TrialRunner:
 
     @property
     def _has_several_trials(self) -> bool:
-        return len(self.result.sides) > 2 or (self._tuner is not None and self.is_trying)
+        return len(self.result.sides) > 2
 
     async def _store(self, activity: str = "") -> None:
         self.result = await storing.store(self.server.node, self.result, activity)
@@ -127,11 +127,7 @@ class TrialRunner:
         similar += [launch for launch in trials.launches if launch.side == self.result.side_in_experiment(side)]
         similar += [launch for launch in trials.launches if launch.side == 0]
         capacities = (one.capacity.concurrency for one in similar if isinstance(one, MeasuredLaunch) and one.capacity)
-        search = replace(search, finds_rate=False, expected_streams=next(filter(None, capacities), None))
-        baseline = self.result.values_by_side()[0]
-        if self._tuner and self.is_trying and baseline:
-            return replace(search, give_up_below_tok_s=tuner.CLEARLY_SLOWER * baseline[0])
-        return search
+        return replace(search, finds_rate=False, expected_streams=next(filter(None, capacities), None))
 
     async def _measure(self, side: int, server: Server) -> BenchResult:
         """The two sides' launches of one round get the same prompts. Each side's answers are recorded once."""
@@ -156,6 +152,10 @@ class TrialRunner:
         await self._add_launch(launch, measured.notes)
         return measured
 
+    async def _measure_launch(self, side: int, server: Server, launch_s: float) -> None:
+        """`launch_s` is 0 for a server that was running already."""
+        await self._measure(side, server)
+
     async def _fail(self, side: int, run: int | None, problem: str) -> None:
         """Among several trials, one that fails is a result. Otherwise there is nothing left to compare."""
         self._say(problem)
@@ -178,16 +178,8 @@ class TrialRunner:
                 self.server.baseline_can_launch = False
             await self._fail(side, outcome.lead.run, f"failed to launch: {_failure_text(outcome)}")
             return
-        ready_at = time.monotonic()
         try:
-            async with asyncio.timeout(self._budget.left_s) as limit:
-                measured = await self._measure(side, outcome.lead)
-            launch_s = 0 if running else ready_at - began
-            self._budget.record(launch_s, time.monotonic() - ready_at, measured.answers_s or 0)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            self._budget.spend_all()
+            await self._measure_launch(side, outcome.lead, 0 if running else time.monotonic() - began)
         except (TakenOverError, UnreachableError, RefusedError):
             raise
         except ServedeckError as error:
@@ -195,14 +187,13 @@ class TrialRunner:
             await self._fail(side, outcome.lead.run, f"could not be measured: {error.problem}")
 
     def _steer(self) -> None:
-        """Lets the tuner change what is still to be launched."""
-        if self._tuner is None or self.result.failure:
-            return
-        self.result = self._tuner.steered(self.result, self._budget)
-        if edits := self._tuner.to_try_together(self.result, self._budget):
-            self.planned = self.server.planned = self.planned.with_trial(trial_with(self.experiment.sides[0], edits))
-            self.experiment = self.planned.experiment
-            self.result = tuner.with_side(self.result, self.experiment.labels()[-1], self.experiment.side_edits()[-1])
+        """Before each launch and after the last, what is still to be launched may change."""
+        has_tried_all = len(self.result.sides) > 2 and not (self.result.remaining or self.result.failure)
+        if has_tried_all and verdicts.best_trial(self.result) is None:
+            self.result = replace(self.result, failure="No trial gave a figure.")
+
+    def _trial_heading(self, side: int) -> str:
+        return f"trial {side} of {len(self.result.sides) - 1}"
 
     async def _run_order(self) -> None:
         self._steer()
@@ -211,38 +202,35 @@ class TrialRunner:
             side = self.result.order[position]
             if not self.is_trying:
                 self._heading = f"launch {position + 1} of {len(self.result.order)} ({self._side_name(side)})"
-            elif side and self._tuner:
-                self._heading = f"trial {position} of {len(self.result.order) - 1} ({self.result.sides[side]})"
-            elif side:
-                self._heading = f"trial {side} of {len(self.result.sides) - 1}"
             else:
-                self._heading = "the baseline"
+                self._heading = self._trial_heading(side) if side else "the baseline"
             await self._try(side)
             self._steer()
         self.side_in_progress = None
-        has_no_figure = len(self.result.sides) > 2 and verdicts.best_trial(self.result) is None
-        if has_no_figure and not (self.result.failure or self._tuner):
-            self.result = replace(self.result, failure="No trial gave a figure.")
         self.result = verdicts.with_verdict(self.result)
+
+    def _launches_to_confirm(self) -> int:
+        """Of each side, once the trials have run."""
+        return self.experiment.launches
+
+    def _conclude(self) -> None:
+        """The last verdict stands as it is."""
+
+    def _activity(self, best_label: str) -> str:
+        return f"compared {best_label}: {self.result.verdict}"
 
     async def _run_all(self) -> None:
         is_trying = self.is_trying
         await self._run_order()
-        is_worth_confirming = tuner.has_a_trial_ahead(self.result) if self._tuner else self.experiment.confirms
-        if is_trying and is_worth_confirming and self.result.verdict != "invalid":
-            launches = (
-                self._tuner.launches_to_confirm(self._budget.trial_s) if self._tuner else self.experiment.launches
-            )
+        launches = self._launches_to_confirm() if is_trying and self.result.verdict != "invalid" else 0
+        if launches:
             self.result = verdicts.confirmation_of(self.result, launches)
             await self._store()
             await self._run_order()
-        if self._tuner:
-            self.result = tuner.with_conclusion(self.result, self._budget.trial_s)
+        self._conclude()
         self.result = replace(self.result, finished=True, updated=self.server.node.now())
         label = self.experiment.labels(execution.public_change)[self.result.side_in_experiment(self.result.best or 1)]
-        what = "tuned it, with the best trial" if self._tuner and self.result.best else "compared"
-        activity = f"{what} {label}: {self.result.verdict}"
-        await self._store("tuned it, and kept it as it is" if self._tuner and not self.result.best else activity[:160])
+        await self._store(self._activity(label)[:160])
 
     async def _start_going_back(self) -> None:
         self.side_in_progress = None
@@ -253,10 +241,6 @@ class TrialRunner:
     def closing_words(self) -> str:
         side = self.server.side
         is_b = side == self.result.side_in_experiment(self.result.best or 1)
-        if self._tuner and (side == 0 or self.server.returning):
-            words = self.server.what_runs_now("The profile")
-            differs = self.server.returning and any(launch.changes for launch in self.planned.plans[0].launches)
-            return f"{words} Its flags differ from the saved profile's." if differs else words
         return self.server.what_runs_now("B" if is_b else self._side_name(side))
 
     async def run(self) -> AbResult:

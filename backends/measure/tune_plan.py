@@ -48,6 +48,15 @@ class NothingToTry:
         }
 
 
+@dataclass(frozen=True)
+class _Trial:
+    """A candidate that has passed the checks."""
+
+    candidate: Candidate
+    draft: Draft
+    plan: Plan
+
+
 async def _as_launched(fleet: Fleet, baseline: Draft, plan: Plan, past: list[PastLaunch]) -> Launched:
     """With the effective values of its newest launch that came up, if there has been one."""
     launch = plan.launches[0]
@@ -93,9 +102,9 @@ def _why_ruled_out(plan: Plan, baseline: Plan) -> str:
 
 async def _checked(
     fleet: Fleet, experiment: Experiment, plan: Plan, candidates: list[Candidate]
-) -> tuple[list[Candidate], list[SkippedTrial]]:
+) -> tuple[list[_Trial], list[SkippedTrial]]:
     baseline = experiment.sides[0]
-    kept: list[Candidate] = []
+    kept = []
     skipped = []
     ended_knobs = set()
     for candidate in candidates:
@@ -109,12 +118,13 @@ async def _checked(
         elif experiment.concurrency and experiment.concurrency <= candidate.needs_streams:
             continue
         else:
-            why = _why_ruled_out(await plan_launch(fleet, trial), plan)
-        if why:
-            ended_knobs.add(candidate.knob)
-            skipped.append(SkippedTrial(replace(experiment, sides=[baseline, trial]).labels()[1], why))
-        else:
-            kept.append(candidate)
+            trial_plan = await plan_launch(fleet, trial)
+            why = _why_ruled_out(trial_plan, plan)
+            if not why:
+                kept.append(_Trial(candidate, trial, trial_plan))
+                continue
+        ended_knobs.add(candidate.knob)
+        skipped.append(SkippedTrial(replace(experiment, sides=[baseline, trial]).labels()[1], why))
     return kept, skipped
 
 
@@ -150,9 +160,11 @@ async def plan_tuning(fleet: Fleet, experiment: Experiment, budget_s: float | No
     kept, skipped = await _checked(fleet, experiment, plan, candidates)
     if not kept:
         return NothingToTry(tuple(skipped))
-    sides = [baseline, *(trial_with(baseline, candidate.edits) for candidate in kept)]
-    tuner = Tuner(tuple(kept), experiment.launches, tuple(skipped), budget_s, _earlier_failures(sides, plan, past))
-    planned = await schedule(fleet, replace(experiment, sides=sides, tuner=tuner))
+    sides = [baseline, *(trial.draft for trial in kept)]
+    chosen = tuple(trial.candidate for trial in kept)
+    tuner = Tuner(chosen, experiment.launches, tuple(skipped), budget_s, _earlier_failures(sides, plan, past))
+    plans = [plan, *(trial.plan for trial in kept)]
+    planned = await schedule(fleet, replace(experiment, sides=sides, tuner=tuner), plans)
     trials = planned.result.sweep or planned.result
     for edits in (trials.side_edits or ())[len(sides) :]:  # an interrupted attempt had put its gains together
         planned = planned.with_trial(trial_with(baseline, edits))

@@ -83,7 +83,7 @@ def _known_deployment_servers(fleet: Fleet, servers: list[Server]) -> list[Serve
     return sorted(unique.values(), key=lambda server: _STOP_ORDER[server.role])
 
 
-async def _requests_in_flight(fleet: Fleet, stops: list[Server]) -> list[Problem]:
+async def requests_in_flight(fleet: Fleet, stops: list[Server]) -> list[Problem]:
     problems = []
     for server in await asyncio.gather(*(fleet.node(server.node).look_at(server) for server in stops)):
         load = server.report.throughput
@@ -137,11 +137,12 @@ async def plan_stop(
     plan = Plan(
         servers[0].name,
         stops,
-        findings=[*await _requests_in_flight(fleet, stops), *presence_warnings(fleet, stops), *left_running],
+        findings=[*presence_warnings(fleet, stops), *left_running],
         stop_command=stop_command,
         drain_s=drain_s,
         broken_rule=_why_it_may_not_stop(stops, stop_command),
         unreached=unreached,
+        in_flight=await requests_in_flight(fleet, stops),
     )
     return with_holds(fleet, await with_owners_previews(fleet, plan))
 
@@ -156,7 +157,8 @@ async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> P
     predecessors = [_predecessor(fleet.node(spec.node), draft.name, spec) for spec in specs]
     inspected = await launch_orders(fleet, draft, specs, [old.run if old else None for old in predecessors])
     launches = []
-    findings = [*await _requests_in_flight(fleet, stops), *presence_warnings(fleet, stops)]
+    in_flight = await requests_in_flight(fleet, stops)
+    findings = presence_warnings(fleet, stops)
     checks = [_check(fleet, draft, one, old, stops) for one, old in zip(inspected, predecessors, strict=True)]
     for launch, problems in await asyncio.gather(*checks):
         launches.append(launch)
@@ -170,7 +172,9 @@ async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> P
     findings.sort(key=lambda problem: problem.severity != "error")
     stop_command = draft.profile.stop_command
     refusal = draft.refusal or _why_it_may_not_stop(stops, stop_command)
-    plan = Plan(draft.name, stops, launches, findings, other_servers, stop_command, drain_s, refusal)
+    plan = Plan(
+        draft.name, stops, launches, findings, other_servers, stop_command, drain_s, refusal, in_flight=in_flight
+    )
     return with_holds(fleet, await with_owners_previews(fleet, plan))
 
 

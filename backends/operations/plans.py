@@ -89,6 +89,8 @@ class Plan:
     """It puts back what a failed change has stopped, which no hold prevents."""
     stop_previews: dict[ServerId, Preview] = field(default_factory=dict)
     """Of the stops that go through a launcher."""
+    in_flight: list[Problem] = field(default_factory=list)
+    """Warns of the requests that the stops have at this moment."""
 
     @property
     def refusal(self) -> str:
@@ -135,7 +137,7 @@ class Plan:
 
     @property
     def problems(self) -> list[Problem]:
-        problems = [*self.way_back.problems, *self.findings]
+        problems = [*self.way_back.problems, *self.findings, *self.in_flight]
         abandoned = list(dict.fromkeys(fallback for server in self.stops for fallback in _pending_fallbacks(server)))
         if abandoned and not self.launches:
             problems.append(Problem("warning", None, f"This ends a restart, so {_labels(abandoned)} stays down too."))

@@ -113,6 +113,15 @@ def test_tuning_that_is_interrupted_brings_the_original_back_and_resumes(box):
 
 
 @pytest.mark.outside_ci
+def test_tuning_beside_the_live_server_confirms_a_gain_and_never_touches_it(box):
+    box.profile(flags={**QUICK, "max-running-requests": 1})
+    live = box.up()
+    result = box.json("tune", "llm", *SMALL, "--beside")
+    assert (result["verdict"], result["edits"]) == ("faster", ["max-running-requests=4"])
+    assert [(one["run"], one["pid"]) for one in box.servers() if one["state"] != "stopped"] == [(1, live["pid"])]
+
+
+@pytest.mark.outside_ci
 def test_tuning_a_server_that_was_not_running_leaves_it_stopped(box):
     box.profile(flags={"tok-s": 100, "max-running-requests": 1})
     result = box.json("tune", "llm", *SMALL, "--budget=10m")

@@ -1,6 +1,7 @@
 """Every shipped example, and every edit that a fix offers, passes the catalog of the real engine."""
 
 import functools
+import itertools
 import os
 import subprocess
 
@@ -14,6 +15,7 @@ from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import examples
 from tests.support import rigs
+from tests.unit import test_candidates
 from tests.unit.test_patterns import FAILURES, report_of
 
 pytestmark = pytest.mark.timeout(300)
@@ -33,10 +35,14 @@ def objections(engine, flags):
     return [objection for objection in found if objection]
 
 
-def flags_set_by(fix):
+def flags_set_in(edits):
     return {
-        edit.name: edit.value for edit in map(parse_edit, fix.edits) if edit.table == "flags" and edit.value is not None
+        edit.name: edit.value for edit in map(parse_edit, edits) if edit.table == "flags" and edit.value is not None
     }
+
+
+def flags_set_by(fix):
+    return flags_set_in(fix.edits)
 
 
 def failed_launches(engine):
@@ -89,3 +95,28 @@ def test_examples_and_fixes_pass_the_real_catalog(name):
             refused += [(old, objection) for objection in objections(engine, {edit.name: edit.value for edit in edits})]
 
     assert not refused, "\n".join(map(repr, refused))
+
+
+POORLY_SET = {
+    "sglang": [
+        {"tp_size": 2, "disable_cuda_graph": True, "disable_overlap_schedule": True, "disable_radix_cache": True},
+        {"max_running_requests": 8, "cuda_graph_max_bs_decode": 8, "chunked_prefill_size": 2048},
+        {"speculative_algorithm": "EAGLE", "speculative_num_steps": 3, "mem_fraction_static": 0.7},
+        *({"attention_backend": backend} for backend in ("fa3", "flashinfer", "torch_native")),
+    ],
+    "vllm": [
+        {"enforce_eager": True, "async_scheduling": False, "enable_prefix_caching": False},
+        {"tensor_parallel_size": 2, "max_num_seqs": 8, "gpu_memory_utilization": 0.7},
+    ],
+    "llamacpp": [{"gpu_layers": 10, "cont_batching": False, "flash_attn": "off", "parallel": 1, "threads": 8}],
+}
+
+
+@pytest.mark.parametrize("name", POORLY_SET)
+def test_the_trials_of_a_tuning_pass_the_real_catalog(name):
+    flags = []
+    for settings, has_gpus in itertools.product(POORLY_SET[name], (True, False)):
+        for trial in test_candidates.offered(name, settings, shares_prefix=True, has_gpus=has_gpus):
+            flags.append(flags_set_in(trial.split()))
+    assert len(flags) > 5
+    assert [objection for edits in flags for objection in objections(ENGINES[name], edits)] == []

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from servedeck.backends.measure.experiment import (
 from servedeck.backends.measure.progress import BenchProgress
 from servedeck.backends.measure.schedule import Schedule, schedule
 from servedeck.backends.measure.trial_runner import TrialRunner
+from servedeck.backends.measure.tune_runner import TuneRunner
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.protocol.results import AbResult
@@ -30,7 +32,7 @@ from servedeck.tui.actions.workloads import load_on_screen, workload_in_use
 from servedeck.tui.bench_state import Bench
 from servedeck.tui.dialogs.text import TOGGLE_KEY
 from servedeck.tui.render.answers import answers_lines
-from servedeck.tui.render.comparisons import schedule_lines
+from servedeck.tui.render.schedules import schedule_lines
 from servedeck.tui.render.text import wrapped
 from servedeck.tui.session import Session
 
@@ -41,6 +43,7 @@ SEPARATE_KEY = "s"
 CONFIRMATION_KEY = "c"
 BESIDE_KEY = "b"
 CHANGING_KEYS = (SEPARATE_KEY, CONFIRMATION_KEY, BESIDE_KEY, TOGGLE_KEY)
+Planner = Callable[[Experiment], Awaitable[Schedule]]
 
 
 def editable_draft(session: Session) -> Draft:
@@ -142,14 +145,16 @@ def _plan_keys(planned: Schedule) -> dict[str, str]:
     experiment = planned.experiment
     plans = [*planned.plans, planned.whole]
     keys = confirming_keys(_verb(planned), any(plan.refusal for plan in plans), any(plan.errors for plan in plans))
+    beside_key = {BESIDE_KEY: "in place" if experiment.is_beside else "beside"}
+    if not (experiment.is_beside or planned.whole.fallbacks):
+        beside_key = {}
     if experiment.tuner:
-        return keys
+        return keys | beside_key
     if experiment.tries_first and len(experiment.sides) == 2 and len(experiment.sides[1].own_edits) > 1:
         keys[SEPARATE_KEY] = "each edit separately"
     elif experiment.tries_first:
         keys[CONFIRMATION_KEY] = "do not confirm" if experiment.confirms else "confirm too"
-    if experiment.is_beside or planned.whole.fallbacks:
-        keys[BESIDE_KEY] = "in place" if experiment.is_beside else "beside"
+    keys |= beside_key
     if not experiment.is_beside:
         keys |= rollback_key(planned.whole.way_back.enabled)
     return keys
@@ -163,7 +168,7 @@ def _changed_by(key: str, experiment: Experiment) -> Experiment:
     return replace(experiment, is_beside=not experiment.is_beside)
 
 
-async def _confirmed_plan(app: "Console", planned: Schedule) -> tuple[str, Schedule] | None:
+async def _confirmed_plan(app: "Console", planned: Schedule, plan_again: Planner) -> tuple[str, Schedule] | None:
     """Asks again whenever the operator changes the plan."""
     rolls_back = True
     while True:
@@ -180,7 +185,7 @@ async def _confirmed_plan(app: "Console", planned: Schedule) -> tuple[str, Sched
             planned = replace(planned, experiment=_changed_by(key, planned.experiment))
         else:
             with app.working("checking the trials of", cancellable=True):
-                planned = await schedule(app.session.fleet, _changed_by(key, planned.experiment))
+                planned = await plan_again(_changed_by(key, planned.experiment))
 
 
 def _is_queue(experiment: Experiment) -> bool:
@@ -210,17 +215,18 @@ async def _run(app: "Console", bench: Bench, runner: TrialRunner) -> AbResult:
 
 
 async def compare(app: "Console", experiment: Experiment) -> None:
+    plan = functools.partial(schedule, app.session.fleet)
     with app.working("checking the trials of", cancellable=True):
-        planned = await schedule(app.session.fleet, experiment)
-    await confirm_and_run(app, planned)
+        planned = await plan(experiment)
+    await confirm_and_run(app, planned, plan)
 
 
-async def confirm_and_run(app: "Console", planned: Schedule) -> None:
+async def confirm_and_run(app: "Console", planned: Schedule, plan_again: Planner) -> None:
     session = app.session
     bench = session.bench
     draft = session.require_draft()
     archive = session.lead_archive
-    confirmed = await _confirmed_plan(app, planned)
+    confirmed = await _confirmed_plan(app, planned, plan_again)
     if confirmed is None:
         return
     key, planned = confirmed
@@ -231,7 +237,8 @@ async def confirm_and_run(app: "Console", planned: Schedule) -> None:
     # The staged edits are a trial from here on, and are not to be launched again on top of another.
     if is_queue or (not planned.experiment.tuner and are_launched_alike(trials[0], draft.own_trial())):
         draft.unstage()
-    runner = TrialRunner(session.fleet, planned, functools.partial(_show_progress, app), force=key == FORCE_KEY)
+    runner_type = TuneRunner if planned.experiment.tuner else TrialRunner
+    runner = runner_type(session.fleet, planned, functools.partial(_show_progress, app), force=key == FORCE_KEY)
     result = await _run(app, bench, runner)
     if is_queue:
         bench.queue = []

@@ -1,16 +1,18 @@
 """Tuning the profile in view."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from servedeck.backends.measure.answer_prompts import built_in_prompts
 from servedeck.backends.measure.capacity_search import search_within
 from servedeck.backends.measure.experiment import Experiment
+from servedeck.backends.measure.schedule import Schedule
 from servedeck.backends.measure.tune_plan import USUAL_STREAMS, NothingToTry, plan_tuning
 from servedeck.profiles.durations import parse_duration
-from servedeck.profiles.errors import InputError
+from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.tui.actions import trials
 from servedeck.tui.actions.workloads import limits_in_use, workload_in_use, workload_text
-from servedeck.tui.render.comparisons import nothing_to_try_lines
+from servedeck.tui.render.schedules import nothing_to_try_lines
 from servedeck.tui.render.text import Line, wrapped
 
 if TYPE_CHECKING:
@@ -48,9 +50,17 @@ async def tune(app: "Console") -> None:
         built_in_prompts(),
         search=search_within(limits, workload) if limits else None,
     )
+    budget_s = _budget_s(typed)
+
+    async def plan_again(changed: Experiment) -> Schedule:
+        moved = await plan_tuning(session.fleet, replace(experiment, is_beside=changed.is_beside), budget_s)
+        if isinstance(moved, NothingToTry):
+            raise ServedeckError(moved.sentence)
+        return moved
+
     with app.working("choosing the trials of", cancellable=True):
-        planned = await plan_tuning(session.fleet, experiment, _budget_s(typed))
+        planned = await plan_tuning(session.fleet, experiment, budget_s)
     if isinstance(planned, NothingToTry):
         await app.show("Nothing to try", lambda width: nothing_to_try_lines(planned, width))
     else:
-        await trials.confirm_and_run(app, planned)
+        await trials.confirm_and_run(app, planned, plan_again)

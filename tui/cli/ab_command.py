@@ -26,7 +26,8 @@ from servedeck.tui.cli.bench_command import answer_prompts_from, answer_prompts_
 from servedeck.tui.cli.common import F, emit, say, show, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.workload_options import AskedWorkload, chosen_limits, slo_option, target_option, workload_options
-from servedeck.tui.render.comparisons import comparison_lines, schedule_lines
+from servedeck.tui.render.comparisons import comparison_lines
+from servedeck.tui.render.schedules import schedule_lines
 
 metric_option = click.option(
     "--metric",
@@ -136,14 +137,15 @@ async def ab(
       servedeck ab big --sweep chunked-prefill-size=2048,16384 --slo ttft=500ms
       servedeck ab on-sglang on-vllm --concurrency 16
     """
-    a = Draft.of_file(fleet.profiles.load(profile), on, list(edits_a))
-    b = Draft.of_file(fleet.profiles.load(profile_b or profile), on, list(edits_b))
+    file = fleet.profiles.load(profile)
+    a = Draft.of_file(file, on, list(edits_a))
+    b = Draft.of_file(fleet.profiles.load(profile_b) if profile_b else file, on, list(edits_b))
     edits_of_each = [experiments.parse_trial(text) for text in tries]
     edits_of_each += [edits for text in sweeps for edits in experiments.parse_sweep(text)]
     if not (edits_of_each or launches):
         raise InputError("--launches 0 leaves nothing to do without --try or --sweep.")
     trials = experiments.distinct_trials(a, experiments.trials_of(b, edits_of_each)) if edits_of_each else [b]
-    limits = chosen_limits(slo, target, limits_of_file(fleet.profiles.load(profile)) if slo else None)
+    limits = chosen_limits(slo, target, limits_of_file(file) if slo else None)
     if limits and metric not in (None, "total_tok_s"):
         raise InputError("With --slo, launches are compared by their total tok/s at capacity.", "Leave --metric out.")
     workload = await asked.for_profile(fleet, a)

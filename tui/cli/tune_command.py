@@ -9,8 +9,8 @@ from servedeck.backends.measure.attainment import limits_of_file
 from servedeck.backends.measure.capacity_search import search_within
 from servedeck.backends.measure.experiment import CONFIRMING_LAUNCHES, Experiment
 from servedeck.backends.measure.export import FORMATS, write_export
-from servedeck.backends.measure.trial_runner import TrialRunner
 from servedeck.backends.measure.tune_plan import USUAL_STREAMS, NothingToTry, plan_tuning
+from servedeck.backends.measure.tune_runner import TuneRunner
 from servedeck.backends.measure.tuner import FEWEST_CONFIRMING
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.draft import Draft
@@ -28,7 +28,8 @@ from servedeck.tui.cli.workload_options import (
     target_option,
     workload_options,
 )
-from servedeck.tui.render.comparisons import comparison_lines, nothing_to_try_lines
+from servedeck.tui.render.comparisons import comparison_lines
+from servedeck.tui.render.schedules import nothing_to_try_lines
 
 
 def _how_to_keep(result: AbResult, profile: str) -> str:
@@ -101,7 +102,7 @@ async def tune(
         emit(as_json, planned.document(), lambda width: nothing_to_try_lines(planned, width))
         return 0
     await ab_command.confirm(planned, "Tune?", yes, may_replace, force)
-    result = await ab_command.run_to_the_end(TrialRunner(fleet, planned, narrator(), force))
+    result = await ab_command.run_to_the_end(TuneRunner(fleet, planned, narrator(), force))
     emit(as_json, encode(result), lambda width: comparison_lines(result, width))
     if result.edits:
         say(_how_to_keep(result, profile))

@@ -24,8 +24,9 @@ from servedeck.tui.archive import Archive
 from servedeck.tui.bench_state import Bench
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
 from servedeck.tui.render.bench_lines import bench_lines, history_table, levels_table
-from servedeck.tui.render.comparisons import comparison_lines, schedule_lines
+from servedeck.tui.render.comparisons import comparison_lines
 from servedeck.tui.render.experiments import QueuedTrial, row_lines, table_caption, table_lines
+from servedeck.tui.render.schedules import schedule_lines
 from servedeck.tui.render.text import Line, dim, joined, rule, spaced, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.row_list import RowList

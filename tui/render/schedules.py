@@ -1,0 +1,174 @@
+"""An experiment's plan, as lines for a pane or a terminal."""
+
+from servedeck.backends.measure.other_traffic import traffic_warning
+from servedeck.backends.measure.schedule import Schedule
+from servedeck.backends.measure.tune_plan import NothingToTry
+from servedeck.backends.measure.tuner import FEWEST_LAUNCHES, Tuner, least_budget_text
+from servedeck.backends.protocol.results import MeasuredLaunch
+from servedeck.profiles.values import counted
+from servedeck.tui.render.comparisons import skipped_lines, stored_launches_text
+from servedeck.tui.render.plans import label, plan_note_lines, problem_lines
+from servedeck.tui.render.runs import changes_text
+from servedeck.tui.render.text import Line, figure, rough_duration, wrapped
+
+
+def _side_names(planned: Schedule) -> list[str]:
+    count = len(planned.experiment.sides)
+    return ["A", "B"] if count == 2 else ["A", *(f"trial {side}" for side in range(1, count))]
+
+
+def _baseline_text(planned: Schedule) -> str:
+    first = next(iter(planned.result.launches), None)
+    if planned.running:
+        return f"It is running, as run {planned.running.run}, and is measured first."
+    if isinstance(first, MeasuredLaunch) and first.pooled_values and planned.is_trying:
+        return f"It is not measured again: it has {figure(first.value)} from {stored_launches_text(first)}."
+    return ""
+
+
+def _time_text(planned: Schedule) -> str:
+    if not planned.expected_s:
+        return ""
+    return f", about {rough_duration(planned.expected_s)}"
+
+
+def _budget_text(planned: Schedule, tuner: Tuner) -> str:
+    sentences = []
+    if not planned.trial_s:
+        sentences.append("The time is not known, since this profile has not been launched here.")
+    elif not planned.is_timed:
+        sentences.append("The launches' time is from this node's records; the measuring is a guess until it has run.")
+    if tuner.budget_s and (planned.expected_s is None or planned.expected_s <= tuner.budget_s):
+        sentences.append(f"It keeps to a budget of {rough_duration(tuner.budget_s)}.")
+    elif tuner.budget_s and planned.trial_s and tuner.budget_s < FEWEST_LAUNCHES * planned.trial_s:
+        least = least_budget_text(planned.trial_s)
+        sentences.append(
+            f"A budget of {rough_duration(tuner.budget_s)} may be too short for any result; {least} would do."
+        )
+    elif tuner.budget_s:
+        sentences.append(f"To keep to a budget of {rough_duration(tuner.budget_s)}, it leaves out the last trials.")
+    return " ".join(sentences)
+
+
+def _launches_text(planned: Schedule) -> str:
+    parts = []
+    is_tuning = planned.experiment.tuner is not None
+    if planned.trial_launches:
+        trials = sum(side > 0 for side in planned.result.remaining)
+        with_baseline = "A and " if planned.trial_launches > trials else ""
+        is_only_b = len(planned.result.sides) == 2 and not is_tuning
+        parts.append(f"{with_baseline}{'B' if is_only_b else counted(trials, 'trial')}")
+    if planned.may_combine:
+        parts.append("their gains together")
+    if planned.confirming_order:
+        order = "".join("AB"[side] for side in planned.confirming_order)
+        has_choice = planned.is_trying and (is_tuning or len(planned.result.sides) > 2)
+        parts.append(f"the best as B against A: {order}" if has_choice else order)
+    if planned.goes_back:
+        parts.append("back")
+    at_most = "At most " if is_tuning else ""
+    text = f"{at_most}{counted(planned.launches, 'launch')}{_time_text(planned)}: {', then '.join(parts)}."
+    if is_tuning and not planned.result.launches:
+        text += " Once A is measured, the likeliest trials go first."
+    if planned.is_resumed:
+        result = planned.result
+        if planned.is_trying:
+            text += f" It is resuming after {counted(max(0, len(result.launches) - 1), 'trial')}."
+        else:
+            text += f" It is resuming after {len(result.launches)} of {len(result.order)}. B is {result.sides[1]}."
+    return f"{text} {planned.why_afresh}"
+
+
+def _before(planned: Schedule) -> str:
+    return ", ".join(fallback.label for fallback in planned.whole.fallbacks) or "A"
+
+
+def _ending_text(planned: Schedule) -> str:
+    if planned.place:
+        return "The trials' server is stopped. The live one is never touched."
+    way_back = planned.whole.way_back
+    if planned.experiment.tuner:
+        ending = "The server is stopped again" if planned.ends_stopped else f"{_before(planned)} comes back"
+        return f"{ending}, also if it is interrupted. Nothing is written to the profile."
+    if planned.goes_back:
+        ending = f"{_before(planned)} comes back." if way_back.enabled else "The last trial stays up."
+    elif planned.experiment.launches % 2 == 0 and planned.experiment.confirms:
+        ending = "A stays up."
+    else:
+        ending = "B stays up."
+    otherwise = f"rolls back to {_before(planned)}" if way_back.enabled else way_back.why_not
+    return f"{ending} If it ends badly or is interrupted: {otherwise}."
+
+
+def _measure_text(planned: Schedule) -> str:
+    experiment = planned.experiment
+    text = f"{planned.result.metric_text}, {planned.result.workload.prompts_text}."
+    if experiment.answer_prompts is None:
+        return f"{text} Answers are not compared."
+    if experiment.allows_changed_answers:
+        return f"{text} Changed answers are reported, and may win."
+    return f"{text} Changed answers cannot win."
+
+
+def _problem_lines(planned: Schedule, width: int) -> list[Line]:
+    """One that every side has stands once. Any other names its side."""
+    rows = []
+    said = set()
+    names = ["A", *planned.experiment.labels()[1:]] if planned.experiment.tuner else _side_names(planned)
+    for name, plan in zip([*names, ""], [*planned.plans, planned.whole], strict=True):
+        for problem in plan.problems:
+            is_of_launch = any(problem.message.startswith(f"{one.spec.label}: ") for one in plan.launches)
+            is_common = not is_of_launch or all(problem in other.problems for other in planned.plans)
+            if not (is_common and problem.message in said):
+                rows += problem_lines([problem], width, "" if is_common or not name else f"{name}: ")
+            said.add(problem.message)
+    refusal = next(filter(None, (plan.refusal for plan in planned.plans)), "")
+    return wrapped(refusal, width, "bad", label("REFUSED", "bad")) + rows
+
+
+def nothing_to_try_lines(nothing: NothingToTry, width: int) -> list[Line]:
+    advice = "Another workload may give it some, and `ab --try` takes your own."
+    return [*wrapped(f"{nothing.sentence} {advice}", width), *skipped_lines(nothing.skipped, width)]
+
+
+def _candidate_lines(planned: Schedule, tuner: Tuner, width: int) -> list[Line]:
+    """In the order in which they are tried, as far as that is known."""
+    reasons = [candidate.why for candidate in tuner.candidates]
+    rows = []
+    for side in filter(None, planned.result.remaining if planned.is_trying else ()):
+        why = reasons[side - 1] if side <= len(reasons) else "the gains together"
+        rows += wrapped(f"{planned.result.sides[side]} ({why})", width, "accent", label("try"))
+    return rows + skipped_lines(planned.result.skipped or (), width)
+
+
+def schedule_lines(planned: Schedule, width: int) -> list[Line]:
+    first, *trials = planned.experiment.labels()
+    rows = wrapped(f"{first}. {_baseline_text(planned)}".removesuffix(". "), width, "accent", label("A"))
+    tuner = planned.experiment.tuner
+    if tuner:
+        rows += _candidate_lines(planned, tuner, width)
+    else:
+        for name, text in zip(_side_names(planned)[1:], trials, strict=True):
+            rows += wrapped(text, width, "accent", label(name))
+    rows += wrapped(_launches_text(planned), width, "strong", label("order"))
+    if tuner:
+        rows += wrapped(_budget_text(planned, tuner), width, "", label("time"))
+    rows += wrapped(_measure_text(planned), width, "", label("measure"))
+    for server in planned.whole.stops:
+        rows += wrapped(f"{server.label}, {server.state}", width, "", label("stop", "warn"))
+        if tuner and not planned.whole.in_flight:
+            rows += wrapped(traffic_warning(server), width, "warn", label("in use", "warn"))
+    if dropped := planned.dropped_changes:
+        text = f"what the running server has differently from A: {changes_text(dropped)}"
+        rows += wrapped(text, width, "warn", label("undoes", "warn"))
+    if place := planned.place:
+        gpus = f", GPU {', '.join(map(str, place.gpus))}" if place.gpus else ""
+        rows += wrapped(f"as {place.name}, on port {place.port}{gpus}", width, "", label("beside"))
+        rows += wrapped(place.warning, width, "", label("warning", "warn"))
+    for reach in dict.fromkeys(launch.reach for plan in planned.plans for launch in plan.launches):
+        rows += wrapped(reach, width, "", label("open to"))
+    rows += plan_note_lines(planned.plans[0], width)
+    rows += wrapped(_ending_text(planned), width, "", label("then"))
+    problems = _problem_lines(planned, width)
+    is_blocked = any(plan.errors or plan.refusal for plan in (*planned.plans, planned.whole))
+    return problems + rows if is_blocked else rows + problems
