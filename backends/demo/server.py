@@ -64,7 +64,7 @@ async def _launch_and_serve(launch: Launch) -> int:
         log(step.text)
         if step.held_gib is not None:
             if ranks is None:
-                ranks = Ranks(launch.rank_title, launch.ranks)
+                ranks = Ranks(launch.rank_title, launch.ranks * launch.replicas)
             ranks.claim(step.held_gib, 0.6 if "Capturing" in step.text else 0.12)
     if launch.failed or ranks is None:
         return 1

@@ -26,6 +26,7 @@ FLAGS = [
     Flag("port", "The port to listen on.", int, default=30000),
     Flag("api-key", "The key that requests must carry."),
     Flag("tp-size tensor-parallel-size", "GPUs that each layer is split over.", int, default=1),
+    Flag("dp-size data-parallel-size", "Replicas, each on GPUs of its own.", int, default=1),
     Flag("mem-fraction-static", "The share of GPU memory for weights and KV pool.", float),
     Flag("max-running-requests", "Requests decoded at once.", int),
     Flag("context-length", "The longest request, in tokens.", int),
@@ -50,6 +51,7 @@ FLAGS = [
     Flag("dist-init-addr", "Where the ranks meet."),
     Flag("random-seed", "The sampling seed.", int),
     Flag("enable-metrics", "Serve /metrics.", bool),
+    Flag("enable-mixed-chunk", "Decode in the same steps as prefill.", bool),
     Flag("enable-hierarchical-cache", "Keep evicted KV blocks in host memory.", bool),
     Flag("disable-cuda-graph", "Decode without graphs.", bool),
     Flag("disable-radix-cache", "Reuse no prefixes.", bool),
@@ -139,7 +141,8 @@ class SGLangLaunch(Launch):
         if flags["disaggregation_mode"] == "decode":
             flags["disable_radix_cache"] = True
         self.ranks = flags["tp_size"] // flags["nnodes"]
-        self.batch_limit = flags["max_running_requests"] or 2048
+        self.replicas = flags["dp_size"]
+        self.batch_limit = (flags["max_running_requests"] or 2048) * self.replicas
         return notes
 
     def _rules_out_prefill_graphs(self, model: Model) -> bool:

@@ -23,11 +23,13 @@ FLAGS = [
     Flag("port", "The port to listen on.", int, default=8000),
     Flag("api-key", "The key that requests must carry."),
     Flag("tensor-parallel-size", "GPUs that each layer is split over.", int, default=1),
+    Flag("data-parallel-size", "Replicas, each on GPUs of its own.", int, default=1),
     Flag(
         "gpu-memory-utilization", "The share of GPU memory for weights, activations and KV cache.", float, default=0.9
     ),
     Flag("max-model-len", "The longest request, in tokens.", int),
     Flag("max-num-seqs", "Requests decoded at once.", int),
+    Flag("max-num-batched-tokens", "Tokens in one step.", int),
     Flag("kv-cache-dtype", "The KV cache's number format.", default="auto", choices=["auto", "fp8"]),
     Flag("speculative-config", "Speculative decoding, as JSON."),
 ]
@@ -87,7 +89,8 @@ class VllmLaunch(Launch):
             return
         self.costs = model.costs
         self.ranks = flags["tensor_parallel_size"]
-        self.batch_limit = flags["max_num_seqs"] or 256
+        self.replicas = flags["data_parallel_size"]
+        self.batch_limit = (flags["max_num_seqs"] or 256) * self.replicas
         self.draft_steps = 2 if flags["speculative_config"] else 0
         context = flags["max_model_len"] or model.positions
         for phase in (self._init(context), self._weights(), self._cache(context), self._graphs(), self._listen()):

@@ -46,6 +46,8 @@ def test_capacity_finds_the_slots_and_asks_first_beside_other_traffic(box):
     with Client(box.port).load(streams=1, tokens=8):
         wait_for(lambda: box.servers()[0]["traffic"]["requests"])
         assert "Add --yes" in box.run(*words, status=4).stderr
+        plan = box.run("tune", "llm", "--slo=ttft=1s", status=2).stderr
+        assert plan.count("try ") > 1 and plan.count("in flight") + plan.count("in use") == 1
     result = box.json(*words, "--yes")
     assert (result["concurrency"], result["limited_by"], result["attainment_pct"]) == (3, "ttft", 100)
     assert result["total_tok_s"] == pytest.approx(30, rel=0.1)
