@@ -30,6 +30,8 @@ class Bench:
     runner: "TrialRunner | None" = None
     levels_so_far: "tuple[Level, ...] | None" = None
     """None unless a benchmark is under way."""
+    unfinished_levels: "tuple[Level, ...]" = ()
+    """Of the last benchmark, if it was cancelled or has failed."""
     latest: "BenchResult | AbResult | None" = None
     """This console's own, which it shows even if the node could not store it."""
     run_to_highlight: int | None = None

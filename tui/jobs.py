@@ -45,11 +45,14 @@ class Jobs:
     def clear_message(self) -> None:
         self._message_until = 0
 
-    @contextlib.contextmanager
-    def running(self, job: Job, cancellable: bool) -> Iterator[Job]:
+    def require_idle(self) -> None:
         if busy := self.current:
             way_out = f" Press esc on the {busy.pane} pane to cancel that." if busy.cancel else ""
             raise ServedeckError(f"Still {busy.title} {busy.subject}.{way_out}")
+
+    @contextlib.contextmanager
+    def running(self, job: Job, cancellable: bool) -> Iterator[Job]:
+        self.require_idle()
         task = asyncio.current_task()
         job.cancel = task.cancel if task and cancellable else None
         self.current = job

@@ -153,7 +153,7 @@ OF_PANE: dict[PaneName, tuple[Key, ...]] = {
         Key("n", "next_workload", "next workload", "Show the table for the next workload"),
         Key("M", "export_table", "Markdown", "Save and copy the table as Markdown, with the last result"),
         Key("z", "zoom_result", "zoom", "Give the last result the whole pane"),
-        _change("A", "back_to_profile", "back to A", "Restart as the saved profile"),
+        _change("A", "back_to_profile", "run as saved", "Restart as the saved profile"),
     ),
     "Probe": (
         _change("enter", "stage_winner", "stage winner", "Stage the winning NCCL setting"),

@@ -88,14 +88,16 @@ class Tuning:
             before = wanted
 
     def _more_kv(self, now: Situation) -> Iterator[Candidate]:
-        if edits := self.relief.more_kv(now.server).edits:
+        edits = self.relief.more_kv(now.server).edits
+        is_smaller_format = bool(edits) and "dtype" in edits[0]
+        if edits and (now.has_gpus or not is_smaller_format):
             yield Candidate(
                 "kv",
                 edits,
                 "a larger KV cache",
                 ("kv", "preemption"),
                 needs_streams=now.streams_in_cache,
-                changes_answers="dtype" in edits[0],
+                changes_answers=is_smaller_format,
             )
 
 

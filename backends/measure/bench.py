@@ -113,7 +113,11 @@ async def _with_answers_recorded(loader: Loader, prompts: AnswerPrompts, result:
 async def _store(node: Node, result: BenchResult) -> BenchResult:
     if sum(level.requests for level in result.levels) > MOST_KEPT_TIMINGS:
         result = replace(result.without_timings(), notes=(*result.notes, "It has too many requests to keep each."))
-    what = "a capacity search" if result.capacity else f'bench "{result.workload.preset}"'
+    what = f'bench "{result.workload.preset}"'
+    if result.capacity:
+        what = "a capacity search"
+    elif result.levels[0].rate:
+        what = "an open loop"
     return await storing.store(node, result, f"ran {what} on {f'run {result.run}' if result.run else node.name}")
 
 

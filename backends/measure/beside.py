@@ -8,8 +8,8 @@ from servedeck.backends.nodes.state import Gpu
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.orders import resolve_specs
 from servedeck.backends.operations.server_specs import ServerSpec, port_of
-from servedeck.backends.operations.setups import trial_server_name
 from servedeck.backends.protocol.operations.measuring import FindFreePort
+from servedeck.backends.protocol.operations.runs import trial_server_name
 from servedeck.profiles.edits import Edit
 from servedeck.profiles.errors import RefusedError
 from servedeck.profiles.values import counted

@@ -4,9 +4,9 @@ import contextlib
 from dataclasses import dataclass
 
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.operations.setups import Setup, ran_beside, trial_server_name
+from servedeck.backends.operations.setups import Setup, ran_beside
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks
-from servedeck.backends.protocol.operations.runs import RunFilter, RunsOf
+from servedeck.backends.protocol.operations.runs import RunFilter, RunsOf, trial_server_name
 from servedeck.backends.protocol.results import BenchResult, Level
 from servedeck.backends.runs.history import PAGE, find_runs
 from servedeck.backends.runs.run import Run

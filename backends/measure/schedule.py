@@ -90,7 +90,7 @@ class Schedule:
         tuner = self.experiment.tuner
         if tuner is None or not self.is_trying or len(self.experiment.sides) > len(tuner.candidates) + 1:
             return False
-        return len({candidate.knob for candidate in tuner.candidates}) > 1
+        return tuner.can_combine
 
     @property
     def goes_back(self) -> bool:
@@ -273,7 +273,7 @@ def _guessed_s(past: list[PastLaunch], experiment: Experiment) -> float:
     """One level or search that has never been timed, from the pace of any benchmark that has."""
     paces_ms = [level.tpot_ms for launch in past for one in launch.benchmarks for level in one.levels if level.tpot_ms]
     token_s = statistics.median(paces_ms) / 1000 if paces_ms else TOKEN_S
-    level_s = REQUESTS_PER_STREAM * (FIRST_TOKEN_S + experiment.workload.max_tokens * token_s)
+    level_s = REQUESTS_PER_STREAM * (FIRST_TOKEN_S + experiment.workload.longest_answer * token_s)
     return level_s * SEARCH_LEVELS if experiment.search else level_s
 
 

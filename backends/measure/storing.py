@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons, SaveResult
-from servedeck.backends.protocol.operations.runs import RunsOf
+from servedeck.backends.protocol.operations.runs import RunsOf, trial_server_name
 from servedeck.backends.protocol.probe_results import ProbeResult
 from servedeck.backends.protocol.results import AbResult, BenchResult
 from servedeck.profiles.errors import ServedeckError
@@ -31,10 +31,12 @@ async def store(node: Node, result: Result, activity: str = "") -> Result:
 
 
 async def last_comparison(node: Node, of: RunsOf) -> AbResult | None:
-    """The newest A/B of one server, finished or not."""
+    """The newest A/B of one server, finished or not, in its place or beside it."""
     if node.spec.url:
         return None
-    return next(iter(await node.ask(FindComparisons(limit=1, of=of))), None)
+    beside = RunsOf(trial_server_name(of.name, of.port), of.role, None)
+    found = [one for server in (of, beside) for one in await node.ask(FindComparisons(limit=1, of=server))]
+    return max(found, key=lambda result: (result.sequence or 0, result.time), default=None)
 
 
 async def newest_benchmark(node: Node, of: RunsOf | None) -> BenchResult | None:

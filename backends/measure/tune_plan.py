@@ -21,6 +21,7 @@ from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.results import SkippedTrial
 from servedeck.backends.runs.history import open_run
+from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import InputError
 
 USUAL_STREAMS = 16
@@ -33,7 +34,14 @@ class NothingToTry:
     """servedeck knows no set-up that could do better under this load."""
 
     skipped: tuple[SkippedTrial, ...]
-    sentence = "servedeck knows no set-up that could beat your profile under this load, so nothing was launched."
+    has_come_up: bool = True
+    """Whether a launch of the profile has, so that its values are known."""
+
+    @property
+    def sentence(self) -> str:
+        if self.has_come_up:
+            return "servedeck knows no set-up that could beat your profile under this load, so nothing was launched."
+        return "The profile has never come up here as it is saved, so there are no values to start from."
 
     def document(self) -> dict[str, Any]:
         return {
@@ -57,12 +65,15 @@ class _Trial:
     plan: Plan
 
 
-async def _as_launched(fleet: Fleet, baseline: Draft, plan: Plan, past: list[PastLaunch]) -> Launched:
-    """With the effective values of its newest launch that came up, if there has been one."""
+def _last_good_run(baseline: Draft, plan: Plan, past: list[PastLaunch]) -> Run | None:
+    wanted = Setup.of_profile(baseline.profile, plan.launches[0].facts)
+    return next((one.lead for one in past if one.lead.is_good and one.setup.is_launched_like(wanted)), None)
+
+
+async def _as_launched(fleet: Fleet, baseline: Draft, plan: Plan, run: Run | None) -> Launched:
+    """With the effective values of that run, if there is one."""
     launch = plan.launches[0]
     node = fleet.node(launch.spec.node)
-    wanted = Setup.of_profile(baseline.profile, launch.facts)
-    run = next((one.lead for one in past if one.lead.is_good and one.setup.is_launched_like(wanted)), None)
     if run is None:
         return Launched(launch.spec.settings, Report(baseline.engine.name))
     if server := next((one for one in node.state.servers if one.run == run.number and one.state == "ready"), None):
@@ -72,15 +83,15 @@ async def _as_launched(fleet: Fleet, baseline: Draft, plan: Plan, past: list[Pas
     return Launched({**baseline.engine.settings_of(run.process.argv), **report.effective}, report)
 
 
-async def _situation(fleet: Fleet, experiment: Experiment, plan: Plan, past: list[PastLaunch]) -> Situation:
-    server = await _as_launched(fleet, experiment.sides[0], plan, past)
+async def _situation(fleet: Fleet, experiment: Experiment, plan: Plan, good_run: Run | None) -> Situation:
+    server = await _as_launched(fleet, experiment.sides[0], plan, good_run)
     state = fleet.node(plan.launches[0].spec.node).state
     workload = experiment.workload
     return Situation(
         server,
         streams=experiment.concurrency,
         input_tokens=workload.rough_input_tokens,
-        output_tokens=workload.max_tokens,
+        output_tokens=workload.longest_answer,
         shares_prefix=bool(workload.shared_prefix) or workload.requests_each > 1,
         has_real_text=not workload.ignore_eos,
         has_gpus=bool(state.gpus) and server.settings.get("device") not in ("cpu", "none"),
@@ -156,10 +167,11 @@ async def plan_tuning(fleet: Fleet, experiment: Experiment, budget_s: float | No
     plan = await plan_launch(fleet, baseline)
     node = fleet.node(plan.launches[0].spec.node)
     past = await past_launches(node, RunsOf(baseline.name, "", port_of(baseline.profile)))
-    candidates = baseline.engine.advisor.tuning.candidates(await _situation(fleet, experiment, plan, past))
+    good_run = _last_good_run(baseline, plan, past)
+    candidates = baseline.engine.advisor.tuning.candidates(await _situation(fleet, experiment, plan, good_run))
     kept, skipped = await _checked(fleet, experiment, plan, candidates)
     if not kept:
-        return NothingToTry(tuple(skipped))
+        return NothingToTry(tuple(skipped), has_come_up=good_run is not None)
     sides = [baseline, *(trial.draft for trial in kept)]
     chosen = tuple(trial.candidate for trial in kept)
     tuner = Tuner(chosen, experiment.launches, tuple(skipped), budget_s, _earlier_failures(sides, plan, past))

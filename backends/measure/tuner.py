@@ -1,5 +1,6 @@
 """Steers an experiment whose trials servedeck has chosen: which comes next, which are dropped, and what won."""
 
+import itertools
 import statistics
 from dataclasses import dataclass, field, replace
 
@@ -32,6 +33,10 @@ class Tuner:
     budget_s: float | None = None
     earlier_failures: dict[int, str] = field(default_factory=dict)
     """By side, why the node's records show that it would fail."""
+
+    @property
+    def can_combine(self) -> bool:
+        return any(not _flags(a) & _flags(b) for a, b in itertools.combinations(self.candidates, 2))
 
     def _step_before(self, side: int) -> int:
         """The side that is one step nearer to the profile, which may be the profile."""

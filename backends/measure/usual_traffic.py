@@ -33,8 +33,9 @@ class UsualTraffic:
 
     source: str
     requests: int
-    input_tokens: int
-    output_tokens: int
+    input_tokens: int | None
+    output_tokens: int | None
+    """Each is None where the server does not count them."""
     shared_tokens: int | None
     """None where the server does not count its cache's hits."""
     rate: float
@@ -45,7 +46,11 @@ class UsualTraffic:
         if options.prompts:
             raise InputError("A run's history holds no prompts, so it cannot be combined with --prompts.")
         input_tokens = options.input_tokens or self.input_tokens
-        shared = round((self.shared_tokens or 0) * input_tokens / self.input_tokens)
+        if input_tokens is None:
+            raise InputError(f"{self.source} did not count the tokens of its prompts.", "Give --input-tokens.")
+        if not (options.output_tokens or options.max_tokens or self.output_tokens):
+            raise InputError(f"{self.source} did not count the tokens of its answers.", "Give --output-tokens.")
+        shared = round((self.shared_tokens or 0) * input_tokens / (self.input_tokens or input_tokens))
         return replace(
             options,
             input_tokens=input_tokens,
@@ -55,13 +60,19 @@ class UsualTraffic:
         )
 
     def __str__(self) -> str:
+        served = (
+            f"{self.source} served {counted(self.requests, 'request')}, {self.rate:g} a second while it was in use."
+        )
+        if not (self.input_tokens and self.output_tokens):
+            return served
         hits = "its cache's hits are not known"
         if self.shared_tokens is not None:
             hits = f"{self.shared_tokens:,} of them from the prefix cache"
-        return (
-            f"{self.source} served {counted(self.requests, 'request')}, {self.rate:g} a second while it was in use. "
-            f"They had about {self.input_tokens:,} tokens in ({hits}) and {self.output_tokens:,} out."
-        )
+        return f"{served} They had about {self.input_tokens:,} tokens in ({hits}) and {self.output_tokens:,} out."
+
+
+def _mean_length(tokens: float | None, requests: int) -> int | None:
+    return max(1, round(_rounded(tokens / requests))) if tokens else None
 
 
 def usual_traffic(source: str, periods: list[Period]) -> UsualTraffic:
@@ -73,19 +84,20 @@ def usual_traffic(source: str, periods: list[Period]) -> UsualTraffic:
         raise InputError(
             f"{source} has {counted(max(0, answered), 'request')} on record apart from benchmarks, "
             f"and it takes {FEWEST_REQUESTS}.",
-            "Choose another run, or give --input-tokens and --output-tokens.",
+            "Choose another run, or give --input-tokens and --output-tokens in its place.",
         )
-    if not (counts.decode_tokens and counts.prefill_tokens):
-        raise InputError(f"{source} did not count its tokens.", "Give --input-tokens and --output-tokens.")
-    prompt_tokens = counts.prefill_tokens + (counts.cached_tokens or 0)
-    input_tokens = max(1, round(_rounded(prompt_tokens / answered)))
-    hit_share = min(MOST_SHARED, round((counts.cached_tokens or 0) / prompt_tokens * 20) / 20)
+    prompt_tokens = counts.prefill_tokens and counts.prefill_tokens + (counts.cached_tokens or 0)
+    input_tokens = _mean_length(prompt_tokens, answered)
+    shared_tokens = None
+    if prompt_tokens and input_tokens and counts.cached_tokens is not None:
+        hit_share = min(MOST_SHARED, round(counts.cached_tokens / prompt_tokens * 20) / 20)
+        shared_tokens = round(input_tokens * hit_share)
     return UsualTraffic(
         source,
         requests=answered,
         input_tokens=input_tokens,
-        output_tokens=max(1, round(_rounded(counts.decode_tokens / answered))),
-        shared_tokens=None if counts.cached_tokens is None else round(input_tokens * hit_share),
+        output_tokens=_mean_length(counts.decode_tokens, answered),
+        shared_tokens=shared_tokens,
         rate=_rounded(answered / whole.seconds),
         streams=max(1, round((whole.running or 0) + (whole.queued or 0))),
     )

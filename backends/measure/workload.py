@@ -100,6 +100,13 @@ class Workload:
         return 1 + len(self.prompts[0].turns)
 
     @property
+    def longest_answer(self) -> int:
+        """A file's rows can have their own lengths. Made-up ones are named by their mean."""
+        if self.input_tokens:
+            return self.max_tokens
+        return max(int(prompt.fields.get("max_tokens", self.max_tokens)) for prompt in self.prompts)
+
+    @property
     def rough_input_tokens(self) -> int:
         prompts = self.prompts[:FILLER_PROMPTS]
         characters = sum(len(json.dumps(prompt.messages)) for prompt in prompts) // len(prompts)
@@ -147,7 +154,7 @@ class Workload:
             id=self._id(),
             preset=self.preset,
             prompts=self.prompt_set,
-            max_tokens=self.max_tokens,
+            max_tokens=self.longest_answer,
             ignore_eos=self.ignore_eos,
             temperature=self.temperature,
             prompts_available=len(self.prompts) if self.is_sampled else None,

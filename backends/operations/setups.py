@@ -8,14 +8,13 @@ from servedeck.backends.operations.importing import from_record
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import port_of, server_specs
 from servedeck.backends.protocol.facts import CodeFacts, Facts, ModelFacts
+from servedeck.backends.protocol.operations.runs import TRIAL_SUFFIX
 from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.edits import Edit, changes
 from servedeck.profiles.model import Profile
 from servedeck.profiles.values import KEEP
 
-TRIAL_SUFFIX = "+trial"
-"""After a profile's name, for the server that runs its trials beside the live one."""
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 VERSION_CHARACTERS = 32
 """An image's digest has 71."""
@@ -72,10 +71,6 @@ def _launch_keys(profile: Profile) -> dict[str, Any]:
 def _is_part_of_a_setup(inherited: str) -> bool:
     """Its GPUs follow from the profile's `gpus`."""
     return inherited not in _GPU_VARIABLES and not inherited.lower().endswith("_proxy")
-
-
-def trial_server_name(profile: str, port: int | None) -> str:
-    return (profile or str(port)) + TRIAL_SUFFIX
 
 
 def ran_beside(record: RunRecord) -> bool:

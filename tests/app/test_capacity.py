@@ -1,6 +1,11 @@
 """The Bench pane's keys for workloads, limits, capacity and tuning, on a simulated node."""
 
+import asyncio
+
 from servedeck.backends.measure.capacity_search import SearchOptions
+from servedeck.backends.measure.loader import Loader
+from servedeck.backends.measure.progress import BenchProgress
+from servedeck.backends.measure.trial_server import TrialServer
 from servedeck.tui.actions import benchmarks
 from tests.support.waiting import until
 
@@ -29,7 +34,9 @@ async def test_a_workload_and_limits_lead_to_a_capacity_other_limits_and_a_tunin
         await operator.see("95% within ttft=20s", "total tok/s at capacity")
         await operator.press("L", *"e2e=1ms", "enter")
         await operator.see("are to meet e2e=1ms", "0% 0.00", absent="It serves")
-        await operator.press("T")
+        await operator.press("F")
+        await operator.see("Compare on", "at capacity within e2e=1ms")
+        await operator.press("escape", "T")
         await operator.see("the most tok/s within e2e=1ms")
         await operator.press(*"3h", "enter")
         await operator.see("Tune on", "At most", "at capacity within e2e=1ms", "Nothing is written to the profile")
@@ -41,15 +48,35 @@ async def test_a_workload_and_limits_lead_to_a_capacity_other_limits_and_a_tunin
         await operator.see("40/s", "0/12")
 
 
-async def test_a_tuning_plan_can_move_beside_the_live_server(console):
+async def test_a_tuning_moves_beside_the_live_server_and_resumes_there(console, monkeypatch):
+    launch = TrialServer.launch
+
+    async def launch_no_trial(server, side):
+        if side:
+            server.say("waiting")
+            await asyncio.Event().wait()
+        return await launch(server, side)
+
+    monkeypatch.setattr(TrialServer, "launch", launch_no_trial)
     async with console("dense-vllm", size=(160, 47)) as operator:
         await operator.see("run 1 READY")
-        await operator.press("5", "T")
+        await operator.press("5", "i", *"Lengths", "enter")
+        await operator.see("Lengths, in tokens")
+        await operator.press(*"in=100 out=8", "enter", "T")
         await operator.see("Time for tuning")
         await operator.press("enter")
         await operator.see("Tune on", "comes back")
         await operator.press("b")
         await operator.see("as dense-vllm+trial", "GPU 4, 5, 6, 7", "The live one is never touched")
+        await operator.confirm("Tune on")
+        await operator.see("trial 1 of 1", "waiting")
+        await operator.press("escape")
+        await until(lambda: operator.app.jobs.current is None)
+        await operator.see("Not finished")
+        await operator.press("T")
+        await operator.see("Time for tuning")
+        await operator.press("enter")
+        await operator.see("It is resuming", "The live one is never touched")
 
 
 async def test_a_tuning_plan_skips_what_the_checks_or_the_estimate_of_memory_rule_out(console):
@@ -61,3 +88,56 @@ async def test_a_tuning_plan_skips_what_the_checks_or_the_estimate_of_memory_rul
         await operator.see("Time for tuning")
         await operator.press("enter")
         await operator.see("dp-size unset → 2: It does not fit", "unset → 16384: It is not likely to fit")
+        await operator.press("b")
+        await operator.see("need 2 spare GPUs")
+        await operator.press("escape")
+        await operator.see("Tune on", "comes back")
+
+
+async def test_a_bad_file_is_asked_for_again_and_a_cancelled_search_keeps_its_levels(console, monkeypatch, tmp_path):
+    measure = Loader.measure
+
+    async def measure_one_level(loader, sending):
+        if loader.levels:
+            loader.progress(BenchProgress("waiting", 0, 0, loader.levels))
+            await asyncio.Event().wait()
+        return await measure(loader, sending)
+
+    monkeypatch.setattr(Loader, "measure", measure_one_level)
+    monkeypatch.setattr("servedeck.backends.measure.other_traffic.WATCH_S", 0)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    async with console("upgrade", size=(160, 47)) as operator:
+        await operator.see("run 2 READY")
+        await operator.press("5", "i", *"file of", "enter")
+        await operator.see("File of prompts")
+        await operator.press(*"~/p.jsonl", "enter")
+        await operator.see("File of prompts", "~/p.jsonl", absent="A path on this machine")
+        (tmp_path / "p.jsonl").write_text('{"prompt": "Hi", "max_tokens": 9}')
+        await operator.press("enter")
+        await operator.see("sends p.jsonl, 9 tokens out")
+        await operator.press("m")
+        await operator.see("Limits")
+        await operator.press(*"ttft=20s", "enter")
+        await operator.see("Under way", "0/12")
+        await operator.press("O")
+        await operator.see("Still finding the capacity", absent="Requests a second")
+        await operator.press("escape")
+        await operator.see("Cancelled finding the capacity of upgrade", "Not finished, and not stored", "0/12")
+
+
+async def test_a_server_that_runs_other_flags_than_the_saved_ones_can_be_restarted_as_saved(console):
+    async with console("upgrade", size=(160, 47)) as operator:
+        await operator.see("run 2 READY")
+        await operator.press("2", "a", *"max-running-requests=7", "enter", "w")
+        await operator.see("not running yet")
+        await operator.press("5", "A")
+        await operator.see("Restart", "max-running-requests unset → 7")
+
+
+async def test_a_profile_that_has_never_come_up_is_told_to_launch_first(console):
+    async with console("yesterday", size=(160, 47)) as operator:
+        await operator.see("FAILED")
+        await operator.press("5", "T")
+        await operator.see("Time for tuning")
+        await operator.press("enter")
+        await operator.see("has never come up here", "Launch it first")

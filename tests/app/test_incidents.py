@@ -73,7 +73,7 @@ async def test_are_cuda_graphs_on(console):
         )
         await operator.press("/", "backspace", "enter", "a", *"speculative-num-steps=3", "enter", "B")
         await operator.confirm("B stays up")
-        await operator.see("Provisional: B shows +", "accept 1.6", "accept 2.5", "K keep", "A back to A")
+        await operator.see("Provisional: B shows +", "accept 1.6", "accept 2.5", "K keep", "A run as saved")
         await operator.press("K")
         await operator.see("Wrote")
         assert operator.app.session.fleet.profiles.load("vision").profile.flags["speculative-num-steps"] == 3

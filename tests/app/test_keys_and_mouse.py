@@ -123,8 +123,7 @@ async def test_a_key_that_cannot_act_says_why(serving):
             (["B"], "Stage an edit first"),
             (["w"], "Nothing is staged"),
             (["u"], "no earlier good run"),
-            (["5", "A"], "It is running as its profile is saved"),
-            (["K"], "Nothing has been measured here yet"),
+            (["5", "K"], "Nothing has been measured here yet"),
             (["Q"], "Q then queues it"),
             (["3", "n"], "Press / to search first"),
         ]:

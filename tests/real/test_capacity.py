@@ -47,7 +47,8 @@ def test_capacity_finds_the_slots_and_asks_first_beside_other_traffic(box):
         wait_for(lambda: box.servers()[0]["traffic"]["requests"])
         assert "Add --yes" in box.run(*words, status=4).stderr
         plan = box.run("tune", "llm", "--slo=ttft=1s", status=2).stderr
-        assert plan.count("try ") > 1 and plan.count("in flight") + plan.count("in use") == 1
+        plan = " ".join(plan.split())
+        assert plan.count("try ") > 1 and plan.count("in flight") <= 1 and "skew the figures" in plan
     result = box.json(*words, "--yes")
     assert (result["concurrency"], result["limited_by"], result["attainment_pct"]) == (3, "ttft", 100)
     assert result["total_tok_s"] == pytest.approx(30, rel=0.1)
@@ -111,7 +112,8 @@ def test_tuning_that_is_interrupted_brings_the_original_back_and_resumes(box):
     assert "Rolled back" in tuning.stderr.read() and tuning.wait() == 130
     assert [(one["state"], one["flags"]["chunk_tokens"]) for one in box.servers()] == [("ready", 2)]
     resumed = box.run("tune", "llm", *SMALL)
-    assert "resuming after 1 of 8" in resumed.stderr and "B is faster" in resumed.stdout
+    assert "resuming after 1 of 8 confirming launches, which follow 1 trial" in " ".join(resumed.stderr.split())
+    assert "B is faster" in resumed.stdout
 
 
 @pytest.mark.outside_ci

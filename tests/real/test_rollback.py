@@ -246,7 +246,7 @@ def test_a_comparison_says_what_it_drops_and_which_side_it_leaves(box):
     box.profile(flags={"tok-s": 20})
     box.up("max-running-requests=7")
     result = box.run("ab", "llm", "--b=tok-s=30", "--launches=1", *SMALL)
-    assert "undoes what the running server has differently from A: max-running-requests 7 → unset" in result.stderr
+    assert "undoes the running server's differences from A: max-running-requests 7 → unset" in result.stderr
     assert f"B is left running: llm on local:{box.port} (run 3) is ready" in result.stdout
 
 

@@ -10,6 +10,7 @@ from servedeck.backends.measure import tuner, verdicts
 from servedeck.backends.measure.budget import Budget
 from servedeck.backends.measure.workload import make_workload
 from servedeck.backends.protocol.results import AbResult, Capacity, FailedLaunch, MeasuredLaunch
+from servedeck.tui.render.comparisons import comparison_lines
 
 WORKLOAD = make_workload().summary()
 TRIAL_S = 100
@@ -97,6 +98,19 @@ def test_what_eases_the_profiles_limit_comes_first_and_what_cannot_matter_is_ski
     result, launched = tuned(candidates, product_of({}), bottleneck="kv", capacity=Capacity(8, None, 1, 100, "tpot", 9))
     assert launched == ["", "kv=1", "latency=1", "plain=1"]
     assert (result.edits, result.sentence[:26], result.skipped[0].label) == ((), tuner.NOTHING_WON, "large=1")
+
+
+def test_trials_that_set_the_same_flag_are_not_planned_together():
+    longer, shorter = (Candidate(knob, (f"steps={steps}",), "") for knob, steps in (("longer", 3), ("shorter", 1)))
+    assert not tuner.Tuner((longer, shorter), 4).can_combine
+    assert tuner.Tuner((longer, *knobs("a=1")), 4).can_combine
+
+
+def test_a_narrow_screen_cuts_a_trials_remark_before_its_value():
+    result, _ = tuned(knobs("max-running-requests=4", "max-running-requests=16"), product_of({}))
+    failed = FailedLaunch(2, None, None, 0, 0, "failed to launch: " + "out of memory " * 10)
+    lines = comparison_lines(replace(result, launches=(*result.launches[:2], failed)), 56)
+    assert any("max-running-requests=16" in "".join(text for text, _ in row) for row in lines)
 
 
 def test_a_lucky_trial_is_dropped_after_two_launches_a_side():

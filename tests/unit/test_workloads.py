@@ -98,3 +98,18 @@ def test_a_runs_traffic_leaves_out_benchmarks_and_idle_time():
     assert traffic.fill_in(WorkloadOptions(input_tokens=400, spread_pct=0)).shared_prefix == 300
     with pytest.raises(InputError, match="0 requests on record apart from benchmarks"):
         usual_traffic("Run 1", periods[1:])
+
+
+def test_lengths_that_a_server_did_not_count_can_be_given():
+    traffic = usual_traffic("Run 1", [Period(0, 50, 50, Counts(requests=100, decode_tokens=2000), running=2)])
+    with pytest.raises(InputError, match="did not count the tokens of its prompts"):
+        traffic.fill_in(WorkloadOptions())
+    options = traffic.fill_in(WorkloadOptions(input_tokens=400))
+    assert (options.input_tokens, options.output_tokens, traffic.rate) == (400, 20, 2)
+
+
+def test_a_file_is_named_by_the_longest_answer_that_it_asks_for(tmp_path):
+    file = tmp_path / "p.jsonl"
+    file.write_text('{"prompt": "a", "max_tokens": 20}\n{"prompt": "b", "max_tokens": 30}')
+    assert make_workload(WorkloadOptions(prompts=str(file))).summary().max_tokens == 30
+    assert make_workload(WorkloadOptions(prompts=str(file), max_tokens=7)).summary().max_tokens == 7

@@ -1,5 +1,6 @@
 """Benchmarking the server in view, and finding its capacity."""
 
+import asyncio
 from typing import TYPE_CHECKING
 
 from servedeck.backends.measure.answer_prompts import built_in_prompts
@@ -12,7 +13,7 @@ from servedeck.backends.measure.workload import DURATION_S, PRESETS, Workload, W
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.serving.using import server_to_use
 from servedeck.profiles.durations import parse_duration
-from servedeck.profiles.errors import InputError
+from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.values import counted
 from servedeck.tui.actions.workloads import ask_limits, limits_in_use, workload_in_use, workload_text
 from servedeck.tui.render.text import Line, wrapped
@@ -37,6 +38,7 @@ async def _may_load(app: "Console", server: Server, saturates: bool) -> bool:
 async def run(app: "Console", chosen: Workload | None = None, finds_capacity: bool = False) -> None:
     session = app.session
     server = session.require_server()
+    app.jobs.require_idle()
     bench = session.bench
     archive = session.lead_archive
     if not archive.is_loaded:
@@ -55,10 +57,14 @@ async def run(app: "Console", chosen: Workload | None = None, finds_capacity: bo
     search = search_within(limits, workload) if limits and finds_capacity else None
     with app.working("finding the capacity of" if search else "benchmarking", cancellable=True):
         bench.levels_so_far = ()
+        bench.unfinished_levels = ()
         try:
             bench.latest = await benchmark(
                 session.fleet, server, workload, on_progress, built_in_prompts(), limits=limits, search=search
             )
+        except (ServedeckError, asyncio.CancelledError):
+            bench.unfinished_levels = bench.levels_so_far
+            raise
         finally:
             bench.levels_so_far = None
     if not workload.rates:  # an open loop makes no row of the table
@@ -69,6 +75,7 @@ async def run(app: "Console", chosen: Workload | None = None, finds_capacity: bo
 
 async def choose_rates(app: "Console") -> None:
     app.session.require_server()
+    app.jobs.require_idle()
     bench = app.session.bench
     current = workload_in_use(app.session)
     sent = workload_text(current)
@@ -92,6 +99,7 @@ async def choose_rates(app: "Console") -> None:
 
 async def choose_preset(app: "Console") -> None:
     app.session.require_server()
+    app.jobs.require_idle()
     choices = {name: f"{name:<8} {preset.description}" for name, preset in PRESETS.items()}
     if preset := await app.choose("Benchmark", choices):
         await run(app, make_workload(WorkloadOptions(preset)))
@@ -99,6 +107,7 @@ async def choose_preset(app: "Console") -> None:
 
 async def choose_concurrency(app: "Console") -> None:
     app.session.require_server()
+    app.jobs.require_idle()
     current = workload_in_use(app.session)
 
     def with_levels(text: str) -> Workload:
@@ -110,7 +119,7 @@ async def choose_concurrency(app: "Console") -> None:
         workload = with_levels(text)
         requests = counted(sum(map(workload.requests_at, workload.concurrency)), "request")
         warm_up = sum(workload.concurrency)
-        return wrapped(f"{requests} of up to {workload.max_tokens} tokens, and {warm_up} to warm up.", width, "dim")
+        return wrapped(f"{requests} of up to {workload.longest_answer} tokens, and {warm_up} to warm up.", width, "dim")
 
     if typed := await app.ask_text("Concurrency", ",".join(map(str, current.concurrency)), advise):
         await run(app, with_levels(typed))

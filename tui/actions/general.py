@@ -159,7 +159,7 @@ class GeneralActions(Screen[None]):
         job = self.app.jobs.current
         if job and job.cancel:
             job.cancel()
-            self.app.say(f"Cancelled {job.title}.", "warn")
+            self.app.say(f"Cancelled {job.title} {job.subject}.", "warn")
 
     # The view
 

@@ -1,6 +1,7 @@
 """Queueing trials and running them, and the check of a running server's answers."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -25,10 +26,10 @@ from servedeck.backends.measure.tune_runner import TuneRunner
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.protocol.results import AbResult
-from servedeck.profiles.errors import ServedeckError
+from servedeck.profiles.errors import RefusedError, ServedeckError
 from servedeck.profiles.values import counted
 from servedeck.tui.actions.changes import FORCE_KEY, confirming_keys, rollback_key
-from servedeck.tui.actions.workloads import load_on_screen, workload_in_use
+from servedeck.tui.actions.workloads import limits_in_use, load_on_screen, workload_in_use
 from servedeck.tui.bench_state import Bench
 from servedeck.tui.dialogs.text import TOGGLE_KEY
 from servedeck.tui.render.answers import answers_lines
@@ -81,7 +82,8 @@ def _experiment(session: Session, sides: list[Draft]) -> Experiment:
     """Under the load of the table on screen, which may be each launch's capacity."""
     workload = workload_in_use(session)
     load = load_on_screen(session)
-    search = search_within(load.slo, workload) if load and load.slo else None
+    limits = limits_in_use(session) if load and load.slo else None
+    search = search_within(limits, workload) if limits else None
     return Experiment(sides, workload, built_in_prompts(), search=search)
 
 
@@ -168,6 +170,26 @@ def _changed_by(key: str, experiment: Experiment) -> Experiment:
     return replace(experiment, is_beside=not experiment.is_beside)
 
 
+async def _changed_plan(app: "Console", planned: Schedule, key: str, plan_again: Planner) -> Schedule:
+    """A change that is refused leaves the plan as it was."""
+    try:
+        with app.working("checking the trials of", cancellable=True):
+            return await plan_again(_changed_by(key, planned.experiment))
+    except RefusedError as error:
+        await app.show("The plan stays as it was", functools.partial(wrapped, error.problem))
+        return planned
+
+
+async def _where_it_was_interrupted(session: Session, planned: Schedule, plan_again: Planner) -> Schedule:
+    """One that ran beside the live server resumes there, and does not begin again in that server's place."""
+    last = session.lead_archive.comparison
+    if last and not (last.finished or planned.is_resumed):
+        with contextlib.suppress(RefusedError):
+            beside = await plan_again(replace(planned.experiment, is_beside=True))
+            return beside if beside.is_resumed else planned
+    return planned
+
+
 async def _confirmed_plan(app: "Console", planned: Schedule, plan_again: Planner) -> tuple[str, Schedule] | None:
     """Asks again whenever the operator changes the plan."""
     rolls_back = True
@@ -184,8 +206,7 @@ async def _confirmed_plan(app: "Console", planned: Schedule, plan_again: Planner
         elif key == CONFIRMATION_KEY and planned.is_trying:
             planned = replace(planned, experiment=_changed_by(key, planned.experiment))
         else:
-            with app.working("checking the trials of", cancellable=True):
-                planned = await plan_again(_changed_by(key, planned.experiment))
+            planned = await _changed_plan(app, planned, key, plan_again)
 
 
 def _is_queue(experiment: Experiment) -> bool:
@@ -198,6 +219,7 @@ async def _run(app: "Console", bench: Bench, runner: TrialRunner) -> AbResult:
     try:
         with app.working(doing, cancellable=True):
             bench.runner = runner
+            bench.unfinished_levels = ()
             bench.measures_with(runner.experiment.workload)
             try:
                 return await runner.run()
@@ -226,6 +248,8 @@ async def confirm_and_run(app: "Console", planned: Schedule, plan_again: Planner
     bench = session.bench
     draft = session.require_draft()
     archive = session.lead_archive
+    with app.working("checking the trials of", cancellable=True):
+        planned = await _where_it_was_interrupted(session, planned, plan_again)
     confirmed = await _confirmed_plan(app, planned, plan_again)
     if confirmed is None:
         return

@@ -9,7 +9,7 @@ from servedeck.backends.measure.experiment import Experiment
 from servedeck.backends.measure.schedule import Schedule
 from servedeck.backends.measure.tune_plan import USUAL_STREAMS, NothingToTry, plan_tuning
 from servedeck.profiles.durations import parse_duration
-from servedeck.profiles.errors import InputError, ServedeckError
+from servedeck.profiles.errors import InputError, RefusedError
 from servedeck.tui.actions import trials
 from servedeck.tui.actions.workloads import limits_in_use, workload_in_use, workload_text
 from servedeck.tui.render.schedules import nothing_to_try_lines
@@ -27,6 +27,7 @@ def _budget_s(text: str) -> float | None:
 
 async def tune(app: "Console") -> None:
     session = app.session
+    app.jobs.require_idle()
     draft = trials.editable_draft(session)
     if not session.lead_archive.is_loaded:
         await session.lead_archive.read(session.lead_server)
@@ -36,6 +37,8 @@ async def tune(app: "Console") -> None:
         workload = workload.at((USUAL_STREAMS,))
     goal = f"the most tok/s within {limits}" if limits else f"total tok/s at {max(workload.concurrency)} streams"
     about = f"It tunes for {goal}, with {workload_text(workload)}. L and i change those. The plan comes next."
+    if draft.staged:
+        about += " It starts from the profile as it is saved, without the edits that are staged or running."
 
     def advise(text: str, width: int) -> list[Line]:
         _budget_s(text)
@@ -55,7 +58,7 @@ async def tune(app: "Console") -> None:
     async def plan_again(changed: Experiment) -> Schedule:
         moved = await plan_tuning(session.fleet, replace(experiment, is_beside=changed.is_beside), budget_s)
         if isinstance(moved, NothingToTry):
-            raise ServedeckError(moved.sentence)
+            raise RefusedError(moved.sentence)
         return moved
 
     with app.working("choosing the trials of", cancellable=True):

@@ -1,6 +1,6 @@
 """Choosing the workload and the limits that the Bench pane measures with."""
 
-from dataclasses import replace
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from servedeck.backends.measure.workload import (
 )
 from servedeck.backends.protocol.timings import LatencyLimits
 from servedeck.backends.runs.speeds import Load
+from servedeck.profiles.errors import InputError
 from servedeck.tui.render.text import Line, wrapped
 from servedeck.tui.session import Session
 
@@ -61,10 +62,10 @@ def limits_in_use(session: Session) -> LatencyLimits | None:
 
 
 def workload_text(workload: Workload) -> str:
-    return f"{workload.summary().prompts_text}, {workload.max_tokens} tokens out"
+    return f"{workload.summary().prompts_text}, {workload.longest_answer} tokens out"
 
 
-async def _typed_lengths(app: "Console", current: Workload) -> WorkloadOptions | None:
+async def _typed_lengths(app: "Console", current: Workload) -> Workload | None:
     def advise(text: str, width: int) -> list[Line]:
         about = workload_text(make_workload(parse_lengths(text)))
         return wrapped(f"{about}. The shared tokens are part of the input.", width, "dim")
@@ -74,40 +75,58 @@ async def _typed_lengths(app: "Console", current: Workload) -> WorkloadOptions |
         start = f"in={current.input_tokens} out={current.max_tokens} spread={current.spread_pct:g}%"
         start += f" shared={current.shared_prefix or 0}"
     typed = await app.ask_text("Lengths, in tokens", start, advise)
-    return parse_lengths(typed) if typed else None
+    return make_workload(parse_lengths(typed)) if typed else None
 
 
-async def _typed_file(app: "Console") -> WorkloadOptions | None:
-    advice = "A path on this machine: text, JSON lines, CSV, ShareGPT or an OpenAI batch file."
-    typed = await app.ask_text("File of prompts", "", lambda text, width: wrapped(advice, width, "dim"))
-    return WorkloadOptions(prompts=str(Path(typed.strip()).expanduser().absolute())) if typed else None
+async def _typed_file(app: "Console") -> Workload | None:
+    """A file that cannot be used is asked for again, with the reason."""
+    advice = ("A path on this machine: text, JSON lines, CSV, ShareGPT or an OpenAI batch file.", "dim")
+    typed: str | None = ""
+    while typed := await app.ask_text("File of prompts", typed or "", functools.partial(_advice_lines, *advice)):
+        try:
+            return make_workload(WorkloadOptions(prompts=str(Path(typed.strip()).expanduser().absolute())))
+        except InputError as error:
+            advice = (str(error), "bad")
+    return None
+
+
+def _advice_lines(advice: str, style: str, typed: str, width: int) -> list[Line]:
+    return wrapped(advice, width, style)
+
+
+async def _like_its_traffic(app: "Console") -> None:
+    session = app.session
+    server = session.lead_server or session.require_server()
+    try:
+        traffic = await traffic_of_server(session.fleet.node(server.node), server)
+        options = traffic.fill_in(WorkloadOptions(concurrency=(traffic.streams,)))
+    except InputError as error:
+        raise InputError(error.problem, "Press i again, and give lengths of your own.") from None
+    session.bench.rates_text = f"{traffic.rate:g} for 60s"
+    _use(app, make_workload(options), f" {traffic}")
+
+
+def _use(app: "Console", workload: Workload, told: str = "") -> None:
+    bench = app.session.bench
+    bench.workload = workload
+    bench.has_new_workload = True
+    app.say(f"The next measurement sends {workload_text(workload)}.{told}", "good")
 
 
 async def choose_workload(app: "Console") -> None:
-    session = app.session
-    bench = session.bench
-    current = workload_in_use(session)
+    current = workload_in_use(app.session)
     source = await app.choose("Workload", _SOURCES)
-    streams = current.concurrency
-    told = ""
-    options: WorkloadOptions | None
+    chosen = None
     if source == "traffic":
-        server = session.lead_server or session.require_server()
-        traffic = await traffic_of_server(session.fleet.node(server.node), server)
-        options = traffic.fill_in(WorkloadOptions())
-        streams = (traffic.streams,)
-        bench.rates_text = f"{traffic.rate:g} for 60s"
-        told = f" {traffic}"
+        await _like_its_traffic(app)
     elif source == "lengths":
-        options = await _typed_lengths(app, current)
+        chosen = await _typed_lengths(app, current)
     elif source == "file":
-        options = await _typed_file(app)
-    else:
-        options = WorkloadOptions(prompts=source) if source else None
-    if options:
-        bench.workload = make_workload(replace(options, concurrency=streams))
-        bench.has_new_workload = True
-        app.say(f"The next measurement sends {workload_text(bench.workload)}.{told}", "good")
+        chosen = await _typed_file(app)
+    elif source:
+        chosen = make_workload(WorkloadOptions(prompts=source))
+    if chosen:
+        _use(app, chosen.at(current.concurrency))
 
 
 async def ask_limits(app: "Console", may_be_empty: bool) -> LatencyLimits | None:

@@ -190,6 +190,14 @@ class BenchPane(Pane):
         )
         return empty_lines(advice, width)
 
+    def _last_lines(self, width: int) -> list[Line]:
+        levels = self.session.bench.unfinished_levels
+        if not levels:
+            return self._result_lines(width)
+        rows = [rule("Not finished, and not stored", width)]
+        rows += levels_table(levels, width, workloads.limits_in_use(self.session))
+        return rows + (self._result_lines(width) if self._result() else [])
+
     def _progress_lines(self, width: int) -> list[Line]:
         bench = self.session.bench
         job = self.app.jobs.current
@@ -236,7 +244,7 @@ class BenchPane(Pane):
         self._was_measuring = is_measuring
         title = "Under way" if is_measuring else "Last result"
         self._result_view.set_titles(title if self._table_view.display else f"Bench: {self.session.title}")
-        draw = self._progress_lines if is_measuring else self._result_lines
+        draw = self._progress_lines if is_measuring else self._last_lines
         self._result_view.show(lambda width: spaced(draw(width)))
         earlier = archive.run_list.benchmarks if archive.of and not self._drawn else ()
         self._earlier_view.display = len(earlier) > 1
@@ -367,6 +375,7 @@ class BenchPane(Pane):
 
     def action_back_to_profile(self) -> None:
         draft = trials.editable_draft(self.session)
-        if self.session.is_running and draft.base == draft.saved:
+        table = self._drawn[0] if self._drawn else None
+        if table and table.is_for(draft.saved) and table.profile_row.is_running:
             raise ServedeckError("It is running as its profile is saved. R restarts it.")
         self.app.start(changes.launch(self.app, draft.copy(draft.saved)))

@@ -165,7 +165,8 @@ def bench_lines(result: BenchResult, against_baseline: str | None, width: int) -
         rows += _flaw_lines(level, levels[0], width)
     if available := result.workload.prompts_available:
         sent = max(level.prompts_sent or 0 for level in levels)
-        rows += wrapped(f"{sent:,} of the file's {available:,} prompts were sent, the same ones every time.", width)
+        if sent < available:
+            rows += wrapped(f"{sent:,} of the file's {available:,} prompts were sent, the same ones every time.", width)
     rows += note_lines(result.notes, width)
     rows += wrapped(against_baseline or "", width)
     return rows + wrapped(" ".join(levels[0].sample.split()), width, "dim", dim(" sample: "))[:2]

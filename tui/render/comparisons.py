@@ -96,7 +96,8 @@ def _trial_cells(result: AbResult, launch: MeasuredLaunch | FailedLaunch) -> lis
 
 def _trials_lines(result: AbResult, width: int) -> list[Line]:
     cells = [_trial_cells(result, launch) for launch in result.launches]
-    return table(cells, "<<>>><", width, shrink=[1, 5]) if cells else []
+    has_long_labels = max(map(len, result.sides)) > width // 2  # their ends tell the trials apart
+    return table(cells, "<<>>><", width, shrink=[1, 5] if has_long_labels else [5]) if cells else []
 
 
 def _verdict_lines(result: AbResult, width: int) -> list[Line]:

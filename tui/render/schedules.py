@@ -9,7 +9,7 @@ from servedeck.profiles.values import counted
 from servedeck.tui.render.comparisons import skipped_lines, stored_launches_text
 from servedeck.tui.render.plans import label, plan_note_lines, problem_lines
 from servedeck.tui.render.runs import changes_text
-from servedeck.tui.render.text import Line, figure, rough_duration, wrapped
+from servedeck.tui.render.text import Line, duration, figure, rough_duration, wrapped
 
 
 def _side_names(planned: Schedule) -> list[str]:
@@ -33,21 +33,31 @@ def _time_text(planned: Schedule) -> str:
 
 
 def _budget_text(planned: Schedule, tuner: Tuner) -> str:
+    budget = duration(tuner.budget_s) if (tuner.budget_s or 0) % 60 else rough_duration(tuner.budget_s or 0)
     sentences = []
     if not planned.trial_s:
         sentences.append("The time is not known, since this profile has not been launched here.")
     elif not planned.is_timed:
         sentences.append("The launches' time is from this node's records; the measuring is a guess until it has run.")
     if tuner.budget_s and (planned.expected_s is None or planned.expected_s <= tuner.budget_s):
-        sentences.append(f"It keeps to a budget of {rough_duration(tuner.budget_s)}.")
+        sentences.append(f"It keeps to a budget of {budget}.")
     elif tuner.budget_s and planned.trial_s and tuner.budget_s < FEWEST_LAUNCHES * planned.trial_s:
         least = least_budget_text(planned.trial_s)
-        sentences.append(
-            f"A budget of {rough_duration(tuner.budget_s)} may be too short for any result; {least} would do."
-        )
+        sentences.append(f"A budget of {budget} may be too short for any result; {least} would do.")
     elif tuner.budget_s:
-        sentences.append(f"To keep to a budget of {rough_duration(tuner.budget_s)}, it leaves out the last trials.")
+        sentences.append(f"To keep to a budget of {budget}, it leaves out the last trials.")
     return " ".join(sentences)
+
+
+def _resuming_text(planned: Schedule) -> str:
+    result = planned.result
+    if planned.is_trying:
+        return f"It is resuming after {counted(max(0, len(result.launches) - 1), 'trial')}."
+    done = f"{len(result.launches)} of {len(result.order)}"
+    if result.sweep is None:
+        return f"It is resuming after {done} launches."
+    trials = counted(len(result.sweep.launches) - 1, "trial")
+    return f"It is resuming after {done} confirming launches, which follow {trials}."
 
 
 def _launches_text(planned: Schedule) -> str:
@@ -68,14 +78,10 @@ def _launches_text(planned: Schedule) -> str:
         parts.append("back")
     at_most = "At most " if is_tuning else ""
     text = f"{at_most}{counted(planned.launches, 'launch')}{_time_text(planned)}: {', then '.join(parts)}."
-    if is_tuning and not planned.result.launches:
+    if is_tuning and len(planned.result.remaining) > 2 and planned.is_trying and not planned.result.launches:
         text += " Once A is measured, the likeliest trials go first."
     if planned.is_resumed:
-        result = planned.result
-        if planned.is_trying:
-            text += f" It is resuming after {counted(max(0, len(result.launches) - 1), 'trial')}."
-        else:
-            text += f" It is resuming after {len(result.launches)} of {len(result.order)}. B is {result.sides[1]}."
+        text += f" {_resuming_text(planned)}"
     return f"{text} {planned.why_afresh}"
 
 
@@ -110,6 +116,14 @@ def _measure_text(planned: Schedule) -> str:
     return f"{text} Changed answers cannot win."
 
 
+def _in_use_text(planned: Schedule) -> str:
+    effect = "Each launch cuts its users off, and their requests skew the figures."
+    if planned.whole.in_flight:  # which has a warning of its own
+        return effect
+    traffic = " ".join(filter(None, map(traffic_warning, planned.whole.stops)))
+    return f"{traffic} {effect}" if traffic else ""
+
+
 def _problem_lines(planned: Schedule, width: int) -> list[Line]:
     """One that every side has stands once. Any other names its side."""
     rows = []
@@ -128,6 +142,8 @@ def _problem_lines(planned: Schedule, width: int) -> list[Line]:
 
 def nothing_to_try_lines(nothing: NothingToTry, width: int) -> list[Line]:
     advice = "Another workload may give it some, and `ab --try` takes your own."
+    if not nothing.has_come_up:
+        advice = "Launch it first."
     return [*wrapped(f"{nothing.sentence} {advice}", width), *skipped_lines(nothing.skipped, width)]
 
 
@@ -150,16 +166,18 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
     else:
         for name, text in zip(_side_names(planned)[1:], trials, strict=True):
             rows += wrapped(text, width, "accent", label(name))
+    if planned.result.sweep and (tuner or len(trials) > 1):
+        rows += wrapped(planned.result.sides[1], width, "accent", label("B"))
     rows += wrapped(_launches_text(planned), width, "strong", label("order"))
     if tuner:
         rows += wrapped(_budget_text(planned, tuner), width, "", label("time"))
     rows += wrapped(_measure_text(planned), width, "", label("measure"))
     for server in planned.whole.stops:
         rows += wrapped(f"{server.label}, {server.state}", width, "", label("stop", "warn"))
-        if tuner and not planned.whole.in_flight:
-            rows += wrapped(traffic_warning(server), width, "warn", label("in use", "warn"))
+    if tuner or planned.experiment.search:
+        rows += wrapped(_in_use_text(planned), width, "warn", label("in use", "warn"))
     if dropped := planned.dropped_changes:
-        text = f"what the running server has differently from A: {changes_text(dropped)}"
+        text = f"the running server's differences from A: {changes_text(dropped)}"
         rows += wrapped(text, width, "warn", label("undoes", "warn"))
     if place := planned.place:
         gpus = f", GPU {', '.join(map(str, place.gpus))}" if place.gpus else ""

@@ -14,6 +14,13 @@ from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.protocol.summary import Summary
 
+TRIAL_SUFFIX = "+trial"
+"""After a profile's name, for the server that runs its trials beside the live one."""
+
+
+def trial_server_name(profile: str, port: int | None) -> str:
+    return (profile or str(port)) + TRIAL_SUFFIX
+
 
 @dataclass(frozen=True)
 class StoredRun:
