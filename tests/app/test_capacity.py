@@ -105,6 +105,7 @@ async def test_a_bad_file_is_asked_for_again_and_a_cancelled_search_keeps_its_le
 
     monkeypatch.setattr(Loader, "measure", measure_one_level)
     monkeypatch.setattr("servedeck.backends.measure.other_traffic.WATCH_S", 0)
+    monkeypatch.setattr("servedeck.tui.jobs.MESSAGE_OVER_JOB_S", 60)
     monkeypatch.setenv("HOME", str(tmp_path))
     async with console("upgrade", size=(160, 47)) as operator:
         await operator.see("run 2 READY")
