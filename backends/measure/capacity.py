@@ -18,14 +18,13 @@ def sending_for(step: Step, workload: Workload, request_s: float) -> Sending:
     """A step counts requests, of which a conversation can have several."""
     each = workload.requests_each
     conversations = math.ceil(step.requests / each) + 2 * step.edge
+    sending = Sending(conversations, (), step.rate, step.edge)
     if step.streams:
-        starts_s = arrivals.spread_over(request_s * each, step.streams, workload.seed)
-    else:
-        assert step.rate and step.queue
-        queue = replace(step.queue, seconds_each=step.queue.seconds_each * each)
-        measured = range(step.edge, conversations - step.edge)
-        starts_s = arrivals.typical_poisson(step.rate / each, conversations, workload.seed, queue, measured)
-    return Sending(conversations, starts_s, step.rate, step.edge)
+        return replace(sending, starts_s=arrivals.spread_over(request_s * each, step.streams, workload.seed))
+    assert step.rate and step.queue
+    queue = replace(step.queue, seconds_each=step.queue.seconds_each * each)
+    starts_s = arrivals.typical_poisson(step.rate / each, conversations, workload.seed, queue, sending.measured)
+    return replace(sending, starts_s=starts_s)
 
 
 def _request_s(measured: tuple[Level, ...], alone: Level, step: Step) -> float:

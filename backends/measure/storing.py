@@ -30,13 +30,18 @@ async def store(node: Node, result: Result, activity: str = "") -> Result:
     return result
 
 
+def stored_order(result: BenchResult | AbResult) -> tuple[int, float]:
+    """Results from before they were numbered go by their time."""
+    return result.sequence or 0, result.time
+
+
 async def last_comparison(node: Node, of: RunsOf) -> AbResult | None:
     """The newest A/B of one server, finished or not, in its place or beside it."""
     if node.spec.url:
         return None
     beside = RunsOf(trial_server_name(of.name, of.port), of.role, None)
     found = [one for server in (of, beside) for one in await node.ask(FindComparisons(limit=1, of=server))]
-    return max(found, key=lambda result: (result.sequence or 0, result.time), default=None)
+    return max(found, key=stored_order, default=None)
 
 
 async def newest_benchmark(node: Node, of: RunsOf | None) -> BenchResult | None:

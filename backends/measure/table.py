@@ -8,6 +8,7 @@ from typing import Any
 
 from servedeck.backends.measure import drift, stats
 from servedeck.backends.measure.launches import PastLaunch, past_launches
+from servedeck.backends.measure.storing import stored_order
 from servedeck.backends.measure.verdicts import HIGHER_IS_BETTER, Responses, why_no_capacity
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations.command_line import command_of_run
@@ -354,7 +355,7 @@ async def read_table(
     compared = {} if compared is None else compared
     launches = await past_launches(node, server)
     benchmarks = [result for launch in launches for result in launch.benchmarks]
-    loads = loads_of(sorted(benchmarks, key=lambda result: (result.sequence or 0, result.time), reverse=True))
+    loads = loads_of(sorted(benchmarks, key=stored_order, reverse=True))
     load = wanted.among(loads)
     metric = wanted.metric or (load.usual_metric if load else "decode_tok_s")
     groups = _by_setup(launches)

@@ -14,6 +14,12 @@ def short_search(limits, workload):
     return SearchOptions(limits, most_streams=8, requests=8)
 
 
+async def plan_tuning(operator):
+    await operator.press("T")
+    await operator.see("Time for tuning")
+    await operator.press("enter")
+
+
 async def test_a_workload_and_limits_lead_to_a_capacity_other_limits_and_a_tuning_plan(console, monkeypatch):
     monkeypatch.setattr(benchmarks, "search_within", short_search)
     monkeypatch.setattr("servedeck.backends.measure.other_traffic.WATCH_S", 0)
@@ -62,9 +68,8 @@ async def test_a_tuning_moves_beside_the_live_server_and_resumes_there(console, 
         await operator.see("run 1 READY")
         await operator.press("5", "i", *"Lengths", "enter")
         await operator.see("Lengths, in tokens")
-        await operator.press(*"in=100 out=8", "enter", "T")
-        await operator.see("Time for tuning")
-        await operator.press("enter")
+        await operator.press(*"in=100 out=8", "enter")
+        await plan_tuning(operator)
         await operator.see("Tune on", "comes back")
         await operator.press("b")
         await operator.see("as dense-vllm+trial", "GPU 4, 5, 6, 7", "The live one is never touched")
@@ -72,10 +77,10 @@ async def test_a_tuning_moves_beside_the_live_server_and_resumes_there(console, 
         await operator.see("trial 1 of 1", "waiting")
         await operator.press("escape")
         await until(lambda: operator.app.jobs.current is None)
-        await operator.see("Not finished")
-        await operator.press("T")
-        await operator.see("Time for tuning")
-        await operator.press("enter")
+        await operator.see("Not finished", "▸ (the profile)")
+        await operator.press("A")
+        await operator.see("It is running as its profile is saved")
+        await plan_tuning(operator)
         await operator.see("It is resuming", "The live one is never touched")
 
 
@@ -84,9 +89,8 @@ async def test_a_tuning_plan_skips_what_the_checks_or_the_estimate_of_memory_rul
         await operator.see("run 2 READY")
         await operator.press("5", "L")
         await operator.see("Limits")
-        await operator.press(*"ttft=1s", "enter", "T")
-        await operator.see("Time for tuning")
-        await operator.press("enter")
+        await operator.press(*"ttft=1s", "enter")
+        await plan_tuning(operator)
         await operator.see("dp-size unset → 2: It does not fit", "unset → 16384: It is not likely to fit")
         await operator.press("b")
         await operator.see("need 2 spare GPUs")
@@ -138,7 +142,6 @@ async def test_a_server_that_runs_other_flags_than_the_saved_ones_can_be_restart
 async def test_a_profile_that_has_never_come_up_is_told_to_launch_first(console):
     async with console("yesterday", size=(160, 47)) as operator:
         await operator.see("FAILED")
-        await operator.press("5", "T")
-        await operator.see("Time for tuning")
-        await operator.press("enter")
+        await operator.press("5")
+        await plan_tuning(operator)
         await operator.see("has never come up here", "Launch it first")

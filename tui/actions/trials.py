@@ -147,9 +147,9 @@ def _plan_keys(planned: Schedule) -> dict[str, str]:
     experiment = planned.experiment
     plans = [*planned.plans, planned.whole]
     keys = confirming_keys(_verb(planned), any(plan.refusal for plan in plans), any(plan.errors for plan in plans))
-    beside_key = {BESIDE_KEY: "in place" if experiment.is_beside else "beside"}
-    if not (experiment.is_beside or planned.whole.fallbacks):
-        beside_key = {}
+    beside_key = {}
+    if experiment.is_beside or planned.whole.fallbacks:
+        beside_key[BESIDE_KEY] = "in place" if experiment.is_beside else "beside"
     if experiment.tuner:
         return keys | beside_key
     if experiment.tries_first and len(experiment.sides) == 2 and len(experiment.sides[1].own_edits) > 1:
