@@ -2,7 +2,7 @@
 
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tests.gpu.commands import DEADLINE_S
 from tests.support.waiting import wait_for
@@ -10,6 +10,7 @@ from tests.support.waiting import wait_for
 PROFILE = "llm"
 # What `up` needs to carry out a launch that its own checks advise against, and to leave it failed.
 EXPECTED_TO_FAIL = ["--force", "--no-rollback"]
+GRAPHS_OFF = "disable-cuda-graph=true"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,21 @@ class Launch:
     def logged_kv_tokens(self):
         """From the engine's own line, so that servedeck is not compared with itself."""
         return int(re.findall(r"max_total_num_tokens=(\d+)", self.log)[-1])
+
+    @property
+    def logged_weights_gib(self):
+        """Of the model and its draft together."""
+        return sum(map(float, re.findall(r"Load weight end.*mem usage=([\d.]+) GB", self.log)))
+
+    @property
+    def logged_bytes_per_token(self):
+        pools = re.findall(r"K size: ([\d.]+) GB, V size: ([\d.]+) GB", self.log)
+        gib = sum(float(keys) + float(values) for keys, values in pools)
+        return gib * 2**30 / self.logged_kv_tokens
+
+    @property
+    def logged_accept_lengths(self):
+        return [float(length) for length in re.findall(r"accept len: ([\d.]+)", self.log)]
 
     def require_ready(self):
         reason = self.document.get("error") or self.document.get("problems")
@@ -79,8 +95,12 @@ class Launcher:
         self.report.save(f"logs/{name}.log", log)
         return log
 
+    def read_again(self, launch):
+        """With all that it has logged since it became ready."""
+        return replace(launch, log=self.save_log(launch.name, launch.document.get("run")))
+
     def close(self):
         """Stops whatever still runs, and saves the logs again with all that came after each launch."""
         self.commands.servedeck("down", "--yes").output(status=None)
         for launch in self.launches:
-            self.save_log(launch.name, launch.document.get("run"))
+            self.read_again(launch)

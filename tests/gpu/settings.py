@@ -1,4 +1,4 @@
-"""What the user says about their engine, through the variables in docs/development.md."""
+"""What the user says about their engine, through the variables in docs/gpu-check.md."""
 
 import os
 import shlex
@@ -22,15 +22,16 @@ class Settings:
     fraction: float
     streams: int
     tokens: int
+    draft_edits: list[str]
 
 
 def read_settings():
     """With none of the variables the checks are skipped. With only some, one was forgotten, and they fail."""
     missing = [name for name in REQUIRED if not os.environ.get(name)]
     if len(missing) == len(REQUIRED):
-        pytest.skip("no engine was named; see docs/development.md for SERVEDECK_GPU_COMMAND")
+        pytest.skip("no engine was named; see docs/gpu-check.md for SERVEDECK_GPU_COMMAND")
     if missing:
-        pytest.fail(f"Also set {', '.join(missing)}; see docs/development.md.", pytrace=False)
+        pytest.fail(f"Also set {', '.join(missing)}; see docs/gpu-check.md.", pytrace=False)
     return Settings(
         command=shlex.split(os.environ["SERVEDECK_GPU_COMMAND"]),
         model=os.environ["SERVEDECK_GPU_MODEL"],
@@ -40,4 +41,5 @@ def read_settings():
         fraction=float(os.environ.get("SERVEDECK_GPU_FRACTION", "0.5")),
         streams=int(os.environ.get("SERVEDECK_GPU_STREAMS", "32")),
         tokens=int(os.environ.get("SERVEDECK_GPU_TOKENS", "256")),
+        draft_edits=shlex.split(os.environ.get("SERVEDECK_GPU_DRAFT", "")),
     )

@@ -1,4 +1,4 @@
-"""The product's claims, checked on one GPU with the user's own SGLang. docs/development.md says how to run it.
+"""The product's claims, checked on one GPU with the user's own SGLang. docs/gpu-check.md says how to run it.
 
 Five launches serve all the checks: the first, one too low, its cure, one too high, and its cure. So the order matters:
 the checks that measure the first server come before those that replace it.
@@ -16,15 +16,11 @@ from tests.gpu.cpu_time import percent_of_a_core
 from tests.gpu.engine_benchmark import Rates, run_engine_benchmark
 from tests.gpu.launches import EXPECTED_TO_FAIL
 from tests.gpu.nvidia_smi import read_gpus
+from tests.gpu.steps import ON_ONE_GPU, bench_level, require_close
 from tests.support.tmux import Tmux
 from tests.support.waiting import wait_for
 
-pytestmark = [
-    pytest.mark.skipif(not read_gpus(), reason="there is no NVIDIA GPU"),
-    pytest.mark.xdist_group("gpu"),
-    pytest.mark.timeout(900),
-    pytest.mark.usefixtures("report", "first_launch"),
-]
+pytestmark = [*ON_ONE_GPU, pytest.mark.usefixtures("first_launch")]
 
 MEMORY_TOLERANCE_MIB = 64
 SCREEN_TOLERANCE_GIB = 0.12  # those 64 MiB, and rounding to one decimal
@@ -88,9 +84,7 @@ def test_memory_on_the_console_agrees_with_nvidia_smi(screen, settings, report, 
 
 
 def bench(commands, *options):
-    # Any exit status: a model that is made to write past its end may look suspect, which is no concern here.
-    (level,) = commands.servedeck("bench", *options, "--json").document(status=None)["levels"]
-    assert level["errors"] == 0, level.get("error_messages")
+    level = bench_level(commands, *options)
     return Rates(level["decode_tok_s"], level["total_tok_s"], level["output_tokens"])
 
 
@@ -103,11 +97,6 @@ def run_both_benchmarks(commands, settings, streams):
     theirs = run_engine_benchmark(commands, settings, streams, requests)
     assert ours.output_tokens == theirs.output_tokens == requests * settings.tokens
     return ours, theirs
-
-
-def require_close(ours, theirs, tolerance, note):
-    note(f"{round(ours, 1):,} against {round(theirs, 1):,}: {ours / theirs - 1:+.1%}; {tolerance:.0%} allowed.")
-    assert ours == pytest.approx(theirs, rel=tolerance)
 
 
 def test_decode_rate_of_one_stream_agrees_with_the_engines_benchmark(commands, settings, note):

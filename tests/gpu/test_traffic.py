@@ -6,18 +6,13 @@ import time
 
 import pytest
 
-from tests.gpu.nvidia_smi import read_gpus
+from tests.gpu.steps import ON_ONE_GPU
 from tests.support import after_ready
 from tests.support.after_ready import KEY, Pager, limit_of_kind
 from tests.support.load import Client
 from tests.support.waiting import wait_for
 
-pytestmark = [
-    pytest.mark.skipif(not read_gpus(), reason="there is no NVIDIA GPU"),
-    pytest.mark.xdist_group("gpu"),
-    pytest.mark.timeout(900),
-    pytest.mark.usefixtures("report"),
-]
+pytestmark = ON_ONE_GPU
 REPORT_FOLDER = "traffic"
 SLOTS = 16
 KV_TOKENS = 12000
