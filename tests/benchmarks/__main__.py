@@ -4,10 +4,10 @@ import contextlib
 import sys
 import tempfile
 
-from tests.benchmarks import agreement, capacity, console, keeping, load, logs, trials
+from tests.benchmarks import agreement, capacity, console, keeping, load, logs, many_nodes, trials
 from tests.support.box import Box
 
-BENCHMARKS = [console.live, console.refresh, console.start, console.latency, console.nodes, console.runs]
+BENCHMARKS = [console.live, console.refresh, console.start, console.latency, many_nodes.nodes, console.runs]
 BENCHMARKS += [logs.explain, logs.attach, load.generator, keeping.keeper, keeping.history, trials.queue]
 BENCHMARKS += [load.open_loop, capacity.known, capacity.simulated]
 BENCHMARKS += [agreement.paced, agreement.llama, agreement.llama_4_streams]

@@ -31,7 +31,6 @@ from tests.benchmarks.measuring import (
     seconds_of,
 )
 from tests.support.box import SERVEDECK
-from tests.support.sshd import Sshd
 from tests.support.still import NOW, node_in
 from tests.support.tmux import Tmux
 
@@ -148,27 +147,6 @@ def latency(box):
     yield Figure("Log line to screen, slowest of 20", 1000 * max(lines), "ms", 250)
     yield Figure("Key press, median", 1000 * statistics.median(keys), "ms", 50)
     yield Figure("Key press, slowest of 25", 1000 * max(keys), "ms", 50)
-
-
-def nodes(box):
-    serve(box)
-    sshd = Sshd(box, "local", {key: value for key, value in box.env.items() if "NVML" in key or "LD_" in key})
-    for number in range(64):
-        sshd.alias(f"gpu{number}")
-    for count in (1, 8, 64):
-        with contextlib.closing(Tmux(box, (160, 47))) as tmux:
-            tmux.open(*(f"gpu{number}" for number in range(count)), sshd.option)
-            tmux.see(f"{count} of {count} nodes connected" if count > 1 else "ssh ok", 180)
-            time.sleep(8)
-            console = child_of(tmux.pids()[1])
-            (cpu,) = rates([lambda pid=console: 100 * cpu_seconds(pid)], 20)
-            yield Figure(f"{count} nodes over SSH: console CPU", cpu, "%", 15)
-            yield Figure(f"{count} nodes over SSH: console memory", megabytes(console), "MB", 250)
-            if count == 1:
-                agents = [
-                    pid for pid in procs.descendants([sshd.process.pid], procs.table()) if "python" in procs.title(pid)
-                ]
-                yield Figure("Agent over SSH: memory", max(map(megabytes, agents)), "MB", 40)
 
 
 def runs(box):
