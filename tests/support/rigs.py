@@ -20,7 +20,7 @@ def require(found, what):
     """A missing component skips a user's tests, and fails them in CI."""
     if not found:
         stop = pytest.fail if os.environ.get("SERVEDECK_REQUIRE_RIGS") else pytest.skip
-        stop(f"{what} is not installed; see docs/development.md")
+        stop(f"{what} is not installed; see tests/README.md")
     return str(found)
 
 

@@ -26,11 +26,11 @@ def option_names(parameters):
     return set(re.findall(OPTION, " ".join(parameters)))
 
 
-def manual_table(heading):
-    """The rows below a heading, each as its two cells."""
-    table = MANUAL.partition(f"{heading}\n|---|---|\n")[2].partition("\n\n")[0]
-    assert table, f"the manual has no table {heading}"
-    return [re.split(r"(?<!\\)\|", row)[1:3] for row in table.splitlines()]
+def manual_rows(heading):
+    """The rows of every table with this heading, each as its first two cells."""
+    tables = [text.partition("\n\n")[0] for text in MANUAL.split(f"{heading}\n|---|---|\n")[1:]]
+    assert tables, f"the manual has no table {heading}"
+    return [re.split(r"(?<!\\)\|", row)[1:3] for table in tables for row in table.splitlines()]
 
 
 def test_options_and_arguments_are_the_recorded_ones(commands):
@@ -38,7 +38,7 @@ def test_options_and_arguments_are_the_recorded_ones(commands):
 
 
 def test_each_command_in_the_manual_exists_with_the_options_shown(commands):
-    for usages, description in manual_table("| Command | Does |"):
+    for usages, description in manual_rows("| Command | Does |"):
         group = "servedeck"
         for usage in re.findall("`(.*?)`", usages.replace("servedeck [console]", "console")):
             name = group + " " + re.match("[a-z]+( [a-z]+)?", usage)[0]
@@ -47,7 +47,7 @@ def test_each_command_in_the_manual_exists_with_the_options_shown(commands):
 
 
 def test_each_shared_option_in_the_manual_exists_where_it_is_said_to(commands):
-    for options, applies_to in manual_table("| Option | Applies to |"):
+    for options, applies_to in manual_rows("| Option | Applies to |"):
         wanted = set(re.findall(OPTION, options))
         having = {name for name, parameters in commands.items() if wanted <= option_names(parameters)}
         named = {f"servedeck {name}" for name in re.findall("`([a-z]+)`", applies_to)}
