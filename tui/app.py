@@ -72,6 +72,7 @@ class Console(DialogApp):
         """Those under way that only this console would roll back."""
         self._was_freeze_key = False
         self._is_lent = False
+        self._has_first_frame = False
         self._updated_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._loop_of_app = asyncio.get_running_loop()
@@ -92,6 +93,10 @@ class Console(DialogApp):
         self.start(self.following.open_first_view())
         if self.options.opening:
             self.start(self.options.opening())
+
+    def on_ready(self) -> None:
+        self._has_first_frame = True
+        self.update_soon()
 
     async def on_unmount(self) -> None:
         self.session.fleet.on_change = lambda node: None
@@ -139,7 +144,8 @@ class Console(DialogApp):
         if not self.is_running or not self.screen_stack:
             return
         self._update_at(self._updated_at + (self.options.refresh_s or SAMPLE_S) + CLOCK_SLACK_S)  # ages run on
-        self.following.act_on_changes()
+        if self._has_first_frame:  # what this loads and imports would hold up the first figures
+            self.following.act_on_changes()
         if draws and not self._is_lent:
             self.main.redraw()
             if isinstance(self.screen, Dialog) and self.screen.is_mounted:
