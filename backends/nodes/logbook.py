@@ -6,7 +6,7 @@ from typing import Literal
 
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.reading.lines import Lines
-from servedeck.backends.engines.reading.reader import FRAME
+from servedeck.backends.engines.reading.progress_bars import FRAME
 from servedeck.backends.engines.reading.responses import GENERATION_ROUTE
 from servedeck.backends.protocol.messages import LogPiece
 
@@ -191,7 +191,7 @@ class Rows:
         if (rate or noise) and not self.everything:
             return
         for segment in self._lines.segments(line):
-            for record in reader.records(segment):
+            for record in reader.entries(segment):
                 text = record.text.rstrip()
                 ranks = [record.rank] if record.rank else []
                 if text:

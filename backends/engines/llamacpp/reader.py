@@ -256,7 +256,7 @@ class LlamaCppReader(LogReader):
         """Each slot reports its own rate about every three seconds, from its hundredth token on."""
         rates: dict[float | None, float] = {}
         newest = None
-        for line, entry in self.recent():
+        for line, entry in self.rate_lines.newest_first():
             moment = self.seconds(entry.clock) or 0
             if newest is None:
                 newest = moment
@@ -274,6 +274,6 @@ class LlamaCppReader(LogReader):
 
     def _has_later_request(self, rate_time: float) -> bool:
         """Whether a request has ended since the last rate line, which is old by now."""
-        last_rate_line, _ = self.rate_lines[-1]
+        last_rate_line, _ = self.rate_lines.lines[-1]
         now = self.seconds(self.clock) or 0
         return self.last_request_line > last_rate_line and now - rate_time > SAME_MOMENT_S

@@ -83,8 +83,8 @@ class Diagnosis:
         self._errors = errors
         self._engine = engine
         self._evidence = errors.evidence
-        self._proofs = [item for item in errors.evidence if item.is_proof]
-        self._primary = [item for item in self._proofs if not errors.is_consequence(item)]
+        self._error_items = [item for item in errors.evidence if item.is_error]
+        self._primary = [item for item in self._error_items if not errors.is_consequence(item)]
         """The errors that do not just follow from another."""
         self._killed = _first_with(error_lines.KILLED, errors.evidence)
 
@@ -154,16 +154,16 @@ class Diagnosis:
     def _silent_death(self) -> Evidence | None:
         if worker := _first_with(error_lines.DIED, self._evidence):
             return worker
-        return _first_with(error_lines.SERVER_KILLED, self._proofs[:1])
+        return _first_with(error_lines.SERVER_KILLED, self._error_items[:1])
 
     def _most_telling_line(self) -> Evidence:
         for item in self._evidence:
-            if not item.is_proof and self._cause_of(item.text) != "unknown":
+            if not item.is_error and self._cause_of(item.text) != "unknown":
                 return item
-        for item in self._proofs:
+        for item in self._error_items:
             if item.is_exception and not item.quote.startswith("EOFError"):
                 return item
-        return self._proofs[0]
+        return self._error_items[0]
 
     def _root_of_primary_errors(self) -> _Root:
         first = self._first_error()

@@ -17,7 +17,7 @@ class FailurePatterns:
     harmless: Patterns = NOTHING
     """Exceptions that end nothing."""
     survived: Patterns = NOTHING
-    vital: Patterns = NOTHING
+    critical_frames: Patterns = NOTHING
     """A frame that no exception leaves without ending the server or its launch."""
 
 

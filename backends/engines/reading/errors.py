@@ -58,7 +58,7 @@ class Evidence:
         return "\n".join([self.quote, *(line.text for line in self.context)])
 
     @property
-    def is_proof(self) -> bool:
+    def is_error(self) -> bool:
         return self.is_exception or self.is_fatal
 
 
@@ -71,7 +71,7 @@ class _Frames:
     assertion: NumberedLine | None = None
     """The innermost frame's source line, if that is an `assert`."""
     stage: Stage = ""
-    is_vital: bool = False
+    is_critical: bool = False
     has_module: bool = False
     is_in_import: bool = False
 
@@ -119,18 +119,20 @@ class ErrorCollector:
         self._takes_context = False
 
     @property
-    def is_calm(self) -> bool:
+    def are_all_survivable(self) -> bool:
         """Whether the next progress would clear all that it holds."""
         return not (self.has_fatal or self._in_traceback or any(item.is_uncaught for item in self.evidence))
 
     def may_end_server(self, text: str) -> bool:
         """Whether a line can make an error one that a serving server does not outlive."""
         if text.startswith("  File "):
-            return _function_of(text) in (*_MAIN_FRAMES, *_CHILD_FRAMES) or bool(self._patterns.vital.search(text))
+            return _function_of(text) in (*_MAIN_FRAMES, *_CHILD_FRAMES) or bool(
+                self._patterns.critical_frames.search(text)
+            )
         return bool(self._patterns.fatal.search(text) or error_lines.FATAL.search(text))
 
-    def show_failure(self, is_serving: bool, exited: bool) -> bool:
-        if not any(item.is_proof for item in self.evidence):
+    def prove_failure(self, is_serving: bool, exited: bool) -> bool:
+        if not any(item.is_error for item in self.evidence):
             return False
         if self.has_fatal or exited:
             return True
@@ -144,7 +146,7 @@ class ErrorCollector:
             return True
         return bool(self._patterns.consequence.search(item.quote) or error_lines.CONSEQUENCE.search(item.quote))
 
-    def see(self, item: Evidence, is_ordinary: bool) -> None:
+    def read_line(self, item: Evidence, is_ordinary: bool) -> None:
         """Take one line, and fill in what it is. An ordinary line is a log record, as against raw or error output."""
         text = item.quote[:MAX_QUOTE]
         item.quote = text
@@ -213,8 +215,8 @@ class ErrorCollector:
             frames.is_in_import = True
         if "importlib" in text or _function_of(text) == "<module>":
             frames.has_module = True
-        if not frames.is_vital and self._patterns.vital.search(text):
-            frames.is_vital = True
+        if not frames.is_critical and self._patterns.critical_frames.search(text):
+            frames.is_critical = True
         for stage, patterns in error_lines.STAGE_FRAMES.items():
             if not frames.stage and patterns.search(text):
                 frames.stage = stage
@@ -243,7 +245,7 @@ class ErrorCollector:
         in_thread = self._frames.outermost_function == _THREAD_FRAME
         is_survived = self._in_traceback and self._is_survived and not item.is_fatal
         in_helper = bool(error_lines.HELPER_FRAME.search(self._frames.outermost))
-        is_vital = self._in_traceback and self._frames.is_vital and not (in_thread and item.stage == "serving")
+        is_critical = self._in_traceback and self._frames.is_critical and not (in_thread and item.stage == "serving")
         self._in_traceback = False
         self._is_chained = False
         self._frames = _Frames()
@@ -251,7 +253,7 @@ class ErrorCollector:
             return
         if not in_thread:
             self.ends_in_exception = True
-        if is_vital and _EXCEPTION.match(item.quote) and not self.is_consequence(item):
+        if is_critical and _EXCEPTION.match(item.quote) and not self.is_consequence(item):
             item.is_fatal = True
         self._add(item)
 

@@ -17,7 +17,9 @@ class LineFormat:
     """The part of a reader that needs no memory of earlier lines."""
 
     header: ClassVar[re.Pattern[str]]
+    """What the engine puts in front of each message."""
     names_processes: ClassVar[bool] = False
+    """Whether a process name in front of a line, as in `(Worker_TP0 pid=7)`, gives its rank."""
 
     @classmethod
     def entry(cls, header: re.Match[str], text: str, process: str) -> LogEntry:
@@ -25,7 +27,12 @@ class LineFormat:
 
     @staticmethod
     def is_rate_line(text: str) -> bool:
-        """Whether it is one of the periodic lines, which are set aside unparsed while serving."""
+        """Whether this is one of the periodic lines in which the engine logs its rate."""
+        return False
+
+    @staticmethod
+    def shows_tokens(text: str) -> bool:
+        """Whether a rate line shows that tokens were generated."""
         return False
 
     @staticmethod
@@ -35,16 +42,17 @@ class LineFormat:
         return f"{found[1]} {found[2]}" if found else ""
 
     @classmethod
-    def records(cls, segment: str) -> Iterator[LogEntry]:
-        """The messages in a segment: another process's record can be glued onto a progress frame."""
+    def entries(cls, segment: str) -> Iterator[LogEntry]:
+        """The messages in one segment of a line. There can be two, where another process wrote after a progress bar."""
         text, process = unwrap(segment)
         if not cls.names_processes:
             process = ""
         record = parse_record(text) if text.startswith('{"') else None
         if record:
-            rank = process or (record.process if cls.names_processes else "")
+            if cls.names_processes:
+                process = process or record.process
             for line in record.lines:
-                yield LogEntry(line, rank, cls.clock_of(record.time), record.is_ordinary)
+                yield LogEntry(line, process, cls.clock_of(record.time), record.is_ordinary)
             return
         may_have_frames = "%" in text[:200]
         header = cls.header.search(text, 0, len(text) if may_have_frames else MAX_MESSAGE)

@@ -32,7 +32,7 @@ class Stalls:
         self._line_numbers: dict[str, deque[int]] = {}
         self._wordings: dict[str, str] = {}
 
-    def see(self, text: str, line_number: int) -> None:
+    def read_line(self, text: str, line_number: int) -> None:
         if not NOTICES.search(text):
             return
         meaning = next(meaning for meaning, patterns in WAITING.items() if patterns.search(text))

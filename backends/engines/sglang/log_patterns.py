@@ -40,7 +40,7 @@ FAILURE_PATTERNS = FailurePatterns(
         r"retry\(\) exceed",
     ),
     survived=Patterns(r"freeze_gc failed", r"^Ignore import error"),
-    vital=Patterns(r", in (run_scheduler_process|_wait_and_warmup)\s*$"),
+    critical_frames=Patterns(r", in (run_scheduler_process|_wait_and_warmup)\s*$"),
 )
 
 HINTS = {

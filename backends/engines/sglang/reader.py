@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from servedeck.backends.engines.reading.dumps import parse_dump
 from servedeck.backends.engines.reading.entries import LogEntry, captured, on
+from servedeck.backends.engines.reading.launch_tracker import MAX_RANKS
 from servedeck.backends.engines.reading.numbers import NUMBER, finite_number, parse_number
 from servedeck.backends.engines.reading.patterns import Patterns
-from servedeck.backends.engines.reading.reader import MAX_RANKS, LogReader
+from servedeck.backends.engines.reading.reader import LogReader
 from servedeck.backends.engines.sglang.graphs import graph_settings
 from servedeck.backends.engines.sglang.log_patterns import FAILURE_PATTERNS, FOLLOWER_READY, HINTS, NOTES
 from servedeck.backends.protocol.report import Memory, Progress, Throughput
@@ -160,8 +161,8 @@ class SGLangReader(LogReader):
         if rank not in self.capturing_ranks and len(self.capturing_ranks) < MAX_RANKS:
             self.capturing_ranks.add(rank)
             self.free.at_capture = _lower(self.free.at_capture, free)
-        if not self.errors.has_fatal and kind not in [bar.kind for bar in self.captures]:
-            self.show_capture(Progress(kind, free_gib=free, first_free_gib=free))
+        if not self.errors.has_fatal and kind not in [bar.kind for bar in self.bars.captures]:
+            self.bars.update_capture(Progress(kind, free_gib=free, first_free_gib=free))
         self.enter("graph_capture", rank)
 
     @on(rf"Capture [\w ]{{0,30}}?{_DEVICE} graph end", ignore_case=True)
@@ -219,12 +220,12 @@ class SGLangReader(LogReader):
 
     def on_frame(self, label: str, bar: Progress) -> None:
         if "shards" in label:
-            self.show_shards(bar)
+            self.update_shards(bar)
         elif self._is_capture_frame(label, bar):
-            kind = self.captures[-1].kind if self.captures else "decode"
+            kind = self.bars.captures[-1].kind if self.bars.captures else "decode"
             size = re.search(r"(bs|num_tokens)=\d+", label)
             free = parse_number(label, "avail_mem=")
-            self.show_capture(replace(bar, kind=kind, size=size[0] if size else "", free_gib=free))
+            self.bars.update_capture(replace(bar, kind=kind, size=size[0] if size else "", free_gib=free))
             if self.phase is None or (self.phase == "weights" and not self.stages):  # a log that has only its bars
                 self.enter("graph_capture")
 
@@ -232,7 +233,9 @@ class SGLangReader(LogReader):
         if label:
             return "Capturing" in label or "Compiling num" in label
         # The first frame of any bar has no label. One of another length in mid-capture is DeepGEMM's or the like.
-        is_other_bar = bool(self.captures and self.captures[-1].size and self.captures[-1].total != bar.total)
+        is_other_bar = bool(
+            self.bars.captures and self.bars.captures[-1].size and self.bars.captures[-1].total != bar.total
+        )
         return self.phase == "graph_capture" and not is_other_bar
 
     def memory(self) -> Memory:
@@ -268,16 +271,14 @@ class SGLangReader(LogReader):
             accept_length=sum(accepted) / len(accepted) if accepted else None,
             graphs=all(graphs) if graphs else None,
             at=self.seconds(entries[0].clock) or 0,
-            per_request_tok_s=self.rate_per_request(sum(rates), entries, "#running-req: "),
+            per_request_tok_s=self.rate_lines.rate_per_request(sum(rates), entries, "#running-req: "),
         )
 
     def _latest_decode_entries(self) -> list[LogEntry]:
         """The last decode line of each data-parallel rank, newest first. Other ranks only repeat it."""
         latest: dict[str, LogEntry] = {}
         newest = 0.0
-        for _, entry in self.recent():
-            if not self.shows_tokens(entry.text):
-                continue
+        for _, entry in self.rate_lines.with_tokens():
             moment = self.seconds(entry.clock) or 0
             group = re.search(r"\bDP\d+", entry.rank)
             if not latest:
@@ -287,19 +288,20 @@ class SGLangReader(LogReader):
             latest.setdefault(group[0] if group else "", entry)
         return list(latest.values())
 
-    def shows_tokens(self, text: str) -> bool:
+    @staticmethod
+    def shows_tokens(text: str) -> bool:
         return "gen throughput" in text
 
     def has_worked_since(self, line: int) -> bool:
         """A prefill server generates nothing, so its batches have to do."""
-        return sum(later > line for later, _ in self.recent()) > 2
+        return sum(later > line for later, _ in self.rate_lines.newest_first()) > 2
 
     def computed_hints(self, throughput: Throughput | None) -> list[str]:
         hints = []
         context = self.derived.get("context_length")
         if context and self.kv_tokens and self.kv_tokens < context:
             hints.append(f"The KV pool ({self.kv_tokens:,} tokens) is smaller than the context length ({context:,}).")
-        if throughput and throughput.graphs is False and any(bar.kind != "prefill" for bar in self.captures):
+        if throughput and throughput.graphs is False and any(bar.kind != "prefill" for bar in self.bars.captures):
             hints.append(f"A batch of {throughput.running} ran outside the captured sizes, without a graph.")
         headroom = self.free.at_capture
         is_capturing = self.phase == "graph_capture" and not self.errors.has_fatal

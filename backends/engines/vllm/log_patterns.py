@@ -36,7 +36,7 @@ FAILURE_PATTERNS = FailurePatterns(
         r"headless engine exited unexpectedly",
     ),
     harmless=Patterns(r"maximum context length is", r"ClientDisconnect"),
-    vital=Patterns(r", in run_engine_core\s*$"),
+    critical_frames=Patterns(r", in run_engine_core\s*$"),
 )
 
 HINTS = {

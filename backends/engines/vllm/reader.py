@@ -219,16 +219,17 @@ class VllmReader(LogReader):
     def _transfer_failed(self, match: re.Match[str], rank: str) -> None:
         self.transfer_failed(match.string, rank, r"cmpl-[\w-]+")
 
-    def shows_tokens(self, text: str) -> bool:
+    @staticmethod
+    def shows_tokens(text: str) -> bool:
         return bool(parse_number(text, _GENERATION_RATE))
 
     def on_frame(self, label: str, bar: Progress) -> None:
         capture = re.search(r"Capturing (.{0,30}?) ?CUDA graph\w*(?: shapes)?(?: \((.*)\))?", label)
         if "shards" in label:
-            self.show_shards(bar)
+            self.update_shards(bar)
         elif capture:
             kind = " ".join(words.lower() for words in capture.groups() if words)
-            self.show_capture(replace(bar, kind=kind or "graphs"))
+            self.bars.update_capture(replace(bar, kind=kind or "graphs"))
             self.enter("graph_capture")
 
     def memory(self) -> Memory:
@@ -239,7 +240,7 @@ class VllmReader(LogReader):
         by_engine: dict[str, LogEntry] = {}
         accept_length = None
         newest = None
-        for _, entry in self.recent():
+        for _, entry in self.rate_lines.newest_first():
             moment = self.seconds(entry.clock) or 0
             if newest is None:
                 newest = moment
@@ -260,5 +261,5 @@ class VllmReader(LogReader):
             kv_usage=max(_column(lines, "KV cache (?:usage|used): ")) / 100,
             accept_length=accept_length,
             at=newest,
-            per_request_tok_s=self.rate_per_request(total, list(by_engine.values()), "Running: "),
+            per_request_tok_s=self.rate_lines.rate_per_request(total, list(by_engine.values()), "Running: "),
         )
