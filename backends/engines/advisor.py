@@ -11,7 +11,7 @@ from servedeck.backends.protocol.report import Failure, Fix, Report
 from servedeck.backends.protocol.states import CauseId
 from servedeck.profiles.values import same_value, scalar
 
-_WORKED_OUT: tuple[CauseId, ...] = (
+_CAUSES_WITH_CALCULATED_FIXES: tuple[CauseId, ...] = (
     "kv_budget_too_small",
     "context_exceeds_kv",
     "context_exceeds_model",
@@ -49,14 +49,14 @@ class Advisor:
         remedy = Remedy()
         if cause.id in self.remedies:
             remedy = self.remedies[cause.id](FailedLaunch(report, failure.text, good))
-        fixes = [*remedy.fixes, *self._whatever_the_cause(report, failure), *cause.fixes_for(failure)]
+        fixes = [*remedy.fixes, *self._general_fixes(report, failure), *cause.fixes_for(failure)]
         failure = replace(failure, summary=remedy.summary or cause.summary_of(failure), details=tuple(remedy.details))
         return replace(report, failure=failure, fixes=self._useful(fixes, report, requested or report.given))
 
-    def _whatever_the_cause(self, report: Report, failure: Failure) -> list[Fix]:
+    def _general_fixes(self, report: Report, failure: Failure) -> list[Fix]:
         from servedeck.backends.engines.named_edits import named_fixes
 
-        if failure.cause in _WORKED_OUT:
+        if failure.cause in _CAUSES_WITH_CALCULATED_FIXES:
             return []
         known_fields = {*report.flags, *self._flags.key_flags, *self._flags.defaults}
         named = named_fixes(failure, report.effective, known_fields)

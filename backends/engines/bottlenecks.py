@@ -38,6 +38,19 @@ class Launched:
     report: Report
 
 
+CACHE_IS_CAPPED = "This flag caps the KV cache, however much memory is free."
+FP8_CACHE = "The KV cache holds twice the tokens. Answers can change slightly."
+MORE_AT_ONCE = "More requests run at once, each a little slower."
+FEWER_AT_ONCE = "Fewer requests start at once, so those that start can finish."
+SHARED_PREFIX = "A prefix that prompts share is then computed once."
+NO_MEMORY_LEFT = Fix((), "The GPUs have no memory to spare: add GPUs, or another replica.")
+
+
+def quantizes_cache(fix: Fix) -> bool:
+    """Whether a fix stores the KV cache in a smaller type, which can change answers."""
+    return any(edit.startswith("kv-cache-dtype=") for edit in fix.edits)
+
+
 class Relief:
     """The edits that ease each bottleneck. Each engine has its own flags for them."""
 
@@ -72,7 +85,7 @@ def _waiting_text(traffic: Traffic) -> str:
     return f"{counted(round(traffic.queued or 0), 'request')} waiting{waited}"
 
 
-def _at_the_cap(traffic: Traffic, server: Launched, relief: Relief, slots: int) -> Bottleneck:
+def _slot_limit_bottleneck(traffic: Traffic, server: Launched, relief: Relief, slots: int) -> Bottleneck:
     used_pct = traffic.kv_used_pct
     evidence = f"{_waiting_text(traffic)}, and only {slots} may run at once"
     if used_pct is not None and used_pct >= FULL_KV_PCT:
@@ -84,7 +97,7 @@ def _at_the_cap(traffic: Traffic, server: Launched, relief: Relief, slots: int) 
     return Bottleneck("slots", f"{evidence}.", relief.more_slots(server, slots, wanted))
 
 
-def _prefill(traffic: Traffic, server: Launched, relief: Relief, has_queue: bool) -> Bottleneck | None:
+def _prefill_bottleneck(traffic: Traffic, server: Launched, relief: Relief, has_queue: bool) -> Bottleneck | None:
     if not traffic.prefill_tok_s or traffic.prefill_tok_s <= (traffic.decode_tok_s or 0):
         return None
     if traffic.requests and traffic.prefill_tok_s * (traffic.window_s or 0) / traffic.requests < SHORT_PROMPT_TOKENS:
@@ -120,10 +133,10 @@ def find_bottleneck(traffic: Traffic, server: Launched, relief: Relief) -> Bottl
     slots = relief.slots(server, running)
     # The count dips for a moment whenever requests end.
     if traffic.queued and slots and running + traffic.queued > slots and running >= min(0.75 * slots, slots - 1):
-        return _at_the_cap(traffic, server, relief, slots)
+        return _slot_limit_bottleneck(traffic, server, relief, slots)
     waited_ms = _mean_ms(traffic.queue_ms)
     has_queue = bool(traffic.queued) and (waited_ms is None or waited_ms >= NOTABLE_QUEUE_MS)
-    prefill = _prefill(traffic, server, relief, has_queue) if is_recent else None
+    prefill = _prefill_bottleneck(traffic, server, relief, has_queue) if is_recent else None
     if traffic.queued and (used_pct >= FULL_KV_PCT or (has_queue and used_pct >= HALF_KV_PCT and not prefill)):
         evidence = f"{_waiting_text(traffic)}, with {running} running and the KV cache {used_pct:.0f}% full."
         return Bottleneck("kv", evidence, relief.more_kv(server))

@@ -1,9 +1,9 @@
 """What several engines check before a launch."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from servedeck.backends.engines import versions
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.model_config import ModelConfig, with_overrides
 from servedeck.backends.protocol.engines import Settings
@@ -42,9 +42,7 @@ class Installed:
 
     def is_before(self, *release: int) -> bool | None:
         """None where the version is unknown, as in a checkout with no tag."""
-        numbers = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", self.version or "")
-        version = tuple(map(int, numbers.groups())) if numbers else (0,)
-        return version < release if version >= (0, 2) else None
+        return versions.is_before(self.version, *release)
 
 
 NOT_ASKED = Installed()

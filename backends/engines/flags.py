@@ -15,7 +15,12 @@ from servedeck.profiles.values import Flags, same_value, scalar, snake
 _SWITCH_PREFIXES = ("enable_", "disable_", "trust_", "enforce_")
 
 
-def _takes(catalog: Catalog, edit: str) -> bool:
+def is_off(settings: Settings, field: str) -> bool:
+    """Whether a switch was turned off, by its value or by its --no- form. One that is unset is not off."""
+    return settings.get(field) in (False, "off") or bool(settings.get(f"no_{field}"))
+
+
+def _accepts(catalog: Catalog, edit: str) -> bool:
     name, has_value, value = edit.partition("=")
     flag = catalog.find(name) if catalog.spelled(name) else None
     return flag is not None and not flag.removed and not (has_value and flag.objection(scalar(value)))
@@ -63,7 +68,7 @@ class FlagRules:
         if name in self.renames:
             options.insert(0, self.renames[name])
         for option in options:
-            if catalog is None or all(_takes(catalog, word) for word in option.split()):
+            if catalog is None or all(_accepts(catalog, word) for word in option.split()):
                 return option
         return None
 

@@ -1,17 +1,19 @@
 """Reads a model's own config.json."""
 
-import json
 from typing import Any
 
+from servedeck.backends.engines.json_flags import as_table, json_flag
 from servedeck.backends.protocol.engines import Settings
-from servedeck.profiles.values import MAX_DEPTH, is_reference, number, whole
+from servedeck.profiles.values import number, whole
 
 ModelConfig = dict[str, Any]
+LANGUAGE_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
+"""The keys under which a multimodal model keeps its language model, outermost first."""
 _LENGTH_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
 
 
 def text_config(config: ModelConfig | None) -> ModelConfig:
-    """A model's language settings, which multimodal models nest."""
+    """The whole config, with the nested language settings of a multimodal model copied to its top level."""
     if not config:
         return {}
     nested = config.get("text_config") or config.get("llm_config")
@@ -19,16 +21,16 @@ def text_config(config: ModelConfig | None) -> ModelConfig:
 
 
 def language_config(config: ModelConfig | None) -> ModelConfig:
-    """The part of a config that the engines read lengths and heads from, without what surrounds it."""
+    """Only the innermost language section, which is where the engines read lengths and head counts."""
     config = config or {}
-    for key in ("thinker_config", "text_config", "llm_config", "language_config"):
+    for key in LANGUAGE_SECTIONS:
         if isinstance(config.get(key), dict):
             return language_config(config[key])
     return config
 
 
 def rope_settings(config: ModelConfig) -> list[ModelConfig]:
-    """Under either name. Some models have one table for each kind of layer."""
+    """A config's RoPE tables, under either of their names. Some models have one for each kind of layer."""
     tables = [config[key] for key in ("rope_scaling", "rope_parameters") if isinstance(config.get(key), dict)]
     return [*tables, *(inner for table in tables for inner in table.values() if isinstance(inner, dict))]
 
@@ -49,28 +51,10 @@ def _rope_factor(rope: ModelConfig) -> float:
 
 
 def with_overrides(config: ModelConfig | None, settings: Settings, flag: str) -> ModelConfig | None:
-    """The language settings with a flag's JSON and its dotted keys put over them. None where that is not certain."""
-    overrides = _as_table(settings.get(flag) or {})
-    if overrides is None:
+    """The language settings after the JSON in `flag` has overridden them. None where the result is not certain."""
+    if as_table(settings.get(flag) or {}) is None:
         return None
-    for name, value in settings.items():
-        if name.startswith(f"{flag}."):
-            overrides = _with_key(overrides, name.split(".")[1:], value)
-    if overrides and language_config(config) is not config:  # the engines differ in where nested ones go
+    overrides = json_flag(settings, flag)
+    if overrides and language_config(config) is not config:  # engines apply them to nested configs differently
         return None
     return {**language_config(config), **overrides}
-
-
-def _as_table(value: Any) -> ModelConfig | None:
-    try:
-        table = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return None
-    return table if isinstance(table, dict) and not is_reference(table) else None
-
-
-def _with_key(table: ModelConfig, path: list[str], value: Any) -> ModelConfig:
-    key, *rest = path[:MAX_DEPTH]
-    if rest:
-        return {**table, key: _with_key(_as_table(table.get(key)) or {}, rest, value)}
-    return {**table, key: _as_table(value) or value}

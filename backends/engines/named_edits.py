@@ -1,5 +1,6 @@
 """The edits that an engine's own words ask for, whether or not a rule knows the cause."""
 
+import math
 import re
 from collections.abc import Collection, Iterator
 
@@ -20,7 +21,7 @@ _SET_SETTING = re.compile(rf"(?i:{_SET}){_FILLER}{_SETTING}[`'\"]?(?:=| to )[`'\
 _SET_VARIABLE = re.compile(rf"(?i:{_SET}){_FILLER}(?P<name>[A-Z]+(?:_[A-Z0-9]+)+)[`'\"]?(?:=| to )[`'\"]?{_VALUE}")
 _UNSET_FLAG = re.compile(rf"(?i:{_UNSET}){_FILLER}{_FLAG}")
 _UNSET_VARIABLE = re.compile(rf"(?i:{_UNSET}){_FILLER}(?P<name>[A-Z]+(?:_[A-Z0-9]+)+)")
-_MOVE = re.compile(
+_RAISE_OR_LOWER = re.compile(
     rf"\b(?i:(?P<up>increas|rais)|decreas|reduc|lower)(?:e|ing)?{_FILLER}{_SETTING}[`'\"]?"
     r"(?: to (?:at (?:most|least) )?(?P<value>\d{1,12})\b)?"
 )
@@ -29,7 +30,7 @@ _COMPARISON = re.compile(
     r"|(?:greater|less) than(?: or equal to)?) (\w{1,60}) \((\d{1,12})\)"
 )
 _NEGATION = re.compile(r"(\bnot|n't|cannot|never|\bwhen|\bif you|\bwhile)( \w+)? $", re.IGNORECASE)
-_PROSE = re.compile(
+_NOT_A_VALUE = re.compile(
     r"to|in|on|or|and|but|if|for|from|by|when|while|with|without|as|at|so|is|the|an?|that|which|unless|during|before"
     r"|after|instead|flag|option|argument|together|too|here|\w+ly|-.*"
 )
@@ -48,7 +49,7 @@ def named_fixes(failure: Failure, settings: Settings, known_fields: Collection[s
         *_flags_set(text, known_fields),
         *(f"{flag_name(found['flag'])}=" for found in _advice(_UNSET_FLAG, text)),
         *_variables(text),
-        *(_bounds(text, known_fields) or _moves(text, settings, known_fields)),
+        *(_edits_from_comparisons(text, known_fields) or _edits_from_directions(text, settings, known_fields)),
     ]
     return [Fix((edit,), _WHY) for edit in edits if not is_secret_flag(edit.partition("=")[0].removeprefix("env."))]
 
@@ -70,7 +71,7 @@ def _flags_set(text: str, known_fields: Collection[str]) -> Iterator[str]:
         value = found["value"]
         if _SWITCH.match(name):
             yield f"{name}={'false' if value in ('false', 'False') else 'true'}"
-        elif value and not _PROSE.fullmatch(value) and not value.isupper():  # capitals stand for a value
+        elif value and not _NOT_A_VALUE.fullmatch(value) and not value.isupper():  # capitals stand for a value
             yield f"{name}={value}"
     for found in _advice(_SET_SETTING, text):
         value = found["value"]
@@ -88,24 +89,25 @@ def _variables(text: str) -> Iterator[str]:
         yield f"env.{found['name']}="
 
 
-def _bounds(text: str, known_fields: Collection[str]) -> list[str]:
+def _edits_from_comparisons(text: str, known_fields: Collection[str]) -> list[str]:
     """From "a (1) must be at least b (2)": either may take the other's value."""
     edits = []
     for first, first_value, second, second_value in _COMPARISON.findall(text):
         for field, old, new in ((second, second_value, first_value), (first, first_value, second_value)):
             if field in known_fields and old != new:
-                edits.append(f"{flag_name(field)}={_rounded_up(int(new)) if int(new) > int(old) else new}")
+                value = _rounded_up(int(new)) if int(new) > int(old) else new
+                edits.append(f"{flag_name(field)}={value}")
     return edits
 
 
 def _rounded_up(size: int) -> int:
-    return size + -size % _ALIGNMENT if size > _ALIGNMENT else size
+    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT if size > _ALIGNMENT else size
 
 
-def _moves(text: str, settings: Settings, known_fields: Collection[str]) -> list[str]:
+def _edits_from_directions(text: str, settings: Settings, known_fields: Collection[str]) -> list[str]:
     """Without a figure in the advice, a count is doubled or halved."""
     edits = []
-    for found in _advice(_MOVE, text):
+    for found in _advice(_RAISE_OR_LOWER, text):
         current = whole(settings.get(snake(flag_name(found["flag"]))))
         value = whole(found["value"]) or (current * 2 if found["up"] else current // 2)
         is_share = found["flag"].endswith(("utilization", "static"))

@@ -7,7 +7,7 @@ from typing import Literal
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.states import CauseId
-from servedeck.profiles.values import same_value
+from servedeck.profiles.values import flag_name, same_value
 
 Verdict = Literal["fits", CauseId]
 """That a launch will fit, why it will not, or `unknown`."""
@@ -58,5 +58,5 @@ def why_not_predictable(changed: Settings, layout_fields: re.Pattern[str]) -> st
     """`layout_fields` matches the settings that change what the weights or a token take."""
     for field in changed:
         if layout_fields.fullmatch(field):
-            return f"The earlier launch does not carry over to another {field.replace('_', '-')}."
+            return f"The earlier launch does not carry over to another {flag_name(field)}."
     return None

@@ -14,14 +14,14 @@ SCRIPT = rf"(?:{PYTHON})?{FOLDER}"
 """What comes before the name of a package's script, as it is typed or as /proc shows it."""
 
 
-def serving(*commands: str, prints_and_exits: str = "") -> re.Pattern[str]:
+def serving_pattern(*commands: str, prints_and_exits: str = "") -> re.Pattern[str]:
     """Matches any of these commands, unless a flag after it makes it print something and exit."""
     flags = "|".join(filter(None, [r"-h|--help(?:=[^\x00]*)?|--version", prints_and_exits]))
     return re.compile(rf"(?:{'|'.join(commands)})(?!(?:[^\x00]*\x00)*?(?:{flags})\x00)")
 
 
 @dataclass(frozen=True)
-class Variant:
+class CommandVariant:
     """What one of an engine's commands does differently from its usual one."""
 
     pattern: str = ""
@@ -53,7 +53,7 @@ class Program:
     key_separator: str = ""
     """Separates several API keys in one value. Repeating the flag then adds keys."""
     drains_on_term: bool = False
-    variants: tuple[Variant, ...] = ()
+    variants: tuple[CommandVariant, ...] = ()
     title: str = ""
     """Matches a server that has written a title over its command line."""
 
@@ -61,13 +61,13 @@ class Program:
     def process_pattern(self) -> str:
         return "|".join(filter(None, [self.entry.pattern, self.title]))
 
-    def variant(self, argv: Sequence[str]) -> Variant:
+    def variant(self, argv: Sequence[str]) -> CommandVariant:
         """Of a command or a whole command line, behind any wrapper that leaves it in view."""
         line = "\0".join(argv) + "\0"
         for variant in self.variants:
             if re.search(rf"(?:^|\x00)(?:{variant.pattern})", line):
                 return variant
-        return Variant()
+        return CommandVariant()
 
     def port_of(self, command: Sequence[str]) -> int:
         """Where no flag or variable names one."""

@@ -12,6 +12,7 @@ from servedeck.backends.engines.vllm.engine import VLLM
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
 from servedeck.profiles.errors import InputError
+from servedeck.profiles.values import flag_name
 
 if TYPE_CHECKING:
     from servedeck.backends.engines.reading.reader import LogReader
@@ -106,5 +107,5 @@ def predict_from_log(report: Report, changed: Settings) -> Prediction:
     memory_fields = {any_engine.flags.key_flags[0] for any_engine in ENGINES.values()}
     for field in changed:
         if field not in known_fields and (len(report.flags) >= WHOLE_DUMP or field in memory_fields):
-            return Prediction(why=f"{field.replace('_', '-')} is no setting of this {engine.title}.")
+            return Prediction(why=f"{flag_name(field)} is no setting of this {engine.title}.")
     return engine.predict(report, changed)

@@ -19,7 +19,7 @@ def _is_flag(word: str) -> bool:
 
 
 @dataclass
-class _Group:
+class _FlagWithValues:
     """A flag on a command line, with the words that follow it."""
 
     name: str
@@ -39,11 +39,11 @@ class Syntax:
     negatable: re.Pattern[str] | None = None
     """Switches that have a --no- form, for when there is no catalog to ask."""
     repeatable: frozenset[str] = frozenset()
-    worded: frozenset[str] = frozenset()
+    on_off_flags: frozenset[str] = frozenset()
     """Flags that take `on` and `off`."""
-    glued: dict[str, str] = field(default_factory=dict)
+    attached_letters: dict[str, str] = field(default_factory=dict)
     """Letters that take their value with no space, and the flags that they stand for."""
-    equals: bool = True
+    takes_equals: bool = True
     """Whether it takes `--flag=value`."""
 
     def canonical(self, name: str, catalog: Catalog | None = None) -> str:
@@ -57,7 +57,7 @@ class Syntax:
         words: list[Word] = []
         for name, value in flags.items():
             canonical = self.canonical(name, catalog)
-            if isinstance(value, bool) and canonical in self.worded:
+            if isinstance(value, bool) and canonical in self.on_off_flags:
                 words += [self._spelled(name, catalog), "on" if value else "off"]
             elif value is False:
                 words += self._switched_off(name, catalog)
@@ -100,7 +100,7 @@ class Syntax:
 
     def _with_values(self, spelled: str, values: list[Word]) -> list[Word]:
         """A value that starts with a dash would be read as a flag if it stood alone."""
-        if self.equals and len(values) == 1 and isinstance(values[0], str) and re.match(r"-[^\d.]", values[0]):
+        if self.takes_equals and len(values) == 1 and isinstance(values[0], str) and re.match(r"-[^\d.]", values[0]):
             return [f"{spelled}={values[0]}"]
         return [spelled, *values]
 
@@ -112,30 +112,32 @@ class Syntax:
         if self.writes_positional and not has_positional:
             bare_words = _take_late_positional(groups)
         if self.positional and bare_words:
-            groups.insert(0, _Group(self.positional, [bare_words.pop(0)]))
+            groups.insert(0, _FlagWithValues(self.positional, [bare_words.pop(0)]))
         flags: Flags = {}
         for group in groups:
             self._add_flag(flags, group, catalog)
         return flags, [*bare_words, *separators]
 
-    def _group(self, words: list[str]) -> tuple[list[str], list[_Group]]:
+    def _group(self, words: list[str]) -> tuple[list[str], list[_FlagWithValues]]:
         """The words before the first flag, and each flag with its own."""
         bare_words = []
-        groups: list[_Group] = []
+        groups: list[_FlagWithValues] = []
         for word in words:
-            if word.startswith("-") and word[1:2] in self.glued:
+            if word.startswith("-") and word[1:2] in self.attached_letters:
                 value = word[2:]
-                groups.append(_Group(self.glued[word[1]], [value.removeprefix("=")] if value else []))
+                groups.append(
+                    _FlagWithValues(self.attached_letters[word[1]], [value.removeprefix("=")] if value else [])
+                )
             elif _is_flag(word):
                 name, equals, value = word.partition("=")
-                groups.append(_Group(flag_name(name), [value] if equals else []))
+                groups.append(_FlagWithValues(flag_name(name), [value] if equals else []))
             elif groups:
                 groups[-1].words.append(word)
             else:
                 bare_words.append(word)
         return bare_words, groups
 
-    def _add_flag(self, flags: Flags, group: _Group, catalog: Catalog | None) -> None:
+    def _add_flag(self, flags: Flags, group: _FlagWithValues, catalog: Catalog | None) -> None:
         values = [scalar(word) for word in group.words]
         name = self.canonical(group.name, catalog)
         if not values and group.name.startswith("no-") and self._is_negatable(group.name[3:]):
@@ -157,7 +159,7 @@ def _repeats(value: Any) -> list[list[Any]]:
     return [item if isinstance(item, list) else [item] for item in value]
 
 
-def _take_late_positional(groups: list[_Group]) -> list[str]:
+def _take_late_positional(groups: list[_FlagWithValues]) -> list[str]:
     """Takes out a word that follows a switch, or a path that follows a flag's value."""
     for group in groups:
         words = group.words

@@ -10,7 +10,7 @@ from servedeck.profiles.values import Flags, whole
 
 Peers = dict[str, list[tuple[str, Settings]]]
 """By role, the URL and the settings of each server."""
-Device = int | str
+GpuId = int | str
 """A GPU's position among those that the engine sees, or its UUID."""
 MOST_GPUS = 4096
 """More than any node has. It bounds the work that a mistyped size can cause."""
@@ -28,17 +28,15 @@ class Parallelism:
     draft_tokens: int = 1
     batch: int = 64
     prefill_chunk: int = 8192
-    memory_share: float | None = None
-    """The share of each GPU that it will claim."""
 
 
 @dataclass(frozen=True)
 class Placement:
     """The GPUs that an engine's flags choose on one node. A launch on the CPU has none."""
 
-    usable: list[Device] = field(default_factory=list)
+    usable: list[GpuId] = field(default_factory=list)
     """In the order in which it would take them, if its parallel sizes were larger."""
-    taken: list[Device] = field(default_factory=list)
+    taken: list[GpuId] = field(default_factory=list)
     needs_all: bool = True
     """Whether it fails without one of those that it takes."""
     why_unknown: str = ""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from servedeck.backends.engines.bottlenecks import Launched, Relief
+from servedeck.backends.engines.bottlenecks import Launched, Relief, quantizes_cache
 from servedeck.backends.protocol.states import BottleneckKind
 from servedeck.backends.protocol.timings import LimitName
 from servedeck.profiles.values import whole
@@ -58,8 +58,12 @@ class Situation:
 
     def larger_batches(self, size: int) -> list[int]:
         """No larger than the load can fill."""
-        factors = (4, 16, 64) if size < 4 else (4, 16)
-        sizes = [size * factor for factor in (factors if size < FEW_SLOTS else (2, 4))]
+        if size < 4:
+            sizes = [4 * size, 16 * size, 64 * size]
+        elif size < FEW_SLOTS:
+            sizes = [4 * size, 16 * size]
+        else:
+            sizes = [2 * size, 4 * size]
         if self.streams:
             sizes = [*(larger for larger in sizes[:-1] if larger < self.streams), self.streams]
         return [larger for larger in sizes if larger > size]
@@ -71,52 +75,52 @@ class Tuning:
     def __init__(self, relief: Relief) -> None:
         self.relief = relief
 
-    def candidates(self, now: Situation) -> list[Candidate]:
-        return [*self._more_slots(now), *self._more_kv(now), *self._own_candidates(now)]
+    def candidates(self, situation: Situation) -> list[Candidate]:
+        return [*self._more_slots(situation), *self._more_kv(situation), *self._own_candidates(situation)]
 
-    def _own_candidates(self, now: Situation) -> Iterator[Candidate]:
+    def _own_candidates(self, situation: Situation) -> Iterator[Candidate]:
         yield from ()
 
-    def _more_slots(self, now: Situation) -> Iterator[Candidate]:
-        slots = self.relief.slots(now.server, running=0)
+    def _more_slots(self, situation: Situation) -> Iterator[Candidate]:
+        slots = self.relief.slots(situation.server, running=0)
         if not slots:
             return
         before = slots
-        for wanted in now.larger_batches(slots):
-            edits = self.relief.more_slots(now.server, slots, wanted).edits
+        for wanted in situation.larger_batches(slots):
+            edits = self.relief.more_slots(situation.server, slots, wanted).edits
             yield Candidate("slots", edits, "more requests at once", ("slots", "ttft", "e2e"), needs_streams=before)
             before = wanted
 
-    def _more_kv(self, now: Situation) -> Iterator[Candidate]:
-        edits = self.relief.more_kv(now.server).edits
-        is_smaller_format = bool(edits) and "dtype" in edits[0]
-        if edits and (now.has_gpus or not is_smaller_format):
+    def _more_kv(self, situation: Situation) -> Iterator[Candidate]:
+        fix = self.relief.more_kv(situation.server)
+        is_smaller_format = quantizes_cache(fix)
+        if fix.edits and (situation.has_gpus or not is_smaller_format):
             yield Candidate(
                 "kv",
-                edits,
+                fix.edits,
                 "a larger KV cache",
                 ("kv", "preemption"),
-                needs_streams=now.streams_in_cache,
+                needs_streams=situation.streams_in_cache,
                 changes_answers=is_smaller_format,
             )
 
 
-def prefill_sizes(flag: str, size: int, now: Situation, largest: int, divisor: int = 1) -> Iterator[Candidate]:
+def prefill_sizes(flag: str, size: int, situation: Situation, largest: int, divisor: int = 1) -> Iterator[Candidate]:
     """The tokens of prompts that one step reads: a trade between first tokens and the other streams' pauses."""
-    fills_a_step = size // now.input_tokens
+    prompts_per_step = size // situation.input_tokens
     for larger in [step for step in (2 * size, 4 * size) if step <= largest]:
         why = "prompts read in fewer steps"
-        yield Candidate("larger prefill", (f"{flag}={larger}",), why, ("prefill", "ttft"), fills_a_step)
+        yield Candidate("larger prefill", (f"{flag}={larger}",), why, ("prefill", "ttft"), prompts_per_step)
     smaller = size // 4
-    if now.has_long_prompts and smaller >= LONG_PROMPT_TOKENS * divisor:
+    if situation.has_long_prompts and smaller >= LONG_PROMPT_TOKENS * divisor:
         why = "shorter pauses while prompts are read"
-        yield Candidate("smaller prefill", (f"{flag}={smaller}",), why, ("tpot",), max(1, fills_a_step // 4))
+        yield Candidate("smaller prefill", (f"{flag}={smaller}",), why, ("tpot",), max(1, prompts_per_step // 4))
 
 
-def more_replicas(now: Situation, tp_flag: str, dp_flag: str) -> Iterator[Candidate]:
+def more_replicas(situation: Situation, tp_flag: str, dp_flag: str) -> Iterator[Candidate]:
     """On the same GPUs."""
-    tp_size = now.setting(tp_flag.replace("-", "_"), 1)
-    dp_size = now.setting(dp_flag.replace("-", "_"), 1)
-    if tp_size > 1 and tp_size % 2 == 0 and now.setting("nnodes", 1) == 1:
+    tp_size = situation.setting(tp_flag.replace("-", "_"), 1)
+    dp_size = situation.setting(dp_flag.replace("-", "_"), 1)
+    if tp_size > 1 and tp_size % 2 == 0 and situation.setting("nnodes", 1) == 1:
         edits = (f"{tp_flag}={tp_size // 2}", f"{dp_flag}={dp_size * 2}")
         yield Candidate("layout", edits, "twice the replicas, on the same GPUs", ("prefill",), needs_streams=1)

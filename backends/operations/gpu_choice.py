@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from servedeck.backends.engines.topology import Device
+from servedeck.backends.engines.topology import GpuId
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import Gpu, NodeState
 from servedeck.backends.operations.install import Install
@@ -60,7 +60,7 @@ def _with_uuid(gpus: list[Gpu], start: str) -> Gpu | None:
     return next((gpu for gpu in gpus if start.startswith("GPU-") and (gpu.uuid or "").startswith(start)), None)
 
 
-def _gpu_at(gpus: list[Gpu], device: Device) -> Gpu | None:
+def _gpu_at(gpus: list[Gpu], device: GpuId) -> Gpu | None:
     if isinstance(device, str):
         return _with_uuid(gpus, device)
     return gpus[device] if 0 <= device < len(gpus) else None
@@ -70,7 +70,7 @@ def _named(gpus: list[Gpu], name: str) -> Gpu | None:
     return _gpu_at(gpus, int(name) if name.isdecimal() and len(name) < 9 else name)
 
 
-def gpus_at(gpus: list[Gpu], devices: list[Device]) -> list[Gpu]:
+def gpus_at(gpus: list[Gpu], devices: list[GpuId]) -> list[Gpu]:
     return [gpu for device in devices if (gpu := _gpu_at(gpus, device))]
 
 

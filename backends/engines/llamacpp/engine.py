@@ -10,7 +10,7 @@ from servedeck.backends.engines.llamacpp.help_text import read_help
 from servedeck.backends.engines.llamacpp.memory import predict
 from servedeck.backends.engines.llamacpp.topology import LlamaTopology
 from servedeck.backends.engines.log_format import LogFormat
-from servedeck.backends.engines.program import FOLDER, Program, Variant, serving
+from servedeck.backends.engines.program import FOLDER, CommandVariant, Program, serving_pattern
 from servedeck.backends.engines.reading.patterns import Patterns
 
 _TITLE = "llama.cpp"
@@ -23,12 +23,12 @@ LLAMACPP = Engine(
     title=_TITLE,
     program=Program(
         command=("llama-server",),
-        entry=serving(
+        entry=serving_pattern(
             rf"{FOLDER}llama-server\x00",
             _LLAMA_SERVE,
             prints_and_exits="--usage|--list-devices|-cl|--cache-list|--completion-bash",
         ),
-        variants=(Variant(_LLAMA_SERVE, default_port=9931),),
+        variants=(CommandVariant(_LLAMA_SERVE, default_port=9931),),
         default_port=DEFAULT_PORT,
         port_variable="LLAMA_ARG_PORT",
         host_variable="LLAMA_ARG_HOST",

@@ -12,6 +12,9 @@ from servedeck.backends.protocol.report import Report
 from servedeck.profiles.values import number
 
 DEFAULT_PORT = 8080
+DEFAULT_BATCH = 2048
+DEFAULT_UBATCH = 512
+DEFAULT_SLOTS = 4
 RENAMES = {
     "draft-max": "spec-draft-n-max",
     "draft": "spec-draft-n-max",
@@ -97,8 +100,8 @@ class LlamaFlags(FlagRules):
         short=frozenset(_SHORT),
         negatable=re.compile(_NEGATABLE),
         repeatable=frozenset({"override-tensor", "lora", "override-kv"}),
-        worded=frozenset({"flash-attn", "fit", "reasoning", "log-colors"}),
-        equals=False,
+        on_off_flags=frozenset({"flash-attn", "fit", "reasoning", "log-colors"}),
+        takes_equals=False,
     )
     model_flags = {"model": ("model",), "draft": ("model-draft", "spec-draft-model")}
     key_flags = ("ctx_size", "gpu_layers", "parallel", "batch_size", "ubatch_size")
@@ -109,8 +112,8 @@ class LlamaFlags(FlagRules):
         "gpu_layers": None,
         "host": "127.0.0.1",
         "port": None,  # releases differ
-        "batch_size": 2048,
-        "ubatch_size": 512,
+        "batch_size": DEFAULT_BATCH,
+        "ubatch_size": DEFAULT_UBATCH,
     }
     renames = RENAMES
     overrides = _OVERRIDES

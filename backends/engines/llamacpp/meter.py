@@ -18,7 +18,7 @@ _DRAFTS = re.compile(r"draft acceptance.*\( *(\d{1,9}) accepted")
 _RELEASED = re.compile(r"stop processing: n_(?:tokens|past) = (\d{1,9}), truncated = (\d)")
 _FAILED = re.compile(r" send_error: task id = \d+")
 _REFUSED = re.compile(r": got exception: |[Uu]nauthorized: Invalid API Key")
-_NEWS = ("sleeping state", "instance name=", "child_to_router")
+_STATE_CHANGES = ("sleeping state", "instance name=", "child_to_router")
 _NOTHING_YET = Counts(
     requests=0,
     errors=0,
@@ -83,7 +83,8 @@ class _Tasks:
     def _read_task_line(self, key: tuple[str, int], text: str) -> None:
         if len(self.running) > MOST_TASKS:
             self.running.clear()
-        task = self._timed = self.running.setdefault(key, _Task())
+        task = self.running.setdefault(key, _Task())
+        self._timed = task
         decoded = _DECODED.match(text)
         if decoded:
             self.count_tokens(task, int(decoded[1]))
@@ -156,7 +157,7 @@ class LlamaCppMeter(Meter):
         slots = re.search(r"initializing slots, n_slots = (\d{1,6})", text)
         if slots:
             self.slots = int(slots[1])
-        return self._tasks.read(text) or any(mark in text for mark in _NEWS)
+        return self._tasks.read(text) or any(mark in text for mark in _STATE_CHANGES)
 
     def skip_log(self) -> None:
         self._tasks.running.clear()
@@ -199,13 +200,13 @@ class LlamaCppMeter(Meter):
             return
         self.slots = len(slots)
         self._decoding = {int(slot["id_task"]): _decoded_in(slot) for slot in slots if slot.get("is_processing")}
-        for number, decoded in self._decoding.items():
-            if self._tasks.counts is not None:
+        if self._tasks.counts is not None:
+            for number, decoded in self._decoding.items():
                 self._tasks.count_tokens(self._tasks.running.setdefault(("", number), _Task()), decoded)
 
-    def sum_up(self) -> None:
+    def refresh_figures(self) -> None:
         if self._tasks.counts is None:
-            self._sum_up_without_log()
+            self._refresh_without_log()
             return
         running = len(self._tasks.running if self._decoding is None else self._decoding)
         self.counts = self._tasks.counts
@@ -214,7 +215,7 @@ class LlamaCppMeter(Meter):
         self.has_live_tokens = not self._is_router and "/slots" not in self.missing_routes
         self.progress = (self._tasks.lines, self.counts.decode_tokens)
 
-    def _sum_up_without_log(self) -> None:
+    def _refresh_without_log(self) -> None:
         """/slots alone misses every request that comes and goes between two polls, so it gives no rate."""
         if self._decoding is None:
             self.gauges = Gauges()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 from servedeck.backends.engines.llamacpp.log_patterns import FAILURE_PATTERNS, HINTS, NOTES
 from servedeck.backends.engines.reading.entries import LogEntry, captured, on
@@ -20,7 +21,16 @@ _ROUTER_CHILD = Patterns(r"(?:^|\| |Z |\]: |\"msg\": ?\")\[[ \d]\d{4}\]( |$)")
 _THREADS = re.compile(r"n_threads = (\d{1,6})(?: \(n_threads_batch = (\d{1,6})\))?")
 _AS_TYPED = {"enabled": "on", "disabled": "off", "auto": "auto"}
 _MAX_BUFFERS = 200
-SAME_MOMENT_S = 4
+RATE_WINDOW_S = 4
+
+
+class _Buffer(NamedTuple):
+    """One allocation that the log names."""
+
+    purpose: str
+    device: str
+    is_draft: bool
+    is_window_cache: bool
 
 
 class LlamaCppReader(LogReader):
@@ -42,10 +52,10 @@ class LlamaCppReader(LogReader):
 
     def reset(self) -> None:
         super().reset()
-        self.buffers: dict[tuple[str, str, bool, bool], float] = {}
-        """GiB by purpose, device, whether it is the draft's, and whether it is the windowed layers' cache."""
-        self.is_at_draft = False
-        self.is_at_windows = False
+        self.buffers: dict[_Buffer, float] = {}
+        """The size of each, in GiB."""
+        self.is_loading_draft = False
+        self.is_creating_window_cache = False
         self.free_gib: float | None = None
         self.offloaded_layers = 0
         self.layers = 0
@@ -87,7 +97,7 @@ class LlamaCppReader(LogReader):
             self.enter("init")
         threads = _THREADS.search(match.string)
         if threads:
-            self._take_effective(threads=int(threads[1]), threads_batch=int(threads[2] or threads[1]))
+            self._set_derived(threads=int(threads[1]), threads_batch=int(threads[2] or threads[1]))
 
     @on(r" *- (?!CPU|BLAS)\w+ *: .*\(\d+ MiB, (\d{1,9}) MiB free\)", r".*using device .* - (\d{1,9}) MiB free")
     def _device(self, match: re.Match[str], rank: str) -> None:
@@ -98,38 +108,38 @@ class LlamaCppReader(LogReader):
     def _loading(self, match: re.Match[str], rank: str) -> None:
         if "model" not in self.flags:
             self.set_flags({"model": match[1]})
-        self.is_at_draft = False
+        self.is_loading_draft = False
         self.enter("weights")
 
     @on(_SOURCE + r"loading draft model '")
     def _loading_draft(self, match: re.Match[str], rank: str) -> None:
-        self.is_at_draft = True
+        self.is_loading_draft = True
 
     @on(_SOURCE + r"creating +(non-)?SWA KV cache")
     def _creating_cache(self, match: re.Match[str], rank: str) -> None:
-        self.is_at_windows = not match[1]
+        self.is_creating_window_cache = not match[1]
 
     @on(_SOURCE + rf"(\S+) +(model|KV|compute) buffer size = +{NUMBER} MiB")
     def _buffer(self, match: re.Match[str], rank: str) -> None:
         # The fit step logs a dry run first, so the last size of each buffer counts.
+        device, purpose, mib = match.groups()
         if len(self.buffers) < _MAX_BUFFERS:
-            self.buffers[match[2], match[1], self.is_at_draft, self.is_at_windows and match[2] == "KV"] = (
-                float(match[3]) / 1024
-            )
-        if match[2] == "KV" and float(match[3]):
+            buffer = _Buffer(purpose, device, self.is_loading_draft, self.is_creating_window_cache and purpose == "KV")
+            self.buffers[buffer] = float(mib) / 1024
+        if purpose == "KV" and float(mib):
             self.enter("kv_cache")
 
     @on(r"llama_(?:context|new_context_with_model|init_from_model): (n_ctx|n_batch|n_ubatch|n_seq_max) += (\d{1,12})$")
     def _setting(self, match: re.Match[str], rank: str) -> None:
-        if self.is_at_draft:
+        if self.is_loading_draft:
             return
         self.set_flags({_SETTINGS[match[1]]: int(match[2])})
         if match[1] == "n_ctx":
             self.kv_tokens = int(match[2])
 
-    def _take_effective(self, **settings: object) -> None:
+    def _set_derived(self, **settings: object) -> None:
         """They are shown, but they stay out of `flags`, which an import would write into a profile."""
-        if not self.is_at_draft:
+        if not self.is_loading_draft:
             self.derived.update(settings)
 
     @on(
@@ -137,20 +147,20 @@ class LlamaCppReader(LogReader):
         _SOURCE + r"Flash Attention (?:was auto, set to |not supported, set to )?(enabled|disabled)$",
     )
     def _flash_attention(self, match: re.Match[str], rank: str) -> None:
-        self._take_effective(flash_attn=_AS_TYPED[captured(match)])
+        self._set_derived(flash_attn=_AS_TYPED[captured(match)])
         self.note(match.string)
 
     @on(r"llama_context: kv_unified += (true|false)$")
     def _shared_pool(self, match: re.Match[str], rank: str) -> None:
-        self._take_effective(kv_unified=match[1] == "true")
+        self._set_derived(kv_unified=match[1] == "true")
 
     @on(rf"llama_context: (freq_base|freq_scale) += {NUMBER}$")
     def _rope(self, match: re.Match[str], rank: str) -> None:
-        self._take_effective(**{f"rope_{match[1]}": float(match[2])})
+        self._set_derived(**{f"rope_{match[1]}": float(match[2])})
 
     @on(_SOURCE + r"size = .* K \((\w{1,12})\): .* V \((\w{1,12})\): ")
     def _cache_types(self, match: re.Match[str], rank: str) -> None:
-        self._take_effective(cache_type_k=match[1], cache_type_v=match[2])
+        self._set_derived(cache_type_k=match[1], cache_type_v=match[2])
 
     @on(_SOURCE + r"prompt cache is enabled, size limit: (\d{1,12}) MiB")
     def _prompt_cache(self, match: re.Match[str], rank: str) -> None:
@@ -164,7 +174,7 @@ class LlamaCppReader(LogReader):
 
     @on(_SOURCE + r"offloaded (\d{1,4})/(\d{1,4}) layers")
     def _offloaded(self, match: re.Match[str], rank: str) -> None:
-        if self.is_at_draft:
+        if self.is_loading_draft:
             return
         self.set_flags({"gpu_layers": int(match[1])})
         self.offloaded_layers = int(match[1])
@@ -209,9 +219,8 @@ class LlamaCppReader(LogReader):
     @on(_SOURCE + r"(?:(?:router )?server is )?listening on \w+://(.+):(\d{1,5})")
     def _ready(self, match: re.Match[str], rank: str) -> None:
         self.set_flags({"host": match[1], "port": int(match[2])})
-        self.errors = ErrorCollector(
-            self.failure_patterns
-        )  # whatever failed before was a trial, such as the fit step's
+        # Earlier errors came from attempts that it recovered from, such as those of --fit.
+        self.errors = ErrorCollector(self.failure_patterns)
         self.become_ready()
 
     @on(rf"{_SLOT} +eval time = .*/ +(?!1 )\d+ tokens .* {NUMBER} tokens per second")  # one token has no rate
@@ -241,9 +250,9 @@ class LlamaCppReader(LogReader):
     def _largest_buffer(self, purpose: str) -> float | None:
         """On a GPU, or else in host memory."""
         sizes: dict[str, float] = {}
-        for (kind, device, _, _), gib in self.buffers.items():
-            if kind == purpose:
-                sizes[device] = sizes.get(device, 0) + gib
+        for buffer, gib in self.buffers.items():
+            if buffer.purpose == purpose:
+                sizes[buffer.device] = sizes.get(buffer.device, 0) + gib
         on_gpus = [gib for device, gib in sizes.items() if not re.match(r"CPU|\w+_Host", device)]
         return max(on_gpus or sizes.values(), default=None)
 
@@ -260,7 +269,7 @@ class LlamaCppReader(LogReader):
             moment = self.seconds(entry.clock) or 0
             if newest is None:
                 newest = moment
-            if newest - moment > SAME_MOMENT_S:
+            if newest - moment > RATE_WINDOW_S:
                 break
             slot = parse_number(entry.text, "id +")
             if line > self.release_lines.get(slot, 0):
@@ -276,4 +285,4 @@ class LlamaCppReader(LogReader):
         """Whether a request has ended since the last rate line, which is old by now."""
         last_rate_line, _ = self.rate_lines.lines[-1]
         now = self.seconds(self.clock) or 0
-        return self.last_request_line > last_rate_line and now - rate_time > SAME_MOMENT_S
+        return self.last_request_line > last_rate_line and now - rate_time > RATE_WINDOW_S

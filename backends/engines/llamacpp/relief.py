@@ -1,11 +1,9 @@
 """The edits that ease llama-server's bottlenecks."""
 
 from servedeck.backends.engines.bottlenecks import Launched, Relief
+from servedeck.backends.engines.llamacpp.flags import DEFAULT_BATCH, DEFAULT_UBATCH
 from servedeck.backends.protocol.report import Fix
 from servedeck.profiles.values import whole
-
-DEFAULT_STEP = 512
-DEFAULT_BATCH = 2048
 
 
 class LlamaRelief(Relief):
@@ -21,7 +19,7 @@ class LlamaRelief(Relief):
         return Fix((f"parallel={wanted}", "kv-unified=true"), "More requests run at once, and share the same KV cache.")
 
     def faster_prefill(self, server: Launched) -> Fix:
-        step = whole(server.settings.get("ubatch_size"), DEFAULT_STEP)
+        step = whole(server.settings.get("ubatch_size"), DEFAULT_UBATCH)
         if 2 * step <= whole(server.settings.get("batch_size"), DEFAULT_BATCH):
             return Fix(
                 (f"ubatch-size={2 * step}",), "On a GPU, larger steps read a prompt faster. They take more memory."

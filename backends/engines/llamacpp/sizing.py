@@ -8,20 +8,22 @@ import math
 import re
 from dataclasses import replace
 
+from servedeck.backends.engines.flags import is_off
+from servedeck.backends.engines.llamacpp.flags import DEFAULT_SLOTS, DEFAULT_UBATCH
 from servedeck.backends.engines.sizing.cache import Cache, CacheTypes, cache_of
 from servedeck.backends.engines.sizing.inputs import EarlierRun, LaunchInputs
 from servedeck.backends.engines.sizing.model import GIB, Model
 from servedeck.backends.engines.sizing.rule import (
     USEFUL_CONTEXT,
+    Allocation,
     Costs,
-    Division,
+    GibRange,
     Measured,
     MemoryRule,
     Overhead,
     Saving,
-    Span,
-    context_before_weights,
     logged_token_bytes,
+    measured_cuda_context,
     weights_do_not_fit,
 )
 from servedeck.backends.engines.sizing.shape import UnknownShapeError
@@ -30,7 +32,6 @@ from servedeck.backends.protocol.operations.models import Tensors
 from servedeck.profiles.values import flag_name, whole
 
 CELL_STEP = 256
-SHARED_SLOTS = 4
 FIT_TARGET_MIB = 1024
 FIT_CONTEXT = 4096
 FIRST_CONTEXT = 32768
@@ -45,7 +46,7 @@ _CACHE_BYTES = {
     "q4_0": 18 / 32,
     "iq4_nl": 18 / 32,
 }
-_NOT_WORKED_OUT = re.compile(r"override_(tensor|kv)|tensor_split|mmproj|lora\w*|rpc|gpu_layers_draft|\w*spec\w*")
+_NOT_MODELLED = re.compile(r"override_(tensor|kv)|tensor_split|mmproj|lora\w*|rpc|gpu_layers_draft|\w*spec\w*")
 _DRAFT_FIELDS = ("spec_draft_model", "spec_draft_type_k", "spec_draft_type_v")
 
 
@@ -53,31 +54,27 @@ def _padded(cells: float) -> int:
     return math.ceil(cells / CELL_STEP) * CELL_STEP
 
 
-def _is_off(settings: Settings, field: str) -> bool:
-    return settings.get(field) in (False, "off") or bool(settings.get(f"no_{field}"))
-
-
 def _slots(settings: Settings) -> int:
-    return max(0, whole(settings.get("parallel"))) or SHARED_SLOTS
+    return max(0, whole(settings.get("parallel"))) or DEFAULT_SLOTS
 
 
-def _streams(settings: Settings) -> int:
-    """Slots share one pool unless their number is given."""
-    is_shared = settings.get("kv_unified") or (
-        whole(settings.get("parallel")) <= 0 and not _is_off(settings, "kv_unified")
-    )
-    return 1 if is_shared else _slots(settings)
+def _pools(settings: Settings) -> int:
+    """How many separate KV caches there are. Slots share one, unless their number is given."""
+    if settings.get("kv_unified"):
+        return 1
+    has_default_slots = whole(settings.get("parallel")) <= 0
+    return 1 if has_default_slots and not is_off(settings, "kv_unified") else _slots(settings)
 
 
 def _cells(settings: Settings, context: int) -> int:
-    streams = _streams(settings)
-    return _padded(_padded(context) // streams) * streams
+    pools = _pools(settings)
+    return _padded(_padded(context) // pools) * pools
 
 
 def _kv_gib(settings: Settings, cache: Cache, cells: int) -> float:
-    streams = _streams(settings)
-    window = cache.window * _slots(settings) // streams + whole(settings.get("ubatch_size"), 512)
-    window_cells = cells if settings.get("swa_full") else _padded(min(cells // streams, window)) * streams
+    pools = _pools(settings)
+    window = cache.window * _slots(settings) // pools + whole(settings.get("ubatch_size"), DEFAULT_UBATCH)
+    window_cells = cells if settings.get("swa_full") else _padded(min(cells // pools, window)) * pools
     return (cells * cache.full_bytes + window_cells * cache.window_bytes) / GIB
 
 
@@ -133,7 +130,10 @@ def _is_on_gpu(tensors: Tensors, inputs: LaunchInputs, model: Model) -> bool:
         return True
     if tensors.part == "experts" and (settings.get("cpu_moe") or tensors.layer < whole(settings.get("n_cpu_moe"))):
         return False
-    return count * (1 - _share_on_gpus(inputs, model)) <= tensors.layer + 0.5 and (not count or tensors.layer < count)
+    if count and tensors.layer >= count:  # a prediction layer, which is not loaded
+        return False
+    layers_on_host = count * (1 - _share_on_gpus(inputs, model))  # these are the first ones
+    return tensors.layer + 0.5 >= layers_on_host
 
 
 class LlamaMemory(MemoryRule):
@@ -161,7 +161,7 @@ class LlamaMemory(MemoryRule):
         return _cache_types(inputs.settings.get("cache_type_k"), inputs.settings.get("cache_type_v"))
 
     def assumptions(self, inputs: LaunchInputs) -> list[str]:
-        fields = [field for field, value in inputs.settings.items() if value and _NOT_WORKED_OUT.fullmatch(field)]
+        fields = [field for field, value in inputs.settings.items() if value and _NOT_MODELLED.fullmatch(field)]
         if inputs.draft:
             fields = [field for field in fields if field not in _DRAFT_FIELDS]
         names = [*map(flag_name, fields), *(name for name in inputs.env if name.startswith("LLAMA_ARG_"))]
@@ -173,78 +173,80 @@ class LlamaMemory(MemoryRule):
     def overhead(self, inputs: LaunchInputs) -> Overhead:
         settings = inputs.settings
         model = inputs.model
-        step = whole(settings.get("ubatch_size"), 512) * 4 / GIB  # one float for each token of a step
+        step = whole(settings.get("ubatch_size"), DEFAULT_UBATCH) * 4 / GIB  # one float for each token of a step
         logits = step * ((model.vocabulary or 262144) + 2 * (model.hidden_size or 8192))
         cells = whole(settings.get("ctx_size")) or model.longest_context or 0
-        scores = (
-            step
-            * cells
-            * (whole(model.config.get("attention.head_count"), 64) if _is_off(settings, "flash_attn") else 2)
-        )
+        heads = whole(model.config.get("attention.head_count"), 64)
+        scores = step * cells * (heads if is_off(settings, "flash_attn") else 2)
         copies = 4 if len(inputs.devices) > 1 else 1  # pipelined GPUs keep several steps' inputs
-        activations = Span(logits / max(1, len(inputs.devices)), logits + scores * copies + 0.2)
+        activations = GibRange(logits / max(1, len(inputs.devices)), logits + scores * copies + 0.2)
         if inputs.is_on_host:
             return Overhead(activations=activations)
-        return Overhead(context=Span(0.2, 0.6), activations=activations)
+        return Overhead(cuda_context=GibRange(0.2, 0.6), activations=activations)
 
     def measure(self, earlier: EarlierRun) -> Measured:
         """Its log gives the largest GPU's figures, and its files give the weights exactly."""
         inputs = earlier.inputs
         memory = earlier.report.memory
-        context = context_before_weights(earlier, self.overhead(inputs).context)
+        cuda_context = measured_cuda_context(earlier, self.overhead(inputs).cuda_context)
         if not (earlier.is_same_model and earlier.came_up):
-            return Measured(context=context)
-        is_whole = (memory.weights or 0) >= 0.9 * self.weights(inputs, inputs.model, 0)
-        token_bytes = logged_token_bytes(earlier) if is_whole else None
-        return Measured(token_bytes=token_bytes, context=context, activations=memory.graphs)
+            return Measured(cuda_context=cuda_context)
+        has_all_on_one_device = (memory.weights or 0) >= 0.9 * self.weights(inputs, inputs.model, 0)
+        token_bytes = logged_token_bytes(earlier) if has_all_on_one_device else None
+        return Measured(token_bytes=token_bytes, cuda_context=cuda_context, activations=memory.graphs)
 
-    def divide(self, inputs: LaunchInputs, costs: Costs) -> Division:
+    def allocate(self, inputs: LaunchInputs, costs: Costs) -> Allocation:
         count = len(inputs.devices)
-        division = self._divide_all(inputs, costs, sum(one.free - costs.overhead for one in inputs.devices))
+        allocation = self._allocate_all(inputs, costs, sum(one.free - costs.overhead for one in inputs.devices))
         return replace(
-            division,
-            weights=division.weights / count,
-            kv=division.kv / count,
-            state=division.state / count,
+            allocation,
+            weights=allocation.weights / count,
+            kv=allocation.kv / count,
+            state=allocation.state / count,
             is_guess=True,  # a build without CUDA serves from the CPU, whatever it is told
         )
 
-    def _divide_all(self, inputs: LaunchInputs, costs: Costs, free: float) -> Division:
+    def _allocate_all(self, inputs: LaunchInputs, costs: Costs, free: float) -> Allocation:
         settings = inputs.settings
         weights = costs.weights + costs.draft_weights
-        keeps_cache_on_host = _is_off(settings, "kv_offload") and not inputs.is_on_host
+        keeps_cache_on_host = is_off(settings, "kv_offload") and not inputs.is_on_host
         share = 0 if keeps_cache_on_host else _share_on_gpus(inputs, inputs.model)
         cache = _with_draft(inputs, costs)
         state = share * _slots(settings) * cache.state_bytes / GIB
-        may_cut = not _is_off(settings, "fit")
-        aim = free - len(inputs.devices) * whole(settings.get("fit_target"), FIT_TARGET_MIB) / 1024
+        may_cut = not is_off(settings, "fit")
+        target = free - len(inputs.devices) * whole(settings.get("fit_target"), FIT_TARGET_MIB) / 1024
         cells = _cells(settings, whole(settings.get("ctx_size")) or inputs.model.longest_context or FIT_CONTEXT)
         why = ""
-        if may_cut and "ctx_size" not in settings and weights + state + share * _kv_gib(settings, cache, cells) > aim:
-            cells = self._most_cells(settings, cache, (aim - weights - state) / (share or 1), cells)
+        if (
+            may_cut
+            and "ctx_size" not in settings
+            and weights + state + share * _kv_gib(settings, cache, cells) > target
+        ):
+            cells = self._most_cells(settings, cache, (target - weights - state) / (share or 1), cells)
             why = f"The engine cuts the context to about {cells:,} tokens."
         kv = share * _kv_gib(settings, cache, cells)
         need = weights + state + kv
         is_short = bool(why) and cells < USEFUL_CONTEXT
-        if need <= (aim if may_cut and _given_layers(settings) is None and not inputs.is_on_host else free):
-            return Division("fits", why, cells, weights, kv, state, is_short)
+        may_move_layers = may_cut and _given_layers(settings) is None and not inputs.is_on_host
+        if need <= (target if may_move_layers else free):
+            return Allocation("fits", why, cells, weights, kv, state, is_short)
         if inputs.is_on_host:  # the weights are mapped from their file, so this is slow and not fatal
             why = f"It needs {need:.1f} GiB, and the host has {max(0, free):.1f} free."
-            return Division("unknown", why, cells, weights, kv, state)
-        if may_cut and _given_layers(settings) is None:
-            kept = max(0, aim / need)
+            return Allocation("unknown", why, cells, weights, kv, state)
+        if may_move_layers:
+            kept = max(0, target / need)
             spilled = (kv + state) * (1 - kept)
             if inputs.host_free is not None and spilled > inputs.host_free:
                 why = (
                     f"A cache of {cells:,} tokens takes {kv + state:.1f} GiB, more than the GPU and the host can hold."
                 )
-                return Division("context_exceeds_kv", why, cells, weights, kv, state)
+                return Allocation("context_exceeds_kv", why, cells, weights, kv, state)
             why = f"Only about {kept:.0%} of it fits the GPU. The rest runs on the CPU, which is slow."
-            return Division("fits", why, cells, weights * kept, kv * kept, state * kept, is_cramped=True)
+            return Allocation("fits", why, cells, weights * kept, kv * kept, state * kept, is_cramped=True)
         if weights >= free:
             return weights_do_not_fit(weights, free)
         why = f"A cache of {cells:,} tokens takes {kv + state:.1f} GiB, and the weights leave {free - weights:.1f}."
-        return Division("context_exceeds_kv", why, cells, weights, kv, state)
+        return Allocation("context_exceeds_kv", why, cells, weights, kv, state)
 
     def _most_cells(self, settings: Settings, cache: Cache, gib: float, wanted: int) -> int:
         least = min(wanted, whole(settings.get("fit_ctx"), FIT_CONTEXT))
@@ -252,17 +254,17 @@ class LlamaMemory(MemoryRule):
         fitting = int((gib - windows) * GIB / cache.full_bytes) if cache.full_bytes else wanted
         return max(least, min(wanted, fitting - fitting % CELL_STEP))
 
-    def context(self, inputs: LaunchInputs, division: Division) -> int | None:
-        cells = division.tokens or whole(inputs.settings.get("ctx_size"))
-        limits = [cells // _streams(inputs.settings), inputs.model.longest_context]
+    def context(self, inputs: LaunchInputs, allocation: Allocation) -> int | None:
+        cells = allocation.tokens or whole(inputs.settings.get("ctx_size"))
+        limits = [cells // _pools(inputs.settings), inputs.model.longest_context]
         return min(filter(None, limits), default=None)
 
-    def requests(self, inputs: LaunchInputs, costs: Costs, division: Division, length: int) -> int:
-        return min(_slots(inputs.settings), division.tokens // length)
+    def requests(self, inputs: LaunchInputs, costs: Costs, allocation: Allocation, length: int) -> int:
+        return min(_slots(inputs.settings), allocation.tokens // length)
 
     def savings(self, inputs: LaunchInputs) -> list[Saving]:
         savings = []
-        if not (inputs.settings.get("cache_type_k") or _is_off(inputs.settings, "flash_attn")):
+        if not (inputs.settings.get("cache_type_k") or is_off(inputs.settings, "flash_attn")):
             cache_types = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
             savings.append(Saving(cache_types, "An 8-bit cache can change answers."))
         if inputs.model.has_experts and not inputs.is_on_host:

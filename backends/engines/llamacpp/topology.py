@@ -2,7 +2,8 @@
 
 import re
 
-from servedeck.backends.engines.topology import Device, Parallelism, Placement, Topology
+from servedeck.backends.engines.llamacpp.flags import DEFAULT_SLOTS
+from servedeck.backends.engines.topology import GpuId, Parallelism, Placement, Topology
 from servedeck.backends.protocol.engines import Settings
 from servedeck.profiles.values import number, whole
 
@@ -20,13 +21,13 @@ class LlamaTopology(Topology):
 
     def parallelism(self, settings: Settings) -> Parallelism:
         context = whole(settings.get("ctx_size")) or None
-        return Parallelism(gpus=None, context=context, batch=whole(settings.get("parallel"), 4))
+        return Parallelism(gpus=None, context=context, batch=whole(settings.get("parallel"), DEFAULT_SLOTS))
 
     def placement(self, settings: Settings, env: dict[str, str], visible: int) -> Placement:
         chosen = {field: settings.get(field, env.get(variable)) for field, variable in _VARIABLES.items()}
         if chosen["device"] == "none" or number(chosen["gpu_layers"]) == 0:
             return Placement()
-        usable: list[Device] = list(range(visible))
+        usable: list[GpuId] = list(range(visible))
         if chosen["device"]:
             numbers = [re.fullmatch(r"CUDA(\d{1,4})", name.strip()) for name in str(chosen["device"]).split(",")]
             if not all(numbers):
@@ -34,7 +35,8 @@ class LlamaTopology(Topology):
             usable = [int(found[1]) for found in numbers if found]
         taken = usable
         if chosen["split_mode"] == "none":
-            taken = usable[max(0, whole(chosen["main_gpu"])) :][:1]
+            main = max(0, whole(chosen["main_gpu"]))
+            taken = usable[main : main + 1]
         elif chosen["tensor_split"]:
             shares = re.split("[,/]", str(chosen["tensor_split"]))
             taken = [device for device, share in zip(usable, shares, strict=False) if number(share)] or usable

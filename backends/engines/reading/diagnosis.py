@@ -89,9 +89,9 @@ class Diagnosis:
         self._killed = _first_with(error_lines.KILLED, errors.evidence)
 
     def failure(self, platform: Platform) -> Failure:
-        root = self._root_of_primary_errors() if self._primary else self._root_of_consequences()
+        root = self._root_of_primary_errors() if self._primary else self._root_without_primary_error()
         first = root.evidence
-        quoted = naming_line(self._with_sequels(first))
+        quoted = naming_line(self._with_related_lines(first))
         exceptions = sum(item.is_exception and not item.is_chained for item in self._evidence)
         return Failure(
             cause=self._cause_by_stage(root),
@@ -107,7 +107,7 @@ class Diagnosis:
             platform=platform,
         )
 
-    def _with_sequels(self, first: Evidence) -> list[Evidence]:
+    def _with_related_lines(self, first: Evidence) -> list[Evidence]:
         """An exception with those chained to it; native code's last words with the clue on its next line."""
         if first not in self._evidence:
             return [first]
@@ -127,14 +127,17 @@ class Diagnosis:
             return "rendezvous_timeout" if root.evidence.stage == "init" else "watchdog_timeout"
         if root.cause != "oom_runtime":
             return root.cause
-        for text in [root.text, *(item.text for item in self._primary if not root.evidence.is_exception)]:
+        texts = [root.text]
+        if not root.evidence.is_exception:  # native code spreads one error over several lines
+            texts += [item.text for item in self._primary]
+        for text in texts:
             if _engine_cause_of(text, self._engine) == "oom_runtime":
                 return "oom_runtime"
         if re.search("Capture .{0,30}graph failed", root.text):
             return "oom_graph_capture"
         return _OOM_BY_STAGE.get(root.evidence.stage, "oom_runtime")
 
-    def _root_of_consequences(self) -> _Root:
+    def _root_without_primary_error(self) -> _Root:
         """The process that failed first has left no error of its own."""
         text = _joined(self._evidence)
         for item in self._evidence:
@@ -148,8 +151,9 @@ class Diagnosis:
             if cause != "unknown":
                 return _Root(last, cause, last.text)
         cause = self._cause_of(text)
-        dead = self._silent_death() if cause == "unknown" else None
-        return _Root(dead, "process_killed", text) if dead else _Root(self._most_telling_line(), cause, text)
+        if cause == "unknown" and (dead := self._silent_death()):
+            return _Root(dead, "process_killed", text)
+        return _Root(self._most_telling_line(), cause, text)
 
     def _silent_death(self) -> Evidence | None:
         if worker := _first_with(error_lines.DIED, self._evidence):
@@ -239,7 +243,7 @@ class Diagnosis:
             cause = self._cause_of(item.text)
             is_exact = cause not in _VAGUE_CAUSES and cause != "broken_install"
             is_kernel_fault = cause == "cuda_fault" and root.cause != "cuda_fault" and _is_kernel_fault(item.text)
-            is_only_word = root.cause == "unknown" and cause != "unknown" and item in peers
-            if is_exact or is_kernel_fault or is_only_word:
+            is_only_known_cause = root.cause == "unknown" and cause != "unknown" and item in peers
+            if is_exact or is_kernel_fault or is_only_known_cause:
                 return _Root(item, cause, f"{item.text}\n{root.text}")
         return None

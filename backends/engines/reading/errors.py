@@ -152,7 +152,7 @@ class ErrorCollector:
         item.quote = text
         item.is_fatal = self._is_fatal(item)
         if ("--" in text or "=" in text) and not text.startswith("  ") and error_lines.NOTICE.search(text):
-            self.notices = [*self.notices[1 - MAX_NOTICES :], text]
+            self.notices = [*self.notices, text][-MAX_NOTICES:]
         if TRACEBACK in text:
             self._begin_traceback(item)
         elif text.startswith(_CHAINING):
@@ -169,7 +169,7 @@ class ErrorCollector:
         elif is_ordinary and self.ends_in_exception and error_lines.TEARDOWN.search(text):
             self._takes_context = False
         elif is_ordinary and (not self._in_traceback or _EXCEPTION.match(text)):  # or the end of a warning's traceback
-            self._went_on()
+            self._log_continued()
         elif self._takes_context and self.evidence:
             self._add_context(item)
         self._previous_line = text
@@ -182,8 +182,10 @@ class ErrorCollector:
             context.append(NumberedLine(item.quote, item.line))
 
     def _is_fatal(self, item: Evidence) -> bool:
-        is_first = not item.stage  # later, a missing program is some optional helper
-        if is_first and (item.quote.endswith(": command not found") or error_lines.NEVER_STARTED.search(item.quote)):
+        is_before_launch = not item.stage  # later, a missing program is some optional helper
+        if is_before_launch and (
+            item.quote.endswith(": command not found") or error_lines.NEVER_STARTED.search(item.quote)
+        ):
             return True
         return bool(self._patterns.fatal.search(item.quote) or error_lines.FATAL.search(item.quote))
 
@@ -226,7 +228,7 @@ class ErrorCollector:
         if not is_underline:
             self._frames.assertion = NumberedLine(item.quote, item.line) if "assert" in item.quote else None
 
-    def _went_on(self) -> None:
+    def _log_continued(self) -> None:
         if self._in_traceback:
             self._is_chained = False
         self._in_traceback = False

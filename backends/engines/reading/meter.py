@@ -90,9 +90,9 @@ class Meter:
         except (AttributeError, TypeError, LookupError, ValueError, RecursionError):
             raise AgentError("its API answered with something unexpected") from None
         finally:
-            self.sum_up()
+            self.refresh_figures()
 
-    def sum_up(self) -> None:
+    def refresh_figures(self) -> None:
         """Sets the public figures from what the log and the last good poll have shown."""
 
     def text_at(self, get: Get, path: str) -> str | None:

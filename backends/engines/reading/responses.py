@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from servedeck.backends.protocol.counts import Counts
 
 GENERATION_ROUTE = re.compile(
     r"/(?:generate|completions|chat|responses|messages|invocations|embeddings|embed|encode|pooling|classify|score|rerank"
@@ -45,6 +47,16 @@ class AccessLog:
     def __init__(self) -> None:
         self.responses = Responses()
         self.is_on = False
+
+    @property
+    def accepted(self) -> int:
+        return self.responses.answered - self.responses.refused
+
+    def added_to(self, counts: Counts) -> Counts:
+        """`counts` with the requests and errors of the access lines, if the log has any."""
+        if not self.is_on:
+            return counts
+        return replace(counts, requests=self.responses.answered, errors=self.responses.refused)
 
     def read(self, text: str) -> list[tuple[str, str]]:
         """Returns the route and the status of each POST."""

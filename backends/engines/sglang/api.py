@@ -3,13 +3,13 @@
 from typing import Any
 
 from servedeck.backends.engines.api import COMPLETION, EMBEDDING, MODEL_LIST, Api, text_or_none
+from servedeck.backends.engines.sglang.flags import DECODE_LOG_INTERVAL
 from servedeck.backends.engines.sglang.graphs import graph_settings
 from servedeck.backends.engines.sglang.log_patterns import FOLLOWER_READY
 from servedeck.backends.engines.sglang.topology import role_of
 from servedeck.backends.protocol.engines import EffectiveSettings, Metering, ReadyCheck, Settings, TrialRequest
 from servedeck.profiles.values import whole
 
-DECODE_LOG_INTERVAL = 40
 _HEALTH_GENERATE = TrialRequest("/health_generate")
 _NOT_FLAGS = (
     "internal_states",

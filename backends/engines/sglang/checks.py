@@ -13,6 +13,7 @@ from servedeck.backends.engines.checks import (
     config_assumption,
 )
 from servedeck.backends.engines.model_config import context_limit
+from servedeck.backends.engines.sglang.flags import FRACTION, LONGER_CONTEXT
 from servedeck.backends.engines.sglang.topology import replica_count
 from servedeck.backends.engines.topology import parallel_size
 from servedeck.backends.protocol.engines import Settings
@@ -21,13 +22,11 @@ from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.report import Fix
 from servedeck.profiles.values import number, whole
 
-FRACTION = "mem_fraction_static"
-LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 BALANCE_CHECK = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
 _NO_BALANCE_CHECK = ("SGL_DISABLE_TP_MEMORY_INBALANCE_CHECK", "SGLANG_DISABLE_TP_MEMORY_INBALANCE_CHECK")
 _LEAST_BALANCE = 0.9
-_ON = ("1", "true", "yes", "y", "on")
-_OFF = ("0", "false", "no", "n", "off")
+_TRUE_WORDS = ("1", "true", "yes", "y", "on")
+_FALSE_WORDS = ("0", "false", "no", "n", "off")
 _MODEL_TYPE = Flag("model-type", ("--model-type",), "model_type", type="str", help="The kind of model to serve.")
 """`sglang serve` takes it out before the parser sees it."""
 
@@ -63,7 +62,7 @@ class SGLangChecks(EngineChecks):
             if not wanted or not limit or wanted <= limit:
                 continue
             message = f"{subject} allows {limit:,} positions, but the context is {wanted:,}."
-            if env.get(LONGER_CONTEXT, "").lower() in _ON:
+            if env.get(LONGER_CONTEXT, "").lower() in _TRUE_WORDS:
                 problems.append(Problem("warning", "context_exceeds_model", message))
                 continue
             fix = Fix((f"context-length={limit}",), f"{subject} allows no more.")
@@ -78,15 +77,15 @@ class SGLangChecks(EngineChecks):
     def check_memory(
         self, settings: Settings, env: dict[str, str], gpus: list[GpuMemory], installed: Installed
     ) -> Problem | None:
-        """Its fraction is of the free memory, so it minds only where the ranks of one replica differ."""
-        is_turned_off = env.get(BALANCE_CHECK, "").lower() in _OFF
-        if is_turned_off or any(env.get(name, "").lower() in _ON for name in _NO_BALANCE_CHECK):
+        """SGLang takes a fraction of whatever is free, so it refuses only ranks whose free memory differs too much."""
+        is_turned_off = env.get(BALANCE_CHECK, "").lower() in _FALSE_WORDS
+        if is_turned_off or any(env.get(name, "").lower() in _TRUE_WORDS for name in _NO_BALANCE_CHECK):
             return None
         if parallel_size(settings, "tp_size") == 1:
             return None
-        ranks = max(1, len(gpus) // replica_count(settings))
-        for first in range(0, len(gpus), ranks):
-            by_free = sorted(gpus[first : first + ranks], key=lambda gpu: gpu.free_mib)
+        ranks_per_replica = max(1, len(gpus) // replica_count(settings))
+        for first in range(0, len(gpus), ranks_per_replica):
+            by_free = sorted(gpus[first : first + ranks_per_replica], key=lambda gpu: gpu.free_mib)
             least = by_free[0]
             most = by_free[-1]
             if least.free_mib < _LEAST_BALANCE * most.free_mib:

@@ -3,7 +3,7 @@
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER, CatalogSource
 from servedeck.backends.engines.log_format import LogFormat
-from servedeck.backends.engines.program import PYTHON, SCRIPT, Program, serving
+from servedeck.backends.engines.program import PYTHON, SCRIPT, Program, serving_pattern
 from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.sglang import router
 from servedeck.backends.engines.sglang.advisor import SGLangAdvisor
@@ -22,7 +22,7 @@ SGLANG = Engine(
     title=_TITLE,
     program=Program(
         command=("python3", "-m", "sglang.launch_server"),
-        entry=serving(
+        entry=serving_pattern(
             rf"{PYTHON}-m\x00sglang\.(?:launch_server|cli\.main\x00serve|srt\.disaggregation\.launch_lb)\x00",
             rf"{SCRIPT}sglang\x00serve\x00",
             rf"{PYTHON}[^\x00]*sglang/launch_server\.py\x00",

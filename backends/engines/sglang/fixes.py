@@ -4,13 +4,12 @@ import re
 
 from servedeck.backends.engines import remedies
 from servedeck.backends.engines.remedies import FailedLaunch, Remedies, Remedy
-from servedeck.backends.engines.sglang.flags import DEFAULT_PORT, RENAMES
-from servedeck.backends.engines.sglang.memory import FRACTION, MemoryModel, predict
+from servedeck.backends.engines.sglang.flags import DEFAULT_PORT, FRACTION, LONGER_CONTEXT, RENAMES
+from servedeck.backends.engines.sglang.memory import MemoryModel, predict
 from servedeck.backends.engines.sglang.topology import attention_replicas
 from servedeck.backends.protocol.report import Fix, Report
 from servedeck.profiles.values import flag_name, number, whole
 
-LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 _LITTLE_ROOM_GIB = 4
 _ENGINE_CHOICE = Fix(("mem-fraction-static=",), "Let the engine choose the fraction.")
 _CHECKPOINT_CHOICE = Fix(("quantization=",), "Let the checkpoint's own config decide.")

@@ -12,6 +12,9 @@ from servedeck.backends.protocol.report import Report
 from servedeck.profiles.values import Flags, whole
 
 DEFAULT_PORT = 30000
+DECODE_LOG_INTERVAL = 40
+FRACTION = "mem_fraction_static"
+LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 _SYNTAX = Syntax(
     aliases={
         "model": "model-path",
@@ -94,7 +97,7 @@ _DEFAULTS: Settings = {
     "node_rank": 0,
     "sleep_on_idle": False,
     "schedule_policy": "fcfs",
-    "decode_log_interval": 40,
+    "decode_log_interval": DECODE_LOG_INTERVAL,
     "watchdog_timeout": 300,
     "moe_a2a_backend": "none",
     "disaggregation_mode": "null",

@@ -9,12 +9,12 @@ import re
 from dataclasses import dataclass
 
 from servedeck.backends.engines.prediction import Prediction, Verdict, real_changes, why_not_predictable
+from servedeck.backends.engines.sglang.flags import FRACTION
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.states import CauseId
 from servedeck.profiles.values import number, whole
 
-FRACTION = "mem_fraction_static"
 ACTIVATIONS_GIB = 2.0
 """What the top of the usable range leaves after capture. A rule of thumb: long prefills can need more."""
 UNMEASURED_GRAPHS_GIB = 2.0

@@ -64,7 +64,9 @@ class _BatchLines:
                 self.cached_tokens += parse_number(line, "#cached-token: ") or 0
             else:
                 moment = wall_clock(clock)
-                self._read_decode(replica, line, moment and moment + float(f"0.{fraction[1:] or 0}"))
+                if moment and fraction:
+                    moment += float(f"0.{fraction[1:]}")
+                self._read_decode(replica, line, moment)
 
     def _read_decode(self, replica: _Replica, line: str, moment: float | None) -> None:
         """Its rate is that since the last such line, so the clock's rounding cancels out from line to line."""
@@ -128,15 +130,15 @@ def _requests(page: MetricsPage, responses: Responses) -> int:
 def _counts(page: MetricsPage, logged: Responses) -> Counts:
     """A series is missing until it is first used. Where a version is known to have it, that counts as 0."""
     decoded = page.counter("sglang:realtime_tokens_total", mode="decode")
-    unused = None if decoded is None else 0
-    aborted = page.counter("sglang:num_aborted_requests_total") or unused
+    missing_count = None if decoded is None else 0
+    aborted = page.counter("sglang:num_aborted_requests_total") or missing_count
     verified = page.counter("sglang:spec_verify_calls_total")
     counts = Counts(
         aborted=aborted,
         prefill_tokens=page.counter("sglang:realtime_tokens_total", mode="prefill_compute"),
         cached_tokens=page.counter("sglang:realtime_tokens_total", mode="prefill_cache"),
         decode_tokens=decoded,
-        preemptions=page.counter("sglang:num_retracted_requests_total") or unused,
+        preemptions=page.counter("sglang:num_retracted_requests_total") or missing_count,
         ttft=page.histogram("sglang:time_to_first_token_seconds") or Histogram(),
         itl=page.histogram("sglang:inter_token_latency_seconds") or Histogram(),
         tpot=page.histogram("sglang:request_time_per_output_token_seconds"),
@@ -205,7 +207,8 @@ class SGLangMeter(Meter):
             self._polled = self._read_loads(get)
             return
         self._metrics = self._with_first_tokens(_counts(page, self._access.responses), page)
-        self._polled = gauges = _gauges(page)
+        gauges = _gauges(page)
+        self._polled = gauges
         if gauges.in_flight and not gauges.open_requests:  # the gauges can stay for 30 s after the last request
             with contextlib.suppress(AgentError):
                 present = self._read_loads(get) or gauges
@@ -229,14 +232,12 @@ class SGLangMeter(Meter):
         self._tokens_held = sum(_column(document["loads"], "num_used_tokens"))
         return _loads_gauges(document["loads"])
 
-    def sum_up(self) -> None:
-        logged = self._lines.counts()
-        if self._access.is_on:
-            logged = replace(logged, requests=self._access.responses.answered, errors=self._access.responses.refused)
+    def refresh_figures(self) -> None:
+        logged = self._access.added_to(self._lines.counts())
         self.counts = self._metrics.filled_from(logged) if self._metrics else logged
         self.has_live_tokens = self._metrics is not None and self._metrics.decode_tokens is not None
         self.gauges = self._polled or self._lines.take_gauges()
-        self.streams_begun = self._access.responses.answered - self._access.responses.refused
+        self.streams_begun = self._access.accepted
         if self._metrics:
             self.source = "metrics"
         elif logged != Counts():

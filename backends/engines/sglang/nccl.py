@@ -1,10 +1,11 @@
 """The variables that SGLang sets for NCCL before it starts its ranks."""
 
+from servedeck.backends.engines.versions import is_before
 from servedeck.backends.protocol.engines import Settings
 
 
 def collective_env(settings: Settings, env: dict[str, str], version: str | None) -> dict[str, str]:
-    is_before_1_0 = (version or "").startswith("0.")
+    is_before_1_0 = is_before(version, 1, 0)
     defaults = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0", "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
     if settings.get("moe_a2a_backend") == "deepep_v2":
         defaults["NCCL_CUMEM_ENABLE"] = "1"

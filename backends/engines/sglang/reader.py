@@ -16,7 +16,7 @@ from servedeck.backends.engines.sglang.log_patterns import FAILURE_PATTERNS, FOL
 from servedeck.backends.protocol.report import Memory, Progress, Throughput
 
 LOW_HEADROOM_GIB = 1.5
-SAME_MOMENT_S = 10
+RATE_WINDOW_S = 10
 """A data-parallel rank whose last line is older than this, against the newest, has gone idle."""
 _CAPTURE_KINDS = {"": "decode", "draft decode": "draft"}
 _RUST_HEADER = r"^ ?(?:DEBUG|INFO|WARN|ERROR) \w+(?:::\w+)*: "
@@ -283,7 +283,7 @@ class SGLangReader(LogReader):
             group = re.search(r"\bDP\d+", entry.rank)
             if not latest:
                 newest = moment
-            elif not group or newest - moment > SAME_MOMENT_S:
+            elif not group or newest - moment > RATE_WINDOW_S:
                 break
             latest.setdefault(group[0] if group else "", entry)
         return list(latest.values())

@@ -1,7 +1,7 @@
 """The commands of SGLang's router, which is a package of its own."""
 
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER, CatalogSource
-from servedeck.backends.engines.program import PYTHON, SCRIPT, Variant
+from servedeck.backends.engines.program import PYTHON, SCRIPT, CommandVariant
 
 MODULE = "sglang_router.launch_router"
 IS_ROUTER = "is_router"
@@ -30,7 +30,7 @@ _CATALOG_WITH_WORKERS = CatalogSource(
 )
 
 VARIANTS = (
-    Variant(ALONE, default_host="0.0.0.0", implies={IS_ROUTER: True}, catalog=_CATALOG),
-    Variant(WITH_WORKERS, catalog=_CATALOG_WITH_WORKERS),
-    Variant(TITLE, implies={IS_ROUTER: True}),
+    CommandVariant(ALONE, default_host="0.0.0.0", implies={IS_ROUTER: True}, catalog=_CATALOG),
+    CommandVariant(WITH_WORKERS, catalog=_CATALOG_WITH_WORKERS),
+    CommandVariant(TITLE, implies={IS_ROUTER: True}),
 )

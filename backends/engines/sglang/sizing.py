@@ -7,6 +7,7 @@ must hold the graphs and the activations.
 import math
 import re
 
+from servedeck.backends.engines.json_flags import json_flag
 from servedeck.backends.engines.model_config import ModelConfig
 from servedeck.backends.engines.sglang.default_fraction import (
     chunk_size,
@@ -14,24 +15,26 @@ from servedeck.backends.engines.sglang.default_fraction import (
     has_graphs,
     sizes_draft_with_model,
 )
-from servedeck.backends.engines.sglang.memory import ACTIVATIONS_GIB, FRACTION, LAYOUT_FIELDS
+from servedeck.backends.engines.sglang.flags import FRACTION
+from servedeck.backends.engines.sglang.gpu_kinds import is_hopper
+from servedeck.backends.engines.sglang.memory import ACTIVATIONS_GIB, LAYOUT_FIELDS
 from servedeck.backends.engines.sglang.topology import attention_replicas
 from servedeck.backends.engines.sizing import families, torch_types
 from servedeck.backends.engines.sizing.cache import SPARSE_FP8_LATENT_BYTES, Cache, CacheTypes
 from servedeck.backends.engines.sizing.inputs import EarlierRun, LaunchInputs
-from servedeck.backends.engines.sizing.model import GIB, Model, json_flag
+from servedeck.backends.engines.sizing.model import GIB, Model
 from servedeck.backends.engines.sizing.rule import (
     USEFUL_CONTEXT,
+    Allocation,
     Costs,
-    Division,
+    GibRange,
     Measured,
     MemoryRule,
     Overhead,
     Saving,
-    Span,
-    context_before_weights,
     logged_token_bytes,
-    tensor_and_pipeline,
+    measured_cuda_context,
+    parallel_settings,
     weights_do_not_fit,
 )
 from servedeck.backends.engines.sizing.weights import Layout, Loading
@@ -48,9 +51,7 @@ MOST_REQUESTS = 4096
 MOST_SPECULATING_REQUESTS = 48
 _OLD_WINDOW_POOL_FAMILIES = ("gptoss", "llama4", "gemma4", "gemma4unified")
 """Before 1.0, other models' windowed layers keep every token."""
-_HOPPER = re.compile(r"\bG?H\d{2,3}\b")
-"""The GPUs on which fa3 is the default."""
-_NOT_WORKED_OUT = re.compile(
+_NOT_MODELLED = re.compile(
     r"enable_lora|lora_paths|offload_group_size|(attn_cp|dcp|moe_dp)_size|ep_num_redundant_experts|enable_hisparse"
     r"|torchao_config|enable_unified_memory|enable_memory_saver|pp_layer_partition|kt_\w+|encoder_only"
 )
@@ -63,7 +64,7 @@ def _fraction(inputs: LaunchInputs, costs: Costs) -> float:
 
 def _attends_with_fa3(inputs: LaunchInputs) -> bool:
     backend = inputs.settings.get("attention_backend")
-    return backend == "fa3" if backend else bool(_HOPPER.search(inputs.device.name))
+    return backend == "fa3" if backend else is_hopper(inputs.device.name)
 
 
 def _has_window_pool(inputs: LaunchInputs) -> bool:
@@ -188,7 +189,7 @@ class SGLangMemory(MemoryRule):
         return CacheTypes(size, size, recurrent=recurrent_size, allocates_for_sharing_layers=True)
 
     def assumptions(self, inputs: LaunchInputs) -> list[str]:
-        fields = [field for field, value in inputs.settings.items() if value and _NOT_WORKED_OUT.fullmatch(field)]
+        fields = [field for field, value in inputs.settings.items() if value and _NOT_MODELLED.fullmatch(field)]
         if not self.loading(inputs).is_known_for(inputs.model):
             fields.append("quantization")
         if inputs.env.get("SGLANG_ENABLE_POST_CAPTURE_KV_SIZING"):
@@ -197,41 +198,42 @@ class SGLangMemory(MemoryRule):
 
     def overhead(self, inputs: LaunchInputs) -> Overhead:
         if inputs.is_on_host:
-            return Overhead(context=Span(0.3, 2))  # its own processes, which start before it looks
+            return Overhead(cuda_context=GibRange(0.3, 2))  # its own processes, which start before it looks
         layout = self.layout(inputs.settings, inputs.model)
-        context = Span(0.3, 0.9) if layout.tensor * layout.pipeline == 1 else Span(0.6, 2.2)
+        cuda_context = GibRange(0.3, 0.9) if layout.tensor * layout.pipeline == 1 else GibRange(0.6, 2.2)
         most = 0.8  # the table of requests, and the attention backend's workspace
         if has_graphs(inputs.settings):
             most += 0.4 + min(2.4, chunk_size(inputs) / 4096)
             most += 2 if inputs.settings.get("speculative_algorithm") else 0
-        return Overhead(context=context, graphs=Span(0.3, most))
+        return Overhead(cuda_context=cuda_context, graphs=GibRange(0.3, most))
 
     def measure(self, earlier: EarlierRun) -> Measured:
         report = earlier.report
         memory = report.memory
         fraction = number(report.flags.get(FRACTION))
-        context = context_before_weights(earlier, self.overhead(earlier.inputs).context)
+        cuda_context = measured_cuda_context(earlier, self.overhead(earlier.inputs).cuda_context)
         has_loaded = memory.free_after_weights is not None and report.cause != "oom_weights"
         if not (has_loaded and memory.free_before and fraction) or earlier.inputs.is_on_host:
-            return Measured(memory.weights if has_loaded else None, logged_token_bytes(earlier), context)
-        is_plain = not report.flags.get("max_total_tokens") and not report.derived.get("post_capture_kv_sizing")
+            return Measured(memory.weights if has_loaded else None, logged_token_bytes(earlier), cuda_context)
+        is_sized_by_fraction = not report.flags.get("max_total_tokens") and not report.derived.get(
+            "post_capture_kv_sizing"
+        )
         if report.flags.get("speculative_algorithm") and not sizes_draft_with_model(earlier.inputs):
-            is_plain = False
+            is_sized_by_fraction = False
         left = memory.free_before * (1 - fraction)
         ran_out = report.cause in ("oom_graph_capture", "oom_runtime") and not earlier.came_up
+        has_given_fraction = FRACTION in earlier.inputs.settings
         return Measured(
             memory.weights,
             logged_token_bytes(earlier),
-            context,
-            graphs=left - memory.free_at_ready if is_plain and memory.free_at_ready is not None else None,
-            too_little_for_graphs=left if is_plain and ran_out else None,
-            default_share_offset=0
-            if FRACTION in earlier.inputs.settings
-            else fraction - default_fraction(earlier.inputs),
+            cuda_context,
+            graphs=left - memory.free_at_ready if is_sized_by_fraction and memory.free_at_ready is not None else None,
+            too_little_for_graphs=left if is_sized_by_fraction and ran_out else None,
+            default_share_offset=0 if has_given_fraction else fraction - default_fraction(earlier.inputs),
         )
 
-    def divide(self, inputs: LaunchInputs, costs: Costs) -> Division:
-        free = inputs.device.free - costs.context
+    def allocate(self, inputs: LaunchInputs, costs: Costs) -> Allocation:
+        free = inputs.device.free - costs.cuda_context
         weights = costs.weights + costs.draft_weights
         if weights >= free:
             return weights_do_not_fit(weights, free)
@@ -245,9 +247,9 @@ class SGLangMemory(MemoryRule):
         if budget <= 0:
             why = f"A fraction of {fraction:g} is {free * fraction:.1f} GiB, and the weights take {weights:.1f}."
             is_guess = FRACTION not in inputs.settings
-            return Division("kv_budget_too_small", why + usable, weights=weights, is_guess=is_guess)
+            return Allocation("kv_budget_too_small", why + usable, weights=weights, is_guess=is_guess)
         if not token_bytes:
-            return Division("unknown", "It has no attention layers.", weights=weights)
+            return Allocation("unknown", "It has no attention layers.", weights=weights)
         slots = _state_slots(inputs, cache, budget) if cache.state_bytes else 0
         state = slots * cache.state_bytes / GIB
         draft_bytes = _charged_for_draft(inputs, costs) if with_draft else 0
@@ -256,12 +258,12 @@ class SGLangMemory(MemoryRule):
         tokens -= tokens % max(1, whole(inputs.settings.get("page_size")))
         if tokens <= 0 or (cache.state_bytes and not _requests_with_state(inputs, slots)):
             why = f"The {budget:.2f} GiB beside the weights do not hold one request."
-            return Division("kv_budget_too_small", why + usable, weights=weights, is_guess=True)
+            return Allocation("kv_budget_too_small", why + usable, weights=weights, is_guess=True)
         kv = tokens * (token_bytes + costs.draft_token_bytes) / GIB
         left = free - weights - state - kv
         if left < costs.graphs:
             why = f"The pool leaves {max(0, left):.1f} GiB, and graphs and workspaces need {costs.graphs:.1f}."
-            return Division("oom_graph_capture", why + usable, tokens, weights, kv, state, is_guess=True)
+            return Allocation("oom_graph_capture", why + usable, tokens, weights, kv, state, is_guess=True)
         context = self._longest(inputs) or USEFUL_CONTEXT
         is_capped = bool(inputs.settings.get("max_total_tokens"))
         why = "" if is_capped or inputs.is_on_host else usable.strip()
@@ -270,36 +272,33 @@ class SGLangMemory(MemoryRule):
         elif left < costs.graphs + ACTIVATIONS_GIB and FRACTION in inputs.settings and not inputs.is_on_host:
             why = f"Little is left for long prefills.{usable}"
         is_cramped = tokens < min(context, USEFUL_CONTEXT) and not is_capped
-        return Division("fits", why, tokens, weights, kv, state, is_cramped)
+        return Allocation("fits", why, tokens, weights, kv, state, is_cramped)
 
     def _longest(self, inputs: LaunchInputs) -> int | None:
         return whole(inputs.settings.get("context_length")) or inputs.model.longest_context
 
-    def context(self, inputs: LaunchInputs, division: Division) -> int | None:
+    def context(self, inputs: LaunchInputs, allocation: Allocation) -> int | None:
         longest = self._longest(inputs)
-        return min(longest, division.tokens) if longest and division.tokens else longest
+        return min(longest, allocation.tokens) if longest and allocation.tokens else longest
 
-    def requests(self, inputs: LaunchInputs, costs: Costs, division: Division, length: int) -> int:
+    def requests(self, inputs: LaunchInputs, costs: Costs, allocation: Allocation, length: int) -> int:
         settings = inputs.settings
         cache = costs.cache
         usual = MOST_SPECULATING_REQUESTS if settings.get("speculative_algorithm") else MOST_REQUESTS
-        limits = [division.tokens // length]
+        limits = [allocation.tokens // length]
         limits.append(max(1, whole(settings.get("max_running_requests"), usual) // attention_replicas(settings)))
         if cache.window:
-            limits.append(int(division.tokens * _window_ratio(inputs, cache)) // min(length, cache.window))
+            limits.append(int(allocation.tokens * _window_ratio(inputs, cache)) // min(length, cache.window))
         if cache.state_bytes:
-            limits.append(_requests_with_state(inputs, round(division.state * GIB / cache.state_bytes)))
+            limits.append(_requests_with_state(inputs, round(allocation.state * GIB / cache.state_bytes)))
         return min(limits)
 
     def settings_for_gpus(self, inputs: LaunchInputs, count: int) -> list[Settings]:
-        tensor, pipeline = tensor_and_pipeline(inputs.model, count)
-        if tensor == 1 and count > 1 and tensor_and_pipeline(inputs.model, 2)[0] == 2:
-            return []  # an odd number of GPUs, where one more or less would split better
         unset = dict.fromkeys(("dp_size", "attn_dp_size", "enable_dp_attention", "ep_size"))
-        return [{**unset, "tp_size": tensor if tensor > 1 else None, "pp_size": pipeline if pipeline > 1 else None}]
+        return [{**unset, **sizes} for sizes in parallel_settings(inputs.model, count, "tp_size", "pp_size")]
 
     def best_share(self, inputs: LaunchInputs, costs: Costs) -> Settings:
-        free = inputs.device.free - costs.context
+        free = inputs.device.free - costs.cuda_context
         if free <= 0:
             return {}
         lowest, highest = _usable_fractions(free, costs.weights + costs.draft_weights, costs.graphs)

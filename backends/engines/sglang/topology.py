@@ -6,7 +6,7 @@ import re
 from servedeck.backends.engines.sglang import nccl, router
 from servedeck.backends.engines.topology import (
     MOST_GPUS,
-    Device,
+    GpuId,
     Parallelism,
     Peers,
     Placement,
@@ -16,7 +16,7 @@ from servedeck.backends.engines.topology import (
 )
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.states import Role
-from servedeck.profiles.values import Flags, number, whole
+from servedeck.profiles.values import Flags, whole
 
 _BOOTSTRAP_PORT = 8998
 
@@ -60,7 +60,6 @@ class SGLangTopology(Topology):
             draft_tokens=whole(settings.get("speculative_num_draft_tokens"), 1),
             batch=min(256, whole(settings.get("max_running_requests"), 64)),
             prefill_chunk=max(0, whole(settings.get("chunked_prefill_size"))) or 8192,
-            memory_share=number(settings.get("mem_fraction_static")),
         )
 
     def collective_env(self, settings: Settings, env: dict[str, str], version: str | None) -> dict[str, str]:
@@ -115,7 +114,7 @@ def _gpu_count(settings: Settings) -> int:
     return parallel_size(settings, "tp_size") * parallel_size(settings, "pp_size") * replica_count(settings)
 
 
-def _local_devices(settings: Settings, first: int, step: int) -> list[Device]:
+def _local_devices(settings: Settings, first: int, step: int) -> list[GpuId]:
     """SGLang's own arithmetic, replica by replica."""
     nodes = parallel_size(settings, "nnodes")
     stages = parallel_size(settings, "pp_size")

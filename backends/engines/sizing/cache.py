@@ -72,11 +72,11 @@ def cache_of(layers: Iterable[Layer], types: CacheTypes, split: int = 1) -> Cach
             full.append(attention)
         if layer.state:
             states.append(layer.state)
+    state_bytes = sum(state.convolution * types.convolution + state.recurrent * types.recurrent for state in states)
     return Cache(
         full_bytes=sum(token_bytes(attention, types, split) for attention in full),
         window_bytes=sum(token_bytes(attention, types, split) for attention in windowed),
-        state_bytes=sum(one.convolution * types.convolution + one.recurrent * types.recurrent for one in states)
-        / split,
+        state_bytes=state_bytes / split,
         window=max((attention.window or 0 for attention in windowed), default=0),
         full_layers=len(full),
         window_layers=len(windowed),

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from servedeck.backends.engines.sizing.cache import Cache, cache_of
 from servedeck.backends.engines.sizing.inputs import EarlierRun, LaunchInputs
 from servedeck.backends.engines.sizing.model import Model
-from servedeck.backends.engines.sizing.rule import Costs, Measured, MemoryRule, Overhead, Span
+from servedeck.backends.engines.sizing.rule import Costs, GibRange, Measured, MemoryRule, Overhead
 from servedeck.backends.engines.sizing.shape import Layer, UnknownShapeError
 from servedeck.backends.engines.sizing.weights import Layout
 from servedeck.profiles.values import same_value
 
-LOADED_SHARE = Span(0.99, 1.04)
+LOADED_SHARE = GibRange(0.99, 1.04)
 """Of the files' size. Engines pad, repack and add rotary tables."""
 LEAST_LOADED_SHARE = 0.95
 """With less, a launch is never called certain to fail."""
@@ -47,7 +47,11 @@ def _has_same_layout(rule: MemoryRule, inputs: LaunchInputs, earlier: EarlierRun
     return earlier.is_same_model and _agree(rule.layout_fields, inputs, earlier)
 
 
-def _nearest_first(rule: MemoryRule, inputs: LaunchInputs, earlier: list[EarlierRun]) -> list[EarlierRun]:
+def _has_same_overhead(rule: MemoryRule, inputs: LaunchInputs, earlier: EarlierRun) -> bool:
+    return _has_same_layout(rule, inputs, earlier) and _agree(rule.overhead_fields, inputs, earlier)
+
+
+def _most_similar_first(rule: MemoryRule, inputs: LaunchInputs, earlier: list[EarlierRun]) -> list[EarlierRun]:
     """A GPU's overhead says nothing of the host's."""
     layout = rule.layout(inputs.settings, inputs.model)
 
@@ -64,7 +68,7 @@ def _nearest_first(rule: MemoryRule, inputs: LaunchInputs, earlier: list[Earlier
     return sorted((run for run in earlier if run.inputs.is_on_host == inputs.is_on_host), key=likeness, reverse=True)
 
 
-def _moved(usual: Span, usual_then: Span, measured: float | None, is_same_launch: bool) -> Span:
+def _corrected_range(usual: GibRange, usual_then: GibRange, measured: float | None, is_same_launch: bool) -> GibRange:
     """The less the launches have in common, the more of the usual range is kept."""
     if measured is None:
         return usual
@@ -72,31 +76,32 @@ def _moved(usual: Span, usual_then: Span, measured: float | None, is_same_launch
     margin = REPEAT_GIB + abs(difference) / 2
     if not is_same_launch:
         margin += (usual.high - usual.low) / 4
-    return Span(max(0, measured + difference - margin), max(0, measured + difference) + margin)
+    return GibRange(max(0, measured + difference - margin), max(0, measured + difference) + margin)
 
 
-def _corrected(rule: MemoryRule, inputs: LaunchInputs, run: EarlierRun) -> Overhead:
+def _corrected_overhead(rule: MemoryRule, inputs: LaunchInputs, run: EarlierRun) -> Overhead:
     usual = rule.overhead(inputs)
     then = rule.overhead(run.inputs)
     measured = rule.measure(run)
-    is_same = _has_same_layout(rule, inputs, run) and _agree(rule.overhead_fields, inputs, run)
+    is_same = _has_same_overhead(rule, inputs, run)
     return Overhead(
-        _moved(usual.context, then.context, measured.context, is_same_launch=True),  # no model changes it
-        _moved(usual.activations, then.activations, measured.activations, is_same),
-        _moved(usual.graphs, then.graphs, measured.graphs, is_same),
+        _corrected_range(
+            usual.cuda_context, then.cuda_context, measured.cuda_context, is_same_launch=True
+        ),  # no model changes it
+        _corrected_range(usual.activations, then.activations, measured.activations, is_same),
+        _corrected_range(usual.graphs, then.graphs, measured.graphs, is_same),
     )
 
 
 def _overhead(rule: MemoryRule, inputs: LaunchInputs, earlier: list[EarlierRun]) -> tuple[Overhead, int | None]:
     usual = rule.overhead(inputs)
-    corrections = ((_corrected(rule, inputs, run), run.number) for run in earlier)
+    corrections = ((_corrected_overhead(rule, inputs, run), run.number) for run in earlier)
     overhead, number = next((pair for pair in corrections if pair[0] != usual), (usual, None))
     for run in earlier:
         too_little = rule.measure(run).too_little_for_graphs
-        is_same = _has_same_layout(rule, inputs, run) and _agree(rule.overhead_fields, inputs, run)
-        if too_little is not None and is_same and too_little >= overhead.graphs.low:
+        if too_little is not None and _has_same_overhead(rule, inputs, run) and too_little >= overhead.graphs.low:
             least = too_little + REPEAT_GIB
-            overhead = replace(overhead, graphs=Span(least, max(least, overhead.graphs.high)))
+            overhead = replace(overhead, graphs=GibRange(least, max(least, overhead.graphs.high)))
             number = number or run.number
     return overhead, number
 
@@ -121,7 +126,7 @@ def _is_contradicted(cache: Cache, draft_bytes: float, logged_bytes: float, layo
     return abs(logged_bytes / (cache.token_bytes + draft_bytes) - 1) > LOGGED_SIZE_TOLERANCE
 
 
-def _stage(rule: MemoryRule, inputs: LaunchInputs, stage: int, measured: Measured) -> Costs:
+def _stage_costs(rule: MemoryRule, inputs: LaunchInputs, stage: int, measured: Measured) -> Costs:
     """Raises UnknownShapeError where neither the files nor an earlier launch give its figures."""
     layout = rule.layout(inputs.settings, inputs.model)
     draft_weights = rule.weights(inputs, inputs.draft, 0) if inputs.draft else 0
@@ -165,7 +170,7 @@ def _least_share(model: Model) -> float:
 
 
 def cost_range(rule: MemoryRule, inputs: LaunchInputs, earlier: list[EarlierRun]) -> CostRange:
-    earlier = _nearest_first(rule, inputs, earlier)
+    earlier = _most_similar_first(rule, inputs, earlier)
     same = [run for run in earlier if _has_same_layout(rule, inputs, run)]
     same.sort(key=lambda run: rule.measure(run).token_bytes is None)
     measured = rule.measure(same[0]) if same else Measured()
@@ -173,24 +178,27 @@ def cost_range(rule: MemoryRule, inputs: LaunchInputs, earlier: list[EarlierRun]
     measured = replace(measured, default_share_offset=next(filter(None, offsets), 0))
     overhead, overhead_from = _overhead(rule, inputs, earlier)
     pipeline = rule.layout(inputs.settings, inputs.model).pipeline
-    stages = [_stage(rule, inputs, stage, measured) for stage in range(pipeline)]
+    stages = [_stage_costs(rule, inputs, stage, measured) for stage in range(pipeline)]
     is_exact = measured.weights is not None or inputs.model.files.format == "gguf"
-    share = Span(1, 1) if is_exact else LOADED_SHARE
+    share = GibRange(1, 1) if is_exact else LOADED_SHARE
     if measured.weights:
         doubt = min(0.01, LOGGED_WEIGHTS_GIB / measured.weights)
-        share = Span(1 - doubt, 1 + doubt)
+        share = GibRange(1 - doubt, 1 + doubt)
 
-    def at(share: float, context: float, activations: float, graphs: float) -> list[Costs]:
+    def costs_with(share: float, cuda_context: float, activations: float, graphs: float) -> list[Costs]:
         return [
-            replace(one, weights=one.weights * share, context=context, activations=activations, graphs=graphs)
+            replace(one, weights=one.weights * share, cuda_context=cuda_context, activations=activations, graphs=graphs)
             for one in stages
         ]
 
     return CostRange(
-        floor=[replace(one, draft_weights=0, draft_token_bytes=0) for one in at(_least_share(inputs.model), 0, 0, 0)],
-        low=at(share.low, overhead.context.low, overhead.activations.low, overhead.graphs.low),
-        middle=at(1, overhead.context.middle, overhead.activations.middle, overhead.graphs.middle),
-        high=at(share.high, overhead.context.high, overhead.activations.high, overhead.graphs.high),
+        floor=[
+            replace(one, draft_weights=0, draft_token_bytes=0)
+            for one in costs_with(_least_share(inputs.model), 0, 0, 0)
+        ],
+        low=costs_with(share.low, overhead.cuda_context.low, overhead.activations.low, overhead.graphs.low),
+        middle=costs_with(1, overhead.cuda_context.middle, overhead.activations.middle, overhead.graphs.middle),
+        high=costs_with(share.high, overhead.cuda_context.high, overhead.activations.high, overhead.graphs.high),
         weights_from=same[0].number if measured.weights is not None else None,
         overhead_from=overhead_from,
     )

@@ -9,7 +9,7 @@ from servedeck.backends.engines.prediction import Verdict
 from servedeck.backends.engines.sizing.cache import Cache, cache_of
 from servedeck.backends.engines.sizing.costs import CostRange, cost_range
 from servedeck.backends.engines.sizing.inputs import Device, EarlierRun, LaunchInputs
-from servedeck.backends.engines.sizing.rule import Costs, Division, MemoryRule
+from servedeck.backends.engines.sizing.rule import Allocation, Costs, MemoryRule
 from servedeck.backends.engines.sizing.shape import UnknownShapeError
 from servedeck.backends.engines.sizing.weights import weights_gib
 from servedeck.backends.protocol.engines import Settings
@@ -124,14 +124,14 @@ class Estimate:
         }
 
 
-def tightest(rule: MemoryRule, inputs: LaunchInputs, stages: list[Costs]) -> tuple[Costs, Division]:
+def tightest(rule: MemoryRule, inputs: LaunchInputs, stages: list[Costs]) -> tuple[Costs, Allocation]:
     """The pipeline stage that limits the others."""
-    divided = [(costs, rule.divide(inputs, costs)) for costs in stages]
+    divided = [(costs, rule.allocate(inputs, costs)) for costs in stages]
     with_cache = [pair for pair in divided if pair[0].cache.token_bytes or pair[1].verdict != "fits"] or divided
     return min(with_cache, key=lambda pair: (pair[1].verdict == "fits", pair[1].tokens))
 
 
-def _of_the_model(rule: MemoryRule, inputs: LaunchInputs) -> Estimate:
+def _model_figures(rule: MemoryRule, inputs: LaunchInputs) -> Estimate:
     """The figures that need no GPU."""
     model = inputs.model
     weights = None if model.why_no_weights else weights_gib(model, rule.loading(inputs))
@@ -154,18 +154,22 @@ def _of_the_model(rule: MemoryRule, inputs: LaunchInputs) -> Estimate:
 def _lengths(context: int | None) -> list[int]:
     if context is None:
         return list(USUAL_LENGTHS)
-    return [*[length for length in USUAL_LENGTHS if length < context][-2:], context]
+    shorter = [length for length in USUAL_LENGTHS if length < context]
+    return [*shorter[-2:], context]
 
 
-def _verdict(best: Division, likely: Division, worst: Division) -> tuple[Verdict, str]:
+def _verdict(best: Allocation, likely: Allocation, worst: Allocation) -> tuple[Verdict, str]:
+    """A launch fails if its best case fails, and fits if its worst case fits."""
     if best.verdict != "fits":
-        return best.verdict, likely.why if likely.verdict == best.verdict else best.why
+        why = likely.why if likely.verdict == best.verdict else best.why
+        return best.verdict, why
     if worst.verdict == "fits":
-        return "fits", worst.why if worst.is_cramped else likely.why
+        why = worst.why if worst.is_cramped else likely.why
+        return "fits", why
     return "unknown", f"It is too close to call. At worst: {worst.why}"
 
 
-def _with_division(known: Estimate, rule: MemoryRule, inputs: LaunchInputs, costs: CostRange) -> Estimate:
+def _with_allocation(known: Estimate, rule: MemoryRule, inputs: LaunchInputs, costs: CostRange) -> Estimate:
     _, floor = tightest(rule, inputs, costs.floor)
     _, best = tightest(rule, inputs, costs.low)
     likely_costs, likely = tightest(rule, inputs, costs.middle)
@@ -198,11 +202,11 @@ def _with_weights_alone(known: Estimate, rule: MemoryRule, inputs: LaunchInputs,
     if known.weights_gib is None:
         return replace(known, why=why)
     weights = rule.weights(inputs, inputs.model, 0)
-    division = rule.divide(inputs, Costs(weights, Cache()))
+    allocation = rule.allocate(inputs, Costs(weights, Cache()))
     device = inputs.device
-    parts = MemoryParts(device.total, device.total - device.free, division.weights, 0, 0, 0)
-    if division.verdict in ("oom_weights", "kv_budget_too_small"):
-        return replace(known, verdict=division.verdict, why=f"{division.why} {why}", parts=parts)
+    parts = MemoryParts(device.total, device.total - device.free, allocation.weights, 0, 0, 0)
+    if allocation.verdict in ("oom_weights", "kv_budget_too_small"):
+        return replace(known, verdict=allocation.verdict, why=f"{allocation.why} {why}", parts=parts)
     return replace(known, why=why, parts=parts)
 
 
@@ -223,11 +227,11 @@ def estimate(rule: MemoryRule, inputs: LaunchInputs, earlier: list[EarlierRun]) 
         return Estimate("unknown", f"For this engine, only {wanted} can be sized.")
     if flag := _out_of_range(inputs.settings):
         return Estimate("unknown", f"{flag} is out of range.")
-    known = _of_the_model(rule, inputs)
+    known = _model_figures(rule, inputs)
     if not inputs.devices or rule.layout(inputs.settings, model).pipeline > MOST_STAGES:
         why_unknown = model.why_no_weights or model.why_no_shape
         return replace(known, why=why_unknown or "The GPUs that it would use are not known.")
     try:
-        return _with_division(known, rule, inputs, cost_range(rule, inputs, earlier))
+        return _with_allocation(known, rule, inputs, cost_range(rule, inputs, earlier))
     except UnknownShapeError as error:
         return _with_weights_alone(known, rule, inputs, str(error))

@@ -1,8 +1,8 @@
 """What a launch's memory is worked out from."""
 
-import re
 from dataclasses import dataclass, field
 
+from servedeck.backends.engines import versions
 from servedeck.backends.engines.sizing.model import Model
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
@@ -46,10 +46,9 @@ class LaunchInputs:
     def is_on_host(self) -> bool:
         return bool(self.devices) and self.devices[0].index is None
 
-    def is_before(self, *version: int) -> bool:
-        """A development build's version, such as 0.0.0.dev0, says nothing."""
-        own = tuple(int(part) for part in re.findall(r"\d{1,6}", self.version)[:3])
-        return own[:2] > (0, 1) and own < version
+    def is_before(self, *release: int) -> bool:
+        """An unknown version counts as the newest."""
+        return bool(versions.is_before(self.version, *release))
 
 
 @dataclass(frozen=True)

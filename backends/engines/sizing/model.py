@@ -1,11 +1,10 @@
 """A model as a launch would load it: its files, and the shape that follows from them and from the flags."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from servedeck.backends.engines.model_config import ModelConfig, context_limit
+from servedeck.backends.engines.json_flags import merged
+from servedeck.backends.engines.model_config import LANGUAGE_SECTIONS, ModelConfig, context_limit
 from servedeck.backends.engines.sizing.config_shape import shape_of_config
 from servedeck.backends.engines.sizing.gguf_shape import own_keys, shape_of_gguf
 from servedeck.backends.engines.sizing.shape import LARGEST_DIMENSION, Dimensions, Shape, UnknownShapeError
@@ -14,8 +13,6 @@ from servedeck.backends.protocol.operations.models import ModelFiles
 GIB = 1 << 30
 GEMMA3_POSITIONS = 131072
 """Its published configs leave this to their class."""
-_NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
-"""Where a multimodal model keeps its language model, outermost first."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +25,10 @@ class Model:
         """Its language model's."""
         if self.files.format == "gguf":
             return own_keys(self.files.config or {})
-        config = _merged(self.files.config or {}, self.overrides)
-        for nest in _NESTS:
-            if isinstance(config.get(nest), dict):
-                config = {**config, **config[nest]}
+        config = merged(self.files.config or {}, self.overrides)
+        for section in LANGUAGE_SECTIONS:
+            if isinstance(config.get(section), dict):
+                config = {**config, **config[section]}
         return config
 
     @cached_property
@@ -102,29 +99,3 @@ class Model:
     @property
     def is_quantized(self) -> bool:
         return bool(self.config.get("quantization_config")) or self.files.format == "gguf"
-
-
-def _merged(config: ModelConfig, overrides: ModelConfig) -> ModelConfig:
-    merged = dict(config)
-    for key, value in overrides.items():
-        is_nested = isinstance(value, dict) and isinstance(config.get(key), dict)
-        merged[key] = _merged(config[key], value) if is_nested else value
-    return merged
-
-
-def json_flag(settings: dict[str, Any], field: str) -> dict[str, Any]:
-    """A flag whose value is JSON. It can be given as text, as a table, or key by key after a dot."""
-    value = settings.get(field)
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            value = None
-    table = value if isinstance(value, dict) else {}
-    for name, dotted_value in settings.items():
-        head, *path = name.split(".")
-        if head == field and path:
-            for key in reversed(path):
-                dotted_value = {key: dotted_value}
-            table = _merged(table, dotted_value)
-    return table

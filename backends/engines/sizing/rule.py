@@ -8,7 +8,7 @@ from servedeck.backends.engines.model_config import ModelConfig
 from servedeck.backends.engines.prediction import Verdict
 from servedeck.backends.engines.sizing.cache import Cache, CacheTypes
 from servedeck.backends.engines.sizing.inputs import EarlierRun, LaunchInputs
-from servedeck.backends.engines.sizing.model import Model
+from servedeck.backends.engines.sizing.model import GIB, Model
 from servedeck.backends.engines.sizing.weights import Layout, Loading, weights_gib
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.operations.models import ModelFormat
@@ -17,7 +17,7 @@ USEFUL_CONTEXT = 8192
 """A cache that cannot hold one such request starts, but is of little use."""
 
 
-class Span(NamedTuple):
+class GibRange(NamedTuple):
     """A figure in GiB that can only be estimated."""
 
     low: float
@@ -28,18 +28,18 @@ class Span(NamedTuple):
         return (self.low + self.high) / 2
 
 
-NOTHING = Span(0, 0)
+ZERO = GibRange(0, 0)
 
 
 @dataclass(frozen=True)
 class Overhead:
     """What no file can tell."""
 
-    context: Span = NOTHING
+    cuda_context: GibRange = ZERO
     """CUDA's context and NCCL's buffers, which come before the weights."""
-    activations: Span = NOTHING
+    activations: GibRange = ZERO
     """What the engine sets aside for a step before it sizes the cache."""
-    graphs: Span = NOTHING
+    graphs: GibRange = ZERO
     """Graphs and workspaces, which come after the cache."""
 
 
@@ -49,7 +49,7 @@ class Costs:
 
     weights: float
     cache: Cache
-    context: float = 0
+    cuda_context: float = 0
     activations: float = 0
     graphs: float = 0
     draft_weights: float = 0
@@ -58,7 +58,7 @@ class Costs:
 
     @property
     def overhead(self) -> float:
-        return self.context + self.activations + self.graphs
+        return self.cuda_context + self.activations + self.graphs
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Measured:
     weights: float | None = None
     """A draft's among them."""
     token_bytes: float | None = None
-    context: float | None = None
+    cuda_context: float | None = None
     activations: float | None = None
     graphs: float | None = None
     too_little_for_graphs: float | None = None
@@ -77,7 +77,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Division:
+class Allocation:
     """What the engine would do with one GPU."""
 
     verdict: Verdict
@@ -150,14 +150,14 @@ class MemoryRule:
     def measure(self, earlier: EarlierRun) -> Measured:
         raise NotImplementedError
 
-    def divide(self, inputs: LaunchInputs, costs: Costs) -> Division:
+    def allocate(self, inputs: LaunchInputs, costs: Costs) -> Allocation:
         raise NotImplementedError
 
-    def context(self, inputs: LaunchInputs, division: Division) -> int | None:
+    def context(self, inputs: LaunchInputs, allocation: Allocation) -> int | None:
         """The longest request that it would take."""
         raise NotImplementedError
 
-    def requests(self, inputs: LaunchInputs, costs: Costs, division: Division, length: int) -> int:
+    def requests(self, inputs: LaunchInputs, costs: Costs, allocation: Allocation, length: int) -> int:
         """How many of this many tokens one replica runs at once."""
         raise NotImplementedError
 
@@ -173,7 +173,7 @@ class MemoryRule:
         return []
 
 
-def tensor_and_pipeline(model: Model, count: int) -> tuple[int, int]:
+def _tensor_and_pipeline(model: Model, count: int) -> tuple[int, int]:
     """The widest tensor parallelism that divides the model's heads, with pipeline stages for the other GPUs."""
     kv_heads = {attention.kv_heads for attention in model.shape.attentions} if model.shape else set()
     for tensor in range(count, 1, -1):
@@ -184,7 +184,16 @@ def tensor_and_pipeline(model: Model, count: int) -> tuple[int, int]:
     return 1, count
 
 
-def context_before_weights(earlier: EarlierRun, usual: Span) -> float | None:
+def parallel_settings(model: Model, count: int, tensor_field: str, pipeline_field: str) -> list[Settings]:
+    """The parallel sizes that spread a model over `count` GPUs, if that count is worth offering. 1 is left unset."""
+    tensor, pipeline = _tensor_and_pipeline(model, count)
+    splits_in_two = _tensor_and_pipeline(model, 2) == (2, 1)
+    if tensor == 1 and count > 1 and splits_in_two:
+        return []  # an odd number of GPUs, where one more or less would split better
+    return [{tensor_field: tensor if tensor > 1 else None, pipeline_field: pipeline if pipeline > 1 else None}]
+
+
+def measured_cuda_context(earlier: EarlierRun, usual: GibRange) -> float | None:
     """Where its record does not say what was free, a larger gap than usual was another process's."""
     free_before = earlier.report.memory.free_before
     if free_before is None or earlier.inputs.is_on_host:
@@ -199,8 +208,9 @@ def logged_token_bytes(earlier: EarlierRun) -> float | None:
     report = earlier.report
     if not (report.kv_tokens and report.memory.kv and report.memory.kv >= 0.15):
         return None
-    return report.memory.kv * (1 << 30) / report.kv_tokens
+    return report.memory.kv * GIB / report.kv_tokens
 
 
-def weights_do_not_fit(weights: float, free: float) -> Division:
-    return Division("oom_weights", f"The weights take {weights:.1f} GiB, and {max(0, free):.1f} are free.", 0, weights)
+def weights_do_not_fit(weights: float, free: float) -> Allocation:
+    why = f"The weights take {weights:.1f} GiB, and {max(0, free):.1f} are free."
+    return Allocation("oom_weights", why, weights=weights)

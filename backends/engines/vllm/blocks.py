@@ -5,23 +5,20 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from servedeck.backends.engines.flags import is_off
+from servedeck.backends.engines.json_flags import json_flag
 from servedeck.backends.engines.sizing import families
 from servedeck.backends.engines.sizing.inputs import LaunchInputs
-from servedeck.backends.engines.sizing.model import GIB, json_flag
+from servedeck.backends.engines.sizing.model import GIB
 from servedeck.backends.engines.sizing.rule import Costs
 from servedeck.backends.engines.sizing.shape import Dimensions
 from servedeck.backends.engines.topology import parallel_size
 from servedeck.backends.engines.vllm.flags import parse_length
-from servedeck.backends.protocol.engines import Settings
 from servedeck.profiles.values import whole
 
 GPU_BLOCK = 16
 HOST_BLOCK = 128
 LONGEST_CONTEXT = 1 << 24
-
-
-def is_off(settings: Settings, field: str) -> bool:
-    return settings.get(field) is False or bool(settings.get(f"no_{field}"))
 
 
 def _is_large_gpu(inputs: LaunchInputs) -> bool:

@@ -3,7 +3,7 @@
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.catalog import DESCRIBE_PARSER, CatalogSource
 from servedeck.backends.engines.log_format import LogFormat
-from servedeck.backends.engines.program import FOLDER, PYTHON, SCRIPT, Program, Variant, serving
+from servedeck.backends.engines.program import FOLDER, PYTHON, SCRIPT, CommandVariant, Program, serving_pattern
 from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.vllm.advisor import VllmAdvisor
 from servedeck.backends.engines.vllm.api import VllmApi
@@ -22,15 +22,15 @@ VLLM = Engine(
     title=_TITLE,
     program=Program(
         command=("vllm", "serve"),
-        entry=serving(
+        entry=serving_pattern(
             rf"{SCRIPT}vllm\x00serve\x00",
             rf"{PYTHON}-m\x00vllm\.entrypoints\.cli\.main\x00serve\x00",
             PYTHON + _API_SERVER,
             _RUST_FRONT_END,
         ),
         variants=(
-            Variant(_API_SERVER, takes_positional=False),
-            Variant(
+            CommandVariant(_API_SERVER, takes_positional=False),
+            CommandVariant(
                 _RUST_FRONT_END,
                 default_host="127.0.0.1",
                 why_no_catalog="vllm-rs lists only its own, and passes any other on to the engine",

@@ -148,9 +148,7 @@ def _flag(failed: FailedLaunch) -> Remedy:
     to_unset = []
     if "Quantization method" in text:
         to_unset.append("quantization")
-    if "not valid for this" in text:
-        to_unset.append("attention-backend")
-    if "No valid attention backend" in text:
+    if "not valid for this" in text or "No valid attention backend" in text:
         to_unset.append("attention-backend")
     if re.search(r"kv_cache_dtype not supported|No valid attention backend.*kv_cache_dtype=(?!auto)", text):
         to_unset.insert(0, "kv-cache-dtype")

@@ -1,11 +1,11 @@
 """vLLM's flags: spellings, renames, defaults, and why it changes some."""
 
-import json
 import re
 from typing import Any
 
 from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.flags import FlagRules
+from servedeck.backends.engines.json_flags import json_flag
 from servedeck.backends.engines.overrides import Override
 from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.syntax import Syntax
@@ -89,7 +89,7 @@ class VllmFlags(FlagRules):
         positional="model",
         writes_positional=True,
         repeatable=frozenset({"middleware"}),
-        glued={"O": "optimization-level"},
+        attached_letters={"O": "optimization-level"},
         negatable=re.compile(r"(?!(headless|grpc|disable-log-stats|aggregate-engine-logging)$).*"),
     )
     model_flags = {"model": ("model",)}
@@ -115,7 +115,7 @@ class VllmFlags(FlagRules):
 
     def models(self, settings: Settings) -> dict[str, str]:
         models = super().models(settings)
-        draft = speculative_config(settings).get("model")
+        draft = json_flag(settings, "speculative_config").get("model")
         if isinstance(draft, str) and "/" in draft:
             models["draft"] = draft
         return models
@@ -123,16 +123,6 @@ class VllmFlags(FlagRules):
     def reproduce(self, report: Report, catalog: Catalog | None) -> Flags:
         given = report.given or report.flags
         return {self.syntax.canonical(name, catalog): value for name, value in given.items() if value is not None}
-
-
-def speculative_config(settings: Settings) -> Settings:
-    config = settings.get("speculative_config")
-    if isinstance(config, str):
-        try:
-            config = json.loads(config)
-        except (ValueError, RecursionError):
-            return {}
-    return config if isinstance(config, dict) else {}
 
 
 def parse_length(value: Any) -> int | None:

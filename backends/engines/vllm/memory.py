@@ -4,6 +4,7 @@ import re
 
 from servedeck.backends.engines.prediction import Prediction, real_changes, why_not_predictable
 from servedeck.backends.engines.reading.numbers import parse_number
+from servedeck.backends.engines.versions import is_before
 from servedeck.backends.engines.vllm.flags import SHARE, parse_length
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
@@ -16,15 +17,9 @@ _LAYOUT_FIELDS = re.compile(
 )
 
 
-def _minor_version(report: Report) -> int | None:
-    found = re.match(r"0\.(\d{1,4})", report.version or "")
-    return int(found[1]) if found else None
-
-
 def sizes_cache_last(report: Report) -> bool:
     """From 0.35 the cache takes what capture has left, and an unset share is the whole GPU."""
-    minor = _minor_version(report)
-    return minor is not None and minor >= 35 and report.flags.get("enable_extensible_kv_cache") is not False
+    return is_before(report.version, 0, 35) is False and report.flags.get("enable_extensible_kv_cache") is not False
 
 
 def share_of(report: Report) -> float | None:
@@ -33,8 +28,7 @@ def share_of(report: Report) -> float | None:
         return given
     if sizes_cache_last(report):
         return 1.0
-    minor = _minor_version(report)
-    return 0.9 if minor and minor <= 16 else None
+    return 0.9 if is_before(report.version, 0, 17) else None
 
 
 def fitting_length(text: str) -> int | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from servedeck.backends.engines.reading.entries import wall_clock
 from servedeck.backends.engines.reading.meter import Gauges, Get, Meter
@@ -138,14 +137,12 @@ class VllmMeter(Meter):
         if "/is_sleeping" in self.missing_routes:
             self.is_asleep = page.counter("vllm:engine_sleep_state", sleep_state="awake") == 0
 
-    def sum_up(self) -> None:
-        logged = self._lines.counts()
-        if self._access.is_on:
-            logged = replace(logged, requests=self._access.responses.answered, errors=self._access.responses.refused)
+    def refresh_figures(self) -> None:
+        logged = self._access.added_to(self._lines.counts())
         self.counts = self._metrics or logged
         self.has_live_tokens = self._metrics is not None and self._metrics.decode_tokens is not None
         self.gauges = self._polled or self._lines.gauges()
-        self.streams_begun = self._access.responses.answered - self._access.responses.refused
+        self.streams_begun = self._access.accepted
         if self._metrics:
             self.source = "metrics"
         elif logged != Counts():

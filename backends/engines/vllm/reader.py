@@ -14,7 +14,7 @@ from servedeck.backends.engines.reading.reader import LogReader
 from servedeck.backends.engines.vllm.log_patterns import FAILURE_PATTERNS, HINTS, NOTES
 from servedeck.backends.protocol.report import Memory, Progress, Throughput
 
-SAME_MOMENT_S = 5
+RATE_WINDOW_S = 5
 _DEFAULT_BLOCK_SIZE = 16
 _CONFIG_KEYS = (
     "model",
@@ -245,7 +245,7 @@ class VllmReader(LogReader):
             if newest is None:
                 newest = moment
             name = entry.text.partition(": Avg")[0] if entry.text.startswith("Engine") else ""
-            if newest - moment > SAME_MOMENT_S or name in by_engine:
+            if newest - moment > RATE_WINDOW_S or name in by_engine:
                 break
             if "Avg generation" in entry.text:
                 by_engine[name] = entry

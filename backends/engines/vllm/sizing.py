@@ -3,27 +3,29 @@
 import math
 import re
 
+from servedeck.backends.engines.flags import is_off
+from servedeck.backends.engines.json_flags import json_flag
 from servedeck.backends.engines.model_config import ModelConfig
 from servedeck.backends.engines.sizing import torch_types
 from servedeck.backends.engines.sizing.cache import CacheTypes
 from servedeck.backends.engines.sizing.inputs import EarlierRun, LaunchInputs
-from servedeck.backends.engines.sizing.model import GIB, Model, json_flag
+from servedeck.backends.engines.sizing.model import GIB, Model
 from servedeck.backends.engines.sizing.rule import (
-    NOTHING,
+    ZERO,
+    Allocation,
     Costs,
-    Division,
+    GibRange,
     Measured,
     MemoryRule,
     Overhead,
     Saving,
-    Span,
     logged_token_bytes,
-    tensor_and_pipeline,
+    parallel_settings,
     weights_do_not_fit,
 )
 from servedeck.backends.engines.sizing.weights import Layout, Loading
 from servedeck.backends.engines.topology import parallel_size
-from servedeck.backends.engines.vllm.blocks import Blocks, batched_tokens, is_off, most_requests
+from servedeck.backends.engines.vllm.blocks import Blocks, batched_tokens, most_requests
 from servedeck.backends.engines.vllm.flags import SHARE, parse_length
 from servedeck.backends.protocol.engines import Settings
 from servedeck.profiles.values import flag_name, number
@@ -35,13 +37,13 @@ EXTENSIBLE_MARGIN_GIB = 1
 SAMPLER_BYTES = 16
 SORTING_SAMPLER_BYTES = 40
 """For each request and each word of the vocabulary. Before 0.17, top-k is done by sorting."""
-_NOT_WORKED_OUT = re.compile(
+_NOT_MODELLED = re.compile(
     r"enable_lora|(decode|prefill)_context_parallel_size|enable_eplb|kv_sharing_fast_prefill|offload_\w+"
     r"|kv_cache_dtype_skip_layers|enable_elastic_ep|num_gpu_blocks_override"
 )
 
 
-def _whole_gib(inputs: LaunchInputs) -> float:
+def _total_gib(inputs: LaunchInputs) -> float:
     """What its share is taken of. On a CPU, each rank counts a whole NUMA node."""
     return inputs.numa_node_gib if inputs.is_on_host and inputs.numa_node_gib else inputs.device.total
 
@@ -51,7 +53,7 @@ def _fixed_cache_gib(inputs: LaunchInputs) -> float | None:
         if given_gib := number(inputs.env.get(HOST_CACHE)):
             return given_gib
         if inputs.is_before(0, 20):
-            return OLD_HOST_SHARE * _whole_gib(inputs)
+            return OLD_HOST_SHARE * _total_gib(inputs)
     given = parse_length(inputs.settings.get("kv_cache_memory_bytes"))
     return given / GIB if given else None
 
@@ -72,13 +74,13 @@ def _share(inputs: LaunchInputs) -> float:
     return number(inputs.settings.get(SHARE)) or _default_share(inputs)
 
 
-def _allowance(inputs: LaunchInputs, context: float) -> float:
+def _allowance(inputs: LaunchInputs, cuda_context: float) -> float:
     """For the weights, the activations and the cache."""
     device = inputs.device
-    asked = _share(inputs) * _whole_gib(inputs)
+    asked = _share(inputs) * _total_gib(inputs)
     if inputs.is_on_host:  # all that the process holds counts against it
-        return asked - context
-    return min(asked, device.free - context - EXTENSIBLE_MARGIN_GIB) if _sizes_cache_last(inputs) else asked
+        return asked - cuda_context
+    return min(asked, device.free - cuda_context - EXTENSIBLE_MARGIN_GIB) if _sizes_cache_last(inputs) else asked
 
 
 def _given_length(inputs: LaunchInputs) -> int | None:
@@ -142,7 +144,7 @@ class VllmMemory(MemoryRule):
 
     def assumptions(self, inputs: LaunchInputs) -> list[str]:
         given = [field for field, value in inputs.settings.items() if value is True or value not in (None, False, 1)]
-        fields = [field for field in given if _NOT_WORKED_OUT.fullmatch(field)]
+        fields = [field for field in given if _NOT_MODELLED.fullmatch(field)]
         if not self.loading(inputs).is_known_for(inputs.model):
             fields.append("quantization")
         assumptions = [f"{flag_name(field)} changes nothing in memory" for field in fields]
@@ -154,7 +156,7 @@ class VllmMemory(MemoryRule):
 
     def overhead(self, inputs: LaunchInputs) -> Overhead:
         if inputs.is_on_host:
-            return Overhead(context=Span(0.5, 2))
+            return Overhead(cuda_context=GibRange(0.5, 2))
         model = inputs.model
         layout = self.layout(inputs.settings, model)
         step = batched_tokens(inputs) * (model.hidden_size or 8192) * 2 / GIB  # one tensor of hidden states
@@ -166,10 +168,12 @@ class VllmMemory(MemoryRule):
             high += 2.2
         if model.is_multimodal and self.loading(inputs).loads_encoders:
             high += 3
-        graphs = NOTHING if inputs.settings.get("enforce_eager") else Span(0.1, 1.5 if inputs.device.total < 40 else 3)
+        graphs = ZERO
+        if not inputs.settings.get("enforce_eager"):
+            graphs = GibRange(0.1, 1.5 if inputs.device.total < 40 else 3)
         if inputs.is_before(0, 20):
-            return Overhead(Span(0.25, 0.6), Span(low, high), graphs)
-        return Overhead(Span(0.25, 0.6), Span(low + graphs.low, high + graphs.high))
+            return Overhead(GibRange(0.25, 0.6), GibRange(low, high), graphs)
+        return Overhead(GibRange(0.25, 0.6), GibRange(low + graphs.low, high + graphs.high))
 
     def measure(self, earlier: EarlierRun) -> Measured:
         inputs = earlier.inputs
@@ -177,26 +181,26 @@ class VllmMemory(MemoryRule):
         has_known_allowance = inputs.knows_free_memory or not _sizes_cache_last(inputs)
         activations = None
         if memory.weights and memory.kv and has_known_allowance and not (inputs.is_on_host or _fixed_cache_gib(inputs)):
-            allowance = _allowance(inputs, self.overhead(inputs).context.middle)
+            allowance = _allowance(inputs, self.overhead(inputs).cuda_context.middle)
             activations = max(0, allowance - memory.weights - memory.kv)
         return Measured(memory.weights, logged_token_bytes(earlier), activations=activations)
 
-    def divide(self, inputs: LaunchInputs, costs: Costs) -> Division:
+    def allocate(self, inputs: LaunchInputs, costs: Costs) -> Allocation:
         device = inputs.device
-        free = device.free - costs.context
+        free = device.free - costs.cuda_context
         weights = costs.weights + costs.draft_weights
         if weights >= free:
             return weights_do_not_fit(weights, free)
-        allowance = _allowance(inputs, costs.context)
+        allowance = _allowance(inputs, costs.cuda_context)
         if allowance > free and not inputs.is_on_host:
             why = f"It asks for {_share(inputs):g} of the GPU, which is {allowance:.1f} GiB, and {free:.1f} are free."
-            return Division("gpu_occupied", why, weights=weights)
+            return Allocation("gpu_occupied", why, weights=weights)
         kv = _fixed_cache_gib(inputs) or allowance - weights - costs.activations
         if kv <= 0:
             why = f"Weights and activations take {weights + costs.activations:.1f} of its {allowance:.1f} GiB."
-            return Division("kv_budget_too_small", why, weights=weights)
+            return Allocation("kv_budget_too_small", why, weights=weights)
         if not costs.cache.token_bytes:
-            return Division("unknown", "It has no attention layers.", weights=weights)
+            return Allocation("unknown", "It has no attention layers.", weights=weights)
         blocks = Blocks.of(inputs, costs, kv)
         length = _given_length(inputs) or blocks.longest_request(inputs.model.longest_context)
         tokens = blocks.logged_tokens(length)
@@ -205,40 +209,31 @@ class VllmMemory(MemoryRule):
             need = blocks.bytes_for(length) / GIB
             why = f"One request of {length:,} tokens takes {need:.2f} GiB, and the cache has {kv:.2f}."
             is_guess = bool(costs.cache.window_bytes or costs.cache.state_bytes)  # releases group these differently
-            return Division("context_exceeds_kv", why, tokens, weights, kv, is_guess=is_guess)
+            return Allocation("context_exceeds_kv", why, tokens, weights, kv, is_guess=is_guess)
         if left < 0:
             why = f"With a cache of {kv:.1f} GiB it needs {-left:.1f} more than are free."
             if inputs.is_on_host:
                 why += f" env.{HOST_CACHE} sets the cache's GiB."
-            return Division("oom_runtime", why, tokens, weights, kv, is_guess=True)
+            return Allocation("oom_runtime", why, tokens, weights, kv, is_guess=True)
         if left < costs.graphs:
             why = f"The cache leaves {left:.1f} GiB, and graphs need {costs.graphs:.1f}."
-            return Division("oom_graph_capture", why, tokens, weights, kv, is_guess=True)
-        return Division("fits", "", tokens, weights, kv)
+            return Allocation("oom_graph_capture", why, tokens, weights, kv, is_guess=True)
+        return Allocation("fits", "", tokens, weights, kv)
 
-    def context(self, inputs: LaunchInputs, division: Division) -> int | None:
-        return _given_length(inputs) or min(division.tokens, inputs.model.longest_context or 0) or None
+    def context(self, inputs: LaunchInputs, allocation: Allocation) -> int | None:
+        return _given_length(inputs) or min(allocation.tokens, inputs.model.longest_context or 0) or None
 
-    def requests(self, inputs: LaunchInputs, costs: Costs, division: Division, length: int) -> int:
-        return min(most_requests(inputs), int(Blocks.of(inputs, costs, division.kv).requests(length)))
+    def requests(self, inputs: LaunchInputs, costs: Costs, allocation: Allocation, length: int) -> int:
+        return min(most_requests(inputs), int(Blocks.of(inputs, costs, allocation.kv).requests(length)))
 
     def settings_for_gpus(self, inputs: LaunchInputs, count: int) -> list[Settings]:
-        tensor, pipeline = tensor_and_pipeline(inputs.model, count)
-        if tensor == 1 and count > 1 and tensor_and_pipeline(inputs.model, 2)[0] == 2:
-            return []  # an odd number of GPUs, where one more or less would split better
-        return [
-            {
-                "data_parallel_size": None,
-                "tensor_parallel_size": tensor if tensor > 1 else None,
-                "pipeline_parallel_size": pipeline if pipeline > 1 else None,
-            }
-        ]
+        splits = parallel_settings(inputs.model, count, "tensor_parallel_size", "pipeline_parallel_size")
+        return [{"data_parallel_size": None, **sizes} for sizes in splits]
 
     def best_share(self, inputs: LaunchInputs, costs: Costs) -> Settings:
-        device = inputs.device
-        highest = math.floor((device.free - costs.context - costs.graphs) / _whole_gib(inputs) * 100) / 100
         if _sizes_cache_last(inputs):
             return {SHARE: None}
+        highest = math.floor((inputs.device.free - costs.cuda_context - costs.graphs) / _total_gib(inputs) * 100) / 100
         return {SHARE: min(highest, 0.95)} if highest > 0 else {}
 
     def savings(self, inputs: LaunchInputs) -> list[Saving]:

@@ -3,12 +3,13 @@
 import math
 import re
 
-from servedeck.backends.engines.topology import MOST_GPUS, Device, Parallelism, Placement, Topology, parallel_size
+from servedeck.backends.engines.json_flags import json_flag
+from servedeck.backends.engines.topology import MOST_GPUS, GpuId, Parallelism, Placement, Topology, parallel_size
 from servedeck.backends.engines.vllm import nccl
-from servedeck.backends.engines.vllm.flags import SHARE, parse_length, speculative_config
+from servedeck.backends.engines.vllm.flags import parse_length
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.states import Role
-from servedeck.profiles.values import Flags, number, whole
+from servedeck.profiles.values import Flags, whole
 
 
 class VllmTopology(Topology):
@@ -23,10 +24,9 @@ class VllmTopology(Topology):
             gpus=_gpu_count(settings),
             attention_parallel=tensor_parallel,
             context=parse_length(settings.get("max_model_len")),
-            draft_tokens=whole(speculative_config(settings).get("num_speculative_tokens")) + 1,
+            draft_tokens=whole(json_flag(settings, "speculative_config").get("num_speculative_tokens")) + 1,
             batch=min(256, whole(settings.get("max_num_seqs"), 64)),
             prefill_chunk=parse_length(settings.get("max_num_batched_tokens")) or 8192,
-            memory_share=number(settings.get(SHARE)),
         )
 
     def collective_env(self, settings: Settings, env: dict[str, str], version: str | None) -> dict[str, str]:
@@ -59,7 +59,7 @@ def _has_external_balancer(settings: Settings) -> bool:
     return bool(settings.get("data_parallel_external_lb")) or settings.get("data_parallel_rank") is not None
 
 
-def replica_size(settings: Settings) -> int:
+def _replica_size(settings: Settings) -> int:
     sizes = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
     return math.prod(parallel_size(settings, size) for size in sizes)
 
@@ -67,17 +67,17 @@ def replica_size(settings: Settings) -> int:
 def _gpu_count(settings: Settings) -> int | None:
     if _uses_ray(settings) or _has_external_balancer(settings) or "data_parallel_size_local" in settings:
         return None  # some of them may be on nodes that the profile does not name
-    return replica_size(settings) * parallel_size(settings, "data_parallel_size")
+    return _replica_size(settings) * parallel_size(settings, "data_parallel_size")
 
 
 def _local_gpu_count(settings: Settings) -> int:
-    replica = replica_size(settings)
+    replica = _replica_size(settings)
     replicas = parallel_size(settings, "data_parallel_size")
     local_replicas = 1 if _has_external_balancer(settings) else whole(settings.get("data_parallel_size_local"), -1)
     even_share = max(1, replica * replicas // parallel_size(settings, "nnodes"))
     return even_share if local_replicas < 0 else min(even_share, local_replicas * replica)
 
 
-def _device_ids(settings: Settings) -> list[Device]:
+def _device_ids(settings: Settings) -> list[GpuId]:
     names = [name.strip() for name in str(settings.get("device_ids", "")).split(",")]
     return [whole(name) if name.isdecimal() else name for name in names if name]

@@ -8,15 +8,15 @@ from servedeck.backends.engines.vllm.relief import DEFAULT_CHUNK, LARGEST_CHUNK
 
 
 class VllmTuning(Tuning):
-    def _own_candidates(self, now: Situation) -> Iterator[Candidate]:
-        settings = now.server.settings
-        if now.has_gpus and now.is_on("enforce_eager"):
+    def _own_candidates(self, situation: Situation) -> Iterator[Candidate]:
+        settings = situation.server.settings
+        if situation.has_gpus and situation.is_on("enforce_eager"):
             yield Candidate("graphs", ("enforce-eager=",), "compilation and CUDA graphs", ("tpot", "e2e"))
-        if now.has_gpus and settings.get("async_scheduling") is False:
+        if situation.has_gpus and settings.get("async_scheduling") is False:
             yield Candidate("overlap", ("async-scheduling=true",), "scheduling beside the GPU's work", ("tpot",))
-        if now.shares_prefix and settings.get("enable_prefix_caching") is False:
+        if situation.shares_prefix and settings.get("enable_prefix_caching") is False:
             yield Candidate("cache", ("enable-prefix-caching=true",), "a shared prefix read once", ("prefill", "ttft"))
         chunk = parse_length(settings.get("max_num_batched_tokens")) or DEFAULT_CHUNK
-        yield from prefill_sizes("max-num-batched-tokens", chunk, now, LARGEST_CHUNK)
-        if now.has_gpus:
-            yield from more_replicas(now, "tensor-parallel-size", "data-parallel-size")
+        yield from prefill_sizes("max-num-batched-tokens", chunk, situation, LARGEST_CHUNK)
+        if situation.has_gpus:
+            yield from more_replicas(situation, "tensor-parallel-size", "data-parallel-size")
