@@ -120,7 +120,7 @@ class Slo(BaseModel):
         return bool(self.ttft or self.tpot or self.e2e)
 
     @field_serializer("target", "errors")
-    def _unmistakable(self, percentage: float) -> float | str:
+    def _serialize_percentage(self, percentage: float) -> float | str:
         return f"{percentage:g}%" if 0 < percentage < 1 else percentage
 
 

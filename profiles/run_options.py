@@ -47,27 +47,35 @@ class ContainerCommand:
 
 
 def _read_options(words: list[str]) -> tuple[list[str], list[str]]:
-    """The options at the start of the words, and the rest."""
+    """Splits the words into the options that they start with, in long form, and the rest."""
     options = []
     rest = list(words)
     while rest and rest[0].startswith("-") and rest[0] not in ("-", "--"):
-        word = rest.pop(0)
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-        else:
-            name, value = word[1], word[2:]
-            if _LONG_NAMES.get(name) in _SWITCHES and value and not value.startswith("="):  # as in -it
-                rest.insert(0, f"-{value}")
-                value = ""
-            equals, value = value[:1], value.removeprefix("=")
-        name = _LONG_NAMES.get(name, name)
-        if not equals and name in _SWITCHES:
-            options.append(f"--{name}")
-        elif equals or rest:
-            options.append(f"--{name}={value if equals else rest.pop(0)}")
-        else:
-            raise ValueError(f"{word} has no value")
-    return options, rest[1:] if rest[:1] == ["--"] else rest
+        options.append(_take_option(rest))
+    if rest[:1] == ["--"]:
+        rest.pop(0)
+    return options, rest
+
+
+def _take_option(words: list[str]) -> str:
+    """Removes the first option from `words`, with its value, and returns it in long form."""
+    word = words.pop(0)
+    if word.startswith("--"):
+        typed, equals, value = word[2:].partition("=")
+        attached = equals + value
+    else:
+        typed = word[1]
+        attached = word[2:]
+    name = _LONG_NAMES.get(typed, typed)
+    if attached.startswith("="):
+        return f"--{name}{attached}"
+    if name in _SWITCHES:
+        if attached:  # further letters are further options, as in -it
+            words.insert(0, f"-{attached}")
+        return f"--{name}"
+    if not (attached or words):
+        raise ValueError(f"{word} has no value")
+    return f"--{name}={attached or words.pop(0)}"
 
 
 def in_long_form(words: list[str]) -> list[str]:

@@ -104,7 +104,7 @@ def read_profile(path: Path, extending: tuple[Path, ...] = ()) -> ProfileFile:
         raise InputError(f"{path}: extends: the profile extends itself.", "Remove one link of the circle.")
     text = read_text(path)
     own = parse_toml(text, path)
-    _respell_variables(own, text)
+    _restore_integer_spelling(own, text)
     problems = _repeated_flags(own, path, text)
     inherited = _parent(own, path, text, extending)
     keys = {key: value for key, value in own.items() if key not in LINKING_KEYS}
@@ -133,7 +133,7 @@ def _env_tables(document: dict[str, Any]) -> list[dict[str, Any]]:
     return [part["env"] for part in parts if isinstance(part, dict) and isinstance(part.get("env"), dict)]
 
 
-def _respell_variables(own: dict[str, Any], text: str) -> None:
+def _restore_integer_spelling(own: dict[str, Any], text: str) -> None:
     """A variable is text, so `0x10` must not become 16. tomllib does not keep the spelling of an integer."""
     tables = _env_tables(own)
     if not any(type(value) is int for table in tables for value in table.values()):

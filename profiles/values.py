@@ -135,9 +135,8 @@ def same_value(a: Any, b: Any) -> bool:
     """Equality across spellings: 8 and "8", a one-item list and its item, JSON text and its table."""
     if number(a) is not None and number(b) is not None:
         return number(a) == number(b)
-    if isinstance(a, dict) or isinstance(b, dict):
-        return bool(_from_json(a) == _from_json(b))
-    if isinstance(a, list) or isinstance(b, list):
+    has_table = isinstance(a, dict) or isinstance(b, dict)
+    if not has_table and (isinstance(a, list) or isinstance(b, list)):
         a_items = _as_list(a)
         b_items = _as_list(b)
         return len(a_items) == len(b_items) and all(map(same_value, a_items, b_items))

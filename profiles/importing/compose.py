@@ -12,7 +12,7 @@ from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import NOT_INCLUDED, Note, Rank
 from servedeck.profiles.importing.prefixes import program_of
 from servedeck.profiles.importing.scripts import resolve
-from servedeck.profiles.importing.words import split_words
+from servedeck.profiles.importing.words import split_command
 from servedeck.profiles.importing.yaml_nodes import Item
 
 _MOST_EXTENDED = 10
@@ -81,7 +81,7 @@ def _layers(service: Item, services: dict[str, Item], notes: list[Note]) -> list
 
 def _words(command: Item, variables: Interpolation) -> list[str]:
     if command.is_text:
-        return split_words(variables.text(command), command.line)
+        return split_command(variables.text(command), command.line)
     return [variables.text(word) for word in command.items]
 
 

@@ -19,7 +19,7 @@ _OPTIONS = {key: key.replace("_", "-") for key in _SAME_NAME} | {
 }
 _SWITCHES = ("privileged", "init", "read_only")
 _READ_ELSEWHERE = ("image", "command", "entrypoint", "environment", "working_dir", "container_name", "extends")
-_NEEDLESS = ("tty", "stdin_open", "expose", "profiles")
+_IGNORED = ("tty", "stdin_open", "expose", "profiles")
 _LEFT_OUT = "Keys of the service that were left out"
 
 
@@ -27,7 +27,8 @@ def run_options(service: dict[str, Item], variables: Interpolation, notes: list[
     options = []
     for key, item in service.items():
         if key in _SWITCHES:
-            options += [f"--{key.replace('_', '-')}"] if item.is_true else []
+            if item.is_true:
+                options.append(f"--{key.replace('_', '-')}")
         elif key in _OPTIONS and all(one.is_text for one in item.items) and not item.is_table:
             options += [f"--{_OPTIONS[key]}={variables.text(one)}" for one in item.items]
         elif key == "env_file":
@@ -41,8 +42,8 @@ def run_options(service: dict[str, Item], variables: Interpolation, notes: list[
         elif key == "gpus":
             options += [_gpus(one, variables) for one in item.items]
         elif key == "deploy":
-            options += _deployed(item, variables, notes)
-        elif item and key not in (*_READ_ELSEWHERE, *_NEEDLESS) and not key.startswith("x-"):
+            options += _deploy_options(item, variables, notes)
+        elif item and key not in (*_READ_ELSEWHERE, *_IGNORED) and not key.startswith("x-"):
             notes.append(Note(Rank.LEFT_OUT, item.line, _LEFT_OUT, key))
     return options
 
@@ -80,7 +81,7 @@ def _gpus(request: Item, variables: Interpolation) -> str:
     return f"--gpus={variables.text(request.get('count')) or 'all'}"
 
 
-def _deployed(deploy: Item, variables: Interpolation, notes: list[Note]) -> list[str]:
+def _deploy_options(deploy: Item, variables: Interpolation, notes: list[Note]) -> list[str]:
     resources = deploy.get("resources")
     options = [_gpus(one, variables) for one in resources.get("reservations", "devices").items]
     options += [f"--{key}={variables.text(one)}" for key in ("memory", "cpus") if (one := resources.get("limits", key))]

@@ -46,7 +46,8 @@ class Interpolation:
         length = 0
         for token in _TOKEN.finditer(text):
             levels[-1].append(text[position : token.start()])
-            line += text.count("\n", position, token.start()) if line else 0
+            if line:
+                line += text.count("\n", position, token.start())
             position = token.end()
             if token[2]:
                 opened.append(token)
@@ -55,8 +56,10 @@ class Interpolation:
             if token[0] == "}" and opened:
                 start = opened.pop()
                 value = self._value(start[2], start[3] or "", "".join(levels.pop()), line)
-            else:
-                value = self._value(token[1], "", "", line) if token[1] else token[0][0]
+            elif token[1]:
+                value = self._value(token[1], "", "", line)
+            else:  # `$$` is a dollar sign, and a `}` that closes nothing is itself
+                value = token[0][0]
             length += len(value)
             levels[-1].append(value)
             if length > LONGEST_COMMAND:

@@ -11,7 +11,7 @@ from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.run_options import ContainerCommand, container_command, name_of, values_of, without
 
-_NEEDLESS = ("detach", "rm", "interactive", "tty", "attach", "replace")
+_IGNORED = ("detach", "rm", "interactive", "tty", "attach", "replace")
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _MOST_UNKNOWN_OPTIONS = 20
 _OPTIONS_NAME = re.compile(r"(?i)(args?|opt(ion)?s?|flags?|mounts?|volumes?|devices?|gpus?|envs?)$")
@@ -29,12 +29,12 @@ def inside_container(host: Launch, run: ContainerCommand, source: Source) -> Lau
     for setting in values_of(run.options, "env"):
         name, equals, value = setting.partition("=")
         env[name] = value if equals else host.env.get(name, unknowns.variable(name, host.line))
-    folder = host.cwd if unknowns.is_absolute(host.cwd) else source.folder and posixpath.join(source.folder, host.cwd)
-    options = without(run.options, *_NEEDLESS, "env", "name", "workdir", "entrypoint")
+    folder = _host_folder(host, source)
+    options = without(run.options, *_IGNORED, "env", "name", "workdir", "entrypoint")
     options = with_absolute_paths(options, folder, host.line, notes, is_folder_sure=unknowns.is_absolute(host.cwd))
     entry_point = values_of(run.options, "entrypoint")[-1:]
     launcher: dict[str, Any] = {"kind": "podman" if run.runtime == "podman" else "docker"}
-    name = "".join(values_of(run.options, "name")[-1:]) if run.verb == "run" else run.target
+    name = _last_value(run, "name") if run.verb == "run" else run.target
     if run.verb == "exec":
         launcher["container"] = plain_name(name, host.line, notes) or "unknown"
     else:
@@ -45,13 +45,25 @@ def inside_container(host: Launch, run: ContainerCommand, source: Source) -> Lau
         words=[*filter(None, entry_point), *run.command],
         env=env,
         passed_if_set=frozenset(setting for setting in values_of(run.options, "env") if "=" not in setting),
-        cwd="".join(values_of(run.options, "workdir")[-1:]),
+        cwd=_last_value(run, "workdir"),
         image=run.target if run.verb == "run" else "",
         launcher=launcher,
         in_container=True,
         follows_entry_point=run.verb == "run" and not entry_point,
         name=host.name or (name if _NAME.fullmatch(name) else ""),
     ).noting(*notes)
+
+
+def _host_folder(host: Launch, source: Source) -> str:
+    """The folder that relative host paths start from. Empty if it is not known, as for pasted text."""
+    if unknowns.is_absolute(host.cwd):
+        return host.cwd
+    return posixpath.join(source.folder, host.cwd) if source.folder else ""
+
+
+def _last_value(run: ContainerCommand, option: str) -> str:
+    values = values_of(run.options, option)
+    return values[-1] if values else ""
 
 
 def _without_unknown_options(run: ContainerCommand, notes: list[Note]) -> ContainerCommand:

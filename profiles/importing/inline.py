@@ -34,7 +34,8 @@ class InlineScript:
 
     def with_flags_passed(self, node: Simple, command: list[str], left_out: list[Simple]) -> list[str] | None:
         """The shell's command line, with the launch in the script changed to take its flags as arguments."""
-        before, after = self._part(0, node.start, left_out), self._part(node.end, len(self.text), left_out)
+        before = self._part(0, node.start, left_out)
+        after = self._part(node.end, len(self.text), left_out)
         if not self.is_argument or program_of(self.lead) in RUNNERS or re.search(r"\bshift\b|\bset --", before):
             return None
         if self.arguments[1:] and re.search(r"\$\{?[1-9@*#]", before):

@@ -58,19 +58,22 @@ def read_manifests(documents: list[Item], source: Source) -> list[Launch]:
             env = _environment(container, config_maps, notes)
             source.settings.update(env.items())
             words = [*container.get("command").items, *container.get("args").items]
-            own_name = container.get("name").text
+            name = pod.owner or container.get("name").text
+            if pod.owner and counts[pod.owner] > 1:
+                name = f"{pod.owner}/{container.get('name').text}"
+            longest_word = max(words, key=lambda word: len(word.text), default=container)
             start = Launch(
-                line=(max(words, key=lambda word: len(word.text)) if words else container).text_line,
+                line=longest_word.text_line,
                 words=[_filled(word, env) for word in words],
                 env=env,
                 cwd=container.get("workingDir").text,
                 image=container.get("image").text,
                 in_container=True,
                 follows_entry_point=not container.get("command"),
-                name=f"{pod.owner}/{own_name}" if pod.owner and counts[pod.owner] > 1 else pod.owner or own_name,
+                name=name,
                 notes=tuple(notes),
             )
-            launches += [_placed(launch, pod.spec, container) for launch in resolve(start, source)]
+            launches += [_with_launcher(launch, pod.spec, container) for launch in resolve(start, source)]
     return launches
 
 
@@ -110,23 +113,29 @@ def _environment(container: Item, config_maps: dict[str, dict[str, Item]], notes
     return env
 
 
-def _placed(launch: Launch, pod: Item, container: Item) -> Launch:
+def _with_launcher(launch: Launch, pod: Item, container: Item) -> Launch:
     volumes = {volume.get("name").text: volume for volume in pod.get("volumes").items}
     mounts = container.get("volumeMounts").items
     mounted = [_mount_option(mount, volumes.get(mount.get("name").text, Item())) for mount in mounts]
     ports = [port.get("containerPort").text for port in container.get("ports").items]
     limits = container.get("resources", "requests").table | container.get("resources", "limits").table
     devices = {name: limit for name, limit in limits.items() if "/" in name and name != "nvidia.com/gpu"}
-    left = {key: item for key in ("initContainers", "securityContext", "resourceClaims") if (item := pod.get(key))}
-    left |= {key: item for key in ("securityContext", "envFrom") if (item := container.get(key))} | devices
+    cluster_only = {
+        key: item for key in ("initContainers", "securityContext", "resourceClaims") if (item := pod.get(key))
+    }
+    cluster_only |= {key: item for key in ("securityContext", "envFrom") if (item := container.get(key))} | devices
     is_on_host_network = pod.get("hostNetwork").is_true
-    if left or not all(mounted) or not (ports or is_on_host_network) or not launch.image:
-        left |= {f"the volume at {mount.get('mountPath').text}": mount for mount in mounts}
-        return _without_container(launch, container, left)
+    if cluster_only or not all(mounted) or not (ports or is_on_host_network) or not launch.image:
+        cluster_only |= {f"the volume at {mount.get('mountPath').text}": mount for mount in mounts}
+        return _without_container(launch, container, cluster_only)
     options = ["--network=host"] if is_on_host_network else [f"--publish=127.0.0.1:{port}:{port}" for port in ports]
-    options += ["--ipc=host"] if pod.get("hostIPC").is_true else []
-    options += [f"--gpus={limits['nvidia.com/gpu'].text}"] if "nvidia.com/gpu" in limits else []
-    options += mounted if launch.follows_entry_point or not container.get("command") else [*mounted, "--entrypoint="]
+    if pod.get("hostIPC").is_true:
+        options.append("--ipc=host")
+    if "nvidia.com/gpu" in limits:
+        options.append(f"--gpus={limits['nvidia.com/gpu'].text}")
+    options += mounted
+    if container.get("command") and not launch.follows_entry_point:
+        options.append("--entrypoint=")
     text = "It runs under docker, without the pod's probes, replicas, and limits of CPU and memory."
     where = "" if is_on_host_network else " Its ports are published on loopback only."
     launcher = {"kind": "docker", "image": launch.image, "options": options}
@@ -148,8 +157,8 @@ def _mount_option(mount: Item, volume: Item) -> str:
     return f"--shm-size={size[1]}{size[2].lower()}" if size else "--ipc=host"
 
 
-def _without_container(launch: Launch, container: Item, left: dict[str, Item]) -> Launch:
+def _without_container(launch: Launch, container: Item, cluster_only: dict[str, Item]) -> Launch:
     text = f"Only the command was taken. It runs directly on the node, not in the image {launch.image or 'of the pod'}."
     notes = [Note(Rank.GUESSED, (container.get("image") or container).line, text)]
-    notes += [Note(Rank.LEFT_OUT, item.line, _LEFT_OUT, name) for name, item in left.items()]
+    notes += [Note(Rank.LEFT_OUT, item.line, _LEFT_OUT, name) for name, item in cluster_only.items()]
     return replace(launch, in_container=False).noting(*notes)

@@ -6,7 +6,7 @@ from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.scripts import resolve
-from servedeck.profiles.importing.words import check_length, split_words
+from servedeck.profiles.importing.words import check_length, split_command
 from servedeck.profiles.importing.yaml_nodes import Item
 from servedeck.profiles.values import whole
 
@@ -41,7 +41,7 @@ def read_models(config: Item, source: Source) -> list[Launch]:
             port += 1
         settings = (_expanded(item, macros).partition("=") for item in model.get("env").items)
         env = {variable: value for variable, _, value in settings}
-        words = split_words(text.replace("\\\n", " "), cmd.line)
+        words = split_command(text.replace("\\\n", " "), cmd.line)
         launches[name] = resolve(Launch(cmd.line, words, env=env, name=name, notes=tuple(notes)), source)
     return [launch for name in models for launch in launches[name]]
 

@@ -9,7 +9,7 @@ from servedeck.profiles.importing.launch import Launch
 from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.slurm import after_srun
 
-_NEEDLESS = ("nohup", "exec", "setsid", "time", "command")
+_IGNORED = ("nohup", "exec", "setsid", "time", "command")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
 _MOST_PREFIXES = 10
 
@@ -23,7 +23,7 @@ def without_prefixes(launch: Launch) -> Launch:
         words = launch.words
         program = program_of(words)
         first = unknowns.whole(words[0]) if words else None
-        if program in _NEEDLESS and words[1:] and not words[1].startswith("-"):
+        if program in _IGNORED and words[1:] and not words[1].startswith("-"):
             launch = replace(launch, words=words[1:])
         elif program == "env" and words[1:]:
             launch = _after_env(launch)

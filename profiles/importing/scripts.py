@@ -12,7 +12,7 @@ from servedeck.profiles.importing.prefixes import program_of, without_prefixes
 from servedeck.profiles.importing.references import References
 from servedeck.profiles.importing.shell.branches import Command
 from servedeck.profiles.importing.shell.interpreter import Shell, Start
-from servedeck.profiles.importing.steps import cannot_launch, is_step, step_note
+from servedeck.profiles.importing.steps import STEPS_LEFT_OUT, cannot_launch, is_step, step_note
 from servedeck.profiles.run_options import RUNTIMES, container_command
 
 _MOST_STEP_NOTES = 60
@@ -50,8 +50,7 @@ def resolve(launch: Launch, source: Source, stdin: str | None = None, keeps_shel
         return [launch]
     if program_of(words) in RUNNERS:
         return resolve(replace(launch, words=words[found.start :]).noting(_runner_note(launch)), source)
-    launch = replace(launch, engine=found.engine, command=words[: found.end], words=words[found.end :])
-    return [launch]
+    return [replace(launch, engine=found.engine, command=words[: found.end], words=words[found.end :])]
 
 
 def _runner_note(launch: Launch) -> Note:
@@ -68,11 +67,13 @@ def _launches(shell: Shell, outer: Launch, source: Source) -> list[_Found]:
     servers = [(command, launch) for command, launch in found if launch.engine or launch.launcher != outer.launcher]
     if found and not any(launch.engine for _, launch in servers):
         likeliest = max(reversed(found), key=lambda one: sum(word.startswith("--") for word in one[1].words))
-        servers += [] if likeliest in servers else [likeliest]
+        if likeliest not in servers:
+            servers.append(likeliest)
     steps = _steps_before(shell.commands, {id(command) for command, launch in servers if launch.engine})
+    distinct_commands = {id(command): command for command, _ in servers}.values()
     return [
         (command, launch.noting(*steps[id(command)]))
-        for command, _ in {id(one[0]): one for one in servers}.values()
+        for command in distinct_commands
         for launch in _with_environment(command, shell, outer, source)
     ]
 
@@ -100,14 +101,14 @@ def _launch_of(command: Command, outer: Launch, env: dict[str, str]) -> Launch:
 
 
 def _with_environment(command: Command, shell: Shell, outer: Launch, source: Source) -> list[Launch]:
-    exported = shell.variables.exported_at(command.moment)
+    exported = shell.variables.exported_at(command.export_position)
     env = {name: variable.values[0] for name, variable in exported.items() if variable.values}
     launches = []
     for launch in resolve(_launch_of(command, outer, env), source, command.stdin):
-        is_moved = launch.in_container and not outer.in_container
-        names = [name for name in exported if name in launch.env or not is_moved]
+        is_in_new_container = launch.in_container and not outer.in_container
+        names = [name for name in exported if name in launch.env or not is_in_new_container]
         launch = launch.noting(*(doubt for name in names for doubt in exported[name].doubts))
-        launches.append(launch if is_moved else _in_virtualenv(launch, command.virtualenv, source))
+        launches.append(launch if is_in_new_container else _in_virtualenv(launch, command.virtualenv, source))
     return launches
 
 
@@ -119,7 +120,7 @@ def _in_virtualenv(launch: Launch, virtualenv: str, source: Source) -> Launch:
     if not found or "/" in launch.command[found.start] or found.is_binary:
         subject = f"`source {unknowns.shown(virtualenv)}/bin/activate`"
         is_needless = found and launch.command[found.start].startswith(virtualenv)
-        note = Note(Rank.LEFT_OUT, 0, "Steps before the launch that the profile does not repeat", subject)
+        note = Note(Rank.LEFT_OUT, 0, STEPS_LEFT_OUT, subject)
         return launch if is_needless else launch.noting(note)
     command = list(launch.command)
     path = posixpath.join(virtualenv, "bin", command[found.start])
@@ -149,7 +150,7 @@ def _in_inline_script(outer: Launch, script: InlineScript, source: Source, keeps
     if program_of(script.lead) in RUNNERS:
         outer = outer.noting(_runner_note(outer))
     found = _launches(shell, outer, source)
-    if len(found) == 1 and (keeps_shell or _needs_its_shell(script, shell, outer, *found[0])):
+    if len(found) == 1 and (keeps_shell or _needs_shell(script, shell, outer, *found[0])):
         kept = _with_script_kept(outer, script, shell, found[0][0], source)
         if kept:
             return [kept]
@@ -167,39 +168,45 @@ def _diverts_output(command: Command) -> bool:
     return program_of(command.argv) == "tee" or (command.argv == ["exec"] and command.node.writes_to_file)
 
 
-def _needs_its_shell(script: InlineScript, shell: Shell, outer: Launch, command: Command, launch: Launch) -> bool:
+def _needs_shell(script: InlineScript, shell: Shell, outer: Launch, command: Command, launch: Launch) -> bool:
     has_steps = any(is_step(other) for other in shell.commands if other is not command)
-    exported = shell.variables.exported_at(command.moment).values()
-    is_worked_out = any(variable.doubts for variable in exported) or any(
+    exported = shell.variables.exported_at(command.export_position).values()
+    has_computed_values = any(variable.doubts for variable in exported) or any(
         not unknown.is_outside for text in (launch.cwd, *launch.env.values()) for unknown in unknowns.within(text)
     )
-    is_of_image = launch.in_container and any(
+    uses_image_variables = launch.in_container and any(
         unknowns.whole(value) for name, value in launch.env.items() if value != outer.env.get(name)
     )
-    return script.has_wrapper or script.is_login or has_steps or is_worked_out or is_of_image
+    return script.has_wrapper or script.is_login or has_steps or has_computed_values or uses_image_variables
 
 
 def _with_script_kept(
     outer: Launch, script: InlineScript, shell: Shell, command: Command, source: Source
 ) -> Launch | None:
-    """The set-up stays in the script, and the flags reach the engine as its arguments."""
+    """Keeps the script as the profile's command, and passes the engine's flags to it as arguments.
+
+    None where the script cannot be rewritten for that, or would put a secret into the profile.
+    """
     alone = replace(_launch_of(command, outer, outer.env), cwd=outer.cwd, is_alternative=outer.is_alternative)
-    match resolve(alone, source):
-        case [launch] if launch.engine and launch.launcher == outer.launcher and command.is_in_main_text:
-            references = References(script.text, outer.env, source)
-            steps = {one.node.start: one for one in shell.commands if one.is_in_main_text and one.stdin is None}
-            hidden = [
-                step
-                for step in steps.values()
-                if step.node is not command.node
-                and references.cannot_be_kept(script.text[step.node.start : step.node.end])
-            ]
-            words = script.with_flags_passed(command.node, launch.command, [step.node for step in hidden])
-            if not words:
-                return None
-            words[len(script.lead)] = references.quoted(words[len(script.lead)])
-            if not any(map(source.holds_secret, words)):
-                text = "Steps that may hold a secret, and were replaced by `true`"
-                notes = [replace(step_note(step), rank=Rank.GUESSED, text=text) for step in hidden]
-                return replace(launch, command=words, follows_entry_point=outer.follows_entry_point).noting(*notes)
-    return None
+    launches = resolve(alone, source)
+    if len(launches) != 1:
+        return None
+    launch = launches[0]
+    if not (launch.engine and launch.launcher == outer.launcher and command.is_in_main_text):
+        return None
+    references = References(script.text, outer.env, source)
+    steps = {one.node.start: one for one in shell.commands if one.is_in_main_text and one.stdin is None}
+    hidden = [
+        step
+        for step in steps.values()
+        if step.node is not command.node and references.cannot_be_kept(script.text[step.node.start : step.node.end])
+    ]
+    words = script.with_flags_passed(command.node, launch.command, [step.node for step in hidden])
+    if not words:
+        return None
+    words[len(script.lead)] = references.quoted(words[len(script.lead)])
+    if any(map(source.holds_secret, words)):
+        return None
+    text = "Steps that may hold a secret, and were replaced by `true`"
+    notes = [replace(step_note(step), rank=Rank.GUESSED, text=text) for step in hidden]
+    return replace(launch, command=words, follows_entry_point=outer.follows_entry_point).noting(*notes)

@@ -7,13 +7,14 @@ from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.prefixes import program_of
 from servedeck.profiles.importing.shell.branches import Command
 
+STEPS_LEFT_OUT = "Steps before the launch that the profile does not repeat"
 _HARMLESS = (
     *("echo", "printf", "cat", "date", "hostname", "pwd", "dirname", "basename", "realpath", "readlink", "ls", "id"),
     *("which", "command", "type", "hash", "grep", "awk", "cut", "tr", "wc", "head", "tail", "tee", "sort", "seq"),
     *("sleep", "wait", "read", "mapfile", "readarray", "getopts", "let", "false", "exec", "printenv", "whoami"),
     *("nproc", "uname", "pgrep", "ps", "lsof", "ss", "clear", "tput", "jq", "free", "df", "disown", "nvidia-smi"),
 )
-_ONLY_MENTION = (
+_NEVER_LAUNCH = (
     *("pkill", "killall", "kill", "curl", "wget", "mkdir", "cp", "mv", "ln", "rm", "chmod", "install", "sed", "find"),
     *("make", "cmake", "ninja", "git", "systemctl", "journalctl", "pip", "pip3", "ldd", "man", "logger", "unset"),
     *("source", ".", "module", "export", "ulimit", "touch", "kubectl", "apt", "apt-get"),
@@ -25,7 +26,7 @@ _WITH_SUBCOMMAND = re.compile(r"pip3?|uv|apt(-get)?|docker|podman|conda|(micro)?
 def cannot_launch(words: list[str]) -> bool:
     """Whether the program starts no server, even if an engine's name is among its words."""
     program = program_of(words)
-    return program in _HARMLESS or program in _ONLY_MENTION or "--help" in words
+    return program in _HARMLESS or program in _NEVER_LAUNCH or "--help" in words
 
 
 def is_step(command: Command) -> bool:
@@ -47,4 +48,4 @@ def step_note(command: Command) -> Note:
     subject = f"`{' '.join(map(unknowns.shown, named))[:80]}`"
     if program in _SETS_VARIABLES or is_activation:
         return Note(Rank.GUESSED, command.node.line, "Not followed, so the server's variables may differ", subject)
-    return Note(Rank.LEFT_OUT, command.node.line, "Steps before the launch that the profile does not repeat", subject)
+    return Note(Rank.LEFT_OUT, command.node.line, STEPS_LEFT_OUT, subject)

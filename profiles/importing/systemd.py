@@ -46,12 +46,12 @@ def read_unit(text: str, source: Source) -> list[Launch]:
     env: dict[str, str] = {}
     for setting in _since_reset(settings, "Environment"):
         pairs = (word.partition("=") for word in _words(setting.value, setting.line))
-        env |= {name: _specified(value, setting.line) for name, equals, value in pairs if equals}
+        env |= {name: _with_specifiers(value, setting.line) for name, equals, value in pairs if equals}
     source.settings.update(env.items())
     for setting in _since_reset(settings, "EnvironmentFile"):
         advice = "Not read, so a variable from it is not known here. Where both set one, [env] wins"
         notes.append(Note(Rank.GUESSED, setting.line, advice, setting.value.lstrip("-")))
-    folders = [_specified(one.value.lstrip("-"), one.line) for one in _since_reset(settings, "WorkingDirectory")]
+    folders = [_with_specifiers(one.value.lstrip("-"), one.line) for one in _since_reset(settings, "WorkingDirectory")]
     launcher = _launcher(text, settings, source, notes)
     kept = "Only the unit on the node has these, and not the profile" if launcher else "Settings that were left out"
     set_up = [one for one in settings if _SET_UP.fullmatch(one.key) and one.key != "WorkingDirectory"]
@@ -60,7 +60,7 @@ def read_unit(text: str, source: Source) -> list[Launch]:
     for start in starts:
         start = replace(start, value=_with_unit_name(start.value, launcher.get("unit", "")))
         launch = Launch(start.line, _command(start, env), env=env, cwd="".join(folders[-1:]), notes=tuple(notes))
-        launches += _owned(launch, launcher, source) if launcher else resolve(launch, source)
+        launches += _launched_by_unit(launch, launcher, source) if launcher else resolve(launch, source)
     return [one.noting(_output_note(one, settings)) if one.loses_redirection else one for one in launches]
 
 
@@ -75,7 +75,7 @@ def _output_note(launch: Launch, settings: list[_Setting]) -> Note:
     return Note(Rank.LEFT_OUT, launch.line, f"The redirection to a file was left out: the output now goes to {place}.")
 
 
-def _owned(launch: Launch, launcher: dict[str, str], source: Source) -> list[Launch]:
+def _launched_by_unit(launch: Launch, launcher: dict[str, str], source: Source) -> list[Launch]:
     run = container_command(launch.words)
     if not run:
         found = resolve(replace(launch, launcher=launcher), source)
@@ -119,12 +119,12 @@ def _settings(text: str) -> tuple[list[_Setting], list[Note]]:
             logical.append((number, []))
         is_continued = line.endswith("\\")
         logical[-1][1].append(line.removesuffix("\\"))
-    pairs = ((number, " ".join(lines).partition("=")) for number, lines in logical)
-    return [
-        _Setting(key.strip(), unknowns.with_placeholders_marked(value.strip(), number), number)
-        for number, (key, equals, value) in pairs
-        if equals
-    ], notes
+    settings = []
+    for number, lines in logical:
+        key, equals, value = " ".join(lines).partition("=")
+        if equals:
+            settings.append(_Setting(key.strip(), unknowns.with_placeholders_marked(value.strip(), number), number))
+    return settings, notes
 
 
 def _since_reset(settings: list[_Setting], key: str) -> list[_Setting]:
@@ -154,7 +154,7 @@ def _with_unit_name(text: str, unit: str) -> str:
     return re.sub("%.", lambda specifier: values.get(specifier[0]) or specifier[0], text)
 
 
-def _specified(text: str, line: int) -> str:
+def _with_specifiers(text: str, line: int) -> str:
     def value(specifier: re.Match[str]) -> str:
         if specifier[0] == "%h":
             return unknowns.variable("~", line)
@@ -173,7 +173,7 @@ def _command(start: _Setting, env: dict[str, str]) -> list[str]:
     words = []
     length = 0
     for word in _words(start.value.removeprefix(prefix), start.line):
-        word = _specified(word, start.line)
+        word = _with_specifiers(word, start.line)
         length += sum(len(value(name)) for name in re.findall(r"\$\{?(\w+)", word))
         check_length(length, start.line)
         if ":" in prefix:

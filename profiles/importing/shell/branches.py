@@ -14,7 +14,7 @@ from servedeck.profiles.importing.notes import Note, Rank
 from servedeck.profiles.importing.shell import builtins, nodes
 from servedeck.profiles.importing.shell.conditions import SUCCESS, Outcome, assumed, matches
 from servedeck.profiles.importing.shell.expansion import Expander
-from servedeck.profiles.importing.shell.nodes import NOTHING, Node
+from servedeck.profiles.importing.shell.nodes import EMPTY_BLOCK, Node
 from servedeck.profiles.importing.shell.variables import Variable, Variables
 
 Jump = Literal["", "exit", "exec", "fail", "return", "break", "continue"]
@@ -30,7 +30,7 @@ class Command:
     argv: list[str]
     own_env: dict[str, str]
     """The assignments in front of it."""
-    moment: int
+    export_position: int
     cwd: str
     virtualenv: str
     stdin: str | None
@@ -53,7 +53,7 @@ class _Tried:
     outcome: Outcome
 
 
-def guess_about(name: str, line: int) -> Note:
+def guessed_value_note(name: str, line: int) -> Note:
     return Note(Rank.GUESSED, line, "Set by a condition that the file does not decide, so check the value", name)
 
 
@@ -67,7 +67,7 @@ class Branching(ABC):
         self.output: list[str] = []
         self.jump: Jump = ""
         self.is_alternative = False
-        self.unsure_since = 0
+        self.uncertain_jump_line = 0
         """The line of a `return` or `break` that may have skipped what runs now."""
 
     @abstractmethod
@@ -89,7 +89,7 @@ class Branching(ABC):
             if self.jump:
                 break
             is_run = outcome.ok == (operator == "&&")
-            result = self._choose([node, NOTHING] if is_run else [NOTHING, node], outcome, chain.line)
+            result = self._choose([node, EMPTY_BLOCK] if is_run else [EMPTY_BLOCK, node], outcome, chain.line)
             outcome = replace(result, ok=result.ok if is_run else outcome.ok)
         return outcome
 
@@ -97,23 +97,23 @@ class Branching(ABC):
         with self.variables.statement():
             subject = self.expander.text(case.subject)
             arms = [([self.expander.text(word) for word in words], body) for words, body in case.arms]
-            condition = Outcome(True, bool(unknowns.within(subject)), frozenset(self.variables.used))
+            condition = Outcome(True, bool(unknowns.within(subject)), frozenset(self.variables.statement_doubts))
         value = assumed(subject)
-        chosen = next((body for patterns, body in arms if any(matches(value, one) for one in patterns)), NOTHING)
+        chosen = next((body for patterns, body in arms if any(matches(value, one) for one in patterns)), EMPTY_BLOCK)
         return self._choose([chosen, *(body for _, body in arms if body is not chosen)], condition, case.line)
 
     def run_loop(self, loop: nodes.Loop) -> Outcome:
-        unsure_before = self.unsure_since
+        outer_jump_line = self.uncertain_jump_line
         with self.variables.statement():
             items = [item for word in self.expander.words(loop.words) for item in _in_range(word, loop.line)]
-            doubts = frozenset(self.variables.used)
-        if len(items) > builtins.MOST_ROUNDS:
+            doubts = frozenset(self.variables.statement_doubts)
+        if len(items) > builtins.MOST_ITERATIONS:
             items = [unknowns.other(f"${loop.name}", loop.line)]
         for item in items if loop.name else [""]:
             self.variables.put(loop.name, Variable((item,), doubts=doubts))
             unknown = unknowns.whole(item)
             is_absent = unknown is not None and unknown.kind == "optional"
-            branches = [NOTHING, loop.body] if is_absent else [loop.body, NOTHING]
+            branches = [EMPTY_BLOCK, loop.body] if is_absent else [loop.body, EMPTY_BLOCK]
             self._choose(branches, Outcome(True, is_guess=unknown is not None), loop.line)
             if self.jump == "continue":
                 self.jump = ""
@@ -121,7 +121,7 @@ class Branching(ABC):
                 break
         if self.jump == "break":
             self.jump = ""
-        self.unsure_since = unsure_before
+        self.uncertain_jump_line = outer_jump_line
         return SUCCESS
 
     def _choose(self, branches: list[Node], condition: Outcome, line: int) -> Outcome:
@@ -138,12 +138,12 @@ class Branching(ABC):
                 for command in one.commands:
                     command.is_alternative = True
             if one.jump in ("return", "continue") and one is not kept:
-                self.unsure_since = line
+                self.uncertain_jump_line = line
             if one.jump not in ("exit", "fail"):
                 self._doubt(one.changes, condition, line if is_guess else 0)
         self.output += kept.output
         if is_guess and any(one.output != kept.output for one in tried if one.jump not in ("exit", "fail")):
-            self.variables.used.add(guess_about("a command's output", line))
+            self.variables.statement_doubts.add(guessed_value_note("a command's output", line))
         # What follows an `exec` that may not happen is another way to launch.
         self.is_alternative = self.is_alternative or kept.jump == "exec"
         self.jump = "" if kept.jump == "exec" else kept.jump
@@ -164,13 +164,13 @@ class Branching(ABC):
     def _doubt(self, changes: dict[str, Variable], condition: Outcome, guessed_at: int) -> None:
         for name, changed in changes.items():
             current = self.variables.peek(name)
-            doubts = [guess_about(name, guessed_at)] if guessed_at and name != "PWD" else []
+            doubts = [guessed_value_note(name, guessed_at)] if guessed_at and name != "PWD" else []
             # One that only another branch exports stays out of the environment, but its doubt must reach the launch.
             is_exported = current.exported or (changed.exported and current.values is None)
-            self.variables.put(name, replace(current, exported=is_exported).doubted([*doubts, *condition.doubts]))
+            self.variables.put(name, replace(current, exported=is_exported).with_doubts([*doubts, *condition.doubts]))
 
 
 def _in_range(word: str, line: int) -> list[str]:
     if bounds := _RANGE.fullmatch(word):
-        return builtins.counted([bounds[1], bounds[2]]) or [unknowns.other(word, line)]
+        return builtins.number_range([bounds[1], bounds[2]]) or [unknowns.other(word, line)]
     return [word]

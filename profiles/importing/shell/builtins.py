@@ -8,11 +8,11 @@ from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.shell.scanner import unescaped
 from servedeck.profiles.importing.shell.variables import ARGUMENTS, EXPORT_ALL, FOLDER, VIRTUALENV, Variable, Variables
 
-MOST_ROUNDS = 64
+MOST_ITERATIONS = 64
 _FOLDER_STACK = "pushd's folders"
 
 
-def changes_shell(argv: list[str], variables: Variables, line: int) -> bool:
+def apply_builtin(argv: list[str], variables: Variables, line: int) -> bool:
     """Applies the command, if it is one of those."""
     operands = [word for word in argv[1:] if not word.startswith("-")]
     match argv:
@@ -20,14 +20,14 @@ def changes_shell(argv: list[str], variables: Variables, line: int) -> bool:
             if name == "pushd":
                 variables.set(_FOLDER_STACK, variables.text(FOLDER), *(variables.peek(_FOLDER_STACK).values or ())[:20])
             default = unknowns.other("$OLDPWD", line) if rest == ["-"] else unknowns.variable("~", line)
-            _enter(operands[0] if operands else default, variables)
+            _change_folder(operands[0] if operands else default, variables)
         case ["popd", *_]:
             folder, *others = variables.read(_FOLDER_STACK).values or ("",)
             variables.set(_FOLDER_STACK, *others)
             variables.set(FOLDER, folder)
             variables.put("PWD", Variable((folder,) if unknowns.is_absolute(folder) else None))
         case ["set", *options]:
-            _set(options, variables)
+            _apply_set(options, variables)
         case ["shift", *rest]:
             if arguments := variables.read(ARGUMENTS).values:
                 count = int(rest[0]) if rest and re.fullmatch("[0-9]{1,3}", rest[0]) else 1
@@ -43,20 +43,21 @@ def changes_shell(argv: list[str], variables: Variables, line: int) -> bool:
     return True
 
 
-def _enter(path: str, variables: Variables) -> None:
+def _change_folder(path: str, variables: Variables) -> None:
     is_absolute = unknowns.is_absolute(path)
     variables.set(FOLDER, unknowns.joined_path("" if is_absolute else variables.text(FOLDER), path))
     if is_absolute or variables.peek("PWD").values:
         variables.set("PWD", unknowns.joined_path("" if is_absolute else variables.text("PWD"), path))
 
 
-def _set(options: list[str], variables: Variables) -> None:
+def _apply_set(options: list[str], variables: Variables) -> None:
     for position, (before, option) in enumerate(zip(["", *options], options, strict=False)):
         if option == "allexport" or re.fullmatch(r"[-+][a-zA-Z]*a[a-zA-Z]*", option):
             sign = before if option == "allexport" else option
             variables.put(EXPORT_ALL, Variable(("on",) if sign.startswith("-") else None))
         elif option == "--" or not (option.startswith(("-", "+")) or before.endswith("o")):
-            variables.set(ARGUMENTS, *options[position + (option == "--") :])
+            first_argument = position + 1 if option == "--" else position
+            variables.set(ARGUMENTS, *options[first_argument:])
             return
 
 
@@ -78,9 +79,10 @@ def output_of(argv: list[str], stdin: str | None, variables: Variables, line: in
     operands = [word for word in argv[1:] if not word.startswith("-")]
     match [posixpath.basename(argv[0]), *operands]:
         case ["echo", *_]:
-            has_option = argv[1:2] in (["-n"], ["-e"])
-            return " ".join(argv[1 + has_option :]) + ("" if argv[1:2] == ["-n"] else "\n")
-        case ["printf", *_] if argv[1:] and (printed := _printed(argv[1], argv[2:])) is not None:
+            words = argv[2:] if argv[1:2] in (["-n"], ["-e"]) else argv[1:]
+            ending = "" if argv[1:2] == ["-n"] else "\n"
+            return " ".join(words) + ending
+        case ["printf", *_] if argv[1:] and (printed := _printf_output(argv[1], argv[2:])) is not None:
             return printed
         case ["cat"] if stdin is not None:
             return stdin
@@ -98,27 +100,29 @@ def output_of(argv: list[str], stdin: str | None, variables: Variables, line: in
             return unknowns.joined_path("", path)
         case ["which" | "command", program]:
             return program
-        case ["seq", *bounds] if (numbers := counted(bounds)) is not None:
+        case ["seq", *bounds] if (numbers := number_range(bounds)) is not None:
             return "\n".join(numbers)
     return unknowns.other(f"$({unknowns.shown(argv[0])[:40]}{' ...' if argv[1:] else ''})", line)
 
 
-def counted(bounds: list[str]) -> list[str] | None:
+def number_range(bounds: list[str]) -> list[str] | None:
     """From 1 or the first bound, up to the last."""
     if len(bounds) not in (1, 2) or not all(re.fullmatch("[0-9]{1,9}", bound) for bound in bounds):
         return None
     numbers = range(int(bounds[0]) if bounds[1:] else 1, int(bounds[-1]) + 1)
-    return list(map(str, numbers)) if len(numbers) <= MOST_ROUNDS else None
+    return list(map(str, numbers)) if len(numbers) <= MOST_ITERATIONS else None
 
 
-def _printed(template: str, values: list[str]) -> str | None:
+def _printf_output(template: str, values: list[str]) -> str | None:
     pieces = re.split("(%.)", template)
     fields = pieces[1::2]
     if not set(fields) <= {"%s", "%d", "%q"} or len(template) * len(values) > 1 << 16:
         return None
     pieces[::2] = map(unescaped, pieces[::2])
     printed = []
-    for start in range(0, max(len(values), 1), len(fields)) if fields else [0]:
+    # printf repeats its template until the values are used up.
+    starts = range(0, len(values), len(fields)) if fields and values else [0]
+    for start in starts:
         given = [*values[start : start + len(fields)], *[""] * len(fields)]
         pieces[1::2] = [shlex.quote(v) if field == "%q" else v for field, v in zip(fields, given, strict=False)]
         printed += pieces

@@ -14,12 +14,20 @@ from servedeck.profiles.importing.notes import Note
 _LONGEST = 500
 _LARGEST = 1 << 63
 _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+
+
+def _divide(a: int, b: int) -> int:
+    """A shell rounds toward zero, and Python downward."""
+    quotient = abs(a) // abs(b)
+    return quotient if (a < 0) == (b < 0) else -quotient
+
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.Div: lambda a, b: abs(a) // abs(b) * (-1 if (a < 0) != (b < 0) else 1),
-    ast.Mod: lambda a, b: abs(a) % abs(b) * (-1 if a < 0 else 1),
+    ast.Div: _divide,
+    ast.Mod: lambda a, b: a - b * _divide(a, b),
     ast.Pow: lambda a, b: a**b if 0 <= b < 64 else _LARGEST,
     ast.LShift: lambda a, b: a << min(b, 64),
     ast.Eq: operator.eq,
@@ -87,7 +95,10 @@ def decide(words: list[str], has_patterns: bool = False) -> Outcome:
 def _joiner_position(words: list[str], joiners: tuple[str, ...]) -> int:
     depth = 0
     for position, word in enumerate(words):
-        depth += (word == "(") - (word == ")")
+        if word == "(":
+            depth += 1
+        elif word == ")":
+            depth -= 1
         if position and not depth and word in joiners:
             return position
     return 0
@@ -100,10 +111,11 @@ def _decide_one(words: list[str], has_patterns: bool) -> Outcome:
             return Outcome(False)
         case [_] | ["-n", _] | ["-z", _]:
             is_surely_set = bool(unknowns.MARK.sub("", words[-1]))
-            return Outcome(bool(assumed(words[-1])) != (words[:-1] == ["-z"]), is_guess and not is_surely_set)
+            is_set = Outcome(bool(assumed(words[-1])), is_guess and not is_surely_set)
+            return is_set.negated() if words[:-1] == ["-z"] else is_set
         case [left, "=" | "==" | "!=" as sign, right]:
-            is_same = matches(left, right) if has_patterns else left == right
-            return Outcome(is_same != (sign == "!="), is_guess)
+            is_same = Outcome(matches(left, right) if has_patterns else left == right, is_guess)
+            return is_same.negated() if sign == "!=" else is_same
         case [left, sign, right] if sign in _COMPARISONS:
             if not all(re.fullmatch(r"\s*-?\d{1,18}\s*", side) for side in (left, right)):
                 return Outcome(False, is_guess=True)

@@ -51,7 +51,8 @@ class Expander:
         if isinstance(assignment.value, list):
             items = self.words(assignment.value)
             if old.keys is None:
-                self.variables.set(name, *((old.values or ()) if keeps_old else ()), *items)
+                kept = old.values if keeps_old and old.values else ()
+                self.variables.set(name, *kept, *items)
                 return
             pairs = {keyed[1]: keyed[2] for item in items if (keyed := _KEYED.fullmatch(item))}
         else:
@@ -62,9 +63,10 @@ class Expander:
                 self.variables.set(name, value if len(value) <= LONGEST_VALUE else unknowns.other(f"${name}", line))
                 return
             pairs = {self.text(assignment.index): value}
-        self.variables.spend(steps=len(old.values or ()) // 20)
+        self.variables.count_work(steps=len(old.values or ()) // 20)
         old_keys = old.keys or map(str, range(len(old.values or ())))
-        table = dict(zip(old_keys, old.values or (), strict=False)) | pairs if keeps_old else pairs
+        table = dict(zip(old_keys, old.values or (), strict=False)) if keeps_old else {}
+        table |= pairs
         self.variables.set(name, *table.values(), keys=tuple(table))
 
     def _fields(self, word: Word) -> list[str]:
@@ -80,13 +82,13 @@ class Expander:
                     fields.append([])
                 if text:
                     fields[-1].append(text)
-        self.variables.spend(steps=len(fields) // 4)
+        self.variables.count_work(steps=len(fields) // 4)
         return ["".join(texts) for texts in fields if texts]
 
     def _unless_optional(self, unknown: unknowns.Unknown) -> str:
         if unknown.kind != "optional" or unknown.name == "@" or _SEARCH_PATH.fullmatch(unknown.name):
             return unknown.mark
-        self.variables.used.add(default_taken(unknown.name, unknown.line))
+        self.variables.statement_doubts.add(default_taken(unknown.name, unknown.line))
         return ""
 
     def _pieces(self, word: Word, is_assigned: bool) -> list[_Piece]:
@@ -96,7 +98,7 @@ class Expander:
                 pieces.append(_Piece(self._with_home(part.text, position == 0, is_assigned)))
             else:
                 pieces += self._expand(part)
-        self.variables.spend(steps=len(pieces) // 4, characters=sum(len(piece.text) for piece in pieces))
+        self.variables.count_work(steps=len(pieces) // 4, characters=sum(len(piece.text) for piece in pieces))
         return pieces
 
     def _with_home(self, text: str, is_first: bool, is_assigned: bool) -> str:
@@ -116,7 +118,7 @@ class Expander:
                 return [_Piece(unknowns.other("$((...))", part.line) if number is None else str(number))]
         if part.operator.lstrip(":") in ("-", "=", "+"):
             return self._conditional(part)
-        return self._as_pieces(part, self._operated(part))
+        return self._as_pieces(part, self._with_operator(part))
 
     def _as_pieces(self, parameter: Parameter, values: list[str]) -> list[_Piece]:
         if parameter.name == "*" or parameter.index == (Text("*", False),):
@@ -132,7 +134,7 @@ class Expander:
         is_set = bool(values) and (any(values) or not parameter.operator.startswith(":"))
         if parameter.operator.endswith("+"):
             if outside and not _SEARCH_PATH.fullmatch(outside.name):  # the node drops a search path's empty entries
-                self.variables.used.add(default_taken(outside.name, parameter.line))
+                self.variables.statement_doubts.add(default_taken(outside.name, parameter.line))
             elif is_set:
                 return self._operand(parameter)
             return [_Piece("", not parameter.quoted)]
@@ -142,7 +144,7 @@ class Expander:
         if outside and not any(piece.text for piece in pieces):
             pieces = [_Piece(replace(outside, kind="optional").mark, not parameter.quoted)]
         elif outside:
-            self.variables.used.add(default_taken(outside.name, parameter.line))
+            self.variables.statement_doubts.add(default_taken(outside.name, parameter.line))
         if parameter.operator.endswith("="):
             self.variables.set(parameter.name, "".join(piece.text for piece in pieces))
         return pieces or [_Piece("", not parameter.quoted)]
@@ -156,7 +158,7 @@ class Expander:
                 pieces += self._expand(part)
         return pieces
 
-    def _operated(self, parameter: Parameter) -> list[str]:
+    def _with_operator(self, parameter: Parameter) -> list[str]:
         values = self._value(parameter)
         is_list = parameter.name in "@*" or parameter.index in ((Text("@", False),), (Text("*", False),))
         unknown = unknowns.other(f"${{{parameter.prefix}{parameter.name}{parameter.operator}...}}", parameter.line)
@@ -169,11 +171,14 @@ class Expander:
             return values if is_list else values or [""]
         operand = self.text(parameter.operand)
         if is_list and parameter.operator == ":":
-            is_of_script = values == [unknowns.Unknown("optional", "@", parameter.line).mark]
-            if is_of_script or not re.fullmatch(r"[1-9]\d{0,5}", operand):
-                return values if is_of_script else [unknown]
-            return values[int(operand) - (parameter.name in "@*") :]
-        self.variables.spend(steps=sum(map(len, values)) // 10)
+            is_script_arguments = values == [unknowns.Unknown("optional", "@", parameter.line).mark]
+            if is_script_arguments:
+                return values
+            if not re.fullmatch(r"[1-9]\d{0,5}", operand):
+                return [unknown]
+            first_index = 1 if parameter.name in "@*" else 0  # arguments count from 1, and arrays from 0
+            return values[int(operand) - first_index :]
+        self.variables.count_work(steps=sum(map(len, values)) // 10)
         results = [apply_operator(value, parameter.operator, operand) for value in values]
         return [unknown if result is None else result for result in results]
 

@@ -18,7 +18,20 @@ from servedeck.profiles.importing.shell.variables import ARGUMENTS, FOLDER, VIRT
 _LEAST_STEPS = 30_000
 _LONGEST_EXPRESSION = 4096
 _CHANGED_NUMBER = re.compile(r"([A-Za-z_]\w*)\s*(?:[-+*/]?=(?!=)|\+\+|--)|(?:\+\+|--)([A-Za-z_]\w*)")
-_NO_TESTS = ("echo", "printf", "mkdir", "touch", "source", ".", "sleep", "pip", "pip3", "uv", "apt-get", "unset")
+_EXPECTED_TO_SUCCEED = (
+    "echo",
+    "printf",
+    "mkdir",
+    "touch",
+    "source",
+    ".",
+    "sleep",
+    "pip",
+    "pip3",
+    "uv",
+    "apt-get",
+    "unset",
+)
 """Commands that are there for what they do, and are expected to succeed."""
 _USUALLY_FAIL = ("getopts", "read", "pgrep", "lsof", "false")
 
@@ -47,17 +60,17 @@ class Shell(Scopes):
             self.variables.set("0", *start.arguments[:1])
             self.variables.set(ARGUMENTS, *start.arguments[1:])
         elif source.path:
-            self._place_at(source)
+            self._set_script_location(source)
         self.run(parse(text, start.line))
 
-    def _place_at(self, source: Source) -> None:
+    def _set_script_location(self, source: Source) -> None:
         text = f"The script's own folder was taken to be {source.folder}, where it is on this machine."
         doubts = frozenset([Note(Rank.GUESSED, 0, text)])
         for name, value in (("0", str(source.path)), ("BASH_SOURCE", str(source.path)), ("PWD", source.folder)):
             self.variables.put(name, Variable((value,), doubts=doubts))
 
     def run(self, node: Node) -> Outcome:
-        self.variables.spend()
+        self.variables.count_work()
         match node:
             case Simple():
                 with self.variables.statement():
@@ -86,7 +99,7 @@ class Shell(Scopes):
                 self._functions[node.name] = node.body
                 return SUCCESS
         with self.variables.statement():
-            return replace(self._test(node), doubts=frozenset(self.variables.used))
+            return replace(self._test(node), doubts=frozenset(self.variables.statement_doubts))
 
     def _test(self, node: nodes.Test | nodes.Arithmetic) -> Outcome:
         if isinstance(node, nodes.Test):
@@ -122,7 +135,7 @@ class Shell(Scopes):
         return "".join(printed).rstrip("\n")
 
     def _run_simple(self, node: Simple) -> Outcome:
-        self.variables.used.update(node.notes)
+        self.variables.statement_doubts.update(node.notes)
         argv = self.expander.words(node.words)
         if not argv or argv[0] in DECLARATIONS:
             self._declare(node, argv)
@@ -130,16 +143,16 @@ class Shell(Scopes):
         with self.variables.trial() as own:
             for assignment in node.assignments:
                 self._assign(assignment, node.line)
-        own_env = {name: "".join((variable.values or ())[:1]) for name, variable in own.items()}
+        own_env = {name: variable.text for name, variable in own.items()}
         name = argv[0]
         if name in self._functions or name == "eval":
             return self._run_within(argv, own, node.line)
         if name in ("[", "test"):
             words = argv[1:-1] if name == "[" else argv[1:]
-            return replace(decide(words), doubts=frozenset(self.variables.used))
+            return replace(decide(words), doubts=frozenset(self.variables.statement_doubts))
         if name in ("exit", "return", "break", "continue"):
             return self._leave(argv)
-        if not builtins.changes_shell(argv, self.variables, node.line):
+        if not builtins.apply_builtin(argv, self.variables, node.line):
             return self._run_program(node, argv, own_env)
         return SUCCESS
 
@@ -170,7 +183,7 @@ class Shell(Scopes):
             self.jump = "exec"
         elif self._nesting and node.output_file is None:
             self.output.append(builtins.output_of(argv, stdin, self.variables, node.line))
-        return Outcome(name not in _USUALLY_FAIL, is_guess=name not in (*_NO_TESTS, "false"))
+        return Outcome(name not in _USUALLY_FAIL, is_guess=name not in (*_EXPECTED_TO_SUCCEED, "false"))
 
     def _record(self, node: Simple, argv: list[str], own_env: dict[str, str], stdin: str | None) -> None:
         folder = self.variables.peek(FOLDER)
@@ -179,12 +192,12 @@ class Shell(Scopes):
             node=node,
             argv=argv,
             own_env=own_env,
-            moment=self.variables.moment,
-            cwd="".join(folder.values or ()),
-            virtualenv="".join(virtualenv.values or ()),
+            export_position=self.variables.export_position,
+            cwd=folder.text,
+            virtualenv=virtualenv.text,
             stdin=stdin,
             output_file=self.expander.text(node.output_file or ()) if stdin else "",
-            doubts=folder.doubts.union(virtualenv.doubts, self.variables.used),
+            doubts=folder.doubts.union(virtualenv.doubts, self.variables.statement_doubts),
             is_in_main_text=not self._nesting,
             is_alternative=self.is_alternative,
         )

@@ -146,4 +146,4 @@ class Function:
 
 
 Node = Simple | Block | Subshell | Pipeline | Negation | Chain | If | Loop | Case | Test | Function | Arithmetic
-NOTHING = Block([])
+EMPTY_BLOCK = Block([])

@@ -3,7 +3,7 @@
 import re
 
 from servedeck.profiles.importing.shell import nodes
-from servedeck.profiles.importing.shell.nodes import NOTHING, Block, Node, Simple, Text, Word
+from servedeck.profiles.importing.shell.nodes import EMPTY_BLOCK, Block, Node, Simple, Text, Word
 from servedeck.profiles.importing.shell.scanner import BLANK
 from servedeck.profiles.importing.shell.simple_commands import SPACE, CommandScanner
 
@@ -95,7 +95,7 @@ class _Parser(CommandScanner):
                 return self._if(line)
             case "while" | "until":
                 condition = self._block() if opener == "while" else nodes.Negation(self._block())
-                return nodes.Loop("", [], nodes.If(condition, self._loop_body(), NOTHING, line), line)
+                return nodes.Loop("", [], nodes.If(condition, self._loop_body(), EMPTY_BLOCK, line), line)
             case "for" | "select":
                 return self._for(line)
             case "case":
@@ -118,7 +118,7 @@ class _Parser(CommandScanner):
         then = self._block()
         if self._closed_by("elif"):
             return nodes.If(condition, then, self._if(self.line), line)
-        otherwise = self._block() if self._closed_by("else") else NOTHING
+        otherwise = self._block() if self._closed_by("else") else EMPTY_BLOCK
         self._closed_by("fi")
         return nodes.If(condition, then, otherwise, line)
 
@@ -135,7 +135,7 @@ class _Parser(CommandScanner):
         self.take(SPACE)
         if self.skip("(("):
             counting = self.arithmetic()
-            return nodes.Loop("", [], nodes.If(counting, self._loop_body(), NOTHING, line), line)
+            return nodes.Loop("", [], nodes.If(counting, self._loop_body(), EMPTY_BLOCK, line), line)
         name = self.take(_NAME)
         self.skip_lines()
         words: list[Word] = [(nodes.Parameter("@", line, True),)]

@@ -91,7 +91,7 @@ class Scanner(ABC):
         """Empty where no word begins."""
         parts: list[Part] = []
         if self.take(_LONG_DASH):
-            self._mended("A long dash was read as --.")
+            self._note_repair("A long dash was read as --.")
             parts.append(Text("--", False))
         while not self.at(_CONTINUATION):
             line = self.line
@@ -138,7 +138,7 @@ class Scanner(ABC):
                 parts.append(Text(")", True))
         return Arithmetic((Text("((", True), *parts), line)
 
-    def _mended(self, text: str) -> None:
+    def _note_repair(self, text: str) -> None:
         self.notes.append(Note(Rank.REMARK, self.line, text))
 
     def _parts(self, plain: re.Pattern[str], quoted: bool, escapable: str = '$`"\\', ends: str = "") -> Word:
@@ -162,7 +162,7 @@ class Scanner(ABC):
                 self.close('"', "a typographic quote", line)
         else:
             return (Text("‘", False),) if self.skip("‘") else ()
-        self._mended("Typographic quotes were read as plain ones.")
+        self._note_repair("Typographic quotes were read as plain ones.")
         return parts
 
     def _special(self, quoted: bool, escapable: str = "") -> Word:

@@ -7,7 +7,7 @@ from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Source
 from servedeck.profiles.importing.shell import nodes
-from servedeck.profiles.importing.shell.branches import Branching, guess_about
+from servedeck.profiles.importing.shell.branches import Branching, guessed_value_note
 from servedeck.profiles.importing.shell.conditions import Outcome
 from servedeck.profiles.importing.shell.nodes import Node, Simple
 from servedeck.profiles.importing.shell.parser import parse
@@ -43,9 +43,11 @@ class Scopes(Branching):
     def _assign(self, assignment: nodes.Assignment, line: int) -> None:
         name = assignment.name
         self.expander.assign(assignment, line)
-        if self.unsure_since:
-            self.variables.put(name, self.variables.peek(name).doubted([guess_about(name, self.unsure_since)]))
-        value = "".join((self.variables.peek(name).values or ())[:1])
+        if self.uncertain_jump_line:
+            self.variables.put(
+                name, self.variables.peek(name).with_doubts([guessed_value_note(name, self.uncertain_jump_line)])
+            )
+        value = self.variables.peek(name).text
         if len(value) < _LONGEST_SETTING:
             self._source.settings.add((name, value))
 
@@ -80,7 +82,7 @@ class Scopes(Branching):
         for name, variable in own.items():
             self.variables.put(name, replace(variable, exported=True))
         first = len(self.commands)
-        doubts = frozenset(self.variables.used)
+        doubts = frozenset(self.variables.statement_doubts)
         self._nesting += 1
         if argv[0] != "eval":
             outside = unknowns.whole(argv[1]) if len(argv) == 2 else None
@@ -95,7 +97,7 @@ class Scopes(Branching):
         return outcome
 
     def _eval(self, text: str, line: int) -> Outcome:
-        self.variables.spend(steps=len(text) // 4)
+        self.variables.count_work(steps=len(text) // 4)
         try:
             body = parse(text, line)
         except InputError:  # an unknown value may have held the other quote
@@ -108,19 +110,20 @@ class Scopes(Branching):
         self._called.add(name)
         self._calls[name] = {ARGUMENTS: self.variables.peek(ARGUMENTS)}
         self.variables.put(
-            ARGUMENTS, Variable(None if arguments is None else tuple(arguments)).doubted(self.variables.used)
+            ARGUMENTS,
+            Variable(None if arguments is None else tuple(arguments)).with_doubts(self.variables.statement_doubts),
         )
-        unsure_before = self.unsure_since
+        outer_jump_line = self.uncertain_jump_line
         outcome = self.run(self._functions[name])
         for local, hidden in self._calls.pop(name).items():
             self.variables.put(local, hidden)
         if self.jump in ("return", "fail"):
             self.jump = ""
-        is_guess = outcome.is_guess or self.unsure_since != unsure_before or self._has_guessed(name)
-        self.unsure_since = unsure_before
+        is_guess = outcome.is_guess or self.uncertain_jump_line != outer_jump_line or self._has_branches(name)
+        self.uncertain_jump_line = outer_jump_line
         return replace(outcome, is_guess=is_guess)
 
-    def _has_guessed(self, name: str) -> bool:
+    def _has_branches(self, name: str) -> bool:
         """A function with branches may have failed in one that was not kept."""
         body = self._functions[name]
         return not isinstance(body, nodes.Block) or not all(isinstance(one, Simple) for one in body.statements)

@@ -6,6 +6,7 @@ from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.shell.conditions import matches
 
 _LONGEST = 4096
+_LONGEST_REPLACEMENT = 100
 _SLICE = re.compile(r"\s*(-?\d{1,9})(?::(\d{1,9}))?")
 _PATTERN_SIGN = re.compile(r"[*?\[]")
 
@@ -26,7 +27,8 @@ def apply_operator(value: str, operator: str, operand: str) -> str | None:
         case ",," if not operand:
             return value.lower()
         case ":" if bounds := _SLICE.fullmatch(operand):
-            return value[int(bounds[1]) :][: int(bounds[2]) if bounds[2] else None]
+            rest = value[int(bounds[1]) :]
+            return rest[: int(bounds[2])] if bounds[2] else rest
     return None
 
 
@@ -47,4 +49,6 @@ def _replaced(value: str, operand: str, every: bool) -> str | None:
     pattern = operand[:1] + rest
     if not pattern or pattern[0] in "#%" or "\\" in operand or _PATTERN_SIGN.search(pattern):
         return None
-    return value.replace(pattern, replacement, -1 if every else 1) if len(replacement) < 100 else None
+    if len(replacement) >= _LONGEST_REPLACEMENT:
+        return None
+    return value.replace(pattern, replacement, -1 if every else 1)

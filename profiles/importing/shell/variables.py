@@ -13,7 +13,7 @@ ARGUMENTS = "the arguments"
 EXPORT_ALL = "set -a"
 """The shell's own state is kept as variables, under names that no script can use."""
 MOST_DOUBTS = 40
-_CHARACTERS_A_STEP = 200
+_CHARACTERS_PER_STEP = 200
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,12 @@ class Variable:
     exported: bool = False
     doubts: frozenset[Note] = frozenset()
 
-    def doubted(self, doubts: Iterable[Note]) -> "Variable":
+    @property
+    def text(self) -> str:
+        """What `$NAME` gives: its first value, or nothing."""
+        return self.values[0] if self.values else ""
+
+    def with_doubts(self, doubts: Iterable[Note]) -> "Variable":
         joined = self.doubts.union(doubts)
         return replace(self, doubts=joined if len(joined) <= MOST_DOUBTS else frozenset(sorted(joined)[:MOST_DOUBTS]))
 
@@ -37,15 +42,15 @@ class Variables:
     """Also counts the work done, since a few lines can loop or double a value without end."""
 
     def __init__(self, most_steps: int) -> None:
-        self.used: set[Note] = set()
+        self.statement_doubts: set[Note] = set()
         """The doubts of the values that the current statement has read."""
         self._steps_left = most_steps
         self._current: dict[str, Variable] = {}
         self._before: list[dict[str, Variable]] = []
         self._exports: list[tuple[str, Variable]] = []
 
-    def spend(self, steps: int = 1, characters: int = 0) -> None:
-        self._steps_left -= steps + characters // _CHARACTERS_A_STEP
+    def count_work(self, steps: int = 1, characters: int = 0) -> None:
+        self._steps_left -= steps + characters // _CHARACTERS_PER_STEP
         if self._steps_left < 0:
             raise InputError("Its loops or values are too large to follow.", "Import only the part with the launch.")
 
@@ -54,33 +59,33 @@ class Variables:
 
     def read(self, name: str) -> Variable:
         variable = self.peek(name)
-        self.used |= variable.doubts
+        self.statement_doubts |= variable.doubts
         return variable
 
     def text(self, name: str) -> str:
-        return "".join((self.read(name).values or ())[:1])
+        return self.read(name).text
 
     def put(self, name: str, variable: Variable) -> None:
         old = self.peek(name)
         if self._before:
             self._before[-1].setdefault(name, old)
         if variable.exported or old.exported:
-            self.spend(characters=sum(map(len, (variable.values or ())[:1])))
+            self.count_work(characters=len(variable.text))
             self._exports.append((name, variable))
         self._current[name] = variable
 
     def set(self, name: str, *values: str, keys: tuple[str, ...] | None = None) -> None:
         """The new value is as doubtful as all that the statement has read."""
         exported = self.peek(name).exported or bool(self.peek(EXPORT_ALL).values and name.isidentifier())
-        self.put(name, Variable(values, keys, exported).doubted(self.used))
+        self.put(name, Variable(values, keys, exported).with_doubts(self.statement_doubts))
 
     @contextlib.contextmanager
     def statement(self) -> Iterator[None]:
-        outer, self.used = self.used, set()
+        outer, self.statement_doubts = self.statement_doubts, set()
         yield
         if len(outer) < MOST_DOUBTS:
-            outer |= self.used
-        self.used = outer
+            outer |= self.statement_doubts
+        self.statement_doubts = outer
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[dict[str, Variable]]:
@@ -94,10 +99,10 @@ class Variables:
         self._before.pop()
 
     @property
-    def moment(self) -> int:
+    def export_position(self) -> int:
         return len(self._exports)
 
-    def exported_at(self, moment: int) -> dict[str, Variable]:
+    def exported_at(self, export_position: int) -> dict[str, Variable]:
         """Worked out only for a launch: a copy for every command would take quadratic time."""
-        self.spend(steps=moment // 5)
-        return {name: variable for name, variable in dict(self._exports[:moment]).items() if variable.exported}
+        self.count_work(steps=export_position // 5)
+        return {name: variable for name, variable in dict(self._exports[:export_position]).items() if variable.exported}
