@@ -1,4 +1,4 @@
-"""Edits to a profile: FLAG=VALUE, env.NAME=VALUE, and the same behind roles.ROLE."""
+"""Edits to a profile: `FLAG=VALUE` and `env.NAME=VALUE`, with `roles.ROLE.` in front for one role."""
 
 import re
 from collections.abc import Callable

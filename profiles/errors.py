@@ -2,7 +2,7 @@
 
 
 class ServedeckError(Exception):
-    """A launch, a check or a measurement failed."""
+    """The base of all errors. Raised as it is, it means that a launch, a check or a measurement failed."""
 
     status = 1
 
@@ -33,12 +33,12 @@ class LoginError(UnreachableError):
 
 
 class RefusedError(ServedeckError):
-    """Locked, busy, not ours, or read-only."""
+    """The server is locked, busy or not servedeck's to change, or the connection is read-only."""
 
     status = 4
 
 
 class InterruptError(ServedeckError):
-    """Ctrl-C, where a command has more to say than that."""
+    """The user pressed Ctrl-C, and the command has to say what state that left."""
 
     status = 130

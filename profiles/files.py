@@ -13,8 +13,8 @@ from servedeck.profiles.text import invalid_text_at
 from servedeck.profiles.values import MAX_DEPTH, TypedFloat, is_too_deep
 
 MAX_FILE_BYTES = 16 << 20
-# With a code page among these, one stray byte would turn all of a UTF-8 file into it. With ASCII, a log's later
-# UTF-8 would be lost.
+# Code pages are left out, or one stray byte would make a whole UTF-8 file be read in one. ASCII is left out because
+# only the start of a log is examined, and UTF-8 may follow.
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 SAVE_AS_UTF8 = "Save the file as UTF-8."
 _TOML_POSITION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)")
@@ -121,7 +121,7 @@ def _write_error(path: Path, error: OSError) -> InputError:
 
 
 def create_text(path: Path, text: str) -> None:
-    """Make a new file. Whatever has that name stays as it is, even a link that leads nowhere."""
+    """Makes a new file. It never replaces anything of that name, not even a broken link."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

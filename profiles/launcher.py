@@ -16,7 +16,7 @@ _KEYS: dict[LauncherKind, tuple[str, ...]] = {
     "systemd": ("unit", "scope"),
 }
 _ELSEWHERE = {"name": "name", "env": "[env]", "workdir": "cwd"}
-"""Options that a profile says in another place."""
+"""Options of `docker run` that have their own place in a profile, each with that place."""
 _NAME = re.compile(r"\w[\w.:@\\-]*", re.ASCII)
 
 
@@ -51,16 +51,16 @@ class Launcher(BaseModel):
     kind: Annotated[LauncherKind, BeforeValidator(_lower_case)]
     image: Annotated[str, AfterValidator(_checked_image)] = ""
     name: Name = ""
-    """Of the container that is made from the image."""
+    """The name for the container that is made from the image."""
     container: Name = ""
-    """A running container that the server is started inside. That is never stopped."""
+    """A running container to start the server in. The container itself is never stopped."""
     files: Annotated[list[str], BeforeValidator(_one_or_several)] = []
     service: Name = ""
     project: Name = ""
     unit: Name = ""
     scope: Annotated[Literal["system", "user"], BeforeValidator(_lower_case)] = "system"
     options: Annotated[list[str], BeforeValidator(split_words)] = []
-    """Of `docker run`, of `docker exec`, or of `docker compose` itself."""
+    """Options for `docker run`, for `docker exec`, or for `docker compose` itself."""
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

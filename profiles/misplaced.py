@@ -18,7 +18,7 @@ _ENGINE_PROGRAM = re.compile(r"(.*/)?((sglang|vllm)(\.[\w.]+)?|llama-server)")
 
 @dataclass(frozen=True)
 class TableKey:
-    """A key that stands below a header with no quotes. Quotes, like an inline table, show that it is meant there."""
+    """An unquoted key below a table's header. A quoted key, or one in an inline table, is taken to be meant there."""
 
     table: tuple[str, ...]
     name: str
@@ -75,6 +75,7 @@ def misplaced_in_profile(path: Path, text: str, own: dict[str, Any], merged: dic
 
 
 def _would_fit_above(key: TableKey, own: dict[str, Any]) -> bool:
+    """Whether the key would be valid at the top of the file, and is not there already."""
     if key.name in _table_at(own, key.table[:-1]):
         return False
     if key.name == "engine" and key.name in own:
@@ -87,9 +88,10 @@ def _would_fit_above(key: TableKey, own: dict[str, Any]) -> bool:
 
 
 def _is_meant_there(key: TableKey, merged: dict[str, Any]) -> bool:
+    """Whether a key with a top-level name can also be a real member of its table."""
     table = key.table[2:] if key.table[0] == "roles" else key.table
     if table == ("env",):
-        # As variables, these two leave the launch as it was meant.
+        # If these two are misplaced, the launch is still the one that was meant.
         return key.name in ("description", "version")
     if table == ("flags",):
         # No engine has such a flag, but a wrapper script may.

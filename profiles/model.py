@@ -93,7 +93,7 @@ def _percentage(value: Any) -> Any:
 
 
 def _program_words(value: Any) -> Any:
-    """Typed as one line it looks like a shell's, but no shell reads it."""
+    """Splits a command into words. Shell operators are refused, since no shell will run it."""
     words = split_words(value)
     if isinstance(value, str) and (operator := next(filter(_SHELL_OPERATOR.match, words), None)):
         raise ValueError(f"is not run by a shell, so {operator} means nothing; write it as sh -c '...'")
@@ -105,7 +105,7 @@ Percentage = Annotated[float, BeforeValidator(_percentage)]
 
 
 class Slo(BaseModel):
-    """What a server's requests are held to."""
+    """The limits on latency and errors that a server's requests should meet."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -121,11 +121,12 @@ class Slo(BaseModel):
 
     @field_serializer("target", "errors")
     def _serialize_percentage(self, percentage: float) -> float | str:
+        """A value below 1 gets its % sign, since a bare 0.5 is refused as ambiguous."""
         return f"{percentage:g}%" if 0 < percentage < 1 else percentage
 
 
 class Role(BaseModel):
-    """What one kind of server in a deployment has of its own."""
+    """The settings of one role in a deployment: prefill, decode or router."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -159,5 +160,6 @@ class Profile(Role):
 
 
 LINKING_KEYS = ("extends", "unset")
+"""The keys that tie a file to the profile that it extends. They are not part of the `Profile`."""
 PROFILE_KEYS = (*Profile.model_fields, *LINKING_KEYS)
-"""All that can stand at the top of a file."""
+"""Every key that is allowed at the top of a file."""

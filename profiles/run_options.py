@@ -39,7 +39,7 @@ class ContainerCommand:
     verb: str
     """`run` or `exec`."""
     lead: list[str]
-    """The words up to and with the verb, as in `sudo docker run`."""
+    """The words up to and including the verb, as in `sudo docker run`."""
     options: list[str]
     target: str
     """The image, or the container that `exec` enters."""
@@ -99,7 +99,7 @@ def without(options: list[str], *names: str) -> list[str]:
 
 
 def container_command(argv: list[str]) -> ContainerCommand | None:
-    """None for any other command line, and for one that names no image."""
+    """Splits a `docker run` or `docker exec`. None for any other command line, and for one that names no image."""
     programs = [position for position, word in enumerate(argv) if posixpath.basename(word) in RUNTIMES]
     if not programs:
         return None

@@ -85,7 +85,7 @@ class ProfileStore:
             return False
 
     def find(self, name_or_path: str) -> ProfileFile | None:
-        """None where there is no usable file, as for the name of another operator's profile."""
+        """Like `load`, but None if there is no usable file, as for the name of another operator's profile."""
         try:
             return self.load(name_or_path)
         except InputError:
@@ -134,7 +134,7 @@ def _env_tables(document: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _restore_integer_spelling(own: dict[str, Any], text: str) -> None:
-    """A variable is text, so `0x10` must not become 16. tomllib does not keep the spelling of an integer."""
+    """Gives integers in `[env]` back the text that was typed, which tomllib drops: `0x10` must not become 16."""
     tables = _env_tables(own)
     if not any(type(value) is int for table in tables for value in table.values()):
         return

@@ -22,7 +22,7 @@ def _escaped(match: re.Match[str]) -> str:
 
 
 def visible(text: str) -> str:
-    r"""Control characters and bytes that are not UTF-8 written out, as in `\x1b`. Lines and tabs stay."""
+    r"""Writes out control characters and bytes that are not UTF-8, as in `\x1b`. Newlines and tabs are kept."""
     return _UNSAFE.sub(_escaped, text.replace("\r\n", "\n"))
 
 

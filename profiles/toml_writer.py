@@ -19,7 +19,7 @@ _STRING_OR_COMMENT = re.compile(
 
 
 def updated_toml(text: str, old: Profile | None, new: Profile, inherited: Profile | None) -> str:
-    """`old` is what the text says now, with what it has from `inherited`."""
+    """Rewrites `text` to say `new`. `old` is the profile that it gives now, including what comes from `inherited`."""
     document = tomlkit.parse(text)
     unset = _update_table(document, _keys_of(old), new.document(), _keys_of(inherited), "")
     if unset:
@@ -44,7 +44,7 @@ def _keys_of(profile: Profile | None) -> dict[str, Any]:
 
 
 def _changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """By repr, since 1, 1.0 and true are equal in Python and not in a file."""
+    """Compares by repr, since 1, 1.0 and true are equal in Python but not in a file."""
     return [key for key in old | new if repr(old.get(key)) != repr(new.get(key))]
 
 
@@ -79,7 +79,7 @@ def _update_flags_or_env(
             table.pop(spelling, None)
             if key in inherited:
                 unset.append(prefix.removesuffix("flags.") + key)
-        elif _holds_null(value):  # TOML has none, and the engine gets a table as JSON anyway
+        elif _holds_null(value):  # TOML has no null, and the engine gets a table as JSON anyway
             table[spelling] = json.dumps(value, separators=(",", ":"), default=str)
         elif isinstance(value, dict):
             inline = tomlkit.inline_table()

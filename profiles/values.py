@@ -52,11 +52,12 @@ def split_words(value: Any) -> Any:
 
 
 def snake(name: str) -> str:
+    """A flag's name as a setting's: `tp-size` becomes `tp_size`."""
     return name.replace("-", "_")
 
 
 def scalar(text: str) -> Any:
-    """A number or switch where the text is exactly that, so that `3.10` and `007` stay text."""
+    """Converts text to a number or a bool only if nothing is lost, so that `3.10` and `007` stay text."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"-?\d{1,18}", text) and str(int(text)) == text:
@@ -67,6 +68,10 @@ def scalar(text: str) -> Any:
 
 
 def flag_value(value: Any) -> Any:
+    """A flag's value from a file or an edit.
+
+    Text that is a number or a switch becomes one; `0.90` keeps its spelling.
+    """
     if isinstance(value, TypedFloat):
         typed = scalar(value.text.replace("_", ""))  # llama.cpp would stop reading at an underscore
         return DecimalText(typed) if isinstance(typed, str) else typed
@@ -127,6 +132,7 @@ def number(value: Any) -> float | None:
 
 
 def whole(value: Any, default: int = 0) -> int:
+    """A flag's value as a whole number, or `default` if it is not a number."""
     result = number(value)
     return default if result is None else int(result)
 
@@ -171,6 +177,7 @@ def change_text(name: str, old: Any, new: Any) -> str:
 
 
 def show_value(value: Any) -> str:
+    """A value as it is shown on screen. For a secret, that is where it comes from."""
     if value is None:
         return "-"
     if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""What an engine says of a launch that has failed: its cause in words, and the fixes."""
+"""Explains a failed launch: its cause in words, and the fixes."""
 
 from dataclasses import replace
 
@@ -20,14 +20,17 @@ _CAUSES_WITH_CALCULATED_FIXES: tuple[CauseId, ...] = (
     "oom_graph_capture",
     "oom_runtime",
 )
-"""Their fixes come from arithmetic. An engine's own advice is the same wherever memory ran out, and often wrong."""
+"""For these, the advice in the engine's own error is ignored.
+
+It is the same wherever memory ran out, and often wrong.
+"""
 
 
 class Advisor:
-    """Gives the advice that holds for every engine, which each engine adds its own to."""
+    """Gives the advice that holds for every engine. Each engine's subclass adds its own."""
 
     remedies: Remedies = {}
-    """By cause, what works out the fixes that are this engine's own."""
+    """For each cause, the function that works out this engine's own fixes."""
     workarounds: tuple[Workaround, ...] = ()
     relief = Relief()
     tuning = Tuning(relief)
@@ -43,7 +46,7 @@ class Advisor:
         failure = report.failure
         if failure is None:
             return report
-        from servedeck.backends.engines.reading.causes import CAUSES  # most commands meet no failure
+        from servedeck.backends.engines.reading.causes import CAUSES  # slow, and rarely needed
 
         cause = CAUSES[failure.cause]
         remedy = Remedy()
@@ -54,6 +57,7 @@ class Advisor:
         return replace(report, failure=failure, fixes=self._useful(fixes, report, requested or report.given))
 
     def _general_fixes(self, report: Report, failure: Failure) -> list[Fix]:
+        """The edits that the error's own text asks for, and the workarounds for the code that raised it."""
         from servedeck.backends.engines.named_edits import named_fixes
 
         if failure.cause in _CAUSES_WITH_CALCULATED_FIXES:
@@ -82,7 +86,8 @@ class Advisor:
         return self._may_be_set(field, report, given)
 
     def _may_be_set(self, field: str, report: Report, given: Settings) -> bool:
-        if not report.flags:  # the engine has refused its command line, and names what it was given
+        """Whether a flag may have been given, so that unsetting it could change the launch."""
+        if not report.flags:  # the engine refused its command line, so the flag in its error was given
             return True
         if given:
             return given.get(field) is not None

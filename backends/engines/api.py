@@ -11,43 +11,40 @@ SLEEPING = r'"is_sleeping": ?true'
 
 
 class Api:
-    """What any OpenAI-compatible server offers, which each engine adds to.
-
-    `read_info` takes a raw answer. It raises AttributeError, TypeError, LookupError or ValueError for one of another
-    shape.
-    """
+    """The routes that any OpenAI-compatible server offers. Each engine's subclass adds its own."""
 
     owner: str = ""
-    """`owned_by` in its /v1/models."""
+    """The value of `owned_by` in its answer to /v1/models."""
     prefix_flag: str = ""
-    """Moves all of its routes under a path."""
+    """The flag that moves all of its routes under a path."""
     info_routes: tuple[str, ...] = ()
     """Routes that give its effective settings, best first."""
     request_fields: dict[str, Any] = {"stream_options": {"include_usage": True}}
-    """Added to a benchmark's requests."""
+    """Fields that are added to a benchmark's requests."""
     salt_field: str = ""
-    """A request's field that keeps it from hitting what requests with another value have put in the prefix cache."""
+    """The request field that partitions the prefix cache: requests with different values share nothing."""
     uncached_fields: dict[str, Any] = {}
-    """They keep a request from using the prefix cache at all."""
+    """Request fields that turn the prefix cache off for that request."""
     metrics_edit: str = ""
-    """Turns its metrics on."""
+    """The edit that turns its metrics on."""
     wakes_on_request: bool = False
+    """Whether a request wakes it from sleep."""
     harmful_sleep: tuple[Route, ...] = ()
-    """Routes that show a sleep which a request does not end, and in which one can crash the server."""
+    """Routes that show whether it is in a sleep during which a request can crash it."""
 
     def ready_check(self, settings: Settings) -> ReadyCheck:
-        """For a server that has just been launched."""
+        """How to tell that a server which has just been launched is ready."""
         return ReadyCheck(requests=(COMPLETION, EMBEDDING), resting=self.harmful_sleep, otherwise="/health")
 
     def watch_check(self, settings: Settings) -> ReadyCheck:
-        """For a server that may have run for long, and that asking must not wake or keep awake."""
+        """How to tell that a server which was already running is ready, without waking it or keeping it awake."""
         return self.ready_check(settings)
 
     def metering(self, settings: Settings) -> Metering:
         return Metering()
 
     def times_requests(self, settings: Settings) -> bool:
-        """Whether it tells how long requests take, which limits are judged by."""
+        """Whether it reports request latencies, without which a profile's `[slo]` cannot be checked."""
         return True
 
     def embeds(self, settings: Settings) -> bool:
@@ -55,7 +52,10 @@ class Api:
         return False
 
     def read_info(self, document: Any) -> EffectiveSettings:
-        """The answer of one of `info_routes`."""
+        """Reads the answer of one of `info_routes`.
+
+        An answer of another shape raises AttributeError, TypeError, LookupError or ValueError.
+        """
         return EffectiveSettings()
 
 

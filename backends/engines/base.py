@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Engine:
-    """One kind of inference server, in one part for each concern."""
+    """One kind of inference server, with a separate part for each concern."""
 
     name: str
     title: str
@@ -37,7 +37,7 @@ class Engine:
     checks: EngineChecks
     advisor: Advisor
     predict: Callable[[Report, Settings], Prediction]
-    """Predicts an earlier launch with some settings changed. None unsets one."""
+    """Predicts how an earlier launch would go with some settings changed. A value of None unsets a setting."""
 
     @property
     def reader(self) -> "type[LogReader]":
@@ -48,6 +48,7 @@ class Engine:
 
     @property
     def traits(self) -> EngineTraits:
+        """What a node needs to know of this engine."""
         return EngineTraits(
             process=self.program.process_pattern,
             port=self.program.default_port,
@@ -71,5 +72,5 @@ class Engine:
         return flags
 
     def settings_of(self, argv: Sequence[str]) -> Settings:
-        """Those of a whole command line, with what its command implies."""
+        """The settings of a whole command line, including those that its command implies without a flag."""
         return {**self.program.variant(argv).implies, **self.flags.settings(self.requested(list(argv)))}

@@ -18,10 +18,13 @@ SHORT_PROMPT_TOKENS = 256
 """Every engine reads several prompts of this length in one step."""
 NOTABLE_QUEUE_MS = 100
 RECENT_S = 300
+"""Figures from a longer window are too old to say what limits the server now."""
 
 
 @dataclass(frozen=True)
 class Bottleneck:
+    """What limits a server, the figures that show it, and the edit that would help."""
+
     kind: BottleneckKind
     evidence: str
     fix: Fix
@@ -52,10 +55,10 @@ def quantizes_cache(fix: Fix) -> bool:
 
 
 class Relief:
-    """The edits that ease each bottleneck. Each engine has its own flags for them."""
+    """Gives the edit that eases each bottleneck. Each engine's subclass knows its own flags."""
 
     def slots(self, server: Launched, running: int) -> int | None:
-        """How many requests it runs at once, over all replicas."""
+        """How many requests the server can run at once, over all replicas. None if that is not known."""
         return None
 
     def more_slots(self, server: Launched, slots: int, wanted: int) -> Fix:
@@ -86,6 +89,7 @@ def _waiting_text(traffic: Traffic) -> str:
 
 
 def _slot_limit_bottleneck(traffic: Traffic, server: Launched, relief: Relief, slots: int) -> Bottleneck:
+    """Requests wait because every slot is taken. More slots help only if the KV cache has room for them."""
     used_pct = traffic.kv_used_pct
     evidence = f"{_waiting_text(traffic)}, and only {slots} may run at once"
     if used_pct is not None and used_pct >= FULL_KV_PCT:
@@ -98,6 +102,7 @@ def _slot_limit_bottleneck(traffic: Traffic, server: Launched, relief: Relief, s
 
 
 def _prefill_bottleneck(traffic: Traffic, server: Launched, relief: Relief, has_queue: bool) -> Bottleneck | None:
+    """None unless reading prompts takes most of the server's time and delays requests."""
     if not traffic.prefill_tok_s or traffic.prefill_tok_s <= (traffic.decode_tok_s or 0):
         return None
     if traffic.requests and traffic.prefill_tok_s * (traffic.window_s or 0) / traffic.requests < SHORT_PROMPT_TOKENS:
@@ -131,7 +136,7 @@ def find_bottleneck(traffic: Traffic, server: Launched, relief: Relief) -> Bottl
         return Bottleneck("preemption", evidence, relief.fewer_preemptions(server, running))
     used_pct = traffic.kv_used_pct or 0
     slots = relief.slots(server, running)
-    # The count dips for a moment whenever requests end.
+    # The running count dips for a moment whenever requests end, so nearly all slots count as all.
     if traffic.queued and slots and running + traffic.queued > slots and running >= min(0.75 * slots, slots - 1):
         return _slot_limit_bottleneck(traffic, server, relief, slots)
     waited_ms = _mean_ms(traffic.queue_ms)

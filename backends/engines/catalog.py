@@ -12,8 +12,9 @@ from servedeck.backends.protocol.codec import decode
 from servedeck.profiles.values import is_reference, snake
 
 MARK = "@catalog "
+"""Starts the line on which a catalog script prints its result."""
 LEADING_NUMBER = "number"
-"""The type of a value that C reads as far as it is a number."""
+"""The type of a value that C's `atoi` or `atof` reads, which ignore whatever follows the number."""
 _NUMBER_TYPES = ("int", "float", LEADING_NUMBER)
 _NUMBER_START = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+|inf|nan)", re.IGNORECASE)
 
@@ -40,10 +41,12 @@ class Flag:
 
     name: str
     spellings: tuple[str, ...]
-    """With their dashes."""
+    """Every name that it is accepted under, with its dashes."""
     field: str
+    """Its name among the engine's settings, such as `tp_size`."""
     switch: bool = False
     many: bool = False
+    """Whether it takes several values."""
     value_optional: bool = False
     type: str = ""
     choices: tuple[str, ...] = ()
@@ -51,6 +54,7 @@ class Flag:
     help: str = ""
     deprecated: bool = False
     removed: str = ""
+    """For a flag that has been removed, the engine's message about that."""
 
     def objection(self, value: Any) -> str | None:
         """Why the engine would refuse a value."""
@@ -92,7 +96,7 @@ class Flag:
         return snake(text.lower()) in [snake(choice.lower()) for choice in self.choices]
 
     def doubt(self, value: Any) -> str | None:
-        """Why a value that the engine takes is probably not what was meant."""
+        """A warning for a value that the engine accepts, but that is probably not what was meant."""
         if value is True and self.type == "str" and not (self.switch or self.value_optional or self.choices):
             return "takes a value, and would get the word true"
         start = _NUMBER_START.match(value) if self.type == LEADING_NUMBER and isinstance(value, str) else None
@@ -118,7 +122,7 @@ def _dashed(flag: Flag) -> list[str]:
 
 
 def _closeness(flag: Flag, typed: str) -> int | None:
-    """Lowest for the best match; None where the name does not hold the typed letters in order."""
+    """Ranks a flag for a search, where 0 is best. None if its name does not hold the typed letters in order."""
     names = [spelling.lstrip("-") for spelling in flag.spellings]
     if typed in names:
         return 0
@@ -131,7 +135,7 @@ def _closeness(flag: Flag, typed: str) -> int | None:
 
 
 class Catalog:
-    """All flags of one installed version. With `prefixes`, it takes the unique start of a name too."""
+    """All flags of one installed version. With `prefixes`, a unique start of a name is accepted too, as by argparse."""
 
     def __init__(self, flags: list[Flag], prefixes: bool = True) -> None:
         self.flags = flags
@@ -139,7 +143,10 @@ class Catalog:
         self._by_name = {_bare_name(spelling): flag for flag in flags for spelling in flag.spellings}
 
     def spelled(self, name: str) -> str | None:
-        """A name with the dashes and underscores that the engine wants."""
+        """The name with the dashes and underscores that the engine wants.
+
+        None if it has no flag of exactly that name.
+        """
         if name not in self._by_name:
             return None
         return next(spelling for spelling in self._by_name[name].spellings if _bare_name(spelling) == name)
@@ -153,7 +160,7 @@ class Catalog:
         return [flag for flag in self.flags if any(spelling.startswith(f"--{name}") for spelling in _dashed(flag))]
 
     def find(self, name: str) -> Flag | None:
-        """After a dot comes a JSON key, unless the dot is part of a flag's name."""
+        """The one flag that a name stands for. In `flag.key`, the key of a JSON value is ignored."""
         found = self.candidates(name if name in self._by_name else name.partition(".")[0])
         return found[0] if len(found) == 1 else None
 
@@ -210,8 +217,8 @@ class CatalogSource:
     """How the installed version of an engine is asked for its flags."""
 
     script: str = ""
-    """Runs under the server's Python. With none, the program is run with --help."""
+    """Python code that prints the flags, run by the server's Python. If empty, the program is run with --help."""
     env: dict[str, str] = dataclasses.field(default_factory=dict)
     read: Callable[[str], Catalog] = from_argparse
     package: str = ""
-    """What must be installed, where that is not the engine's own package."""
+    """The package that the script needs, if that is not the engine's own."""

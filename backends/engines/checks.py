@@ -27,7 +27,7 @@ class Problem:
 
 
 def assuming(problem: Problem, assumption: str) -> Problem:
-    """What rests on an assumption is a warning, and says so."""
+    """Turns a problem into a warning that states the assumption, if there is one."""
     if not assumption:
         return problem
     return replace(problem, severity="warning", message=f"{problem.message} This assumes that {assumption}.")
@@ -35,7 +35,7 @@ def assuming(problem: Problem, assumption: str) -> Problem:
 
 @dataclass(frozen=True)
 class Installed:
-    """The installed engine, as far as it could be asked."""
+    """What is known of the installed engine."""
 
     version: str | None = None
     catalog: Catalog | None = None
@@ -58,7 +58,7 @@ class GpuMemory:
 
 
 class EngineChecks:
-    """What one engine would refuse, which it adds to the checks that every launch gets."""
+    """Finds what one engine would refuse. These run in addition to the checks that every launch gets."""
 
     overrides_flag = ""
     """The setting that changes values of the model's config."""
@@ -66,17 +66,20 @@ class EngineChecks:
     def check(
         self, settings: Settings, env: dict[str, str], models: dict[str, ModelFacts], installed: Installed = NOT_ASKED
     ) -> list[Problem]:
-        """`models` has the `model` and the `draft`, where the launch names them."""
+        """Checks a launch's flags and variables.
+
+        `models` has the keys `model` and `draft`, where the launch names them.
+        """
         return []
 
     def check_memory(
         self, settings: Settings, env: dict[str, str], gpus: list[GpuMemory], installed: Installed
     ) -> Problem | None:
-        """What it refuses from the free memory of its GPUs alone, whatever the model."""
+        """Whether the engine would refuse to start with this much free memory, whatever the model."""
         return None
 
     def check_files(self, settings: Settings, files: ModelFiles) -> Problem | None:
-        """What it could not load of a model or a draft."""
+        """Whether the engine would fail to load the files of a model or a draft."""
         if not files.is_broken or settings.get("load_format") not in (None, "auto", "safetensors", "gguf"):
             return None
         problem = Problem("error", "model_unavailable", f"{files.name} cannot be loaded. {files.problem}")
@@ -93,15 +96,18 @@ class EngineChecks:
     def catalog_for(
         self, catalog: Catalog, command: list[str], settings: Settings, models: dict[str, ModelFacts]
     ) -> Catalog | None:
-        """The catalog as it holds for one command. None where another parser would read the flags."""
+        """Adjusts the catalog for one command.
+
+        None if another parser would read its flags, so they cannot be checked.
+        """
         return catalog
 
     def suggestions(self, settings: Settings) -> list[str]:
-        """Flags that would give a better view. They are suggested, never added."""
+        """Advice on flags that would let servedeck show more. They are never added for the user."""
         return []
 
     def model_config(self, settings: Settings, models: dict[str, ModelFacts]) -> ModelConfig:
-        """The language settings that the engine would work with. Empty where they cannot be told."""
+        """The model's language settings, with the launch's overrides applied. Empty if they are not known."""
         model = models.get("model")
         if model is None or not model.config:
             return {}
@@ -109,7 +115,7 @@ class EngineChecks:
 
 
 def config_assumption(settings: Settings, models: dict[str, ModelFacts]) -> str:
-    """Where the engine may read another config than the one that was found."""
+    """The assumption to state if the engine may read another config.json than the one that was found."""
     model = models.get("model")
     has_other_revision = model and model.where == "cache" and settings.get("revision") not in (None, "main")
     has_other_file = settings.get("hf_config_path") or settings.get("config_format") not in (None, "auto", "hf")

@@ -31,20 +31,20 @@ class FlagRules:
 
     syntax: Syntax = Syntax()
     model_flags: dict[str, tuple[str, ...]] = {}
-    """The flags that name its `model` and its `draft`."""
+    """Under the keys `model` and `draft`, the flags that name each."""
     key_flags: tuple[str, ...] = ()
-    """The settings that matter most; first the one that sizes its memory."""
+    """The settings that matter most. The first is the one that sizes its memory."""
     defaults: Settings = {}
     """Defaults of the flags that matter most, for when there is no catalog to ask."""
     renames: dict[str, str] = {}
-    """Old flag to new; either may be the one that the installed version has."""
+    """Maps an old flag to its replacement. The installed version may have either."""
     volatile: frozenset[str] = frozenset()
     """Settings that change by themselves from one launch to the next."""
     overrides: tuple[Override, ...] = ()
     config_flag: str = ""
-    """Names a YAML file of further flags."""
+    """The flag that names a YAML file of further flags."""
     telltale_flags: re.Pattern[str] | None = None
-    """Settings that show whose such a file is."""
+    """Settings that only this engine has, which show that a YAML file or a command line is for it."""
 
     def field(self, name: str, catalog: Catalog | None = None) -> str:
         """A flag's name among the effective settings."""
@@ -63,7 +63,7 @@ class FlagRules:
         return models
 
     def successor(self, name: str, catalog: Catalog | None) -> str | None:
-        """What the installed version has in place of a flag."""
+        """The flag that the installed version has in place of `name`, which may be a newer or an older one."""
         options = [old for old, new in self.renames.items() if new == name]
         if name in self.renames:
             options.insert(0, self.renames[name])
@@ -92,6 +92,7 @@ class FlagRules:
         }
 
     def _must_be_given(self, field: str, value: Any, catalog: Catalog | None) -> bool:
+        """Whether a logged value needs a flag, because it is not the default and the engine would accept it."""
         if value in (None, ENGINE_MASK) or field in self.volatile or same_value(value, self.defaults.get(field)):
             return False
         if catalog:

@@ -13,12 +13,14 @@ class LogFormat:
     signature: Patterns
     """Text that only this engine's log has."""
     launch_markers: tuple[str, ...]
+    """Text in the first line of a launch."""
     landmarks: dict[Phase, tuple[str, ...]]
-    """The phases that it has, in order, each with the text that begins it."""
+    """The phases of its launch, in order, each with text from the line that begins it."""
     traffic_markers: tuple[str, ...]
+    """Text in the lines that show requests."""
     rate_lifetime_s: float
     """How long a logged rate stays true when no further line follows."""
     dumps_flags: bool = True
-    """Whether it names every setting that was given."""
+    """Whether the log lists every setting that was given."""
     routine_warnings: tuple[str, ...] = ()
     """Text in lines that it logs as warnings although all is well."""

@@ -19,7 +19,7 @@ _LINE_MARGIN = re.compile(r"^([ \t>]*)(?!```)[^\s>]", re.M)
 
 
 def _margin_of(text: str) -> str:
-    """What a paste has put before each line. Prose around the log may lack it."""
+    """The indent or `>` that pasting has put before each line of the log. Prose around the log may lack it."""
     sample = text[:_SAMPLE]
     margins: list[str] = _RECORD_MARGIN.findall(sample) or _LINE_MARGIN.findall(sample)
     return min(margins, key=len, default="")

@@ -1,4 +1,4 @@
-"""The edits that an engine's own words ask for, whether or not a rule knows the cause."""
+"""Finds the edits that an engine's error text asks for, as in "try --foo=1", even where the cause is unknown."""
 
 import math
 import re
@@ -34,16 +34,19 @@ _NOT_A_VALUE = re.compile(
     r"to|in|on|or|and|but|if|for|from|by|when|while|with|without|as|at|so|is|the|an?|that|which|unless|during|before"
     r"|after|instead|flag|option|argument|together|too|here|\w+ly|-.*"
 )
-"""A word after a flag that is no value of it."""
+"""Words that can follow a flag in a sentence without being its value."""
 _ONLY_DEBUGS = re.compile(r"DEBUG|VERBOSE|LOG|_DSA|LAUNCH_BLOCKING|SERIALIZE_KERNEL|STACKTRACE|BACKTRACE|ALLOC_CONF")
 _SWITCH = re.compile(r"(no|enable|disable|enforce|trust|skip|allow|use)-|.*-only$")
 _MEMORY_ADVICE = re.compile(r"Possible solutions:.*", re.DOTALL)
-"""SGLang adds it to every error in graph capture."""
+"""SGLang adds this advice to every error in graph capture, whatever the cause."""
 _ALIGNMENT = 256
 
 
 def named_fixes(failure: Failure, settings: Settings, known_fields: Collection[str]) -> list[Fix]:
-    """A name without dashes may be any variable of the engine's code, so it must be among `known_fields`."""
+    """One fix for each piece of advice.
+
+    A name without dashes could be any variable in the engine's code, so it counts only if it is in `known_fields`.
+    """
     text = "\n".join([*failure.notices, _MEMORY_ADVICE.sub("", failure.text)])
     edits = [
         *_flags_set(text, known_fields),
@@ -55,7 +58,7 @@ def named_fixes(failure: Failure, settings: Settings, known_fields: Collection[s
 
 
 def _advice(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
-    """Leaves out a mention such as "cannot use --x" or "when using --x"."""
+    """The pattern's matches, except those that are no advice, such as "cannot use --x" or "when using --x"."""
     for found in pattern.finditer(text):
         if not _NEGATION.search(text[max(0, found.start() - 30) : found.start()]):
             yield found
@@ -71,7 +74,7 @@ def _flags_set(text: str, known_fields: Collection[str]) -> Iterator[str]:
         value = found["value"]
         if _SWITCH.match(name):
             yield f"{name}={'false' if value in ('false', 'False') else 'true'}"
-        elif value and not _NOT_A_VALUE.fullmatch(value) and not value.isupper():  # capitals stand for a value
+        elif value and not _NOT_A_VALUE.fullmatch(value) and not value.isupper():  # capitals are a placeholder
             yield f"{name}={value}"
     for found in _advice(_SET_SETTING, text):
         value = found["value"]
@@ -90,7 +93,7 @@ def _variables(text: str) -> Iterator[str]:
 
 
 def _edits_from_comparisons(text: str, known_fields: Collection[str]) -> list[str]:
-    """From "a (1) must be at least b (2)": either may take the other's value."""
+    """For "a (1) must be at least b (2)", offers to set either to the other's value."""
     edits = []
     for first, first_value, second, second_value in _COMPARISON.findall(text):
         for field, old, new in ((second, second_value, first_value), (first, first_value, second_value)):
@@ -105,7 +108,7 @@ def _rounded_up(size: int) -> int:
 
 
 def _edits_from_directions(text: str, settings: Settings, known_fields: Collection[str]) -> list[str]:
-    """Without a figure in the advice, a count is doubled or halved."""
+    """For "increase x" or "lower x". If the advice gives no number, the current one is doubled or halved."""
     edits = []
     for found in _advice(_RAISE_OR_LOWER, text):
         current = whole(settings.get(snake(flag_name(found["flag"]))))

@@ -1,4 +1,4 @@
-"""The reader of a server whose log nobody knows."""
+"""The reader for a server whose log format is not known."""
 
 from servedeck.backends.engines.reading.reader import LogReader
 

@@ -18,6 +18,7 @@ class Reason:
 
     text: str
     logged: bool = False
+    """Whether the text is a line of the engine's log, and not inferred."""
     override: str = ""
     """The edit or flag that would overrule the engine."""
 

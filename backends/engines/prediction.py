@@ -10,7 +10,7 @@ from servedeck.backends.protocol.states import CauseId
 from servedeck.profiles.values import flag_name, same_value
 
 Verdict = Literal["fits", CauseId]
-"""That a launch will fit, why it will not, or `unknown`."""
+"""`fits`, the cause with which a launch would fail, or `unknown`."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,15 @@ class Prediction:
 
 
 def real_changes(report: Report, changed: Settings) -> Settings:
-    """Leaves out the settings that the earlier launch had already."""
+    """Leaves out the settings whose values the earlier launch had already."""
     return {field: value for field, value in changed.items() if not same_value(value, report.flags.get(field))}
 
 
 def why_not_predictable(changed: Settings, layout_fields: re.Pattern[str]) -> str | None:
-    """`layout_fields` matches the settings that change what the weights or a token take."""
+    """Says why there can be no prediction, if a setting that matches `layout_fields` has changed.
+
+    Those are the settings that change the size of the weights or of a token in the cache.
+    """
     for field in changed:
         if layout_fields.fullmatch(field):
             return f"The earlier launch does not carry over to another {flag_name(field)}."

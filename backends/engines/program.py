@@ -15,7 +15,7 @@ SCRIPT = rf"(?:{PYTHON})?{FOLDER}"
 
 
 def serving_pattern(*commands: str, prints_and_exits: str = "") -> re.Pattern[str]:
-    """Matches any of these commands, unless a flag after it makes it print something and exit."""
+    """A pattern for any of these commands, unless a flag such as --help makes it print something and exit."""
     flags = "|".join(filter(None, [r"-h|--help(?:=[^\x00]*)?|--version", prints_and_exits]))
     return re.compile(rf"(?:{'|'.join(commands)})(?!(?:[^\x00]*\x00)*?(?:{flags})\x00)")
 
@@ -33,6 +33,7 @@ class CommandVariant:
     """Settings that follow from the command itself, with no flag."""
     catalog: CatalogSource | None = None
     why_no_catalog: str = ""
+    """Why this command's flags cannot be checked."""
 
 
 @dataclass(frozen=True)
@@ -46,23 +47,24 @@ class Program:
     default_host: str = "127.0.0.1"
     package: str = ""
     worker: str = ""
-    """Matches the first 15 characters of the processes that it cannot serve without."""
+    """Matches the names of the worker processes that it needs to serve. Linux cuts a name to 15 characters."""
     port_variable: str = ""
     host_variable: str = ""
     key_variable: str = ""
     key_separator: str = ""
     """Separates several API keys in one value. Repeating the flag then adds keys."""
     drains_on_term: bool = False
+    """Whether it finishes its requests after SIGTERM."""
     variants: tuple[CommandVariant, ...] = ()
     title: str = ""
-    """Matches a server that has written a title over its command line."""
+    """Matches a server that has replaced its command line with a process title."""
 
     @property
     def process_pattern(self) -> str:
         return "|".join(filter(None, [self.entry.pattern, self.title]))
 
     def variant(self, argv: Sequence[str]) -> CommandVariant:
-        """Of a command or a whole command line, behind any wrapper that leaves it in view."""
+        """The variant of a command or a whole command line, even behind a wrapper such as `numactl`."""
         line = "\0".join(argv) + "\0"
         for variant in self.variants:
             if re.search(rf"(?:^|\x00)(?:{variant.pattern})", line):
@@ -70,22 +72,23 @@ class Program:
         return CommandVariant()
 
     def port_of(self, command: Sequence[str]) -> int:
-        """Where no flag or variable names one."""
+        """The port that a command listens on if no flag or variable names one."""
         return self.variant(command).default_port or self.default_port
 
     def host_of(self, command: Sequence[str]) -> str:
         return self.variant(command).default_host or self.default_host
 
     def completed(self, program: str) -> list[str]:
-        """The command that makes a program serve, which may take a subcommand."""
+        """The command that makes a program serve: the program, and `serve` if it needs that subcommand."""
         if self.entry.fullmatch(f"{program}\0serve\0"):
             return [program, "serve"]
         return [program]
 
     def split(self, argv: list[str], wrapper: Sequence[str] = ()) -> tuple[list[str], list[str]]:
-        """A command line as the command and the words after it. Any words before the engine's are its wrapper.
+        """Splits a command line into the command and the engine's arguments.
 
-        Behind a `wrapper` that hides the engine, even a short flag or a bare word is known to be the engine's.
+        Words in front of the engine's own command belong to the command. If no engine's command is in it, as with a
+        start script, the arguments begin after `wrapper` or at the first long flag.
         """
         end = self._command_length(argv, wrapper)
         return argv[:end], argv[end:]

@@ -1,4 +1,4 @@
-"""The engines, and telling them from a log."""
+"""The known engines, and reading a log whose engine is not known beforehand."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, BinaryIO
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in (SGLANG, VLLM, LLAMACPP)}
 UNDECIDED_CHUNKS = 4
-"""How much of a log is kept while its engine is not known yet."""
+"""How many chunks of a log are kept while its engine is not known yet."""
 WHOLE_DUMP = 100
-"""A log with this many settings lists all that its engine has."""
+"""A log that lists this many settings is taken to list all that its engine has."""
 
 
 def engine_of(text: str) -> Engine | None:
@@ -99,7 +99,7 @@ def read_log(stream: BinaryIO, name: str) -> Report:
 
 
 def predict_from_log(report: Report, changed: Settings) -> Prediction:
-    """With no node there is no catalog, so the log must show that the settings are this engine's."""
+    """Predicts a launch from a log alone. With no node to ask for a catalog, settings are checked against the log."""
     engine = ENGINES[report.engine]
     if problems := engine.checks.check(changed, env={}, models={}):
         raise InputError(" ".join(problem.message for problem in problems))

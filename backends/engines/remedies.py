@@ -44,7 +44,7 @@ class Remedy:
     fixes: Sequence[Fix] = ()
     details: Sequence[str] = ()
     summary: str = ""
-    """In place of the cause's, where the launch's figures allow a more exact one."""
+    """Replaces the cause's summary, where the launch's figures allow a more exact one."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _value_of(words: list[str], default: Any) -> Any:
 
 
 def _renamed(old: str, new: str, value: Any) -> Fix:
-    """A value is carried over only between two switches, or two flags that take one."""
+    """The fix for a flag that has a new name. Its value is kept if the new flag takes one."""
     edits = []
     for word in new.split():
         if "=" in word:
@@ -112,7 +112,7 @@ def _renamed(old: str, new: str, value: Any) -> Fix:
 
 
 def smaller_parallel_size(text: str, flag: str, size: int) -> list[Fix]:
-    """A tensor-parallel size that divides what the error says must be divided."""
+    """Offers the largest tensor-parallel size below `size` that fits the heads, blocks or GPUs in the error."""
     smaller = range(1, size)
     if heads := re.search(r"heads \((\d{1,6})\)|(\d{1,9}) is not divisible by \d", text):
         count = int(heads[1] or heads[2])
@@ -147,6 +147,7 @@ def next_port(report: Report, default: int) -> Fix:
 
 
 def as_last_good(failed: FailedLaunch, field: str) -> list[Fix]:
+    """Offers to set a field back to its value in the last good run, if that differs."""
     value = failed.last_good.flags.get(field) if failed.last_good else None
     if value is None or same_value(value, failed.report.flags.get(field)):
         return []
@@ -154,13 +155,14 @@ def as_last_good(failed: FailedLaunch, field: str) -> list[Fix]:
 
 
 def signal_detail(failed: FailedLaunch) -> Remedy:
+    """Explains the signal that ended a process, if the error names one."""
     found = re.search(r"(?:exit ?code:? ?|terminated with |': )-(\d+)\b", failed.text, re.IGNORECASE)
     meaning = _SIGNALS.get(found[1]) if found else None
     return Remedy(details=[meaning] if meaning else [])
 
 
 def less_fragmentation(text: str) -> list[Fix]:
-    """Only where torch held enough unused memory for what it was asked."""
+    """Offers expandable segments, if PyTorch held enough unused memory for the allocation that failed."""
     asked = re.search(rf"Tried to allocate {_SIZE}", text)
     unused = re.search(rf"{_SIZE} is reserved by PyTorch but unallocated", text)
     if not (asked and unused) or _mib(unused) < max(_mib(asked), _FRAGMENTED_MIB):

@@ -1,4 +1,4 @@
-"""Between a profile's flags and an engine's command line."""
+"""Converts between a profile's flags and an engine's command line."""
 
 import json
 import re
@@ -36,17 +36,20 @@ class Syntax:
     positional: str = ""
     """The flag that a bare word stands for."""
     writes_positional: bool = False
+    """Whether that flag is written as a bare word, as in `vllm serve MODEL`."""
     negatable: re.Pattern[str] | None = None
     """Switches that have a --no- form, for when there is no catalog to ask."""
     repeatable: frozenset[str] = frozenset()
+    """Flags that may be given several times."""
     on_off_flags: frozenset[str] = frozenset()
     """Flags that take `on` and `off`."""
     attached_letters: dict[str, str] = field(default_factory=dict)
-    """Letters that take their value with no space, and the flags that they stand for."""
+    """Short flags whose value follows with no space, as in `-O3`, each with the flag that it stands for."""
     takes_equals: bool = True
     """Whether it takes `--flag=value`."""
 
     def canonical(self, name: str, catalog: Catalog | None = None) -> str:
+        """The one name under which all spellings of a flag are compared."""
         name, dot, key = flag_name(name).partition(".")
         name = self.aliases.get(name) or full_flag(name)
         if catalog and not name.startswith(_NEGATIONS) and (flag := catalog.find(name)):
@@ -54,6 +57,7 @@ class Syntax:
         return name + dot + key
 
     def words(self, flags: Flags, catalog: Catalog | None = None) -> list[Word]:
+        """The flags as words of a command line."""
         words: list[Word] = []
         for name, value in flags.items():
             canonical = self.canonical(name, catalog)
@@ -99,13 +103,13 @@ class Syntax:
         return negations[:1]
 
     def _with_values(self, spelled: str, values: list[Word]) -> list[Word]:
-        """A value that starts with a dash would be read as a flag if it stood alone."""
+        """Joins a value that starts with a dash to its flag, since alone it would be read as a flag itself."""
         if self.takes_equals and len(values) == 1 and isinstance(values[0], str) and re.match(r"-[^\d.]", values[0]):
             return [f"{spelled}={values[0]}"]
         return [spelled, *values]
 
     def parse(self, words: list[str], catalog: Catalog | None = None) -> tuple[Flags, list[str]]:
-        """The flags, and the words that belong to none."""
+        """Reads a command line's arguments. Returns the flags, and the words that belong to no flag."""
         separators = [word for word in words if word == "--"]  # vllm-rs passes the flags after one to its engine
         bare_words, groups = self._group([word for word in words if word != "--"])
         has_positional = bare_words or any(group.words for group in groups if group.name == self.positional)
@@ -119,7 +123,7 @@ class Syntax:
         return flags, [*bare_words, *separators]
 
     def _group(self, words: list[str]) -> tuple[list[str], list[_FlagWithValues]]:
-        """The words before the first flag, and each flag with its own."""
+        """Returns the words before the first flag, and each flag with the words that follow it."""
         bare_words = []
         groups: list[_FlagWithValues] = []
         for word in words:
@@ -160,7 +164,10 @@ def _repeats(value: Any) -> list[list[Any]]:
 
 
 def _take_late_positional(groups: list[_FlagWithValues]) -> list[str]:
-    """Takes out a word that follows a switch, or a path that follows a flag's value."""
+    """Finds a model that was written after some flags, and removes it from the flag that it follows.
+
+    It is a word after a switch, or a path after a flag's value.
+    """
     for group in groups:
         words = group.words
         follows_switch = len(words) == 1 and _SWITCH.match(group.name) and not isinstance(scalar(words[0]), bool)

@@ -35,15 +35,16 @@ class Placement:
     """The GPUs that an engine's flags choose on one node. A launch on the CPU has none."""
 
     usable: list[GpuId] = field(default_factory=list)
-    """In the order in which it would take them, if its parallel sizes were larger."""
+    """All GPUs that it could use, in the order in which it would take them."""
     taken: list[GpuId] = field(default_factory=list)
+    """The GPUs that it takes with its present flags."""
     needs_all: bool = True
-    """Whether it fails without one of those that it takes."""
+    """Whether the launch fails if one of `taken` is missing."""
     why_unknown: str = ""
 
 
 class Topology:
-    """One server on one node, which an engine that can do more adds to."""
+    """The default is one server on one node. An engine that can do more overrides these methods."""
 
     role_flags: re.Pattern[str] | None = None
     """Settings that differ between roles by design."""
@@ -57,7 +58,7 @@ class Topology:
         return Parallelism(gpus=None)
 
     def collective_env(self, settings: Settings, env: dict[str, str], version: str | None) -> dict[str, str]:
-        """The variables of a launch as its ranks have them, once the engine has set its own for NCCL."""
+        """The variables that a launch's ranks get, after the engine has set its own for NCCL."""
         return env
 
     def placement(self, settings: Settings, env: dict[str, str], visible: int) -> Placement:
@@ -76,7 +77,7 @@ class Topology:
         raise InputError(f"{self._engine_title} cannot span nodes from a profile.", "Name one node.")
 
     def flags_for_role(self, role: str, peers: Peers, own: Flags) -> Flags:
-        """What is filled in for a role, beside its `own` flags."""
+        """The flags that servedeck adds for a role. `own` holds those that the profile gives it."""
         raise InputError(f"{self._engine_title} has no prefill and decode roles here.", "Remove [roles].")
 
     def router_command(self, command: list[str]) -> list[str]:

@@ -10,20 +10,22 @@ from servedeck.profiles.values import whole
 
 FEW_SLOTS = 16
 LONG_PROMPT_TOKENS = 256
-"""Shorter ones are read in one step, whatever its size."""
+"""A shorter prompt is read in one step, whatever the step's size."""
 USABLE_KV_SHARE = 0.7
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One set-up. Those of one `knob` are listed in order, each further from the profile than the one before."""
+    """One set-up to try."""
 
     knob: str
+    """What it varies. The candidates of one knob are listed in order, each further from the profile."""
     edits: tuple[str, ...]
     why: str
     eases: tuple[BottleneckKind | LimitName, ...] = ()
+    """The bottlenecks and latency limits that it may help with."""
     needs_streams: int = 0
-    """With no more streams than this, it changes nothing."""
+    """It can help only when more streams than this are running."""
     changes_answers: bool = False
 
 
@@ -33,7 +35,7 @@ class Situation:
 
     server: Launched
     streams: int | None
-    """None where the load rises to its capacity."""
+    """None if the load is raised until the server's capacity is found."""
     input_tokens: int
     output_tokens: int
     shares_prefix: bool
@@ -53,11 +55,11 @@ class Situation:
 
     @property
     def streams_in_cache(self) -> int:
-        """So many surely fit its KV cache."""
+        """How many streams are sure to fit its KV cache."""
         return int(USABLE_KV_SHARE * (self.server.report.kv_tokens or 0) / (self.input_tokens + self.output_tokens))
 
     def larger_batches(self, size: int) -> list[int]:
-        """No larger than the load can fill."""
+        """Batch sizes above `size` to try, none of them larger than the load can fill."""
         if size < 4:
             sizes = [4 * size, 16 * size, 64 * size]
         elif size < FEW_SLOTS:
@@ -70,7 +72,7 @@ class Situation:
 
 
 class Tuning:
-    """Lists an engine's candidates. Those that any engine has come from its `Relief`."""
+    """Lists an engine's candidates: first more slots and more KV cache, from its `Relief`, and then its own."""
 
     def __init__(self, relief: Relief) -> None:
         self.relief = relief
@@ -106,7 +108,7 @@ class Tuning:
 
 
 def prefill_sizes(flag: str, size: int, situation: Situation, largest: int, divisor: int = 1) -> Iterator[Candidate]:
-    """The tokens of prompts that one step reads: a trade between first tokens and the other streams' pauses."""
+    """Varies the prompt tokens that one step reads. Larger steps speed up first tokens, but pause other streams."""
     prompts_per_step = size // situation.input_tokens
     for larger in [step for step in (2 * size, 4 * size) if step <= largest]:
         why = "prompts read in fewer steps"
@@ -118,7 +120,7 @@ def prefill_sizes(flag: str, size: int, situation: Situation, largest: int, divi
 
 
 def more_replicas(situation: Situation, tp_flag: str, dp_flag: str) -> Iterator[Candidate]:
-    """On the same GPUs."""
+    """Halves the tensor-parallel size and doubles the replicas, which takes the same GPUs."""
     tp_size = situation.setting(tp_flag.replace("-", "_"), 1)
     dp_size = situation.setting(dp_flag.replace("-", "_"), 1)
     if tp_size > 1 and tp_size % 2 == 0 and situation.setting("nnodes", 1) == 1:

@@ -1,1 +1,1 @@
-"""Readers of launch files. Each ends at a command line and its environment, and none executes anything."""
+"""Readers of launch files. Each finds command lines and their environments, and none executes anything."""

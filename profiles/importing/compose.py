@@ -19,7 +19,7 @@ _MOST_EXTENDED = 10
 
 
 def services_of(document: Item) -> dict[str, Item]:
-    """Also where only the services were copied, or only one's keys."""
+    """The services of a Compose file, or of a pasted part of one: the services alone, or one service's keys."""
     if document.get("services").is_table:
         return {name: item for name, item in document.get("services").table.items() if item.is_table}
     if document.get("image").is_text and document.get("command"):
@@ -68,7 +68,7 @@ def read_compose(document: Item, source: Source) -> list[Launch]:
 
 
 def _layers(service: Item, services: dict[str, Item], notes: list[Note]) -> list[Item]:
-    """The services that it extends, and last itself."""
+    """The services that a service extends, the most basic first, followed by the service itself."""
     layers = [service]
     while (extends := layers[0].get("extends")) and len(layers) < _MOST_EXTENDED:
         base = services.get(extends.text or extends.get("service").text)
@@ -105,7 +105,7 @@ def _names_without_value(service: Item) -> list[str]:
 def _through_compose(
     launch: Launch, service_env: dict[str, str], entry_point: list[str], source: Source
 ) -> Launch | None:
-    """None if the entry point holds flags, which no override of the service's command could change."""
+    """Gives a launch a Compose launcher. None if the entry point holds flags, which no override could change."""
     count = len(entry_point)
     if launch.engine and launch.command[:count] == entry_point:
         launch = replace(launch, command=launch.command[count:])
@@ -141,6 +141,7 @@ def _is_long_flag(word: str) -> bool:
 
 
 def _through_docker(launch: Launch, service: dict[str, Item], variables: Interpolation, source: Source) -> Launch:
+    """Gives a launch a docker launcher, with the service's keys as options."""
     notes: list[Note] = []
     if not launch.image:
         text = "The service builds its image, so only its command was taken. Add a [launcher] with the image's name."

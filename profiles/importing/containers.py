@@ -67,7 +67,7 @@ def _last_value(run: ContainerCommand, option: str) -> str:
 
 
 def _without_unknown_options(run: ContainerCommand, notes: list[Note]) -> ContainerCommand:
-    """In `docker run $GPU_ARGS IMAGE`, the unknown word is no image."""
+    """Drops unknown words that were taken for the image but stand for options, as in `docker run $GPU_ARGS IMAGE`."""
     for _ in range(_MOST_UNKNOWN_OPTIONS):
         unknown = unknowns.whole(run.target)
         if not (unknown and run.command) or re.search("(?i)image|img", unknown.name):
@@ -85,6 +85,7 @@ def _without_unknown_options(run: ContainerCommand, notes: list[Note]) -> Contai
 
 
 def plain_name(name: str, line: int, notes: list[Note]) -> str:
+    """The container's name, or "" with a note if it holds an unknown value."""
     if name and not _NAME.fullmatch(name):
         text = f"The container's name {unknowns.shown(name)} is not known; write it in [launcher]."
         notes.append(Note(Rank.BROKEN, line, text))
@@ -93,6 +94,7 @@ def plain_name(name: str, line: int, notes: list[Note]) -> str:
 
 
 def _lead_notes(run: ContainerCommand, line: int) -> list[Note]:
+    """Notes on what is dropped from the words before `run`, such as sudo."""
     programs = [posixpath.basename(word) for word in run.lead]
     position = programs.index(run.runtime)
     notes = []
@@ -113,7 +115,7 @@ def _lead_notes(run: ContainerCommand, line: int) -> list[Note]:
 def with_absolute_paths(
     options: list[str], folder: str, line: int, notes: list[Note], is_folder_sure: bool = True
 ) -> list[str]:
-    """The node would look for a relative host path in another folder."""
+    """Makes the host paths in mounts absolute, since on the node a relative one would start from another folder."""
 
     def absolute(path: str) -> str:
         if unknowns.is_absolute(path):

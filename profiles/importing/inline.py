@@ -11,18 +11,20 @@ from servedeck.profiles.importing.shell.nodes import Simple
 
 SHELLS = ("bash", "sh", "dash", "zsh", "ash")
 RUNNERS = ("tmux", "screen", "ssh", "su", "sbatch", "salloc")
-"""They only say where a command runs, which is servedeck's part."""
+"""Programs that only decide where a command runs. servedeck does that itself, so they are left out."""
 
 
 @dataclass(frozen=True)
 class InlineScript:
+    """A script that stands in a command's words or on its standard input."""
+
     lead: list[str]
     """The words in front of it."""
     text: str
     arguments: list[str]
-    """From `$0` on."""
+    """The script's arguments, starting with `$0`."""
     is_argument: bool = True
-    """Whether a shell gets it behind `-c`."""
+    """Whether a shell gets it as the argument of `-c`."""
 
     @property
     def has_wrapper(self) -> bool:
@@ -45,7 +47,7 @@ class InlineScript:
         return [*self.lead, script.strip(), *(self.arguments[:1] or ["bash"])]
 
     def _part(self, start: int, end: int, left_out: list[Simple]) -> str:
-        """`true` stands for each step that is left out, so that the operators around it still hold."""
+        """A part of the text, with `true` in place of each step that is left out, so that `&&` and `||` stay valid."""
         pieces = []
         for step in sorted(left_out, key=lambda step: step.start):
             if start <= step.start < end:
@@ -74,7 +76,7 @@ def inline_script(words: list[str], stdin: str | None, source: Source) -> Inline
 
 
 def _script_position(words: list[str], position: int) -> int:
-    """Behind a shell's options, if `-c` is among them."""
+    """The index of the script after a shell's options, which start at `position`. 0 if `-c` is not among them."""
     has_script = False
     end = min(len(words), position + 10)
     while position < end and re.fullmatch(r"[-+][\w-]+", words[position]):

@@ -20,7 +20,7 @@ _YAML_START = re.compile(r"""(?:- )?["']?[\w.-]+["']?[ \t]*:(?:\s|$)|\{\s*(?:"|$
 
 
 def read_launches(text: str, source: Source) -> list[Launch] | None:
-    """None for YAML that is no launch file, and so may be an engine's own config."""
+    """The launches in a text. None for YAML that is not a launch file, and so may be an engine's own config."""
     if systemd.is_unit(text):
         return systemd.read_unit(text, source)
     if not _is_yaml(text, source):
@@ -55,7 +55,7 @@ def _may_hold_launch(text: str, source: Source) -> bool:
 
 
 def _read_written_file(command: Command, source: Source) -> list[Launch]:
-    """An installer writes its launch file from a here-document."""
+    """The launches in a here-document that the script writes to a file, as installers do."""
     target = command.output_file if command.argv[0] == "cat" else command.argv[-1]
     if not target or target.startswith("/dev/") or target.isdigit():  # it is a usage message
         return []
@@ -71,7 +71,7 @@ def _read_written_file(command: Command, source: Source) -> list[Launch]:
 
 
 def _as_text(unknown: unknowns.Unknown) -> str:
-    """In a form that every reader takes for an unknown."""
+    """Writes an unknown value in a form that every reader will take for an unknown again."""
     if unknown.is_inherited:
         return "${HOME}" if unknown.is_home else f"${{{unknown.name}}}"
     return f"<FROM_LINE_{unknown.line}>"

@@ -24,7 +24,7 @@ class _Pod:
 
 
 def pods_in(documents: list[Item]) -> list[_Pod]:
-    """Wherever they stand, since each operator nests them in its own way."""
+    """Finds pod specs at any depth, since each Kubernetes operator nests them in its own way."""
     seen: set[int] = set()
 
     def search(item: Item, owner: str) -> Iterator[_Pod]:
@@ -114,6 +114,7 @@ def _environment(container: Item, config_maps: dict[str, dict[str, Item]], notes
 
 
 def _with_launcher(launch: Launch, pod: Item, container: Item) -> Launch:
+    """Gives a launch a docker launcher, unless it needs something that only a cluster has."""
     volumes = {volume.get("name").text: volume for volume in pod.get("volumes").items}
     mounts = container.get("volumeMounts").items
     mounted = [_mount_option(mount, volumes.get(mount.get("name").text, Item())) for mount in mounts]
@@ -143,7 +144,7 @@ def _with_launcher(launch: Launch, pod: Item, container: Item) -> Launch:
 
 
 def _mount_option(mount: Item, volume: Item) -> str:
-    """Empty for a volume that only a cluster has."""
+    """The `docker run` option for a mount. Empty for a volume that only a cluster has."""
     target = mount.get("mountPath").text
     if mount.get("subPath"):
         return ""

@@ -1,4 +1,4 @@
-"""What every reader ends at."""
+"""The launch that every reader produces, and the source that it reads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -26,18 +26,19 @@ class Launch:
     """The keys of a profile's `[launcher]`."""
     in_container: bool = False
     follows_entry_point: bool = False
-    """The words go to the entry point of the image or the service."""
+    """Whether the words are arguments for the entry point of the image or the service."""
     name: str = ""
     """What the file calls it, if anything."""
     is_alternative: bool = False
-    """It stands in a branch that the script is not expected to take."""
+    """Whether it is in a branch that the script is not expected to take."""
     passed_if_set: frozenset[str] = frozenset()
-    """Variables that a container gets by name alone, and does without where the host has not set them."""
+    """Variables that are passed to a container by name alone, so that it lacks them if the host does."""
     loses_redirection: bool = False
-    """A shell sent its output to a file, as the profile does not."""
+    """Whether the script redirects its output to a file, which the profile will not do."""
     notes: tuple[Note, ...] = ()
 
     def noting(self, *notes: Note) -> Self:
+        """A copy with further notes."""
         return replace(self, notes=(*self.notes, *notes))
 
 
@@ -49,7 +50,7 @@ class EngineCommand:
     start: int
     end: int
     is_binary: bool = False
-    """It is no Python package, so no virtual environment holds it."""
+    """True if it is not a Python package, and so is not looked for in a virtual environment."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What an import could not carry over, and how that is told."""
+"""The warnings of an import: what it could not carry over, or had to guess."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Rank(IntEnum):
 
 @dataclass(frozen=True, order=True)
 class Note:
-    """One thing to tell. Notes that have a subject and the same text are told as one list."""
+    """One warning. Notes that have a subject and the same text are shown as one list of subjects."""
 
     rank: Rank
     line: int
@@ -37,7 +37,7 @@ def default_taken(name: str, line: int) -> Note:
 
 
 def told(notes: Iterable[Note]) -> list[str]:
-    """The most serious first, and of those the earliest."""
+    """The notes as sentences: the most serious first, and then by line."""
     groups: dict[tuple[str, int], dict[str, int]] = {}
     for note in sorted(notes):
         subjects = groups.setdefault((note.text, 0 if note.subject else note.line), {})

@@ -1,4 +1,4 @@
-"""The words in front of a command that a profile has no need of, such as `nohup`, or says elsewhere, such as `env`."""
+"""Removes the words in front of a command that a profile does not need (`nohup`) or stores elsewhere (`env A=1`)."""
 
 import posixpath
 import re

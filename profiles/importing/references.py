@@ -1,7 +1,7 @@
-"""Set-up that names a secret's variable, as in `hf auth login --token $HF_TOKEN`, and holds no value.
+"""Keeps the steps of a script that only refer to a secret, as in `hf auth login --token $HF_TOKEN`.
 
-A word of a command is hidden whole if anything follows a secret's name in it. Quotes around the name mean nothing to
-the shell, and keep a reference from being taken for a value.
+Masking hides a whole word of a command if a secret's name is followed by anything, even a mere `$VARIABLE`. Quotes
+around the name stop that, and change nothing for the shell. So they are added where the value is only a reference.
 """
 
 import re
@@ -21,21 +21,27 @@ _REFERENCE = re.compile(rf"\$\{{?({_NAME})", re.ASCII)
 
 
 class References:
-    """Of one script, which starts with the variables in `env`."""
+    """The references to secrets in one script, which starts with the variables in `env`."""
 
     def __init__(self, script: str, env: dict[str, str], source: Source) -> None:
         self._has_document = "<<" in script
         self._bare_words = Counter(re.findall(_NAME, _REFERENCE.sub("", script), re.ASCII))
-        """A variable that the script sets stands in it without a `$`."""
+        """How often each name appears without a `$`, as that of a variable does where the script sets it."""
         self._passed = {name for name, value in env.items() if (one := unknowns.whole(value)) and one.name == name}
         self._source = source
 
     def quoted(self, text: str) -> str:
-        """In a here-document, quotes would be text."""
+        """Adds the quotes.
+
+        A script with a here-document is left alone, since quotes there would become part of the text.
+        """
         return text if self._has_document else _SETTING.sub(self._quoted_setting, text)
 
     def cannot_be_kept(self, step: str) -> bool:
-        """Whether it would be hidden all the same. False if the secret may stand elsewhere in the script."""
+        """Whether a step would be masked even with quotes, and can be dropped.
+
+        False if the script itself may set the secret, since dropping the step would not remove that.
+        """
         names = set(_REFERENCE.findall(step))
         is_from_outside = bool(names or unknowns.within(step)) and names.isdisjoint(self._bare_words)
         return is_from_outside and self._source.holds_secret(self.quoted(step))

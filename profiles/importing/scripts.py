@@ -1,4 +1,4 @@
-"""The launches in a shell script, and in any command line that another reader ends at."""
+"""Finds the launches in a shell script, and in any command line that another reader has found."""
 
 import posixpath
 from dataclasses import dataclass, replace
@@ -21,8 +21,10 @@ _Found = tuple[Command, Launch]
 
 @dataclass(frozen=True)
 class Script:
+    """What a script would run."""
+
     launches: list[Launch]
-    """If no engine's command or container is in it, the command that is likeliest to hide one."""
+    """If the script has no engine's command and no container, this holds the command most likely to start a server."""
     commands: list[Command]
 
 
@@ -59,6 +61,7 @@ def _runner_note(launch: Launch) -> Note:
 
 
 def _launches(shell: Shell, outer: Launch, source: Source) -> list[_Found]:
+    """Each command of a script that starts a server, with its launch."""
     found = _resolved(shell.commands, outer, source)
     if not any(launch.engine or launch.launcher != outer.launcher for _, launch in found):
         first = len(shell.commands)
@@ -79,7 +82,7 @@ def _launches(shell: Shell, outer: Launch, source: Source) -> list[_Found]:
 
 
 def _resolved(commands: list[Command], outer: Launch, source: Source) -> list[_Found]:
-    """Without the script's exported variables, which take time to work out."""
+    """Resolves each command without the script's exported variables, which are slow to work out."""
     return [
         (command, launch)
         for command in commands
@@ -113,7 +116,7 @@ def _with_environment(command: Command, shell: Shell, outer: Launch, source: Sou
 
 
 def _in_virtualenv(launch: Launch, virtualenv: str, source: Source) -> Launch:
-    """A bare name is looked for in the virtual environment that the script activates."""
+    """Gives a bare program name the path that it has in the virtual environment which the script activates."""
     if not virtualenv:
         return launch
     found = source.find_engine([*launch.command, *launch.words[:1]])
@@ -131,7 +134,7 @@ def _in_virtualenv(launch: Launch, virtualenv: str, source: Source) -> Launch:
 
 
 def _steps_before(commands: list[Command], servers: set[int]) -> dict[int, tuple[Note, ...]]:
-    """By the `id` of each command."""
+    """For the `id` of each command, notes on the set-up steps that come before it."""
     notes: tuple[Note, ...] = ()
     before = {}
     for command in commands:
@@ -169,6 +172,7 @@ def _diverts_output(command: Command) -> bool:
 
 
 def _needs_shell(script: InlineScript, shell: Shell, outer: Launch, command: Command, launch: Launch) -> bool:
+    """Whether the script does more than a profile's flags and variables can express."""
     has_steps = any(is_step(other) for other in shell.commands if other is not command)
     exported = shell.variables.exported_at(command.export_position).values()
     has_computed_values = any(variable.doubts for variable in exported) or any(

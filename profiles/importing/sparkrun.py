@@ -66,7 +66,7 @@ def read_recipe(recipe: Item, source: Source) -> list[Launch]:
 
 
 def _text(default: Item) -> str:
-    """A table or a list as JSON."""
+    """A default's value as text. A table or a list becomes JSON."""
     count = itertools.count()
 
     def data(item: Item) -> Any:

@@ -38,7 +38,10 @@ def is_step(command: Command) -> bool:
 
 
 def step_note(command: Command) -> Note:
-    """Names little more than the program, since the other words may be secret."""
+    """The note for a step that is left out.
+
+    It names little more than the program, since the arguments may be secret.
+    """
     argv = command.argv[1:] if command.argv[0] == "sudo" and command.argv[1:] else command.argv
     program = program_of(argv) or "."
     is_activation = "".join(argv[1:2]).endswith("activate")

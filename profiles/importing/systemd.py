@@ -76,6 +76,7 @@ def _output_note(launch: Launch, settings: list[_Setting]) -> Note:
 
 
 def _launched_by_unit(launch: Launch, launcher: dict[str, str], source: Source) -> list[Launch]:
+    """The launches of a unit that systemd will go on starting. A `docker run` stays part of the command."""
     run = container_command(launch.words)
     if not run:
         found = resolve(replace(launch, launcher=launcher), source)
@@ -102,7 +103,7 @@ def _passed_by_name(word: str) -> str:
 
 
 def _settings(text: str) -> tuple[list[_Setting], list[Note]]:
-    """A comment within a continued line is skipped, as systemd does."""
+    """Reads a unit's settings, with continued lines joined. A comment within one is skipped, as systemd does."""
     logical: list[tuple[int, list[str]]] = []
     notes = []
     is_continued = False
@@ -128,7 +129,7 @@ def _settings(text: str) -> tuple[list[_Setting], list[Note]]:
 
 
 def _since_reset(settings: list[_Setting], key: str) -> list[_Setting]:
-    """An empty value clears the earlier ones."""
+    """The settings of one key that are in force: an empty value clears the earlier ones."""
     found: list[_Setting] = []
     for setting in settings:
         if setting.key == key and setting.value:
@@ -155,6 +156,8 @@ def _with_unit_name(text: str, unit: str) -> str:
 
 
 def _with_specifiers(text: str, line: int) -> str:
+    """Fills in `%h` and `%%`, and marks any other specifier as unknown."""
+
     def value(specifier: re.Match[str]) -> str:
         if specifier[0] == "%h":
             return unknowns.variable("~", line)
@@ -186,7 +189,7 @@ def _command(start: _Setting, env: dict[str, str]) -> list[str]:
 
 
 def _launcher(text: str, settings: list[_Setting], source: Source, notes: list[Note]) -> dict[str, str]:
-    """The unit's name is its file's, or stands in a comment as `systemctl cat` prints it."""
+    """The `[launcher]` for a unit. Its name comes from the file's name, or from a comment as `systemctl cat` prints."""
     commented = _UNIT_IN_COMMENT.search(text)
     paths = [str(source.path or ""), commented[1] if commented else ""]
     names = (re.search(r"([\w@.-]+\.service)(?:\.d/[^/]+|\.[a-z]+)?$", path) for path in paths)

@@ -37,7 +37,7 @@ class Unknown:
 
     @property
     def is_inherited(self) -> bool:
-        """Whether the node can fill it in."""
+        """Whether it is a variable that the node can fill in from its own environment."""
         return self.is_home or (self.is_outside and bool(_NAME.fullmatch(self.name)))
 
     @property
@@ -54,15 +54,17 @@ class Unknown:
 
 
 def variable(name: str, line: int) -> str:
+    """The mark for a variable that the file does not set."""
     return Unknown("variable", name, line).mark
 
 
 def other(shown: str, line: int) -> str:
+    """The mark for any other unknown value. `shown` is how messages write it."""
     return Unknown("other", shown, line).mark
 
 
 def with_placeholders_marked(text: str, line: int) -> str:
-    """As samples and templates have them: `<MODEL_DIR>` and `{{ model }}`."""
+    """Marks the placeholders of samples and templates as unknown: `<MODEL_DIR>` and `{{ model }}`."""
     return _PLACEHOLDER.sub(lambda found: other(found[0], line), text)
 
 
@@ -72,11 +74,12 @@ def _read(match: re.Match[str]) -> Unknown:
 
 
 def within(text: str) -> list[Unknown]:
+    """All unknown values in a text."""
     return [_read(match) for match in MARK.finditer(text)]
 
 
 def whole(text: str) -> Unknown | None:
-    """The unknown that is all of the text, if one is."""
+    """The unknown value that makes up the whole text, if there is one."""
     match = MARK.fullmatch(text)
     return _read(match) if match else None
 
@@ -94,6 +97,7 @@ def with_tilde(text: str) -> str:
 
 
 def shown(text: str) -> str:
+    """The text for people to read, with each mark written out, as in `$MODEL`."""
     return replaced(with_tilde(text), lambda unknown: unknown.shown)
 
 

@@ -15,11 +15,11 @@ _NO_TEXT = re.compile("[\0\ud800-\udfff\ufffd]")
 
 @dataclass(frozen=True)
 class Item:
-    """A value, which may be missing. Asking it for what it is not gives nothing."""
+    """A YAML value, which may be missing. Asking for a type that it does not have gives an empty result."""
 
     node: yaml.Node | None = None
     line: int = 0
-    """Of its key, if it has one."""
+    """The line of its key, or its own if it has no key."""
 
     def __bool__(self) -> bool:
         return self.node is not None and self.node.tag != "tag:yaml.org,2002:null"
@@ -60,7 +60,7 @@ class Item:
 
     @property
     def table(self) -> dict[str, "Item"]:
-        """With what `<<` merges in."""
+        """Its keys and values, including those that `<<` merges in."""
         table: dict[str, Item] = {}
         sources = [self.node]
         for source in sources:
@@ -81,12 +81,12 @@ class Item:
 
 
 def readable(text: str) -> str:
-    """PyYAML refuses a byte that is not UTF-8 even in a comment, where it does no harm."""
+    """Replaces bytes that are not UTF-8. PyYAML refuses them even in a comment, where they do no harm."""
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def syntax_error(error: yaml.YAMLError, text: str) -> tuple[int, str, str]:
-    """Its line, the problem, and advice."""
+    """Returns the error's line, the problem, and advice."""
     mark = getattr(error, "problem_mark", None)
     line = mark.line + 1 if mark else 1
     advice = next(filter(None, map(pasting_advice, text.split("\n")[:line])), "")

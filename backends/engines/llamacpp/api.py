@@ -60,7 +60,7 @@ class LlamaApi(Api):
 
 
 def _named(fields: dict[str, str], table: dict[str, Any]) -> Settings:
-    """By their flags' names. It keeps 32-bit floats, so that 0.8 comes back as 0.800000011920929."""
+    """The numbers in `table`, under their flags' names. They are rounded, since its 32-bit 0.8 is 0.800000011920929."""
     values = {field: table[key] for key, field in fields.items() if isinstance(table.get(key), int | float)}
     return {field: float(f"{value:.6g}") if isinstance(value, float) else value for field, value in values.items()}
 

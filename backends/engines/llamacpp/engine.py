@@ -16,7 +16,7 @@ from servedeck.backends.engines.reading.patterns import Patterns
 _TITLE = "llama.cpp"
 _FLAGS = LlamaFlags()
 _LLAMA_SERVE = rf"{FOLDER}llama\x00server?\x00"
-"""The one program of llama.cpp 1.0."""
+"""llama.cpp 1.0 has a single program, `llama`, with subcommands."""
 
 LLAMACPP = Engine(
     name="llamacpp",

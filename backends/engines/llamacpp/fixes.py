@@ -9,7 +9,7 @@ from servedeck.backends.protocol.report import Fix
 from servedeck.profiles.values import whole
 
 _ALL_LAYERS = 99
-"""From this number on, people mean all of them."""
+"""People write this number or a larger one to mean all layers."""
 
 
 def _kv_cache(failed: FailedLaunch) -> Remedy:

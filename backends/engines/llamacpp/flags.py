@@ -119,7 +119,7 @@ class LlamaFlags(FlagRules):
     overrides = _OVERRIDES
 
     def models(self, settings: Settings) -> dict[str, str]:
-        """Beside a source to download from, `model` is only where the file will be put."""
+        """If the model is downloaded, `model` only says where to put the file, so it need not exist yet."""
         models = super().models(settings)
         if any(settings.get(source) for source in ("hf_repo", "model_url", "docker_repo")):
             models.pop("model", None)

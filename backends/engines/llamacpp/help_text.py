@@ -45,7 +45,7 @@ def _read_flag(first_row: str, later_rows: str) -> Flag:
 
 
 def _default_of(value: str, description: str) -> Any:
-    """None for the port, which a profile must name even where it is this release's default."""
+    """The default that the help states. The port gets none: releases differ, so an imported profile always names it."""
     stated = re.search(r"\(default: '?([\w.-]+)'?[,)]", description)
     if stated is None or value == "PORT":
         return None
@@ -55,5 +55,5 @@ def _default_of(value: str, description: str) -> Any:
 def _type_of(value: str, description: str) -> str:
     if "on|off" in value:
         return "bool"
-    takes_words = "'" in description or "deprecated" in description.lower()  # such as 'auto', or it is not read
+    takes_words = "'" in description or "deprecated" in description.lower()  # 'auto', or any value at all
     return LEADING_NUMBER if value in ("N", "PORT") and not takes_words else ""

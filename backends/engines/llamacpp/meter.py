@@ -37,7 +37,7 @@ class _Task:
     """A request that has a slot."""
 
     decoded: int = 0
-    """As far as it has been counted."""
+    """Its generated tokens that have been counted so far."""
     prompt_tokens: int | None = None
 
 
@@ -46,9 +46,9 @@ class _Tasks:
 
     def __init__(self) -> None:
         self.counts: Counts | None = None
-        """None until the log has shown that it tells of requests."""
+        """None until the log has shown a line about requests."""
         self.running: dict[tuple[str, int], _Task] = {}
-        """By a router's child, and the task's number."""
+        """The key is the prefix of a router's child process, if any, and the task's number."""
         self.lines = 0
         self._timed = _Task()
         """The task that the timing lines belong to. Only the line before them names it."""
@@ -123,7 +123,10 @@ class _Tasks:
 
 
 def _cached_tokens(task: _Task, release_line: str) -> int:
-    """What the slot holds at the end, less what was computed. The last token is never fed back."""
+    """The tokens that came from the prefix cache: what the slot holds at the end, less what was computed.
+
+    The last generated token never enters the slot.
+    """
     released = _RELEASED.match(release_line)
     if released is None or released[2] != "0" or task.prompt_tokens is None:
         return 0
@@ -131,7 +134,7 @@ def _cached_tokens(task: _Task, release_line: str) -> int:
 
 
 def _decoded_in(slot: Any) -> int:
-    """While a slot reads its next prompt, it still shows the last request's count, with no token to come."""
+    """The tokens that a slot has generated. While it reads a new prompt, it still shows the last request's count."""
     state = slot.get("next_token") or {}
     if isinstance(state, list):
         state = state[0]
@@ -139,6 +142,8 @@ def _decoded_in(slot: Any) -> int:
 
 
 class LlamaCppMeter(Meter):
+    """Counts llama-server's requests from its log, and polls /slots while any are running."""
+
     queues_silently = True
     computes_on_cpu = True
     logs_request_at_its_end = True
@@ -151,7 +156,7 @@ class LlamaCppMeter(Meter):
         """The tokens so far of each task in /slots."""
         self._queued: int | None = None
         self._finished = Counts()
-        """From /metrics, whose counters move only when a request ends."""
+        """The counters of /metrics, which change only when a request ends."""
 
     def read_log(self, text: str) -> bool:
         slots = re.search(r"initializing slots, n_slots = (\d{1,6})", text)
@@ -230,5 +235,5 @@ class LlamaCppMeter(Meter):
 
     @property
     def lacks_metrics(self) -> bool:
-        """They add little to its log."""
+        """Missing metrics matter only without a log, since they add little to it."""
         return super().lacks_metrics and self._tasks.counts is None

@@ -22,6 +22,7 @@ _THREADS = re.compile(r"n_threads = (\d{1,6})(?: \(n_threads_batch = (\d{1,6})\)
 _AS_TYPED = {"enabled": "on", "disabled": "off", "auto": "auto"}
 _MAX_BUFFERS = 200
 RATE_WINDOW_S = 4
+"""Rate lines this close to the newest one are added up."""
 
 
 class _Buffer(NamedTuple):
@@ -62,6 +63,7 @@ class LlamaCppReader(LogReader):
         self.last_request_tok_s: float | None = None
         self.last_request_line = 0
         self.release_lines: dict[float | None, int] = {}
+        """For each slot, the number of the line on which its last request ended."""
 
     def _take(self, entry: LogEntry, segment: str) -> None:
         """A router's children come and go, and their lines say nothing of the router's own state."""
@@ -78,7 +80,7 @@ class LlamaCppReader(LogReader):
 
     @staticmethod
     def clock_of(time: str) -> str:
-        """From microseconds since the start."""
+        """Converts microseconds since the start to the header's `minutes.seconds`."""
         if not re.fullmatch(r"[0-9]{1,16}", time):
             return ""
         minutes, milliseconds = divmod(int(time) // 1000, 60_000)
@@ -138,7 +140,7 @@ class LlamaCppReader(LogReader):
             self.kv_tokens = int(match[2])
 
     def _set_derived(self, **settings: object) -> None:
-        """They are shown, but they stay out of `flags`, which an import would write into a profile."""
+        """Records effective values. They stay out of `flags`, which an import would write into a profile."""
         if not self.is_loading_draft:
             self.derived.update(settings)
 
@@ -248,7 +250,7 @@ class LlamaCppReader(LogReader):
         )
 
     def _largest_buffer(self, purpose: str) -> float | None:
-        """On a GPU, or else in host memory."""
+        """The most that one GPU holds for a purpose. With no GPU, the most in host memory."""
         sizes: dict[str, float] = {}
         for buffer, gib in self.buffers.items():
             if buffer.purpose == purpose:

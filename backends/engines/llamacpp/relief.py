@@ -11,7 +11,7 @@ class LlamaRelief(Relief):
         return max(0, whole(server.settings.get("parallel"))) or None
 
     def more_slots(self, server: Launched, slots: int, wanted: int) -> Fix:
-        """Unless its slots share one pool, more of them would each get less of the context."""
+        """Slots that do not share a KV cache divide the context, so that is raised with their number."""
         context = whole(server.report.derived.get("slot_context"))
         if context and (slots == 1 or (server.report.kv_tokens or 0) > context):
             why = f"More requests run at once, each still with {context:,} tokens. The KV cache grows in step."

@@ -67,6 +67,7 @@ def _pools(settings: Settings) -> int:
 
 
 def _cells(settings: Settings, context: int) -> int:
+    """The cache's size in tokens, rounded as llama.cpp rounds it."""
     pools = _pools(settings)
     return _padded(_padded(context) // pools) * pools
 
@@ -87,7 +88,7 @@ def _cache_types(key_type: object, value_type: object) -> CacheTypes:
 
 
 def _with_draft(inputs: LaunchInputs, costs: Costs) -> Cache:
-    """A draft has as many cells, but types of its own."""
+    """Adds the draft's cache, which holds as many tokens as the model's but has types of its own."""
     if not (costs.draft_token_bytes and inputs.draft and inputs.draft.shape):
         return costs.cache
     settings = inputs.settings
@@ -106,7 +107,7 @@ def _with_draft(inputs: LaunchInputs, costs: Costs) -> Cache:
 
 
 def _given_layers(settings: Settings) -> int | None:
-    """None where the engine chooses."""
+    """The number of layers that the flags put on the GPU. None where the engine chooses."""
     layers = settings.get("gpu_layers")
     if layers == "all":
         return 1 << 16
@@ -114,7 +115,7 @@ def _given_layers(settings: Settings) -> int | None:
 
 
 def _share_on_gpus(inputs: LaunchInputs, model: Model) -> float:
-    """Of the layers. The output counts as one, and goes first."""
+    """The share of the layers that is on the GPUs. The output layer counts as one, and is put there first."""
     given = _given_layers(inputs.settings)
     if given is None or inputs.is_on_host or not model.layer_count:
         return 1
@@ -146,7 +147,7 @@ class LlamaMemory(MemoryRule):
     overhead_fields = re.compile(r"u?batch_size|flash_attn|ctx_size|parallel")
 
     def first_settings(self, model: Model) -> Settings:
-        """Left to itself, it would fill the GPU with the model's whole context."""
+        """Caps the context, since llama-server would otherwise fill the GPU with the model's longest."""
         context = min(FIRST_CONTEXT, model.longest_context or FIRST_CONTEXT)
         return {"ctx_size": context, "metrics": True, "verbosity": 4}
 
@@ -185,7 +186,10 @@ class LlamaMemory(MemoryRule):
         return Overhead(cuda_context=GibRange(0.2, 0.6), activations=activations)
 
     def measure(self, earlier: EarlierRun) -> Measured:
-        """Its log gives the largest GPU's figures, and its files give the weights exactly."""
+        """The weights are left out, since the files give them exactly.
+
+        The log's figures are those of the fullest GPU.
+        """
         inputs = earlier.inputs
         memory = earlier.report.memory
         cuda_context = measured_cuda_context(earlier, self.overhead(inputs).cuda_context)
@@ -249,6 +253,7 @@ class LlamaMemory(MemoryRule):
         return Allocation("context_exceeds_kv", why, cells, weights, kv, state)
 
     def _most_cells(self, settings: Settings, cache: Cache, gib: float, wanted: int) -> int:
+        """The largest cache that fits into `gib`, between `fit-ctx` and `wanted` tokens."""
         least = min(wanted, whole(settings.get("fit_ctx"), FIT_CONTEXT))
         windows = _kv_gib(settings, cache, wanted) - wanted * cache.full_bytes / GIB
         fitting = int((gib - windows) * GIB / cache.full_bytes) if cache.full_bytes else wanted

@@ -29,7 +29,7 @@ class LlamaTuning(Tuning):
 
 
 def _threads(situation: Situation) -> Iterator[Candidate]:
-    """Decoding waits on memory, so half the threads can be the faster."""
+    """Fewer threads are tried too: decoding is limited by memory bandwidth, so half of them can be faster."""
     threads = situation.setting("threads")
     if threads <= 0 or not situation.cpus:
         return

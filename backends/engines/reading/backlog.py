@@ -20,12 +20,16 @@ class Backlog:
     """The latest lines that were put off, with their numbers."""
 
     def __init__(self, can_wait: Callable[[str], bool]) -> None:
-        """`can_wait` is asked once for all lines that differ only in their digits and ids, with each digit as 1."""
+        """`can_wait` says whether a line may be put off.
+
+        Its answer is reused for all lines that differ only in digits and ids, so it sees each digit as 1.
+        """
         self.lines: deque[tuple[int, str]] = deque(maxlen=_MAX_LINES)
         self._can_wait = can_wait
         self._answers: dict[bytes, bool] = {}
 
     def takes(self, number: int, line: str) -> bool:
+        """Keeps the line for later if it can wait, and returns whether it did."""
         if len(line) > _MAX_LENGTH:
             return False
         shape = line.encode("utf-8", "replace").translate(_DIGITS_TO_ONE)

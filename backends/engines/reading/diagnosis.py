@@ -21,8 +21,9 @@ _OOM_BY_STAGE: dict[Stage, CauseId] = {
     "graph_capture": "oom_graph_capture",
 }
 _LASTING_CAUSES: tuple[CauseId, ...] = ("oom_runtime", "cuda_fault", "nccl_failure", "watchdog_timeout")
+"""Errors of a single request that leave the whole server broken."""
 _VAGUE_CAUSES: tuple[CauseId, ...] = ("unknown", "nccl_failure", "cuda_fault")
-"""Causes behind which another line may show a more exact one."""
+"""With one of these, another line may show a more exact cause."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def _first_with(patterns: Patterns, evidence: list[Evidence]) -> Evidence | None
 
 
 def _cause_by_frames(error: Evidence) -> CauseId:
-    """No row knows its words, but where it was raised may tell."""
+    """For an error whose text matches no cause: guesses one from where it was raised."""
     if error_lines.ARGUMENT_CHECK.search(f"{error.innermost_frame}\n{error.quote}"):
         return "bad_flag"
     if error.frame_stage == "weights" and error_lines.SHARD_OUT_OF_RANGE.search(error.text):
@@ -77,7 +78,7 @@ def _joined(evidence: list[Evidence]) -> str:
 
 
 class Diagnosis:
-    """Works a failure out from collected errors, of which at least one is an exception or fatal."""
+    """Finds a failure's cause among the collected errors. At least one of them must be an exception or a fatal line."""
 
     def __init__(self, errors: ErrorCollector, engine: EngineName) -> None:
         self._errors = errors
@@ -108,7 +109,7 @@ class Diagnosis:
         )
 
     def _with_related_lines(self, first: Evidence) -> list[Evidence]:
-        """An exception with those chained to it; native code's last words with the clue on its next line."""
+        """An exception with those chained to it, or a native error with the line after it if that is a clue."""
         if first not in self._evidence:
             return [first]
         if first.is_exception:
@@ -122,7 +123,7 @@ class Diagnosis:
         return _common_cause_of(text) if cause == "unknown" else cause
 
     def _cause_by_stage(self, root: _Root) -> CauseId:
-        """Where the engine does not say what GPU memory ran out for, or what it waited for, the stage does."""
+        """Refines an out-of-memory error or a timeout by the stage of the launch in which it happened."""
         if error_lines.READY_TIMEOUT.search(root.text) and root.cause == "rendezvous_timeout":
             return "rendezvous_timeout" if root.evidence.stage == "init" else "watchdog_timeout"
         if root.cause != "oom_runtime":
@@ -138,7 +139,7 @@ class Diagnosis:
         return _OOM_BY_STAGE.get(root.evidence.stage, "oom_runtime")
 
     def _root_without_primary_error(self) -> _Root:
-        """The process that failed first has left no error of its own."""
+        """Every error only follows from another: the process that failed first logged nothing of its own."""
         text = _joined(self._evidence)
         for item in self._evidence:
             if _is_kernel_fault(item.quote):  # it aborts the worker, which then looks killed
@@ -182,7 +183,7 @@ class Diagnosis:
         return root
 
     def _first_error(self) -> Evidence:
-        """Requests' own errors can precede the one that ends a serving server. Only a GPU's outlasts its request."""
+        """The error that the failure began with. Errors of single requests are skipped, unless they break the GPU."""
         has_ended = False
         for item in self._evidence:
             has_ended = has_ended or item.is_fatal
@@ -200,7 +201,7 @@ class Diagnosis:
         return self._evidence[position]
 
     def _root_of_chain(self, chain: list[Evidence]) -> _Root:
-        """The first exception that a row knows. One before it was handled, and may be no fault at all."""
+        """The first exception in a chain that matches a cause. Those before it were handled, and may be harmless."""
         text = _joined(chain)
         for item in chain:
             cause = self._cause_of(item.text)
@@ -218,7 +219,7 @@ class Diagnosis:
         return chain
 
     def _named_by_engine(self, root: _Root, chain: list[Evidence]) -> _Root | None:
-        """The engine's next words can say what the memory was for."""
+        """After an out-of-memory error, the engine's own next message can say what the memory was for."""
         is_exception = root.evidence.is_exception
         is_native_cuda_error = root.cause == "cuda_fault" and not is_exception
         if root.cause != "oom_runtime" and not is_native_cuda_error:
@@ -230,7 +231,7 @@ class Diagnosis:
         return None
 
     def _more_exact(self, root: _Root) -> _Root | None:
-        """A clue, or another rank's error, that says more than a vague one."""
+        """Looks for a clue, or another rank's error, that gives a more exact cause than a vague root."""
         if root.cause not in _VAGUE_CAUSES and root.cause != "disk_full":  # the disk may be /dev/shm
             return None
         clues = [item for item in self._evidence if not item.is_exception and error_lines.CLUE.search(item.quote)]

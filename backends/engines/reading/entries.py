@@ -20,7 +20,7 @@ class LogEntry:
     rank: str = ""
     clock: str = ""
     is_ordinary: bool = False
-    """A log record of its own, as against raw or error output."""
+    """True for a normal log record. False for output with no header, and for a record at the level of an error."""
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,15 @@ class FailurePatterns:
     """An engine's own lines, beside the common ones in this module."""
 
     fatal: Patterns = NOTHING
+    """Lines that prove that the server has ended."""
     consequence: Patterns = NOTHING
+    """Errors that only follow from another process's failure."""
     harmless: Patterns = NOTHING
-    """Exceptions that end nothing."""
+    """Exceptions that do not end the server."""
     survived: Patterns = NOTHING
+    """Lines that announce a traceback which does not end the server."""
     critical_frames: Patterns = NOTHING
-    """A frame that no exception leaves without ending the server or its launch."""
+    """An exception that passes through one of these frames ends the server or its launch."""
 
 
 USAGE_ERROR = r"(?:\S+\.py|sglang|vllm|\S*python[\d.]* -m \S+)(?: serve)?: error: "
@@ -104,7 +107,7 @@ CLUE = Patterns(
 """Lines that prove nothing, but explain a failure that follows."""
 
 SURVIVED = Patterns(r"^Exception ignored ", r"^--- Logging error", r"_report_usage_worker")
-"""Lines that announce a traceback which ends nothing."""
+"""Lines that announce a traceback which does not end the server."""
 
 HELPER_FRAME = Patterns(r"/multiprocessing/resource_tracker\.py")
 """The outermost frame of a process that the server does not need."""
@@ -174,7 +177,7 @@ DIED = Patterns(
 """A worker is gone."""
 
 SERVER_KILLED = Patterns(rf"^{_SHELL_JOB}Killed", r"exited with code 137", r"code=killed, status=9/")
-"""The server's own process got SIGKILL, which may have been its own answer to an error."""
+"""The server's main process got SIGKILL. It may have sent that to itself after an error."""
 
 READY_TIMEOUT = Patterns(r"Timed out waiting for engine")
 
@@ -226,7 +229,7 @@ PLATFORMS: dict[Platform, Patterns] = {
 }
 
 LIBRARY_MODULE = Patterns(r'(site|dist)-packages/.*", line \d+, in <module>')
-"""Below another module's frame it is an import. As the first, it is the program itself."""
+"""A library's module-level frame. After another module's frame it shows an import, and as the first, the program."""
 
 WRONG_WEIGHTS = Patterns(
     r"^KeyError",
@@ -244,7 +247,7 @@ SHARD_OUT_OF_RANGE = Patterns(r"exceeds dimension size")
 ARGUMENT_CHECK = Patterns(
     r'/(server_args|arg_utils|cli_args)\.py", line \d+, in .*\n(Assertion|Value|NotImplemented)Error'
 )
-"""An error's innermost frame and the error: the engine's own check of its flags refused them, in whatever words."""
+"""Matches an innermost frame and its error, where the engine's own check of its flags has refused them."""
 
 STAGE_FRAMES: dict[Stage, Patterns] = {
     "arguments": Patterns(r", in (prepare_server_args|make_arg_parser)\s*$", r'/server_args\.py", .*, in resolve'),

@@ -26,7 +26,7 @@ _LATE_STAGES: tuple[Stage, ...] = ("graph_capture", "captured", "warmup", "servi
 
 @dataclass(frozen=True)
 class NumberedLine:
-    """Its number is None where the log has a gap before it."""
+    """A line of the log. Its number is None if an unknown number of lines was skipped before it."""
 
     text: str
     number: int | None
@@ -52,6 +52,7 @@ class Evidence:
     frame_stage: Stage = ""
     """The stage that its traceback's frames show."""
     context: list[NumberedLine] = field(default_factory=list)
+    """The lines that followed it, such as the rest of a long message."""
 
     @property
     def text(self) -> str:
@@ -85,7 +86,7 @@ def _function_of(frame: str) -> str:
 
 
 class ErrorCollector:
-    """Keeps the errors that a server has not outlived."""
+    """Keeps the errors that may have ended the server, and drops them when the server shows that it went on."""
 
     def __init__(self, patterns: FailurePatterns) -> None:
         self._patterns = patterns
@@ -95,9 +96,12 @@ class ErrorCollector:
         """Whether nothing since the last exception has shown that the server went on."""
         self.dropped_exceptions = 0
         self.passed_over: list[Evidence] = []
-        """The last errors of this phase that ordinary lines followed. Those may have been another process's."""
+        """The last exceptions that were dropped because ordinary lines followed.
+
+        Those lines may have come from another process, so these can still be the cause.
+        """
         self.notices: list[str] = []
-        """The engine's advice since it last made progress."""
+        """The workarounds that the engine has logged since it last made progress."""
         self._previous_line = ""
         self._takes_context = False
         self._in_traceback = False
@@ -108,7 +112,7 @@ class ErrorCollector:
         """The first line of the chain of tracebacks, which alone may name the rank."""
 
     def progressed(self, is_serving: bool) -> None:
-        """The server went on, so what came before was no failure, unless a process died of it."""
+        """Drops the errors so far, since the server has made progress. Those that ended a process are kept."""
         if self.has_fatal:
             return
         self.evidence = [] if is_serving else [item for item in self.evidence if item.is_uncaught]
@@ -120,11 +124,11 @@ class ErrorCollector:
 
     @property
     def are_all_survivable(self) -> bool:
-        """Whether the next progress would clear all that it holds."""
+        """Whether the server's next progress would clear all errors collected so far."""
         return not (self.has_fatal or self._in_traceback or any(item.is_uncaught for item in self.evidence))
 
     def may_end_server(self, text: str) -> bool:
-        """Whether a line can make an error one that a serving server does not outlive."""
+        """Whether a line is fatal, or is a frame which shows that its exception ends a process."""
         if text.startswith("  File "):
             return _function_of(text) in (*_MAIN_FRAMES, *_CHILD_FRAMES) or bool(
                 self._patterns.critical_frames.search(text)
@@ -132,6 +136,7 @@ class ErrorCollector:
         return bool(self._patterns.fatal.search(text) or error_lines.FATAL.search(text))
 
     def prove_failure(self, is_serving: bool, exited: bool) -> bool:
+        """Whether the errors show that the server has failed. `exited` says that its process is gone."""
         if not any(item.is_error for item in self.evidence):
             return False
         if self.has_fatal or exited:
@@ -147,7 +152,7 @@ class ErrorCollector:
         return bool(self._patterns.consequence.search(item.quote) or error_lines.CONSEQUENCE.search(item.quote))
 
     def read_line(self, item: Evidence, is_ordinary: bool) -> None:
-        """Take one line, and fill in what it is. An ordinary line is a log record, as against raw or error output."""
+        """Classifies one line, and keeps it if it is evidence. `is_ordinary` is as in `LogEntry`."""
         text = item.quote[:MAX_QUOTE]
         item.quote = text
         item.is_fatal = self._is_fatal(item)
@@ -175,14 +180,17 @@ class ErrorCollector:
         self._previous_line = text
 
     def _add_context(self, item: Evidence) -> None:
-        """A compiler can print pages before its error."""
+        """Attaches a line to the last error.
+
+        A compiler can print pages first, so room is kept for the line that matters.
+        """
         context = self.evidence[-1].context
         has_room_for_detail = len(context) < MAX_CONTEXT_LINES + MAX_DETAIL_LINES
         if len(context) < MAX_CONTEXT_LINES or (has_room_for_detail and error_lines.DETAIL.search(item.quote)):
             context.append(NumberedLine(item.quote, item.line))
 
     def _is_fatal(self, item: Evidence) -> bool:
-        is_before_launch = not item.stage  # later, a missing program is some optional helper
+        is_before_launch = not item.stage  # later on, a missing program is only an optional helper
         if is_before_launch and (
             item.quote.endswith(": command not found") or error_lines.NEVER_STARTED.search(item.quote)
         ):
@@ -229,6 +237,7 @@ class ErrorCollector:
             self._frames.assertion = NumberedLine(item.quote, item.line) if "assert" in item.quote else None
 
     def _log_continued(self) -> None:
+        """An ordinary line has followed, so the exceptions before it were probably handled."""
         if self._in_traceback:
             self._is_chained = False
         self._in_traceback = False

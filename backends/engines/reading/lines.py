@@ -42,7 +42,7 @@ def plain(text: str) -> str:
 
 
 def unwrap(segment: str) -> tuple[str, str]:
-    """A line without what collectors put before it, and the innermost process name among that."""
+    """Removes the prefixes that log collectors add. Returns the line, and the last process name in those prefixes."""
     process = ""
     for _ in range(_MAX_PREFIXES):
         prefix = _PREFIXES.match(segment)
@@ -62,7 +62,7 @@ class Lines:
 
     @property
     def is_mid_line(self) -> bool:
-        """Whether a container runtime has cut the last line off."""
+        """Whether a container runtime has split the last line, and its other part is still to come."""
         return bool(self._carried)
 
     def feed(self, text: str) -> list[str]:

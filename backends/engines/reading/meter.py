@@ -25,9 +25,9 @@ class Gauges:
     queued: int | None = None
     kv_usage: float | None = None
     open_requests: int | None = None
-    """As its HTTP front end counts them, which goes on when the scheduler hangs."""
+    """Requests that the HTTP front end has open. It keeps counting them when the scheduler hangs."""
     tok_s: float | None = None
-    """Its own figure, where it has no counter to work one out from."""
+    """The rate that the server reports, for when it has no token counter."""
     accept_length: float | None = None
 
     @property
@@ -36,7 +36,7 @@ class Gauges:
 
 
 class Meter:
-    """For a server that tells nothing. Each engine's own meter adds what that engine tells."""
+    """The meter of a server that reports nothing. Each engine's subclass reads what that engine reports."""
 
     itl_counts_steps: ClassVar[bool] = False
     """Whether a gap between tokens is one between steps, each of which can yield several."""
@@ -45,24 +45,25 @@ class Meter:
     computes_on_cpu: ClassVar[bool] = False
     """Whether it may do part of a step on the CPU although it has GPUs."""
     logs_request_at_its_end: ClassVar[bool] = False
-    """Whether the line that counts a request comes after its answer. An access log's comes before."""
+    """Whether a request is logged after its answer has ended. An access log writes its line before that."""
 
     def __init__(self, metering: Metering) -> None:
         self.metering = metering
         self.counts = Counts()
-        """Since the launch, as far as the log and the polls have shown."""
+        """Totals since the launch, as far as the log and the polls have shown."""
         self.gauges = Gauges()
         self.source: Source | None = None
         self.has_live_tokens = False
         """Whether decode tokens are counted as they come, and so give a rate over a few seconds."""
         self.progress: object = None
-        """Changes whenever the server gets on with its work. None where that cannot be seen."""
+        """A value that changes whenever the server does any work. None if that cannot be seen."""
         self.streams_begun = 0
         """Requests that its log shows as accepted. One can be accepted long before its first token."""
         self.slots: int | None = None
         """How many requests it runs at once, where it `queues_silently`."""
         self.is_asleep = False
         self.models: tuple[tuple[str, str], ...] = ()
+        """For a router, the name and the status of each model."""
         self.missing_routes: set[str] = set()
         self.was_polled = False
 
@@ -76,7 +77,7 @@ class Meter:
         return False
 
     def skip_log(self) -> None:
-        """Part of the log was passed over."""
+        """Is called when part of the log was skipped."""
 
     def poll(self, get: Get) -> None:
         """Asks the server for no more than it must, and never in a way that wakes it."""
@@ -112,7 +113,7 @@ class Meter:
         return None if text is None else json.loads(text)
 
     def metrics(self, get: Get, prefix: str) -> MetricsPage | None:
-        """None where they are turned off."""
+        """The /metrics page. None if the server has none, or it holds no series with this prefix."""
         text = self.text_at(get, "/metrics")
         if text is None:
             return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 WARM_UP_STEPS = 2
 SHORTEST_SPAN_S = 2
-"""A bar gives whole seconds."""
+"""A bar shows whole seconds, so a shorter span gives no usable rate."""
 MOST_FRAMES = 64
 MOST_BARS = 16
 
@@ -18,13 +18,16 @@ class _Frame(NamedTuple):
 
 
 class Pace:
-    """Judges each bar by the later half of the steps that it has done. Bars are told apart by their length."""
+    """Estimates each bar's time left from the later half of its steps so far. Bars are told apart by their total."""
 
     def __init__(self) -> None:
         self._bars: dict[int, deque[_Frame]] = {}
 
     def left_s(self, done: int, total: int, elapsed_s: int) -> int | None:
-        """Takes the bar's next frame. One that it has had before does no harm."""
+        """Takes a bar's next frame, and returns the seconds left if they can be estimated.
+
+        A repeated frame is ignored.
+        """
         if len(self._bars) > MOST_BARS:
             self._bars.clear()
         frames = self._bars.setdefault(total, deque(maxlen=MOST_FRAMES))

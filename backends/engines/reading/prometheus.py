@@ -20,7 +20,7 @@ _REPLICA = ("dp_rank", "engine")
 class _Labels(NamedTuple):
     values: dict[str, str]
     series: tuple[tuple[str, str], ...]
-    """What tells a series from all but its repeats."""
+    """The labels without those of `_REPEATING`, so that all ranks' copies of a series have the same key."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -30,7 +30,7 @@ def _parse_labels(text: str) -> _Labels:
 
 
 class MetricsPage:
-    """A series that is missing, or has no finite value, gives None."""
+    """One answer from /metrics. A series that is missing, or has no finite value, gives None."""
 
     def __init__(self, text: str) -> None:
         self._text = f"\n{text}\n"
@@ -53,7 +53,7 @@ class MetricsPage:
                 yield _parse_labels(labels), value
 
     def series(self, name: str) -> list[Series]:
-        """Each with its labels, and without the repeats."""
+        """Every series of a metric, with its labels. Of the copies that a replica's ranks report, one is kept."""
         if name not in self._series:
             self._series[name] = self._read(name)
         return self._series[name]
@@ -66,14 +66,17 @@ class MetricsPage:
         return list(found.values())
 
     def counter(self, name: str, **wanted: str) -> int | None:
-        """The sum over replicas, and over all labels but the wanted ones."""
+        """The sum of the series that have the `wanted` labels."""
         series = self.series(name)
         if not series:
             return None
         return round(sum(value for labels, value in series if wanted.items() <= labels.items()))
 
     def gauges(self, name: str) -> list[float]:
-        """One for each replica. Where a gauge is also broken down by some label, its largest value is the whole."""
+        """One value for each replica.
+
+        If a gauge is also broken down by another label, its largest value is the total.
+        """
         largest: dict[object, float] = {}
         for labels, value in self.series(name):
             replica = tuple(map(labels.get, _REPLICA))
@@ -85,7 +88,7 @@ class MetricsPage:
         return round(sum(values)) if values else None
 
     def histogram(self, name: str) -> Histogram | None:
-        """Flags change the edges, so they are taken from the page."""
+        """The bucket edges are taken from the page, since flags can change them."""
         up_to: dict[float, float] = {}
         for labels, value in self.series(f"{name}_bucket"):
             edge = float(labels["le"])

@@ -12,7 +12,7 @@ _PYDANTIC_TAIL = re.compile(r" \[type=\w+.*")
 
 
 def naming_line(errors: Sequence[Evidence]) -> NumberedLine:
-    """`errors` is the error that a failure began with, and those that it led to."""
+    """The line to quote. `errors` holds the error that the failure began with, and then those that it led to."""
     for error in errors:
         if not error_lines.WRAPPER.search(error.quote):
             return _with_continuation(error)

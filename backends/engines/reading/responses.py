@@ -36,7 +36,7 @@ class Responses:
             self.unauthorized += round(times)
 
     def with_unauthorized_from(self, log: Responses) -> Responses:
-        """A server that checks the key before it counts a request shows such a refusal only in its log."""
+        """Adds the 401 answers that only the log shows, since a server may check the key before it counts a request."""
         missing = max(0, log.unauthorized - self.unauthorized)
         return Responses(self.answered + missing, self.refused + missing, self.unauthorized + missing)
 
@@ -47,6 +47,7 @@ class AccessLog:
     def __init__(self) -> None:
         self.responses = Responses()
         self.is_on = False
+        """Whether the log has shown an access line."""
 
     @property
     def accepted(self) -> int:

@@ -21,7 +21,7 @@ WAITING = {
     "The scheduler does not answer.": Patterns(r"^Health check failed"),
     "A download keeps failing.": Patterns(r"Retrying in \d+s \[Retry", r"Trying to resume download"),
 }
-"""What a notice means when it is repeated. The first that is repeated explains the others."""
+"""What each notice means when it is repeated. If several are, the first in this table is reported."""
 NOTICES = Patterns(*(pattern for patterns in WAITING.values() for pattern in patterns.alternatives))
 
 

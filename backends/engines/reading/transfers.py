@@ -26,7 +26,10 @@ class FailedTransfers:
         self.latest: deque[FailedTransfer] = deque(maxlen=32)
 
     def failure_since(self, line: int, is_numbered: bool) -> Failure | None:
-        """One request can fail by itself, so it takes several."""
+        """A failure if transfers have failed for several requests after this line.
+
+        One alone can be that request's fault.
+        """
         transfers = [transfer for transfer in self.latest if transfer.line > line]
         if len({transfer.request for transfer in transfers}) < 2:
             return None

@@ -28,7 +28,7 @@ _LEAST_BALANCE = 0.9
 _TRUE_WORDS = ("1", "true", "yes", "y", "on")
 _FALSE_WORDS = ("0", "false", "no", "n", "off")
 _MODEL_TYPE = Flag("model-type", ("--model-type",), "model_type", type="str", help="The kind of model to serve.")
-"""`sglang serve` takes it out before the parser sees it."""
+"""`sglang serve` handles this flag itself, so the parser's catalog lacks it."""
 
 
 class SGLangChecks(EngineChecks):
@@ -117,7 +117,7 @@ class SGLangChecks(EngineChecks):
 
 
 def _check_fraction(settings: Settings) -> list[Problem]:
-    """SGLang takes any number. Above 1 its pool cannot be allocated, unless something else bounds it."""
+    """SGLang accepts any number, but a pool above 1 cannot be allocated unless another flag caps it."""
     problems = check_share(settings, FRACTION)
     is_bounded = settings.get("max_total_tokens") or settings.get("device") == "cpu"
     if is_bounded and (number(settings.get(FRACTION)) or 0) > 1:
@@ -126,7 +126,7 @@ def _check_fraction(settings: Settings) -> list[Problem]:
 
 
 def _check_proxy(env: dict[str, str]) -> list[Problem]:
-    """It warms up with a request to its own port."""
+    """SGLang warms up with a request to its own port, which fails if it goes to a proxy."""
     proxies = [name for name in env if name.lower() in ("http_proxy", "all_proxy") and env[name]]
     exempt = env.get("no_proxy") or env.get("NO_PROXY") or ""
     if not proxies or "127.0.0.1" in exempt or exempt == "*":

@@ -18,7 +18,7 @@ def has_graphs(settings: Settings) -> bool:
 
 
 def sizes_draft_with_model(inputs: LaunchInputs) -> bool:
-    """Older releases take the draft and its pool from what the fraction leaves."""
+    """Whether the fraction covers the draft too. Older releases put the draft into the memory that it leaves."""
     return not inputs.is_before(0, 5, 14)
 
 

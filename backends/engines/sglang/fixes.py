@@ -80,7 +80,7 @@ def _window_pool(failed: FailedLaunch) -> Remedy:
 
 
 def _guess_higher_fraction(failed: FailedLaunch) -> list[Fix]:
-    """For a log without the free memory."""
+    """Guesses a fraction, for a log that does not give the free memory."""
     named = [float(text) for text in re.findall(r"(?:above |fraction.static=)(0\.\d+)", failed.text)]
     too_low = max([number(failed.report.flags.get(FRACTION)) or 0, *named])
     higher = round(max(0.88, too_low + 0.03), 2)
@@ -93,7 +93,10 @@ def _guess_higher_fraction(failed: FailedLaunch) -> list[Fix]:
 
 
 def _last_resort(report: Report, fraction: float) -> list[Fix]:
-    """No fraction leaves enough for both the pool and capture. The tighter this one is, the later it is offered."""
+    """For when no fraction leaves enough for both the pool and capture.
+
+    The higher `fraction` is, the later it comes.
+    """
     if fraction >= 0.99:
         return _smaller_weights(report)
     if fraction >= 0.96:

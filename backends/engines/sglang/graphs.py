@@ -1,4 +1,4 @@
-"""SGLang's graph settings, which its log and its API give in the same shape. It travels with the reader."""
+"""SGLang's graph settings, which its log and its API give in the same shape. This file is sent to the node."""
 
 from __future__ import annotations
 

@@ -10,7 +10,10 @@ FOLLOWER_READY = (
     "Dummy health check server scheduled",
     "Starting dummy health check server",
 )
-"""A node above rank 0 has joined. That server's failure and its end are logged in almost the same words."""
+"""Lines that show that a node above rank 0 has joined.
+
+Shorter text would match the lines of its failure and stop too.
+"""
 
 FAILURE_PATTERNS = FailurePatterns(
     fatal=Patterns(

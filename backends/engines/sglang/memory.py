@@ -29,13 +29,14 @@ _GRAPH_COST = re.compile(r"\w*cuda_graph\w*|max_running_requests|speculative_\w+
 
 @dataclass(frozen=True)
 class MemoryModel:
-    """One launch's memory in GiB on each GPU, from which another fraction's follows."""
+    """One launch's memory, in GiB on each GPU. It predicts what another fraction would give."""
 
     report: Report
     fraction: float
     free_before: float
+    """Free before the weights were loaded."""
     free_after: float
-    """Before and after the weights were loaded."""
+    """Free after the weights were loaded."""
 
     @classmethod
     def of(cls, report: Report) -> "MemoryModel | None":
@@ -46,6 +47,7 @@ class MemoryModel:
         return cls(report, fraction, memory.free_before, memory.free_after_weights)
 
     def budget(self, fraction: float) -> float:
+        """The GiB that a fraction leaves for the KV pool."""
         return self.free_after - self.free_before * (1 - fraction)
 
     @property
@@ -67,12 +69,13 @@ class MemoryModel:
         return self.free_before * (1 - fraction)
 
     def fraction_leaving(self, free: float) -> float:
+        """The highest fraction that leaves `free` GiB at the start of capture."""
         slope = self.free_at_capture(0) - self.free_at_capture(1)
         return math.floor((self.free_at_capture(0) - free) / slope * 100 + 1e-6) / 100
 
     @property
     def measured_cost(self) -> float | None:
-        """What was used between the start of capture and ready."""
+        """The GiB that the launch took between the start of capture and being ready."""
         memory = self.report.memory
         if memory.free_at_capture is None or memory.free_at_ready is None:
             return None
@@ -80,6 +83,7 @@ class MemoryModel:
 
     @property
     def cost(self) -> float:
+        """The GiB that capture needs: measured if the launch got that far, and otherwise a guess."""
         if self.measured_cost is not None:
             return self.measured_cost
         if self.report.cause == "oom_graph_capture":
@@ -141,7 +145,7 @@ def _why_not_sized_by_fraction(report: Report, changed: Settings) -> str | None:
 
 
 def _repeated_cause(model: MemoryModel, fraction: float) -> CauseId | None:
-    """The earlier launch's cause, where the fraction has not moved away from it."""
+    """The earlier launch's cause of failure, unless the fraction has moved in the direction that would mend it."""
     if model.report.cause == "kv_budget_too_small" and fraction <= model.fraction:
         return "kv_budget_too_small"
     if model.report.cause == "oom_weights" and fraction >= model.fraction:
@@ -150,7 +154,7 @@ def _repeated_cause(model: MemoryModel, fraction: float) -> CauseId | None:
 
 
 def _size_pool(model: MemoryModel, fraction: float, changed: Settings) -> tuple[int | None, float]:
-    """The pool's tokens, and the fraction that they take, which max-total-tokens can make a lower one."""
+    """Returns the pool's tokens and the fraction that they really take, which max-total-tokens can lower."""
     report = model.report
     if not model.has_pool or not report.kv_tokens:
         return None, fraction

@@ -27,7 +27,7 @@ class _Replica:
     """One data-parallel rank, as its last batch line showed it."""
 
     reporter: str
-    """The rank whose lines count. Others may repeat them."""
+    """The rank whose lines are counted. The replica's other ranks may log the same figures."""
     decoded_at: float | None = None
     running: float = 0
     queued: float = 0
@@ -69,7 +69,10 @@ class _BatchLines:
                 self._read_decode(replica, line, moment)
 
     def _read_decode(self, replica: _Replica, line: str, moment: float | None) -> None:
-        """Its rate is that since the last such line, so the clock's rounding cancels out from line to line."""
+        """Counts a line's rate times the time since the last one.
+
+        The clock's rounding cancels out over several lines.
+        """
         accept_length = parse_number(line, "accept len: ")
         if moment and replica.decoded_at:
             tokens = (parse_number(line, r"throughput \(token/s\): ") or 0) * max(0, moment - replica.decoded_at)
@@ -121,7 +124,11 @@ def _on_generation_routes(page: MetricsPage, name: str) -> int | None:
 
 
 def _requests(page: MetricsPage, responses: Responses) -> int:
-    """It counts a stream's response 2 s late. Its count of finished ones is prompt, but has a batch many times."""
+    """The requests that have ended, from two counters that each have a flaw.
+
+    The count of responses shows a stream 2 s late. The count of finished requests is on time, but counts each prompt of
+    a batch request.
+    """
     ended = (page.counter("sglang:num_requests_total") or 0) + responses.refused
     received = _on_generation_routes(page, "sglang:http_requests_total")
     return ended if received is None else max(responses.answered, min(ended, received))
@@ -176,6 +183,8 @@ def _loads_gauges(loads: Any) -> Gauges:
 
 
 class SGLangMeter(Meter):
+    """Counts SGLang's traffic from /metrics if they are on, and otherwise from its log."""
+
     def __init__(self, metering: Metering) -> None:
         super().__init__(metering)
         self._access = AccessLog()
@@ -215,9 +224,9 @@ class SGLangMeter(Meter):
                 self._polled = replace(gauges, running=present.running, queued=present.queued)
 
     def _with_first_tokens(self, counts: Counts, page: MetricsPage) -> Counts:
-        """Unless it overlaps its steps, its live counter leaves out each request's first token.
+        """Adds each request's first token, which the live counter leaves out unless the scheduler overlaps its steps.
 
-        Its count of finished requests' tokens has them, so whatever that is ahead by is added.
+        The counter of finished requests' tokens includes them, so its lead is what is missing.
         """
         if counts.decode_tokens is None:
             return counts

@@ -31,7 +31,7 @@ _NO_PIECEWISE_SWITCHES = [
 
 
 def _why_no_piecewise(flags: Settings, model: ModelConfig | None) -> str | None:
-    """0.5.11 turns these graphs off without a word, and then logs that the operator did."""
+    """0.5.11 turns these graphs off silently, and then logs that the operator did so."""
     if not flags.get("disable_piecewise_cuda_graph"):
         return None
     config = model or {}

@@ -20,7 +20,7 @@ RATE_WINDOW_S = 10
 """A data-parallel rank whose last line is older than this, against the newest, has gone idle."""
 _CAPTURE_KINDS = {"": "decode", "draft decode": "draft"}
 _RUST_HEADER = r"^ ?(?:DEBUG|INFO|WARN|ERROR) \w+(?:::\w+)*: "
-"""The Rust front end's, whose time has been taken for a collector's prefix."""
+"""The header of the Rust front end, without its time, which `unwrap` has already removed as a collector's prefix."""
 _DEVICE = r"(?:cuda|musa|mlu|[a-z]pu)"
 _POOL_LABEL = r".{0,40}"
 """A model with several pools names each, as in `SWA KV Cache`."""
@@ -112,7 +112,7 @@ class SGLangReader(LogReader):
     @on(r"Load weight end")
     def _loaded(self, match: re.Match[str], rank: str) -> None:
         free = _free_gib(match)
-        # Up to 0.5.11 a draft loads after the pool is sized, later before it. Only what came before counts.
+        # Up to 0.5.11 a draft loads after the pool is sized, later before it. Only the latter counts here.
         if free is not None and rank not in self.kv_gib and len(self.free_after_weights) < MAX_RANKS:
             self.free_after_weights[rank] = free
         _add(self.weights_gib, rank, parse_number(match.string, "mem usage="))
@@ -293,7 +293,7 @@ class SGLangReader(LogReader):
         return "gen throughput" in text
 
     def has_worked_since(self, line: int) -> bool:
-        """A prefill server generates nothing, so its batches have to do."""
+        """A prefill server generates no tokens, so any batch lines count as work."""
         return sum(later > line for later, _ in self.rate_lines.newest_first()) > 2
 
     def computed_hints(self, throughput: Throughput | None) -> list[str]:

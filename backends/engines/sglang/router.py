@@ -5,7 +5,7 @@ from servedeck.backends.engines.program import PYTHON, SCRIPT, CommandVariant
 
 MODULE = "sglang_router.launch_router"
 IS_ROUTER = "is_router"
-"""A setting that its command implies. No flag need show that, as when it finds its workers by itself."""
+"""A setting that the router's command implies. Its flags may not show it, as when it discovers its workers itself."""
 
 _CLI = rf"(?:{SCRIPT}(?:sglang-router|smg|amg)|{PYTHON}-m\x00sglang_router(?:\.cli)?)\x00"
 ALONE = rf"{PYTHON}-m\x00sglang_router\.launch_router\x00|{_CLI}launch\x00"

@@ -46,7 +46,7 @@ WINDOW_POOL_RATIO = 0.8
 STATE_POOL_RATIO = 0.9
 COMFORTABLE_FRACTION = 0.88
 STATES_FOR_A_REQUEST = 3
-"""The prefix cache needs the other two, and its extra buffer up to two more."""
+"""One recurrent state for the request, and two for the prefix cache. Its extra buffer takes up to two more."""
 MOST_REQUESTS = 4096
 MOST_SPECULATING_REQUESTS = 48
 _OLD_WINDOW_POOL_FAMILIES = ("gptoss", "llama4", "gemma4", "gemma4unified")
@@ -84,7 +84,10 @@ def _window_ratio(inputs: LaunchInputs, cache: Cache) -> float:
 
 
 def _charged_for_draft(inputs: LaunchInputs, costs: Costs) -> float:
-    """For each token. It takes a draft's layers to be of the model's size, and then allocates their real one."""
+    """The bytes for each token that SGLang budgets for the draft.
+
+    It takes the draft's layers to be as large as the model's, though it later allocates their real size.
+    """
     cache = costs.cache
     shape = inputs.draft and inputs.draft.shape
     is_by_layers = str(inputs.settings.get("speculative_algorithm")).upper() in ("EAGLE", "EAGLE3", "STANDALONE")
@@ -124,7 +127,7 @@ def _requests_with_state(inputs: LaunchInputs, slots: int) -> int:
 
 
 def _uncharged_bytes(inputs: LaunchInputs, cache: Cache) -> float:
-    """Of each token. Older releases budget a sparse 8-bit cache without its scales, and then allocate them too."""
+    """The bytes for each token that older releases allocate but do not budget: the scales of a sparse 8-bit cache."""
     attentions = inputs.model.shape.attentions if inputs.model.shape else []
     is_sparse = bool(attentions) and bool(attentions[0].index_size)
     if not (is_sparse and inputs.is_before(0, 5, 17) and torch_types.cache_bytes(inputs) == 1):

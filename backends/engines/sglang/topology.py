@@ -97,7 +97,7 @@ class SGLangTopology(Topology):
 
 
 def _context_ranks(settings: Settings) -> int:
-    """Ranks that split a prompt between them, and not the heads."""
+    """The ranks of context parallelism, which divide a prompt among them instead of the attention heads."""
     if any(settings.get(switch) for switch in ("enable_prefill_cp", "enable_nsa_prefill_context_parallel")):
         return whole(settings.get("attn_cp_size")) or parallel_size(settings, "tp_size")
     return parallel_size(settings, "attn_cp_size")
@@ -115,7 +115,7 @@ def _gpu_count(settings: Settings) -> int:
 
 
 def _local_devices(settings: Settings, first: int, step: int) -> list[GpuId]:
-    """SGLang's own arithmetic, replica by replica."""
+    """The GPUs that this node's ranks take, by the same arithmetic as in SGLang."""
     nodes = parallel_size(settings, "nnodes")
     stages = parallel_size(settings, "pp_size")
     ranks = parallel_size(settings, "tp_size")

@@ -60,7 +60,7 @@ def _graphs(situation: Situation) -> Iterator[Candidate]:
 
 
 def _speculation(situation: Situation) -> Iterator[Candidate]:
-    """With one branch, the draft tokens are always one more than the steps."""
+    """One step more and one less, only for a topk of 1. The draft tokens are then one more than the steps."""
     steps = situation.setting("speculative_num_steps")
     if not steps or situation.setting("speculative_eagle_topk", 1) > 1:
         return

@@ -11,15 +11,15 @@ SPARSE_FP8_LATENT_BYTES = 656
 
 @dataclass(frozen=True)
 class SharingLayer(Layer):
-    """It reads an earlier layer's cache, and needs none of its own."""
+    """A layer that reads an earlier layer's cache, and needs none of its own."""
 
     unused: Attention | None = None
-    """What it would keep if it did not."""
+    """The cache that it would have on its own, which SGLang allocates all the same."""
 
 
 @dataclass(frozen=True)
 class CacheTypes:
-    """Bytes for each element."""
+    """The bytes that one element takes in each part of the cache."""
 
     key: float
     value: float
@@ -30,7 +30,7 @@ class CacheTypes:
 
 @dataclass(frozen=True)
 class Cache:
-    """In bytes, for all of one GPU's layers of each kind."""
+    """The cache's size on one GPU, summed over its full-attention, sliding-window and recurrent layers."""
 
     full_bytes: float = 0
     """For each token."""
@@ -49,7 +49,7 @@ class Cache:
 
 
 def token_bytes(attention: Attention, types: CacheTypes, split: int) -> float:
-    """With more ranks than KV heads, each rank has a copy of one."""
+    """What one token takes in one layer, on each of `split` ranks. Each rank has at least one KV head."""
     heads = max(1, attention.kv_heads // split)
     size = heads * (attention.key_size * types.key + attention.value_size * types.value)
     if not attention.index_size:

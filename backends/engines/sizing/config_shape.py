@@ -16,7 +16,7 @@ _CHANGING_THE_CACHE = ("multi_query", "use_cla", "use_mla")
 
 
 def shape_of_config(config: ModelConfig, rows: dict[str, int]) -> Shape:
-    """`config` is the language model's. `rows` are those of its first layer's tensors."""
+    """`config` is the language model's config. `rows` gives the number of rows in each tensor of its first layer."""
     architectures = config.get("architectures")
     first_architecture = architectures[0] if isinstance(architectures, list) and architectures else ""
     family = families.family_of(str(config.get("model_type") or first_architecture))
@@ -32,7 +32,7 @@ def shape_of_config(config: ModelConfig, rows: dict[str, int]) -> Shape:
 
 
 def _from_tensors(rows: dict[str, int]) -> ModelConfig:
-    """Gemma's configs leave out what equals their class's default."""
+    """Reads head sizes and counts from the tensors, since Gemma's configs leave out values that equal the default."""
     head_size = rows.get("k_norm")
     if not head_size:
         return {}
@@ -58,7 +58,10 @@ def _sharing_layers(family: str, dimensions: Dimensions) -> int:
 
 
 def _of_layer(dimensions: Dimensions, index: int) -> Dimensions:
-    """Transformers 5 lists what differs in single layers, by their numbers, which it may pad with zeros."""
+    """One layer's dimensions.
+
+    Transformers 5 lists a layer's differences under its number, which may have leading zeros.
+    """
     differences = dimensions.keys.get("per_layer_config")
     if not isinstance(differences, dict):
         return dimensions
@@ -139,7 +142,7 @@ def _head_size(family: str, dimensions: Dimensions) -> int:
 
 
 def _kv_heads(family: str, dimensions: Dimensions) -> int:
-    """A null means that every head has its own."""
+    """A null `num_key_value_heads` means as many KV heads as attention heads."""
     has_default = family not in families.WITHOUT_DEFAULT_KV_HEADS and "num_key_value_heads" not in dimensions.keys
     if dimensions.keys.get("num_key_value_heads") is not None or has_default:
         return dimensions.need("num_key_value_heads")

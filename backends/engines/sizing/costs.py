@@ -12,20 +12,20 @@ from servedeck.backends.engines.sizing.weights import Layout
 from servedeck.profiles.values import same_value
 
 LOADED_SHARE = GibRange(0.99, 1.04)
-"""Of the files' size. Engines pad, repack and add rotary tables."""
+"""Loaded weights, as a share of their files' size. Engines pad, repack and add rotary tables."""
 LEAST_LOADED_SHARE = 0.95
-"""With less, a launch is never called certain to fail."""
+"""A launch is called certain to fail only if it would fail even with this share of its weights."""
 LOGGED_SIZE_TOLERANCE = 0.08
-"""A log rounds to 0.01 GiB, which is this much of the smallest cache that is trusted."""
+"""How far a logged token size may be off. Logs round to 0.01 GiB, and the smallest cache that is trusted is 0.15."""
 LOGGED_WEIGHTS_GIB = 0.02
-"""The budget follows from several figures, which a log rounds to 0.01 each."""
+"""The margin around logged weights, since the budget follows from several figures that are each rounded to 0.01."""
 REPEAT_GIB = 0.05
 """How far the same launch's figures differ from one time to the next."""
 
 
 @dataclass(frozen=True)
 class CostRange:
-    """For each pipeline stage."""
+    """A launch's costs at the ends and in the middle of their range. Each list has one item for each pipeline stage."""
 
     floor: list[Costs]
     """With no overhead at all. A launch that fails with these is certain to."""
@@ -33,8 +33,9 @@ class CostRange:
     middle: list[Costs]
     high: list[Costs]
     weights_from: int | None = None
+    """The run in which the weights were measured, if any."""
     overhead_from: int | None = None
-    """The runs that they were measured in."""
+    """The run in which the overhead was measured, if any."""
 
 
 def _agree(fields: re.Pattern[str], inputs: LaunchInputs, earlier: EarlierRun) -> bool:
@@ -52,7 +53,7 @@ def _has_same_overhead(rule: MemoryRule, inputs: LaunchInputs, earlier: EarlierR
 
 
 def _most_similar_first(rule: MemoryRule, inputs: LaunchInputs, earlier: list[EarlierRun]) -> list[EarlierRun]:
-    """A GPU's overhead says nothing of the host's."""
+    """Sorts earlier runs by how much they share with this launch. Runs on a GPU and on the host are never mixed."""
     layout = rule.layout(inputs.settings, inputs.model)
 
     def likeness(run: EarlierRun) -> tuple[bool, ...]:
@@ -69,7 +70,10 @@ def _most_similar_first(rule: MemoryRule, inputs: LaunchInputs, earlier: list[Ea
 
 
 def _corrected_range(usual: GibRange, usual_then: GibRange, measured: float | None, is_same_launch: bool) -> GibRange:
-    """The less the launches have in common, the more of the usual range is kept."""
+    """Centres the `usual` range on what an earlier launch measured.
+
+    The more the two launches differ, the wider it is.
+    """
     if measured is None:
         return usual
     difference = usual.middle - usual_then.middle
@@ -118,7 +122,10 @@ def _draft_layers(rule: MemoryRule, inputs: LaunchInputs) -> list[Layer]:
 
 
 def _is_contradicted(cache: Cache, draft_bytes: float, logged_bytes: float, layout: Layout) -> bool:
-    """A log's tokens tell a token's size only where all layers are alike, and on one GPU."""
+    """Whether a log's token size disagrees with the calculated one.
+
+    That can be told only if all layers are alike and there is one pipeline stage.
+    """
     if not cache.token_bytes:
         return not cache.state_bytes
     if cache.window_bytes or cache.state_bytes or layout.pipeline > 1:
@@ -162,7 +169,7 @@ def _stage_costs(rule: MemoryRule, inputs: LaunchInputs, stage: int, measured: M
 
 
 def _least_share(model: Model) -> float:
-    """Some flags keep a model's encoders from being loaded."""
+    """The smallest share of its files that a model can load, since some flags leave its encoders out."""
     tensors = model.files.tensors
     total = sum(one.bytes for one in tensors)
     encoders = sum(one.bytes for one in tensors if one.part == "encoder")

@@ -19,7 +19,7 @@ from servedeck.profiles.values import flag_name, number
 USUAL_LENGTHS = (2048, 8192, 32768)
 MOST_STAGES = 256
 ROOMY_WEIGHTS_SHARE = 0.7
-"""Of the free memory. It leaves a cache of unknown size a fair chance."""
+"""Weights that take at most this share of the free memory probably leave room for a cache of unknown size."""
 LARGEST_AMOUNT = 1 << 44
 _AMOUNTS = re.compile(
     r"\w*_(size|ratio|static|utilization|tokens|len|length|seqs|requests|gb|bytes|target|ctx)|parallel"
@@ -29,7 +29,7 @@ _MAY_BE_NEGATIVE = ("chunked_prefill_size", "max_model_len", "parallel")
 
 @dataclass(frozen=True)
 class MemoryParts:
-    """GiB on the fullest GPU. They exceed its total where the launch does not fit."""
+    """GiB on the fullest GPU. If the launch does not fit, the parts add up to more than the total."""
 
     total: float
     others: float
@@ -46,7 +46,7 @@ class MemoryParts:
 
 @dataclass(frozen=True)
 class Requests:
-    """How many of one length run at once, at the least, on all replicas together."""
+    """At least `count` requests of this many tokens can run at once, on all replicas together."""
 
     tokens: int
     count: int
@@ -54,14 +54,16 @@ class Requests:
 
 @dataclass(frozen=True)
 class Estimate:
+    """Whether a launch fits, with the figures behind that."""
+
     verdict: Verdict
     why: str
     weights_gib: float | None = None
     cache: Cache | None = None
-    """These two are for the whole model on one GPU."""
+    """This and `weights_gib` are for the whole model on one GPU."""
     formula: str = ""
     kv_tokens: tuple[int, int] | None = None
-    """The lowest and the highest that one replica should log."""
+    """The range of the KV tokens that one replica should log."""
     replicas: int = 1
     context: int | None = None
     requests: tuple[Requests, ...] = ()
@@ -73,8 +75,9 @@ class Estimate:
     """It fails with no overhead at all, and nothing was assumed."""
     assumptions: tuple[str, ...] = ()
     weights_from: int | None = None
+    """The run in which the weights were measured, if any."""
     overhead_from: int | None = None
-    """The runs that they were measured in."""
+    """The run in which the overhead was measured, if any."""
 
     @property
     def fails(self) -> bool:
@@ -82,7 +85,7 @@ class Estimate:
 
     @property
     def is_refused(self) -> bool:
-        """By a check, whatever memory is free."""
+        """Whether a check refuses the launch, however much memory is free."""
         return self.fails and self.parts is None
 
     @property
@@ -91,14 +94,14 @@ class Estimate:
 
     @property
     def holds_weights(self) -> bool:
-        """For a model whose cache is unknown."""
+        """For a model whose cache cannot be sized: whether its weights fit with room to spare."""
         parts = self.parts
         if parts is None or self.verdict != "unknown" or self.cache is not None or self.kv_tokens:
             return False
         return parts.weights <= ROOMY_WEIGHTS_SHARE * (parts.total - parts.others)
 
     def refused(self, cause: CauseId, why: str) -> "Estimate":
-        """With only the figures that still hold."""
+        """The estimate of a launch that a check refuses. It keeps only the model's own figures."""
         return Estimate(cause, why, self.weights_gib, self.cache, self.formula, is_certain_to_fail=True)
 
     @property
@@ -198,7 +201,7 @@ def _with_allocation(known: Estimate, rule: MemoryRule, inputs: LaunchInputs, co
 
 
 def _with_weights_alone(known: Estimate, rule: MemoryRule, inputs: LaunchInputs, why: str) -> Estimate:
-    """With an unknown cache, weights that are too large still decide it."""
+    """For a model whose cache cannot be sized. It still fails if its weights alone are too large."""
     if known.weights_gib is None:
         return replace(known, why=why)
     weights = rule.weights(inputs, inputs.model, 0)
@@ -211,7 +214,7 @@ def _with_weights_alone(known: Estimate, rule: MemoryRule, inputs: LaunchInputs,
 
 
 def _out_of_range(settings: Settings) -> str | None:
-    """The name of a flag whose value no sum can be done with."""
+    """The name of a flag whose value is negative or too large to calculate with, if there is one."""
     for field, value in settings.items():
         amount = number(value)
         lowest = -1 if field in _MAY_BE_NEGATIVE else 0

@@ -26,7 +26,7 @@ WINDOWED = {
     "llama4": 4,
     "olmo3": 4,
 }
-"""Every nth layer attends to the whole context, and the rest to a window."""
+"""Each family with its n: every nth layer attends to the whole context, and the rest to a window."""
 LATENT = frozenset(
     {"deepseek2", "deepseekv2", "deepseekv3", "deepseekv32", "glm4moelite", "glmmoedsa", "kimik2", "mistral4"}
 )
@@ -37,13 +37,13 @@ WITH_DEFAULT_HEAD_SIZE = DELTA_NET | frozenset(
     """ernie45 gemma gemma2 gemma3 gemma3n gemma4 gemma4unified glm glm4 gptoss hyv3 llama4 minimaxm2 ministral3
     nemotronh qwen3 qwen3vl seedoss solaropen""".split()  # noqa: SIM905
 )
-"""Where the config gives no head size, it is a number from their class, and not the hidden size over the heads."""
+"""If their config gives no head size, transformers uses a fixed default, not the hidden size divided by the heads."""
 WITHOUT_DEFAULT_KV_HEADS = frozenset(
     """apertus arcee baichuan cohere cohere2 flexolmo gpt2 gptj gptneox granite granitemoe granitemoehybrid
     granitemoeshared hunyuanv1dense hunyuanv1moe hyperclovax jais2 llama nemotron olmo olmo2 olmo3 olmoe opt phi
     phi3""".split()  # noqa: SIM905
 )
-"""Where the config does not give the KV heads, every head has its own. The others' classes have a number."""
+"""If their config gives no KV heads, there is one for each attention head. Other families have a fixed default."""
 _KNOWN = PLAIN | WINDOWED.keys() | LATENT | DELTA_NET | MAMBA | SHORT_CONVOLUTION
 
 

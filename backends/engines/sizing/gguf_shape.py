@@ -12,7 +12,7 @@ EXAONE4_LAYERS_WITH_WINDOWS = 64
 
 
 def own_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    """Without the architecture's name before each."""
+    """A GGUF file's keys without the architecture's prefix: `llama.block_count` becomes `block_count`."""
     prefix = f"{keys.get('general.architecture')}."
     return {key.removeprefix(prefix): value for key, value in keys.items()}
 

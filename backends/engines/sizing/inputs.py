@@ -21,25 +21,27 @@ class Device:
 
 @dataclass(frozen=True)
 class LaunchInputs:
+    """The model, flags and devices of one launch on one node."""
+
     settings: Settings
     model: Model
     devices: tuple[Device, ...]
-    """Those that it would use on one node. Empty where they are unknown."""
+    """The GPUs that it would use, or the host's memory. Empty if they are unknown."""
     draft: Model | None = None
     env: dict[str, str] = field(default_factory=dict)
     version: str = ""
-    """The engine's. Where it is unknown, the newest that was read is assumed."""
+    """The engine's version. If it is unknown, the newest that servedeck knows is assumed."""
     assumptions: tuple[str, ...] = ()
     """What had to be assumed of its flags and devices, each in words that follow `This assumes that`."""
     knows_free_memory: bool = True
     host_free: int | None = None
-    """In whole GiB, for what the GPUs cannot hold."""
+    """The host's free memory in whole GiB, which takes what the GPUs cannot hold."""
     numa_node_gib: float | None = None
     """The host's memory divided by its NUMA nodes."""
 
     @property
     def device(self) -> Device:
-        """The one with the least free memory, which limits all."""
+        """The device with the least free memory, which limits all others."""
         return min(self.devices, key=lambda device: device.free)
 
     @property
@@ -58,6 +60,6 @@ class EarlierRun:
     number: int
     report: Report
     inputs: LaunchInputs
-    """With the free memory that it started with. Where that is not known, its GPUs are taken to have been empty."""
+    """Its devices have the free memory that it started with. If that was not recorded, they count as empty."""
     is_same_model: bool
     came_up: bool

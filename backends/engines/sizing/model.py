@@ -12,17 +12,19 @@ from servedeck.backends.protocol.operations.models import ModelFiles
 
 GIB = 1 << 30
 GEMMA3_POSITIONS = 131072
-"""Its published configs leave this to their class."""
+"""Gemma 3's published configs leave this out, since it is the default in transformers."""
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model's files, with the overrides of its config that a launch gives."""
+
     files: ModelFiles
     overrides: ModelConfig
 
     @cached_property
     def config(self) -> ModelConfig:
-        """Its language model's."""
+        """The config of its language model, with the overrides applied."""
         if self.files.format == "gguf":
             return own_keys(self.files.config or {})
         config = merged(self.files.config or {}, self.overrides)

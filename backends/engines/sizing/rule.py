@@ -33,7 +33,7 @@ ZERO = GibRange(0, 0)
 
 @dataclass(frozen=True)
 class Overhead:
-    """What no file can tell."""
+    """The memory beside weights and cache, which the model's files do not give."""
 
     cuda_context: GibRange = ZERO
     """CUDA's context and NCCL's buffers, which come before the weights."""
@@ -55,6 +55,7 @@ class Costs:
     draft_weights: float = 0
     draft_token_bytes: float = 0
     default_share_offset: float = 0
+    """See `Measured`."""
 
     @property
     def overhead(self) -> float:
@@ -63,27 +64,28 @@ class Costs:
 
 @dataclass(frozen=True)
 class Measured:
-    """What one launch's log tells of those needs."""
+    """The costs that one launch's log shows."""
 
     weights: float | None = None
-    """A draft's among them."""
+    """Includes a draft's weights."""
     token_bytes: float | None = None
     cuda_context: float | None = None
     activations: float | None = None
     graphs: float | None = None
     too_little_for_graphs: float | None = None
+    """The GiB that were left for graphs in a launch that ran out of memory there."""
     default_share_offset: float = 0
-    """The share of the GPU that the engine chose by itself, less the one that its rule here gives."""
+    """The share of the GPU that the engine chose by itself, less the share that its rule here predicts."""
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """What the engine would do with one GPU."""
+    """How the engine would divide one GPU's memory, and whether that works."""
 
     verdict: Verdict
     why: str = ""
     tokens: int = 0
-    """As the engine's log would count them."""
+    """The KV cache's tokens, as the engine's log would count them."""
     weights: float = 0
     kv: float = 0
     state: float = 0
@@ -102,11 +104,11 @@ class Saving:
 
 
 class MemoryRule:
-    """The parts that engines share. Sizes are in GiB."""
+    """How one engine uses memory. Sizes are in GiB."""
 
     formats: tuple[ModelFormat, ...] = ("transformers",)
     context_field = ""
-    """Shortening it makes a launch fit."""
+    """The setting for the context length, if a shorter one can make a launch fit."""
     layout_fields = re.compile("")
     """Settings that change what the weights or a token take."""
     overhead_fields = re.compile("")
@@ -120,7 +122,7 @@ class MemoryRule:
         return {}
 
     def cache_folder(self, settings: Settings) -> str:
-        """In place of the hub's usual cache."""
+        """The folder that the flags name in place of the model hub's usual cache, if any."""
         return str(settings.get("download_dir") or "")
 
     def uses_host_memory(self, settings: Settings, env: dict[str, str], has_gpus: bool) -> bool:
@@ -133,7 +135,7 @@ class MemoryRule:
         return Loading()
 
     def weights(self, inputs: LaunchInputs, model: Model, stage: int) -> float:
-        """Of the model or of its draft, on each GPU of one pipeline stage."""
+        """What the model or its draft takes on each GPU of one pipeline stage."""
         return weights_gib(model, self.loading(inputs), self.layout(inputs.settings, inputs.model), stage)
 
     def cache_types(self, inputs: LaunchInputs) -> CacheTypes:
@@ -141,7 +143,7 @@ class MemoryRule:
         raise NotImplementedError
 
     def assumptions(self, inputs: LaunchInputs) -> list[str]:
-        """For flags whose effect on memory is not worked out."""
+        """What the estimate has to assume, as for a flag whose effect on memory is not modelled."""
         return []
 
     def overhead(self, inputs: LaunchInputs) -> Overhead:
@@ -158,11 +160,11 @@ class MemoryRule:
         raise NotImplementedError
 
     def requests(self, inputs: LaunchInputs, costs: Costs, allocation: Allocation, length: int) -> int:
-        """How many of this many tokens one replica runs at once."""
+        """How many requests of `length` tokens one replica can run at once."""
         raise NotImplementedError
 
     def settings_for_gpus(self, inputs: LaunchInputs, count: int) -> list[Settings]:
-        """The ways to use this many GPUs. None unsets."""
+        """The changes of settings that would use this many GPUs. A value of None unsets a setting."""
         return [{}]
 
     def best_share(self, inputs: LaunchInputs, costs: Costs) -> Settings:
@@ -194,7 +196,7 @@ def parallel_settings(model: Model, count: int, tensor_field: str, pipeline_fiel
 
 
 def measured_cuda_context(earlier: EarlierRun, usual: GibRange) -> float | None:
-    """Where its record does not say what was free, a larger gap than usual was another process's."""
+    """The memory that an earlier launch lost before its weights. Far more than `usual` was another process's."""
     free_before = earlier.report.memory.free_before
     if free_before is None or earlier.inputs.is_on_host:
         return None
@@ -204,7 +206,7 @@ def measured_cuda_context(earlier: EarlierRun, usual: GibRange) -> float | None:
 
 
 def logged_token_bytes(earlier: EarlierRun) -> float | None:
-    """None for a cache so small that the log's rounding matters."""
+    """What one token took in an earlier launch. None for a cache so small that the log's rounding matters."""
     report = earlier.report
     if not (report.kv_tokens and report.memory.kv and report.memory.kv >= 0.15):
         return None

@@ -18,7 +18,7 @@ class Attention:
     """0 for MLA, which keeps one latent and no values."""
     window: int | None = None
     index_size: int = 0
-    """Of sparse MLA's second key."""
+    """The size of the indexer's key, in sparse MLA."""
 
     @property
     def is_latent(self) -> bool:
@@ -35,7 +35,7 @@ class State:
 
 @dataclass(frozen=True)
 class Layer:
-    """It can have both, or neither."""
+    """What one layer keeps. It can have attention, a recurrent state, both or neither."""
 
     attention: Attention | None = None
     state: State | None = None
@@ -43,10 +43,12 @@ class Layer:
 
 @dataclass(frozen=True)
 class Shape:
+    """A model's family and its layers."""
+
     family: str
     layers: tuple[Layer, ...]
     prediction_layers: int = 0
-    """Those of multi-token prediction, which are loaded only to speculate."""
+    """The layers for multi-token prediction, which are loaded only for speculative decoding."""
 
     @property
     def attentions(self) -> list[Attention]:
@@ -71,7 +73,7 @@ LARGEST_DIMENSION = 1 << 32
 
 
 class Dimensions:
-    """A config's whole numbers. One that is missing is never filled in."""
+    """Reads positive whole numbers from a config. A missing one is never guessed."""
 
     def __init__(self, keys: dict[str, Any]) -> None:
         self.keys = keys

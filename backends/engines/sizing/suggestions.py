@@ -21,7 +21,7 @@ class Suggestion:
     """A launch that fits, or that holds the weights of a model whose cache is unknown."""
 
     changes: Settings
-    """None unsets."""
+    """A value of None unsets a setting."""
     estimate: Estimate
     cost: str = ""
     """What it gives up in quality or speed."""
@@ -69,7 +69,7 @@ class Search:
         return self._rule.best_share(inputs, costs)
 
     def made_to_fit(self, changes: Settings, devices: tuple[Device, ...]) -> Suggestion | None:
-        """With another share of the GPU and then a shorter context, as far as those are needed."""
+        """Applies `changes`, and if the launch does not fit, also tries another share of the GPU and shorter contexts."""
         as_it_is = self._tried(changes, devices)
         if self._will_do(as_it_is):
             return as_it_is
@@ -90,7 +90,7 @@ class Search:
         return next(filter(self._will_do, tried), None)
 
     def smallest_layouts(self, devices: list[Device]) -> list[Suggestion]:
-        """On the first one, two and more of these devices."""
+        """The first layouts that fit, trying one of these devices, then two, and so on."""
         found: list[Suggestion] = []
         for count in range(1, len(devices) + 1):
             for settings in self._rule.settings_for_gpus(self._inputs, count):
@@ -101,7 +101,7 @@ class Search:
         return found
 
     def savings(self) -> list[Suggestion]:
-        """On the launch's own devices."""
+        """The trade-offs in quality or speed that make the launch fit its own devices."""
         found = []
         for saving in self._rule.savings(self._inputs):
             if suggestion := self.made_to_fit(saving.settings, self._inputs.devices):

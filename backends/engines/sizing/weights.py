@@ -7,7 +7,7 @@ from servedeck.backends.protocol.operations.models import Tensors
 
 _SIXTEEN_BITS = ("BF16", "F16")
 _QUANTIZED_ON_LOAD = {"fp8": 0.5, "w8a8_fp8": 0.5, "mxfp8": 0.52, "bitsandbytes": 0.28}
-"""What is left of a layer's 16-bit weights."""
+"""The size of a layer's weights after each method, as a share of their size in 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Layout:
     experts: int = 1
     pipeline: int = 1
     replicas: int = 1
-    """Each has a KV cache of its own."""
+    """Copies of the model, each with a KV cache of its own."""
 
     def layers_of(self, stage: int, count: int) -> range:
         return range(count * stage // self.pipeline, count * (stage + 1) // self.pipeline)
@@ -59,7 +59,10 @@ def _is_prediction_layer(tensors: Tensors, model: Model) -> bool:
 
 
 def _is_tied(model: Model) -> bool:
-    """A config may leave this to its class's default."""
+    """Whether the output layer reuses the embedding.
+
+    If the config does not say, it does when the files have no head.
+    """
     has_head = any(tensors.part == "head" for tensors in model.files.tensors)
     return bool(model.config.get("tie_word_embeddings", not has_head))
 
@@ -91,6 +94,6 @@ def _ways_split(tensors: Tensors, model: Model, layout: Layout) -> int:
 
 
 def weights_gib(model: Model, loading: Loading, layout: Layout = WHOLE, stage: int = 0) -> float:
-    """On each GPU of one pipeline stage."""
+    """What the weights take on each GPU of one pipeline stage."""
     held = [tensors for tensors in model.files.tensors if _is_on_stage(tensors, model, layout, stage, loading)]
     return sum(_loaded_bytes(one, model, loading) / _ways_split(one, model, layout) for one in held) / GIB

@@ -35,7 +35,7 @@ def batched_tokens(inputs: LaunchInputs) -> int:
 
 
 def _steps_in_flight(inputs: LaunchInputs) -> int:
-    """A windowed layer keeps the tokens of each. Older releases allow for only one."""
+    """How many steps can run at once. A windowed layer keeps the tokens of each; older releases allow for only one."""
     if inputs.is_before(0, 26):
         return 1
     stages = parallel_size(inputs.settings, "pipeline_parallel_size")
@@ -47,7 +47,7 @@ def most_requests(inputs: LaunchInputs) -> int:
 
 
 def _group_size(inputs: LaunchInputs, counts: list[int]) -> int:
-    """Kinds of layer whose numbers are close get one group each."""
+    """The layers in one group. If each kind of layer has about as many, each kind is one group."""
     present = [count for count in counts if count]
     close = 1.25 if inputs.is_before(0, 18) else 1.5
     return max(present) if max(present) < min(present) * close else min(present)
@@ -59,7 +59,7 @@ def _keeps_prefixes_with_state(inputs: LaunchInputs) -> bool:
 
 
 def _keeps_state_for_each_block(inputs: LaunchInputs) -> bool:
-    """Only Mamba's layers can."""
+    """Whether a recurrent state is kept for every block of a request, which only Mamba layers support."""
     shape = inputs.model.shape
     if not (shape and shape.family in families.MAMBA and _keeps_prefixes_with_state(inputs)):
         return False
@@ -74,19 +74,21 @@ def _states_for_a_request(inputs: LaunchInputs) -> int:
 
 @dataclass(frozen=True)
 class Blocks:
+    """The pool of blocks, and how many of them a request takes."""
+
     count: int
     block_bytes: float
     tokens_in_a_block: int
     full_groups: int
     window_groups: float
-    """Where a windowed layer takes more for a token than a full one, its blocks hold fewer."""
+    """Is scaled up if a windowed layer takes more for a token than a full one, since its blocks then hold fewer."""
     state_groups: int
     window_tokens: int
     """What a request can hold in a windowed layer: the window, and the tokens of the steps in flight."""
     states: int | None
-    """For each request. None where it has one for each of its blocks."""
+    """The recurrent states that one request holds. None if it has one for each of its blocks."""
     counts_whole_requests: bool
-    """Newer releases log the tokens of the longest requests that fit, and older ones each group's part."""
+    """How the log counts tokens: newer releases by the longest requests that fit, older ones by one group's blocks."""
 
     @classmethod
     def of(cls, inputs: LaunchInputs, costs: Costs, gib: float) -> Self:

@@ -75,7 +75,7 @@ class VllmChecks(EngineChecks):
     def check_memory(
         self, settings: Settings, env: dict[str, str], gpus: list[GpuMemory], installed: Installed
     ) -> Problem | None:
-        """Its share is of the total memory, and must be free, unless its cache takes only what there is."""
+        """vLLM's share is of the GPU's total memory, and must be free at the start, unless its cache is extensible."""
         assumption = _why_share_may_not_count(settings, installed)
         if assumption is None:
             return None
@@ -96,7 +96,7 @@ class VllmChecks(EngineChecks):
         return assuming(Problem("error", "gpu_occupied", message, fix), assumption)
 
     def takes_kept_weights(self, settings: Settings) -> bool:
-        """From `vllm preload`."""
+        """`vllm preload` is the daemon that keeps them."""
         return "ipc" in str(settings.get("load_format"))
 
     def may_use_other_nodes(self, settings: Settings, installed: Installed) -> bool:
@@ -105,7 +105,7 @@ class VllmChecks(EngineChecks):
 
 
 def _why_share_may_not_count(settings: Settings, installed: Installed) -> str | None:
-    """Empty where the whole share must be free, None where it need not be, and else what is assumed."""
+    """None if the share need not be free, "" if it must be, and otherwise the assumption under which it must be."""
     if installed.catalog is None:
         return "this vLLM does not cap itself to the free memory, as 0.35 does"
     if installed.is_before(0, 11):

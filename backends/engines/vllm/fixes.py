@@ -24,7 +24,10 @@ def _moved_share(report: Report, step: float, why: str) -> list[Fix]:
 
 
 def _lacks_cache(report: Report) -> bool:
-    """Whether the launch failed before it made its KV cache, which is all that the share sizes."""
+    """Whether the launch failed before it made its KV cache.
+
+    The share sizes only that, so changing it would not help.
+    """
     if report.kv_tokens or report.memory.kv or report.failure is None:
         return False
     return report.failure.stage in ("weights", "loaded", "compile") or report.phase in ("weights", "compile")
@@ -37,7 +40,10 @@ def _lower_share(report: Report) -> list[Fix]:
 
 
 def _higher_share(report: Report) -> list[Fix]:
-    """Enough to make up a budget below zero. Without the GPU's size, that means the usual share."""
+    """Raises the share enough to cover a negative KV budget.
+
+    If the GPU's size is unknown, at least to the usual share.
+    """
     lacking_gib = -min(0, report.memory.kv or 0)
     if not lacking_gib:
         step = _SHARE_STEP

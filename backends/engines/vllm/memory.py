@@ -23,7 +23,7 @@ def sizes_cache_last(report: Report) -> bool:
 
 
 def share_of(report: Report) -> float | None:
-    """The default of the releases between 0.16 and 0.35 is not known."""
+    """The launch's gpu-memory-utilization. None if it was unset in a release whose default is not known."""
     if given := number(report.flags.get(SHARE)):
         return given
     if sizes_cache_last(report):
@@ -83,7 +83,10 @@ def _predict_context(report: Report, changed: Settings, tokens: int) -> Predicti
 
 
 def _model_limit(report: Report) -> int | None:
-    """The logged length is the model's own only where nobody chose or reduced it."""
+    """The model's longest context.
+
+    The logged length is that only if no flag set it and the engine did not reduce it.
+    """
     if not report.given or "max_model_len" in report.given or any("Auto-fit" in note for note in report.notes):
         return None
     return report.derived.get("max_model_len")

@@ -21,7 +21,7 @@ class _StatsLines:
 
     def __init__(self) -> None:
         self.latest: dict[str, str] = {}
-        """By engine."""
+        """The last line of each data-parallel engine."""
         self.prefill_tokens = 0.0
         self.decode_tokens = 0.0
         self.preemptions = 0.0
@@ -37,7 +37,10 @@ class _StatsLines:
             self.latest[engine] = line
 
     def _seconds_of(self, engine: str, moment: float) -> float:
-        """A line after one that shows work follows it by one interval. An idle engine leaves its lines out."""
+        """The time that a line's rates cover.
+
+        An idle engine logs nothing, so the interval is measured only after a line that shows work.
+        """
         if parse_number(self.latest.get(engine, ""), "generation throughput: ") and moment > self._logged_at[engine]:
             self._line_s = moment - self._logged_at[engine]
         self._logged_at[engine] = moment
@@ -104,6 +107,8 @@ def _gauges(page: MetricsPage) -> Gauges:
 
 
 class VllmMeter(Meter):
+    """Counts vLLM's traffic from /metrics if they are on, and otherwise from its log."""
+
     itl_counts_steps = True
 
     def __init__(self, metering: Metering) -> None:

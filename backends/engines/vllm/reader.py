@@ -15,6 +15,7 @@ from servedeck.backends.engines.vllm.log_patterns import FAILURE_PATTERNS, HINTS
 from servedeck.backends.protocol.report import Memory, Progress, Throughput
 
 RATE_WINDOW_S = 5
+"""Rate lines this close to the newest one are added up."""
 _DEFAULT_BLOCK_SIZE = 16
 _CONFIG_KEYS = (
     "model",
@@ -36,7 +37,7 @@ _CONFIG_KEYS = (
 """What is taken from the engine's config line."""
 _FIELD_OF_KEY = {"max_seq_len": "max_model_len", "chunked_prefill_enabled": "enable_chunked_prefill"}
 _UVICORN = r"(?:INFO: +)?"
-"""Its own header, which it lacks where it logs through vLLM's."""
+"""Uvicorn's header, which is absent when uvicorn logs through vLLM's logger."""
 _BANNERS = (r"vLLM (?:API )?server version ([\w.+]+)", r"[ █▄▀]{8,}version ([\w.+]+)")
 _GENERATION_RATE = r"generation (?:throughput|tput): "
 _COMPILE_TAG = r"(?:\[\w+\] )?"

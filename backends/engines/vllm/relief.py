@@ -11,7 +11,7 @@ from servedeck.backends.protocol.report import Fix
 from servedeck.profiles.values import flag_name, whole
 
 DEFAULT_SLOTS = (128, 256, 1024)
-"""It picks one of these by the hardware, and logs none."""
+"""vLLM picks one of these for max-num-seqs by the hardware, and does not log which."""
 DEFAULT_CHUNK = 8192
 LARGEST_CHUNK = 32768
 COMFORTABLE_SHARE = 0.92

@@ -32,11 +32,11 @@ from servedeck.profiles.values import flag_name, number
 
 HOST_CACHE = "VLLM_CPU_KVCACHE_SPACE"
 OLD_HOST_SHARE = 0.5
-"""Of a NUMA node, for each rank's cache. Before 0.20, no flag changes it."""
+"""The share of a NUMA node that each rank's cache takes on a CPU. Before 0.20, no flag changes it."""
 EXTENSIBLE_MARGIN_GIB = 1
 SAMPLER_BYTES = 16
 SORTING_SAMPLER_BYTES = 40
-"""For each request and each word of the vocabulary. Before 0.17, top-k is done by sorting."""
+"""Both are bytes for each request and each token of the vocabulary. Before 0.17, top-k sorts, which takes more."""
 _NOT_MODELLED = re.compile(
     r"enable_lora|(decode|prefill)_context_parallel_size|enable_eplb|kv_sharing_fast_prefill|offload_\w+"
     r"|kv_cache_dtype_skip_layers|enable_elastic_ep|num_gpu_blocks_override"
@@ -44,7 +44,7 @@ _NOT_MODELLED = re.compile(
 
 
 def _total_gib(inputs: LaunchInputs) -> float:
-    """What its share is taken of. On a CPU, each rank counts a whole NUMA node."""
+    """The memory that gpu-memory-utilization is a share of. On a CPU, that is a whole NUMA node for each rank."""
     return inputs.numa_node_gib if inputs.is_on_host and inputs.numa_node_gib else inputs.device.total
 
 
@@ -75,7 +75,7 @@ def _share(inputs: LaunchInputs) -> float:
 
 
 def _allowance(inputs: LaunchInputs, cuda_context: float) -> float:
-    """For the weights, the activations and the cache."""
+    """The GiB that vLLM allows itself for the weights, the activations and the cache together."""
     device = inputs.device
     asked = _share(inputs) * _total_gib(inputs)
     if inputs.is_on_host:  # all that the process holds counts against it
@@ -84,7 +84,7 @@ def _allowance(inputs: LaunchInputs, cuda_context: float) -> float:
 
 
 def _given_length(inputs: LaunchInputs) -> int | None:
-    """None where the engine shortens it to what fits."""
+    """The context length that must fit. None if the engine is told to shorten it to what fits."""
     given = inputs.settings.get("max_model_len")
     return inputs.model.longest_context if given is None else parse_length(given)
 

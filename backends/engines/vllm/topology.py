@@ -55,7 +55,7 @@ def _uses_ray(settings: Settings) -> bool:
 
 
 def _has_external_balancer(settings: Settings) -> bool:
-    """Each replica is then a launch of its own."""
+    """With an external load balancer, each data-parallel replica is a launch of its own."""
     return bool(settings.get("data_parallel_external_lb")) or settings.get("data_parallel_rank") is not None
 
 

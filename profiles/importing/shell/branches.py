@@ -1,7 +1,7 @@
 """Follows a script's conditions and loops.
 
-Where the text does not decide a condition, every branch is tried and taken back. The likeliest one that does not give
-up is then kept, and each variable that any of them changed carries a doubt.
+If a condition cannot be decided from the text, every branch is run and then undone. The likeliest one that does not
+exit is kept. Each variable that any branch changed gets a doubt: a note that is shown if the launch uses its value.
 """
 
 import re
@@ -18,7 +18,7 @@ from servedeck.profiles.importing.shell.nodes import EMPTY_BLOCK, Node
 from servedeck.profiles.importing.shell.variables import Variable, Variables
 
 Jump = Literal["", "exit", "exec", "fail", "return", "break", "continue"]
-"""`fail` is a `return` with an error."""
+"""How control is leaving the current block, if it is. `fail` is a `return` with an error."""
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 
 
@@ -31,6 +31,7 @@ class Command:
     own_env: dict[str, str]
     """The assignments in front of it."""
     export_position: int
+    """Gives its exported variables, through `Variables.exported_at`."""
     cwd: str
     virtualenv: str
     stdin: str | None
@@ -125,7 +126,7 @@ class Branching(ABC):
         return SUCCESS
 
     def _choose(self, branches: list[Node], condition: Outcome, line: int) -> Outcome:
-        """The likeliest branch comes first."""
+        """Runs one of the branches, which are listed with the likeliest first."""
         if condition.is_sure:
             return self.run(branches[0])
         tried = [self._try(branch) for branch in branches]
@@ -162,6 +163,10 @@ class Branching(ABC):
         return tried
 
     def _doubt(self, changes: dict[str, Variable], condition: Outcome, guessed_at: int) -> None:
+        """Marks the variables that a branch changed as uncertain.
+
+        `guessed_at` is the condition's line, or 0 if no guess.
+        """
         for name, changed in changes.items():
             current = self.variables.peek(name)
             doubts = [guessed_value_note(name, guessed_at)] if guessed_at and name != "PWD" else []

@@ -13,7 +13,7 @@ _FOLDER_STACK = "pushd's folders"
 
 
 def apply_builtin(argv: list[str], variables: Variables, line: int) -> bool:
-    """Applies the command, if it is one of those."""
+    """Applies a command that changes the shell itself, such as `cd`. Returns False for any other command."""
     operands = [word for word in argv[1:] if not word.startswith("-")]
     match argv:
         case ["cd" | "pushd" as name, *rest]:
@@ -62,7 +62,7 @@ def _apply_set(options: list[str], variables: Variables) -> None:
 
 
 def read_into(argv: list[str], stdin: str | None, separator: str, variables: Variables, line: int) -> None:
-    """`read` and `mapfile`. Only a here-string or a here-document tells what they get."""
+    """Applies `read` or `mapfile`. Their input is known only from a here-string or a here-document."""
     names = [word for word in argv[1:] if word.isidentifier()]
     options = "".join(word for word in argv[1:] if word.startswith("-"))
     if stdin is None or argv[0] != "read" or len(names) != 1:
@@ -75,7 +75,7 @@ def read_into(argv: list[str], stdin: str | None, separator: str, variables: Var
 
 
 def output_of(argv: list[str], stdin: str | None, variables: Variables, line: int) -> str:
-    """What a command prints. An unknown names only its program, since the other words may be secret."""
+    """What a command prints. If that is unknown, the mark names only the program, since its arguments may be secret."""
     operands = [word for word in argv[1:] if not word.startswith("-")]
     match [posixpath.basename(argv[0]), *operands]:
         case ["echo", *_]:
@@ -106,7 +106,7 @@ def output_of(argv: list[str], stdin: str | None, variables: Variables, line: in
 
 
 def number_range(bounds: list[str]) -> list[str] | None:
-    """From 1 or the first bound, up to the last."""
+    """The numbers that `seq` prints for one or two bounds. None for other arguments, or too many numbers."""
     if len(bounds) not in (1, 2) or not all(re.fullmatch("[0-9]{1,9}", bound) for bound in bounds):
         return None
     numbers = range(int(bounds[0]) if bounds[1:] else 1, int(bounds[-1]) + 1)

@@ -46,7 +46,7 @@ class Outcome:
     ok: bool
     is_guess: bool = False
     doubts: frozenset[Note] = frozenset()
-    """Those of the values that it was decided by."""
+    """The doubts of the values that decided it."""
 
     @property
     def is_sure(self) -> bool:
@@ -75,6 +75,7 @@ def matches(text: str, pattern: str) -> bool:
 
 
 def decide(words: list[str], has_patterns: bool = False) -> Outcome:
+    """The outcome of a test's words. `has_patterns` is for `[[ ]]`, where the right side of `==` is a pattern."""
     if len(words) > _LONGEST:
         return Outcome(True, is_guess=True)
     for joiners, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):

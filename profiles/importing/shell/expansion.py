@@ -21,10 +21,12 @@ _SPACES = re.compile(r"[ \t\n]+")
 
 @dataclass(frozen=True)
 class _Piece:
+    """Part of a word after expansion. With `splits`, it is split at white space."""
+
     text: str
     splits: bool = False
     begins_word: bool = False
-    """As each further item of `"${ARRAY[@]}"` does."""
+    """True for each item of `"${ARRAY[@]}"` after the first."""
 
 
 class Expander:
@@ -126,7 +128,7 @@ class Expander:
         return [_Piece(value, not parameter.quoted, position > 0) for position, value in enumerate(values)]
 
     def _conditional(self, parameter: Parameter) -> list[_Piece]:
-        """`${NAME:-default}` and its kin. A variable from outside is taken to be unset."""
+        """Expands `${NAME:-default}`, `:=` and `:+`. A variable from outside the script is taken to be unset."""
         values = self._value(parameter)
         outside = unknowns.whole(values[0]) if len(values) == 1 else None
         if outside and (not outside.is_outside or outside.is_home or outside.name in _ALWAYS_SET):

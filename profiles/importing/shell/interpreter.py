@@ -43,7 +43,7 @@ class Start:
     line: int = 1
     env: dict[str, str] | None = None
     arguments: list[str] | None = None
-    """With `$0`. None for a file, whose arguments are not known."""
+    """The arguments, starting with `$0`. None for a file, whose arguments are not known."""
     in_container: bool = False
 
 
@@ -55,7 +55,7 @@ class Shell(Scopes):
         for name, value in (start.env or {}).items():
             self.variables.put(name, Variable((value,), exported=True))
         if start.in_container and not self.variables.peek("HOME").values:
-            self.variables.set("HOME", unknowns.other("${HOME}", start.line))  # it is not the node's
+            self.variables.set("HOME", unknowns.other("${HOME}", start.line))  # a container's is not the node's
         if start.arguments is not None:
             self.variables.set("0", *start.arguments[:1])
             self.variables.set(ARGUMENTS, *start.arguments[1:])

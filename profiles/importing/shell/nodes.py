@@ -71,7 +71,7 @@ class Simple:
     stdin_line: int = 0
     output_file: Word | None = None
     writes_to_file: bool = False
-    """Its output or its errors."""
+    """Whether its output or its errors are redirected to a file."""
     notes: list[Note] = field(default_factory=list)
 
 
@@ -117,7 +117,7 @@ class If:
 
 @dataclass(frozen=True)
 class Loop:
-    """Without a name, its body is read once."""
+    """A `for` loop. Other loops have no name, and their body is read once."""
 
     name: str
     words: list[Word]

@@ -1,4 +1,4 @@
-"""Reads the statements of a script. A block that the text ends in is taken as closed, since a paste can be a part."""
+"""Reads the statements of a script. A block that is still open at the end is accepted, since a paste can be partial."""
 
 import re
 

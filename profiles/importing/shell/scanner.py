@@ -11,7 +11,7 @@ from servedeck.profiles.importing.shell.nodes import Arithmetic, Node, Parameter
 
 BLANK = r"(?:[^\S\n]|[\u200b\ufeff])"
 PLACEHOLDER = re.compile(r"<[A-Za-z][\w./-]*(?: [A-Za-z][\w./-]*){0,5}>|\{\{ [^{}\n]{1,80} \}\}")
-"""As manuals and templates write one."""
+"""A placeholder as manuals and templates write it: `<model path>` or `{{ model }}`."""
 _BARE = re.compile(r"""(?:[^\s'"“”‘\\$`;&|<>(){]|\{(?!\{ ))+""")
 _IN_QUOTES = re.compile(r'[^"\\$`]+')
 _IN_TYPOGRAPHIC_QUOTES = re.compile(r'[^"“”\\$`]+')
@@ -54,7 +54,7 @@ class Scanner(ABC):
         self.text = text
         self.position = 0
         self.notes: list[Note] = []
-        """What was mended in the command that is being read."""
+        """Notes on what was repaired in the command that is being read."""
         self._first_line = first_line
         self._line_ends = [match.start() for match in re.finditer("\n", text)]
 
@@ -88,7 +88,7 @@ class Scanner(ABC):
             raise InputError(f"line {line}: {what} is never closed.")
 
     def word(self) -> Word:
-        """Empty where no word begins."""
+        """Reads the next word. Empty if none begins here."""
         parts: list[Part] = []
         if self.take(_LONG_DASH):
             self._note_repair("A long dash was read as --.")
@@ -111,7 +111,7 @@ class Scanner(ABC):
         return tuple(parts)
 
     def document(self) -> Word:
-        """All the rest, as the body of a here-document."""
+        """Reads all the remaining text as the body of a here-document."""
         return self._parts(_IN_DOCUMENT, quoted=True, escapable="$`\\")
 
     def index(self) -> Word | None:
@@ -123,7 +123,7 @@ class Scanner(ABC):
         return index
 
     def arithmetic(self) -> Arithmetic:
-        """From behind its two opening parentheses."""
+        """Reads an arithmetic expression, whose `((` has been read already."""
         line = self.line
         parts: list[Part] = []
         depth = 2
@@ -166,7 +166,7 @@ class Scanner(ABC):
         return parts
 
     def _special(self, quoted: bool, escapable: str = "") -> Word:
-        """What begins with a quote, a backslash or a dollar sign."""
+        """Reads a part of a word that begins with a quote, a backslash or a dollar sign."""
         line = self.line
         character = self.text[self.position : self.position + 1]
         if character == "\\":

@@ -32,7 +32,9 @@ class Scopes(Branching):
     def _record(self, node: Simple, argv: list[str], own_env: dict[str, str], stdin: str | None) -> None: ...
 
     def call_other_functions(self) -> None:
-        """For a file that only defines them, or that calls the one its argument names."""
+        """Runs the functions that were never called, for a file that only defines them or calls the one its argument
+        names.
+        """
         self.is_alternative = True
         for name in list(self._functions):
             if name not in self._called:
@@ -77,7 +79,7 @@ class Scopes(Branching):
                 self.variables.put(name, replace(self.variables.peek(name), exported="n" not in options))
 
     def _run_within(self, argv: list[str], own: dict[str, Variable], line: int) -> Outcome:
-        """A function or `eval`, with the assignments in front of it."""
+        """Runs a function or `eval`, with the assignments in front of it (`own`) in force."""
         hidden = {name: self.variables.peek(name) for name in own}
         for name, variable in own.items():
             self.variables.put(name, replace(variable, exported=True))

@@ -30,14 +30,14 @@ class _Document:
 
 
 class CommandScanner(Scanner):
-    """Knows what lies between a command's words."""
+    """Reads whole commands, with the blanks, comments and here-documents between their words."""
 
     def __init__(self, text: str, first_line: int) -> None:
         super().__init__(text, first_line)
         self._documents: list[_Document] = []
 
     def skip_lines(self) -> None:
-        """Past blank lines and comments, and the here-documents that begin among them."""
+        """Skips blank lines and comments, and reads the here-documents that begin among them."""
         while True:
             self.take(SPACE)
             self.take(COMMENT)
@@ -90,7 +90,11 @@ class CommandScanner(Scanner):
         return command
 
     def _continue_below(self, command: Simple, after_backslash: bool) -> bool:
-        """A line that begins with a flag was meant as part of the command above, and so was an indented image."""
+        """Repairs a broken continuation, and returns whether it did.
+
+        The next line is taken as part of this command if it begins with a flag, or is indented as a container's image
+        would be.
+        """
         below = self.at(_NEXT_LINE)
         if not (below and command.words) or self._documents:
             return False

@@ -18,10 +18,12 @@ _CHARACTERS_PER_STEP = 200
 
 @dataclass(frozen=True)
 class Variable:
+    """A shell variable. Its doubts are notes that say why its value may be wrong."""
+
     values: tuple[str, ...] | None = None
-    """Several for an array. None where the script has not set it, so that it may be inherited."""
+    """One value, or several for an array. None if the script has not set it, so that it may be inherited."""
     keys: tuple[str, ...] | None = None
-    """Of an associative array."""
+    """The keys of an associative array."""
     exported: bool = False
     doubts: frozenset[Note] = frozenset()
 
@@ -39,7 +41,7 @@ _INHERITED = Variable()
 
 
 class Variables:
-    """Also counts the work done, since a few lines can loop or double a value without end."""
+    """A script's variables. It also limits the work done, since a few lines can loop or double a value without end."""
 
     def __init__(self, most_steps: int) -> None:
         self.statement_doubts: set[Note] = set()
@@ -55,9 +57,11 @@ class Variables:
             raise InputError("Its loops or values are too large to follow.", "Import only the part with the launch.")
 
     def peek(self, name: str) -> Variable:
+        """A variable, without passing its doubts on to the current statement."""
         return self._current.get(name, _INHERITED)
 
     def read(self, name: str) -> Variable:
+        """A variable, whose doubts the current statement takes on."""
         variable = self.peek(name)
         self.statement_doubts |= variable.doubts
         return variable
@@ -75,7 +79,7 @@ class Variables:
         self._current[name] = variable
 
     def set(self, name: str, *values: str, keys: tuple[str, ...] | None = None) -> None:
-        """The new value is as doubtful as all that the statement has read."""
+        """Sets a variable. It gets the doubts of everything that the current statement has read."""
         exported = self.peek(name).exported or bool(self.peek(EXPORT_ALL).values and name.isidentifier())
         self.put(name, Variable(values, keys, exported).with_doubts(self.statement_doubts))
 
@@ -89,7 +93,7 @@ class Variables:
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[dict[str, Variable]]:
-        """Takes back all changes at its end, and then holds them."""
+        """Undoes all changes made within the block. The dictionary that it yields is filled with them at the end."""
         changes: dict[str, Variable] = {}
         self._before.append({})
         yield changes
@@ -103,6 +107,9 @@ class Variables:
         return len(self._exports)
 
     def exported_at(self, export_position: int) -> dict[str, Variable]:
-        """Worked out only for a launch: a copy for every command would take quadratic time."""
+        """The exported variables at an earlier point.
+
+        They are worked out on demand, since a copy for every command would take quadratic time.
+        """
         self.count_work(steps=export_position // 5)
         return {name: variable for name, variable in dict(self._exports[:export_position]).items() if variable.exported}

@@ -34,7 +34,7 @@ class Cause:
     weak_patterns: Patterns = NOTHING
     """Wordings that other causes' errors contain too. They are tried last."""
     fixes: tuple[Fix, ...] = ()
-    """Those that hold for every engine. Its advisor adds the ones that take its flags or arithmetic."""
+    """Fixes that hold for every engine. An engine's advisor adds those that need its flags or its arithmetic."""
     platform_fixes: dict[Platform, tuple[Fix, ...]] = field(default_factory=dict)
     variants: tuple[Variant, ...] = ()
 
