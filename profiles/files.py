@@ -91,7 +91,7 @@ def _toml_advice(line: str, reason: str) -> str:
     if advice := pasting_advice(line):
         return advice
     if "overwrite" in reason or "twice" in reason:
-        return "A key or table stands twice; keep one."
+        return "A key or table appears twice; keep one."
     return 'Write key = value, with text in quotes ("text") and true or false in lower case.'
 
 

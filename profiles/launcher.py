@@ -66,7 +66,7 @@ class Launcher(BaseModel):
     def _check_keys(self) -> Self:
         keys = _KEYS[self.kind]
         if foreign := [key for key in self.model_dump(exclude_defaults=True) if key not in ("kind", *keys)]:
-            raise ValueError(f"{foreign[0]} is no key of the kind {self.kind}, which takes {', '.join(keys)}")
+            raise ValueError(f"{foreign[0]} is not a key of the kind {self.kind}, which takes {', '.join(keys)}")
         if self.kind == "systemd" and not self.unit:
             raise ValueError('needs unit, as in unit = "llm.service"')
         if self.kind == "compose" and not (self.files and self.service):
@@ -79,7 +79,9 @@ class Launcher(BaseModel):
 
     def _check_container(self) -> None:
         if bool(self.image) == bool(self.container) or (self.container and self.name):
-            raise ValueError("needs either image, with or without name, or the container to start the server inside")
+            raise ValueError(
+                "needs either image (and optionally name) for a new container, or container for a running one"
+            )
         try:
             options = in_long_form(self.options)
         except ValueError as error:

@@ -101,7 +101,9 @@ def examples() -> list[ProfileFile]:
 
 def read_profile(path: Path, extending: tuple[Path, ...] = ()) -> ProfileFile:
     if path.resolve() in extending:
-        raise InputError(f"{path}: extends: the profile extends itself.", "Remove one link of the circle.")
+        raise InputError(
+            f"{path}: extends: the profile extends itself.", "Remove `extends` from one of the profiles in the loop."
+        )
     text = read_text(path)
     own = parse_toml(text, path)
     _restore_integer_spelling(own, text)
@@ -111,7 +113,7 @@ def read_profile(path: Path, extending: tuple[Path, ...] = ()) -> ProfileFile:
     base = inherited.document() if inherited else {}
     for key in dict.fromkeys(own.get("unset", [])):
         if not _unset(base, key):
-            problems.append(f"{path}:{line_of(text, ('unset',))}: unset: nothing inherited is spelled {key}")
+            problems.append(f"{path}:{line_of(text, ('unset',))}: unset: no inherited flag or variable is named {key}")
     merged = _merged(base, keys)
     if misplaced := misplaced_in_profile(path, text, own, merged):
         # What validation would say about these keys only follows from their place.
@@ -188,7 +190,7 @@ def _repeated_flags(own: dict[str, Any], path: Path, text: str) -> list[str]:
     flags = own.get("flags")
     names = [flag_name(key) for key in flags] if isinstance(flags, dict) else []
     return [
-        f"{path}:{line_of(text, ('flags', name))}: flags.{name}: stands twice, in two spellings"
+        f"{path}:{line_of(text, ('flags', name))}: flags.{name}: appears twice, in two spellings"
         for name in dict.fromkeys(names)
         if names.count(name) > 1
     ]

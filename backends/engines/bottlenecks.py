@@ -114,7 +114,7 @@ def _prefill_bottleneck(traffic: Traffic, server: Launched, relief: Relief, has_
         f"It reads {traffic.prefill_tok_s:,.0f} prompt tokens a second and writes {traffic.decode_tok_s or 0:,.0f}"
     ]
     if first_token_ms >= NOTABLE_QUEUE_MS:
-        facts.append(f"a first token takes {_seconds(first_token_ms)} beyond any queue")
+        facts.append(f"a first token takes {_seconds(first_token_ms)} after the queue")
     if has_queue:
         facts.append(f"{_waiting_text(traffic)} although slots and KV cache are free")
     if traffic.cache_hit_pct is not None:
@@ -130,8 +130,8 @@ def find_bottleneck(traffic: Traffic, server: Launched, relief: Relief) -> Bottl
     is_recent = traffic.window_s is not None and traffic.window_s <= RECENT_S
     if is_recent and traffic.preemptions:
         evidence = (
-            f"The KV cache ran out, and requests were pushed out {counted(traffic.preemptions, 'time')} in "
-            f"{traffic.window_s:.0f} s. Their work is done again."
+            f"The KV cache ran out, and requests were preempted {counted(traffic.preemptions, 'time')} in "
+            f"{traffic.window_s:.0f} s. Their tokens have to be computed again."
         )
         return Bottleneck("preemption", evidence, relief.fewer_preemptions(server, running))
     used_pct = traffic.kv_used_pct or 0

@@ -136,4 +136,4 @@ def check_share(settings: Settings, field: str) -> list[Problem]:
     share = number(settings[field])
     if share is not None and 0 < share <= 1:
         return []
-    return [Problem("error", "bad_flag", f"{flag_name(field)} is a share between 0 and 1.")]
+    return [Problem("error", "bad_flag", f"{flag_name(field)} must be a number above 0 and at most 1.")]

@@ -61,5 +61,5 @@ def why_not_predictable(changed: Settings, layout_fields: re.Pattern[str]) -> st
     """
     for field in changed:
         if layout_fields.fullmatch(field):
-            return f"The earlier launch does not carry over to another {flag_name(field)}."
+            return f"The earlier launch's figures do not apply to another {flag_name(field)}."
     return None

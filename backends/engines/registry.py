@@ -107,5 +107,5 @@ def predict_from_log(report: Report, changed: Settings) -> Prediction:
     memory_fields = {any_engine.flags.key_flags[0] for any_engine in ENGINES.values()}
     for field in changed:
         if field not in known_fields and (len(report.flags) >= WHOLE_DUMP or field in memory_fields):
-            return Prediction(why=f"{flag_name(field)} is no setting of this {engine.title}.")
+            return Prediction(why=f"{flag_name(field)} is not a setting of this {engine.title}.")
     return engine.predict(report, changed)

@@ -13,7 +13,7 @@ from servedeck.profiles.values import flag_name, same_value, scalar, snake, valu
 TRUST_REMOTE_CODE = Fix(("trust-remote-code=true",), "Runs the model's own code; only if you trust its source.")
 _SIGNALS = {
     "4": "SIGILL ended it: a library was built for another CPU.",
-    "6": "SIGABRT ended it: native code gave up.",
+    "6": "SIGABRT ended it: native code aborted, usually after a failed check.",
     "11": "SIGSEGV ended it: it crashed in native code.",
     "15": "SIGTERM ended it: something asked that one process to end.",
 }
@@ -86,7 +86,7 @@ def refused_flag(text: str, renames: dict[str, str], given: Settings) -> list[Fi
         elif "_" in typed:
             fixes.append(Fix((f"{name}={value_text(value) or 'true'}",), f"Write it with hyphens: --{name}."))
         else:
-            fixes.append(Fix((f"{name}=",), f"Remove {typed}; this version does not take it as given."))
+            fixes.append(Fix((f"{name}=",), f"Remove {typed}: this version does not accept it as written."))
     return fixes
 
 
@@ -107,7 +107,7 @@ def _renamed(old: str, new: str, value: Any) -> Fix:
             edits.append(f"{word}=true")
         elif value is not None and value is not True:
             edits.append(f"{word}={value_text(value)}")
-    lacking = "" if edits else " Add that with its value."
+    lacking = "" if edits else " Add that flag with a value."
     return Fix((f"{old}=", *edits), f"This version calls it --{new}.{lacking}")
 
 

@@ -78,7 +78,7 @@ class Topology:
 
     def flags_for_role(self, role: str, peers: Peers, own: Flags) -> Flags:
         """The flags that servedeck adds for a role. `own` holds those that the profile gives it."""
-        raise InputError(f"{self._engine_title} has no prefill and decode roles here.", "Remove [roles].")
+        raise InputError(f"servedeck cannot launch {self._engine_title} with roles.", "Remove [roles].")
 
     def router_command(self, command: list[str]) -> list[str]:
         return command

@@ -147,7 +147,7 @@ def _through_docker(launch: Launch, service: dict[str, Item], variables: Interpo
         text = "The service builds its image, so only its command was taken. Add a [launcher] with the image's name."
         return replace(launch, in_container=False).noting(Note(Rank.BROKEN, launch.line, text))
     if source.path and service.get("entrypoint"):
-        text = "Compose could not change the flags in the entry point, so docker launches it. Stop the service first."
+        text = "Compose cannot change flags in an entry point, so the profile uses docker. Stop the service first."
         notes.append(Note(Rank.GUESSED, service["entrypoint"].line, text))
     variables.notes = []
     line = (service.get("volumes") or service.get("env_file", Item())).line

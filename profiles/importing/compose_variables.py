@@ -14,7 +14,7 @@ _SETTING = re.compile(r"""(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(?:'([^']*)'|"((?:[
 
 
 class Interpolation:
-    """Fills in variables as Compose does, and collects a note for each value that does not come from the file itself."""
+    """Fills in variables as Compose does, and collects a note for each value that the file itself does not give."""
 
     def __init__(self, source: Source) -> None:
         self.notes: list[Note] = []

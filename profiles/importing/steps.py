@@ -50,5 +50,10 @@ def step_note(command: Command) -> Note:
         named += argv[1 : 3 if is_activation else 2]
     subject = f"`{' '.join(map(unknowns.shown, named))[:80]}`"
     if program in _SETS_VARIABLES or is_activation:
-        return Note(Rank.GUESSED, command.node.line, "Not followed, so the server's variables may differ", subject)
+        return Note(
+            Rank.GUESSED,
+            command.node.line,
+            "Steps that were not followed, so the server's variables may differ",
+            subject,
+        )
     return Note(Rank.LEFT_OUT, command.node.line, STEPS_LEFT_OUT, subject)

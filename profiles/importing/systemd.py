@@ -49,11 +49,15 @@ def read_unit(text: str, source: Source) -> list[Launch]:
         env |= {name: _with_specifiers(value, setting.line) for name, equals, value in pairs if equals}
     source.settings.update(env.items())
     for setting in _since_reset(settings, "EnvironmentFile"):
-        advice = "Not read, so a variable from it is not known here. Where both set one, [env] wins"
+        advice = "Environment files that were not read, so their variables are unknown. [env] overrides them"
         notes.append(Note(Rank.GUESSED, setting.line, advice, setting.value.lstrip("-")))
     folders = [_with_specifiers(one.value.lstrip("-"), one.line) for one in _since_reset(settings, "WorkingDirectory")]
     launcher = _launcher(text, settings, source, notes)
-    kept = "Only the unit on the node has these, and not the profile" if launcher else "Settings that were left out"
+    kept = (
+        "Settings that stay in the unit on the node, and are not in the profile"
+        if launcher
+        else "Settings that were left out"
+    )
     set_up = [one for one in settings if _SET_UP.fullmatch(one.key) and one.key != "WorkingDirectory"]
     notes += [Note(Rank.REMARK if launcher else Rank.LEFT_OUT, one.line, kept, f"{one.key}=") for one in set_up]
     launches = []
@@ -114,7 +118,7 @@ def _settings(text: str) -> tuple[list[_Setting], list[Note]]:
             continue
         is_loose_flag = bool(logical and not is_continued and re.match("--?[A-Za-z]", line))
         if is_loose_flag:
-            advice = "The line above does not continue here, so systemd ignores this flag. It was read all the same."
+            advice = "The line above does not continue here, so systemd ignores this flag. It was imported anyway."
             notes.append(Note(Rank.GUESSED, number, advice))
         if not (is_continued or is_loose_flag):
             logical.append((number, []))

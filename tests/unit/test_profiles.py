@@ -64,7 +64,7 @@ def test_every_error_is_named_at_once_with_its_line(store):
     for words in (
         ":1: engine",
         ":2: node: unknown key; did you mean nodes?",
-        ":4: flags.tp-size: stands twice",
+        ":4: flags.tp-size: appears twice",
         ":7: env.A",
     ):
         assert f"bad.toml{words}" in str(raised.value)
@@ -245,5 +245,5 @@ def test_a_yaml_file_is_told_by_the_keys_that_only_one_engine_has(tmp_path):
 
 def test_unsetting_what_is_not_inherited_is_an_error(store):
     store.path_of("child").write_text('extends = "clean"\nunset = ["tp-size"]\n')
-    with pytest.raises(InputError, match=r"child.toml:2: unset: nothing inherited is spelled tp-size"):
+    with pytest.raises(InputError, match=r"child.toml:2: unset: no inherited flag or variable is named tp-size"):
         store.load("child")

@@ -30,7 +30,7 @@ def _weights(failed: FailedLaunch) -> Remedy:
 
 def _runtime(failed: FailedLaunch) -> Remedy:
     smaller_buffers = Fix(("ubatch-size=128",), "Shrinks the compute buffers.")
-    return Remedy([smaller_buffers, Fix(("fit-target=2048",), "Keeps more free.")])
+    return Remedy([smaller_buffers, Fix(("fit-target=2048",), "Keeps more GPU memory free.")])
 
 
 def _fault(failed: FailedLaunch) -> Remedy:
@@ -58,7 +58,7 @@ def _flag(failed: FailedLaunch) -> Remedy:
 def _without_projector(text: str) -> list[Fix]:
     if not re.search("CLIP|clip_init|multimodal", text):
         return []
-    return [Fix(("mmproj=",), "Serves text only. Else give this model's own projector, or a newer build.")]
+    return [Fix(("mmproj=",), "Serves text only. For images, use this model's own projector or a newer build.")]
 
 
 def _unsupported(failed: FailedLaunch) -> Remedy:

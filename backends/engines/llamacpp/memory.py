@@ -17,7 +17,7 @@ def predict(report: Report, changed: Settings) -> Prediction:
     memory = report.memory
     context = whole(changed.get("ctx_size", report.kv_tokens))
     if not (context and report.kv_tokens and memory.kv):
-        return Prediction(why="It takes a context size, and a launch logged with verbosity=4.")
+        return Prediction(why="It needs a ctx-size, and the log of a launch with verbosity=4.")
     cache = memory.kv * context / report.kv_tokens
     why = f"The KV cache would take {cache:.2f} GiB."
     if memory.free_before is None:

@@ -31,7 +31,7 @@ class LlamaTopology(Topology):
         if chosen["device"]:
             numbers = [re.fullmatch(r"CUDA(\d{1,4})", name.strip()) for name in str(chosen["device"]).split(",")]
             if not all(numbers):
-                return Placement(why_unknown="Only devices named CUDA0, CUDA1 and so on can be matched with them.")
+                return Placement(why_unknown="Only devices named CUDA0, CUDA1 and so on can be matched to GPUs.")
             usable = [int(found[1]) for found in numbers if found]
         taken = usable
         if chosen["split_mode"] == "none":

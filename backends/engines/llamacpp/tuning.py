@@ -38,4 +38,6 @@ def _threads(situation: Situation) -> Iterator[Candidate]:
             yield Candidate("more threads", (f"threads={more}",), "more of the CPU's threads", ("tpot", "e2e"))
     if threads > situation.cpus or threads >= MANY_THREADS:
         fewer = min(situation.cpus, threads // 2)
-        yield Candidate("fewer threads", (f"threads={fewer}",), "threads that compete less", ("tpot", "e2e"))
+        yield Candidate(
+            "fewer threads", (f"threads={fewer}",), "fewer threads, which compete less for memory", ("tpot", "e2e")
+        )

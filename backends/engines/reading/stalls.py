@@ -50,5 +50,5 @@ class Stalls:
         for meaning in WAITING:
             repeats = sum(number > line_number for number in self._line_numbers.get(meaning, ()))
             if repeats >= REPEATS:
-                return [f'No progress, and one notice {repeats} times: "{self._wordings[meaning]}". {meaning}']
+                return [f'No progress, and this was logged {repeats} times: "{self._wordings[meaning]}". {meaning}']
         return []

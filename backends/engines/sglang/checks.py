@@ -56,7 +56,7 @@ class SGLangChecks(EngineChecks):
         wanted = whole(settings.get("context_length")) or limits["The model"]
         assumption = config_assumption(settings, models)
         if installed.is_before(0, 5, 1) and LONGER_CONTEXT not in env:
-            assumption = f"SGLang {installed.version} minds; some releases of that time do not"
+            assumption = f"SGLang {installed.version} enforces this limit, which some releases of that age do not"
         problems = []
         for subject, limit in limits.items():
             if not wanted or not limit or wanted <= limit:

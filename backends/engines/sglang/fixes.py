@@ -14,7 +14,7 @@ _LITTLE_ROOM_GIB = 4
 _ENGINE_CHOICE = Fix(("mem-fraction-static=",), "Let the engine choose the fraction.")
 _CHECKPOINT_CHOICE = Fix(("quantization=",), "Let the checkpoint's own config decide.")
 _NOTES_ON_UNKNOWN = {
-    "could finish the model loading": "Another rank failed without a word, or its storage is slow.",
+    "could finish the model loading": "Another rank failed without logging an error, or its storage is slow.",
     "memory leak detected": "This is about the KV pool's bookkeeping, not the GPU: a lower fraction does not help.",
     "Internal server error": "The server was reached, and answered its own warm-up request with this error.",
 }
@@ -27,7 +27,7 @@ def _fraction(report: Report, value: float) -> Fix:
         parts.append(f"about {prediction.capture_free_gib:.1f} GiB free at capture")
     if prediction.kv_tokens:
         parts.append(f"{prediction.kv_tokens:,} KV tokens")
-    why = f"Leaves {' and '.join(parts)}." if parts else "An estimate."
+    why = f"Leaves {' and '.join(parts)}." if parts else "A guess: its effect cannot be predicted from this log."
     return Fix((f"mem-fraction-static={value:g}",), why)
 
 
@@ -56,7 +56,7 @@ def _kv_budget(failed: FailedLaunch) -> Remedy:
     too_low = max(model.lowest_fraction, model.fraction)
     detail = (
         f"{model.free_before:.1f} GiB were free before the weights and {model.free_after:.1f} after. A fraction of "
-        f"{model.fraction:g} keeps {model.free_before * (1 - model.fraction):.1f} back, so the KV budget was "
+        f"{model.fraction:g} reserves {model.free_before * (1 - model.fraction):.1f} of them, so the KV budget was "
         f"{model.budget(model.fraction):.1f} GiB. Raise the fraction above {too_low:.2f}."
     )
     recommended = model.recommended()
@@ -205,7 +205,7 @@ def _flag(failed: FailedLaunch) -> Remedy:
     ranks = whole(report.given.get("dp_size"))
     if "--enable-dp-attention" in failed.text and ranks:
         edits = ("enable-dp-attention=", "dp-size=", f"attn-dp-size={ranks}")
-        return Remedy([Fix(edits, "This version's way to say it.")])
+        return Remedy([Fix(edits, "This version replaces those two flags with attn-dp-size.")])
     return Remedy(remedies.refused_flag(failed.text, RENAMES, report.given))
 
 
@@ -221,7 +221,10 @@ def _unsupported(failed: FailedLaunch) -> Remedy:
     # The engine skips a model whose module fails to import, and then says that it does not know the model.
     skipped = [note for note in failed.report.notes if family and f".models.{family[1].lower()}" in note]
     if skipped:
-        return Remedy([Fix((), "If that module is this model's, repair its import first.")], details=skipped[:2])
+        return Remedy(
+            [Fix((), "A model's module failed to import. If it is this model's, fix that error first.")],
+            details=skipped[:2],
+        )
     return Remedy([_CHECKPOINT_CHOICE]) if "quantization" in failed.text else Remedy()
 
 

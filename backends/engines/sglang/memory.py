@@ -180,7 +180,7 @@ def _judge_capture(model: MemoryModel, free: float, graphs_change: bool) -> tupl
             return "unknown", f"Capture needed {needed:.1f} GiB or more, but with other graph settings."
         return "oom_graph_capture", f"Capture {verb} {needed:.1f} GiB in the earlier launch."
     if model.measured_cost is None and free < model.cost:
-        return "unknown", "That is little for capture, whose cost has not been measured."
+        return "unknown", "That may be too little for graph capture, whose need has not been measured."
     if free < model.cost + ACTIVATIONS_GIB:
-        return "fits", "Little is left for long prefills."
+        return "fits", "Little memory is left for long prefills."
     return "fits", ""

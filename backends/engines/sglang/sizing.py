@@ -273,7 +273,7 @@ class SGLangMemory(MemoryRule):
         if tokens < context:
             why = f"The pool is shorter than the context of {context:,}, so longer requests are refused."
         elif left < costs.graphs + ACTIVATIONS_GIB and FRACTION in inputs.settings and not inputs.is_on_host:
-            why = f"Little is left for long prefills.{usable}"
+            why = f"Little memory is left for long prefills.{usable}"
         is_cramped = tokens < min(context, USEFUL_CONTEXT) and not is_capped
         return Allocation("fits", why, tokens, weights, kv, state, is_cramped)
 

@@ -17,7 +17,7 @@ class SGLangTuning(Tuning):
             yield from _graphs(situation)
             if situation.is_on("disable_overlap_schedule") and not situation.is_on("speculative_algorithm"):
                 yield Candidate(
-                    "overlap", ("disable-overlap-schedule=",), "scheduling beside the GPU's work", ("tpot",)
+                    "overlap", ("disable-overlap-schedule=",), "scheduling that overlaps the GPU's work", ("tpot",)
                 )
         if situation.shares_prefix and situation.is_on("disable_radix_cache"):
             yield Candidate("cache", ("disable-radix-cache=",), "a shared prefix read once", ("prefill", "ttft"))

@@ -113,7 +113,7 @@ def _overhead(rule: MemoryRule, inputs: LaunchInputs, earlier: list[EarlierRun])
 def _draft_layers(rule: MemoryRule, inputs: LaunchInputs) -> list[Layer]:
     if inputs.draft:
         if inputs.draft.shape is None:
-            raise UnknownShapeError(f"Of the draft model: {inputs.draft.why_no_shape}")
+            raise UnknownShapeError(f"The draft model cannot be sized. {inputs.draft.why_no_shape}")
         return list(inputs.draft.shape.layers)
     shape = inputs.model.shape
     if shape and shape.attentions and rule.loading(inputs).loads_prediction_layers:

@@ -69,7 +69,7 @@ class Search:
         return self._rule.best_share(inputs, costs)
 
     def made_to_fit(self, changes: Settings, devices: tuple[Device, ...]) -> Suggestion | None:
-        """Applies `changes`, and if the launch does not fit, also tries another share of the GPU and shorter contexts."""
+        """Applies `changes`. If the launch does not fit, also tries another share of the GPU and shorter contexts."""
         as_it_is = self._tried(changes, devices)
         if self._will_do(as_it_is):
             return as_it_is

@@ -86,13 +86,17 @@ class VllmChecks(EngineChecks):
         if share > 1 or spare_mib >= _MOST_CONTEXT_MIB:
             return None
         if spare_mib >= _LEAST_CONTEXT_MIB:
-            assumption = assumption or "its CUDA context takes the rest first"
+            assumption = assumption or "its own CUDA context uses up the margin before it checks"
         message = (
             f"At gpu-memory-utilization {share:g}, vLLM refuses to start unless {share * gpu.total_mib / 1024:.1f} GiB "
             f"are free on GPU {gpu.index}, which has {gpu.free_mib / 1024:.1f}."
         )
         fitting = math.floor(100 * (gpu.free_mib - _MOST_CONTEXT_MIB) / max(1, gpu.total_mib)) / 100
-        fix = Fix((f"gpu-memory-utilization={fitting}",), "That much is free.") if fitting >= 0.1 else None
+        fix = (
+            Fix((f"gpu-memory-utilization={fitting}",), "This share fits into the free memory.")
+            if fitting >= 0.1
+            else None
+        )
         return assuming(Problem("error", "gpu_occupied", message, fix), assumption)
 
     def takes_kept_weights(self, settings: Settings) -> bool:
@@ -109,7 +113,7 @@ def _why_share_may_not_count(settings: Settings, installed: Installed) -> str | 
     if installed.catalog is None:
         return "this vLLM does not cap itself to the free memory, as 0.35 does"
     if installed.is_before(0, 11):
-        return f"vLLM {installed.version} checks that, as 0.11 does"
+        return f"vLLM {installed.version} checks the free memory when it starts, as 0.11 does"
     is_fixed = settings.get("enable_extensible_kv_cache") is False or any(map(settings.get, _FIXED_CACHE_SETTINGS))
     if is_fixed or not installed.catalog.spelled(_EXTENSIBLE_CACHE):
         return ""

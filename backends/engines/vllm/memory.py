@@ -54,7 +54,7 @@ def predict(report: Report, changed: Settings) -> Prediction:
     share = share_of(report)
     gpu_gib = report.memory.total
     if wanted is None or share is None:
-        return Prediction(why="The log does not give a share that is left to the engine.")
+        return Prediction(why="gpu-memory-utilization is unset, and the log does not give the engine's default.")
     if gpu_gib is None:
         return Prediction(why="The log does not give the GPU's size.")
     free_gib = report.memory.free_before or gpu_gib

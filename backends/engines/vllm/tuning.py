@@ -13,7 +13,7 @@ class VllmTuning(Tuning):
         if situation.has_gpus and situation.is_on("enforce_eager"):
             yield Candidate("graphs", ("enforce-eager=",), "compilation and CUDA graphs", ("tpot", "e2e"))
         if situation.has_gpus and settings.get("async_scheduling") is False:
-            yield Candidate("overlap", ("async-scheduling=true",), "scheduling beside the GPU's work", ("tpot",))
+            yield Candidate("overlap", ("async-scheduling=true",), "scheduling that overlaps the GPU's work", ("tpot",))
         if situation.shares_prefix and settings.get("enable_prefix_caching") is False:
             yield Candidate("cache", ("enable-prefix-caching=true",), "a shared prefix read once", ("prefill", "ttft"))
         chunk = parse_length(settings.get("max_num_batched_tokens")) or DEFAULT_CHUNK

@@ -55,7 +55,9 @@ class _Tried:
 
 
 def guessed_value_note(name: str, line: int) -> Note:
-    return Note(Rank.GUESSED, line, "Set by a condition that the file does not decide, so check the value", name)
+    return Note(
+        Rank.GUESSED, line, "Check these values, which depend on a condition that the file does not decide", name
+    )
 
 
 class Branching(ABC):

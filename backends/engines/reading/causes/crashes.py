@@ -6,7 +6,7 @@ from servedeck.backends.engines.reading.causes.row import Cause, Variant, any_ca
 from servedeck.backends.engines.reading.error_lines import CRASHED, READY_TIMEOUT
 from servedeck.backends.protocol.report import Fix
 
-_NAMES_THE_KERNEL = "For one run: names the kernel that faults, at a large cost in speed."
+_NAMES_THE_KERNEL = "Makes the error name the faulting kernel. It is very slow, so set it for one run only."
 _XID = Fix((), "Look for an Xid in `dmesg`: 48, 63, 64, 79, 94 and 95 point to the hardware.")
 _AMDGPU = Fix((), "Look in `dmesg` for amdgpu page faults and resets.")
 
@@ -80,6 +80,6 @@ PROCESS_KILLED = Cause(
 
 UNKNOWN = Cause(
     "unknown",
-    "The server failed for a reason that no rule knows.",
-    variants=(Variant(CRASHED, "A process crashed in native code, for a reason that no rule knows."),),
+    "servedeck does not recognise the error that ended the server.",
+    variants=(Variant(CRASHED, "A process crashed in native code, and servedeck does not recognise the error."),),
 )

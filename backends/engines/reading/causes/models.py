@@ -102,7 +102,7 @@ MODEL_UNAVAILABLE = Cause(
             ),
             "A file of the model is damaged, cut off, or of another format.",
             (
-                Fix((), "Compare its size with its source's, and fetch it again. A git clone needs `git lfs pull`."),
+                Fix((), "Compare its size with the original, and download it again. A git clone needs `git lfs pull`."),
                 Fix((), "Check that the path is of the engine's format: a GGUF file, or a folder with config.json."),
             ),
         ),
@@ -128,7 +128,7 @@ MODEL_UNAVAILABLE = Cause(
             "The model hub could not be reached, or failed to answer.",
             (
                 Fix((), "Launch again in a while. If it lasts, check this node's network and proxy."),
-                Fix(("env.HF_HUB_OFFLINE=1",), "If the model is in the cache already: asks the hub nothing."),
+                Fix(("env.HF_HUB_OFFLINE=1",), "Does not contact the hub. The model must be in the cache already."),
             ),
         ),
     ),

@@ -40,8 +40,8 @@ PARALLELISM_MISMATCH = Cause(
     variants=(
         Variant(
             any_case(r"invalid device ordinal"),
-            "It asked for a GPU that it cannot see.",
-            (Fix((), "Lower the parallel sizes, or let it see more GPUs. Those that it sees are numbered from 0."),),
+            "The server asked for a GPU that is not visible to it.",
+            (Fix((), "Lower the parallel sizes, or make more GPUs visible. Visible GPUs are numbered from 0."),),
         ),
     ),
 )
