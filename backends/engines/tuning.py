@@ -42,6 +42,7 @@ class Situation:
     has_real_text: bool
     has_gpus: bool
     cpus: int | None
+    gpu_names: tuple[str, ...] = ()
 
     def setting(self, field: str, default: int = 0) -> int:
         return whole(self.server.settings.get(field), default)

@@ -96,6 +96,7 @@ async def _situation(fleet: Fleet, experiment: Experiment, plan: Plan, good_run:
         has_real_text=not workload.ignore_eos,
         has_gpus=bool(state.gpus) and server.settings.get("device") not in ("cpu", "none"),
         cpus=state.host.cpu_count if state.host else None,
+        gpu_names=tuple(gpu.name or "" for gpu in state.gpus),
     )
 
 

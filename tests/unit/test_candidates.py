@@ -48,6 +48,22 @@ def test_one_is_offered_only_where_it_can_help(engine, settings, pointless_with,
     assert edit not in " ".join(offered(engine, settings, **pointless_with))
 
 
+@pytest.mark.parametrize(
+    ("gpu_names", "is_offered"),
+    [
+        (("NVIDIA H100 80GB HBM3", "NVIDIA H200"), True),
+        (("NVIDIA GH200 480GB",), True),
+        (("NVIDIA B200",), False),
+        (("NVIDIA GeForce RTX 5090",), False),
+        (("NVIDIA H100 PCIe", "NVIDIA L40S"), False),
+        ((), False),
+    ],
+)
+def test_fa3_is_offered_only_on_hopper(gpu_names, is_offered):
+    edits = offered("sglang", {"attention_backend": "flashinfer"}, gpu_names=gpu_names)
+    assert ("attention-backend=fa3" in edits) is is_offered
+
+
 def test_llama_servers_slots_keep_their_context_and_stop_at_the_streams():
     assert offered("llamacpp", {"parallel": 1, "threads": 4}, {"slot_context": 1024}, streams=6, has_gpus=False) == [
         "parallel=4 ctx-size=4096",

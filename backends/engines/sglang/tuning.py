@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from servedeck.backends.engines.sglang.gpu_kinds import is_hopper
 from servedeck.backends.engines.sglang.relief import LARGEST_CHUNK
 from servedeck.backends.engines.sglang.topology import attention_replicas
 from servedeck.backends.engines.tuning import Candidate, Situation, Tuning, more_replicas, prefill_sizes
@@ -32,9 +33,8 @@ class SGLangTuning(Tuning):
         ):
             why = "decoding goes on while prompts are read"
             yield Candidate("mixed", ("enable-mixed-chunk=true",), why, ("tpot",), needs_streams=1)
-        other_backend = _OTHER_BACKEND.get(str(situation.server.settings.get("attention_backend")))
-        if situation.has_gpus and other_backend:
-            yield Candidate("kernels", (f"attention-backend={other_backend}",), "other attention kernels")
+        if situation.has_gpus:
+            yield from _other_backend(situation)
         if situation.has_gpus and replicas == 1 and situation.setting("ep_size", 1) == 1:
             yield from more_replicas(situation, "tp-size", "dp-size")
         if _speculates(situation) and situation.has_real_text:
@@ -43,6 +43,13 @@ class SGLangTuning(Tuning):
 
 def _speculates(situation: Situation) -> bool:
     return situation.is_on("speculative_algorithm")
+
+
+def _other_backend(situation: Situation) -> Iterator[Candidate]:
+    backend = _OTHER_BACKEND.get(str(situation.server.settings.get("attention_backend")))
+    has_hopper = bool(situation.gpu_names) and all(map(is_hopper, situation.gpu_names))
+    if backend and (backend != "fa3" or has_hopper):
+        yield Candidate("kernels", (f"attention-backend={backend}",), "other attention kernels")
 
 
 def _graphs(situation: Situation) -> Iterator[Candidate]:
