@@ -177,3 +177,18 @@ def test_an_ipv6_address_has_brackets_before_a_port_and_none_alone(address):
 def test_the_routers_metrics_listen_where_the_router_does(own, host):
     roles = {"prefill": {}, "decode": {"flags": {"port": 31000}}, "router": {"flags": {"port": 8000, **own}}}
     assert server_specs(Profile(engine="sglang", roles=roles), None, {})[-1].flags["prometheus-host"] == host
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"speculative-config": {"model": "org/draft", "num_speculative_tokens": 3}},
+        {"speculative-config": '{"model": "org/draft", "num_speculative_tokens": 3}'},
+        {"speculative-config.model": "org/draft", "sc.num_speculative_tokens": 3},
+    ],
+)
+def test_vllms_draft_is_found_however_its_json_is_written(flags):
+    vllm = ENGINES["vllm"]
+    settings = vllm.flags.settings(flags)
+    assert vllm.flags.models(settings) == {"draft": "org/draft"}
+    assert vllm.topology.parallelism(settings).draft_tokens == 4

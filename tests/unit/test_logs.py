@@ -1,5 +1,6 @@
 """Reading logs: the cases, the engines' real recordings, and the shapes that logs come in."""
 
+import calendar
 import codecs
 import gzip
 import io
@@ -291,3 +292,19 @@ def test_warnings_are_those_since_ready_with_each_wording_once_and_none_that_is_
     book = Logbook(ENGINES["llamacpp"])
     book.add(LogPiece("text", 0, len(text), text))
     assert [row.line for row in Rows(book).warnings()] == [5]
+
+
+@pytest.mark.parametrize(
+    ("logged", "now", "seconds"),
+    [
+        ("06-01 12:00:00", (2027, 6, 1, 12, 0, 30), 30),
+        ("12-31 23:59:50", (2027, 1, 1, 0, 0, 20), 30),
+        ("12-31 12:00:00", (2027, 1, 2, 12, 0, 0), 2 * 86400),
+        ("02-28 23:59:50", (2027, 3, 1, 0, 0, 20), 30),
+        ("02-29 23:59:50", (2028, 3, 1, 0, 0, 20), 30),
+        ("06-01 14:00:00", (2027, 6, 1, 12, 0, 0), -7200),  # a container's clock in another zone
+    ],
+)
+def test_a_line_of_vllm_has_its_true_age_although_it_names_no_year(logged, now, seconds):
+    reader = ENGINES["vllm"].reader()
+    assert reader.age(reader.seconds(logged), calendar.timegm(now), uptime=0) == seconds

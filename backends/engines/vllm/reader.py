@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import calendar
 import re
 import time
 from dataclasses import replace
 
 from servedeck.backends.engines.reading.dumps import parse_dump
-from servedeck.backends.engines.reading.entries import LogEntry, captured, on, wall_clock
+from servedeck.backends.engines.reading.entries import LogEntry, captured, on
 from servedeck.backends.engines.reading.numbers import NUMBER, parse_number
 from servedeck.backends.engines.reading.patterns import Patterns
 from servedeck.backends.engines.reading.reader import LogReader
@@ -75,9 +76,11 @@ class VllmReader(LogReader):
         return LogReader.clock_of(time).partition("-")[2]
 
     def age(self, at: float, local_now: float, uptime: float) -> float:
-        """Its lines carry no year."""
-        now = wall_clock(time.strftime("%m-%d %H:%M:%S", time.gmtime(local_now)))
-        return 0 if now is None else now - at
+        """Its lines name no year, so a line is taken to be from this year, or from last year if that is nearer."""
+        month_to_second = time.gmtime(at)[1:6]
+        this_year = time.gmtime(local_now).tm_year
+        ages = [local_now - calendar.timegm((year, *month_to_second)) for year in (this_year, this_year - 1)]
+        return min(ages, key=abs)
 
     @on(*_BANNERS)
     def _banner(self, match: re.Match[str], rank: str) -> None:
