@@ -20,6 +20,11 @@ SAVE_AS_UTF8 = "Save the file as UTF-8."
 _TOML_POSITION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)")
 
 
+def expand_home(path: str) -> Path:
+    """Expands a leading `~`. That of an unknown user stays, as in a shell, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))
+
+
 def encoding_of(data: bytes) -> str:
     import chardet  # takes longer than a local `status`
 

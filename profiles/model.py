@@ -20,6 +20,13 @@ def _split_commas(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+def _not_a_switch(value: Any) -> Any:
+    """pydantic would read `true` as GPU 1, and `false` as GPU 0."""
+    if isinstance(value, bool):
+        raise ValueError("must list GPU numbers, as in [0, 1]; leave it out to allow every GPU")
+    return value
+
+
 def _engine_name(value: Any) -> Any:
     return re.sub(r"[\s._-]", "", value.lower()) if isinstance(value, str) else value
 
@@ -71,7 +78,7 @@ def _variable_value(value: Any) -> Any:
 Version = Annotated[Literal[1], BeforeValidator(flag_value)]
 Command = Annotated[list[str], BeforeValidator(split_words)]
 Names = Annotated[list[str], BeforeValidator(_split_commas)]
-Gpus = Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_split_commas)]
+Gpus = Annotated[list[Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]], BeforeValidator(_split_commas)]
 FlagTable = dict[Annotated[str, AfterValidator(_flag_key)], Annotated[Any, AfterValidator(_checked_flag)]]
 EnvTable = dict[Annotated[str, AfterValidator(_variable_key)], Annotated[Any, AfterValidator(_variable_value)]]
 

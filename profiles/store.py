@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +12,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from servedeck.profiles.errors import ExistsError, InputError
-from servedeck.profiles.files import create_text, line_of, parse_toml, read_text, write_text
+from servedeck.profiles.files import create_text, expand_home, line_of, parse_toml, read_text, write_text
 from servedeck.profiles.launcher import Launcher
 from servedeck.profiles.locations import EXAMPLES
 from servedeck.profiles.misplaced import misplaced_in_profile
 from servedeck.profiles.model import LINKING_KEYS, PROFILE_KEYS, Profile, Slo
 from servedeck.profiles.problems import describe_problems
 from servedeck.profiles.text import invalid_text_at
-from servedeck.profiles.values import flag_name
+from servedeck.profiles.values import TableName, flag_name
 
 PROFILE_NAME = re.compile(r"\w[\w.+-]{0,63}")
 _UNSET_KEY = re.compile(r"(?:roles\.(?P<role>\w+)\.)?(?P<env>env\.)?(?P<name>.*)", re.DOTALL)
@@ -60,7 +61,7 @@ class ProfileStore:
         return path
 
     def locate(self, name_or_path: str) -> Path:
-        path = Path(name_or_path).expanduser()
+        path = expand_home(name_or_path)
         if "/" in name_or_path:
             return path
         if name_or_path.endswith(".toml"):
@@ -127,25 +128,31 @@ def read_profile(path: Path, extending: tuple[Path, ...] = ()) -> ProfileFile:
     return ProfileFile(path.absolute(), text, profile, inherited)
 
 
-def _env_tables(document: dict[str, Any]) -> list[dict[str, Any]]:
+def _tables(document: dict[str, Any], name: TableName) -> dict[tuple[str, ...], dict[str, Any]]:
+    """A file's `flags` or `env` tables, at the top and in each role, by the keys that lead to them."""
+    parts: dict[tuple[str, ...], Any] = {(): document}
     roles = document.get("roles")
-    parts = [document]
     if isinstance(roles, dict):
-        parts += [roles[name] for name in sorted(roles)]
-    return [part["env"] for part in parts if isinstance(part, dict) and isinstance(part.get("env"), dict)]
+        parts |= {("roles", role): part for role, part in roles.items()}
+    return {
+        (*keys, name): part[name]
+        for keys, part in parts.items()
+        if isinstance(part, dict) and isinstance(part.get(name), dict)
+    }
 
 
 def _restore_integer_spelling(own: dict[str, Any], text: str) -> None:
     """Gives integers in `[env]` back the text that was typed, which tomllib drops: `0x10` must not become 16."""
-    tables = _env_tables(own)
-    if not any(type(value) is int for table in tables for value in table.values()):
+    tables = _tables(own, "env")
+    if not any(type(value) is int for table in tables.values() for value in table.values()):
         return
     import tomlkit
 
-    for table, typed in zip(tables, _env_tables(tomlkit.parse(text)), strict=True):
+    as_typed = _tables(tomlkit.parse(text), "env")
+    for keys, table in tables.items():
         for name, value in table.items():
             if type(value) is int:
-                table[name] = typed[name].as_string()
+                table[name] = as_typed[keys][name].as_string()
 
 
 def _parent(own: dict[str, Any], path: Path, text: str, extending: tuple[Path, ...]) -> Profile | None:
@@ -155,7 +162,7 @@ def _parent(own: dict[str, Any], path: Path, text: str, extending: tuple[Path, .
         raise InputError(f"{path}:{line_of(text, ('unset',))}: unset: must be a list of names")
     if name is None:
         return None
-    parent = path.parent / Path(f"{str(name).removesuffix('.toml')}.toml").expanduser()
+    parent = path.parent / expand_home(f"{str(name).removesuffix('.toml')}.toml")
     if not parent.is_file():
         raise InputError(f"{path}:{line_of(text, ('extends',))}: extends: there is no {parent}")
     return read_profile(parent, (*extending, path.resolve())).profile
@@ -187,13 +194,13 @@ def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _repeated_flags(own: dict[str, Any], path: Path, text: str) -> list[str]:
-    flags = own.get("flags")
-    names = [flag_name(key) for key in flags] if isinstance(flags, dict) else []
-    return [
-        f"{path}:{line_of(text, ('flags', name))}: flags.{name}: appears twice, in two spellings"
-        for name in dict.fromkeys(names)
-        if names.count(name) > 1
-    ]
+    problems = []
+    for table_keys, flags in _tables(own, "flags").items():
+        for name, count in Counter(map(flag_name, flags)).items():
+            if count > 1:
+                keys = (*table_keys, name)
+                problems.append(f"{path}:{line_of(text, keys)}: {'.'.join(keys)}: appears twice, in two spellings")
+    return problems
 
 
 def _require_text(profile: Profile) -> None:

@@ -77,12 +77,24 @@ def test_every_error_is_named_at_once_with_its_line(store):
         ("engine = “sglang”", "typographic"),
         ("\nengine = sglang", r"bad.toml:2"),
         ('extends = "bad"', "extends itself"),
+        ('extends = "~no-such-user/base"', "extends: there is no .*~no-such-user/base.toml"),
+        ('engine = "sglang"\ngpus = true', ":2: gpus: must list GPU numbers"),
+        ('engine = "sglang"\ngpus = [false]', ":2: gpus: must list GPU numbers"),
+        (
+            'engine = "sglang"\n[roles.decode.flags]\ntp_size = 1\ntp-size = 2',
+            ":3: roles.decode.flags.tp-size: appears",
+        ),
     ],
 )
 def test_a_broken_file_names_its_cause(store, text, words):
     store.path_of("bad").write_text(text)
     with pytest.raises(InputError, match=words):
         store.load("bad")
+
+
+def test_a_path_in_an_unknown_users_home_is_a_missing_file(store):
+    with pytest.raises(InputError, match="No such file"):
+        store.load("~no-such-user/llm.toml")
 
 
 def test_saving_keeps_comments_order_and_spelling_and_an_alias_is_the_same_flag(store):
