@@ -11,7 +11,7 @@ from servedeck.backends.engines.flags import FlagRules
 from servedeck.backends.engines.log_format import LogFormat
 from servedeck.backends.engines.prediction import Prediction
 from servedeck.backends.engines.program import Program
-from servedeck.backends.engines.reading.patterns import NOTHING
+from servedeck.backends.engines.reading.patterns import NO_PATTERNS
 from servedeck.backends.engines.topology import Topology
 from servedeck.backends.protocol.engines import ReadyCheck, Settings
 
@@ -30,7 +30,7 @@ OTHER = Engine(
     name="other",
     title=_TITLE,
     program=Program(command=(), entry=re.compile("(?!)"), default_port=0),
-    log=LogFormat(signature=NOTHING, launch_markers=(), landmarks={}, traffic_markers=(), rate_lifetime_s=0),
+    log=LogFormat(signature=NO_PATTERNS, launch_markers=(), landmarks={}, traffic_markers=(), rate_lifetime_s=0),
     flags=FlagRules(),
     catalog=CatalogSource(),
     api=OtherApi(),

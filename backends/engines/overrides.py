@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from servedeck.backends.engines.model_config import ModelConfig
-from servedeck.backends.engines.reading.patterns import NOTHING, Patterns
+from servedeck.backends.engines.reading.patterns import NO_PATTERNS, Patterns
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
 
@@ -29,7 +29,7 @@ class Override:
 
     fields: str
     """A pattern for the settings' names."""
-    logged: Patterns = NOTHING
+    logged: Patterns = NO_PATTERNS
     """The log lines that give the reason."""
     inferred: str | Inference = ""
     """The reason where no line gives one."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from servedeck.backends.engines.bottlenecks import Launched, Relief, quantizes_cache
 from servedeck.backends.protocol.states import BottleneckKind
 from servedeck.backends.protocol.timings import LimitName
-from servedeck.profiles.values import whole
+from servedeck.profiles.values import snake, whole
 
 FEW_SLOTS = 16
 LONG_PROMPT_TOKENS = 256
@@ -122,8 +122,8 @@ def prefill_sizes(flag: str, size: int, situation: Situation, largest: int, divi
 
 def more_replicas(situation: Situation, tp_flag: str, dp_flag: str) -> Iterator[Candidate]:
     """Halves the tensor-parallel size and doubles the replicas, which takes the same GPUs."""
-    tp_size = situation.setting(tp_flag.replace("-", "_"), 1)
-    dp_size = situation.setting(dp_flag.replace("-", "_"), 1)
+    tp_size = situation.setting(snake(tp_flag), 1)
+    dp_size = situation.setting(snake(dp_flag), 1)
     if tp_size > 1 and tp_size % 2 == 0 and situation.setting("nnodes", 1) == 1:
         edits = (f"{tp_flag}={tp_size // 2}", f"{dp_flag}={dp_size * 2}")
         yield Candidate("layout", edits, "twice the replicas, on the same GPUs", ("prefill",), needs_streams=1)

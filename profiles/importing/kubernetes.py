@@ -13,6 +13,8 @@ from servedeck.profiles.importing.words import LONGEST_COMMAND
 from servedeck.profiles.importing.yaml_nodes import Item
 
 _REFERENCE = re.compile(r"\$\$|\$\(([A-Za-z_][\w.-]*)\)")
+_CLUSTER_KEYS_OF_POD = ("initContainers", "securityContext", "resourceClaims")
+_CLUSTER_KEYS_OF_CONTAINER = ("securityContext", "envFrom")
 _LEFT_OUT = "Left out of the manifest"
 
 
@@ -121,10 +123,9 @@ def _with_launcher(launch: Launch, pod: Item, container: Item) -> Launch:
     ports = [port.get("containerPort").text for port in container.get("ports").items]
     limits = container.get("resources", "requests").table | container.get("resources", "limits").table
     devices = {name: limit for name, limit in limits.items() if "/" in name and name != "nvidia.com/gpu"}
-    cluster_only = {
-        key: item for key in ("initContainers", "securityContext", "resourceClaims") if (item := pod.get(key))
-    }
-    cluster_only |= {key: item for key in ("securityContext", "envFrom") if (item := container.get(key))} | devices
+    cluster_only = {key: item for key in _CLUSTER_KEYS_OF_POD if (item := pod.get(key))}
+    cluster_only |= {key: item for key in _CLUSTER_KEYS_OF_CONTAINER if (item := container.get(key))}
+    cluster_only |= devices
     is_on_host_network = pod.get("hostNetwork").is_true
     if cluster_only or not all(mounted) or not (ports or is_on_host_network) or not launch.image:
         cluster_only |= {f"the volume at {mount.get('mountPath').text}": mount for mount in mounts}

@@ -5,7 +5,7 @@ from typing import Any
 
 from servedeck.backends.engines.flags import FlagRules
 from servedeck.backends.engines.overrides import Override
-from servedeck.backends.engines.reading.patterns import Patterns
+from servedeck.backends.engines.reading.patterns import any_case
 from servedeck.backends.engines.syntax import Syntax
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
@@ -76,17 +76,17 @@ _CHOSEN_UNLESS_POSITIVE = ("ctx_size", "parallel", "threads", "threads_batch", "
 _OVERRIDES = (
     Override(
         "ctx_size",
-        logged=Patterns(r"rounding down", r"capping", r"context size reduced", ignore_case=True),
+        logged=any_case(r"rounding down", r"capping", r"context size reduced"),
         inferred="From the model, cut to fit the GPU.",
     ),
     Override(
         "parallel",
-        logged=Patterns(r"n_parallel is set to auto", ignore_case=True),
+        logged=any_case(r"n_parallel is set to auto"),
         inferred="Four slots that share one pool, when unset.",
     ),
     Override(
         "flash_attn",
-        logged=Patterns(r"was auto, set to", r"Flash Attention (enabled|not supported)", ignore_case=True),
+        logged=any_case(r"was auto, set to", r"Flash Attention (enabled|not supported)"),
     ),
     Override("gpu_layers", inferred="As many as the model has and the GPU holds.", override="fit=off"),
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from servedeck.backends.engines.reading.error_lines import FailurePatterns
-from servedeck.backends.engines.reading.patterns import Patterns
+from servedeck.backends.engines.reading.patterns import Patterns, any_case
 
 FAILURE_PATTERNS = FailurePatterns(
     fatal=Patterns(
@@ -34,11 +34,9 @@ FAILURE_PATTERNS = FailurePatterns(
 )
 
 HINTS = {
-    "NO GPU IS IN USE: this build found none and serves from the CPU.": Patterns(
-        r"no usable GPU found", ignore_case=True
-    ),
-    "The shared KV pool filled up, which ends every running request; raise ctx-size.": Patterns(
-        r"Context size has been exceeded", ignore_case=True
+    "NO GPU IS IN USE: this build found none and serves from the CPU.": any_case(r"no usable GPU found"),
+    "The shared KV pool filled up, which ends every running request; raise ctx-size.": any_case(
+        r"Context size has been exceeded"
     ),
 }
 

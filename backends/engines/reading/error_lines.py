@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from servedeck.backends.engines.reading.patterns import NOTHING, Patterns
+from servedeck.backends.engines.reading.patterns import NO_PATTERNS, Patterns, any_case
 from servedeck.backends.protocol.report import Platform, Stage
 
 
@@ -12,15 +12,15 @@ from servedeck.backends.protocol.report import Platform, Stage
 class FailurePatterns:
     """An engine's own lines, beside the common ones in this module."""
 
-    fatal: Patterns = NOTHING
+    fatal: Patterns = NO_PATTERNS
     """Lines that prove that the server has ended."""
-    consequence: Patterns = NOTHING
+    consequence: Patterns = NO_PATTERNS
     """Errors that only follow from another process's failure."""
-    harmless: Patterns = NOTHING
+    harmless: Patterns = NO_PATTERNS
     """Exceptions that do not end the server."""
-    survived: Patterns = NOTHING
+    survived: Patterns = NO_PATTERNS
     """Lines that announce a traceback which does not end the server."""
-    critical_frames: Patterns = NOTHING
+    critical_frames: Patterns = NO_PATTERNS
     """An exception that passes through one of these frames ends the server or its launch."""
 
 
@@ -123,13 +123,12 @@ STOPPED = Patterns(
 )
 """Lines that show an end which somebody asked for."""
 
-TEARDOWN = Patterns(
+TEARDOWN = any_case(
     r"killing .{0,20}process",
     r"kill_process_tree",
     r"died, exit code",
     r"shut(ting )?down",
     r"terminating",
-    ignore_case=True,
 )
 """Ordinary log lines that do not show that the server went on."""
 
@@ -152,19 +151,18 @@ CRASHED = Patterns(
 """A process ended in native code."""
 
 _BY_SIGKILL = r"(-9\b|SIGKILL)"
-KILLED = Patterns(
+KILLED = any_case(
     rf"exit ?code:? ?{_BY_SIGKILL}",
     rf"terminated with {_BY_SIGKILL}",
     rf"Failed core proc.{{0,200}}: {_BY_SIGKILL}",
     r"failed with exitcode=9\b",
-    ignore_case=True,
 )
 """A worker got SIGKILL from outside, provided that it left no error of its own.
 
 Status 137 and a shell's "Killed" do not show that: an engine can end itself with SIGKILL.
 """
 
-DIED = Patterns(
+DIED = any_case(
     r"died unexpectedly",
     r"scheduler is dead",
     r"pid \d+ died, exit",
@@ -172,7 +170,6 @@ DIED = Patterns(
     r"exit ?code:? ?-\d",
     r"terminated with -\d",
     r"Failed core proc.{0,200}: -\d",
-    ignore_case=True,
 )
 """A worker is gone."""
 
@@ -206,10 +203,9 @@ DETAIL = Patterns(
 )
 """The line of a long error that names the fault."""
 
-NOTICE = Patterns(
+NOTICE = any_case(
     r"\b(work ?around|to (fix|avoid|resolve|bypass) (this|the|it))\b.{0,200}(--[a-z]|[A-Z_]{6}=)",
     r"(--[a-z]|[A-Z_]{6}=).{0,200}\b(work ?around|to (fix|avoid|resolve|bypass) (this|the|it))\b",
-    ignore_case=True,
 )
 """A line of its own in which an engine says how to get past an error."""
 

@@ -130,9 +130,8 @@ class ErrorCollector:
     def may_end_server(self, text: str) -> bool:
         """Whether a line is fatal, or is a frame which shows that its exception ends a process."""
         if text.startswith("  File "):
-            return _function_of(text) in (*_MAIN_FRAMES, *_CHILD_FRAMES) or bool(
-                self._patterns.critical_frames.search(text)
-            )
+            is_process_entry = _function_of(text) in (*_MAIN_FRAMES, *_CHILD_FRAMES)
+            return is_process_entry or bool(self._patterns.critical_frames.search(text))
         return bool(self._patterns.fatal.search(text) or error_lines.FATAL.search(text))
 
     def prove_failure(self, is_serving: bool, exited: bool) -> bool:
@@ -190,12 +189,11 @@ class ErrorCollector:
             context.append(NumberedLine(item.quote, item.line))
 
     def _is_fatal(self, item: Evidence) -> bool:
-        is_before_launch = not item.stage  # later on, a missing program is only an optional helper
-        if is_before_launch and (
-            item.quote.endswith(": command not found") or error_lines.NEVER_STARTED.search(item.quote)
-        ):
+        text = item.quote
+        # Once the launch has reached a stage, a missing program is only an optional helper.
+        if not item.stage and (text.endswith(": command not found") or error_lines.NEVER_STARTED.search(text)):
             return True
-        return bool(self._patterns.fatal.search(item.quote) or error_lines.FATAL.search(item.quote))
+        return bool(self._patterns.fatal.search(text) or error_lines.FATAL.search(text))
 
     def _is_exception(self, item: Evidence) -> bool:
         if _EXCEPTION.match(item.quote):

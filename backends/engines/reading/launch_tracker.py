@@ -11,7 +11,7 @@ from servedeck.backends.engines.reading.entries import wall_clock
 from servedeck.backends.engines.reading.error_lines import FailurePatterns
 from servedeck.backends.engines.reading.errors import ErrorCollector
 from servedeck.backends.engines.reading.line_format import LineFormat
-from servedeck.backends.engines.reading.patterns import NOTHING, Patterns
+from servedeck.backends.engines.reading.patterns import NO_PATTERNS, Patterns
 from servedeck.backends.engines.reading.progress_bars import ProgressBars
 from servedeck.backends.engines.reading.rate_lines import RateLines
 from servedeck.backends.engines.reading.transfers import FailedTransfer, FailedTransfers
@@ -36,7 +36,7 @@ class LaunchTracker(LineFormat):
     failure_patterns: ClassVar[FailurePatterns] = FailurePatterns()
     hint_patterns: ClassVar[dict[str, Patterns]] = {}
     """Each hint, with the lines that give it."""
-    note_patterns: ClassVar[Patterns] = NOTHING
+    note_patterns: ClassVar[Patterns] = NO_PATTERNS
     """Lines that may say why the engine changed a setting."""
 
     def __init__(self) -> None:

@@ -30,4 +30,8 @@ class Patterns:
         return len(self._compiled.findall(text)) if self.alternatives else 0
 
 
-NOTHING = Patterns()
+def any_case(*alternatives: str) -> Patterns:
+    return Patterns(*alternatives, ignore_case=True)
+
+
+NO_PATTERNS = Patterns()

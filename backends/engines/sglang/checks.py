@@ -24,6 +24,7 @@ from servedeck.profiles.values import number, whole
 
 BALANCE_CHECK = "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"
 _NO_BALANCE_CHECK = ("SGL_DISABLE_TP_MEMORY_INBALANCE_CHECK", "SGLANG_DISABLE_TP_MEMORY_INBALANCE_CHECK")
+_ALLOW_SHORT_DRAFT = Fix((f"env.{LONGER_CONTEXT}=1",), "Keeps the context. The model still checks every drafted token.")
 _LEAST_BALANCE = 0.9
 _TRUE_WORDS = ("1", "true", "yes", "y", "on")
 _FALSE_WORDS = ("0", "false", "no", "n", "off")
@@ -65,11 +66,9 @@ class SGLangChecks(EngineChecks):
             if env.get(LONGER_CONTEXT, "").lower() in _TRUE_WORDS:
                 problems.append(Problem("warning", "context_exceeds_model", message))
                 continue
-            fix = Fix((f"context-length={limit}",), f"{subject} allows no more.")
+            fix = Fix((f"context-length={limit}",), "The model allows no more.")
             if subject != "The model":
-                fix = Fix(
-                    (f"env.{LONGER_CONTEXT}=1",), "Keeps the context. The model still checks every drafted token."
-                )
+                fix = _ALLOW_SHORT_DRAFT
             advice = f"Set context-length={limit}, or env.{LONGER_CONTEXT}=1."
             problems.append(assuming(Problem("error", "context_exceeds_model", f"{message} {advice}", fix), assumption))
         return problems

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from servedeck.backends.engines.reading.error_lines import FailurePatterns
-from servedeck.backends.engines.reading.patterns import Patterns
+from servedeck.backends.engines.reading.patterns import Patterns, any_case
 
 FOLLOWER_READY = (
     "Dummy health check server started",
@@ -47,34 +47,22 @@ FAILURE_PATTERNS = FailurePatterns(
 )
 
 HINTS = {
-    "Custom allreduce is off, so NCCL does the small allreduces.": Patterns(
-        r"custom ?all_?reduce\w* (is disabled|failed)", ignore_case=True
+    "Custom allreduce is off, so NCCL does the small allreduces.": any_case(
+        r"custom ?all_?reduce\w* (is disabled|failed)"
     ),
-    "A faster allreduce is off on this GPU.": Patterns(
-        r"TorchSymmMemCommunicator: Device cap", r"allreduce fusion disabled", ignore_case=True
+    "A faster allreduce is off on this GPU.": any_case(
+        r"TorchSymmMemCommunicator: Device cap", r"allreduce fusion disabled"
     ),
-    "No tuned MoE kernel config for this GPU and shape: the default is slower.": Patterns(
-        r"Using default MoE", ignore_case=True
+    "No tuned MoE kernel config for this GPU and shape: the default is slower.": any_case(r"Using default MoE"),
+    "No tuned FP8 kernel config for this GPU and shape: the default is slower.": any_case(r"Using default W8A8"),
+    "The KV pool filled up and requests were retracted; it is small for this load.": any_case(r"Retract requests"),
+    "The model runs on the slower Transformers fallback.": any_case(r"falling back to Transformers"),
+    "DeepGEMM is compiling kernels, which can take 10-20 minutes when cold.": any_case(r"Entering DeepGEMM JIT"),
+    "The draft model runs beyond its own context length, which can lower acceptance.": any_case(
+        r"Overriding the draft model"
     ),
-    "No tuned FP8 kernel config for this GPU and shape: the default is slower.": Patterns(
-        r"Using default W8A8", ignore_case=True
-    ),
-    "The KV pool filled up and requests were retracted; it is small for this load.": Patterns(
-        r"Retract requests", ignore_case=True
-    ),
-    "The model runs on the slower Transformers fallback.": Patterns(r"falling back to Transformers", ignore_case=True),
-    "DeepGEMM is compiling kernels, which can take 10-20 minutes when cold.": Patterns(
-        r"Entering DeepGEMM JIT", ignore_case=True
-    ),
-    "The draft model runs beyond its own context length, which can lower acceptance.": Patterns(
-        r"Overriding the draft model", ignore_case=True
-    ),
-    "A health check timed out. One can be a long prefill; repeats mean a hang.": Patterns(
-        r"^Health check failed", ignore_case=True
-    ),
-    "Its port was taken at the start, so the launch will fail after loading.": Patterns(
-        r"^Could not reserve", ignore_case=True
-    ),
+    "A health check timed out. One can be a long prefill; repeats mean a hang.": any_case(r"^Health check failed"),
+    "Its port was taken at the start, so the launch will fail after loading.": any_case(r"^Could not reserve"),
 }
 
 NOTES = Patterns(

@@ -2,7 +2,7 @@
 
 from servedeck.backends.engines.model_config import ModelConfig
 from servedeck.backends.engines.overrides import Inference, Override
-from servedeck.backends.engines.reading.patterns import Patterns
+from servedeck.backends.engines.reading.patterns import any_case
 from servedeck.backends.protocol.engines import Settings
 from servedeck.profiles.values import whole
 
@@ -94,7 +94,7 @@ OVERRIDES = (
     Override("disable_piecewise_cuda_graph", inferred=_why_no_piecewise, override="enforce-piecewise-cuda-graph=true"),
     Override(
         "cuda_graph_backend_prefill|disable_prefill_cuda_graph",
-        logged=Patterns(r"disabling .*prefill CUDA graph", ignore_case=True),
+        logged=any_case(r"disabling .*prefill CUDA graph"),
         inferred=_why_no_prefill_graphs,
         override="cuda-graph-backend-prefill=breakable",
     ),
@@ -104,7 +104,7 @@ OVERRIDES = (
     ),
     Override(
         r"disable_(decode_)?cuda_graph|cuda_graph_backend_\w+",
-        logged=Patterns(r"^(WARNING \S+ )?Cuda graph is disabled", ignore_case=True),
+        logged=any_case(r"^(WARNING \S+ )?Cuda graph is disabled"),
     ),
     Override("mem_fraction_static", inferred="From the GPU's size, less a reserve for graphs and activations."),
     Override(
@@ -113,31 +113,31 @@ OVERRIDES = (
     ),
     Override(
         "chunked_prefill_size",
-        logged=Patterns(r"chunked prefill size is adjusted", r"turn off --chunked", ignore_case=True),
+        logged=any_case(r"chunked prefill size is adjusted", r"turn off --chunked"),
         inferred=_when_set("enable_dp_attention", "Divided by the DP size under DP attention, even when given."),
     ),
     Override("chunked_prefill_size", inferred="From the GPU's size."),
     Override(
         "schedule_conservativeness", inferred=_when_set("enable_dp_attention", "Multiplied by 0.3 under DP attention.")
     ),
-    Override("max_prefill_tokens", logged=Patterns(r"Raising max_prefill_tokens", ignore_case=True)),
+    Override("max_prefill_tokens", logged=any_case(r"Raising max_prefill_tokens")),
     Override(
         "attention_backend",
-        logged=Patterns(r"backend by default", ignore_case=True),
+        logged=any_case(r"backend by default"),
         inferred="Chosen by GPU generation and attention type.",
     ),
     Override(
         "page_size",
-        logged=Patterns(r"page.size to", r"page_size from", ignore_case=True),
+        logged=any_case(r"page.size to", r"page_size from"),
         inferred=_why_larger_pages,
         override="attention-backend",
     ),
-    Override("kv_cache_dtype", logged=Patterns(r"Setting KV cache dtype", ignore_case=True)),
+    Override("kv_cache_dtype", logged=any_case(r"Setting KV cache dtype")),
     Override(_SPECULATING, inferred=_when_set(_SPECULATING, "NEXTN is another name for EAGLE.")),
     Override("speculative_draft_model_path", inferred=_when_set(_SPECULATING, "An MTP model is its own draft.")),
     Override(
         "speculative_num_draft_tokens",
-        logged=Patterns(r"speculative_num_draft_tokens is adjusted", ignore_case=True),
+        logged=any_case(r"speculative_num_draft_tokens is adjusted"),
         inferred=_when_equal("speculative_eagle_topk", 1, "Steps + 1 when topk is 1, even when given."),
         override="speculative-num-steps",
     ),
@@ -149,36 +149,36 @@ OVERRIDES = (
     ),
     Override(
         "max_running_requests",
-        logged=Patterns(r"running.requests (is reset|is capped|was reduced)", ignore_case=True),
+        logged=any_case(r"running.requests (is reset|is capped|was reduced)"),
         inferred=_when_set(_SPECULATING, "48 under speculation when unset."),
     ),
     Override("max_running_requests", inferred="From the KV pool and the context length, for each DP rank."),
     Override("context_length", inferred="From the model's config."),
     Override(
         "disable_overlap_schedule",
-        logged=Patterns(r"Pipeline parallelism is incompatible", r"Spec v1.*topk", ignore_case=True),
+        logged=any_case(r"Pipeline parallelism is incompatible", r"Spec v1.*topk"),
         inferred=_why_no_overlap,
     ),
     Override(
         "disable_overlap_schedule",
-        logged=Patterns(r"overlap schedule", r"Spec v1", r"Non-overlap", ignore_case=True),
+        logged=any_case(r"overlap schedule", r"Spec v1", r"Non-overlap"),
         inferred=_why_no_overlap_with_speculation,
         override="env.SGLANG_ENABLE_SPEC_V2=1",
     ),
-    Override("enable_mixed_chunk", logged=Patterns(r"Mixed chunked prefill is disabled", ignore_case=True)),
+    Override("enable_mixed_chunk", logged=any_case(r"Mixed chunked prefill is disabled")),
     Override(
         "ep_size",
-        logged=Patterns(r"expert parallel size is adjusted", ignore_case=True),
+        logged=any_case(r"expert parallel size is adjusted"),
         inferred=_when_set("moe_a2a_backend", "All-to-all MoE sets it to tp-size."),
     ),
     Override(
         "disable_radix_cache",
-        logged=Patterns(r"forced as chunk cache", r"Radix cache is disabled", ignore_case=True),
+        logged=any_case(r"forced as chunk cache", r"Radix cache is disabled"),
         inferred=_when_equal("disaggregation_mode", "decode", "Off on a decode server."),
     ),
     Override(
         "max_total_tokens",
-        logged=Patterns(r"larger than the profiled", ignore_case=True),
+        logged=any_case(r"larger than the profiled"),
         override="mem-fraction-static",
     ),
 )

@@ -16,29 +16,36 @@ class SGLangTuning(Tuning):
     def _own_candidates(self, situation: Situation) -> Iterator[Candidate]:
         if situation.has_gpus:
             yield from _graphs(situation)
-            if situation.is_on("disable_overlap_schedule") and not situation.is_on("speculative_algorithm"):
-                yield Candidate(
-                    "overlap", ("disable-overlap-schedule=",), "scheduling that overlaps the GPU's work", ("tpot",)
-                )
-        if situation.shares_prefix and situation.is_on("disable_radix_cache"):
-            yield Candidate("cache", ("disable-radix-cache=",), "a shared prefix read once", ("prefill", "ttft"))
-        replicas = attention_replicas(situation.server.settings)
-        chunk = situation.setting("chunked_prefill_size") * replicas
-        if chunk > 0:
-            yield from prefill_sizes("chunked-prefill-size", chunk, situation, LARGEST_CHUNK, replicas)
-        if (
-            situation.has_long_prompts
-            and chunk > 0
-            and not (situation.is_on("enable_mixed_chunk") or _speculates(situation))
-        ):
-            why = "decoding goes on while prompts are read"
-            yield Candidate("mixed", ("enable-mixed-chunk=true",), why, ("tpot",), needs_streams=1)
+            yield from _overlap(situation)
+        yield from _prefill(situation)
         if situation.has_gpus:
             yield from _other_backend(situation)
-        if situation.has_gpus and replicas == 1 and situation.setting("ep_size", 1) == 1:
-            yield from more_replicas(situation, "tp-size", "dp-size")
+            yield from _layout(situation)
         if _speculates(situation) and situation.has_real_text:
             yield from _speculation(situation)
+
+
+def _overlap(situation: Situation) -> Iterator[Candidate]:
+    if situation.is_on("disable_overlap_schedule") and not _speculates(situation):
+        yield Candidate("overlap", ("disable-overlap-schedule=",), "scheduling that overlaps the GPU's work", ("tpot",))
+
+
+def _prefill(situation: Situation) -> Iterator[Candidate]:
+    if situation.shares_prefix and situation.is_on("disable_radix_cache"):
+        yield Candidate("cache", ("disable-radix-cache=",), "a shared prefix read once", ("prefill", "ttft"))
+    replicas = attention_replicas(situation.server.settings)
+    chunk = situation.setting("chunked_prefill_size") * replicas  # the logged size is the given one divided by these
+    if chunk <= 0:
+        return
+    yield from prefill_sizes("chunked-prefill-size", chunk, situation, LARGEST_CHUNK, replicas)
+    if situation.has_long_prompts and not (situation.is_on("enable_mixed_chunk") or _speculates(situation)):
+        why = "decoding goes on while prompts are read"
+        yield Candidate("mixed", ("enable-mixed-chunk=true",), why, ("tpot",), needs_streams=1)
+
+
+def _layout(situation: Situation) -> Iterator[Candidate]:
+    if attention_replicas(situation.server.settings) == 1 and situation.setting("ep_size", 1) == 1:
+        yield from more_replicas(situation, "tp-size", "dp-size")
 
 
 def _speculates(situation: Situation) -> bool:

@@ -7,7 +7,7 @@ from servedeck.backends.engines.catalog import Catalog
 from servedeck.backends.engines.flags import FlagRules
 from servedeck.backends.engines.json_flags import json_flag
 from servedeck.backends.engines.overrides import Override
-from servedeck.backends.engines.reading.patterns import Patterns
+from servedeck.backends.engines.reading.patterns import any_case
 from servedeck.backends.engines.syntax import Syntax
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
@@ -49,33 +49,31 @@ _OVERRIDES = (
     Override("max_num_batched_tokens|max_num_seqs", inferred="From the GPU's size."),
     Override(
         "max_model_len",
-        logged=Patterns(r"Auto-fit max_model_len", ignore_case=True),
+        logged=any_case(r"Auto-fit max_model_len"),
         inferred="From the model's config.",
     ),
     Override(
         "dtype",
-        logged=Patterns(r"casting", r"Falling back to torch", ignore_case=True),
+        logged=any_case(r"casting", r"Falling back to torch"),
         inferred="From the checkpoint.",
     ),
-    Override("block_size", logged=Patterns(r"block size to", ignore_case=True)),
+    Override("block_size", logged=any_case(r"block size to")),
     Override(
         "compilation_config",
-        logged=Patterns(
-            r"cudagraph_mode", r"CUDAGraphMode", r"Disabling CUDA Graphs", r"Truncating max_cudagraph", ignore_case=True
-        ),
+        logged=any_case(r"cudagraph_mode", r"CUDAGraphMode", r"Disabling CUDA Graphs", r"Truncating max_cudagraph"),
     ),
     Override(
         "enable_prefix_caching",
-        logged=Patterns(r"disabling (prefix caching|both)", ignore_case=True),
+        logged=any_case(r"disabling (prefix caching|both)"),
         inferred="On by default for most models.",
     ),
     Override(
         "enable_chunked_prefill",
-        logged=Patterns(r"disabling (chunked|both)", ignore_case=True),
+        logged=any_case(r"disabling (chunked|both)"),
         inferred="On by default for most models.",
     ),
-    Override("async_scheduling", logged=Patterns(r"Async scheduling", ignore_case=True)),
-    Override("disable_custom_all_reduce", logged=Patterns(r"Custom allreduce is disabled", ignore_case=True)),
+    Override("async_scheduling", logged=any_case(r"Async scheduling")),
+    Override("disable_custom_all_reduce", logged=any_case(r"Custom allreduce is disabled")),
     Override("quantization", inferred="From the checkpoint."),
 )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from servedeck.backends.engines.reading.error_lines import FailurePatterns
-from servedeck.backends.engines.reading.patterns import Patterns
+from servedeck.backends.engines.reading.patterns import Patterns, any_case
 
 FAILURE_PATTERNS = FailurePatterns(
     fatal=Patterns(
@@ -40,23 +40,13 @@ FAILURE_PATTERNS = FailurePatterns(
 )
 
 HINTS = {
-    "Custom allreduce is off, so NCCL does the small allreduces.": Patterns(
-        r"Custom allreduce is disabled", ignore_case=True
-    ),
-    "No tuned MoE kernel config for this GPU and shape: the default is slower.": Patterns(
-        r"Using default MoE config", ignore_case=True
-    ),
-    "FlashInfer is missing, so sampling uses the slower PyTorch path.": Patterns(
-        r"FlashInfer is not available", ignore_case=True
-    ),
-    "A kernel was compiled while serving, which causes a latency spike.": Patterns(
-        r"JIT compilation during inference", ignore_case=True
-    ),
-    "Requests were preempted; the KV cache is small for this load.": Patterns(r"is preempted by", ignore_case=True),
-    "enforce-eager is on: no compilation and no CUDA graphs.": Patterns(r"Enforce eager set", ignore_case=True),
-    "Ray is waiting for GPUs; check the cluster and VLLM_HOST_IP.": Patterns(
-        r"Waiting for creating a placement group", ignore_case=True
-    ),
+    "Custom allreduce is off, so NCCL does the small allreduces.": any_case(r"Custom allreduce is disabled"),
+    "No tuned MoE kernel config for this GPU and shape: the default is slower.": any_case(r"Using default MoE config"),
+    "FlashInfer is missing, so sampling uses the slower PyTorch path.": any_case(r"FlashInfer is not available"),
+    "A kernel was compiled while serving, which causes a latency spike.": any_case(r"JIT compilation during inference"),
+    "Requests were preempted; the KV cache is small for this load.": any_case(r"is preempted by"),
+    "enforce-eager is on: no compilation and no CUDA graphs.": any_case(r"Enforce eager set"),
+    "Ray is waiting for GPUs; check the cluster and VLLM_HOST_IP.": any_case(r"Waiting for creating a placement group"),
 }
 
 NOTES = Patterns(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from servedeck.backends.engines.reading.causes.row import Cause, Variant, any_case
+from servedeck.backends.engines.reading.causes.row import Cause, Variant
 from servedeck.backends.engines.reading.error_lines import CRASHED, READY_TIMEOUT
+from servedeck.backends.engines.reading.patterns import any_case
 from servedeck.backends.protocol.report import Fix
 
 _NAMES_THE_KERNEL = "Makes the error name the faulting kernel. It is very slow, so set it for one run only."

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from servedeck.backends.engines.reading.causes.row import Cause, Variant, any_case
+from servedeck.backends.engines.reading.causes.row import Cause, Variant
 from servedeck.backends.engines.reading.error_lines import NEVER_STARTED
+from servedeck.backends.engines.reading.patterns import any_case
 from servedeck.backends.protocol.report import Fix
 
 GPU_ARCH_UNSUPPORTED = Cause(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from servedeck.backends.engines.reading.causes.row import Cause, Variant, any_case
+from servedeck.backends.engines.reading.causes.row import Cause, Variant
+from servedeck.backends.engines.reading.patterns import any_case
 from servedeck.backends.protocol.report import Fix
 
 MODEL_UNSUPPORTED = Cause(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from servedeck.backends.engines.reading.patterns import NOTHING, Patterns
+from servedeck.backends.engines.reading.patterns import NO_PATTERNS, Patterns
 from servedeck.backends.protocol.report import Failure, Fix, Platform
 from servedeck.backends.protocol.states import CauseId
 
@@ -27,11 +27,11 @@ class Cause:
 
     id: CauseId
     summary: str
-    patterns: Patterns = NOTHING
+    patterns: Patterns = NO_PATTERNS
     """Errors of Python, CUDA, the system and libraries that engines share."""
     engine_patterns: dict[EngineName, Patterns] = field(default_factory=dict)
     """One engine's own errors. They are tried before any row's `patterns`."""
-    weak_patterns: Patterns = NOTHING
+    weak_patterns: Patterns = NO_PATTERNS
     """Wordings that other causes' errors contain too. They are tried last."""
     fixes: tuple[Fix, ...] = ()
     """Fixes that hold for every engine. An engine's advisor adds those that need its flags or its arithmetic."""
@@ -49,7 +49,3 @@ class Cause:
 
     def _variant_of(self, failure: Failure) -> Variant | None:
         return next((variant for variant in self.variants if variant.patterns.search(failure.text)), None)
-
-
-def any_case(*alternatives: str) -> Patterns:
-    return Patterns(*alternatives, ignore_case=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from servedeck.backends.engines.reading.causes.row import Cause, Variant, any_case
+from servedeck.backends.engines.reading.causes.row import Cause, Variant
 from servedeck.backends.engines.reading.error_lines import USAGE_ERROR
+from servedeck.backends.engines.reading.patterns import any_case
 from servedeck.backends.protocol.report import Fix
 
 _FEATURE = r"(speculative decoding|pipeline parallel|dp.attention|chunked.prefill|prefix.caching|kv.cache|\bLoRA\b)"
