@@ -369,7 +369,7 @@ def test_set_up_that_gives_the_variable_its_value_is_not_kept(step):
 
 
 def test_the_profiles_variables_win_over_a_units_file():
-    assert has_note(from_text(UNIT), "[env] wins: /etc/default/llm")
+    assert has_note(from_text(UNIT), "[env] overrides them: /etc/default/llm")
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_a_script_gives_the_launch_that_bash_does(tmp_path, name):
 @pytest.mark.parametrize(
     ("script", "flags", "note"),
     [
-        ('T=8\n[ -n "$X" ] && T=1\nvllm serve /m --t $T', {"t": 8}, "check the value: T (line 2)"),
+        ('T=8\n[ -n "$X" ] && T=1\nvllm serve /m --t $T', {"t": 8}, "does not decide: T (line 2)"),
         ("\nif nvidia-smi | grep -q H100; then export A=1; fi\nvllm serve /m", {}, "A (line 2)"),
         ('[ -n "$X" ] && export A=1\nvllm serve /m', {}, "A (line 1)"),
         ('case "$1" in a) T=1;; b) T=2;; *) exit 1;; esac\nvllm serve /m --t $T', {"t": 1}, "T (line 1)"),
@@ -191,8 +191,10 @@ def test_no_secret_reaches_a_profile_a_note_or_a_message(script):
 )
 def test_the_work_grows_in_step_with_the_script(monkeypatch, line):
     spent = []
-    spend = Variables.spend
-    monkeypatch.setattr(Variables, "spend", lambda self, steps=1, **more: (spent.append(steps), spend(self, steps)))
+    count_work = Variables.count_work
+    monkeypatch.setattr(
+        Variables, "count_work", lambda self, steps=1, **more: (spent.append(steps), count_work(self, steps))
+    )
     totals = []
     for count in (250, 1000):
         spent.clear()
