@@ -27,7 +27,7 @@ def _fraction(report: Report, value: float) -> Fix:
         parts.append(f"about {prediction.capture_free_gib:.1f} GiB free at capture")
     if prediction.kv_tokens:
         parts.append(f"{prediction.kv_tokens:,} KV tokens")
-    why = f"Leaves {' and '.join(parts)}." if parts else "A guess: its effect cannot be predicted from this log."
+    why = f"Leaves {' and '.join(parts)}." if parts else "An estimate."
     return Fix((f"mem-fraction-static={value:g}",), why)
 
 
