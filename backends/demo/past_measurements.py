@@ -57,7 +57,7 @@ def _one_stream(launch: Launch, workload: Workload, pace: float) -> LoadResult:
 
 
 def write_measurements(node: Node, run: int, launch: Launch, pace: float) -> None:
-    """The node must be connected, since a result names the hardware as the node reports it."""
+    """Stores the run's fingerprint and benchmark. The node must be connected, since a result names its hardware."""
     records = Records(node.spec.state_dir)
     facts = records.read(run, parts.FACTS)
     ready_at = records.status(run).ready_at

@@ -24,13 +24,14 @@ NIGHT_RUN_S = 27 * HOUR
 STEP_S = 300
 SLOW_HOUR = 3
 BENCHMARK_HOUR = 18
+BENCHMARK_STREAMS = 32
 SLOTS = 64
 PROMPT_TOKENS = 1800
 ANSWER_TOKENS = 400
 
 
 def _spread(chance: random.Random, mean_s: float, samples: int) -> Histogram:
-    """Most near the mean, and a few far above it."""
+    """A histogram with most samples near the mean, and a few far above it."""
     histogram = Histogram()
     for share, factor in ((0.3, 0.55), (0.5, 1.0), (0.16, 1.5), (0.04, 2.4)):
         histogram += histogram_of(mean_s * factor * chance.uniform(0.9, 1.1), round(samples * share))
@@ -41,7 +42,9 @@ def _period(chance: random.Random, start: float, is_slow: bool, hardware: Simula
     clock = time.localtime(start)
     hour = clock.tm_hour + clock.tm_min / 60
     is_benchmark = (clock.tm_hour, clock.tm_min) == (BENCHMARK_HOUR, 0)
-    running = (15 + 11 * math.cos((hour - 14) / 24 * math.tau)) * chance.uniform(0.85, 1.15) + 32 * is_benchmark
+    running = (15 + 11 * math.cos((hour - 14) / 24 * math.tau)) * chance.uniform(0.85, 1.15)
+    if is_benchmark:
+        running += BENCHMARK_STREAMS
     queued = 0.0
     if is_slow:
         running = SLOTS

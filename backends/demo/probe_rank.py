@@ -14,7 +14,7 @@ LARGEST_GRAPH_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Job:
-    """What the supervisor tells a rank."""
+    """What the supervisor tells a rank. This file is sent alone, so it cannot import the real rank's."""
 
     backend: str
     world: int

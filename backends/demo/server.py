@@ -136,7 +136,7 @@ async def _route(port: int, prefill_port: int | None, decode_port: int | None) -
 
 
 class RouterArgs:
-    """The flags of the simulated router, under the name that the real one has them."""
+    """The simulated router's flags, in a class with the same name as the real router's."""
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ ROUNDING_NOISE = 0.07
 """The spread of a logit from one request to the next."""
 FP8_CACHE_ERROR = 0.35
 UPGRADE_ERROR = 0.6
-"""These two move a logit by the same amount in every request."""
+"""Unlike the rounding noise, these two errors move a logit by the same amount in every request."""
 LEAST_LEAD = 0.05
 CHARACTERS_PER_TOKEN = 4
 TEMPLATE_TOKENS = 9

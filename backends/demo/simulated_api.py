@@ -20,14 +20,14 @@ WORDS = VOCABULARY.split()
 PROMPT_TOKENS = 48
 ANSWER_TOKENS = 400
 FASTEST_PACE = 0.1
-"""Decoding is hurried no further than this, however fast the launches are."""
+"""Decoding is sped up no further than this, however fast the launches are."""
 UNSTREAMED_STEPS = 4
 """An answer that is not streamed takes this many steps at any length, so that a fingerprint is quick."""
 CORRUPTS_ABOVE = 60
 CACHE_HEADER = "x-prefill-cache"
 """Set by the simulated router where prefill has the hierarchical cache on: faster, and wrong under load."""
 USERS_KEEP_AWAY_S = 8
-"""After a real request, so that the simulated users do not disturb a benchmark."""
+"""The simulated users pause for this long after a real request, so that they do not disturb a benchmark."""
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,9 @@ class Api:
         self._request_arrived = asyncio.Event()
 
     def _simulated_requests(self) -> int:
-        if time.time() - self._last_request <= USERS_KEEP_AWAY_S:
-            return 0
         now = time.time()
+        if now - self._last_request <= USERS_KEEP_AWAY_S:
+            return 0
         return round(self.users * (1 + 0.22 * math.sin(now / 47) + 0.08 * math.sin(now / 13)))
 
     def _step_seconds(self) -> float:

@@ -106,7 +106,7 @@ class Launch(ABC):
     """The newer install of the engine, which is faster and answers wrongly."""
     kv_tokens: int = 0
     ranks: int = 1
-    """Of one replica."""
+    """The ranks of one replica."""
     replicas: int = 1
     batch_limit: int = 256
     largest_graph: int = 0

@@ -44,7 +44,7 @@ HOUR = 3600
 KEEPERS_END_S = 6
 BASELINE_RUN = 1
 _DEMO = "from servedeck.backends.demo"
-SITE = {
+USUAL_FILES = {
     "sglang/__init__.py": "",
     "sglang/launch_server.py": f"{_DEMO}.server import sglang\nsglang()",
     "sglang/srt/server_args.py": f"{_DEMO}.sglang_launch import ServerArgs",
@@ -56,10 +56,10 @@ SITE = {
     "torch/__init__.py": "",
     "torch/distributed.py": "def is_nccl_available(): return True",
 }
-VERSIONS = {"sglang": "0.5.11+simulated", "vllm": "0.16.0+simulated"}
-UPGRADED_FILES = SITE | {"sglang/launch_server.py": f"{_DEMO}.server import sglang\nsglang(is_upgraded=True)"}
-UPGRADED_VERSIONS = VERSIONS | {"sglang": "0.5.12+simulated"}
-ENTRIES = {"sglang": ["sglang.launch_server"], "vllm": ["vllm.entrypoints.cli.main", "serve"]}
+USUAL_VERSIONS = {"sglang": "0.5.11+simulated", "vllm": "0.16.0+simulated"}
+UPGRADED_FILES = USUAL_FILES | {"sglang/launch_server.py": f"{_DEMO}.server import sglang\nsglang(is_upgraded=True)"}
+UPGRADED_VERSIONS = USUAL_VERSIONS | {"sglang": "0.5.12+simulated"}
+ENTRY_MODULES = {"sglang": ["sglang.launch_server"], "vllm": ["vllm.entrypoints.cli.main", "serve"]}
 
 
 def _write(path: Path, text: str) -> None:
@@ -114,7 +114,7 @@ class World:
         return {scene.profile: scene.story for scene in self.scenes}
 
     def _install(self) -> None:
-        _write_site(self.root / USUAL_SITE, SITE, VERSIONS)
+        _write_site(self.root / USUAL_SITE, USUAL_FILES, USUAL_VERSIONS)
         _write_site(self.root / UPGRADED_SITE, UPGRADED_FILES, UPGRADED_VERSIONS)
         for name, config in MODELS.items():
             write_model(self.root / "models" / name, config)
@@ -154,7 +154,7 @@ class World:
                 profile.flags[name] = f"models/{value}"
         for part in list(profile.roles.values()) or [profile]:
             part.flags["port"] = _free_port()
-        command = [os.path.basename(sys.executable), "-m", *ENTRIES[profile.engine]]
+        command = [os.path.basename(sys.executable), "-m", *ENTRY_MODULES[profile.engine]]
         nodes = [] if profile.roles else list(scene.nodes)
         return profile.model_copy(update={"description": scene.description, "command": command, "nodes": nodes})
 

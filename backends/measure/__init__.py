@@ -1,1 +1,1 @@
-"""The benchmark, the A/B comparison and the allreduce probe."""
+"""Benchmarks, capacity searches, comparisons, tuning, checks of answers, and the allreduce probe."""

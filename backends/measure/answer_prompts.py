@@ -1,4 +1,4 @@
-"""The prompts that a fingerprint is made of: ours, or the operator's own."""
+"""The prompts of a fingerprint: the built-in ones, or the operator's own."""
 
 import functools
 import random
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from servedeck.backends.measure.prompt_files import read_prompts, user_message
-from servedeck.backends.measure.workload import SAMPLE_SEED, ledger, prompt_tables, short_digest
+from servedeck.backends.measure.workload import SAMPLE_SEED, ledger_text, prompt_tables, short_digest
 from servedeck.backends.protocol.answers import PromptKind
 from servedeck.backends.protocol.operations.measuring import AnswerPrompt
 
@@ -18,7 +18,7 @@ MOST_OWN_PROMPTS = 16
 
 @dataclass(frozen=True)
 class AnswerPrompts:
-    """Fingerprints compare only where `id` is the same."""
+    """A set of prompts. Two fingerprints can be compared only if their `id` is the same."""
 
     prompts: tuple[AnswerPrompt, ...]
 
@@ -28,7 +28,7 @@ class AnswerPrompts:
 
     @property
     def requests(self) -> int:
-        """Each prompt is asked alone, and again under load."""
+        """Two for each prompt: it is asked once alone, and once under load."""
         return 2 * len(self.prompts)
 
 
@@ -40,7 +40,7 @@ def _prompt(kind: PromptKind, question: str, before: str = "", **fields: Any) ->
 @functools.cache
 def built_in_prompts() -> AnswerPrompts:
     table = prompt_tables("answer_prompts.toml")
-    long_text = ledger(table["ledger_entries"])
+    long_text = ledger_text(table["ledger_entries"])
     tools = prompt_tables()["tools"]["tools"]
     return AnswerPrompts(
         (
@@ -53,7 +53,7 @@ def built_in_prompts() -> AnswerPrompts:
 
 
 def own_prompts(path: Path) -> AnswerPrompts:
-    """They are labelled by their place in the file, so that the node stores none of their text."""
+    """A sample of a file's prompts, labelled by their position so that the node stores none of their text."""
     numbered = list(enumerate(read_prompts(path), 1))
     sample = random.Random(SAMPLE_SEED).sample(numbered, min(len(numbered), MOST_OWN_PROMPTS))
     prompts = []

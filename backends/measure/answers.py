@@ -21,7 +21,7 @@ from servedeck.backends.serving.using import require_no_harmful_sleep, server_to
 from servedeck.profiles.errors import InputError
 
 MODEL_SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
-"""A model that differs in one of these is another one. A quantisation or a fine-tune of it can be compared."""
+"""Models that differ in one of these keys are not compared. A quantisation or a fine-tune keeps them all."""
 
 
 async def _model_shape(node: Node, server: Server) -> dict[str, object]:
@@ -58,11 +58,11 @@ async def stored_fingerprint(node: Node, run: int | None, prompts: AnswerPrompts
 
 @dataclass(frozen=True)
 class AnswersCheck:
-    """A running server's answers, set against an earlier run's."""
+    """A running server's answers, compared with an earlier run's."""
 
     run: int | None
     against: int | None
-    """None where no run had answers to compare with, so that these were only recorded."""
+    """The earlier run. None if no run had answers to compare with, so that these were only recorded."""
     is_baseline: bool
     comparison: AnswersComparison
     note: str = ""
@@ -83,7 +83,10 @@ def _names(against: int | None, is_baseline: bool, run: int | None) -> tuple[str
 
 
 async def _run_to_compare_with(node: Node, server: Server, prompts: AnswerPrompts) -> tuple[int | None, bool, str]:
-    """The baseline, or else this server's newest earlier run that has answers. Also says which it is, and why."""
+    """The baseline, or else this server's newest earlier run that has answers.
+
+    Returns the run, whether it is the baseline, and a note if the baseline could not be used.
+    """
     own = server_of(server)
     past = await list_runs(node, of=own)
     note = ""
@@ -106,7 +109,7 @@ async def check_answers(
     progress: Callable[[BenchProgress], None],
     against: int | None = None,
 ) -> AnswersCheck:
-    """Nothing is restarted. The answers are recorded with the server's run, for the next check."""
+    """Records a running server's answers with its run, and compares them. Nothing is restarted."""
     lead = await server_to_use(fleet, server)
     require_no_harmful_sleep(lead)
     node = require_shell(fleet.node(lead.node))

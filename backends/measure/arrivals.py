@@ -1,4 +1,4 @@
-"""When a load's requests are sent."""
+"""The times at which a benchmark's requests start, in seconds from the start of their level."""
 
 import itertools
 import math
@@ -8,19 +8,19 @@ from dataclasses import dataclass
 STAGGER_S = 0.0005
 MOST_DRAWS = 64
 LONG_RUN = 30_000
-"""So many arrivals stand for an endless run. The draws to choose from have about as many in all."""
+"""The arrivals that approximate an endless run. It also bounds the arrivals in all candidate draws together."""
 
 
 @dataclass(frozen=True)
 class Queue:
-    """A server on paper, by which the bursts of two schedules can be compared."""
+    """A simple queueing model of a server, used to compare how bursty two arrival schedules are."""
 
     slots: int
     seconds_each: float
     target_pct: float
 
     def wait_at_target_s(self, arrivals_s: tuple[float, ...], measured: range) -> float:
-        """Negative where a slot had been free for so long."""
+        """The wait for a slot at the target percentile. Negative if the slot had been free for that long."""
         free_at_s = [-self.seconds_each] * self.slots
         waits_s = []
         for number, arrival_s in enumerate(arrivals_s):
@@ -35,20 +35,23 @@ def at_once(streams: int) -> tuple[float, ...]:
 
 
 def spread_over(seconds: float, streams: int, seed: int) -> tuple[float, ...]:
-    """Streams that start together stay in step, and would send their prompts in waves as no users do."""
+    """Random start times. Streams that start together stay in step, and send their prompts in unrealistic waves."""
     chance = random.Random(seed)
     return (0.0, *sorted(chance.uniform(0, seconds) for _ in range(streams - 1)))
 
 
 def poisson(rate: float, count: int, seed: int | str) -> tuple[float, ...]:
-    """The gaps are scaled to add up to `count / rate`, so that chance does not change the rate itself."""
+    """Poisson arrivals, with the gaps scaled to add up to `count / rate` so that the mean rate is exact."""
     chance = random.Random(seed)
     *times, end = itertools.accumulate((chance.expovariate(1) for _ in range(count)), initial=0.0)
     return tuple(round(time * count / rate / end, 6) for time in times)
 
 
 def typical_poisson(rate: float, count: int, seed: int, queue: Queue, measured: range) -> tuple[float, ...]:
-    """Of several draws, the one whose bursts are most like a long run's. A short one can be far calmer or rougher."""
+    """Of several Poisson draws, the one whose bursts are most like a long run's.
+
+    A single short draw can be far calmer or burstier than real traffic at that rate.
+    """
     usual_s = queue.wait_at_target_s(poisson(rate, LONG_RUN, seed), range(LONG_RUN))
     draws = (poisson(rate, count, f"{seed} {draw}") for draw in range(min(MOST_DRAWS, 1 + LONG_RUN // count)))
     return min(draws, key=lambda times_s: abs(queue.wait_at_target_s(times_s, measured) - usual_s))

@@ -12,7 +12,7 @@ from servedeck.backends.measure.answers import stored_fingerprint, take_fingerpr
 from servedeck.backends.measure.attainment import held_to, limits_of_file, limits_of_slo
 from servedeck.backends.measure.capacity import search_capacity
 from servedeck.backends.measure.capacity_search import SearchOptions
-from servedeck.backends.measure.loader import Loader, Sending
+from servedeck.backends.measure.loader import LevelPlan, Loader
 from servedeck.backends.measure.progress import BenchProgress, marked_as_benchmark
 from servedeck.backends.measure.workload import Workload
 from servedeck.backends.nodes.fleet import Fleet
@@ -30,34 +30,34 @@ FAILURE_S = 3
 """How long the node may take to judge a server that has crashed."""
 MOST_WARM_UP_STREAMS = 32
 MOST_KEPT_TIMINGS = 200_000
-"""More would not fit into one message to the node."""
+"""The timings of more requests would not fit into one message to the node."""
 
 
 class TakenOverError(ServedeckError):
-    """Somebody else has stopped, restarted or held the server, so it is no longer ours to measure or restore."""
+    """Somebody else has stopped, restarted or held the server, so we must neither measure nor restore it."""
 
 
-def _sendings(workload: Workload) -> list[Sending]:
-    sendings = []
+def _level_plans(workload: Workload) -> list[LevelPlan]:
+    plans = []
     for streams in workload.concurrency:
-        sendings.append(Sending(workload.conversations(streams), arrivals.at_once(streams)))
+        plans.append(LevelPlan(workload.conversations(streams), arrivals.at_once(streams)))
     for rate in workload.rates:
         conversations = workload.conversations_at_rate(rate)
         starts_s = arrivals.poisson(rate / workload.requests_each, conversations, workload.seed)
-        sendings.append(Sending(conversations, starts_s, rate))
-    return sendings
+        plans.append(LevelPlan(conversations, starts_s, rate))
+    return plans
 
 
 async def _run_levels(loader: Loader) -> BenchResult:
-    for sending in _sendings(loader.workload):
-        if sending.conversations < (sending.streams or 0):
-            loader.note(f"There were too few requests to reach {sending}.")
-        warm_up_streams = sending.streams or min(MOST_WARM_UP_STREAMS, math.ceil(sending.rate or 1))
-        level = await loader.warm_up(min(warm_up_streams, sending.conversations))
+    for plan in _level_plans(loader.workload):
+        if plan.conversations < (plan.streams or 0):
+            loader.note(f"There were too few requests to reach {plan}.")
+        warm_up_streams = plan.streams or min(MOST_WARM_UP_STREAMS, math.ceil(plan.rate or 1))
+        level = await loader.warm_up(min(warm_up_streams, plan.conversations))
         if loader.has_stalled:
-            level = held_to(loader.limits, replace(level, concurrency=sending.streams, rate=sending.rate))
+            level = held_to(loader.limits, replace(level, concurrency=plan.streams, rate=plan.rate))
         else:
-            level = await loader.measure(sending)
+            level = await loader.measure(plan)
         loader.levels += (level,)
         if loader.has_stalled:
             loader.note("Every request stalled, so the benchmark was ended.")
@@ -66,7 +66,7 @@ async def _run_levels(loader: Loader) -> BenchResult:
 
 
 async def _require_not_stopped(node: Node, server: Server) -> None:
-    """A crash under load is a result. Somebody's restart is not, and spoils what was measured."""
+    """Raises if somebody stopped the server, which spoils the figures. A crash under load is a valid result."""
     if not server.run:
         return
     await node.follow_runs([server.run])
@@ -80,7 +80,7 @@ async def _require_not_stopped(node: Node, server: Server) -> None:
 
 
 async def _require_not_failed(node: Node, server: Server, error: ServedeckError) -> None:
-    """Adds its own failure, which says more than the refused connection that followed."""
+    """Raises with the server's own failure if it has crashed, which says more than a refused connection."""
 
     def once_failed(state: NodeState) -> Server | None:
         now = state.server(server.id)
@@ -106,19 +106,22 @@ async def _with_answers_recorded(loader: Loader, prompts: AnswerPrompts, result:
         raise
     except ServedeckError as error:
         note = f"The answers of run {server.run} could not be recorded: {error.problem.rstrip('.')}."
-        return replace(result, notes=(*result.notes, note))
+        return storing.with_note(result, note)
     return replace(result, answers_s=time.monotonic() - began)
 
 
 async def _store(node: Node, result: BenchResult) -> BenchResult:
     if sum(level.requests for level in result.levels) > MOST_KEPT_TIMINGS:
-        result = replace(result.without_timings(), notes=(*result.notes, "It has too many requests to keep each."))
+        result = storing.with_note(
+            result.without_timings(), "There are too many requests to store the timings of each."
+        )
     what = f'bench "{result.workload.preset}"'
     if result.capacity:
         what = "a capacity search"
     elif result.levels[0].rate:
         what = "an open loop"
-    return await storing.store(node, result, f"ran {what} on {f'run {result.run}' if result.run else node.name}")
+    where = f"run {result.run}" if result.run else node.name
+    return await storing.store(node, result, f"ran {what} on {where}")
 
 
 async def benchmark(
@@ -158,7 +161,7 @@ async def benchmark(
 
 
 def own_limits(fleet: Fleet, server: Server) -> LatencyLimits | None:
-    """The [slo] of its profile as that is now, or else the one that its keeper was given."""
+    """The [slo] in the server's profile file now, or else the limits that its keeper was given."""
     if server.name:
         with contextlib.suppress(InputError):
             return limits_of_file(fleet.profiles.load(server.record.path or server.name))

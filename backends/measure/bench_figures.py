@@ -1,4 +1,4 @@
-"""Reduces a load's timings to a benchmark's figures, and sets them beside the baseline's."""
+"""Reduces a load's timings to a benchmark's figures, and compares them with the baseline's."""
 
 import collections
 import statistics
@@ -62,7 +62,7 @@ def reduce_level(concurrency: int | None, load: LoadResult, rate: float | None =
 
 
 def _tokens_between(since_s: float, until_s: float, request: TimedRequest) -> float:
-    """Its tokens are taken to have come evenly."""
+    """The request's tokens within a time window, assuming that they came at an even pace."""
     if request.error or request.ttft_s is None or request.e2e_s is None:
         return 0
     first_s = request.start_s + request.ttft_s
@@ -75,7 +75,10 @@ def _tokens_between(since_s: float, until_s: float, request: TimedRequest) -> fl
 def steady_level(
     concurrency: int | None, load: LoadResult, rate: float | None, measured: range, ramp_s: float = 0
 ) -> Level:
-    """The figures of the `measured` conversations alone, which ran under the full load. Any failure still counts."""
+    """The figures of the `measured` conversations only, which ran under the full load.
+
+    Failures during the ramp-up and ramp-down still count.
+    """
     own = [request for request in load.requests if request.conversation in measured]
     later = [request for request in load.requests if request.conversation >= measured.stop]
     last_start_s = max(request.start_s for request in load.requests)
@@ -85,20 +88,21 @@ def steady_level(
         return reduce_level(concurrency, load, rate)
     tok_s = sum(_tokens_between(since_s, until_s, request) for request in load.requests) / (until_s - since_s)
     own_tokens = sum(request.output_tokens for request in own if not request.error)
-    # The time that their tokens take at that speed, so that goodput and tok/s agree however few they are.
+    # Derive the duration from that speed, so that goodput and tok/s agree even for a few requests.
     seconds = own_tokens / tok_s if own_tokens and tok_s else until_s - since_s
     failed_beside = [request for request in load.requests if request.error and request.conversation not in measured]
     return reduce_level(concurrency, replace(load, requests=(*own, *failed_beside), seconds=seconds), rate)
 
 
 def compare_to_baseline(result: BenchResult, stored: Sequence[BenchResult], baseline_run: int | None) -> str | None:
-    """One sentence on a result beside the newest like it of the baseline run. `stored` is newest first."""
+    """One sentence that compares a result with the baseline run's newest comparable one. `stored` is newest first."""
     candidates = [other for other in stored if baseline_run and other.run == baseline_run]
     loads = loads_of([result])
     if not (candidates and loads):
         return None
     alike = [other for other in candidates if not why_not_comparable(other, result)]
-    baseline = next((other for other in alike if set(loads) & set(loads_of([other]))), [*alike, *candidates][0])
+    with_same_load = [other for other in alike if set(loads) & set(loads_of([other]))]
+    baseline = (with_same_load or alike or candidates)[0]
     if baseline.time == result.time:
         return None
     if reason := why_not_comparable(result, baseline):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.state import Gpu
+from servedeck.backends.nodes.state import IDLE_MIB, Gpu
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.orders import resolve_specs
 from servedeck.backends.operations.server_specs import ServerSpec, port_of
@@ -14,24 +14,21 @@ from servedeck.profiles.edits import Edit
 from servedeck.profiles.errors import RefusedError
 from servedeck.profiles.values import counted
 
-IDLE_MIB = 1024
-"""What a driver and a display can hold of a GPU that nobody computes on."""
-
 
 @dataclass(frozen=True)
 class Place:
-    """Where trials run beside the live server."""
+    """The port and GPUs on which trials run beside the live server."""
 
     node: str
     name: str
-    """Of the trials' own server."""
+    """The name of the trials' own server."""
     port: int
     gpus: list[int]
     live_runs: list[int]
-    """They hold the secrets."""
+    """The live server's runs, from which the trials get their secrets."""
 
     def moved(self, draft: Draft) -> Draft:
-        """It has no file, so nothing that is done to that server can reach the profile or the live server."""
+        """The draft moved to this place. The copy has no file, so it cannot change the profile or the live server."""
         moved = Draft(self.name, draft.profile, on=self.node)
         moved.become(draft.profile.model_copy(update={"gpus": self.gpus}))
         moved.secrets_from = [*draft.secrets_from, *self.live_runs]

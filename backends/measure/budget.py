@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 
 class Budget:
-    """It has room for anything where no time was set."""
+    """Tracks the time left for tuning. Without `seconds`, there is always room."""
 
     def __init__(self, seconds: float | None, launch_s: float, now: Callable[[], float] = time.monotonic) -> None:
-        """`launch_s` is an estimate, until one has been timed."""
+        """`launch_s` is the estimate that is used until a launch has been timed."""
         self._now = now
         self._deadline = now() + seconds if seconds else None
         self._launch_s = launch_s
@@ -17,7 +17,7 @@ class Budget:
         self._answers_s = 0.0
 
     def record(self, launch_s: float, measuring_s: float, answers_s: float) -> None:
-        """A `launch_s` of 0 is a server that was running already. `measuring_s` includes `answers_s`."""
+        """Notes one trial. `launch_s` is 0 if its server was running already. `measuring_s` includes `answers_s`."""
         self._answers_s = max(self._answers_s, answers_s)
         self._launch_s = launch_s or self._launch_s
         self._trials_s.append(self._launch_s + measuring_s - answers_s)
@@ -27,15 +27,17 @@ class Budget:
 
     @property
     def trial_s(self) -> float | None:
-        """One launch with its measurement. Until one has been timed, the next gets its chance."""
+        """The mean time of one launch with its measurement. None until one has been timed."""
         return statistics.fmean(self._trials_s) if self._trials_s else None
 
     @property
     def left_s(self) -> float | None:
-        """Until what ran before has to be launched again. None with no budget."""
-        return self._deadline and self._deadline - self._launch_s - self._now()
+        """The time left, less what it takes to relaunch the original server. None without a budget."""
+        if self._deadline is None:
+            return None
+        return self._deadline - self._launch_s - self._now()
 
     def has_room_for(self, trials: int = 0, confirming: int = 0) -> bool:
-        """Only a trial has its answers recorded."""
+        """Whether these further launches fit. A trial also records its answers; a confirming launch does not."""
         needed_s = (trials + confirming) * (self.trial_s or 0) + trials * self._answers_s
         return self.left_s is None or self.left_s > needed_s

@@ -10,11 +10,11 @@ from servedeck.backends.protocol.answers import Answer, AnswersComparison, Finge
 from servedeck.profiles.values import counted, show_value
 
 LEAST_FLOOR_KL = 0.001
-"""What bfloat16 rounding gives. A server that answers alike at any load measures a floor of 0, which is none."""
+"""The smallest noise floor: what bfloat16 rounding gives. A deterministic server would otherwise measure 0."""
 CHANGED_OVERALL = 5
-"""Times the floor, for the mean over all prompts."""
+"""The answers have changed if the mean KL over all prompts exceeds this multiple of the noise floor."""
 CHANGED_IN_ONE = 40
-"""Times the floor, for one prompt. A fault of long prompts or of the cache would be lost in the mean."""
+"""The same for a single prompt. A fault of long prompts or of the cache would be lost in the mean."""
 LEAST_SHARE = 1e-6
 KEPT_FORKS = 3
 
@@ -29,13 +29,13 @@ class _Pair:
 
     @property
     def fork(self) -> int | None:
-        """The place of the first token that differs."""
+        """The position of the first token that differs."""
         tokens = zip(self.a.tokens, self.b.tokens, strict=False)
         return next((place for place, (a, b) in enumerate(tokens) if a != b), None)
 
     @property
     def kl(self) -> float | None:
-        """The mean up to and including the fork. After it, the two no longer continue the same text."""
+        """The mean KL up to and including the fork. After that, the two answers continue different texts."""
         end = None if self.fork is None else self.fork + 1
         places = zip(self.a.top_logprobs[:end], self.b.top_logprobs[:end], strict=False)
         values = [token_kl(a, b) for a, b in places if a and b]
@@ -43,7 +43,7 @@ class _Pair:
 
 
 def token_kl(a: dict[str, float], b: dict[str, float]) -> float:
-    """KL(a, b) from two lists of top log-probabilities. What a list leaves open is settled in favour of agreement."""
+    """KL(a, b) from two lists of top log-probabilities. Tokens that a list omits are assumed to agree."""
     bins = [(math.exp(logprob), math.exp(b[token])) for token, logprob in a.items() if token in b]
     only_in_a = [math.exp(logprob) for token, logprob in a.items() if token not in b]
     if only_in_a:
@@ -61,7 +61,7 @@ def _mean_kl(pairs: Sequence[_Pair]) -> float | None:
 
 
 def measured_floor(fingerprint: Fingerprint) -> float | None:
-    """How far its answers under load are from those at one stream."""
+    """The noise floor: the KL between a server's own answers at one stream and under load."""
     return _mean_kl([_Pair(one.label, one.alone, one.under_load) for one in fingerprint.answers])
 
 
@@ -80,12 +80,12 @@ def _fork_of(pair: _Pair) -> Fork | None:
 def _fork_in_text(pair: _Pair) -> Fork | None:
     if pair.a.text == pair.b.text or pair.a.refusal or pair.b.refusal:
         return None
-    shared = os.path.commonprefix([pair.a.text, pair.b.text])  # noqa: RUF071  they are no paths
+    shared = os.path.commonprefix([pair.a.text, pair.b.text])  # noqa: RUF071  these are not paths
     return Fork(pair.prompt, shared, pair.a.text[len(shared) :], pair.b.text[len(shared) :], None)
 
 
 def _widest_forks(pairs: Sequence[_Pair]) -> tuple[Fork, ...]:
-    """At most one for each prompt."""
+    """The most striking differences, at most one for each prompt."""
     forks = sorted(filter(None, map(_fork_of, pairs)), key=lambda fork: -(fork.width or 0))
     by_prompt: dict[str, Fork] = {}
     for fork in forks:
@@ -131,7 +131,7 @@ def unknown(reason: str, examples: tuple[Fork, ...] = ()) -> AnswersComparison:
 
 
 def _misparsed(pair: _Pair, names: tuple[str, str]) -> str | None:
-    """Log-probabilities cannot show a broken tool parser."""
+    """Describes tool calls that differ although the tokens agree. Log-probabilities cannot show a broken parser."""
     if pair.a.tokens != pair.b.tokens or pair.a.tool_calls == pair.b.tool_calls:
         return None
     calls = [", ".join(answer.tool_calls) or "no tool" for answer in (pair.a, pair.b)]
@@ -140,7 +140,8 @@ def _misparsed(pair: _Pair, names: tuple[str, str]) -> str | None:
 
 def _against_floor(kl: float, floor: float) -> str:
     times = kl / floor
-    return f"KL {kl:.4f}, {times:,.{0 if times >= 10 else 1}f} times the noise floor of {floor:.4f}"
+    decimals = 0 if times >= 10 else 1
+    return f"KL {kl:.4f}, {times:,.{decimals}f} times the noise floor of {floor:.4f}"
 
 
 def _judge(alone: list[_Pair], under_load: list[_Pair], floor: float, names: tuple[str, str]) -> AnswersComparison:
@@ -163,7 +164,10 @@ def _judge(alone: list[_Pair], under_load: list[_Pair], floor: float, names: tup
 
 
 def compare(a: Fingerprint, b: Fingerprint, names: tuple[str, str] = ("A", "B")) -> AnswersComparison:
-    """The floor is A's alone. B's own would grow with a fault that shows only under load, and so hide it."""
+    """Compares B's answers with A's, against A's noise floor.
+
+    B's own floor would grow with a fault that shows only under load, and so hide it.
+    """
     if a.prompts_id != b.prompts_id or len(a.answers) != len(b.answers):
         return unknown("they were asked other prompts")
     prompts = list(zip(a.answers, b.answers, strict=True))

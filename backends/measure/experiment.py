@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from servedeck.backends.measure.answer_prompts import AnswerPrompts
 from servedeck.backends.measure.capacity_search import SearchOptions
@@ -10,6 +10,7 @@ from servedeck.backends.measure.tuner import Tuner
 from servedeck.backends.measure.workload import Workload
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.setups import Setup
+from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.facts import Facts
 from servedeck.backends.protocol.results import Metric
 from servedeck.backends.protocol.timings import LatencyLimits
@@ -25,7 +26,11 @@ _BEFORE_AN_EDIT = re.compile(r"\s+(?=[\w.-]+=)")
 
 @dataclass(frozen=True)
 class Experiment:
-    """First one launch for each trial, if it `tries_first`. Then the best against the baseline, if it `confirms`."""
+    """Set-ups to compare, in two stages that are both optional.
+
+    With `tries_first`, each trial gets one launch. With `launches`, the best trial and the baseline are then launched
+    alternately, to confirm the difference.
+    """
 
     sides: list[Draft]
     """The first is the baseline, and the others are the trials."""
@@ -33,14 +38,16 @@ class Experiment:
     answer_prompts: AnswerPrompts | None
     tries_first: bool = True
     launches: int = CONFIRMING_LAUNCHES
-    """Of each side, in the confirmation."""
+    """Launches of each side in the confirmation. 0 skips it."""
     chosen_metric: Metric | None = None
     allows_changed_answers: bool = False
     is_beside: bool = False
     search: SearchOptions | None = None
-    """With it, each launch is measured at its own capacity."""
+    """If set, each launch is measured at its own capacity, and not at a fixed concurrency."""
     tuner: Tuner | None = None
-    """Where servedeck has chosen the trials."""
+    """Only for `tune`, which chooses the trials itself."""
+    engine_defaults: Settings = field(default_factory=dict)
+    """What the engine chose for the flags that the baseline leaves unset. The labels show it."""
 
     @property
     def confirms(self) -> bool:
@@ -65,20 +72,25 @@ class Experiment:
         return tuple(tuple(str(edit) for edit, _ in self._changes(side)) for side in self.sides)
 
     def labels(self, describe: Callable[[FlagChange], str] = str) -> list[str]:
+        """A label for each side: the baseline's name, and how each trial differs from it."""
         baseline = self.sides[0]
-        labels = [baseline.name or "as it was started"]
-        if baseline.staged:
-            labels[0] += " with " + ", ".join(
-                describe(FlagChange(edit.key, old, edit.value)) for edit, old in baseline.staged
-            )
+
+        def text_of(edit: Edit, old: object) -> str:
+            default = self.engine_defaults.get(baseline.engine.flags.field(edit.key))
+            return describe(FlagChange(edit.key, old, edit.value, default))
+
+        def name_with_edits(side: Draft, name: str) -> str:
+            edits = ", ".join(text_of(edit, old) for edit, old in side.staged)
+            return f"{name} with {edits}" if edits else name
+
+        labels = [name_with_edits(baseline, baseline.name or "as it was started")]
         for side in self.sides[1:]:
-            texts = [describe(FlagChange(edit.key, old, edit.value)) for edit, old in self._changes(side)]
-            texts += [f"other {key}" for key in _setup(side).launch_differences(_setup(baseline))]
             if side.name == baseline.name:
+                texts = [text_of(edit, old) for edit, old in self._changes(side)]
+                texts += [f"other {key}" for key in _setup(side).launch_differences(_setup(baseline))]
                 labels.append(", ".join(texts) or "the same (A/A)")
             else:
-                own = [describe(FlagChange(edit.key, old, edit.value)) for edit, old in side.staged]
-                labels.append(f"{side.name} with {', '.join(own)}" if own else side.name)
+                labels.append(name_with_edits(side, side.name))
         return labels
 
 
@@ -118,7 +130,7 @@ def trial_with(base: Draft, edits: Sequence[str]) -> Draft:
 
 
 def distinct_trials(baseline: Draft, trials: Sequence[Draft]) -> list[Draft]:
-    """One that repeats the baseline or an earlier trial is left out."""
+    """The trials, without those that repeat the baseline or an earlier trial."""
     kept = [baseline]
     for trial in trials:
         if not any(are_launched_alike(trial, other) for other in kept):

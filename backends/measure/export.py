@@ -21,20 +21,24 @@ def _scalars(entry: object) -> Row:
 
 
 def _level_row(level: Level) -> Row:
-    """The columns of the first release keep their places."""
+    """A level's cells.
+
+    Columns that were added after the first release go last, so that the others keep their places.
+    """
     row: Row = {}
-    further: Row = {}
+    added_columns: Row = {}
     for name, value in encode(replace(level, timings=None)).items():
         if name in ("ttft_ms", "chunk_gap_ms"):
             row |= {f"{name}_{figure}": value[figure] for figure in ("p50", "p99")}
-            further |= {f"{name}_{figure}": value[figure] for figure in ("mean", "p95")}
+            added_columns |= {f"{name}_{figure}": value[figure] for figure in ("mean", "p95")}
         elif name in ("e2e_ms", "request_tpot_ms") and value:
-            further |= {f"{name}_{figure}": value[figure] for figure in ("mean", "p50", "p95", "p99")}
+            added_columns |= {f"{name}_{figure}": value[figure] for figure in ("mean", "p50", "p95", "p99")}
         elif name in ("rate", "attainment_pct", "goodput_rps"):
-            further |= {} if value is None else {name: value}
+            if value is not None:
+                added_columns[name] = value
         elif name not in _NOT_COLUMNS and not isinstance(value, dict | list):
             row[name] = value
-    return row | further
+    return row | added_columns
 
 
 def _rows(result: StoredResult) -> list[Row]:
@@ -50,7 +54,7 @@ def _rows(result: StoredResult) -> list[Row]:
 
 
 def markdown_row(cells: list[str], is_in_code: bool = False) -> str:
-    """Between backticks, a `<` is literal already."""
+    """With `is_in_code`, the caller has put any `<` between backticks, where it needs no escape."""
     escaped = [cell.replace("|", "\\|") for cell in cells]
     if not is_in_code:
         escaped = [cell.replace("<", "&lt;") for cell in escaped]
@@ -59,7 +63,8 @@ def markdown_row(cells: list[str], is_in_code: bool = False) -> str:
 
 def _sentence(result: StoredResult) -> str | None:
     if isinstance(result, AbResult):
-        return " ".join(filter(None, [result.sentence, result.answers.sentence if result.answers else None]))
+        answers = result.answers.sentence if result.answers else None
+        return " ".join(filter(None, [result.sentence, answers]))
     if isinstance(result, ProbeResult):
         return result.interpretation.sentence
     return " ".join(capacity_sentences(result))

@@ -15,10 +15,11 @@ from servedeck.profiles.store import ProfileFile, ProfileStore
 
 
 def stage_row(draft: Draft, row: Row) -> None:
-    """Exactly its set-up, in place of whatever is staged. Secrets that the profile spells out stay as they are."""
+    """Stages exactly the row's set-up, replacing any staged edits. Secrets that the profile spells out are kept."""
     keys = {key: getattr(row.setup.profile, key) for key in LAUNCH_KEYS if f"other {key}" in row.other_differences}
     draft.become_whole(apply_edits(draft.saved.model_copy(update=keys), list(row.edits), draft.canonical))
-    draft.secrets_from = [*reversed(row.runs), *draft.secrets_from] if row.edits else draft.secrets_from
+    if row.edits:
+        draft.secrets_from = [*reversed(row.runs), *draft.secrets_from]
 
 
 def require_keepable(row: Row, saved: Draft) -> None:
@@ -35,7 +36,7 @@ def require_keepable(row: Row, saved: Draft) -> None:
 
 
 def keep_row(store: ProfileStore, draft: Draft, row: Row) -> ProfileFile:
-    """Writes what was measured and nothing else. The operator's own staged edits stay staged on top of it."""
+    """Writes the row's set-up to the profile, and nothing else. The operator's own edits stay staged on top."""
     own_edits = draft.own_edits
     kept = draft.copy(draft.saved)
     stage_row(kept, row)
@@ -46,7 +47,7 @@ def keep_row(store: ProfileStore, draft: Draft, row: Row) -> ProfileFile:
 
 
 async def accept_answers(node: Node, row: Row, last: AbResult | None) -> None:
-    """If that was all that stood against it in the last comparison, that gets its verdict."""
+    """Accepts a row's changed answers. If they alone made the last comparison invalid, that is judged again."""
     if row.answers is None or row.answers.verdict != "changed":
         raise ServedeckError(f"No change of answers is known for {row.label}, so there is nothing to accept.")
     await node.ask(AcceptAnswers(row.runs))

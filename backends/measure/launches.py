@@ -18,7 +18,7 @@ MOST_RUNS = 200
 
 @dataclass(frozen=True)
 class PastLaunch:
-    """One launch. A deployment's has several runs."""
+    """One launch. A deployment's launch has a run for each of its servers."""
 
     runs: tuple[Run, ...]
     setup: Setup
@@ -32,12 +32,12 @@ class PastLaunch:
 
     @property
     def was_beside(self) -> bool:
-        """It shared its host with the live server, so its figures compare only with others that did."""
+        """Whether it ran beside the live server. Such figures compare only with each other."""
         return ran_beside(self.lead.record)
 
     @property
     def seconds_to_ready(self) -> float | None:
-        """Of a deployment, its slowest server on this node. Its router starts last, and at once."""
+        """For a deployment, that of its slowest server on this node. The router starts last, and takes no time."""
         if not self.lead.status.ready_at:
             return None
         return max((run.seconds_to_ready for run in self.runs if run.seconds_to_ready is not None), default=None)
@@ -49,8 +49,8 @@ class PastLaunch:
     def levels(self, load: Load) -> list[Level]:
         return [level for level in map(load.level_of, self.benchmarks) if level]
 
-    def sound_level(self, load: Load) -> Level | None:
-        """The newest in which no request failed, or at capacity few enough."""
+    def usable_level(self, load: Load) -> Level | None:
+        """The newest level without failed requests. At capacity, failures have already counted against the limits."""
         return next((level for level in self.levels(load) if load.slo or not level.errors), None)
 
 
@@ -77,6 +77,6 @@ async def past_launches(node: Node, server: RunsOf) -> list[PastLaunch]:
     for runs in deployments.values():
         first = min(runs, key=lambda run: run.number)
         own = tuple(result for result in benchmarks if any(result.run == run.number for run in runs))
-        with contextlib.suppress(InputError):  # a command line that makes no profile cannot be told from others
+        with contextlib.suppress(InputError):  # a launch that cannot be made into a profile has no set-up
             launches.append(PastLaunch(tuple(runs), Setup.of_run(first, node.hello.env), own))
     return launches

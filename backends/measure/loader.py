@@ -30,7 +30,7 @@ QUIET_S = 15
 WARM_UP_TOKENS = 16
 SAMPLE_WORDS = 200
 JUST_READY_S = 30
-"""For so long, an engine's counters and gauges can still show its own warm-up and our test of its readiness."""
+"""For this long after it is ready, an engine's counters can still show its warm-up and our readiness test."""
 STARTUP_REQUESTS = 2
 CLIENT_LIMIT = 0.6
 """The share of a core above which the load generator may be what limits the speed."""
@@ -42,7 +42,7 @@ BUFFERED_NOTE = (
 
 
 @dataclass(frozen=True)
-class Sending:
+class LevelPlan:
     """How many conversations a level has, and when they start."""
 
     conversations: int
@@ -50,7 +50,7 @@ class Sending:
     rate: float | None = None
     """Only in an open loop."""
     edge: int = 0
-    """So many at each end only bring the load up and keep it there."""
+    """This many conversations at each end are not measured. They only ramp the load up and keep it there."""
 
     @property
     def streams(self) -> int | None:
@@ -62,7 +62,7 @@ class Sending:
 
     @property
     def ramp_s(self) -> float:
-        """Until all its streams have started."""
+        """The time until all its streams have started."""
         return 0 if self.rate else self.starts_s[-1]
 
     def __str__(self) -> str:
@@ -123,22 +123,22 @@ class Loader:
         return {**body, **self.server.engine.api.request_fields}
 
     def _shared_tokens(self) -> int:
-        """The prefix gives way where the prompt's length leaves no room for its template and its question."""
+        """The shared prefix's length, cut so that the chat template and the question still fit into the prompt."""
         shared = self.workload.shared_tokens
         if self.workload.input_tokens:
             return max(0, min(shared, self.workload.input_tokens - round(self._filler.overhead_tokens)))
         return shared
 
-    def _request(self, prompts: tuple[Prompt, ...], sending: Sending, max_tokens: int) -> RunLoad:
+    def _request(self, prompts: tuple[Prompt, ...], plan: LevelPlan, max_tokens: int) -> RunLoad:
         return RunLoad(
             target=self.node.target_of(self.server),
             prompts=prompts,
             body=self._request_body(max_tokens),
-            conversations=sending.conversations,
-            starts_s=sending.starts_s,
+            conversations=plan.conversations,
+            starts_s=plan.starts_s,
             stall_s=STALL_S,
             harmful_sleep=tuple(self.server.engine.api.harmful_sleep),
-            is_open_loop=sending.rate is not None,
+            is_open_loop=plan.rate is not None,
             seed=f"{self._seed} {self._loads_sent}" if self._seed else None,
             filler=self._filler,
             shared_tokens=self._shared_tokens(),
@@ -181,10 +181,10 @@ class Loader:
             await self._count_filler()
 
     async def _count_filler(self) -> None:
-        """No tokenizer is at hand, so the server counts one prompt without filler and one with some."""
+        """Finds the tokens per word of filler. We have no tokenizer, so the server counts a prompt with and without."""
         bare = replace(without_own_length(self.workload.prompts[0]), turns=(), input_tokens=0)
         words = min(SAMPLE_WORDS, self.workload.filler_tokens)
-        request = self._request((bare, replace(bare, input_tokens=words)), Sending(2, (0,)), max_tokens=1)
+        request = self._request((bare, replace(bare, input_tokens=words)), LevelPlan(2, (0,)), max_tokens=1)
         load = await self._send(replace(request, shared_tokens=0), "counting the prompts' tokens")
         counts = [one.prompt_tokens for one in load.requests if one.prompt_tokens]
         if len(counts) == 2 and counts[1] - counts[0] >= words / 2:
@@ -198,39 +198,39 @@ class Loader:
 
     async def warm_up(self, streams: int) -> Level:
         prompts = tuple(replace(without_own_length(one), turns=()) for one in self.workload.prompts_for(streams))
-        sending = Sending(streams, arrivals.at_once(streams))
-        request = self._request(prompts, sending, min(self.workload.max_tokens, WARM_UP_TOKENS))
-        return reduce_level(streams, await self._send(request, f"warming up at {sending}"))
+        plan = LevelPlan(streams, arrivals.at_once(streams))
+        request = self._request(prompts, plan, min(self.workload.max_tokens, WARM_UP_TOKENS))
+        return reduce_level(streams, await self._send(request, f"warming up at {plan}"))
 
     async def time_one_conversation(self) -> Level:
-        request = self._request(self.workload.prompts_for(1), Sending(1, (0,)), self.workload.max_tokens)
+        request = self._request(self.workload.prompts_for(1), LevelPlan(1, (0,)), self.workload.max_tokens)
         return reduce_level(1, await self._send(request, "timing one request"))
 
-    def _give_up(self, sending: Sending, prompts: tuple[Prompt, ...]) -> GiveUp | None:
-        """A level of a search ends once it cannot reach the target. One that the operator asked for runs to its end."""
-        if not (sending.edge and self.limits):
+    def _give_up(self, plan: LevelPlan, prompts: tuple[Prompt, ...]) -> GiveUp | None:
+        """When to end a search's level early because it cannot reach the target. Other levels run to their end."""
+        if not (plan.edge and self.limits):
             return None
-        measured = sending.measured
+        measured = plan.measured
         most_misses = math.floor(count_requests(prompts, len(measured)) * (100 - self.limits.target_pct) / 100)
         return GiveUp(self.limits, measured[0], measured[-1], most_misses)
 
-    async def measure(self, sending: Sending) -> Level:
-        prompts = self.workload.prompts_for(sending.conversations)
-        request = self._request(prompts, sending, self.workload.max_tokens)
+    async def measure(self, plan: LevelPlan) -> Level:
+        prompts = self.workload.prompts_for(plan.conversations)
+        request = self._request(prompts, plan, self.workload.max_tokens)
         before = await read_counts(self.decode_node, self.decoder)
         self._accept_lengths = []
-        load = await self._send(replace(request, give_up=self._give_up(sending, prompts)), f"measuring at {sending}")
+        load = await self._send(replace(request, give_up=self._give_up(plan, prompts)), f"measuring at {plan}")
         after = await read_counts(self.decode_node, self.decoder)
-        if sending.edge:
-            level = steady_level(sending.streams, load, sending.rate, sending.measured, sending.ramp_s)
+        if plan.edge:
+            level = steady_level(plan.streams, load, plan.rate, plan.measured, plan.ramp_s)
         else:
-            level = reduce_level(sending.streams, load, sending.rate)
+            level = reduce_level(plan.streams, load, plan.rate)
         level = replace(level, accept_length=self._accept_length(before, after))
         if self.workload.is_sampled:
             level = replace(level, prompts_sent=len(prompts))
         if self._had_other_traffic(after):
             self.note("The server had other traffic during the run.")
-        self._note_flaws(sending, load, level, prompts)
+        self._note_flaws(plan, load, level, prompts)
         return held_to(self.limits, level)
 
     def _accept_length(self, before: Counts | None, after: Counts | None) -> float | None:
@@ -240,7 +240,7 @@ class Loader:
         return statistics.fmean(self._accept_lengths) if self._accept_lengths else None
 
     def _had_other_traffic(self, now: Counts | None) -> bool:
-        """An engine counts a request some time after its end, so only the totals since the start can be compared."""
+        """Compares totals since the start, not by level, since an engine counts a request some time after its end."""
         if self._counts_at_start is None or now is None:
             return False
         return requests_between(self._counts_at_start, now) > self._own_requests
@@ -250,22 +250,22 @@ class Loader:
         answered = [request for request in load.requests if request.tokens and not request.error]
         return sum(request.output_tokens < 0.9 * lengths[request.conversation % len(lengths)] for request in answered)
 
-    def _note_flaws(self, sending: Sending, load: LoadResult, level: Level, prompts: tuple[Prompt, ...]) -> None:
+    def _note_flaws(self, plan: LevelPlan, load: LoadResult, level: Level, prompts: tuple[Prompt, ...]) -> None:
         if is_buffered(load):
             self.note(BUFFERED_NOTE)
         if level.client_cpu > CLIENT_LIMIT:
-            self.note(f"At {sending} the client was the limit ({level.client_cpu:.0%} of a core).")
+            self.note(f"At {plan} the client was the limit ({level.client_cpu:.0%} of a core).")
         late = sum((request.late_s or 0) * 1000 > LATE_MS for request in load.requests)
         if late > max(1, len(load.requests) / 100):
             self.note(
-                f"At {sending} the client was late: {late / len(load.requests):.0%} of its requests left over "
+                f"At {plan} the client was late: {late / len(load.requests):.0%} of its requests left over "
                 f"{LATE_MS} ms after their time. That wait is part of their latency."
             )
         if level.tokens_estimated:
             self.note("The server sent no usage, so tokens are estimated from chunks.")
         if self.workload.ignore_eos and (short := self._cut_short(load, prompts)):
             self.note(
-                f"At {sending}, {counted(short, 'answer')} ended short of the length that was asked for. "
+                f"At {plan}, {counted(short, 'answer')} ended short of the length that was asked for. "
                 "The context may be too small for them, or the server may not know ignore_eos."
             )
         if level.accept_length and self.workload.ignore_eos:

@@ -22,17 +22,17 @@ async def read_counts(node: Node, server: Server) -> Counts | None:
 
 
 def requests_between(before: Counts, after: Counts) -> int:
-    """By their end-to-end times where there are any, since an engine can count a stream's response seconds late."""
+    """Prefers the end-to-end histogram's count, since an engine's request counter can lag by seconds."""
     grown = after - before
-    return grown.e2e.samples if grown.e2e and grown.e2e.samples else grown.requests or 0
+    if grown.e2e and grown.e2e.samples:
+        return grown.e2e.samples
+    return grown.requests or 0
 
 
 def traffic_warning(server: Server) -> str:
-    """Of requests that are there now, or that ended in the last minute and were no benchmark's."""
-    throughput = server.report.throughput
-    present = (throughput.running or 0) + (throughput.queued or 0) if throughput else 0
-    if present:
-        return f"{server.label} has {counted(present, 'request')} at this moment."
+    """A sentence if the server has requests now, or served some in the last minute outside a benchmark."""
+    if server.requests_in_flight:
+        return f"{server.label} has {counted(server.requests_in_flight, 'request')} at this moment."
     traffic = server.traffic
     if traffic and traffic.requests and not traffic.benchmark and traffic.basis != "since_launch":
         return f"{server.label} has served {counted(traffic.requests, 'request')} in the last minute."
@@ -40,9 +40,9 @@ def traffic_warning(server: Server) -> str:
 
 
 async def watch_for_traffic(fleet: Fleet, server: Server) -> str:
-    """As `traffic_warning`. Where the last minute is not known, or held a benchmark, it watches for a moment."""
+    """Like `traffic_warning`, but it watches for a moment if the last minute is unknown or had a benchmark."""
     node = fleet.node(server.node)
-    server = await node.look_at(server)
+    server = await node.with_current_load(server)
     traffic = server.traffic
     if traffic_warning(server) or (traffic and traffic.basis == "recorded" and not traffic.benchmark):
         return traffic_warning(server)

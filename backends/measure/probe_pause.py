@@ -1,4 +1,4 @@
-"""Stop a server, probe its GPUs, and start it again as it was."""
+"""Stops a server, probes its GPUs, and starts it again as it was."""
 
 import contextlib
 from dataclasses import dataclass
@@ -11,10 +11,11 @@ from servedeck.backends.measure.probe_plan import (
     refuse_or_cap_if_busy,
     why_part_is_busy,
 )
-from servedeck.backends.measure.probe_run import Say, run_probe
+from servedeck.backends.measure.probe_run import run_probe
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import execution
+from servedeck.backends.operations.execution import Say
 from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.way_back import plan_relaunch
 from servedeck.backends.protocol.operations.measuring import HasNccl
@@ -34,7 +35,7 @@ class Pause:
 
 
 def _servers_in_the_way(part: NodePart) -> list[Server]:
-    """The probed server counts although the driver may not list it."""
+    """The servers that hold the probe's GPUs. The probed server counts even if the driver does not list it."""
     state = part.node.state
     holding = {holder.server for gpu in part.gpus_now for holder in gpu.holders}
     if part.server and part.server.running and part.server.gpus:
@@ -46,7 +47,7 @@ def _servers_in_the_way(part: NodePart) -> list[Server]:
 
 
 async def plan_pause(fleet: Fleet, names: list[str], options: ProbeOptions) -> Pause:
-    """Both the probe and the restart are checked before anything stops."""
+    """Checks both the probe and the restart before anything stops."""
     probe = await plan_for_free_gpus(fleet, names, options)
     serving = [server for part in probe.parts for server in _servers_in_the_way(part)]
     if len({server.name or server.id for server in serving}) != 1 or not serving[0].run:
@@ -58,7 +59,8 @@ async def plan_pause(fleet: Fleet, names: list[str], options: ProbeOptions) -> P
         if not await part.node.ask(HasNccl(part.python, part.env, part.launcher)):
             raise ServedeckError(f"{part.node.name}: the torch of {part.python} has no NCCL. Nothing was stopped.")
     run = await open_run(fleet.node(serving[0].node), serving[0].run)
-    return Pause(probe, (await plan_relaunch(fleet, run, serving))[1])
+    _, restart = await plan_relaunch(fleet, run, serving)
+    return Pause(probe, restart)
 
 
 async def _wait_until_idle(plan: ProbePlan, part: NodePart) -> None:

@@ -10,7 +10,7 @@ from servedeck.backends.measure.probe_report import DecodeStep
 from servedeck.backends.measure.probe_server import ProbedServer, find_server
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.nodes.state import Gpu
+from servedeck.backends.nodes.state import IDLE_MIB, Gpu
 from servedeck.backends.operations.choosing import Selection
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.protocol.launchers import LauncherSettings
@@ -29,8 +29,6 @@ LARGEST_BYTES = 8192 * MIB
 BUSY_CAP_BYTES = 16 * MIB
 CONTEXT_MIB = 2048
 MAX_RANKS = 64
-IDLE_MIB = 1024
-"""An idle GPU can show up to this much in use, since older drivers count their own reserve."""
 IDLE_UTIL = 10
 TOPOLOGY_S = 10
 _SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?) ?(B?|[KMG]I?B?)", re.IGNORECASE | re.ASCII)
@@ -47,7 +45,7 @@ class ProbeOptions:
 
     port: int | None = None
     profile: str | None = None
-    """Either one chooses among a node's servers."""
+    """`port` or `profile` chooses among a node's servers."""
     python: str | None = None
     backend: Backend | None = None
     ranks: int | None = None
@@ -71,7 +69,7 @@ class NodePart:
     ranks: int
     topology: Topology | None = None
     launcher: LauncherSettings | None = None
-    """That of the server, where the ranks run in its container."""
+    """The server's launcher, if the ranks run in its container."""
 
     @property
     def gpus_now(self) -> list[Gpu]:
@@ -98,7 +96,7 @@ class ProbePlan:
     """In bytes, each with what the server uses it for, if anything."""
     step: DecodeStep | None = None
     variants: tuple[dict[str, str], ...] = ()
-    """Those of the options that can have an effect."""
+    """The requested variants, without those that would have no effect."""
     notes: list[str] = field(default_factory=list)
     busy: str = ""
     """What else holds the GPUs, for a probe beside a server."""
@@ -131,7 +129,7 @@ async def read_topology(node: Node) -> Topology | None:
 
 
 async def _nccl_variables(node: Node, server: ProbedServer | None) -> dict[str, str]:
-    """The server's, or the login's where those are not known. NCCL's files fill in the rest, as they would anyway."""
+    """The server's NCCL variables, or the login's if those are unknown, on top of NCCL's own config files."""
     knows_env = server is not None and server.run.process.env is not None
     settings = await node.ask(ReadNcclSettings(server.env if server and knows_env else None))
     login = settings.login
@@ -143,14 +141,16 @@ async def _nccl_variables(node: Node, server: ProbedServer | None) -> dict[str, 
 async def _variables(node: Node, server: ProbedServer | None, backend: Backend, is_only_node: bool) -> dict[str, str]:
     if backend == "nccl":
         return await _nccl_variables(node, server)
-    env = server.env if server else {}
-    return env | {"GLOO_SOCKET_IFNAME": "lo"} if is_only_node else env
+    env = dict(server.env) if server else {}
+    if is_only_node:
+        env["GLOO_SOCKET_IFNAME"] = "lo"
+    return env
 
 
 async def _python_in_container(
     node: Node, server: ProbedServer | None, env: dict[str, str]
 ) -> tuple[str, LauncherSettings] | None:
-    """None where the server has no container, or that has no torch."""
+    """A Python with torch in the server's container, and the launcher for it. None if there is none."""
     launcher = server.run.record.launcher if server else None
     if not (server and launcher and launcher.is_container):
         return None
@@ -244,17 +244,14 @@ async def plan_for_free_gpus(fleet: Fleet, names: list[str], options: ProbeOptio
     plan = ProbePlan(options, backend, parts, _sizes(options.sizes, backend, step), step, options.variants)
     if not 2 <= plan.world <= MAX_RANKS * len(nodes):
         error = InputError if options.ranks else ServedeckError
-        raise error(
-            f"An allreduce takes 2 to {MAX_RANKS} ranks a node, and this has "
-            f"{plan.world}. One GPU has nobody to talk to."
-        )
+        raise error(f"An allreduce takes at least 2 ranks, and at most {MAX_RANKS} a node. This one has {plan.world}.")
     if options.pairs and (len(nodes) > 1 or backend != "nccl"):
         raise InputError("The pairwise mode compares the GPUs of one node.")
     return _choose_variants(plan) if backend == "nccl" else plan
 
 
 def _why_gpu_is_busy(part: NodePart, gpu: Gpu, needed_mib: int) -> str | None:
-    """An empty list of processes proves nothing: in containers, under WSL2 and with MIG the driver leaves some out."""
+    """Also looks at memory and utilisation, since the driver hides processes in containers, WSL2 and MIG."""
     name = f"GPU {gpu.index} of {part.node.name}"
     server = part.server
     used_mib = None if gpu.unified else gpu.used_mib  # unified memory is the host's, which is never empty

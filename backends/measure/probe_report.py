@@ -42,7 +42,7 @@ class DecodeStep:
     dense_bytes: int | None = None
     """The weights' size, for a model that reads all of them at each step."""
     step_ms: float | None = None
-    """Measured on one stream."""
+    """The time of one step, measured on one stream."""
 
     @classmethod
     def of(cls, model: ModelFacts | None, parallelism: Parallelism, step_ms: float | None) -> "DecodeStep | None":
@@ -60,7 +60,7 @@ class DecodeStep:
         return tokens * self.hidden * ACTIVATION_BYTES
 
     def sizes(self) -> dict[int, str]:
-        """The sizes that the server reduces, each with its label. Of two that are equal, the later label holds."""
+        """The sizes that the server reduces, each with its label. Of two equal sizes, the later label wins."""
         labels = {
             self.parallelism.prefill_chunk: "prefill chunk",
             self.parallelism.batch * self.parallelism.draft_tokens: "full batch",
@@ -224,7 +224,10 @@ def interpret(
 
 
 def slow_pairs(pairs: Sequence[PairSpeed], topology: Topology | None) -> str:
-    """Each pair is set against those on the same kind of path, since a path across sockets is slower by design."""
+    """Names the slow pairs.
+
+    Each is compared only with pairs on the same kind of link, since some are slower by design.
+    """
     paths = {(link.a, link.b): link.path for link in topology.links} if topology else {}
 
     def is_slow(pair: PairSpeed) -> bool:
@@ -233,7 +236,7 @@ def slow_pairs(pairs: Sequence[PairSpeed], topology: Topology | None) -> str:
 
     slow = [pair.gpus for pair in pairs if is_slow(pair)]
     if not slow:
-        return "No pair is much slower than its like."
+        return "No pair is much slower than others with the same kind of link."
     in_all = set(slow[0]).intersection(*slow)
     if len(slow) > 1 and in_all:
         return f"GPU {in_all.pop()} is slow with {len(slow)} partners: suspect that GPU or its slot."

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from servedeck.backends.measure import probe_report, storing
 from servedeck.backends.measure.probe_plan import MIB, ProbePlan
 from servedeck.backends.measure.probe_variants import variant_text
 from servedeck.backends.nodes.node import Node
+from servedeck.backends.operations.execution import Say
 from servedeck.backends.operations.orders import address_of
 from servedeck.backends.protocol.operations.measuring import (
     FindFreePort,
@@ -24,7 +24,6 @@ from servedeck.backends.protocol.operations.measuring import (
 )
 from servedeck.backends.protocol.probe_results import PairSpeed, ProbeResult, Variant, Versions, sums_are_right
 
-Say = Callable[[str], None]
 PHASE_TEXTS: dict[ProbePhase, str] = {
     "import": "importing torch",
     "init": "the ranks are joining",
@@ -35,7 +34,7 @@ PHASE_TEXTS: dict[ProbePhase, str] = {
 REPEATS = 7
 PAIR_BYTES = 16 * MIB
 WINNING_MARGIN = 0.9
-"""A variant wins where its latency is under this share of the server's own."""
+"""A variant wins if its latency is below this share of the latency with the server's own settings."""
 
 
 def _say_nothing(text: str) -> None:
@@ -52,7 +51,7 @@ async def _job(plan: ProbePlan) -> ProbeJob:
 
 
 async def _run_ranks(plan: ProbePlan, extra_env: dict[str, str], say: Say) -> dict[str, RanksOutcome]:
-    """By node, in the order in which they ended."""
+    """Runs the ranks on every node. Returns each node's outcome, in the order in which they ended."""
 
     def on_progress(update: RanksStarted | RankPhase) -> None:
         if isinstance(update, RanksStarted):
@@ -107,7 +106,7 @@ def _problems(outcome: RanksOutcome, several_nodes: bool) -> list[str]:
 
 
 async def _measure(plan: ProbePlan, extra_env: dict[str, str], say: Say = _say_nothing) -> Variant:
-    """One set of fresh processes on every node."""
+    """Measures once, with fresh processes on every node and `extra_env` added to their variables."""
     by_node = await _run_ranks(plan, extra_env, say)
     outcomes = by_node.values()
     messages = [message for outcome in outcomes for message in outcome.messages]
@@ -135,10 +134,6 @@ def _first_latency_us(measured: Variant | ProbeResult) -> float:
     return measured.sizes[0].serving_latency_us if _is_usable(measured) else math.inf
 
 
-def _with_note(result: ProbeResult, note: str) -> ProbeResult:
-    return replace(result, notes=(*result.notes, note))
-
-
 async def _with_variants(result: ProbeResult, plan: ProbePlan, say: Say) -> ProbeResult:
     tried = []
     for env in plan.variants:
@@ -148,7 +143,7 @@ async def _with_variants(result: ProbeResult, plan: ProbePlan, say: Say) -> Prob
             break
     result = replace(result, variants=tuple(tried))
     if plan.backend == "gloo":
-        return _with_note(result, "gloo does not use NCCL's settings, so no variant can win.")
+        return storing.with_note(result, "gloo does not use NCCL's settings, so no variant can win.")
     best = min(tried, key=_first_latency_us)
     if _first_latency_us(best) < WINNING_MARGIN * _first_latency_us(result):
         return replace(result, winner=best.env)
@@ -218,8 +213,8 @@ async def _probe(plan: ProbePlan, say: Say) -> ProbeResult:
     if plan.options.pairs and not result.unsafe:
         result = await _with_pairs(result, plan, say)
     if plan.busy:
-        result = _with_note(result, f"Measured beside a running process, with sizes capped. {plan.busy}")
+        result = storing.with_note(result, f"Measured beside a running process, with sizes capped. {plan.busy}")
     earlier = await node.ask(FindProbes(hardware=result.hardware, backend=plan.backend, world_size=plan.world))
     if change := probe_report.compare_to_earlier(result, earlier):
-        result = _with_note(result, change)
+        result = storing.with_note(result, change)
     return await storing.store(node, result, f"ran the allreduce probe ({plan.backend}, {plan.world} ranks)")

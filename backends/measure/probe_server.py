@@ -25,15 +25,18 @@ _RANK_ORDER = ("PP", "DP", "PCP", "TP")
 """Sorted by these tags, the ranks of one tensor-parallel group stand together."""
 
 
-def _place(holder: Holder) -> list[int]:
+def _rank_numbers(holder: Holder) -> list[int]:
     matches = [re.search(rf"\b{tag}(\d+)", holder.rank) for tag in _RANK_ORDER]
     return [int(match[1]) if match else 0 for match in matches]
 
 
 def gpus_by_rank(gpus: list[Gpu], server_id: str) -> list[Gpu]:
-    """Those of the workers whose titles give a rank. A worker can leave a small context on a GPU besides its own."""
+    """The server's GPUs in the order of the ranks in its workers' titles.
+
+    A worker can also hold a small context on another GPU, so each counts where it holds the most.
+    """
     held = [(holder, gpu) for gpu in gpus for holder in gpu.holders if holder.server == server_id and holder.rank]
-    held.sort(key=lambda pair: (_place(pair[0]), -(pair[0].mib or 0)))
+    held.sort(key=lambda pair: (_rank_numbers(pair[0]), -(pair[0].mib or 0)))
     by_worker: dict[int, Gpu] = {}
     for holder, gpu in held:
         if gpu not in by_worker.values():
@@ -42,7 +45,7 @@ def gpus_by_rank(gpus: list[Gpu], server_id: str) -> list[Gpu]:
 
 
 def assigned_gpus(gpus: list[Gpu], engine: Engine, settings: Settings, env: dict[str, str]) -> list[Gpu]:
-    """Those that a launch's variables and flags choose."""
+    """The GPUs that a launch's variables and flags select."""
     if env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":  # CUDA then puts the fastest first, and size stands in for speed
         gpus = sorted(gpus, key=lambda gpu: -round((gpu.total_mib or 0) / 1024))
     visible, _ = visible_gpus(gpus, env.get(VISIBLE_DEVICES))
@@ -113,7 +116,7 @@ class ProbedServer:
 
 
 async def _newest_run(node: Node) -> int | None:
-    """The newest that is alive, or else the last."""
+    """The newest run that is alive, or else the newest of all. Routers do not count."""
     alive = [server.run for server in node.state.servers if server.alive and server.run and server.role != "router"]
     if alive:
         return max(alive)
@@ -122,7 +125,7 @@ async def _newest_run(node: Node) -> int | None:
 
 
 async def probed_nodes(fleet: Fleet, names: list[str], profile: str | None) -> list[str]:
-    """Those that were named, or else those where the profile's server is."""
+    """The nodes that were named, or else those of the profile's server."""
     if profile and not names:
         servers = await selected_servers(fleet, Selection(profile=profile))
         names = list(dict.fromkeys(server.node for server in servers if server.role != "router"))

@@ -45,5 +45,5 @@ def why_no_effect(
 
 
 def variants_to_offer(env: dict[str, str]) -> list[dict[str, str]]:
-    """The built-in ones, less those that a server with these variables would not notice."""
+    """The built-in variants, without those that would change nothing for a server with these variables."""
     return [variant for variant in VARIANTS if not why_no_effect(variant, env, env | variant)]

@@ -23,7 +23,7 @@ class BenchProgress:
 
 @contextlib.asynccontextmanager
 async def marked_as_benchmark(fleet: Fleet, servers: list[Server]) -> AsyncIterator[None]:
-    """Their history then does not take the load for their users'."""
+    """Marks the servers as being measured, so that their history does not take the load for users' traffic."""
 
     async def mark(is_running: bool) -> None:
         for server in servers:

@@ -30,7 +30,7 @@ _SHAREGPT_ROLES = {
 }
 _NOT_BLANK = re.compile(r"\S")
 _JSON_START = re.compile(r"""\s*(?:(?:```|#|//).*\n\s*)*+(\{\s*["'“]|\[\s*[{"“])""")
-"""A fence or a comment may come first: such a file is broken JSON, and not text."""
+"""Allows a code fence or a comment first, so that such a file is reported as broken JSON, not read as text."""
 _JSON_KEY = re.compile(rf"""["'“]({"|".join(PROMPT_KEYS)}|messages|conversations|body)["'”]\s*:""")
 _THOUSANDS = re.compile(r"\d+[.,]\d{3}")
 _ADVICE = 'Write {"prompt": "..."} or {"messages": [{"role": ..., "content": ...}]}.'
@@ -131,7 +131,7 @@ def _request_fields(row: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def _from_row(entry: Any, where: str) -> Prompt | None:
-    """None for a ShareGPT conversation in which no user speaks, of which its public files have many."""
+    """None for a ShareGPT conversation without a user's turn. The public ShareGPT files have many of those."""
     if isinstance(entry, str):
         entry = {"prompt": entry}
     elif not isinstance(entry, dict):
@@ -151,7 +151,7 @@ def _from_row(entry: Any, where: str) -> Prompt | None:
 
 
 def _json_rows(text: str, path: Path) -> list[tuple[str, Any]]:
-    """One value after another, on however many lines each. A list stands for its items."""
+    """Reads consecutive JSON values, each with its place for messages. A list counts as its items."""
     decoder = json.JSONDecoder()
     rows = []
     line = 1
@@ -184,7 +184,7 @@ def _json_rows(text: str, path: Path) -> list[tuple[str, Any]]:
 
 
 def _delimiter_of(line: str) -> str:
-    """With one column, a comma is part of the prompt whether that is in quotes or not."""
+    """The most frequent delimiter. With none it is a tab, so commas in a single column stay part of the prompt."""
     return max(DELIMITERS, key=line.count)
 
 
@@ -193,14 +193,14 @@ def _columns_of(line: str) -> list[str]:
 
 
 def _is_header(line: str) -> bool:
-    """A row of data may have a cell such as "question" too, but beside a number or a sentence."""
+    """Whether the line names a prompt column. A number or a sentence beside that name makes it a row of data."""
     columns = _columns_of(line)
     has_data = any(column.isdigit() or column.endswith(("?", "!")) or column.count("_") > 5 for column in columns)
     return bool(set(columns) & set(PROMPT_KEYS)) and not has_data
 
 
 def _holds_json(text: str) -> bool:
-    """A prompt may begin with some JSON, and then ask about it."""
+    """Whether the text is JSON, and not a prompt that begins with some JSON and then asks about it."""
     start = _JSON_START.match(text)
     if not start:
         return False
@@ -209,7 +209,7 @@ def _holds_json(text: str) -> bool:
 
 
 def _holds_csv(lines: list[str]) -> bool:
-    """A prompt may list the word "text" among others, so the next line must be a row of that table too."""
+    """Whether the lines are a table. A prompt may list the word "text" too, so a matching row must follow."""
     if _key(lines[0]) == "prompt":
         return True
     for header, row in pairwise(lines[: TITLE_LINES + 1]):
@@ -226,7 +226,7 @@ def _holds_csv(lines: list[str]) -> bool:
 
 
 def _header_line(lines: list[str], path: Path) -> int:
-    """A title such as "Prompt" looks like a header, so one that also names a length is preferred."""
+    """The header's line number. A title such as "Prompt" looks like one, so a line that names a length wins."""
     headers = [position for position, line in enumerate(lines[:TITLE_LINES], 1) if _is_header(line)]
     if not headers:
         raise InputError(
@@ -288,7 +288,7 @@ def _csv_rows(text: str, path: Path) -> list[tuple[str, Any]]:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """JSON and a CSV with a header are known by what they hold, whatever the file is called."""
+    """JSON, and CSV with a header, are recognised by their content, whatever the file is called."""
     text = read_text(path)
     lines = [(position, line.strip()) for position, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:

@@ -2,40 +2,36 @@
 
 import statistics
 from dataclasses import dataclass, replace
+from typing import Self
 
 from servedeck.backends.measure import stats, storing
 from servedeck.backends.measure.beside import Place, find_place
 from servedeck.backends.measure.experiment import Experiment
 from servedeck.backends.measure.launches import PastLaunch, past_launches
+from servedeck.backends.measure.resuming import resume_key, reusable_part, why_it_cannot_resume
+from servedeck.backends.measure.time_estimates import fingerprint_s, guessed_level_s, timed_level_s
 from servedeck.backends.measure.verdicts import measured_launch
-from servedeck.backends.measure.workload import REQUESTS_PER_STREAM, short_digest
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.outcomes import Outcome
-from servedeck.backends.operations.planning import plan_launch, requests_in_flight
+from servedeck.backends.operations.planning import check_launch, in_flight_warnings, with_current_load
 from servedeck.backends.operations.plans import Plan
-from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import port_of
-from servedeck.backends.operations.setups import Setup, install_differences, is_known
+from servedeck.backends.operations.setups import Setup, can_detect_changes, install_differences
 from servedeck.backends.operations.way_back import turned_off, with_relaunches
-from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.operations.measuring import FindComparisons
-from servedeck.backends.protocol.operations.runs import ReadRun, RunsOf
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.results import AbResult, MeasuredLaunch
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.run import FlagChange
 from servedeck.backends.runs.speeds import Load, value_of
-from servedeck.profiles.errors import InputError, RefusedError
+from servedeck.profiles.errors import RefusedError
 
-FIRST_TOKEN_S = 0.3
-TOKEN_S = 0.02
-SEARCH_LEVELS = 6
-ANSWERS_S = 15
+STALE_AFTER_S = 86400
+"""How long a stored measurement stands for the baseline where a change of code or model could not be detected."""
 BETWEEN_LAUNCHES_S = 3
-RECENT_S = 86400
-"""An interrupted experiment resumes within this time. So long, too, a measurement counts whose code is not known."""
 
 
 @dataclass(frozen=True)
@@ -46,23 +42,24 @@ class Schedule:
     plans: list[Plan]
     """One for each side, made before anything is stopped."""
     whole: Plan
-    """All that the sides stop, with the way back to it."""
+    """One plan for the whole experiment: every server that any side stops, and the rollback to those."""
     result: AbResult
-    """With the launches that it need not make: the baseline's stored one, or those of an interrupted attempt."""
+    """The result so far: the baseline's stored measurement, or the launches of an interrupted attempt."""
     running: Server | None = None
     """A server that is the baseline already, and is measured without a restart."""
     place: Place | None = None
+    """Where the trials run, if that is beside the live server."""
     benchmark_s: float = 0
     is_timed: bool = False
-    """Whether that is from a measurement under this load, and no guess."""
-    answers_s: float = ANSWERS_S
+    """Whether `benchmark_s` was measured under this load, and is not a guess."""
+    answers_s: float = 0
     is_resumed: bool = False
     why_afresh: str = ""
     """Why an interrupted attempt, or a stored measurement of the baseline, is not used."""
 
     @property
     def is_trying(self) -> bool:
-        """Whether it has yet to finish its one launch for each trial."""
+        """Whether it is still in the first stage, in which each trial gets one launch."""
         return self.experiment.tries_first and self.result.sweep is None
 
     @property
@@ -72,48 +69,44 @@ class Schedule:
         return len(self.result.remaining) - 1 if self.running else len(self.result.remaining)
 
     @property
+    def confirming_launches(self) -> int:
+        """Launches of each side in the confirmation."""
+        return self.experiment.launches
+
+    @property
     def confirming_order(self) -> tuple[int, ...]:
-        if not self.is_trying:
-            return self.result.remaining
-        tuner = self.experiment.tuner
-        return tuple(stats.abba(tuner.launches_to_confirm(self.trial_s) if tuner else self.experiment.launches))
+        return tuple(stats.abba(self.confirming_launches)) if self.is_trying else self.result.remaining
 
     @property
     def ends_stopped(self) -> bool:
-        """Tuning leaves the server as it was, also where that is stopped."""
-        was_running = any(server.alive for server in self.whole.stops)
-        return self.place is not None or (self.experiment.tuner is not None and not was_running)
+        """Whether the server that the trials launch is stopped at the end."""
+        return self.place is not None
 
     @property
     def may_combine(self) -> bool:
-        """Whether the gains of several trials may yet be tried together."""
-        tuner = self.experiment.tuner
-        if tuner is None or not self.is_trying or len(self.experiment.sides) > len(tuner.candidates) + 1:
-            return False
-        return tuner.can_combine
+        """Whether one more trial may follow, which combines the edits that gained. Only tuning has one."""
+        return False
 
     @property
     def goes_back(self) -> bool:
-        """Several trials without a confirmation would else end on whichever came last."""
-        if self.experiment.tuner:
-            return not self.ends_stopped
+        """Whether it ends by relaunching what ran before. Unconfirmed trials would otherwise end on the last one."""
         return not self.place and not self.experiment.confirms and len(self.experiment.sides) > 2
 
     @property
     def launches(self) -> int:
-        """For tuning, the most."""
+        """All that are still to be made. For tuning it is an upper bound."""
         launches = self.trial_launches + self.may_combine + len(self.confirming_order)
         return launches + 1 if self.goes_back else launches
 
     @property
     def launch_s(self) -> float:
-        """0 where nothing like it has been launched here."""
+        """The expected time of one launch. 0 if nothing like it has been launched on this node."""
         to_ready_s = max((launch.expected_s or 0 for plan in self.plans for launch in plan.launches), default=0)
         return to_ready_s + BETWEEN_LAUNCHES_S if to_ready_s else 0
 
     @property
     def trial_s(self) -> float | None:
-        """One launch with its benchmark."""
+        """The expected time of one launch with its benchmark."""
         return self.launch_s + self.benchmark_s if self.launch_s else None
 
     @property
@@ -121,14 +114,15 @@ class Schedule:
         if not self.launch_s:
             return None
         trials = len(self.result.remaining) + self.may_combine if self.is_trying else 0
-        fingerprints = trials if self.experiment.tries_first else 2
-        answers_s = fingerprints * self.answers_s if self.experiment.answer_prompts else 0
-        measuring_s = (trials + len(self.confirming_order)) * self.benchmark_s + answers_s
+        measuring_s = (trials + len(self.confirming_order)) * self.benchmark_s
+        if self.experiment.answer_prompts:
+            fingerprints = trials if self.experiment.tries_first else 2
+            measuring_s += fingerprints * self.answers_s
         return self.launch_s * self.launches + measuring_s
 
     @property
     def dropped_changes(self) -> list[FlagChange]:
-        """How the baseline differs from the server that runs now, as after `up --set`."""
+        """What the experiment undoes: how the baseline differs from the running server, as after `up --set`."""
         plan = self.plans[0]
         if self.goes_back or self.place or not any(server.alive for server in plan.stops):
             return []
@@ -138,34 +132,13 @@ class Schedule:
         draft = self.experiment.sides[side]
         return self.place.moved(draft) if self.place else draft.copy()
 
-    def with_trial(self, trial: Draft) -> "Schedule":
-        """One more side, which stops what the profile does. It is checked when its turn comes."""
+    def with_trial(self, trial: Draft) -> Self:
+        """Adds a side. It borrows the baseline's plan, and gets its own checks just before its launch."""
         experiment = replace(self.experiment, sides=[*self.experiment.sides, trial])
         return replace(self, experiment=experiment, plans=[*self.plans, self.plans[0]])
 
-    def without_rollback(self) -> "Schedule":
+    def without_rollback(self) -> Self:
         return replace(self, whole=turned_off(self.whole))
-
-
-def _key(experiment: Experiment) -> str:
-    """The same for an experiment that can resume an interrupted one. Its trials and their confirmation may differ."""
-    workload = experiment.workload
-    sides = experiment.sides
-    if experiment.tries_first:
-        sides = [sides[0], sides[1].copy(sides[1].saved)]
-    search = experiment.search
-    further = [encode(search)] if search else []
-    further += ["tune"] if experiment.tuner else []
-    return short_digest(
-        [
-            *further,
-            [without_secrets(side.profile).document() for side in sides],
-            [workload.summary().id, workload.concurrency, workload.requests],
-            None if experiment.tries_first else experiment.launches,
-            [experiment.metric, experiment.is_beside],
-            experiment.answer_prompts.id if experiment.answer_prompts else None,
-        ]
-    )
 
 
 def _fresh_result(node: Node, experiment: Experiment) -> AbResult:
@@ -176,7 +149,7 @@ def _fresh_result(node: Node, experiment: Experiment) -> AbResult:
         run=None,
         hardware=storing.hardware_id(node),
         simulated=node.spec.simulated,
-        key=_key(experiment),
+        key=resume_key(experiment),
         metric=experiment.metric,
         concurrency=experiment.concurrency,
         workload=experiment.workload.summary(),
@@ -189,58 +162,25 @@ def _fresh_result(node: Node, experiment: Experiment) -> AbResult:
     )
 
 
-async def _why_it_cannot_resume(fleet: Fleet, attempt: AbResult, plans: list[Plan]) -> str:
-    if fleet.node(attempt.node).now() - attempt.time > RECENT_S:
-        return "it began over a day ago"
-    runs = [(attempt.side_in_experiment(launch.side), launch.run) for launch in attempt.launches]
-    runs += [(launch.side, launch.run) for launch in attempt.sweep.launches] if attempt.sweep else []
-    for side, run in runs:
-        now = plans[min(side, len(plans) - 1)].launches[-1]
-        node = fleet.node(now.spec.node)
-        try:
-            then = await node.ask(ReadRun(run, node.salt)) if run else None
-        except InputError:
-            return f"run {run} has been removed"
-        if then and (differences := install_differences(then.facts, now.facts)):
-            return f"there is now {', '.join(differences)}"
-    return ""
-
-
-def _continued(attempt: AbResult, fresh: AbResult, experiment: Experiment) -> AbResult | None:
-    """What still holds of an interrupted attempt: all of it, or the trials that both begin with."""
-    if not experiment.tries_first:
-        return attempt
-    trials = attempt.sweep or attempt
-    assert fresh.side_edits and fresh.side_answers
-    if experiment.tuner:
-        return attempt if (trials.side_edits or ())[: len(fresh.side_edits)] == fresh.side_edits else None
-    if trials.side_edits == fresh.side_edits and (not attempt.sweep or len(attempt.order) == 2 * experiment.launches):
-        return attempt
-    kept = 0
-    for _, old, new in zip(trials.launches, trials.side_edits or (), fresh.side_edits, strict=False):
-        if old != new:
-            break
-        kept += 1
-    if kept < 2:  # the baseline alone is found among the stored measurements
-        return None
-    side_answers = (*(trials.side_answers or ())[:kept], *fresh.side_answers[kept:])
-    return replace(fresh, time=attempt.time, launches=trials.launches[:kept], side_answers=side_answers)
-
-
 def _stored_baseline(planned: Schedule, own: list[PastLaunch], now: float) -> Schedule:
-    """Its launches are pooled as in the table, so that both give the same change."""
+    """Uses the baseline's stored launches in place of a new one.
+
+    They are pooled as in the table, so that both agree.
+    """
     result = planned.result
     load = Load.of(result.workload, result.concurrency, result.hardware, result.slo)
-    can_tell = is_known(planned.plans[0].launches[0].facts)
+    can_tell = can_detect_changes(planned.plans[0].launches[0].facts)
     levels = []
     for launch in own:
-        level = launch.sound_level(load)
-        is_current = (can_tell and is_known(launch.setup.facts)) or now - launch.lead.record.started < RECENT_S
+        level = launch.usable_level(load)
+        is_current = (
+            can_tell and can_detect_changes(launch.setup.facts)
+        ) or now - launch.lead.record.started < STALE_AFTER_S
         if level and is_current:
             levels.append(level)
     values = tuple(value for level in levels if (value := value_of(level, result.metric)))
     prompts = planned.experiment.answer_prompts
-    runs = [launch.lead for launch in own if launch.sound_level(load)] + [launch.lead for launch in own]
+    runs = [launch.lead for launch in own if launch.usable_level(load)] + [launch.lead for launch in own]
     with_answers = next((run for run in runs if prompts is None or prompts.id in run.stored.fingerprints), None)
     if not (values and with_answers):
         return planned
@@ -252,7 +192,7 @@ def _stored_baseline(planned: Schedule, own: list[PastLaunch], now: float) -> Sc
 
 
 def _with_baseline(planned: Schedule, past: list[PastLaunch], now: float) -> Schedule:
-    """Spares the baseline's launch where a stored measurement, or the running server, can stand for it."""
+    """Saves the baseline's launch if a stored measurement or the running server can be used in its place."""
     plan = planned.plans[0]
     wanted = Setup.of_profile(planned.experiment.sides[0].profile, plan.launches[0].facts)
     own = [launch for launch in past if launch.setup.is_same(wanted) and not launch.was_beside]
@@ -269,82 +209,98 @@ def _with_baseline(planned: Schedule, past: list[PastLaunch], now: float) -> Sch
     return planned
 
 
-def _guessed_s(past: list[PastLaunch], experiment: Experiment) -> float:
-    """One level or search that has never been timed, from the pace of any benchmark that has."""
-    paces_ms = [level.tpot_ms for launch in past for one in launch.benchmarks for level in one.levels if level.tpot_ms]
-    token_s = statistics.median(paces_ms) / 1000 if paces_ms else TOKEN_S
-    level_s = REQUESTS_PER_STREAM * (FIRST_TOKEN_S + experiment.workload.longest_answer * token_s)
-    return level_s * SEARCH_LEVELS if experiment.search else level_s
-
-
-def _timed_s(past: list[PastLaunch], load: Load) -> float | None:
-    """How long measuring a launch has taken. A level's warm-up adds about a quarter, and a trial looks for no rate."""
-    timed = []
-    for result in (result for launch in past for result in launch.benchmarks if load.is_measured_by(result)):
-        if result.capacity:
-            timed.append((result.seconds or 0) - sum(level.seconds for level in result.levels if level.rate))
-        elif level := load.level_of(result):
-            timed.append(level.seconds * 1.25)
-    return statistics.median(timed) if timed else None
-
-
 async def _whole_plan(fleet: Fleet, plans: list[Plan], experiment: Experiment, place: Place | None) -> Plan:
-    stops = list({server.full_id: server for plan in plans for server in plan.stops}.values())
-    whole = replace(plans[0], stops=stops, findings=[], in_flight=await requests_in_flight(fleet, stops))
+    by_id = {server.full_id: server for plan in plans for server in plan.stops}
+    stops = await with_current_load(fleet, list(by_id.values()))
+    whole = replace(plans[0], stops=stops, findings=[], in_flight=in_flight_warnings(stops))
     if place is None:
         return await with_relaunches(fleet, whole, experiment.sides[0].profile)
-    if stranger := next((server for server in whole.stops if server.name != place.name), None):
-        raise RefusedError(f"{stranger.label} has taken port {place.port}.", "Try again.")
+    if other := next((server for server in whole.stops if server.name != place.name), None):
+        raise RefusedError(f"{other.label} has taken port {place.port}.", "Try again.")
     return turned_off(whole, "the trials' server is stopped, and the live one was never touched")
 
 
 def _with_expected_time(plan: Plan, past: list[PastLaunch]) -> Plan:
-    """The trials' own server has no earlier launch to go by."""
+    """Fills in the launch's time from the profile's runs, since a server beside the live one has none of its own."""
     usual = next((launch.seconds_to_ready for launch in past if launch.lead.is_good), None)
     return replace(plan, launches=[replace(one, expected_s=one.expected_s or usual) for one in plan.launches])
 
 
-async def schedule(fleet: Fleet, experiment: Experiment, plans_in_place: list[Plan] | None = None) -> Schedule:
-    """`plans_in_place` are those of its sides, where the caller has made them already."""
-    baseline = experiment.sides[0]
-    place = await find_place(fleet, experiment.sides) if experiment.is_beside else None
-    if place:
-        plans = [await plan_launch(fleet, place.moved(side)) for side in experiment.sides]
-    else:
-        plans = plans_in_place or [await plan_launch(fleet, side) for side in experiment.sides]
-    plans = [replace(plan, in_flight=[]) for plan in plans]  # the whole plan warns of those, once
-    node = fleet.node(plans[0].lead.spec.node)
+async def _with_interrupted_attempt(fleet: Fleet, planned: Schedule, earlier: list[AbResult]) -> Schedule:
+    """Takes over the launches of an interrupted attempt at the same experiment, or says why it cannot."""
+    attempt = next((other for other in earlier if other.key == planned.result.key), None)
+    if attempt is None or attempt.finished:
+        return planned
+    kept = reusable_part(attempt, planned.result, planned.experiment)
+    if kept is None:
+        return planned
+    if reason := await why_it_cannot_resume(fleet, kept, planned.plans):
+        return replace(planned, why_afresh=f"An interrupted attempt is not resumed: {reason}.")
+    return replace(planned, result=replace(kept, left_running=None), is_resumed=True)
+
+
+def _launch_noise_pct(result: AbResult, earlier: list[AbResult]) -> float | None:
+    """How much launches of one set-up have differed on this hardware, under this workload."""
+    alike = [other for other in earlier if other.time != result.time and not storing.why_not_comparable(other, result)]
+    setups = [values for other in alike for values in other.values_by_side()]
+    setups += [list(launch.pooled_values or ()) for launch in result.launches if isinstance(launch, MeasuredLaunch)]
+    return stats.launch_spread_pct(setups)
+
+
+async def check_sides(fleet: Fleet, experiment: Experiment) -> tuple[list[Plan], Place | None]:
+    """A plan for each side, and where the sides run if that is beside the live server."""
+    if not experiment.is_beside:
+        return [await check_launch(fleet, side) for side in experiment.sides], None
+    place = await find_place(fleet, experiment.sides)
+    return [await check_launch(fleet, place.moved(side)) for side in experiment.sides], place
+
+
+async def launches_of_baseline(fleet: Fleet, baseline: Draft, plan: Plan) -> list[PastLaunch]:
     role: Role = "router" if baseline.profile.roles else ""
-    past = await past_launches(node, RunsOf(baseline.name, role, port_of(baseline.profile)))
-    plans[0] = _with_expected_time(plans[0], past)
+    return await past_launches(fleet.node(plan.lead.spec.node), RunsOf(baseline.name, role, port_of(baseline.profile)))
+
+
+async def schedule_checked_sides(
+    fleet: Fleet,
+    experiment: Experiment,
+    plans: list[Plan],
+    place: Place | None,
+    past: list[PastLaunch],
+    schedule_type: type[Schedule] = Schedule,
+) -> Schedule:
+    """The rest of `schedule`, for a caller that has the sides' plans and the past launches already."""
+    node = fleet.node(plans[0].lead.spec.node)
+    plans = [_with_expected_time(plans[0], past), *plans[1:]]
     result = _fresh_result(node, experiment)
     levels = (None,) if experiment.search else experiment.workload.concurrency
-    timed_s = [_timed_s(past, Load.of(result.workload, streams, result.hardware, result.slo)) for streams in levels]
-    planned = Schedule(
+    loads = [Load.of(result.workload, streams, result.hardware, result.slo) for streams in levels]
+    timed_s = [timed_level_s(past, load) for load in loads]
+    planned = schedule_type(
         experiment,
         plans,
         await _whole_plan(fleet, plans, experiment, place),
         result,
         place=place,
-        benchmark_s=sum(seconds or _guessed_s(past, experiment) for seconds in timed_s),
+        benchmark_s=sum(seconds or guessed_level_s(past, experiment) for seconds in timed_s),
         is_timed=all(timed_s),
-        answers_s=next((one.answers_s for launch in past for one in launch.benchmarks if one.answers_s), ANSWERS_S),
+        answers_s=fingerprint_s(past),
     )
+
     wanted = FindComparisons(hardware=result.hardware, metric=result.metric, concurrency=result.concurrency)
     earlier = [other for other in await node.ask(wanted) if other.slo == result.slo]
-    attempt = next((other for other in earlier if other.key == result.key), None)
-    continued = _continued(attempt, result, experiment) if attempt and not attempt.finished else None
-    if continued:
-        if reason := await _why_it_cannot_resume(fleet, continued, plans):
-            planned = replace(planned, why_afresh=f"An interrupted attempt is not resumed: {reason}.")
-        else:
-            planned = replace(planned, result=replace(continued, left_running=None), is_resumed=True)
+    planned = await _with_interrupted_attempt(fleet, planned, earlier)
     # Beside the live server, the baseline is measured in the same place as the trials.
     if experiment.tries_first and not (planned.is_resumed or place):
         planned = _with_baseline(planned, past, node.now())
-    alike = [one for one in earlier if one.time != planned.result.time and not storing.why_not_comparable(one, result)]
-    setups = [values for other in alike for values in other.values_by_side()]
-    setups += [list(one.pooled_values or ()) for one in planned.result.launches if isinstance(one, MeasuredLaunch)]
-    noise_pct = stats.launch_spread_pct(setups)
-    allowed = experiment.allows_changed_answers
-    return replace(planned, result=replace(planned.result, noise_pct=noise_pct, allows_changed_answers=allowed))
+    result = replace(
+        planned.result,
+        noise_pct=_launch_noise_pct(planned.result, earlier),
+        allows_changed_answers=experiment.allows_changed_answers,
+    )
+    return replace(planned, result=result)
+
+
+async def schedule(fleet: Fleet, experiment: Experiment) -> Schedule:
+    plans, place = await check_sides(fleet, experiment)
+    past = await launches_of_baseline(fleet, experiment.sides[0], plans[0])
+    return await schedule_checked_sides(fleet, experiment, plans, place, past)

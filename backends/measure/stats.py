@@ -13,7 +13,10 @@ CHANCE = 0.05
 
 
 def t_quantile(freedom: float, confidence: float = 0.95) -> float:
-    """Two-sided. With t = sqrt(freedom) * tan(angle), the density is a power of the angle's cosine."""
+    """Student's two-sided t quantile, integrated numerically.
+
+    With t = sqrt(freedom) * tan(angle), the density is a power of the angle's cosine.
+    """
     steps = 1500
     width = math.pi / 2 / steps
     areas = [0.0, *itertools.accumulate(math.cos((i + 0.5) * width) ** (freedom - 1) for i in range(steps))]

@@ -15,9 +15,13 @@ Result = TypeVar("Result", BenchResult, AbResult, ProbeResult)
 
 
 def hardware_id(node: Node) -> str:
-    """The same for as long as the machine and its GPUs are."""
+    """Identifies the machine and its GPUs."""
     machine = [node.spec.url or node.hello.hostname, *(gpu.uuid for gpu in node.state.gpus)]
     return hashlib.sha256(repr(machine).encode()).hexdigest()[:12]
+
+
+def with_note(result: Result, note: str) -> Result:
+    return replace(result, notes=(*(result.notes or ()), note))
 
 
 async def store(node: Node, result: Result, activity: str = "") -> Result:
@@ -25,18 +29,17 @@ async def store(node: Node, result: Result, activity: str = "") -> Result:
     try:
         await node.ask(SaveResult(result, activity))
     except ServedeckError as error:
-        note = f"This result could not be stored: {error.problem}"
-        return replace(result, notes=(*(result.notes or ()), note))
+        return with_note(result, f"This result could not be stored: {error.problem}")
     return result
 
 
 def stored_order(result: BenchResult | AbResult) -> tuple[int, float]:
-    """Results from before they were numbered go by their time."""
+    """A sort key: the result's number, or its time if it was stored before results had numbers."""
     return result.sequence or 0, result.time
 
 
 async def last_comparison(node: Node, of: RunsOf) -> AbResult | None:
-    """The newest A/B of one server, finished or not, in its place or beside it."""
+    """The server's newest comparison, finished or not, including those that ran beside it."""
     if node.spec.url:
         return None
     beside = RunsOf(trial_server_name(of.name, of.port), of.role, None)
@@ -45,7 +48,7 @@ async def last_comparison(node: Node, of: RunsOf) -> AbResult | None:
 
 
 async def newest_benchmark(node: Node, of: RunsOf | None) -> BenchResult | None:
-    """With each request's timings. A URL's results lie among this machine's own."""
+    """It includes each request's timings. A URL's results are stored among this machine's own."""
     wanted = FindBenchmarks(limit=1, with_timings=True)
     wanted = replace(wanted, node=node.name) if node.spec.url else replace(wanted, of=of)
     return next(iter(await node.ask(wanted)), None)

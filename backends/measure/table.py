@@ -8,7 +8,8 @@ from typing import Any
 
 from servedeck.backends.measure import drift, stats
 from servedeck.backends.measure.launches import PastLaunch, past_launches
-from servedeck.backends.measure.storing import stored_order
+from servedeck.backends.measure.resuming import RESUMABLE_S
+from servedeck.backends.measure.storing import last_comparison, stored_order
 from servedeck.backends.measure.verdicts import HIGHER_IS_BETTER, Responses, why_no_capacity
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations.command_line import command_of_run
@@ -28,7 +29,7 @@ from servedeck.profiles.model import Profile
 from servedeck.profiles.values import counted, show_value
 
 Compared = dict[tuple[int, int, str], AnswersComparison]
-"""By two runs and their prompts. Fingerprints never change, so a console compares each pair once."""
+"""A cache of compared answers, by the two runs and the prompts' id. Fingerprints never change."""
 
 
 def _median(values: Iterable[float | None]) -> float | None:
@@ -51,15 +52,16 @@ class Measurement:
     value: float
 
 
-def _in_one_place(measurements: list[Measurement], is_beside: bool) -> tuple[Measurement, ...]:
-    """Those beside the live server, or those in its place; the others where there are none."""
-    return tuple([one for one in measurements if one.launch.was_beside == is_beside] or measurements)
+def _from_one_place(measurements: list[Measurement], is_beside: bool) -> tuple[Measurement, ...]:
+    """Figures from beside the live server are never pooled with the others. `is_beside` says which are preferred."""
+    preferred = [one for one in measurements if one.launch.was_beside == is_beside]
+    return tuple(preferred or measurements)
 
 
 def _measurements(launches: Iterable[PastLaunch], load: Load | None, metric: Metric) -> list[Measurement]:
     found = []
     for launch in launches:
-        level = launch.sound_level(load) if load else None
+        level = launch.usable_level(load) if load else None
         value = value_of(level, metric) if level else None
         if level and value:
             found.append(Measurement(launch, level, value))
@@ -73,14 +75,16 @@ class Row:
     setup: Setup
     launches: tuple[PastLaunch, ...]
     edits: tuple[Edit, ...]
-    """Against the saved profile."""
+    """The edits that lead from the saved profile to this set-up."""
     other_differences: tuple[str, ...]
-    """What no edit can set: its command, its code, its model's files."""
+    """The differences that no edit can set: its command, its code, its model's files."""
     measurements: tuple[Measurement, ...]
     change: stats.Change | None = None
     answers: AnswersComparison | None = None
     problem: str = ""
     """Why it has no figure, or why its figure cannot win."""
+    is_being_tuned: bool = False
+    """An unfinished tuning has tried it. Its lead may be luck, so it cannot be the best yet."""
 
     @property
     def levels(self) -> list[Level]:
@@ -109,7 +113,7 @@ class Row:
 
     @property
     def latest_run(self) -> Run | None:
-        """The newest that was measured, or else that came up."""
+        """The newest run that was measured, or else the newest that came up."""
         leads = [one.launch.lead for one in self.measurements] or [launch.lead for launch in self.launches]
         return max(leads, key=lambda run: (run.is_good, run.number), default=None)
 
@@ -118,16 +122,23 @@ class Row:
         return statistics.geometric_mean(self.values) if self.values else None
 
     @property
+    def _failed_run(self) -> Run | None:
+        return self.launches[0].failed_run if self.launches else None
+
+    @property
     def cause(self) -> CauseId | None:
-        """Of its newest launch."""
-        failed = self.launches[0].failed_run if self.launches else None
-        return (failed.summary.cause or "unknown") if failed else None
+        """Why its newest launch failed. None if it did not."""
+        if self._failed_run is None:
+            return None
+        return self._failed_run.summary.cause or "unknown"
 
     @property
     def error(self) -> str | None:
         """The line of its newest launch's log that shows the cause."""
-        failed = self.launches[0].failed_run if self.launches else None
-        return (failed.summary.unknown.get("error") or {}).get("quote") if failed else None
+        if self._failed_run is None:
+            return None
+        error: dict[str, str] = self._failed_run.summary.unknown.get("error") or {}
+        return error.get("quote")
 
     @property
     def ttft_ms(self) -> float | None:
@@ -135,7 +146,7 @@ class Row:
 
     @property
     def streams(self) -> int | None:
-        """The lower median, which differs between rows only at capacity."""
+        """The lower median of its launches' streams. It differs between rows only at capacity."""
         streams = [level.concurrency for level in self.levels if level.concurrency]
         return statistics.median_low(streams) if streams else None
 
@@ -163,12 +174,12 @@ class Row:
 
     @property
     def has_changed_answers(self) -> bool:
-        """Which nobody has accepted."""
+        """Whether its answers differ from the profile's, and nobody has accepted that."""
         return self.answers is not None and self.answers.verdict == "changed" and not self.accepted_by
 
     @property
     def is_hidden(self) -> bool:
-        """Launching it again brings it back."""
+        """Whether its newest launch was hidden. So launching the set-up again shows the row again."""
         return not self.is_profile and self.launches[0].lead.stored.notes.is_hidden
 
     @property
@@ -178,7 +189,10 @@ class Row:
 
     @property
     def command(self) -> str | None:
-        """A deployment takes a command on each of its nodes, so it is launched through its profile."""
+        """The command that launches it.
+
+        For a deployment that is `servedeck up`, since each node has its own command.
+        """
         run = self.latest_run
         if run is None:
             return None
@@ -218,7 +232,7 @@ def _gain_pct(row: Row, metric: Metric) -> float:
 
 @dataclass(frozen=True)
 class Table:
-    """Its rows are in the order of their figures, the best first."""
+    """The rows of one server under one load, the best figure first."""
 
     name: str
     load: Load | None
@@ -243,17 +257,22 @@ class Table:
 
     @property
     def best(self) -> Row | None:
-        """The one that is surely faster than the profile, or else provisionally so by more than noise."""
-        profile = self.profile_row.setup
-        # The profile on earlier code is history, and no choice.
-        sound = [one for one in self.rows if not (one.problem or one.has_changed_answers)]
-        if self.load and self.load.slo and self.profile_row.problem and not self.profile_row.values:
-            return next((row for row in sound if row.values), None)  # any capacity is more than none
-        choices = [(one, one.change) for one in sound if one.change and not one.setup.is_launched_like(profile)]
-        sure = [row for row, change in choices if change.verdict == "faster"]
-        provisional = [row for row, change in choices if change.verdict == "provisional"]
-        ahead = [row for row in provisional if _gain_pct(row, self.metric) > stats.EQUIVALENT_PCT]
-        return next(iter([*sure, *ahead]), None)
+        """The top row whose interval shows a gain, or else the top one with a provisional gain beyond noise."""
+        eligible = [row for row in self.rows if not (row.problem or row.has_changed_answers or row.is_being_tuned)]
+        profile = self.profile_row
+        if self.load and self.load.slo and profile.problem and not profile.values:
+            return next((row for row in eligible if row.values), None)  # any capacity is more than none
+        confirmed = []
+        provisional = []
+        for row in eligible:
+            # A row that is the profile on older code or model files is nothing that an edit could bring back.
+            if row.change is None or row.setup.is_launched_like(profile.setup):
+                continue
+            if row.change.verdict == "faster":
+                confirmed.append(row)
+            elif row.change.verdict == "provisional" and _gain_pct(row, self.metric) > stats.EQUIVALENT_PCT:
+                provisional.append(row)
+        return next(iter([*confirmed, *provisional]), None)
 
     def is_behind_profile(self, row: Row) -> bool:
         return _gain_pct(row, self.metric) < 0
@@ -275,11 +294,14 @@ class Table:
 
 
 def _by_setup(launches: list[PastLaunch]) -> list[list[PastLaunch]]:
-    """A launch that failed at once has no facts, and so matches any install. It must not join two that differ."""
+    """Groups launches by set-up.
+
+    A launch that failed at once has no facts, and so matches any install. It must not join two that differ.
+    """
     groups: list[list[PastLaunch]] = []
     for launch in launches:
         for group in groups:
-            if all(launch.setup.is_same(other.setup) for other in (group[0], _best_known(group))):
+            if all(launch.setup.is_same(other.setup) for other in (group[0], _launch_with_facts(group))):
                 group.append(launch)
                 break
         else:
@@ -287,19 +309,25 @@ def _by_setup(launches: list[PastLaunch]) -> list[list[PastLaunch]]:
     return groups
 
 
-def _best_known(group: list[PastLaunch]) -> PastLaunch:
+def _launch_with_facts(group: list[PastLaunch]) -> PastLaunch:
     return max(group, key=lambda launch: launch.setup.facts.code is not None)
+
+
+def _problem_under_load(row: Row, load: Load) -> str:
+    if not load.slo:  # at capacity, failed requests have already counted against the limits
+        newest_levels = [level for launch in row.launches for level in launch.levels(load)[:1]]
+        errors = sum(level.errors for level in newest_levels)
+        return counted(errors, "failed request") if errors else ""
+    searches = [result for launch in row.launches for result in launch.benchmarks if load.is_measured_by(result)]
+    reason = why_no_capacity(searches[0].capacity) if searches else ""
+    return reason.removeprefix("it ").removeprefix("was ")
 
 
 def _problem(row: Row, profile: Row, load: Load | None) -> str:
     if row.cause:
         return "failed" if row.cause == "unknown" else cause_name(row.cause)
-    tried = [level for launch in row.launches for level in launch.levels(load)[:1]] if load and not load.slo else []
-    if errors := sum(level.errors for level in tried):
-        return counted(errors, "failed request")
-    searches = [one for launch in row.launches for one in launch.benchmarks if load and load.is_measured_by(one)]
-    if searches and (reason := why_no_capacity(searches[0].capacity)):
-        return reason.removeprefix("it ").removeprefix("was ")
+    if load and (problem := _problem_under_load(row, load)):
+        return problem
     responses = Responses.of(row.levels)
     if row is not profile and profile.levels and responses.has_excess_over(Responses.of(profile.levels)):
         return counted(responses.suspect, "suspect response")
@@ -307,22 +335,22 @@ def _problem(row: Row, profile: Row, load: Load | None) -> str:
 
 
 def _row(group: list[PastLaunch], saved: Setup, load: Load | None, metric: Metric) -> Row:
-    setup = _best_known(group).setup
+    setup = _launch_with_facts(group).setup
     keys = [f"other {key}" for key in setup.launch_differences(saved)]
     return Row(
         setup,
         tuple(group),
         edits=tuple(setup.edits_from(saved)),
         other_differences=(*keys, *install_differences(saved.facts, setup.facts)),
-        measurements=_in_one_place(_measurements(group, load, metric), is_beside=False),
+        measurements=_from_one_place(_measurements(group, load, metric), is_beside=False),
     )
 
 
 async def _answers(node: Node, profile: Row, row: Row, compared: Compared) -> AnswersComparison | None:
-    """From the newest two launches that were asked the same prompts."""
+    """Compares the row's answers with the profile's, using the newest two launches that had the same prompts."""
     for launch in row.launches:
         for earlier in profile.launches:
-            for prompts_id in set(launch.lead.stored.fingerprints) & set(earlier.lead.stored.fingerprints):
+            for prompts_id in sorted(set(launch.lead.stored.fingerprints) & set(earlier.lead.stored.fingerprints)):
                 key = (earlier.lead.number, launch.lead.number, prompts_id)
                 if key not in compared:
                     a = await node.ask(ReadFingerprint(earlier.lead.number, prompts_id))
@@ -339,9 +367,18 @@ def _comparison(profile: Fingerprint | None, own: Fingerprint | None) -> Answers
 
 
 def _rank(row: Row, metric: Metric) -> tuple[bool, float, float]:
-    """By its change, since a row that ran beside the live server is compared with other launches of the profile."""
+    """Sorts by change before value, since a row that ran beside the live server has a baseline of its own."""
     value = row.value or 0
     return row.value is None, -_gain_pct(row, metric), -value if HIGHER_IS_BETTER[metric] else value
+
+
+async def _runs_of_unfinished_tuning(node: Node, server: RunsOf) -> set[int | None]:
+    """Empty unless the server's last comparison is a tuning that is still running, or can be resumed."""
+    last = await last_comparison(node, server)
+    if last is None or last.finished or not last.is_tuning or node.now() - last.time > RESUMABLE_S:
+        return set()
+    trials = last.sweep or last
+    return {launch.run for launch in (*trials.launches, *last.launches)}
 
 
 async def read_table(
@@ -362,15 +399,17 @@ async def read_table(
     saved = Setup.of_profile(saved_profile, Facts())
     own = next((group for group in groups if group[0].setup.is_launched_like(saved)), None)
     if own:
-        saved = replace(saved, facts=_best_known(own).setup.facts)
+        saved = replace(saved, facts=_launch_with_facts(own).setup.facts)
     profile = _row(own, saved, load, metric) if own else Row(saved, (), (), (), ())
     rows = [replace(profile, problem=_problem(profile, profile, load))]
+    tuning_runs = await _runs_of_unfinished_tuning(node, server)
     for group in groups:
         row = _row(group, saved, load, metric)
-        row = replace(row, problem=_problem(row, profile, load))
+        is_being_tuned = any(run in tuning_runs for run in row.runs)
+        row = replace(row, problem=_problem(row, profile, load), is_being_tuned=is_being_tuned)
         if group is own or row.is_profile or not (row.values or row.problem):
             continue
-        against = _in_one_place(_measurements(profile.launches, load, metric), row.was_beside)
+        against = _from_one_place(_measurements(profile.launches, load, metric), row.was_beside)
         if row.values and against:
             change = stats.compare([one.value for one in against], row.values, HIGHER_IS_BETTER[metric])
             row = replace(row, change=change)

@@ -47,7 +47,7 @@ def _number(value: float | None, decimals: int = 0) -> str:
 
 
 def _code(text: str) -> str:
-    """Flags and their values are literal text there, whatever they hold."""
+    """The text as Markdown inline code, so that no flag or value is read as markup."""
     return "`" + " ".join(visible(text).replace("`", "'").split()) + "`"
 
 
@@ -83,7 +83,9 @@ def _measured_on(table: Table) -> str:
     if hardware and not cards:
         machine = [f"{hardware.cpus} CPUs"]
     model = run.facts.models.get("model")
-    parts = [*([PurePath(model.name).name] if model else []), *versions, *(f"a node with {one}" for one in machine)]
+    parts = [*versions, *(f"a node with {one}" for one in machine)]
+    if model:
+        parts.insert(0, PurePath(model.name).name)
     return f" Measured with {visible(', '.join(parts))}." if parts else ""
 
 

@@ -24,8 +24,8 @@ from servedeck.backends.protocol.results import AbResult, BenchResult, FailedLau
 from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableError
 
 
-async def _to_its_end(task: asyncio.Task[None]) -> None:
-    """A second Ctrl-C must not cost the rollback."""
+async def _wait_despite_cancellation(task: asyncio.Task[None]) -> None:
+    """Waits for the task even if we are cancelled, so that a second Ctrl-C does not abort the rollback."""
     while not task.done():
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.shield(task)
@@ -54,7 +54,7 @@ class TrialRunner:
         self.force = force
         self.server = TrialServer(fleet, planned, self._say, force)
         self.side_in_progress: int | None = None
-        """Its place among the experiment's sides."""
+        """The index in `experiment.sides` of the side that is being launched or measured."""
         self.step = ""
         self._heading = ""
         self._seed = os.urandom(6).hex()
@@ -118,7 +118,7 @@ class TrialRunner:
         self.result = replace(self.result, side_answers=tuple(compared))
 
     def _search_for(self, side: int) -> SearchOptions | None:
-        """It begins near this side's last capacity, or else the baseline's."""
+        """The options of a side's capacity search. It starts near that side's last capacity, or else the baseline's."""
         search = self.experiment.search
         if search is None:
             return None
@@ -130,7 +130,10 @@ class TrialRunner:
         return replace(search, finds_rate=False, expected_streams=next(filter(None, capacities), None))
 
     async def _measure(self, side: int, server: Server) -> BenchResult:
-        """The two sides' launches of one round get the same prompts. Each side's answers are recorded once."""
+        """Benchmarks one launch.
+
+        The sides' launches of one round get the same prompts; answers are recorded once a side.
+        """
         earlier = sum(launch.side == side for launch in self.result.launches)
         part = "trial" if self.is_trying else "confirming"
         measured = await benchmark(
@@ -142,8 +145,10 @@ class TrialRunner:
             seed=f"{self._seed} {part} {earlier}",
             search=self._search_for(side),
         )
-        # The levels beyond its capacity were meant to fail.
-        judged = [*filter(None, [measured.level_at_capacity])] if measured.capacity else measured.levels
+        # Of a search, only the level at capacity counts: those above it are expected to fail.
+        judged = measured.levels
+        if measured.capacity:
+            judged = (measured.level_at_capacity,) if measured.level_at_capacity else ()
         launch = verdicts.measured_launch(side, server.run, judged, self.result)
         launch = replace(launch, capacity=measured.capacity, bottleneck=measured.bottleneck)
         if side == 0 and not (launch.value or launch.capacity):  # no trial could be compared with it
@@ -157,7 +162,7 @@ class TrialRunner:
         await self._measure(side, server)
 
     async def _fail(self, side: int, run: int | None, problem: str) -> None:
-        """Among several trials, one that fails is a result. Otherwise there is nothing left to compare."""
+        """Records a failed trial if there are several. Any other failure ends the experiment."""
         self._say(problem)
         if side and self._has_several_trials:
             await self._add_launch(FailedLaunch(side, run, value=None, errors=0, suspect=0, problem=problem))
@@ -187,7 +192,7 @@ class TrialRunner:
             await self._fail(side, outcome.lead.run, f"could not be measured: {error.problem}")
 
     def _steer(self) -> None:
-        """Before each launch and after the last, what is still to be launched may change."""
+        """Called before each launch and after the last. TuneRunner changes the remaining launches here."""
         has_tried_all = len(self.result.sides) > 2 and not (self.result.remaining or self.result.failure)
         if has_tried_all and verdicts.best_trial(self.result) is None:
             self.result = replace(self.result, failure="No trial gave a figure.")
@@ -210,11 +215,11 @@ class TrialRunner:
         self.result = verdicts.with_verdict(self.result)
 
     def _launches_to_confirm(self) -> int:
-        """Of each side, once the trials have run."""
+        """Launches of each side in the confirmation. Asked once the trials have run."""
         return self.experiment.launches
 
     def _conclude(self) -> None:
-        """The last verdict stands as it is."""
+        """Called after the last launch. TuneRunner rewords the verdict here."""
 
     def _activity(self, best_label: str) -> str:
         return f"compared {best_label}: {self.result.verdict}"
@@ -235,7 +240,7 @@ class TrialRunner:
     async def _start_going_back(self) -> None:
         self.side_in_progress = None
         self._heading = "stopping the trials' server" if self.planned.ends_stopped else "rolling back"
-        await _to_its_end(asyncio.create_task(self.server.start_going_back()))
+        await _wait_despite_cancellation(asyncio.create_task(self.server.start_going_back()))
 
     @property
     def closing_words(self) -> str:
@@ -264,7 +269,7 @@ class TrialRunner:
         if is_invalid or self.planned.goes_back or self.planned.ends_stopped or not self.server.is_serving:
             await self._start_going_back()
             await self.server.finish_going_back()
-        elif self.experiment.confirms:  # after a single launch, one key goes back
+        elif self.experiment.confirms:  # an unconfirmed trial keeps its rollback data, to be undone by hand
             await self.server.rollback.finish()
         side = self.server.running_side
         running_side = None if side is None else min(side, 1)

@@ -6,18 +6,17 @@ from typing import Any
 from servedeck.backends.engines.bottlenecks import Launched
 from servedeck.backends.engines.tuning import Candidate, Situation
 from servedeck.backends.measure.experiment import Experiment, are_launched_alike, trial_with
-from servedeck.backends.measure.launches import PastLaunch, past_launches
-from servedeck.backends.measure.schedule import Schedule, schedule
+from servedeck.backends.measure.launches import PastLaunch
+from servedeck.backends.measure.schedule import Schedule, check_sides, launches_of_baseline, schedule_checked_sides
+from servedeck.backends.measure.tune_schedule import TuneSchedule
 from servedeck.backends.measure.tuner import FEWEST_LAUNCHES, Tuner, least_budget_text
 from servedeck.backends.measure.verdicts import NOT_COMPARED
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.draft import Draft
-from servedeck.backends.operations.planning import plan_launch
+from servedeck.backends.operations.planning import check_launch
 from servedeck.backends.operations.plans import Plan
-from servedeck.backends.operations.server_specs import port_of
 from servedeck.backends.operations.setups import Setup
 from servedeck.backends.protocol.codec import encode
-from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.results import SkippedTrial
 from servedeck.backends.runs.history import open_run
@@ -25,7 +24,7 @@ from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import InputError
 
 USUAL_STREAMS = 16
-"""With neither limits nor a number of streams to tune for."""
+"""The concurrency to tune for if neither limits nor a concurrency are given."""
 _OUT_OF_MEMORY = ("kv_budget_too_small", "oom_weights", "oom_graph_capture", "oom_runtime")
 
 
@@ -35,7 +34,7 @@ class NothingToTry:
 
     skipped: tuple[SkippedTrial, ...]
     has_come_up: bool = True
-    """Whether a launch of the profile has, so that its values are known."""
+    """Whether the profile has ever come up. Until then, the values to start from are unknown."""
 
     @property
     def sentence(self) -> str:
@@ -71,13 +70,13 @@ def _last_good_run(baseline: Draft, plan: Plan, past: list[PastLaunch]) -> Run |
 
 
 async def _as_launched(fleet: Fleet, baseline: Draft, plan: Plan, run: Run | None) -> Launched:
-    """With the effective values of that run, if there is one."""
+    """The baseline's settings, with the effective values of `run` if there is one."""
     launch = plan.launches[0]
     node = fleet.node(launch.spec.node)
     if run is None:
         return Launched(launch.spec.settings, Report(baseline.engine.name))
     if server := next((one for one in node.state.servers if one.run == run.number and one.state == "ready"), None):
-        server = await node.look_at(server)
+        server = await node.with_current_load(server)
         return Launched(server.settings, server.report)
     report = (await open_run(node, run.number)).report or Report(baseline.engine.name)
     return Launched({**baseline.engine.settings_of(run.process.argv), **report.effective}, report)
@@ -101,20 +100,21 @@ async def _situation(fleet: Fleet, experiment: Experiment, plan: Plan, good_run:
 
 
 def _why_ruled_out(plan: Plan, baseline: Plan) -> str:
-    """The profile's own errors are no trial's fault, and stand against the whole plan."""
+    """Why the checks reject a trial. Errors that the baseline has too are left for the whole plan to report."""
     for problem in plan.errors:
         if problem not in baseline.errors:
             message = problem.message.removeprefix(f"{plan.launches[0].spec.label}: ")
-            return message.partition(" Did you mean")[0]  # the operator has typed nothing
+            return message.partition(" Did you mean")[0]  # servedeck chose the flag, so it is no typo
     for launch, own in zip(plan.launches, baseline.launches, strict=False):
         if launch.memory and launch.memory.fails and not (own.memory and own.memory.fails):
             return f"It is not likely to fit. {launch.memory.why}"
     return ""
 
 
-async def _checked(
+async def _check_candidates(
     fleet: Fleet, experiment: Experiment, plan: Plan, candidates: list[Candidate]
 ) -> tuple[list[_Trial], list[SkippedTrial]]:
+    """Returns the candidates that pass the checks, and the others with their reasons."""
     baseline = experiment.sides[0]
     kept = []
     skipped = []
@@ -130,7 +130,7 @@ async def _checked(
         elif experiment.concurrency and experiment.concurrency <= candidate.needs_streams:
             continue
         else:
-            trial_plan = await plan_launch(fleet, trial)
+            trial_plan = await check_launch(fleet, trial)
             why = _why_ruled_out(trial_plan, plan)
             if not why:
                 kept.append(_Trial(candidate, trial, trial_plan))
@@ -152,7 +152,10 @@ def _earlier_failures(sides: list[Draft], plan: Plan, past: list[PastLaunch]) ->
 
 
 def _require_enough_time(planned: Schedule, budget_s: float | None) -> None:
-    """Only the launches' time is sure enough to refuse for. The plan warns of the rest."""
+    """Refuses a budget that the launches alone would exceed.
+
+    The measuring time is a guess, so the plan only warns of it.
+    """
     if budget_s and planned.trial_s and planned.is_trying and budget_s < (FEWEST_LAUNCHES - 1) * planned.launch_s:
         raise InputError(
             "The budget is too short for one trial and its confirmation.",
@@ -165,21 +168,25 @@ async def plan_tuning(fleet: Fleet, experiment: Experiment, budget_s: float | No
     baseline = experiment.sides[0]
     if baseline.profile.roles:
         raise InputError("tune chooses no trials for a prefill/decode deployment.", "Name your own with `ab --try`.")
-    plan = await plan_launch(fleet, baseline)
-    node = fleet.node(plan.launches[0].spec.node)
-    past = await past_launches(node, RunsOf(baseline.name, "", port_of(baseline.profile)))
+    plan = await check_launch(fleet, baseline)
+    past = await launches_of_baseline(fleet, baseline, plan)
     good_run = _last_good_run(baseline, plan, past)
-    candidates = baseline.engine.advisor.tuning.candidates(await _situation(fleet, experiment, plan, good_run))
-    kept, skipped = await _checked(fleet, experiment, plan, candidates)
+    situation = await _situation(fleet, experiment, plan, good_run)
+    candidates = baseline.engine.advisor.tuning.candidates(situation)
+    kept, skipped = await _check_candidates(fleet, experiment, plan, candidates)
     if not kept:
         return NothingToTry(tuple(skipped), has_come_up=good_run is not None)
     sides = [baseline, *(trial.draft for trial in kept)]
     chosen = tuple(trial.candidate for trial in kept)
     tuner = Tuner(chosen, experiment.launches, tuple(skipped), budget_s, _earlier_failures(sides, plan, past))
+    experiment = replace(experiment, sides=sides, tuner=tuner)
     plans = [plan, *(trial.plan for trial in kept)]
-    planned = await schedule(fleet, replace(experiment, sides=sides, tuner=tuner), plans)
+    place = None
+    if experiment.is_beside:
+        plans, place = await check_sides(fleet, experiment)
+    planned = await schedule_checked_sides(fleet, experiment, plans, place, past, TuneSchedule)
     trials = planned.result.sweep or planned.result
-    for edits in (trials.side_edits or ())[len(sides) :]:  # an interrupted attempt had put its gains together
+    for edits in (trials.side_edits or ())[len(sides) :]:  # the combined trial of an interrupted attempt
         planned = planned.with_trial(trial_with(baseline, edits))
     if planned.is_trying:
         planned = replace(planned, result=tuner.with_next_trials(planned.result))

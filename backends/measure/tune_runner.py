@@ -30,7 +30,7 @@ class TuneRunner(TrialRunner):
         return self.is_trying
 
     def _trial_heading(self, side: int) -> str:
-        """Trials change places and are dropped, so a side's number would not count them."""
+        """Counts launches and not sides, since trials are reordered and dropped."""
         return f"trial {len(self.result.launches)} of {len(self.result.order) - 1} ({self.result.sides[side]})"
 
     def _search_for(self, side: int) -> SearchOptions | None:

@@ -13,22 +13,22 @@ from servedeck.profiles.values import counted
 WORTH_CONFIRMING = 1 + stats.EQUIVALENT_PCT / 100
 CLEARLY_SLOWER = 0.9
 FEWEST_CONFIRMING = 2
-"""Launches a side, without which there is no interval."""
+"""Launches of each side. Fewer give no interval."""
 FEWEST_LAUNCHES = 3 + 2 * FEWEST_CONFIRMING
-"""The profile, one trial, its confirmation and the way back."""
+"""The profile, one trial, its confirmation, and the relaunch of the original server."""
 FEWEST_TRIALS = 3
-"""Under a budget, the confirmation is shortened to leave room for so many."""
+"""Under a budget, the confirmation is shortened to leave room for this many trials."""
 NO_TIME = "the budget has no time left for it"
 NOTHING_WON = "Nothing beat your profile."
 
 
 @dataclass(frozen=True)
 class Tuner:
-    """Side 1 is its first candidate, and so on. A further side is their gains together."""
+    """Decides which candidate is tried next. Side N is candidate N; one further side may combine the gains."""
 
     candidates: tuple[Candidate, ...]
     confirming_launches: int
-    """A side, where the budget has room."""
+    """Launches of each side in the confirmation, if the budget has room."""
     ruled_out: tuple[SkippedTrial, ...] = ()
     budget_s: float | None = None
     earlier_failures: dict[int, str] = field(default_factory=dict)
@@ -38,12 +38,16 @@ class Tuner:
     def can_combine(self) -> bool:
         return any(not _flags(a) & _flags(b) for a, b in itertools.combinations(self.candidates, 2))
 
+    def has_combined_side(self, sides: int) -> bool:
+        """Whether an experiment with this many sides has the extra one that combines the gains."""
+        return sides > len(self.candidates) + 1
+
     def _step_before(self, side: int) -> int:
-        """The side that is one step nearer to the profile, which may be the profile."""
+        """The side with the previous step of the same knob, or 0 (the profile) for its first step."""
         knob = self.candidates[side - 1].knob
         return next((earlier for earlier in range(side - 1, 0, -1) if self.candidates[earlier - 1].knob == knob), 0)
 
-    def _why_not(self, side: int, result: AbResult, skipped: set[int]) -> str:
+    def _why_skipped(self, side: int, result: AbResult, skipped: set[int]) -> str:
         """Why a trial is pointless, after those that have run."""
         before = self._step_before(side)
         if side in self.earlier_failures:
@@ -63,13 +67,17 @@ class Tuner:
             return f"it helps only above {counted(needed, 'stream')}, and the load did not get beyond {streams}"
         return ""
 
-    def _lead(self, side: int, baseline: FailedLaunch | MeasuredLaunch | None) -> int:
-        """The server's own figures say more than the limit that was missed."""
+    def _priority(self, side: int, baseline: FailedLaunch | MeasuredLaunch | None) -> int:
+        """Higher goes first. Easing the server's reported bottleneck outranks easing the limit that it missed."""
         if not isinstance(baseline, MeasuredLaunch):
             return 0
         eases = self.candidates[side - 1].eases
-        lead = 2 if baseline.bottleneck in eases else 0
-        return lead + 1 if baseline.capacity and baseline.capacity.limited_by in eases else lead
+        priority = 0
+        if baseline.bottleneck in eases:
+            priority += 2
+        if baseline.capacity and baseline.capacity.limited_by in eases:
+            priority += 1
+        return priority
 
     def with_next_trials(self, result: AbResult) -> AbResult:
         """Drops what has become pointless, and puts first what eases the profile's limit."""
@@ -79,23 +87,23 @@ class Tuner:
         for side in range(1, len(self.candidates) + 1):
             if side in done:
                 continue
-            if reason := self._why_not(side, result, set(reasons)):
+            if reason := self._why_skipped(side, result, set(reasons)):
                 reasons[side] = reason
             else:
                 waiting.append(side)
         baseline = _launch_of(result, 0)
-        waiting.sort(key=lambda side: -self._lead(side, baseline))
+        waiting.sort(key=lambda side: -self._priority(side, baseline))
         first = [] if baseline else [0]
         together = [side for side in result.remaining if side > len(self.candidates)]
-        if len(result.sides) > len(self.candidates) + 1:  # the gains were put together, so the rest had no time
+        if self.has_combined_side(len(result.sides)):  # it comes last, so the others ran out of time
             reasons |= dict.fromkeys(waiting, NO_TIME)
             waiting = []
         skipped = [SkippedTrial(result.sides[side], reason) for side, reason in reasons.items()]
         return replace(result, order=(*done, *first, *waiting, *together), skipped=(*self.ruled_out, *skipped))
 
-    def _gains_together(self, result: AbResult) -> tuple[str, ...]:
+    def _combined_edits(self, result: AbResult) -> tuple[str, ...]:
         """The edits of the trials that gained and share no flag, if there are several and that has not been tried."""
-        if len(result.sides) > len(self.candidates) + 1:
+        if self.has_combined_side(len(result.sides)):
             return ()
         chosen: list[Candidate] = []
         for side in _sides_ahead(result):
@@ -105,30 +113,31 @@ class Tuner:
         return tuple(edit for candidate in chosen for edit in candidate.edits) if len(chosen) > 1 else ()
 
     def launches_to_confirm(self, trial_s: float | None) -> int:
-        """A side. `trial_s` is the time of one launch with its measurement."""
+        """Launches of each side that fit the budget. `trial_s` is the time of one launch with its measurement."""
         if not (self.budget_s and trial_s):
             return self.confirming_launches
-        room = int(self.budget_s / trial_s) - 2 - min(FEWEST_TRIALS, len(self.candidates))
+        baseline_and_relaunch = 2
+        room = int(self.budget_s / trial_s) - baseline_and_relaunch - min(FEWEST_TRIALS, len(self.candidates))
         return min(self.confirming_launches, max(FEWEST_CONFIRMING, room // 2))
 
     def steered(self, result: AbResult, budget: Budget) -> AbResult:
-        """With what is still to be launched, after the launches so far."""
+        """The result with its remaining launches reordered or dropped, given the launches so far."""
         if result.sweep:
             to_finish_pair = 1 if len(result.launches) % 2 else 2
-            goes_on = budget.has_room_for(confirming=to_finish_pair) and not _is_hopeless(result)
-            return result if goes_on else _without_remaining(result)
+            continues = budget.has_room_for(confirming=to_finish_pair) and not _is_losing(result)
+            return result if continues else _without_remaining(result)
         result = self.with_next_trials(result)
         # The first trial gets its chance wherever the shortest confirmation would still fit.
         confirming = self.launches_to_confirm(budget.trial_s) if len(result.launches) > 1 else FEWEST_CONFIRMING
-        trials = 2 if self._gains_together(result) else 1
+        trials = 2 if self._combined_edits(result) else 1
         has_room = budget.has_room_for(trials, 2 * confirming) if result.launches else budget.has_room_for()
         return result if has_room else _without_remaining(result)
 
     def to_try_together(self, result: AbResult, budget: Budget) -> tuple[str, ...]:
-        """The edits of one more trial, once the others have run."""
+        """The edits of the combined trial, once the others have run. Empty if there is to be none."""
         if result.sweep or result.remaining or not budget.has_room_for(1, 2 * FEWEST_CONFIRMING):
             return ()
-        return self._gains_together(result)
+        return self._combined_edits(result)
 
 
 def with_side(result: AbResult, label: str, edits: tuple[str, ...]) -> AbResult:
@@ -154,7 +163,7 @@ def _is_behind(launch: MeasuredLaunch, before: FailedLaunch | MeasuredLaunch | N
 
 
 def _sides_ahead(trials: AbResult) -> list[int]:
-    """Those that may win and lead the profile by more than noise usually does, the best first."""
+    """The trials that may win and lead the profile by more than the usual noise, the best first."""
     values = [side[0] if side else 0 for side in trials.values_by_side()]
     ahead = [side for side in range(1, len(values)) if values[side] > values[0] * WORTH_CONFIRMING]
     return sorted((side for side in ahead if not verdicts.objections_to(trials, side)), key=lambda side: -values[side])
@@ -165,7 +174,7 @@ def has_a_trial_ahead(trials: AbResult) -> bool:
 
 
 def _without_remaining(result: AbResult) -> AbResult:
-    """The budget has run out."""
+    """Drops the remaining launches, and lists any trials among them as skipped for lack of time."""
     order = result.order[: len(result.launches)]
     if result.sweep:
         return replace(result, order=order)
@@ -173,8 +182,11 @@ def _without_remaining(result: AbResult) -> AbResult:
     return replace(result, order=order, skipped=(*(result.skipped or ()), *dropped))
 
 
-def _is_hopeless(confirmation: AbResult) -> bool:
-    """Giving up on a trial that is behind saves launches, and cannot make a false win."""
+def _is_losing(confirmation: AbResult) -> bool:
+    """Whether the trial is behind after two or more pairs.
+
+    Stopping then saves launches, and cannot cause a false win.
+    """
     a, b = confirmation.values_by_side()
     return len(a) == len(b) >= FEWEST_CONFIRMING and statistics.fmean(b) < statistics.fmean(a)
 
@@ -188,7 +200,7 @@ def _lacked_time(trials: AbResult) -> bool:
 
 
 def with_conclusion(result: AbResult, trial_s: float | None = None) -> AbResult:
-    """Only a confirmed gain is a win. Short of that, the profile stands, and that is no failure."""
+    """Words the final verdict. Only a confirmed gain wins; otherwise the profile stands, which is not a failure."""
     if result.verdict == "faster" or (result.failure and result.sweep is None):
         return result
     if not _launch_of(result.sweep or result, 0) or (len(result.launches) == 1 and _lacked_time(result)):

@@ -1,4 +1,4 @@
-"""The parts of a workload that are typed as text."""
+"""Parses the parts of a workload that are typed as text."""
 
 import re
 from typing import Literal
@@ -35,9 +35,12 @@ def parse_shared_prefix(text: str) -> int | Literal["system"]:
 
 
 def parse_lengths(text: str) -> WorkloadOptions:
-    """As in `in=1000 out=200 spread=30% shared=500`."""
+    """Parses text such as `in=1000 out=200 spread=30% shared=500`."""
     advice = "Write it as in=1000 out=200, with spread=30% and shared=500 if you want them."
-    given = dict(word.partition("=")[::2] for word in re.sub(r"\s*=\s*", "=", text.lower()).replace(", ", " ").split())
+    given = {}
+    for word in re.sub(r"\s*=\s*", "=", text.lower()).replace(", ", " ").split():
+        name, _, value = word.partition("=")
+        given[name] = value
     if unknown := given.keys() - {"in", "out", "spread", "shared"}:
         raise InputError(f"{min(unknown)} is none of in, out, spread and shared.", advice)
     if not all(re.fullmatch("[1-9][0-9]{0,8}", given.get(name, "")) for name in ("in", "out")):

@@ -1,8 +1,6 @@
 """A workload like the traffic that a run's history holds."""
 
 import contextlib
-import functools
-import operator
 from dataclasses import dataclass, replace
 
 from servedeck.backends.measure.workload import WorkloadOptions
@@ -10,26 +8,26 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.protocol.traffic import Period
-from servedeck.backends.serving.history import read_history
+from servedeck.backends.serving.history import joined, read_history
 from servedeck.backends.serving.spans import TypedSpan
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.values import counted
 
 FEWEST_REQUESTS = 10
 ASSUMED_SPREAD_PCT = 30
-"""An engine's counters give mean lengths alone."""
+"""Assumed, since an engine's counters give only mean lengths."""
 MOST_SHARED = 0.95
 PERIODS = 10_000
 
 
 def _rounded(value: float) -> float:
-    """Two digits, so that a little more history still gives the same workload, and results that compare."""
+    """Rounds to two digits, so that a little more history still gives the same workload, with comparable results."""
     return float(f"{value:.2g}")
 
 
 @dataclass(frozen=True)
 class UsualTraffic:
-    """Means over the time in which a server had requests that were no benchmark's."""
+    """A server's mean traffic over the time in which it had requests, benchmarks excluded."""
 
     source: str
     requests: int
@@ -42,7 +40,7 @@ class UsualTraffic:
     streams: int
 
     def fill_in(self, options: WorkloadOptions) -> WorkloadOptions:
-        """What the operator has given stays."""
+        """Fills in the options that the operator has not given."""
         if options.prompts:
             raise InputError("A run's history holds no prompts, so it cannot be combined with --prompts.")
         input_tokens = options.input_tokens or self.input_tokens
@@ -51,10 +49,13 @@ class UsualTraffic:
         if not (options.output_tokens or options.max_tokens or self.output_tokens):
             raise InputError(f"{self.source} did not count the tokens of its answers.", "Give --output-tokens.")
         shared = round((self.shared_tokens or 0) * input_tokens / (self.input_tokens or input_tokens))
+        output_tokens = options.output_tokens
+        if not (output_tokens or options.max_tokens):
+            output_tokens = self.output_tokens
         return replace(
             options,
             input_tokens=input_tokens,
-            output_tokens=options.output_tokens or (None if options.max_tokens else self.output_tokens),
+            output_tokens=output_tokens,
             spread_pct=ASSUMED_SPREAD_PCT if options.spread_pct is None else options.spread_pct,
             shared_prefix=shared if options.shared_prefix is None else options.shared_prefix,
         )
@@ -77,7 +78,7 @@ def _mean_length(tokens: float | None, requests: int) -> int | None:
 
 def usual_traffic(source: str, periods: list[Period]) -> UsualTraffic:
     in_use = [period for period in periods if not (period.is_idle or period.benchmark)]
-    whole = functools.reduce(operator.add, in_use) if in_use else Period(0, 0, 0)
+    whole = joined(in_use) if in_use else Period(0, 0, 0)
     counts = whole.counts
     answered = (counts.requests or 0) - (counts.errors or 0)
     if answered < FEWEST_REQUESTS:
@@ -86,7 +87,7 @@ def usual_traffic(source: str, periods: list[Period]) -> UsualTraffic:
             f"and it takes {FEWEST_REQUESTS}.",
             "Choose another run, or give --input-tokens and --output-tokens in its place.",
         )
-    prompt_tokens = counts.prefill_tokens and counts.prefill_tokens + (counts.cached_tokens or 0)
+    prompt_tokens = counts.prefill_tokens + (counts.cached_tokens or 0) if counts.prefill_tokens else None
     input_tokens = _mean_length(prompt_tokens, answered)
     shared_tokens = None
     if prompt_tokens and input_tokens and counts.cached_tokens is not None:
@@ -109,7 +110,7 @@ async def traffic_of_run(node: Node, run: int) -> UsualTraffic:
 
 
 async def traffic_of_server(node: Node, server: Server) -> UsualTraffic:
-    """Of its run. One that has just been restarted has had little, so then of its last day."""
+    """The traffic of its present run, or of its last day if that run has had too few requests."""
     if server.run:
         with contextlib.suppress(InputError):
             return await traffic_of_run(node, server.run)

@@ -31,17 +31,19 @@ class Responses:
         )
 
     def has_excess_over(self, other: "Responses") -> bool:
-        """A sound model loops now and then, so loops must be more than chance gives. Other faults are never chance."""
+        """Whether it has more suspect responses than chance explains.
+
+        A healthy model loops now and then, so loops need a significant excess. Any other fault counts at once.
+        """
         if self.suspect > self.loops and other.suspect == other.loops:
             return True
         return stats.is_more_frequent(self.suspect, self.total, other.suspect, other.total)
 
 
 def measured_launch(side: int, run: int | None, levels: Sequence[Level], result: AbResult) -> MeasuredLaunch:
-    """With no levels, it had no capacity within the limits."""
-    judged = next(
-        (level for level in levels if level.concurrency == result.concurrency), levels[-1] if levels else None
-    )
+    """One launch's figures. `levels` is empty if it had no capacity within the limits."""
+    last = levels[-1] if levels else None
+    judged = next((level for level in levels if level.concurrency == result.concurrency), last)
     responses = Responses.of(levels)
     return MeasuredLaunch(
         side=side,
@@ -77,13 +79,14 @@ def _flaws(result: AbResult, side: int, other: int) -> list[str]:
 def why_no_capacity(capacity: Capacity | None) -> str:
     if capacity is None or capacity.concurrency:
         return ""
-    return (
-        "it missed the limits even with one stream" if capacity.concurrency == 0 else "it was dropped as clearly slower"
-    )
+    if capacity.concurrency == 0:
+        return "it missed the limits even with one stream"
+    return "it was dropped as clearly slower"
 
 
 def answers_of(result: AbResult, side: int) -> AnswersComparison:
-    return (result.side_answers[side] if result.side_answers else None) or NOT_COMPARED
+    answers = result.side_answers[side] if result.side_answers else None
+    return answers or NOT_COMPARED
 
 
 def objections_to(result: AbResult, side: int) -> list[str]:
@@ -96,7 +99,7 @@ def objections_to(result: AbResult, side: int) -> list[str]:
 
 
 def best_trial(result: AbResult) -> int | None:
-    """The fastest of those that may win, or else of those that have a figure."""
+    """The fastest trial that may win, or else the fastest of all that have a figure."""
     values = result.values_by_side()
     measured = [side for side in range(1, len(values)) if values[side]]
     sound = [side for side in measured if not objections_to(result, side)]
@@ -126,7 +129,7 @@ def _sentence(verdict: Verdict, change: str, noise_pct: float | None) -> str:
 
 
 def _against_no_capacity(result: AbResult, best: int) -> AbResult:
-    """A has missed the limits even with one stream, so there is no percentage to give."""
+    """The verdict where A missed the limits even with one stream, so that there is no percentage to give."""
     values = result.values_by_side()[best]
     tok_s = statistics.geometric_mean(values)
     served = f"B serves {tok_s:,.0f} tok/s within {result.slo}, which A misses even with one stream."
@@ -151,7 +154,7 @@ def _why_no_verdict(result: AbResult) -> str:
 
 
 def with_verdict(result: AbResult) -> AbResult:
-    """Of several trials, B is the best."""
+    """Judges the best trial, as B, against the baseline."""
     values = result.values_by_side()
     best = best_trial(result)
     if best and not (result.failure or values[0]) and any(launch.capacity for launch in _measured(result, 0)):
@@ -178,7 +181,10 @@ def with_verdict(result: AbResult) -> AbResult:
 
 
 def confirmation_of(trials: AbResult, launches: int) -> AbResult:
-    """The best trial against the baseline, with no launch yet. Having been chosen, its first one would flatter it."""
+    """A fresh comparison of the best trial with the baseline.
+
+    The trial's first launch does not count again: it was picked for being the best, so it is partly luck.
+    """
     assert trials.best and trials.side_edits and trials.side_answers
     best = trials.best
     return replace(

@@ -45,5 +45,5 @@ def _document(result: BenchResult, level: Level) -> dict[str, Any]:
 
 
 def vllm_json(result: BenchResult) -> str:
-    """One level a line, as `--append-result` writes several runs."""
+    """One level a line, as vLLM's `--append-result` writes several runs."""
     return "".join(json.dumps(_document(result, level)) + "\n" for level in result.levels)

@@ -24,7 +24,7 @@ DURATION_S = 30
 MAX_INPUT_TOKENS = 2_000_000
 MAX_SPREAD_PCT = 95
 FILLER_PROMPTS = 256
-"""Their lengths differ, and are used in turn."""
+"""How many synthetic prompts are made. Their lengths differ, and they are used in turn."""
 PROMPT_SETS = ("prose", "code", "repetitive", "long", "tools")
 
 
@@ -76,15 +76,15 @@ class Workload:
     ignore_eos: bool = False
     temperature: float = 0
     is_sampled: bool = False
-    """Whether its prompts are a file's, and more than one stream would send."""
+    """Whether its prompts are sampled from a file that has more than one stream would send."""
     input_tokens: int | None = None
     spread_pct: float = 0
     shared_prefix: int | Literal["system"] | None = None
     rates: tuple[float, ...] = ()
-    """Those of its open-loop levels, which it has in place of any `concurrency`."""
+    """Requests a second of its open-loop levels. A workload has these or `concurrency`."""
     duration_s: float = DURATION_S
     seed: int = 1
-    """Of the times at which requests arrive."""
+    """The seed of the arrival times."""
 
     @property
     def filler_tokens(self) -> int:
@@ -96,12 +96,12 @@ class Workload:
 
     @property
     def requests_each(self) -> int:
-        """Of a conversation."""
+        """The requests in one conversation."""
         return 1 + len(self.prompts[0].turns)
 
     @property
     def longest_answer(self) -> int:
-        """A file's rows can have their own lengths. Made-up ones are named by their mean."""
+        """The largest max_tokens among a file's rows. For synthetic prompts it is their mean."""
         if self.input_tokens:
             return self.max_tokens
         return max(int(prompt.fields.get("max_tokens", self.max_tokens)) for prompt in self.prompts)
@@ -132,13 +132,13 @@ class Workload:
         return self.requests or max(1, round(rate * self.duration_s / self.requests_each))
 
     def prompts_for(self, conversations: int) -> tuple[Prompt, ...]:
-        """The same ones every time."""
+        """The prompts of a level. A sample is the same every time."""
         if self.is_sampled:
             return tuple(random.Random(SAMPLE_SEED).sample(self.prompts, min(conversations, len(self.prompts))))
         return self.prompts[:conversations]
 
     def requests_at(self, concurrency: int) -> int:
-        """Each turn of a conversation is one."""
+        """The requests of a level, counting each turn of a conversation."""
         return count_requests(self.prompts_for(self.conversations(concurrency)), self.conversations(concurrency))
 
     def _id(self) -> str:
@@ -180,8 +180,8 @@ def prompt_tables(file: str = "prompts.toml") -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name(file).read_text(encoding="utf-8"))
 
 
-def ledger(days: int) -> str:
-    """Text of any length, at about 27 tokens a day."""
+def ledger_text(days: int) -> str:
+    """Synthetic text of any length, at about 27 tokens for each of its days."""
     table = prompt_tables()["long"]
     entries = [
         table["entry"].format(
@@ -203,7 +203,7 @@ def _built_in_prompts(name: str) -> tuple[str, list[Prompt]]:
     label = f"{name} v{sets['version']}"
     table = sets[name]
     if name == "long":
-        return label, [Prompt((user_message(ledger(table["entries"]) + table["question"]),))]
+        return label, [Prompt((user_message(ledger_text(table["entries"]) + table["question"]),))]
     tools = tuple(table.get("tools", ()))
     turns = tuple(table.get("turns", ()))
     may_repeat = table.get("may_repeat", False)
@@ -211,7 +211,7 @@ def _built_in_prompts(name: str) -> tuple[str, list[Prompt]]:
 
 
 def _filler_prompts(workload: Workload) -> tuple[Prompt, ...]:
-    """Each pair lies as far above the mean as below, so that even a few requests have the mean that was asked for."""
+    """Synthetic prompts, in pairs equally far above and below the mean length, so that even a few have that mean."""
     assert workload.input_tokens
     question = (user_message(prompt_tables()["filler"]["question"]),)
     own_tokens = workload.input_tokens - workload.shared_tokens
@@ -288,7 +288,7 @@ def make_workload(options: WorkloadOptions = WorkloadOptions()) -> Workload:
 
 
 def built_in_like(summary: WorkloadSummary, concurrency: int) -> Workload | None:
-    """A stored result's workload again. One from a file cannot be had from its summary."""
+    """Rebuilds a stored result's workload. None if its prompts came from a file."""
     prompt_set = summary.prompts.partition(" v")[0]
     if summary.preset not in PRESETS or not (summary.input_tokens or prompt_set in PROMPT_SETS):
         return None

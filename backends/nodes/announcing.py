@@ -9,7 +9,7 @@ from servedeck.profiles.errors import ServedeckError
 
 
 class Announcer:
-    """Joins what the console announces with the measurements in progress, and knows what the agent has been told."""
+    """Tracks what this connection is doing, and sends that to the agent whenever it changes."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
@@ -24,7 +24,10 @@ class Announcer:
 
     @contextlib.contextmanager
     def measuring(self, what: str, port: int | None) -> Iterator[None]:
-        """One that is part of another, as a benchmark is of a comparison, is not shown."""
+        """Announces a measurement.
+
+        One inside another on the same port, such as a comparison's benchmark, is not shown.
+        """
         if any(measurement.port == port for measurement in self._measurements):
             yield
             return
@@ -46,12 +49,12 @@ class Announcer:
         return (*self._announced, *self._measurements)
 
     @property
-    def has_news(self) -> bool:
+    def has_unsent_changes(self) -> bool:
         return not self._is_sending and self._wanted != self._sent
 
     async def send(self, ask: Callable[[Announce], Awaitable[None]]) -> None:
-        """One request at a time, since the agent may answer several in any order."""
-        while self.has_news:
+        """Sends one request at a time, since the agent may handle several in any order."""
+        while self.has_unsent_changes:
             self._is_sending = True
             self._sent = self._wanted
             try:

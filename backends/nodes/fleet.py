@@ -30,7 +30,10 @@ if TYPE_CHECKING:
 
 
 class Fleet:
-    """pydantic and asyncssh are imported only when needed: each takes longer than a local `status`."""
+    """Makes and holds the nodes' connections, with the operator's config and profiles.
+
+    pydantic and asyncssh are imported only when needed: each takes longer than a local `status`.
+    """
 
     def __init__(
         self,
@@ -133,7 +136,7 @@ class Fleet:
         return [server for node in self.nodes.values() for server in node.servers]
 
     def find(self, ids: Iterable[ServerId]) -> list[Server]:
-        """Those of them that are listed, or that are followed although they have been replaced."""
+        """The servers with these ids, including replaced ones that are still followed. Unknown ids are skipped."""
         found = (self.nodes[node].state.server(key) for node, key in ids if node in self.nodes)
         return [server for server in found if server]
 

@@ -1,4 +1,4 @@
-"""The live rate: from counters where there are any, else from the log, and never a rate that has expired."""
+"""A server's live rate: from its counters if it has any, or else from its log while that is fresh."""
 
 from dataclasses import replace
 
@@ -24,7 +24,8 @@ class LiveRate:
             return
         gap = (throughput.at or 0) - (previous.at or 0) if previous else 0
         diluted = previous is not None and gap > self._lifetime()  # its interval includes the idle time before it
-        self._line_gap = gap if gap < LONGEST_LINE_GAP_S and not (diluted and self._line_gap) else 0
+        is_regular_gap = gap < LONGEST_LINE_GAP_S and not (diluted and self._line_gap)
+        self._line_gap = gap if is_regular_gap else 0
         self._logged = _without_rate(throughput) if diluted else throughput
         self._logged_at = now - age_s
 
@@ -36,7 +37,7 @@ class LiveRate:
         if fresh and fresh.per_request_tok_s and self.steps_per_line / fresh.per_request_tok_s > LONGEST_LINE_GAP_S:
             fresh = _without_rate(fresh)  # so long an interval has idle time in it, though we saw no earlier line
         if polled is None:
-            return fresh or (IDLE if silence_is_idle else None)
+            return IDLE if fresh is None and silence_is_idle else fresh
         if fresh is None:
             return polled
         joined = replace(polled, graphs=fresh.graphs, accept_length=polled.accept_length or fresh.accept_length)

@@ -19,13 +19,13 @@ _WARNING = re.compile(r"\bWARN(ING)?\b|\w*Warning\b|\bwarning:|^\S* ?W |Retract 
 _NUMBERS = re.compile(r"\d+")
 _FAILED_REQUEST = re.compile(r'"(\w+) ([^\s?]+)\S* HTTP/[\d.]+" ([45]\d\d)')
 PIECE_OVERHEAD = 200
-"""In characters, so that many tiny pieces count too."""
+"""Characters that are added to each piece's size, so that many tiny pieces also reach the limit."""
 RowKind = Literal["text", "error", "warning", "progress", "rate", "noise", "gap"]
 
 
 @dataclass
 class Piece:
-    """Text of a log, or with none, a range of it that stayed on the node."""
+    """A range of a log. Without `text` it is a gap, which has not been loaded from the node."""
 
     start: int
     end: int
@@ -69,7 +69,7 @@ def _count_within(pieces: list[Piece], characters: int) -> int:
 
 
 class Logbook:
-    """A log's launch and its latest part. The middle is dropped as it grows."""
+    """The start of a log and its latest part. The middle is dropped as it grows."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -105,7 +105,7 @@ class Logbook:
         self._allowance = self._held + TAIL_CHARACTERS
 
     def fill(self, gap: Piece, found: list[LogPiece]) -> None:
-        """Put pieces that were fetched from the node in their place."""
+        """Replaces a gap, or parts of it, with pieces that were fetched from the node."""
         if gap not in self.pieces or not found:
             return
         parts = []
@@ -130,7 +130,7 @@ class Logbook:
 
 
 class Rows:
-    """A logbook's rows, worked out only when they are looked at and only for what is new."""
+    """A logbook's rows. They are worked out on demand, and only for the text that is new."""
 
     def __init__(self, book: Logbook, fold: bool = True, everything: bool = False) -> None:
         self.book = book
@@ -201,7 +201,7 @@ class Rows:
                     self._append(Row(text, kind, self._number, record.clock, ranks, offset=self._offset))
 
     def _is_warning(self, segment: str) -> bool:
-        """Its level is in the header, which its row no longer has."""
+        """Takes the raw segment, since the log level is in the header, which a row's text no longer has."""
         routine = self.book.engine.log.routine_warnings
         return bool(_WARNING.search(segment, 0, 300)) and not any(mark in segment for mark in routine)
 
@@ -221,7 +221,7 @@ class Rows:
             del self._warnings[next(iter(self._warnings))]
 
     def _folds(self, row: Row) -> bool:
-        """Whether another rank has said the same. A traceback's later lines carry no rank and go with its first."""
+        """Whether the row repeats another rank's, and is folded into it. A traceback's later lines follow its first."""
         shape = _NUMBERS.sub("0", row.text[:300])
         if not row.ranks:
             repeated = self._repeating and not row.clock and shape in self._continuations
@@ -244,7 +244,10 @@ def _is_next_frame(last: Row, row: Row) -> bool:
 
 
 def _is_failed_request(line: str) -> bool:
-    """A poll that is turned away, as during the warm-up, is none."""
+    """Whether an access line shows a real failure.
+
+    A poll that is turned away, as during the warm-up, does not count.
+    """
     failed = _FAILED_REQUEST.search(line)
     if failed is None:
         return False

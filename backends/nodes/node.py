@@ -1,4 +1,4 @@
-"""One node: its connection, which renews itself, and its state, which says how old it is."""
+"""One node: its connection, which reconnects by itself, and its latest state."""
 
 import asyncio
 import contextlib
@@ -176,7 +176,7 @@ class Node:
                 watch.requested = False
             if self._followed:
                 self.spawn(self.follow_runs([]))
-        self._take(self.snapshot.after(sample))
+        self._apply_snapshot(self.snapshot.after(sample))
         if is_new_agent:
             self._announcer.on_new_agent()
         for watch in self.watches.values():
@@ -185,7 +185,7 @@ class Node:
                 self.spawn(self._attach(watch))
             self._read_settings_once_ready(watch)
 
-    def _take(self, snapshot: Snapshot) -> None:
+    def _apply_snapshot(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self._sampled_at = time.monotonic()
         self._is_current = True
@@ -237,7 +237,7 @@ class Node:
             self.spawn(self._attach(watch))
 
     async def follow_until_quiet(self, server: Server, log_command: list[str]) -> None:
-        """The same, waiting for the command to print what it has so far."""
+        """Like `follow_with`, but it waits until the command has printed the log so far."""
         self.follow_with(server, log_command)
         watch = self.watches[server.id]
 
@@ -270,10 +270,11 @@ class Node:
 
     def _send_presences(self) -> None:
         may_announce = not (self.readonly or self.spec.url or self._closing)
-        if may_announce and self._is_current and self._announcer.has_news:
+        if may_announce and self._is_current and self._announcer.has_unsent_changes:
             self.spawn(self._announcer.send(self.ask))
 
     def touch(self) -> None:
+        """Drops the cached state, and wakes whoever waits for a change."""
         self._state = None
         self._changed.set()
         self.on_change(self)
@@ -286,12 +287,12 @@ class Node:
 
     @property
     def state(self) -> NodeState:
-        """Reading it changes nothing. It is put together again only after something has arrived."""
+        """The latest state, with its age. It is cached until the next event arrives."""
         return replace(self._assembled(), age_s=self._age_s())
 
     @property
     def servers(self) -> tuple[Server, ...]:
-        """Those of `state`, without the cost of a copy."""
+        """The same as `state.servers`, without the cost of a copy."""
         return self._assembled().servers
 
     def _assembled(self) -> NodeState:
@@ -300,12 +301,14 @@ class Node:
         return self._state
 
     def _assemble_state(self) -> NodeState:
-        # A stale node's figures stay as they were last seen; they do not run on.
+        # The clock of a stale node stops, so that its durations stay as they were last seen.
         now = self.snapshot.time + min(self._age_s() or 0, 1)
         node = self.snapshot.node
         servers = [_with_hold(watch.server(now), node.holds) for watch in self.watches.values()]
         servers.sort(key=lambda server: (not server.alive, server.port))
-        disk_note = f"The disk of {self.hello.state_dir} is full. Logs and run records stand still until it has room."
+        disk_note = (
+            f"The disk of {self.hello.state_dir} is full. Logs and run records are not written until it has room."
+        )
         return NodeState(
             self.name,
             self.spec.link,
@@ -327,10 +330,13 @@ class Node:
             disk_note=disk_note if node.disk_full else None,
         )
 
-    async def until(self, look: Callable[[NodeState], T | None], timeout: float | None = None) -> T:
-        """The first result of `look` that is neither None nor False. A lost link delays it; a refused login ends it."""
+    async def until(self, condition: Callable[[NodeState], T | None], timeout: float | None = None) -> T:
+        """Waits for the first result of `condition` that is neither None nor False.
+
+        A lost link only delays it. A refused login raises.
+        """
         async with asyncio.timeout(timeout):
-            while (found := look(self.state)) is None or found is False:
+            while (found := condition(self.state)) is None or found is False:
                 if isinstance(self.error, LoginError):
                     raise self.error
                 self._changed.clear()
@@ -349,12 +355,12 @@ class Node:
         return self._is_current and all(watch.attached or watch.reading.replaced for watch in self.watches.values())
 
     async def recall(self, name: str | None, port: int | None) -> None:
-        """List a server again that was stopped long ago."""
+        """Has the agent list a server again that was stopped long ago."""
         await self.ask(Recall(name, port))
         await self.connected()
 
-    async def look_at(self, server: Server) -> Server:
-        """The server with its load of this very moment, where that can be had."""
+    async def with_current_load(self, server: Server) -> Server:
+        """Polls a ready server, and returns it with its load of this moment."""
         if server.state == "ready":
             with contextlib.suppress(ServedeckError):
                 await self.ask(LookAtServing(server.id))
@@ -363,11 +369,15 @@ class Node:
     def target_of(self, server: Server) -> Target:
         return Target(server.id)
 
+    def require_writable(self) -> None:
+        if self.readonly:
+            raise RefusedError("This console is read-only.", "Open one without --readonly.")
+
     async def ask(
         self, operation: Operation[Result, Progress], on_progress: Callable[[Progress], None] | None = None
     ) -> Result:
-        if self.readonly and operation.changes:
-            raise RefusedError("This console is read-only.", "Open one without --readonly.")
+        if operation.changes:
+            self.require_writable()
         if self.spec.url and operation.needs_shell:
             raise self.spec.no_shell()
         if self._client is None:

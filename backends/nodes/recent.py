@@ -29,7 +29,7 @@ class TrafficPoint:
     ttft_p95_ms: float | None = None
 
 
-class Load(NamedTuple):
+class WeightedRates(NamedTuple):
     """A server's rates and gauges over a part of a step, which counts by its weight."""
 
     weight: float
@@ -44,7 +44,7 @@ def end_of_step(moment: float) -> int:
 
 
 def weighted_mean(weighted: Iterable[tuple[float, float | None]]) -> float | None:
-    """Of pairs of a weight and a value. Unknown values are left out."""
+    """The mean of (weight, value) pairs. Unknown values are left out."""
     total = 0.0
     weights = 0.0
     for weight, value in weighted:
@@ -54,8 +54,8 @@ def weighted_mean(weighted: Iterable[tuple[float, float | None]]) -> float | Non
     return round(total / weights, 2) if weights else None
 
 
-def point_of(time: float, loads: list[Load], last_minute: Traffic | None) -> TrafficPoint:
-    """The one definition of a point, for those that are seen live and those that come from history."""
+def point_of(time: float, loads: list[WeightedRates], last_minute: Traffic | None) -> TrafficPoint:
+    """Makes a step's point. Live samples and recorded history both use it, so that they agree."""
     point = TrafficPoint(
         time,
         decode_tok_s=weighted_mean((load.weight, load.decode_tok_s) for load in loads),
@@ -72,7 +72,7 @@ def point_of(time: float, loads: list[Load], last_minute: Traffic | None) -> Tra
 
 
 def _last_minute(serving: Serving) -> Traffic | None:
-    """The totals since a launch, which stand in for a found server's first minute, may be of days."""
+    """None where the figures are totals since a launch long ago, as in a found server's first minute."""
     traffic = serving.traffic
     if traffic and traffic.basis == "since_launch" and not 0 < (traffic.window_s or 0) <= 2 * LATENCY_S:
         return None
@@ -83,12 +83,12 @@ def _first_known(*values: float | None) -> float | None:
     return next((value for value in values if value is not None), None)
 
 
-def _load_of(throughput: Throughput | None, serving: Serving) -> Load:
-    """The last minute's rates stand in where those of the last seconds are not known."""
+def _load_of(throughput: Throughput | None, serving: Serving) -> WeightedRates:
+    """The rates of the last seconds, or those of the last minute where they are not known."""
     now = throughput or Throughput()
     gauges = serving.traffic or Traffic()
     minute = _last_minute(serving) or Traffic()
-    return Load(
+    return WeightedRates(
         weight=1,
         decode_tok_s=_first_known(now.total_tok_s, minute.decode_tok_s),
         prefill_tok_s=_first_known(serving.prefill_tok_s, minute.prefill_tok_s),
@@ -121,11 +121,11 @@ class RecentTraffic:
         self.fill(finished)
 
     def add(self, now: float, throughput: Throughput | None, serving: Serving) -> None:
-        """What a ready server is doing, in the step that `move_to` has begun."""
+        """Adds a ready server's sample to the step that `move_to` has begun."""
         self._seen[int(now)] = (throughput, serving)
 
     def fill(self, points: Iterable[TrafficPoint]) -> None:
-        """Takes those of finished steps that have no point yet."""
+        """Adds points for finished steps that have none yet."""
         by_time = {point.time: point for point in (*points, *self.points)}
         oldest = self._step_end - TRAFFIC_S
         kept = tuple(by_time[time] for time in sorted(by_time) if oldest <= time < self._step_end)
@@ -160,7 +160,7 @@ class RecentGpuUse:
         return {index: weighted_mean(values) for index, values in utils.items()}
 
     def fill(self, steps: dict[int, dict[int, float | None]]) -> None:
-        """Takes the finished steps that were not seen. Each goes by its end, and holds each GPU's mean."""
+        """Adds finished steps that were not seen live. `steps` has each GPU's mean, by the step's end."""
         oldest = self._step_end - GPU_STEPS * STEP_S
         self._steps = {end: means for end, means in (steps | self._steps).items() if oldest <= end < self._step_end}
         ends = range(min(self._steps, default=self._step_end), self._step_end, STEP_S)

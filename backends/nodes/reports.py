@@ -10,7 +10,7 @@ from servedeck.backends.protocol.report import Report, phase_seconds
 
 
 def with_effective(report: Report, effective: EffectiveSettings | None) -> Report:
-    """What the server's API told stands in where the log is missing or silent."""
+    """Adds the settings from the server's API where the log does not give them."""
     if effective is None:
         return report
     return replace(
@@ -26,8 +26,20 @@ def requested_settings(engine: Engine, argv: Sequence[str]) -> Settings:
     return engine.flags.settings(engine.requested(list(argv)))
 
 
+def engine_defaults(engine: Engine, argv: Sequence[str], report: Report) -> Settings:
+    """The numbers and words that a server runs with although its command line does not give them.
+
+    Empty where it reads a config file, since any of them may come from there.
+    """
+    requested = engine.settings_of(argv)
+    if engine.flags.config_flag in requested:
+        return {}
+    chosen = {field: value for field, value in report.effective.items() if field not in requested}
+    return {field: value for field, value in chosen.items() if type(value) in (int, float, str) and value != ""}
+
+
 def with_requested(report: Report, engine: Engine, argv: tuple[str, ...]) -> Report:
-    """The command line, where the log has no flags yet, or the engine logs only some of those that it runs with."""
+    """Adds the command line's flags, if the log has none yet or the engine logs only some of them."""
     if engine.log.dumps_flags and report.flags:
         return report
     requested = requested_settings(engine, argv)

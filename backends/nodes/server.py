@@ -50,7 +50,7 @@ class Server:
     note: str = ""
     phase_s: dict[str, float | None] = field(default_factory=dict)
     elapsed_s: float | None = None
-    """Since it became ready or its stop began, or else how long it has been, or was, starting."""
+    """The time since it became ready or began to stop. Otherwise, the time that it has spent starting."""
     quiet_s: float | None = None
     recent: tuple[TrafficPoint, ...] = ()
     """The finished 10 s steps of the last 15 minutes in which it was seen ready, oldest first."""
@@ -141,11 +141,21 @@ class Server:
 
     @property
     def health_is_in_doubt(self) -> bool:
-        return self.serving.is_in_doubt if self.serving else self.alive and self.status.ready_at is not None
+        if self.serving:
+            return self.serving.is_in_doubt
+        return self.alive and self.status.ready_at is not None
 
     @property
     def traffic(self) -> Traffic | None:
         return self.serving.traffic if self.serving and self.state == "ready" else None
+
+    @property
+    def requests_in_flight(self) -> int:
+        """Running and queued requests, as of the latest poll."""
+        throughput = self.report.throughput
+        if throughput is None:
+            return 0
+        return (throughput.running or 0) + (throughput.queued or 0)
 
     @functools.cached_property
     def bottleneck(self) -> Bottleneck | None:
@@ -155,18 +165,21 @@ class Server:
 
     @property
     def is_in_trouble(self) -> bool:
-        """Failed, stalled or degraded. One whose own process is suspended is not ready, and is stalled too."""
+        """Whether it is failed, stalled or degraded.
+
+        A suspended process counts: its state is `unknown`, and it is stalled.
+        """
         is_unwell = self.serving is not None and self.serving.health in ("stalled", "degraded")
         return self.awaits_dismissal or (is_unwell and self.state in ("ready", "unknown"))
 
     @property
     def owes_an_answer(self) -> bool:
-        """Whether it should be serving, and has been asked in vain."""
+        """Whether it should be serving, but has not answered."""
         return self.alive and self.state == "unknown" and not (self.status.unproved or self.is_in_trouble)
 
     @property
     def trouble(self) -> str | None:
-        """Why `status --check` fails for it, which it also does where good health cannot be shown."""
+        """Why `status --check` fails for it. That includes a server whose health cannot be checked."""
         if self.awaits_dismissal:
             return f"{self.label} has failed. {self.report.failure.summary if self.report.failure else ''}".strip()
         if self.serving and self.is_in_trouble:
@@ -192,7 +205,7 @@ class Server:
 
     @property
     def launch_id(self) -> str:
-        """What it shares with the servers that were launched together with it; its own id if it was found running."""
+        """The id that it shares with the servers launched together with it. A found server has its own id."""
         return self.record.deployment_id or self.id
 
     @property
@@ -251,9 +264,10 @@ class Server:
             kind = "command" if self.record.stop_command else "other"
         else:
             kind = "process"
+        container = network.container if network else None
         return {
             "kind": kind,
-            "id": instance.id if instance else network and network.container,
+            "id": instance.id if instance else container,
             "name": launcher and (launcher.name or launcher.container or launcher.service or launcher.unit),
             "image": (instance.image_digest or None) if instance else None,
             "restarts": self.reading.restarts,

@@ -1,4 +1,4 @@
-"""From what an operator types for a node to how it is reached."""
+"""Turns a node's name, or a URL, into the way that it is reached."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ KEY_VARIABLE = "SERVEDECK_API_KEY"
 
 @dataclass(frozen=True)
 class NodeSpec:
-    """With no `ssh`, `command` or `url`, it is this machine."""
+    """How a node is reached. With no `ssh`, `command` or `url`, it is this machine."""
 
     name: str
     ssh: str = ""
@@ -69,7 +69,7 @@ def _url(text: str, advice: str) -> str:
 
 
 def _key(variable: str) -> str:
-    """An HTTP library would quote a key that it cannot send."""
+    """Reads a key, and refuses odd characters. An HTTP library would print such a key in its error."""
     key = os.environ.get(variable, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"${variable} holds a character that no API key can have.", "Copy the key again.")
@@ -93,7 +93,7 @@ def grouped_url_spec(url: str) -> NodeSpec:
 
 
 def require_one_server_for_key(specs: list[NodeSpec]) -> None:
-    """Refuses typed URLs that would take the one key to different servers."""
+    """Refuses URLs that would send the one key in $SERVEDECK_API_KEY to different servers."""
     endpoints = [spec.endpoint() for spec in specs if spec.api_key]
     origins = {(endpoint.tls, endpoint.host, endpoint.port) for endpoint in endpoints}
     if len(origins) > 1:
@@ -116,7 +116,7 @@ def _configured_url_spec(name: str, configured: "NodeConfig") -> NodeSpec:
 
 
 def spec_for(name: str, configured: "NodeConfig | None" = None) -> NodeSpec:
-    """A node by its name. A bare URL here stands where a shell is needed, as in `diff` or a profile's nodes."""
+    """A node by its name. A bare URL is refused, since the callers need a shell, as in `diff` or a profile's nodes."""
     if configured is None and is_url(name):
         raise grouped_url_spec(name).no_shell()
     if configured is None:
@@ -128,9 +128,10 @@ def spec_for(name: str, configured: "NodeConfig | None" = None) -> NodeSpec:
         raise InputError(f"config.toml: nodes.{name}: give only one of ssh, command and url.")
     if configured.url:
         return _configured_url_spec(name, configured)
+    is_reached_by_name = not any(ways) and name != "local"
     return NodeSpec(
         name,
-        ssh=configured.ssh or ("" if any(ways) or name == "local" else name),
+        ssh=name if is_reached_by_name else configured.ssh,
         command=tuple(configured.command),
         python=configured.python,
         state_dir=configured.state_dir,

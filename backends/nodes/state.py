@@ -13,6 +13,9 @@ from servedeck.backends.protocol.xids import Xid
 LATE_S = 2
 """A node is stale once its next sample is this late."""
 POWER_CAP = 0x4
+"""The bit among NVML's throttle reasons."""
+IDLE_MIB = 1024
+"""An idle GPU can show this much in use, for a display or the driver's own reserve."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Holder:
     server: str | None = None
     rank: str = ""
     command: str | None = None
-    """Masked and cut. Like `started`, only for a process that is no server's."""
+    """Masked and cut. Like `started`, it is only known for a process that belongs to no server."""
     started: float | None = None
 
     def __str__(self) -> str:
@@ -52,7 +55,7 @@ class Gpu(GpuReading):
     holders: tuple[Holder, ...] = ()
     utc_offset: int = 0
     came_up_at: float = 0
-    """When the last of the servers on it that are ready was launched. It has worked since any earlier Xid."""
+    """The launch time of the newest ready server on it. Xids from before then no longer count as trouble."""
     recent_util: tuple[float | None, ...] = ()
     """The mean of each finished 10 s step, oldest first. None is a step that was not seen."""
 
@@ -172,7 +175,7 @@ class NodeState:
         return [gpu for gpu in self.gpus if any(holder.server == server.id for holder in gpu.holders)]
 
     def memory_by_purpose(self, gpu: Gpu) -> MemoryUse:
-        """Logged sizes are cut to what the server is measured to hold."""
+        """Splits a GPU's used memory by the sizes in each server's log, capped at what that server really holds."""
         use = MemoryUse(other_processes=gpu.used_mib or 0)
         for server in self.servers:
             held = min(use.other_processes, sum(h.mib or 0 for h in gpu.holders if h.server == server.id))

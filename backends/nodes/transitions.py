@@ -15,7 +15,7 @@ class Transitions:
         self._states: dict[ServerId, State | None] = {}
 
     def newly_ready_or_failed(self) -> list[Server]:
-        """Since the last call."""
+        """The servers that have become ready or failed since the last call."""
         earlier = self._states
         self._states = {}
         changed = []
@@ -33,6 +33,6 @@ class Transitions:
 
 
 def _state_before_first_seen(server: Server, now: float) -> State | None:
-    """A launch that fails at once is first seen as failed; one that failed long ago is no news."""
+    """A new launch counts as having been `starting`, so that an instant failure is reported. An old one is not."""
     is_new = not server.record.adopted and server.record.started > now - JUST_STARTED_S
     return "starting" if is_new else None

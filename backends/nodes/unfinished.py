@@ -6,7 +6,7 @@ from servedeck.backends.protocol.records import DeploymentServer, RunRecord
 
 
 def unfinished(fleet: Fleet) -> dict[str, str]:
-    """For each deployment of several servers whose restart was cut short, where it stands."""
+    """A sentence for each deployment whose restart was cut short, by its name."""
     servers = fleet.servers()
     found = {}
     for server in servers:
@@ -22,7 +22,7 @@ def unfinished(fleet: Fleet) -> dict[str, str]:
 
 
 def _not_started(fleet: Fleet, record: RunRecord, started: list[Server]) -> list[DeploymentServer]:
-    """Nothing can be said of a node that has not been heard from."""
+    """The deployment's servers that are missing, on the nodes that have sent a sample."""
     heard_from = {name for name, node in fleet.nodes.items() if node.state.age_s is not None}
     there = {(server.node, server.record.port) for server in started}
     return [
@@ -33,7 +33,7 @@ def _not_started(fleet: Fleet, record: RunRecord, started: list[Server]) -> list
 
 
 def _is_under_way(server: Server, started: list[Server], missing: list[DeploymentServer]) -> bool:
-    """A restart that has failed is not half done either."""
+    """Whether the restart is still in progress, or has failed. Neither counts as half done."""
     if any(other.state in ("stopping", "failed") for other in [server, *started]):
         return True
     if any(other.reading.has_keeper and other.restart and other.restart.stage != "done" for other in started):

@@ -36,7 +36,7 @@ def _reading(record: RunRecord, status: RunStatus) -> ServerReading:
 
 
 class UrlNode(Node):
-    """Its agent runs on this machine, so that polling and load are the same code as on any node."""
+    """A URL as a node. Its agent runs on this machine, so that polling and load use the same code as on any node."""
 
     @property
     def _target(self) -> Target:
@@ -63,7 +63,7 @@ class UrlNode(Node):
     def _on_event(self, event: Event) -> None:
         self._greeted.set()
         if isinstance(event, Tick) and self._is_current:
-            self._take(replace(self.snapshot, time=time.time()))
+            self._apply_snapshot(replace(self.snapshot, time=time.time()))
         if isinstance(event, Polled) and event.serving.error:
             self._poll_failed.set()
         super()._on_event(event)
@@ -77,7 +77,7 @@ class UrlNode(Node):
         watch.effective = await self.read_settings(engine, self._target)
         watch.has_read_settings = True
         status = await self._ask_for_answer(watch, FIRST_ANSWER_S)
-        if URL_SERVER in self.watches:  # it was lost for a while
+        if URL_SERVER in self.watches:  # after a reconnect, keep the recent traffic
             watch.recent = self.watches[URL_SERVER].recent
         self.watches = {URL_SERVER: watch}
         watch.attached = True
@@ -93,14 +93,14 @@ class UrlNode(Node):
             await self._identify_engine()
 
     def _show(self, reading: ServerReading) -> None:
-        self._take(Snapshot(time.time(), NO_SHELL, servers={URL_SERVER: reading}))
+        self._apply_snapshot(Snapshot(time.time(), NO_SHELL, servers={URL_SERVER: reading}))
         self.touch()
 
     def _reason(self, error: ServedeckError) -> str:
         return error.problem.removeprefix(f"{self.name}: ")
 
     async def _identify_engine(self) -> Engine:
-        """By who owns the first of its models."""
+        """Tells the engine by `owned_by` in /v1/models. Raises if the server does not answer."""
         try:
             answer = await self.ask(HttpGet(self._target, "/v1/models", HTTP_S))
         except ServedeckError as error:
@@ -116,7 +116,7 @@ class UrlNode(Node):
         return next((engine for engine in ENGINES.values() if engine.api.owner == owner), OTHER)
 
     async def _ask_for_answer(self, watch: Watch, seconds: float) -> RunStatus:
-        """A server that is slow to answer may only be busy, so it is shown, and asked again."""
+        """Tests whether it is ready. A slow server may only be busy, so a timeout is returned and not raised."""
         try:
             unanswered = await self.ask(Verify(self._target, watch.request(self._target).ready, seconds))
         except ServedeckError as error:  # some servers list their models without a key

@@ -28,7 +28,7 @@ class _Advice:
 
 
 class Watch:
-    """Its `on_` methods take what arrives. `server` only reads."""
+    """Collects one server's events through its `on_` methods. `server` builds its state, and changes nothing."""
 
     def __init__(self, node: str, engine: Engine, reading: ServerReading) -> None:
         self.node = node
@@ -53,8 +53,8 @@ class Watch:
         self._only_lists_models = False
 
     @property
-    def is_being_asked(self) -> bool:
-        """Whether a server with no keeper is about to be known as ready. One that is still loading is not."""
+    def awaits_first_answer(self) -> bool:
+        """Whether it is listening, but the test of its readiness has not returned yet."""
         status = self.reading.status
         return self.reading.listening and not (status.ready_at or status.unanswered or status.unproved)
 

@@ -1,4 +1,4 @@
-"""A profile's limits and its on_alert, as a keeper is given them."""
+"""Converts a profile's [slo] and on_alert to the form that a keeper is given."""
 
 from servedeck.backends.protocol.alerts import Alerting, Limits
 from servedeck.profiles.durations import parse_duration

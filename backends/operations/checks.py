@@ -1,4 +1,4 @@
-"""What can be known to go wrong before anything is stopped. A check that cannot be made says so."""
+"""The checks that run before anything is stopped. A check that cannot be made gives a warning."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -64,18 +64,18 @@ class Checks:
     replaced: list[Server]
     """The servers on this node that the plan stops."""
     files: Sequence[ModelFiles] = ()
-    """Of its model and its draft."""
+    """The files of its model and of its draft model."""
 
     def all(self) -> list[Problem]:
         problems = [*self._program(), *self._port(), *self._disk(), *self._flags(), *self._search_paths()]
         if not self.spec.is_router:
-            problems += [*self._shared_memory(), *self._models(), *self._limits(), *self.of_the_model()]
-            problems += self._gpu_checks.of_the_gpus()
+            problems += [*self._shared_memory(), *self._models(), *self._limits(), *self.model_problems()]
+            problems += self._gpu_checks.gpu_problems()
         return problems
 
-    def of_the_model(self) -> list[Problem]:
-        """Those that no amount of free memory would mend."""
-        return [*self._files(), *self._engine(), *self._gpu_checks.of_the_split()]
+    def model_problems(self) -> list[Problem]:
+        """The problems that no amount of free memory would solve."""
+        return [*self._files(), *self._engine(), *self._gpu_checks.split_problems()]
 
     @property
     def _gpu_checks(self) -> GpuChecks:
@@ -89,8 +89,8 @@ class Checks:
     def _where(self) -> str:
         return "in the container" if self.spec.launcher and self.spec.launcher.is_container else "on the node"
 
-    def _on_the_node(self, problem: Problem, path: str) -> Problem:
-        """A container has paths of its own, and a wrapper may start one or change the folder."""
+    def _assuming_node_paths(self, problem: Problem, path: str) -> Problem:
+        """Softens a problem with a path to a warning where a container or a wrapper may see other paths than we do."""
         stays_in_folder = self.spec.is_direct or path.startswith(("/", "~"))
         if self.spec.launcher and self.spec.is_direct and not self.install.inspection.why_unseen:
             return problem
@@ -101,7 +101,7 @@ class Checks:
 
     @property
     def _lacks_engine(self) -> bool:
-        """A wrapper may run the engine under another interpreter than the one that was asked."""
+        """Known only for a direct command, since a wrapper may run the engine under another interpreter."""
         return self.install.engine_missing and self.spec.is_direct
 
     def _program(self) -> Iterator[Problem]:
@@ -126,7 +126,7 @@ class Checks:
         engine = self.spec.engine
         if self.spec.file_problem:
             config_file = str(self.spec.settings[engine.flags.config_flag])
-            yield self._on_the_node(error("bad_flag", self.spec.file_problem), config_file)
+            yield self._assuming_node_paths(error("bad_flag", self.spec.file_problem), config_file)
         if catalog is None:
             if self.install.inspection.program and not (self._lacks_engine or self.install.inspection.why_unseen):
                 yield warning(None, f"The flags could not be checked: {self.install.why_no_catalog}.")
@@ -146,7 +146,7 @@ class Checks:
 
     @property
     def _flags_assumption(self) -> str:
-        """A profile's flags are for the engine, but a Python program in its place may have a parser of its own."""
+        """What a flag error has to assume, since a wrapper or a Python program may take flags of its own."""
         inspection = self.install.inspection
         is_own_program = not self.spec.is_direct and inspection.program == inspection.python
         if self.install.wrapper_drops_flags or is_own_program:
@@ -174,11 +174,9 @@ class Checks:
         holder = self.install.inspection.port_holder
         if self.spec.launcher and self.spec.launcher.is_guest and self.spec.network.is_own:
             return  # its container holds the published port all the time
-        if (
-            holder is None
-            or not self.spec.has_node_port
-            or any(self._frees_port(server, holder.pid) for server in self.replaced)
-        ):
+        if holder is None or not self.spec.has_node_port:
+            return
+        if any(self._frees_port(server, holder.pid) for server in self.replaced):
             return
         who = f"{holder.title} (pid {holder.pid}, {holder.owner})" if holder.pid else "another user's process"
         message = f"Port {port} is held by {who}, which is never touched. Choose another port."
@@ -197,7 +195,7 @@ class Checks:
             is_on_hub = self.spec.engine.program.package and _GGUF_ON_HUB.fullmatch(model.name)
             if model.where == "missing" and not is_on_hub:
                 message = f"The {role} {model.name} does not exist {self._where}."
-                yield self._on_the_node(error("model_unavailable", message), model.name)
+                yield self._assuming_node_paths(error("model_unavailable", message), model.name)
             elif model.where in ("hub", "missing"):
                 yield warning(None, f"The {role} {model.name} is not on the node yet, so it could not be checked.")
         if "model" not in inspection.models:
@@ -206,7 +204,7 @@ class Checks:
     def _files(self) -> Iterator[Problem]:
         for files in self.files:
             if problem := self.spec.engine.checks.check_files(self.install.settings, files):
-                yield self._on_the_node(problem, files.name)
+                yield self._assuming_node_paths(problem, files.name)
 
     def _engine(self) -> Iterator[Problem]:
         install = self.install

@@ -33,7 +33,7 @@ class Selection:
 
 
 def choose_server(servers: Iterable[Server]) -> Server | None:
-    """A running server before a failed one, and that before one that was stopped. Of one server's runs, the newest."""
+    """Prefers a running server, then a failed one, then a stopped one. Of one server's runs, it takes the newest."""
 
     def preference(server: Server) -> tuple[object, ...]:
         return (
@@ -92,7 +92,7 @@ async def _candidates(fleet: Fleet, selection: Selection) -> list[Server]:
 
 
 async def selected_servers(fleet: Fleet, selection: Selection) -> list[Server]:
-    """The servers of the one launch that is meant; none where there is none. In a restart that is the new one."""
+    """The servers of the launch that the selection means, or none. During a restart it is the new launch."""
     candidates = await _candidates(fleet, selection)
     present = [server for server in candidates if server.present]
     staying = [server for server in present if server.stop is None or server.stop.failed]
@@ -116,13 +116,13 @@ async def selected_server(fleet: Fleet, selection: Selection) -> Server:
 
 
 async def server_once_known(fleet: Fleet, selection: Selection) -> Server:
-    """A server that has only just been found is asked whether it is ready, which takes a moment."""
+    """The selected server, after waiting for the first answer of one that has only just been discovered."""
     chosen = await selected_server(fleet, selection)
     node = fleet.node(chosen.node)
     watch = node.watches[chosen.id]
     with contextlib.suppress(TimeoutError):
-        await node.until(lambda _: not (watch.is_being_asked and watch.reading.alive), FIRST_ANSWER_S)
-    return await node.look_at(node.state.server(chosen.id) or chosen)
+        await node.until(lambda _: not (watch.awaits_first_answer and watch.reading.alive), FIRST_ANSWER_S)
+    return await node.with_current_load(node.state.server(chosen.id) or chosen)
 
 
 def require_one_launch(servers: list[Server]) -> None:
@@ -145,7 +145,7 @@ def _failures_beside(fleet: Fleet, servers: list[Server]) -> list[Server]:
 
 
 async def servers_to_stop(fleet: Fleet, selection: Selection) -> list[Server]:
-    """Beside a running server, it may be a failed one that is meant, so the operator must say."""
+    """Refuses to guess if a failed server is listed beside a running one, since either may be meant."""
     servers = await selected_servers(fleet, selection)
     if not selection.names_a_server:
         require_one_launch([*servers, *_failures_beside(fleet, servers)])
@@ -153,7 +153,7 @@ async def servers_to_stop(fleet: Fleet, selection: Selection) -> list[Server]:
 
 
 async def server_to_wait_for(fleet: Fleet, selection: Selection) -> Server:
-    """A later launch that has failed at once may be the one that is awaited, so the operator must say."""
+    """Refuses to guess if a later launch has failed beside the running one, since either may be meant."""
     server = await selected_server(fleet, selection)
     if not selection.names_a_server:
         later = [other for other in _failures_beside(fleet, [server]) if (other.run or 0) > (server.run or 0)]

@@ -18,7 +18,7 @@ from servedeck.profiles.values import snake
 
 
 def command_line(cwd: str, env: dict[str, Variable], argv: list[Word], launcher: LauncherSettings | None = None) -> str:
-    """A secret appears as the variable to set. For systemd, it is what runs in the unit."""
+    """A secret appears as a variable to set. For systemd, this is the command that runs inside the unit."""
     if launcher and launcher.is_container:
         return _container_line(cwd, env, argv, launcher)
     assignments = [f"{name}={_shell_word(value)}" for name, value in env.items()]
@@ -27,7 +27,7 @@ def command_line(cwd: str, env: dict[str, Variable], argv: list[Word], launcher:
 
 
 def _container_line(cwd: str, env: dict[str, Variable], argv: list[Word], launcher: LauncherSettings) -> str:
-    """What `expand` names must come from the image, so a shell in the container fills that in."""
+    """A `run` or `exec` line. An `expand` value uses the image's variables, so a shell in the container fills it in."""
     words = [launcher.kind, "exec" if launcher.is_guest else "run"]
     options = without(with_gpus(launcher.options, launcher.kind, launcher.gpus), "entrypoint")
     if launcher.service:
@@ -59,11 +59,11 @@ def _shell_option(option: str) -> str:
     name, equals, value = option.partition("=")
     if value.startswith("~/"):
         return f'{name}="$HOME"/{_shell_quote(value[2:])}'
-    return name + equals + (_shell_quote(value) if equals else "")
+    return f"{name}={_shell_quote(value)}" if equals else name
 
 
 def _variables_of(record: RunRecord, program: str) -> dict[str, Variable]:
-    """The profile's, and those from its login that can change how an engine behaves or which program is found."""
+    """The profile's variables, and the inherited ones that affect the engine or which program is found."""
     variables: dict[str, Variable] = {}
     in_container = record.launcher is not None and record.launcher.is_container
     for name, value in (record.env or {}).items():
@@ -75,7 +75,7 @@ def _variables_of(record: RunRecord, program: str) -> dict[str, Variable]:
 
 
 def command_of_run(run: Run) -> str:
-    """Launches the same in a shell that has none of its variables. It stops if a secret that it needs is not set."""
+    """A line that repeats the run in a fresh shell. It stops with an error if a secret's variable is not set."""
     record = at_home(run.record)
     program = record.program or record.argv[0]
     env = _variables_of(record, program)
@@ -95,7 +95,7 @@ def _is_printable(character: str) -> bool:
 
 
 def _shell_quote(text: str) -> str:
-    """What a terminal would act on is written by printf, since not every POSIX shell has $'...'."""
+    """Quotes a word. Control characters go through printf, since not every POSIX shell has $'...'."""
     pieces = []
     for printable, characters in itertools.groupby(text, _is_printable):
         piece = "".join(characters)
@@ -108,10 +108,13 @@ def _shell_quote(text: str) -> str:
 
 
 def _shell_expansion(expansion: Expansion) -> str:
-    pieces = [
-        (_shell_quote(text) if text else "", f'"${{{name}}}"' if name else "") for text, name in expansion.pieces()
-    ]
-    return "".join(text + variable for text, variable in pieces)
+    word = ""
+    for text, name in expansion.pieces():
+        if text:
+            word += _shell_quote(text)
+        if name:
+            word += f'"${{{name}}}"'
+    return word
 
 
 def _shell_word(word: Variable) -> str:

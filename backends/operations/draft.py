@@ -1,4 +1,4 @@
-"""A profile being edited: what is saved, what is staged, and the way back."""
+"""A profile that is being edited: its saved version, and the staged edits with their undo history."""
 
 import contextlib
 import time
@@ -35,17 +35,18 @@ class Draft:
     on: str | None = None
     """The node to launch on, in place of the profile's own."""
     replaces: Address | None = None
-    """A server with another name that this stands for."""
+    """The address of a server that its launch replaces, even if that has another name or port."""
     secrets_from: list[int] = field(default_factory=list)
+    """The runs in which the node looks for the secrets that the profile does not spell out."""
     catalog: Catalog | None = None
     relaunches: dict[tuple[str, Role], Run] = field(default_factory=dict)
     """By node and role, the runs to start again with exactly their command line and environment."""
     edited_at: float = field(default=0, compare=False)
     """On the monotonic clock."""
     path_is_from_record: bool = False
-    """The operator did not open its file. A run's record named it."""
+    """Whether its file was named by a run's record, and not opened by the operator."""
     refusal: str = ""
-    """Why it may be neither launched nor saved: it lacks something of the server that it was made from."""
+    """Why it may be neither launched nor saved: it lacks some setting of the server that it was made from."""
     as_launched: Profile | None = None
     """The file with the edits that its server runs with, which anyone may have made. None once it is saved."""
     _whole_setups: list[Profile] = field(default_factory=list, compare=False)
@@ -80,7 +81,7 @@ class Draft:
 
     @property
     def _edits(self) -> list[Edit]:
-        """With secrets as they were typed."""
+        """Like `staged`, but with the secrets as they were typed."""
         return self._edits_between(self.saved, self.profile)
 
     @property
@@ -94,7 +95,7 @@ class Draft:
 
     @property
     def inherited(self) -> list[tuple[Edit, Any]]:
-        """Those of `staged` that came with its server's launch."""
+        """The edits in `staged` that came with its server's launch, and not from this operator."""
         own = {edit.key for edit in self.own_edits}
         return [(edit, saved) for edit, saved in self.staged if edit.key not in own]
 
@@ -109,7 +110,7 @@ class Draft:
         self.become(apply_edits(self.profile, edits, self.canonical))
 
     def become(self, profile: Profile) -> None:
-        """Limits and alerts stay the file's, whichever launch this stands for."""
+        """Stages a profile as one undo step. [slo] and on_alert always stay as in the file."""
         profile = profile.model_copy(update={"slo": self.saved.slo, "on_alert": self.saved.on_alert})
         if profile != self.profile:
             self._versions.append(profile)
@@ -117,7 +118,7 @@ class Draft:
             self.edited_at = time.monotonic()
 
     def become_whole(self, profile: Profile) -> None:
-        """Stages a whole set-up, as of a past run, where `stage` puts edits on top of what its server runs with."""
+        """Stages a complete set-up, such as a past run's. `stage` adds edits to what the server runs with."""
         self.become(profile)
         self._whole_setups.append(self.profile)
 
@@ -126,7 +127,7 @@ class Draft:
         return any(version in self._whole_setups for version in self._versions)
 
     def own_trial(self) -> "Draft":
-        """The operator's own edits on the saved profile. What an earlier trial left running is no part of the next."""
+        """The saved profile with only the operator's own edits, so that one trial's edits do not leak into the next."""
         if self.is_whole_setup:
             return self.copy()
         return self.copy(apply_edits(self.saved, self.own_edits, self.canonical))
@@ -136,7 +137,11 @@ class Draft:
         self._versions = [] if self.base == self.saved else [self.base]
 
     def undo(self) -> bool:
-        return bool(self._versions and self._versions.pop())
+        """Drops the latest staged step. False if there is none."""
+        if not self._versions:
+            return False
+        self._versions.pop()
+        return True
 
     def copy(self, profile: Profile | None = None) -> "Draft":
         other = Draft(self.name, self.saved, self.file, self.on, self.replaces, list(self.secrets_from), self.catalog)
@@ -147,17 +152,17 @@ class Draft:
         return other
 
     def stage_run(self, run: Run, login_env: dict[str, str]) -> None:
-        """A past run as it was requested, so that a flag which was unset then is unset again."""
+        """Stages a past run as it was requested, so that a flag which was unset then is unset again."""
         past = from_record(run.record, run.node, login_env, exact=True).profile
         kept = {"nodes"}
-        if run.record.adopted:  # it had no profile to say these
+        if run.record.adopted:  # a server that was started by hand has no values for these
             kept |= {"description", "stop_command", "log_command", "python"}
         self.become_whole(past.model_copy(update={key: getattr(self.profile, key) for key in kept}))
         self.secrets_from.insert(0, run.number)
 
     @property
     def file_changed_at(self) -> int | None:
-        """Cheaper to ask for than `changed_on_disk`."""
+        """The file's modification time, which is cheaper to poll than `changed_on_disk`."""
         with contextlib.suppress(OSError):
             return self.file.path.stat().st_mtime_ns if self.file else None
         return None
@@ -167,7 +172,7 @@ class Draft:
         return bool(self.file and self.file.path.exists() and read_text(self.file.path) != self.file.text)
 
     def reload(self) -> None:
-        """Take the file as it is now, and stage the same edits on top. An inherited one gives way to its new value."""
+        """Reads the file again and stages the same edits. An inherited edit is dropped if the file changed that key."""
         if self.file is None:
             return
         file = read_profile(self.file.path)
@@ -183,7 +188,7 @@ class Draft:
         self.stage(edits)
 
     def move_onto(self, running: "Draft") -> None:
-        """Puts the operator's own edits on top of a later launch of its file. A staged run stays as it is."""
+        """Rebases the operator's own edits onto a later launch of the same file. A staged past run is left alone."""
         is_same_file = bool(self.file and running.file and self.file.path == running.file.path)
         edited_tables = {"flags", "env", "roles"}
         has_only_edits = self.profile.model_dump(exclude=edited_tables) == self.base.model_dump(exclude=edited_tables)
@@ -201,7 +206,7 @@ class Draft:
             self.become(version)
 
     def belongs_elsewhere(self, store: ProfileStore) -> bool:
-        """Whether `save` would rewrite a file that this operator neither keeps nor chose."""
+        """Whether `save` would rewrite a file outside this operator's profile folder that they did not open."""
         if self.file is None or not self.path_is_from_record:
             return False
         return self.file.path.parent.resolve() != store.folder.resolve()
@@ -227,7 +232,7 @@ class Draft:
         return self._take_file(write_profile(path, profile, self.file))
 
     def save_as(self, store: ProfileStore, name: str) -> ProfileFile:
-        """Write a new profile without secrets, and become that. `staging.save_as` also has the node keep them."""
+        """Writes a new profile without secrets, and switches to it. `staging.save_as` also has the node keep them."""
         path = store.path_of_new(name)
         if self.file is None:
             return self.save(store, name)
@@ -247,7 +252,7 @@ class Draft:
 
 
 def draft_of_record(fleet: Fleet, record: RunRecord, node: str) -> Draft:
-    """The profile behind a run, with the edits staged that it was started with; else one made from the record."""
+    """The run's profile with its edits staged. If that file cannot be used, a profile made from the record."""
     draft = None
     if record.name:
         try:
@@ -266,7 +271,7 @@ def draft_of_record(fleet: Fleet, record: RunRecord, node: str) -> Draft:
 
 
 def draft_for(fleet: Fleet, server: Server) -> Draft:
-    """Of a restart that was cut short, the launch that was to follow."""
+    """A draft of the server's launch. After a restart that was cut short, of the launch that was to follow."""
     record = server.stop.next if server.stop and server.stop.next else server.record
     draft = draft_of_record(fleet, record, server.node)
     draft.as_launched = draft.profile
@@ -276,7 +281,7 @@ def draft_for(fleet: Fleet, server: Server) -> Draft:
 
 
 def draft_to_relaunch(fleet: Fleet, runs: list[Run], supervised_by: Profile | None = None) -> Draft:
-    """The servers of one past launch again, under their own name and exactly as they ran."""
+    """A draft that starts the runs of one past launch again, under their own name and exactly as they ran."""
     first = runs[0]
     require_command(first.record.argv)
     draft = draft_of_record(fleet, first.record, first.node)
@@ -288,6 +293,6 @@ def draft_to_relaunch(fleet: Fleet, runs: list[Run], supervised_by: Profile | No
         draft.become(supervised_by.model_copy(update={"flags": past.flags}))
     else:
         draft.become(past)
-        draft.refusal = ""  # its own container comes back
+        draft.refusal = ""  # the old container itself is started again, so nothing is lacking
         draft.relaunches = {(run.node, run.record.role): run for run in runs}
     return draft

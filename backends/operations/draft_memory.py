@@ -9,7 +9,7 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import install
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.orders import resolve_specs
-from servedeck.backends.operations.predictions import Predictor, study
+from servedeck.backends.operations.predictions import Predictor, make_predictor
 from servedeck.backends.operations.server_specs import ServerSpec, server_specs
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile
@@ -18,7 +18,7 @@ ESTIMATES_KEPT = 4
 
 
 class DraftMemory:
-    """It is of the draft's first server."""
+    """Estimates the memory of a draft's first server, from what was last read of the node."""
 
     def __init__(self, fleet: Fleet, draft: Draft) -> None:
         self._fleet = fleet
@@ -35,32 +35,35 @@ class DraftMemory:
         return [one for one in servers if one.address in addresses or (draft.name and one.name == draft.name)]
 
     def claim_study(self) -> bool:
-        """Whether the model has been edited, or a launch has ended, since it was last studied. It says so once."""
+        """Whether the node must be read again, as after an edit of the model or a finished launch.
+
+        True once per change.
+        """
         draft = self._draft
         flags = draft.engine.flags
         settings = flags.settings(draft.profile.flags)
         ended = [server.launch_id for server in self._fleet.servers() if server.state in ("ready", "failed")]
-        signs = (flags.models(settings), settings.get("revision"), settings.get(flags.config_flag), ended)
-        is_outdated = signs != self._studied_for
-        self._studied_for = signs
+        inputs = (flags.models(settings), settings.get("revision"), settings.get(flags.config_flag), ended)
+        is_outdated = inputs != self._studied_for
+        self._studied_for = inputs
         return is_outdated
 
     async def study(self) -> install.Install:
-        """Of two that overlap, the later one counts."""
+        """Reads the install, the model and the earlier runs from the node. Of two overlapping calls, the later wins."""
         self._studies += 1
         number = self._studies
         profile = self._draft.profile
         spec = (await resolve_specs(self._fleet, self._draft))[0]
         node = self._fleet.node(spec.node)
         found = await install.inspect(node, spec, profile)
-        predictor = await study(node, spec, profile, found, replaced=[])
+        predictor = await make_predictor(node, spec, profile, found, replaced=[])
         if number == self._studies:
             self._predictor = predictor
             self._estimates = []
         return found
 
     def estimate(self, profile: Profile) -> Estimate | None:
-        """None until it has been studied, and for a profile that cannot be launched."""
+        """None until the node has been read, and for a profile that cannot be launched."""
         if self._predictor is None:
             return None
         try:

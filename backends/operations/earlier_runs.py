@@ -14,11 +14,11 @@ from servedeck.backends.runs.history import find_runs, open_run
 from servedeck.backends.runs.run import Run
 
 RUNS_CONSIDERED = 3
-"""Of those that came up, and again of the latest."""
+"""This many runs that came up are used, and as many of the latest, whether they came up or not."""
 
 
 async def earlier_runs(node: Node, engine: Engine, files: ModelFiles, facts: ModelFacts | None) -> list[EarlierRun]:
-    """Those of the same model, or else of any. Newest first."""
+    """Runs of the same model, or of any model if that has never come up. Newest first."""
     of_engine = RunFilter(engine=engine.name)
     of_model = replace(of_engine, argument=files.name or None)
     runs = await find_runs(node, replace(of_model, came_up=True), limit=RUNS_CONSIDERED)
@@ -33,7 +33,7 @@ async def earlier_runs(node: Node, engine: Engine, files: ModelFiles, facts: Mod
 
 
 def _has_same_files(run: Run, facts: ModelFacts | None) -> bool:
-    """A name can stand for other weights by now."""
+    """Whether the model's name still refers to the weights that the run had."""
     then = run.facts.models.get("model")
     if then is None or facts is None or then.where == "hub":
         return True
@@ -41,7 +41,10 @@ def _has_same_files(run: Run, facts: ModelFacts | None) -> bool:
 
 
 def _devices(node: Node, engine: Engine, run: Run) -> tuple[Device, ...]:
-    """What it found. Where its record does not say, a GPU of the node, if they are all alike."""
+    """The memory that the run found at its start.
+
+    If its record does not say, one of the node's GPUs, if all are alike.
+    """
     gpus = node.state.gpus
     if predicted := run.record.predicted:
         free = predicted.total_gib if predicted.free_gib is None else predicted.free_gib

@@ -23,22 +23,24 @@ LONGEST_CHANGE = 60
 
 
 def public_change(change: FlagChange) -> str:
-    """For the activity line. Every user of the node can read that, as they can a command line but no environment."""
+    """A change for the activity line. It omits a variable's value, since every user of the node can read that line."""
     if re.match(r"(roles\.\w+\.)?env\.", change.name):
         return change.name
-    text = str(change)
+    text = str(replace(change, default=None))
     if len(text) <= LONGEST_CHANGE:
         return text
     return f"{change.name} changed"
 
 
 def _subject(plan: Plan, stops: list[Server], launches: list[Launch]) -> str:
-    """Where each server of a deployment has a keeper of its own, their entries must not read the same."""
-    name = plan.name or (plan.stops[0].engine.title if plan.stops else "a server")
-    if launches:
-        role = launches[0].spec.role if len(launches) < len(plan.launches) else ""
-    else:
-        role = stops[0].record.role if len(stops) < len(plan.stops) else ""
+    """The server's name for the activity line, with its role if each server of a deployment gets its own line."""
+    unnamed = plan.stops[0].engine.title if plan.stops else "a server"
+    name = plan.name or unnamed
+    role = ""
+    if launches and len(launches) < len(plan.launches):
+        role = launches[0].spec.role
+    elif not launches and len(stops) < len(plan.stops):
+        role = stops[0].record.role
     return f"{name} ({role})" if role else name
 
 
@@ -129,7 +131,7 @@ async def execute(
 
 
 async def _wait_for_router(fleet: Fleet, plan: Plan, started: list[ServerId]) -> None:
-    """The keeper starts it once its peers are ready, and not at all if one of them fails."""
+    """Waits for the keeper to start the router, which it does once the other servers are ready, unless one fails."""
     if len(started) == len(plan.launches):
         return
     node = fleet.node(started[0].node)
@@ -166,7 +168,7 @@ async def _paused_server(fleet: Fleet, change: ChangeServers, say: Say) -> Async
             raise ServedeckError("The server could not be stopped.", "See `servedeck status`.")
         yield
     finally:
-        changing.cancel()  # which lets the keeper go on
+        changing.cancel()  # this tells the keeper to continue
 
 
 @contextlib.asynccontextmanager
@@ -200,7 +202,7 @@ def _has_ended(key: str, state: NodeState) -> bool:
 
 
 async def stop(fleet: Fleet, plan: Plan, say: Say) -> Outcome:
-    """Stop what runs, and dismiss what has failed."""
+    """Stops the plan's running servers, and dismisses its failed ones."""
     pending = [server for server in plan.stops if server.present or server.awaits_dismissal]
     if not pending:
         return Outcome(plan.stops)
@@ -210,7 +212,7 @@ async def stop(fleet: Fleet, plan: Plan, say: Say) -> Outcome:
             await fleet.node(server.node).until(functools.partial(_has_ended, server.id), ENDED_S)
     if plan.unreached:
         raise UnreachableError(
-            f"The members on {', '.join(plan.unreached)} are out of reach and may still run. The others are stopped.",
+            f"Its servers on {', '.join(plan.unreached)} are out of reach and may still run. The others are stopped.",
             "Stop them once the node is back.",
         )
     return Outcome(fleet.find(server.full_id for server in pending) or pending)

@@ -1,4 +1,4 @@
-"""What every export shares: cells that no spreadsheet runs, and files that are never written over unasked."""
+"""What all exports share: cells that no spreadsheet runs as formulas, and files that are never overwritten unasked."""
 
 import contextlib
 import csv
@@ -28,7 +28,7 @@ def _cell(value: object) -> str:
 
 
 def table_of(rows: list[Row], first_columns: Sequence[str] = ()) -> list[list[str]]:
-    """Its first row holds the names of the columns."""
+    """The rows as text cells, below a first row with the columns' names."""
     columns = list(dict.fromkeys([*first_columns, *(name for row in rows for name in row)]))
     return [columns, *([_cell(row.get(name)) for name in columns] for row in rows)]
 
@@ -40,7 +40,7 @@ def csv_text(rows: list[Row], first_columns: Sequence[str] = ()) -> str:
 
 
 def _receipt(path: Path) -> Path:
-    """Holds the digest of the last export to a path. A mark inside the file would spoil a CSV."""
+    """The file that holds the digest of the last export to `path`. A mark inside the export would spoil a CSV."""
     return locations.state_dir() / "exports" / hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()
 
 

@@ -51,22 +51,24 @@ def _exposure(engine: Engine, command: Sequence[str], settings: Settings, env: d
     return Exposure("localhost" if settings.get("uds") else str(host), bool(has_key))
 
 
-def _through(network: Network | None, inner_port: int, exposure: Exposure) -> Exposure:
-    """Only a published port leads into a container from beyond the node."""
+def _behind_network(network: Network | None, inner_port: int, exposure: Exposure) -> Exposure:
+    """The exposure as seen from outside a container, which only a published port leads into."""
     if network is None or not network.is_own or exposure.is_local:
         return exposure
     published = network.publishing(inner_port)
-    return replace(exposure, host=(published.host or "0.0.0.0") if published else UNPUBLISHED)
+    if published is None:
+        return replace(exposure, host=UNPUBLISHED)
+    return replace(exposure, host=published.host or "0.0.0.0")
 
 
 def of_launch(spec: ServerSpec, install: Install) -> Exposure:
     if "--publish-all" in spec.container_options:
-        return inside(spec, install)
-    return _through(spec.network, spec.inner_port, inside(spec, install))
+        return of_engine(spec, install)
+    return _behind_network(spec.network, spec.inner_port, of_engine(spec, install))
 
 
-def inside(spec: ServerSpec, install: Install) -> Exposure:
-    """As the engine itself has it."""
+def of_engine(spec: ServerSpec, install: Install) -> Exposure:
+    """The exposure by the engine's own host and key, whatever network it runs in."""
     exposure = _exposure(spec.engine, spec.command, install.settings, launch_env(spec, install).variables)
     # A key file can be empty, which only the node sees. It does not see a key that a wrapper adds.
     gives_key_itself = "api_key" in spec.settings or "api_key_file" in spec.settings
@@ -75,12 +77,12 @@ def inside(spec: ServerSpec, install: Install) -> Exposure:
 
 
 def of_server(server: Server) -> Exposure:
-    """Some engines log a masked key whether or not they have one, so that comes from the command line and the node."""
+    """Takes the key from the command line and the node. Some engines log a masked key even if they have none."""
     settings = server.engine.flags.settings(server.engine.requested(list(server.argv)))
     settings = {**settings, "host": server.settings.get("host")}
     exposure = _exposure(server.engine, server.argv, settings, server.env or {})
     exposure = Exposure(exposure.host, exposure.has_key or server.reading.has_key)
-    return _through(server.status.network, server.status.inner_port or 0, exposure)
+    return _behind_network(server.status.network, server.status.inner_port or 0, exposure)
 
 
 def problems(old: Server, new: Exposure) -> list[Problem]:
@@ -91,9 +93,6 @@ def problems(old: Server, new: Exposure) -> list[Problem]:
     if before.has_key and not new.has_key:
         return [Problem("warning", None, f"{old.label} has an API key, and the new server has none.")]
     if before.is_local and new.is_open:
-        return [
-            Problem(
-                "warning", None, f"{old.label} listens on loopback, and the new server is open to {new}.", ON_LOOPBACK
-            )
-        ]
+        message = f"{old.label} listens on loopback, and the new server is open to {new}."
+        return [Problem("warning", None, message, ON_LOOPBACK)]
     return []

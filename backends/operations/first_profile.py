@@ -17,7 +17,7 @@ from servedeck.profiles.model import Profile
 from servedeck.profiles.values import flag_name
 
 WANTED_CONTEXT = 32768
-"""One more step of GPUs is worth it to reach this, where the model does."""
+"""A larger layout is preferred if it is needed to reach this context, and the model supports that."""
 PORTS_TRIED = 100
 
 
@@ -48,7 +48,7 @@ async def _free_port(fleet: Fleet, fit: Fit) -> int:
 
 
 def _best(fit: Fit, usual: Settings) -> Suggestion:
-    """What the operator has set stays. Where nothing fits, it is the launch as it was given."""
+    """The smallest fitting layout that keeps the operator's own flags. If none fits, the launch as it was given."""
     rule = fit.predictor.rule
     given = fit.inputs.settings
     inputs = replace(fit.inputs, settings={**usual, **given})

@@ -18,7 +18,7 @@ from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.launch_env import VISIBLE_DEVICES
 from servedeck.backends.operations.on_node import installed_engines
 from servedeck.backends.operations.orders import require_shell, resolve_specs
-from servedeck.backends.operations.predictions import Predictor, study
+from servedeck.backends.operations.predictions import Predictor, make_predictor
 from servedeck.profiles.edits import apply_edits, parse_edit
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile
@@ -37,11 +37,11 @@ class Option:
         fitting = self.suggestion.estimate
         where = "the host" if fitting.devices[0].index is None else counted(len(fitting.devices), "GPU")
         if fitting.kv_tokens is None:
-            return (
-                f"On {where}: it holds the weights. The size of its cache is not known. {self.suggestion.cost}".strip()
-            )
-        longest = f", requests up to {fitting.context:,}" if fitting.context else ""
-        return f"On {where}: at least {fitting.kv_tokens[0]:,} KV tokens{longest}. {self.suggestion.cost}".strip()
+            room = "it holds the weights. The size of its cache is not known"
+        else:
+            longest = f", requests up to {fitting.context:,}" if fitting.context else ""
+            room = f"at least {fitting.kv_tokens[0]:,} KV tokens{longest}"
+        return f"On {where}: {room}. {self.suggestion.cost}".strip()
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Fit:
     predictor: Predictor
     inputs: LaunchInputs
     devices: list[Device]
-    """All that it could use, the emptiest first."""
+    """All the devices that it could use, the emptiest first."""
     estimate: Estimate
 
     def options(self) -> list[Option]:
@@ -94,7 +94,7 @@ async def _bare_profile(node: Node, engine: Engine, model: str, command: str) ->
 
 
 def _refuse_bad_flags(predictor: Predictor) -> None:
-    """An edit that the engine would refuse must not be left out of the sum without a word."""
+    """Raises for a flag that the engine would refuse, which the estimate would otherwise silently ignore."""
     for problem in predictor.checks().all():
         if problem.severity == "error" and problem.cause == "bad_flag":
             raise InputError(problem.message)
@@ -106,7 +106,7 @@ async def fit_model(fleet: Fleet, node: Node, engine_name: str, model: str, edit
     bare = await _bare_profile(require_shell(node), engine, model, command)
     profile = apply_edits(bare, [parse_edit(edit) for edit in edits], engine.flags.syntax.canonical)
     spec = (await resolve_specs(fleet, Draft("", profile, on=node.name)))[0]
-    predictor = await study(node, spec, profile, await install.inspect(node, spec, profile), replaced=[])
+    predictor = await make_predictor(node, spec, profile, await install.inspect(node, spec, profile), replaced=[])
     inputs = predictor.inputs()
     files = inputs.model.files
     if files.where == "missing":

@@ -8,7 +8,7 @@ from servedeck.profiles.edits import Edit
 
 
 def flag_fix(spec: ServerSpec, catalog: Catalog, name: str) -> Fix | None:
-    """None where only the value is wrong, or the flag stands in the engine's own file, which no edit reaches."""
+    """None if only the value is wrong, or if the flag is in the engine's config file, which no edit can change."""
     flag = catalog.find(name)
     if (flag and not flag.removed) or name not in spec.flags:
         return None
@@ -25,7 +25,7 @@ def flag_fix(spec: ServerSpec, catalog: Catalog, name: str) -> Fix | None:
 
 
 def _replacement(spec: ServerSpec, catalog: Catalog, name: str, others: list[str], why: str) -> Fix | None:
-    """Each of `others` gets the old flag's value, unless it comes with its own or is set already."""
+    """Replaces a flag with `others`. Each gets the old value, unless it comes with its own or is set already."""
     edits = [f"{name}="]
     for other in others:
         if "=" in other:

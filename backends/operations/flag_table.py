@@ -98,7 +98,7 @@ class _Table:
         ]
 
     def _is_flag(self, field: str) -> bool:
-        """An engine also prints the fields that it keeps for itself."""
+        """False for the internal fields that an engine prints among its flags."""
         if field.startswith("_"):
             return False
         return self.catalog is None or field in self._installed_fields
@@ -137,7 +137,7 @@ class _Table:
         return self.requested.get(field)
 
     def _reaches_server(self, edit: Edit) -> bool:
-        """A router gets none of the flags that the profile gives to every role."""
+        """Whether the edit applies to this server's role. A router gets none of the profile's common flags."""
         if edit.role:
             return edit.role == self.role
         return self.role != "router" or edit.value is None

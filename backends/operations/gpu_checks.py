@@ -16,7 +16,7 @@ from servedeck.backends.protocol.readings import DRIVER_MISMATCH
 from servedeck.profiles.values import whole
 
 TOLERATED_MIB = 2048
-"""Less than this in other hands is not worth a word."""
+"""Other processes may hold this much of a GPU without a warning."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class GpuChecks:
         return choose_gpus(self.spec, self.node, self.install, self.replaced)
 
     def _failure(self, problem: Problem) -> Problem:
-        """An error only where the launch is certain to need these GPUs."""
+        """Lowers the problem to a warning unless the launch is certain to need these GPUs."""
         problem = assuming(problem, self._choice.assumption)
         return problem if self._choice.needed else replace(problem, severity="warning")
 
-    def of_the_gpus(self) -> Iterator[Problem]:
+    def gpu_problems(self) -> Iterator[Problem]:
         listed = ",".join(map(str, self.spec.gpus))
         if listed and str(self.spec.env.get(VISIBLE_DEVICES, listed)) != listed:
             message = f"env.{VISIBLE_DEVICES} has no effect, since `gpus` in the profile chooses {listed}."
@@ -83,7 +83,7 @@ class GpuChecks:
                 yield Problem("warning", "cuda_fault", message)
 
     def _memory(self) -> Iterator[Problem]:
-        """Whether the model fits in what is free is for the prediction to say."""
+        """Reports memory that others hold. Whether the model fits into the rest is checked in memory_checks.py."""
         gpus = launch_gpus(self.spec, self.node, self.install, self.replaced)
         if not gpus.used:
             return
@@ -98,7 +98,7 @@ class GpuChecks:
         else:
             yield from (assuming(Problem("warning", "gpu_occupied", text), gpus.assumption) for text in held)
 
-    def of_the_split(self) -> Iterator[Problem]:
+    def split_problems(self) -> Iterator[Problem]:
         settings = self.install.settings
         parallelism = self.spec.engine.topology.parallelism(settings)
         if parallelism.gpus and parallelism.gpus % self.spec.ranks:
@@ -120,7 +120,7 @@ class GpuChecks:
 
 
 def _held_by_others(rooms: list[GpuRoom]) -> list[str]:
-    """GPUs that the same processes hold are named together."""
+    """A sentence for each group of GPUs that the same other processes hold."""
     groups: dict[str, list[GpuRoom]] = {}
     for room in rooms:
         if room.held_mib > TOLERATED_MIB and (room.holders or not room.is_unified):
@@ -134,5 +134,5 @@ def _held_by_others(rooms: list[GpuRoom]) -> list[str]:
 
 
 def _divides(ranks: int, heads: int, kv_heads: int) -> bool:
-    """With more ranks than KV heads, each of those is copied to several."""
+    """Whether the heads split over the ranks. With more ranks than KV heads, each KV head is copied to several."""
     return heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)

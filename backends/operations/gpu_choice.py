@@ -16,10 +16,10 @@ class GpuChoice:
     """The GPUs of one launch on one node."""
 
     usable: list[Gpu] = field(default_factory=list)
-    """In the order in which it would take them."""
+    """The GPUs that it can see, in the order in which it would take them."""
     taken: list[Gpu] = field(default_factory=list)
     needed: int = 0
-    """How many it cannot start without."""
+    """The fewest GPUs that it can start with."""
     absent: list[str] = field(default_factory=list)
     """Names in its variables that match no GPU."""
     absent_from_container: list[str] = field(default_factory=list)
@@ -75,7 +75,7 @@ def gpus_at(gpus: list[Gpu], devices: list[GpuId]) -> list[Gpu]:
 
 
 def _in_container(node: NodeState, env: LaunchEnv) -> tuple[list[Gpu], list[str]]:
-    """A container numbers its GPUs from 0 in the node's order, however they were listed."""
+    """The container's GPUs, and the names that match none. They are in the node's order, however they were listed."""
     gpus = list(node.gpus)
     if env.container_gpus is None:
         return gpus, []
@@ -84,7 +84,7 @@ def _in_container(node: NodeState, env: LaunchEnv) -> tuple[list[Gpu], list[str]
 
 
 def visible_gpus(gpus: list[Gpu], listed: str | None) -> tuple[list[Gpu], list[str]]:
-    """CUDA stops reading the list at the first name that matches no GPU, which is returned too."""
+    """Applies CUDA_VISIBLE_DEVICES. CUDA stops at the first name that matches no GPU, which is returned too."""
     if listed is None:
         return gpus, []
     visible: list[Gpu] = []
@@ -98,13 +98,10 @@ def visible_gpus(gpus: list[Gpu], listed: str | None) -> tuple[list[Gpu], list[s
 
 
 def _order_assumption(gpus: list[Gpu], env: LaunchEnv) -> str:
-    """Unless it is told otherwise, CUDA numbers the fastest GPU first, and NVML goes by the bus."""
+    """By default CUDA numbers the fastest GPU first, while NVML goes by the bus. That matters if the GPUs differ."""
     by_uuid = env.variables.get(VISIBLE_DEVICES, "").startswith("GPU-")
-    if (
-        len({gpu.name for gpu in gpus if gpu.name}) < 2
-        or by_uuid
-        or env.variables.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    ):
+    are_alike = len({gpu.name for gpu in gpus if gpu.name}) < 2
+    if are_alike or by_uuid or env.variables.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
         return ""
     return "CUDA numbers these unlike GPUs as nvidia-smi does, which `gpus` in the profile makes sure of"
 

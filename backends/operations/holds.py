@@ -34,14 +34,14 @@ def _check_request(reason: str, seconds: float) -> None:
 
 
 async def hold_server(fleet: Fleet, server: Server, reason: str, seconds: float) -> Hold:
-    """Holds every server of its deployment, or none. One's own hold gets the new reason and time."""
+    """Holds every server of its deployment, or none. Holding again replaces one's own reason and time."""
     reason = " ".join(reason.split())
     _check_request(reason, seconds)
     require_shell(fleet.node(server.node))
-    running = [member for member in await deployment_of(fleet, [server]) if member.alive]
+    running = [one for one in await deployment_of(fleet, [server]) if one.alive]
     if not running:
         raise RefusedError(f"{server.label} is not running, so there is nothing to hold.")
-    already_held = {member.node for member in running if member.hold}
+    already_held = {one.node for one in running if one.hold}
     holds: dict[str, Hold] = {}
     ports = _ports_by_node(running)
     try:
@@ -56,15 +56,15 @@ async def hold_server(fleet: Fleet, server: Server, reason: str, seconds: float)
 
 
 async def release_hold(fleet: Fleet, server: Server) -> Hold:
-    """Releases the hold that `server` shows, on its whole deployment. One that another has taken since stays."""
+    """Releases the hold that `server` shows, on its whole deployment. A hold that somebody has taken since stays."""
     require_shell(fleet.node(server.node))
-    members, unreached = await reachable_deployment(fleet, [server])
-    hold = next((member.hold for member in (server, *members) if member.hold), None)
+    servers, unreached = await reachable_deployment(fleet, [server])
+    hold = next((one.hold for one in (server, *servers) if one.hold), None)
     if hold is None:
         raise InputError(f"{server.label} is not held.")
     released = [
         await fleet.node(node).ask(ReleaseHold(ports, _name_of(server), hold.user))
-        for node, ports in _ports_by_node(members).items()
+        for node, ports in _ports_by_node(servers).items()
     ]
     if unreached:
         raise UnreachableError(

@@ -30,7 +30,9 @@ def from_config(text: str, engine: str | None) -> Imported:
     foreign = [name for name, value in document.items() if not _may_be_flag(name, value)]
     if foreign or len(unknown) > len(document) * (0.75 if engine else 0.5):
         keys = ", ".join(name[:40] for name in (foreign or unknown)[:5])
-        raise InputError(f"It is no launch file and no engine's config: no engine has the flags {keys}.", _READABLE)
+        raise InputError(
+            f"It is neither a launch file nor an engine's config: no engine has the flags {keys}.", _READABLE
+        )
     engine = engine or engine_of_flags(flags)
     if not engine:
         choices = " or ".join(f"--engine {name}" for name, one in ENGINES.items() if one.flags.config_flag)
@@ -47,7 +49,7 @@ def _may_be_flag(name: str, value: object) -> bool:
 
 
 def _is_known(name: str) -> bool:
-    """Without the installed engine's catalog, which would take a node to ask."""
+    """Whether it looks like an engine's flag. No node is at hand here, so there is no catalog to ask."""
     for engine in ENGINES.values():
         rules = engine.flags
         if rules.config_flag and (rules.field(name) in rules.defaults or name in rules.syntax.aliases):

@@ -16,11 +16,11 @@ from servedeck.profiles.values import flag_name, snake
 _MOST_ENTRY_WORDS = 8
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|z|da)?sh|uv|uvx|conda|sudo")
 _PROGRAM = re.compile(r"[\w.-]+|.*\.(sh|py)|\./[^/]*|.*/s?bin/[^/]*")
-"""A first word that is no model."""
+"""Matches a first word that is a program, and not a model."""
 
 
 class UnknownEngineError(InputError):
-    """The text has a command or flags, but does not show whose."""
+    """The text has a command or flags, but does not show which engine they are for."""
 
 
 def find_engine(words: list[str]) -> EngineCommand | None:
@@ -40,7 +40,7 @@ def has_flags(launch: Launch) -> bool:
 
 
 def engine_of_flags(names: Iterable[str]) -> str:
-    """Empty unless one engine knows more of them than any other."""
+    """The engine that knows the most of these flags. Empty for a tie."""
     flags = [flag_name(name) for name in names]
     scores = {engine.name: sum(_is_telltale(engine, flag) for flag in flags) for engine in ENGINES.values()}
     best, second, *_ = sorted(scores, key=lambda name: -scores[name])
@@ -54,7 +54,7 @@ def _is_telltale(engine: Engine, flag: str) -> bool:
 
 
 def _engine_of_image(image: str) -> str:
-    """The image's own name counts before its owner's."""
+    """The engine in an image's name. The last part of the name counts before its owner's."""
     path = re.sub(r"[:@][^/]*$", "", unknowns.MARK.sub("", image))
     for part in reversed(path.lower().split("/")):
         for engine in ENGINES.values():
@@ -70,7 +70,7 @@ def _goes_to_entry_point(launch: Launch) -> bool:
 
 
 def engine_shown_by(launch: Launch) -> str:
-    """By its command; else, for a container, by the image's name or its flags; else by its program's name."""
+    """The engine that its command names; else, for a container, its image or flags; else its program's name."""
     if launch.engine:
         return launch.engine
     if _goes_to_entry_point(launch):
@@ -85,7 +85,7 @@ def engine_shown_by(launch: Launch) -> str:
 
 
 def with_engine(launch: Launch, engine: str) -> Launch:
-    """With its words parted into the command and the flags."""
+    """Sets the launch's engine, and splits its words into the command and the flags."""
     if launch.engine:
         return launch
     words = launch.words
@@ -97,12 +97,13 @@ def with_engine(launch: Launch, engine: str) -> Launch:
         if not words:
             text = f"It gives {title} no flags. Any that the image or a script in it adds are not in the profile."
         if not (launch.launcher or launch.in_container):
-            end, words = 0, words[end:]  # the engine's usual command stands in for the entry point
+            words = words[end:]  # the engine's usual command stands in for the entry point
+            end = 0
     elif words[0].startswith("-"):
         raise InputError("It has flags, but no command before them.")
     else:
         dash = "--" if _INTERPRETER.fullmatch(posixpath.basename(words[0])) else "-"
         end = next((position for position, word in enumerate(words) if word.startswith(dash)), len(words))
         text = f"{unknowns.shown(words[0])} is taken to start {title}, and to pass its flags on."
-    parted = replace(launch, engine=engine, command=[*launch.command, *words[:end]], words=words[end:])
-    return parted.noting(Note(Rank.GUESSED, launch.line, text)) if text else parted
+    split = replace(launch, engine=engine, command=[*launch.command, *words[:end]], words=words[end:])
+    return split.noting(Note(Rank.GUESSED, launch.line, text)) if text else split

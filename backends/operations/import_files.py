@@ -50,7 +50,7 @@ def from_file(path: Path, engine: str | None = None, pick: str | None = None) ->
 
 
 def from_text(text: str, engine: str | None = None, pick: str | None = None, path: Path | None = None) -> Imported:
-    """`engine` names the one behind a wrapper that hides it. An engine's own command in the text comes first."""
+    """`engine` names the engine behind a wrapper that hides it. An engine's own command in the text overrides it."""
     from servedeck.profiles.importing.kinds import read_launches  # with it come YAML and the shell
 
     if engine is not None and engine not in ENGINES:
@@ -95,7 +95,7 @@ def _chosen(launches: list[Launch], engine: str | None, pick: str | None, source
 
 
 def _without_repeats(launches: list[Launch]) -> list[Launch]:
-    """A script may have the same launch twice, as for the foreground and the background."""
+    """Drops repeats. A script may have the same launch twice, as for the foreground and the background."""
     distinct: dict[str, Launch] = {}
     for launch in launches:
         key = repr(replace(launch, line=0, notes=(), is_alternative=False))

@@ -42,13 +42,18 @@ def _secrets_of(source: Source) -> list[str]:
 
 
 def model_of(launch: Launch, source: Source) -> str:
-    """A few words to know a server by."""
-    flags, _ = ENGINES[launch.engine].flags.syntax.parse(launch.words) if launch.engine else ({}, [])
-    names = [*ENGINES[launch.engine].flags.model_flags["model"], "port"] if launch.engine else []
-    values = [f"{name} {flags[name]}" if name == "port" else flags[name] for name in names if name in flags]
-    text = ", ".join(value for value in values if isinstance(value, str)) or launch.image
-    text = text or " ".join([*launch.command, *launch.words][:1])
-    return visible(mask_text(unknowns.shown(text), _secrets_of(source) if len(source.settings) < 1000 else ()))[:100]
+    """A few words that tell a server from the others in its file: its model and port, or else its image or program."""
+    parts = []
+    if launch.engine:
+        rules = ENGINES[launch.engine].flags
+        flags, _ = rules.syntax.parse(launch.words)
+        parts = [flags[name] for name in rules.model_flags["model"] if isinstance(flags.get(name), str)]
+        if "port" in flags:
+            parts.append(f"port {flags['port']}")
+    program = next(iter([*launch.command, *launch.words]), "")
+    text = ", ".join(parts) or launch.image or program
+    secrets = _secrets_of(source) if len(source.settings) < 1000 else []
+    return visible(mask_text(unknowns.shown(text), secrets))[:100]
 
 
 def profile_of(launch: Launch, source: Source) -> Imported:
@@ -56,7 +61,7 @@ def profile_of(launch: Launch, source: Source) -> Imported:
 
 
 class _Writer:
-    """Writes each value as a profile can say it, and collects the notes."""
+    """Converts each value of a launch to its form in a profile, and collects the import warnings."""
 
     def __init__(self, launch: Launch, secrets: list[str]) -> None:
         self.launch = launch
@@ -90,7 +95,7 @@ class _Writer:
         return launcher
 
     def _option(self, option: str) -> str:
-        """A user that is not known stays as one that no image has, so that the server cannot start as root."""
+        """Replaces an unknown --user with one that no image has, so that the server cannot start as root by mistake."""
         if not (option.startswith("--user=") and unknowns.within(option)):
             return option
         self._note(
@@ -135,19 +140,19 @@ class _Writer:
         return written
 
     def _without_unknown_flags(self, words: list[str]) -> list[str]:
-        """An unknown word where no value is due stands for further flags."""
+        """Drops unresolved variables that stand where no value is expected, such as $EXTRA_ARGS."""
         kept: list[str] = []
         for word in words:
             unknown = unknowns.whole(word)
             before = kept[-1] if kept else ""
-            is_due = not kept or (_FLAG.fullmatch(before) and "=" not in before and not _SWITCH.match(before))
-            if unknown is None or (is_due and not (unknown.is_outside and _FURTHER_FLAGS.search(unknown.name))):
+            expects_value = not kept or (_FLAG.fullmatch(before) and "=" not in before and not _SWITCH.match(before))
+            if unknown is None or (expects_value and not (unknown.is_outside and _FURTHER_FLAGS.search(unknown.name))):
                 kept.append(word)
             elif unknown.name == "@":
                 self._note(Rank.REMARK, "Flags that the script is given on its command line are not known.")
             elif unknown.kind == "optional":
                 self.notes.append(default_taken(unknown.name, unknown.line))
-            elif is_due and kept and is_secret_flag(before):
+            elif expects_value and kept and is_secret_flag(before):
                 kept.append(word)
             else:
                 self._note(Rank.BROKEN, "Left out, since no value is known for them", unknown.shown, unknown.line)
@@ -169,7 +174,7 @@ class _Writer:
                 self._note(Rank.BROKEN, "No shell reads the command, so the engine gets these as words", word[:2])
 
     def _reference(self, value: str, place: str) -> dict[str, str] | None:
-        """For a value that is one variable or one file, which the node can read."""
+        """An `env` or `file` reference, if the value is exactly one variable or one file that the node can read."""
         unknown = unknowns.whole(value)
         if unknown and unknown.kind == "file":
             return {"file": unknown.name}
@@ -183,7 +188,7 @@ class _Writer:
         for name, value in self.launch.env.items():
             unknown = unknowns.whole(value)
             if not VARIABLE_NAME.fullmatch(name):
-                self._note(Rank.GUESSED, "Left out, since they are no variables' names", unknowns.shown(name)[:20])
+                self._note(Rank.GUESSED, "Left out, since they are not valid variable names", unknowns.shown(name)[:20])
             elif unknown and unknown.is_outside and unknown.name == name and self._can_do_without(name):
                 text = "Left out, since they are passed on only where the host sets them; add any you need to [env]"
                 self._note(Rank.LEFT_OUT, text, name, unknown.line)
@@ -212,7 +217,9 @@ class _Writer:
         text = pieces[0].replace("$", "$$")
         for unknown, piece in zip(found, pieces[1:], strict=True):
             variable = "HOME" if unknown.is_home else unknown.name
-            text += (f"${{{variable}}}" if re.match(r"\w", piece) else f"${variable}") + piece.replace("$", "$$")
+            needs_braces = re.match(r"\w", piece)
+            text += f"${{{variable}}}" if needs_braces else f"${variable}"
+            text += piece.replace("$", "$$")
         return {"expand": self._masked(text)}
 
     def _check_relative_paths(self, document: dict[str, Any]) -> None:
@@ -220,7 +227,8 @@ class _Writer:
             return
         program = "".join(document["command"][:1])
         paths = [program] if "/" in program and not program.startswith(("/", "~", "$")) else []
-        paths += [document["cwd"]] if document["cwd"] else []
+        if document["cwd"]:
+            paths.append(document["cwd"])
         for value in document["flags"].values():
             if isinstance(value, str) and re.fullmatch(r"\.\.?/.*|[\w][\w./-]*\.(gguf|ya?ml|jinja|json)", value):
                 paths.append(value)

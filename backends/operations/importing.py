@@ -108,7 +108,10 @@ def why_not_importable(record: RunRecord) -> str:
 
 
 def options_of(record: RunRecord) -> list[str]:
-    """Of a run's container. Podman's own line has all that was asked for, but its mounts may be relative."""
+    """The options of a run's container. They come from Podman's recorded run line if there is one, which is complete.
+
+    The mounts never do, since their paths may be relative there.
+    """
     assert record.launcher
     settings = record.launcher
     run = container_command(record.found_launch.run_line) if record.found_launch else None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from servedeck.backends.engines.checks import Problem
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.server_specs import ServerSpec
+from servedeck.backends.operations.wording import first_few
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.variables import ENGINE_VARIABLES
 
@@ -13,10 +14,9 @@ _SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
 
 
 def _listed(texts: dict[str, str]) -> str:
-    """The engine's own variables first."""
+    """Lists the first few texts, those of the engine's own variables first."""
     names = sorted(texts, key=lambda name: (not ENGINE_VARIABLES.fullmatch(name), name))
-    named = ", ".join(texts[name] for name in names[:MOST_NAMED])
-    return f"{named} and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else named
+    return first_few([texts[name] for name in names], MOST_NAMED)
 
 
 def _setting(name: str, value: str) -> str:
@@ -26,7 +26,7 @@ def _setting(name: str, value: str) -> str:
 def problems(spec: ServerSpec, env: dict[str, str], replaced: list[Server]) -> Iterator[Problem]:
     """`env` is what the new server would get."""
     if spec.launcher:  # nothing comes from the login
-        yield from _left_behind(env, replaced)
+        yield from _lost_container_variables(env, replaced)
         return
     own = spec.variables()
     inherited = {name: value for name, value in env.items() if name not in own}
@@ -49,7 +49,7 @@ def problems(spec: ServerSpec, env: dict[str, str], replaced: list[Server]) -> I
         yield Problem("warning", None, message)
 
 
-def _left_behind(env: dict[str, str], replaced: list[Server]) -> Iterator[Problem]:
+def _lost_container_variables(env: dict[str, str], replaced: list[Server]) -> Iterator[Problem]:
     for server in replaced:
         found = server.record.found_launch
         if found and server.alive:
@@ -68,5 +68,5 @@ def _tunes_engine(name: str) -> bool:
 
 
 def _is_succeeded_by(server: Server, spec: ServerSpec) -> bool:
-    """Another role on the same node has its own successor."""
+    """Whether `spec` replaces this running server, and not another role on the same node."""
     return server.alive and (not spec.role or server.record.role in ("", spec.role))

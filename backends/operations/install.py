@@ -38,9 +38,9 @@ class Install:
     wrapper_is_proven: bool = False
     """Whether the wrapper, as it is now, has been seen to pass on its flags."""
     wrapper_drops_flags: bool = False
-    """Whether it has been seen to keep some for itself."""
+    """Whether the wrapper has been seen to keep some flags for itself."""
     wrapper_sees_node_paths: bool = False
-    """Whether it has been seen to serve a model by its path on the node."""
+    """Whether the wrapper has been seen to serve a model by its path on the node."""
 
     def engine(self, spec: ServerSpec) -> Installed:
         version = self.code.versions.get(spec.engine.program.package) if self.code else None
@@ -64,7 +64,7 @@ def command_of(spec: ServerSpec, profile: Profile, sources: SecretSources, catal
 
 
 def _wrapper_settings(spec: ServerSpec, run: Run) -> Settings | None:
-    """None where the wrapper did more than put flags before ours."""
+    """The flags that the wrapper put before ours in this run. None if it changed the command line in another way."""
     _, words = spec.engine.program.split(run.process.argv)
     ours = run.record.argv[len(spec.command) :]
     first_of_ours = len(words) - len(ours)

@@ -1,5 +1,6 @@
-"""What a launch changes, against the server whose place it takes."""
+"""How a launch differs from the server that it replaces."""
 
+from servedeck.backends.nodes.reports import engine_defaults
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import importing
 from servedeck.backends.operations.server_specs import ServerSpec
@@ -12,14 +13,16 @@ from servedeck.profiles.values import same_value
 
 
 def _launcher_changes(spec: ServerSpec, old: Server) -> list[FlagChange]:
-    before, after = old.record.launcher, spec.launcher
+    before = old.record.launcher
+    after = spec.launcher
     if before is None or after is None or not (before.image and after.image):
         return []
     changes = [FlagChange("image", before.image, after.image)] if before.image != after.image else []
     old_options = with_gpus(importing.options_of(old.record), before.kind, before.gpus)
     new_options = mask_options(spec.container_options)
     for name in dict.fromkeys(map(name_of, [*old_options, *new_options])):
-        old_values, new_values = values_of(old_options, name), values_of(new_options, name)
+        old_values = values_of(old_options, name)
+        new_values = values_of(new_options, name)
         gone = [value or "set" for value in old_values if value not in new_values]
         added = [value or "set" for value in new_values if value not in old_values]
         if gone or added:
@@ -28,7 +31,7 @@ def _launcher_changes(spec: ServerSpec, old: Server) -> list[FlagChange]:
 
 
 def _image_change(old: Server, inspection: Inspection) -> list[FlagChange]:
-    """A tag can have moved."""
+    """A change of the image's digest, which shows that a tag has moved."""
     before = old.status.instance.image_digest if old.status.instance else ""
     if not (before and inspection.image) or before == inspection.image:
         return []
@@ -42,7 +45,8 @@ def changes_from(spec: ServerSpec, old: Server, inspection: Inspection) -> list[
     old_flags = spec.engine.requested(
         old.record.launched_argv, wrapper=found.command if found else old.record.profile_command
     )
-    before = {name: MASK if is_secret_flag(name) else value for name, value in old_flags.items()}  # however many keys
+    # One mask stands for a secret flag, however many values it has.
+    before = {name: MASK if is_secret_flag(name) else value for name, value in old_flags.items()}
     masked_argv, _ = split_argv([word if isinstance(word, str) else MASK for word in spec.argv()])
     after = spec.engine.requested(masked_argv, wrapper=spec.command)
     new_env = {
@@ -54,10 +58,9 @@ def changes_from(spec: ServerSpec, old: Server, inspection: Inspection) -> list[
         before[f"env.{name}"] = (old.record.env or {}).get(name)
         after[f"env.{name}"] = new_env.get(name, from_owner.get(name))
     names = [name for name in {**before, **after} if not same_value(before.get(name), after.get(name))]
-    changes = [FlagChange(name, before.get(name), after.get(name)) for name in names]
-    return (
-        _image_change(old, inspection)
-        + _launcher_changes(spec, old)
-        + changes
-        + [FlagChange(name, MASK, OTHER_MASK) for name in inspection.changed_secrets if name not in names]
-    )
+    defaults = engine_defaults(spec.engine, old.argv, old.report)
+    changes = [*_image_change(old, inspection), *_launcher_changes(spec, old)]
+    for name in names:
+        default = None if is_secret_flag(name) else defaults.get(spec.engine.flags.field(name))
+        changes.append(FlagChange(name, before.get(name), after.get(name), default))
+    return changes + [FlagChange(name, MASK, OTHER_MASK) for name in inspection.changed_secrets if name not in names]

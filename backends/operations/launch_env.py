@@ -70,7 +70,7 @@ def _through_command(spec: ServerSpec, install: Install) -> LaunchEnv:
 
 
 def _with_script_words(command: list[str]) -> list[str]:
-    """The script of `sh -c` as words, without those that only the shell can work out."""
+    """The command with the script of `sh -c` split into words, less those that only a shell could expand."""
     words = []
     for before, word in zip(["", *command], command, strict=False):
         if not re.fullmatch(r"-[a-z]*c", before):
@@ -123,7 +123,7 @@ def _values_of(words: list[str], *options: str) -> list[str]:
 
 
 def _passed_on(words: list[str], inherited: dict[str, str]) -> dict[str, str]:
-    """A name with no value passes the caller's own."""
+    """The caller's variables that are passed by name alone, as in `-e NAME`."""
     names = _values_of(words, "-e", "--env", "-E", "--setenv")
     return {name: inherited[name] for name in names if name in inherited}
 

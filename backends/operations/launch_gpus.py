@@ -20,7 +20,7 @@ class GpuRoom:
     free_mib: int
     """What CUDA would find free, which leaves that reserve out."""
     held_mib: int = 0
-    """By the processes that stay."""
+    """What the processes that keep running hold."""
     holders: tuple[Holder, ...] = ()
     assumption: str = ""
     """What had to be assumed of its free memory."""
@@ -33,13 +33,13 @@ class LaunchGpus:
     """The GPUs of one launch on one node."""
 
     visible: list[GpuRoom]
-    """All that it could use, in the order in which it would take them."""
+    """All the GPUs that it could use, in the order in which it would take them."""
     used: list[GpuRoom]
     """Those that it would take with its flags. Empty on a CPU, and where they are unknown."""
     is_certain: bool
     """False where the choice of GPUs or their free memory is a guess."""
     assumption: str = ""
-    """That guess, in words that follow `This assumes that`."""
+    """What was guessed of the GPUs or their free memory, in words that follow `This assumes that`."""
 
 
 def launch_gpus(spec: ServerSpec, node: NodeState, install: Install, replaced: list[Server]) -> LaunchGpus:

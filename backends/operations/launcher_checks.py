@@ -49,7 +49,10 @@ def skipped_wrappers(spec: ServerSpec, replaced: list[Server]) -> Iterator[Probl
 
 
 def _variables(spec: ServerSpec, install: Install, draft: Draft) -> Iterator[Problem]:
-    """A comparison would otherwise measure the same server twice."""
+    """Refuses to unset a variable that the image or unit sets anyway.
+
+    A comparison would measure the same server twice.
+    """
     assert spec.launcher
     source = "its image" if spec.launcher.image else f"the {spec.launcher.target}"
     for edit, _ in draft.staged:
@@ -59,7 +62,7 @@ def _variables(spec: ServerSpec, install: Install, draft: Draft) -> Iterator[Pro
 
 
 def _gpus(spec: ServerSpec, install: Install, node: NodeState) -> Iterator[Problem]:
-    """A node can be set up to give every container its GPUs, and llama.cpp is often meant for the CPU."""
+    """Only a warning, since a node can give every container its GPUs. llama.cpp is exempt: it often runs on the CPU."""
     assert spec.launcher
     needs_gpus = node.gpus and spec.engine.program.package and not (install.has_cpu_build or spec.is_router)
     options = spec.container_options
@@ -69,8 +72,12 @@ def _gpus(spec: ServerSpec, install: Install, node: NodeState) -> Iterator[Probl
 
 
 def _network(spec: ServerSpec, install: Install, old: Server | None) -> Iterator[Problem]:
-    """A launch that nobody can reach comes up by its log, so no rollback would follow."""
-    report = error if old and old.alive and not (old.status.has_no_node_port or old.status.unproved) else warning
+    """Catches a container that nobody could reach.
+
+    Its log would still say that it is ready, so no rollback would follow.
+    """
+    was_reachable = old and old.alive and not (old.status.has_no_node_port or old.status.unproved)
+    report = error if was_reachable else warning
     network = spec.network
     if not network.is_own:
         return
@@ -79,7 +86,7 @@ def _network(spec: ServerSpec, install: Install, old: Server | None) -> Iterator
         others = ", ".join(str(port.inner) for port in network.published[:5])
         only = f", only {others}" if others else ""
         yield report(None, f"The container does not publish port {spec.inner_port}{only}.")
-    if published and install.knows_all_flags and exposure.inside(spec, install).is_local:
+    if published and install.knows_all_flags and exposure.of_engine(spec, install).is_local:
         message = "It would listen on its container's own loopback address, which the published port does not reach."
         yield report(None, message, ON_EVERY_ADDRESS)
 

@@ -11,7 +11,7 @@ from servedeck.profiles.model import Profile
 from servedeck.profiles.run_options import container_command, in_long_form, values_of
 
 _CLIENTS_OWN = re.compile(r"PATH|HOME|XDG_\w+|DBUS_\w+|DOCKER_\w+|CONTAINERS?_\w+")
-"""Beside a `docker run` or a `systemd-run` in `command`, these are meant for that program."""
+"""Variables that are meant for the `docker run` or `systemd-run` in a profile's `command`, and not for the server."""
 _PUBLISHED = re.compile(
     r"(?:(?:\[?(?P<host>.*?)\]?:)?(?P<port>\d*)(?:-\d+)?:)?(?P<inner>\d+)(?:-(?P<last>\d+))?(/tcp)?"
 )
@@ -44,7 +44,8 @@ def network_of(options: list[str]) -> Network:
         first = int(found["inner"])
         host = "" if found["host"] in (None, "0.0.0.0", "::") else found["host"]
         for inner in range(first, min(int(found["last"] or first), 65535) + 1):
-            published.append(PublishedPort(inner, int(found["port"]) + inner - first if found["port"] else 0, host))
+            node_port = int(found["port"]) + inner - first if found["port"] else 0
+            published.append(PublishedPort(inner, node_port, host))
     return Network(is_own=values_of(options, "network")[-1:] != ["host"], published=published)
 
 
@@ -57,13 +58,15 @@ def listed_gpus(options: list[str], variables: dict[str, str]) -> list[str]:
         count = re.search(r"(?:^|count=)(\d{1,3})(?:,|$)", fields)
         if devices:
             requests += devices[1].rstrip(",").split(",")
+        elif count:
+            requests += map(str, range(int(count[1])))
         else:
-            requests += map(str, range(int(count[1]))) if count else ["all"]
+            requests.append("all")
     return requests or [name for name in variables.get("NVIDIA_VISIBLE_DEVICES", "").split(",") if name]
 
 
-def numbers_inside(gpus: list[int], options: list[str]) -> list[int]:
-    """A container numbers its GPUs from 0 in the node's order. A privileged one has them all."""
+def gpu_numbers_in_container(gpus: list[int], options: list[str]) -> list[int]:
+    """Renumbers the node's GPUs as a container does: from 0, in the node's order. A privileged one has them all."""
     listed = listed_gpus(options, {})
     if "--privileged" in options or not (listed and all(map(str.isdecimal, listed))):
         return gpus
@@ -73,25 +76,26 @@ def numbers_inside(gpus: list[int], options: list[str]) -> list[int]:
     return [own.index(gpu) for gpu in gpus]
 
 
-def with_gpus_of(command: list[str], gpus: list[int]) -> list[str]:
-    """For a profile whose `command` is a `docker run` of its own."""
+def with_gpu_options(command: list[str], gpus: list[int]) -> list[str]:
+    """Adds the options that select `gpus`, if the profile's `command` is itself a `docker run`."""
     run = container_command(command)
     if not (run and gpus and run.verb == "run"):
         return command
     return [*run.lead, *with_gpus(run.options, run.runtime, gpus), run.target, *run.command]
 
 
-def passing_on(command: list[str], variables: dict[str, Variable]) -> list[str]:
-    """The same with its variables, which `docker run` and `systemd-run` would keep for themselves.
+def with_variables_passed(command: list[str], variables: dict[str, Variable]) -> list[str]:
+    """Adds --env or --setenv options, since `docker run` and `systemd-run` do not pass their own variables on.
 
-    A secret, or a value that the node works out, is only named. The client has it in its own environment.
+    A secret, or a value that the node works out, is passed by name only. The client has it in its environment.
     """
     passed = {name: value for name, value in variables.items() if not _CLIENTS_OWN.fullmatch(name)}
     settings = [f"{name}={value}" if isinstance(value, str) else name for name, value in passed.items()]
     programs = list(map(posixpath.basename, command))
     if run := container_command(command):
         end = len(command) - len(run.command) - 1
-        end -= command[end - 1] == "--"
+        if command[end - 1] == "--":
+            end -= 1
         words = [*command[:end], *(f"--env={setting}" for setting in settings), *command[end:]]
     elif "systemd-run" in programs and "--scope" not in command:
         start = programs.index("systemd-run") + 1

@@ -9,7 +9,7 @@ from servedeck.profiles.errors import ServedeckError
 
 
 async def copy_through_tmux(text: str) -> bool:
-    """tmux drops the terminal's own clipboard sequence by default, but passes its buffer on."""
+    """Copies text by way of tmux's buffer, since tmux drops the terminal's own clipboard sequence by default."""
     if not os.environ.get("TMUX"):
         return False
     quiet = asyncio.subprocess.DEVNULL
@@ -23,8 +23,18 @@ async def copy_through_tmux(text: str) -> bool:
     return process.returncode == 0
 
 
+def _editor_command() -> list[str]:
+    for variable in ("VISUAL", "EDITOR"):
+        try:
+            if words := shlex.split(os.environ.get(variable, "")):
+                return words
+        except ValueError as error:
+            raise ServedeckError(f"${variable} is not a command: {error}.", "Correct its quotes.") from None
+    return ["vi"]
+
+
 async def edit_file(path: Path) -> None:
-    editor = shlex.split(os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi")
+    editor = _editor_command()
     try:
         process = await asyncio.create_subprocess_exec(*editor, str(path))
         status = await process.wait()

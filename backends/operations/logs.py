@@ -12,6 +12,7 @@ from servedeck.profiles.errors import InputError, ServedeckError, UnreachableErr
 
 MOST_SEARCHED_GAPS = 20
 FOLLOW_PAUSE_S = 0.2
+NO_TIMES = "The lines of that log carry no date and time."
 
 
 async def load_gap(node: Node, source: LogSource, book: Logbook, gap: Piece) -> None:
@@ -57,7 +58,7 @@ async def whole_log(
 async def offset_at(node: Node, source: LogSource, moment: float) -> int:
     offset = await node.ask(FindInLog(source, moment))
     if offset is None:
-        raise InputError("The lines of that log carry no date and time.", "Leave out --since and --until.")
+        raise InputError(NO_TIMES, "Leave out --since and --until.")
     return offset
 
 
@@ -65,7 +66,7 @@ async def load_moment(node: Node, source: LogSource, book: Logbook, moment: floa
     """Loads the log around a time. The first row whose `offset` is at least the result is of that time or later."""
     offset = await node.ask(FindInLog(source, moment))
     if offset is None:
-        raise ServedeckError("The lines of that log carry no date and time.")
+        raise ServedeckError(NO_TIMES)
     piece = next((piece for piece in book.pieces if piece.start <= offset < piece.end), None)
     if piece is None:
         return offset

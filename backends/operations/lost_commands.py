@@ -1,4 +1,4 @@
-"""Refuses to launch or to import a server of which something cannot be read."""
+"""Refuses to launch or import a server whose command line or container settings cannot be reproduced."""
 
 from collections.abc import Sequence
 

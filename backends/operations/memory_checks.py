@@ -21,7 +21,7 @@ async def wait_for_released_memory(predictor: Predictor) -> None:
 
 
 def _may_be_released(predictor: Predictor, state: NodeState) -> bool:
-    """Waiting is worth it after a server has ended, and before a refusal, since any process may have."""
+    """Whether to wait for a fresher GPU reading: after a server has ended, and before refusing for lack of memory."""
     rooms = launch_gpus(predictor.spec, state, predictor.install, predictor.replaced).used
     held_mib = max((_held_outside_servers(room, state) for room in rooms), default=0)
     if held_mib > TOLERATED_MIB and _has_a_server_just_ended(state):
@@ -46,20 +46,20 @@ def _lacks_memory(predictor: Predictor) -> bool:
 
 
 def check_with_memory(predictor: Predictor) -> tuple[list[Problem], Estimate | None]:
-    """There is no estimate for a model that a check refuses."""
+    """The launch's problems, and the estimate of its memory. There is none for a model that a check refuses."""
     memory = predictor.estimate(predictor.inputs())
     problems = predictor.checks().all()
     if memory.is_refused:
         return problems, None
     if memory.parts:
         problems = [_with_sized_fix(problem, predictor) for problem in problems]
-    is_said = any(problem.cause == memory.verdict and problem.severity == "error" for problem in problems)
-    problem = None if is_said else _memory_problem(predictor, memory)
+    is_reported = any(problem.cause == memory.verdict and problem.severity == "error" for problem in problems)
+    problem = None if is_reported else _memory_problem(predictor, memory)
     return [*problems, problem] if problem else problems, memory
 
 
 def _with_sized_fix(problem: Problem, predictor: Predictor) -> Problem:
-    """The share of a GPU that is free may be too little for the model."""
+    """Replaces the fix for an occupied GPU with one that is sized to the model, which the free share may not hold."""
     if problem.cause != "gpu_occupied" or not (problem.fix or problem.severity == "error"):
         return problem
     return replace(problem, fix=predictor.fix())

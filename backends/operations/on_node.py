@@ -20,7 +20,7 @@ async def _latest_runs(node: Node) -> list[Run]:
 
 
 async def installed_engines(node: Node) -> list[InstalledEngine]:
-    """Those that have run here come first."""
+    """The engines that are installed on the node, those that have run there first."""
     codes = [run.facts.code for run in await _latest_runs(node) if run.facts.code]
     known = [program for code in codes if (program := code.python or code.program)]
     programs = {name: engine.program.command[0] for name, engine in ENGINES.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
-from servedeck.backends.operations import install, typed_values
+from servedeck.backends.operations import install, unusable_values
 from servedeck.backends.operations.alerting import alerting_of
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.import_config import read_yaml
@@ -57,13 +57,13 @@ async def resolve_specs(fleet: Fleet, draft: Draft) -> list[ServerSpec]:
     else:
         addresses = {node.name: await address_of(node, draft.profile) for node in nodes}
     specs = server_specs(draft.profile, draft.on, addresses, draft.name)
-    typed_values.refuse_unusable(draft.profile, specs)
+    unusable_values.refuse_unusable(draft.profile, specs)
     specs = [await _with_surroundings(fleet.node(spec.node), spec) for spec in specs]
     return [await _with_config_file(fleet.node(spec.node), spec, draft.profile.cwd) for spec in specs]
 
 
 async def _with_surroundings(node: Node, spec: ServerSpec) -> ServerSpec:
-    """With no `command`, an image's entry point is the command, so that the checks ask the right program."""
+    """Adds what the node says of the launcher. Without a `command`, the image's entry point becomes the command."""
     launcher = spec.launcher
     if launcher is None:
         return spec

@@ -10,6 +10,7 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.checks import warning
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.plans import Plan
+from servedeck.backends.operations.wording import first_few
 from servedeck.backends.protocol.operations.runs import FindRuns, RunFilter
 from servedeck.backends.protocol.sharing import Presence, clock_time
 from servedeck.backends.protocol.summary import Summary
@@ -21,7 +22,10 @@ RUNS_LOOKED_AT = 12
 
 
 def with_holds(fleet: Fleet, plan: Plan) -> Plan:
-    """A failed server that a launch takes the place of is not among the stops, and may be held too."""
+    """Adds others' holds as a refusal, and one's own as a note.
+
+    A failed server on a launch's port is not among the stops, but may be held too.
+    """
     in_its_way = [server for server in fleet.servers() if server.address in plan.addresses]
     refusals: dict[str, str] = {}
     notes: list[str] = []
@@ -55,23 +59,21 @@ def _presence_messages(presence: Presence, server: Server, operator: str) -> lis
     if presence.measuring:
         messages.append(f"{who} is running {presence.measuring} on {where}.")
     if presence.staged:
-        messages.append(f"{who} has edits staged for {where}: {_listed(list(presence.staged))}.")
+        messages.append(f"{who} has edits staged for {where}: {first_few(list(presence.staged), MOST_NAMED)}.")
     return messages
 
 
-def _listed(texts: list[str]) -> str:
-    named = ", ".join(texts[:MOST_NAMED])
-    return f"{named} and {len(texts) - MOST_NAMED} more" if len(texts) > MOST_NAMED else named
-
-
 async def undo_warnings(node: Node, draft: Draft, server: Server, planned: list[FlagChange]) -> list[Problem]:
-    """`planned` is how the new launch differs from `server`, which runs."""
+    """Warns where the launch reverts another operator's change.
+
+    `planned` is how it differs from the running `server`.
+    """
     runs = await _runs_up_to(node, server) if planned else []
     staged = [edit.key for edit, _ in draft.staged]
     undone: dict[int, list[str]] = {}
     for change in planned:
-        run, made = _origin(draft, runs, change)
-        if run is None or not _is_anothers(run, node):
+        run, made = _run_that_changed(draft, runs, change)
+        if run is None or not _is_by_another_operator(run, node):
             continue
         role = run.record.role
         was_an_edit = _is_edited(draft, run.record.edits, change.name, role)
@@ -83,8 +85,8 @@ async def undo_warnings(node: Node, draft: Draft, server: Server, planned: list[
     return [_undo_warning(node, run, undone[run.number]) for run in runs if run.number in undone]
 
 
-def _origin(draft: Draft, runs: list[Run], change: FlagChange) -> tuple[Run | None, FlagChange | None]:
-    """The run that gave a flag its present value, with the change. The oldest run has only its edits to show that."""
+def _run_that_changed(draft: Draft, runs: list[Run], change: FlagChange) -> tuple[Run | None, FlagChange | None]:
+    """The run that gave a flag its present value, and that change. For the oldest run, the change is not known."""
     for run, earlier in itertools.pairwise(runs):
         for made in run.changes_since(earlier):
             if made.name == change.name:
@@ -95,7 +97,7 @@ def _origin(draft: Draft, runs: list[Run], change: FlagChange) -> tuple[Run | No
 
 
 async def _runs_up_to(node: Node, server: Server) -> list[Run]:
-    """Its own run, then its earlier ones that came up. A launch that failed changed nothing that lasted."""
+    """The server's run, then its earlier ones that came up. A launch that failed changed nothing that lasted."""
     if server.run is None:
         return []
     where = RunFilter(name=server.name, role=server.record.role) if server.name else RunFilter(port=server.port)
@@ -109,8 +111,8 @@ def _is_edited(draft: Draft, edits: list[str], name: str, role: str) -> bool:
     return name in keys or draft.canonical(name) in map(draft.canonical, keys)
 
 
-def _is_anothers(run: Run, node: Node) -> bool:
-    """A server that was started by hand has its Unix user in its record, and no operator's name."""
+def _is_by_another_operator(run: Run, node: Node) -> bool:
+    """A server that was started by hand has a Unix user in its record, so our login counts as us too."""
     own_names = (node.user, node.hello.login) if run.record.adopted else (node.user,)
     return bool(run.record.user) and run.record.user not in own_names
 
@@ -118,5 +120,6 @@ def _is_anothers(run: Run, node: Node) -> bool:
 def _undo_warning(node: Node, run: Run, changes: list[str]) -> Problem:
     when = clock_time(run.record.started, node.now(), node.hello.utc_offset)
     return warning(
-        None, f"This undoes what {run.record.user} changed in run {run.number}, at {when}: {_listed(changes)}."
+        None,
+        f"This undoes what {run.record.user} changed in run {run.number}, at {when}: {first_few(changes, MOST_NAMED)}.",
     )

@@ -15,18 +15,18 @@ from servedeck.backends.runs.history import store_flags
 from servedeck.profiles.errors import ServedeckError
 
 OnProgress = Callable[[list[Server]], None]
-LAST_WORDS_S = 3
+EXIT_WAIT_S = 3
 SETTINGS_S = 5
 _LEAD_ORDER: dict[Role, int] = {"router": 0, "": 1, "prefill": 2, "decode": 2, "follower": 3}
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How the servers of one deployment stand."""
+    """The state of one deployment's servers."""
 
     servers: list[Server]
     error: str | None = None
-    """Why one more of them was not even started."""
+    """Why one of its servers was never started."""
 
     @property
     def ready(self) -> bool:
@@ -38,7 +38,7 @@ class Outcome:
 
     @property
     def lead(self) -> Server:
-        """The server that failed of its own accord, else the one that takes requests."""
+        """The server whose failure is the root cause, or else the one that takes requests."""
         failed = [server for server in self.servers if server.state == "failed"]
         if failed:
             return min(failed, key=lambda server: blame_order(server.report, server.alive))
@@ -58,7 +58,7 @@ def _will_not_be_ready(server: Server) -> bool:
 
 
 async def follow_runs(fleet: Fleet, ids: list[ServerId]) -> None:
-    """Keeps their runs in view when a rollback or another operator replaces them."""
+    """Keeps these runs in the nodes' state even if a rollback or another operator replaces them."""
     for name in {server.node for server in ids}:
         if runs := [run for server in ids if server.node == name and (run := run_of(server.key))]:
             await fleet.node(name).follow_runs(runs)
@@ -87,14 +87,14 @@ async def wait_for_outcome(fleet: Fleet, ids: list[ServerId], on_progress: OnPro
         for wait in waits:
             wait.cancel()
     if not outcome.ready:
-        outcome = await _after_last_words(fleet, ids, outcome)
+        outcome = await _once_all_have_exited(fleet, ids, outcome)
     for server in outcome.servers:
         await _store_settings(fleet, server)
     return Outcome(fleet.find(ids) or outcome.servers) if outcome.ready else outcome
 
 
-async def _after_last_words(fleet: Fleet, ids: list[ServerId], outcome: Outcome) -> Outcome:
-    """The first error comes a moment before the exit, and a peer's error can come before its cause."""
+async def _once_all_have_exited(fleet: Fleet, ids: list[ServerId], outcome: Outcome) -> Outcome:
+    """Waits briefly for the servers to exit, since one's error can be logged before its cause in another."""
     latest = outcome
 
     def all_have_ended(_: NodeState) -> bool:
@@ -105,7 +105,7 @@ async def _after_last_words(fleet: Fleet, ids: list[ServerId], outcome: Outcome)
         return not any(server.alive for server in servers)
 
     with contextlib.suppress(TimeoutError):
-        await fleet.node(outcome.lead.node).until(all_have_ended, LAST_WORDS_S)
+        await fleet.node(outcome.lead.node).until(all_have_ended, EXIT_WAIT_S)
     return latest
 
 
@@ -119,7 +119,7 @@ async def _store_settings(fleet: Fleet, server: Server) -> None:
 
 
 async def wait_until_health_is_known(fleet: Fleet, ids: list[ServerId]) -> None:
-    """While work waits and nothing moves, it takes up to 20 s to tell a stall from a pause."""
+    """Can take 20 s, which is how long it takes to tell a stall from a pause."""
     for one in ids:
 
         def is_known(state: NodeState, key: str = one.key) -> bool:

@@ -17,7 +17,7 @@ from servedeck.backends.operations.memory_checks import check_with_memory, wait_
 from servedeck.backends.operations.orders import InspectedOrder, launch_orders, require_shell, resolve_specs
 from servedeck.backends.operations.other_operators import presence_warnings, undo_warnings, with_holds
 from servedeck.backends.operations.plans import Launch, Plan
-from servedeck.backends.operations.predictions import as_recorded, study
+from servedeck.backends.operations.predictions import as_recorded, make_predictor
 from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.facts import Facts, HardwareFacts
 from servedeck.backends.protocol.limits import DRAIN_S
@@ -47,11 +47,11 @@ def _is_rolling_back(state: NodeState) -> bool:
 
 
 async def wait_for_steady_state(node: Node) -> None:
-    """Lets a rollback get under way, and a server that was found only now answer, so that a plan shows them."""
+    """Waits for a pending rollback to start, and for a newly found server to answer, so that a plan sees both."""
     with contextlib.suppress(TimeoutError):
         await node.until(lambda state: not _is_rolling_back(state), ROLLBACK_S)
     with contextlib.suppress(TimeoutError):
-        await node.until(lambda _: not any(watch.is_being_asked for watch in node.watches.values()), ANSWER_S)
+        await node.until(lambda _: not any(watch.awaits_first_answer for watch in node.watches.values()), ANSWER_S)
 
 
 async def deployment_of(fleet: Fleet, servers: list[Server]) -> list[Server]:
@@ -61,7 +61,7 @@ async def deployment_of(fleet: Fleet, servers: list[Server]) -> list[Server]:
 
 
 async def reachable_deployment(fleet: Fleet, servers: list[Server]) -> tuple[list[Server], list[str]]:
-    """The same without the servers on nodes that are out of reach, and the names of those nodes."""
+    """Like `deployment_of`, but it skips the nodes that are out of reach, and returns their names too."""
     names = _nodes_of(servers)
     reached = await asyncio.gather(*map(fleet.connect, names), return_exceptions=True)
     unreached = [name for name, node in zip(names, reached, strict=True) if not isinstance(node, Node)]
@@ -83,19 +83,19 @@ def _known_deployment_servers(fleet: Fleet, servers: list[Server]) -> list[Serve
     return sorted(unique.values(), key=lambda server: _STOP_ORDER[server.role])
 
 
-async def requests_in_flight(fleet: Fleet, stops: list[Server]) -> list[Problem]:
-    problems = []
-    for server in await asyncio.gather(*(fleet.node(server.node).look_at(server) for server in stops)):
-        load = server.report.throughput
-        in_flight = (load.running or 0) + (load.queued or 0) if load else 0
-        if in_flight:
-            problems.append(warning(None, f"{server.label} has {counted(in_flight, 'request')} in flight."))
-    return problems
+async def with_current_load(fleet: Fleet, servers: list[Server]) -> list[Server]:
+    """Polls the servers, and returns them with their load of this moment."""
+    return list(await asyncio.gather(*(fleet.node(server.node).with_current_load(server) for server in servers)))
+
+
+def in_flight_warnings(stops: list[Server]) -> list[Problem]:
+    busy = [server for server in stops if server.requests_in_flight]
+    return [warning(None, f"{one.label} has {counted(one.requests_in_flight, 'request')} in flight.") for one in busy]
 
 
 def _why_it_may_not_stop(stops: list[Server], stop_command: list[str]) -> str:
     for server in stops:
-        if server.alive and server.owner.is_supervisor and not (stop_command or _has_own_way_to_stop(server)):
+        if server.alive and server.owner.is_supervisor and not (stop_command or _has_stop_method(server)):
             return (
                 f"{server.label} belongs to {server.owner.name} and is never signalled behind its back. "
                 "Set stop_command, log_command and command in a profile that has no [launcher]."
@@ -103,12 +103,12 @@ def _why_it_may_not_stop(stops: list[Server], stop_command: list[str]) -> str:
     return ""
 
 
-def _has_own_way_to_stop(server: Server) -> bool:
+def _has_stop_method(server: Server) -> bool:
     return bool(server.record.stop_command or server.record.launcher)
 
 
 async def with_owners_previews(fleet: Fleet, plan: Plan) -> Plan:
-    """Has each launcher say how it would stop its server, and whether it may."""
+    """Asks each launcher how it would stop its server, and whether it may."""
     owned = [server for server in plan.stops if server.present and server.record.launcher and not plan.stop_command]
     previews = {}
     for server in owned:
@@ -121,14 +121,14 @@ async def with_owners_previews(fleet: Fleet, plan: Plan) -> Plan:
         plan,
         stop_previews=previews,
         findings=[*plan.findings, *warnings],
-        broken_rule=next(filter(None, [plan.broken_rule, *refusals]), ""),
+        safety_refusal=next(filter(None, [plan.safety_refusal, *refusals]), ""),
     )
 
 
 async def plan_stop(
     fleet: Fleet, servers: list[Server], profile: Profile | None = None, drain_s: float = DRAIN_S
 ) -> Plan:
-    """A node that is out of reach does not keep the others' servers running."""
+    """Plans a stop. If a node is out of reach, the servers on the other nodes are still stopped."""
     for node in await fleet.connect_all([server.node for server in servers]):
         await wait_for_steady_state(require_shell(node))
     stops, unreached = await reachable_deployment(fleet, servers)
@@ -140,15 +140,21 @@ async def plan_stop(
         findings=[*presence_warnings(fleet, stops), *left_running],
         stop_command=stop_command,
         drain_s=drain_s,
-        broken_rule=_why_it_may_not_stop(stops, stop_command),
+        safety_refusal=_why_it_may_not_stop(stops, stop_command),
         unreached=unreached,
-        in_flight=await requests_in_flight(fleet, stops),
+        in_flight=in_flight_warnings(await with_current_load(fleet, stops)),
     )
     return with_holds(fleet, await with_owners_previews(fleet, plan))
 
 
 async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> Plan:
-    """Every node is checked before any is touched."""
+    """Plans a launch, with a warning of the requests that it would cut off."""
+    plan = await check_launch(fleet, draft, drain_s)
+    return replace(plan, in_flight=in_flight_warnings(await with_current_load(fleet, plan.stops)))
+
+
+async def check_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> Plan:
+    """Runs a launch's checks on all its nodes. It does not poll the servers that would stop."""
     specs = await resolve_specs(fleet, draft)
     for spec in specs:
         await fleet.node(spec.node).recall(draft.name, spec.port)
@@ -157,29 +163,26 @@ async def plan_launch(fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S) -> P
     predecessors = [_predecessor(fleet.node(spec.node), draft.name, spec) for spec in specs]
     inspected = await launch_orders(fleet, draft, specs, [old.run if old else None for old in predecessors])
     launches = []
-    in_flight = await requests_in_flight(fleet, stops)
     findings = presence_warnings(fleet, stops)
-    checks = [_check(fleet, draft, one, old, stops) for one, old in zip(inspected, predecessors, strict=True)]
+    checks = [_check_server(fleet, draft, one, old, stops) for one, old in zip(inspected, predecessors, strict=True)]
     for launch, problems in await asyncio.gather(*checks):
         launches.append(launch)
-        findings += [_of_server(problem, launch.spec, draft) for problem in problems]
+        findings += [_labelled(problem, launch.spec, draft) for problem in problems]
     for launch, old in zip(launches, predecessors, strict=True):
         if old and old.alive and all(old.full_id != other.full_id for other in other_servers):
             findings += await undo_warnings(fleet.node(old.node), draft, old, launch.changes)
     findings += _unsaved_edits(fleet, other_servers)
-    findings += _disagreements(specs)
+    findings += _prefill_decode_mismatches(specs)
     findings = list(dict.fromkeys(findings))
     findings.sort(key=lambda problem: problem.severity != "error")
     stop_command = draft.profile.stop_command
     refusal = draft.refusal or _why_it_may_not_stop(stops, stop_command)
-    plan = Plan(
-        draft.name, stops, launches, findings, other_servers, stop_command, drain_s, refusal, in_flight=in_flight
-    )
+    plan = Plan(draft.name, stops, launches, findings, other_servers, stop_command, drain_s, refusal)
     return with_holds(fleet, await with_owners_previews(fleet, plan))
 
 
 def _unsaved_edits(fleet: Fleet, replaced: list[Server]) -> list[Problem]:
-    """Starting such a server's profile again would not give the server that ran."""
+    """Warns of replaced servers that run with unsaved edits, which starting their profile again would lack."""
     problems = []
     for server in replaced:
         if not server.record.edits:
@@ -190,8 +193,8 @@ def _unsaved_edits(fleet: Fleet, replaced: list[Server]) -> list[Problem]:
     return problems
 
 
-def _of_server(problem: Problem, spec: ServerSpec, draft: Draft) -> Problem:
-    """The problem with its server's name, and its fix for that server's role."""
+def _labelled(problem: Problem, spec: ServerSpec, draft: Draft) -> Problem:
+    """The problem with its server's name in front, and with its fix limited to that server's role."""
     fix = problem.fix
     role = next((role for name, role in draft.profile.roles.items() if name == spec.role), None)
     if fix and role:
@@ -200,7 +203,7 @@ def _of_server(problem: Problem, spec: ServerSpec, draft: Draft) -> Problem:
 
 
 def _for_role(edits: tuple[str, ...], name: str, role: ProfileRole) -> list[str]:
-    """A role cannot unset what it has from the whole profile, so that is corrected there, for all roles."""
+    """Limits the edits to one role, unless one unsets a value that all roles share. That can only be done for all."""
     unset = [edit for edit in map(parse_edit, edits) if edit.value is None]
     if any(edit.name not in (role.env if edit.table == "env" else role.flags) for edit in unset):
         return list(edits)
@@ -208,7 +211,7 @@ def _for_role(edits: tuple[str, ...], name: str, role: ProfileRole) -> list[str]
 
 
 async def _servers_to_stop(fleet: Fleet, draft: Draft, specs: list[ServerSpec]) -> tuple[list[Server], list[Server]]:
-    """All that a launch replaces, and those of them that are on its ports without being its own."""
+    """Returns all the servers that a launch stops, and those among them that are not its own profile's."""
     nodes = {spec.node for spec in specs}
     own = []
     others = []
@@ -216,11 +219,11 @@ async def _servers_to_stop(fleet: Fleet, draft: Draft, specs: list[ServerSpec]) 
         if not (server.present and server.node in nodes):
             continue
         is_replaced = any(spec.is_at(draft.replaces, server) or spec.has_owner_of(server) for spec in specs)
-        if (draft.name and server.name == draft.name) or (is_replaced and not _is_anothers(server, draft)):
-            own.append(server)
-        elif is_replaced or (
-            (server.alive or server.reading.is_retried) and any(spec.is_at(spec.address, server) for spec in specs)
+        if (draft.name and server.name == draft.name) or (
+            is_replaced and not _belongs_to_another_profile(server, draft)
         ):
+            own.append(server)
+        elif is_replaced or _holds_a_port(server, specs):
             others.append(server)
     try:
         return [server for server in await deployment_of(fleet, [*own, *others]) if server.present], others
@@ -230,24 +233,25 @@ async def _servers_to_stop(fleet: Fleet, draft: Draft, specs: list[ServerSpec]) 
         ) from None
 
 
-def _is_anothers(server: Server, draft: Draft) -> bool:
-    """Two profiles can name the same container or unit."""
+def _holds_a_port(server: Server, specs: list[ServerSpec]) -> bool:
+    return (server.alive or server.reading.is_retried) and any(spec.is_at(spec.address, server) for spec in specs)
+
+
+def _belongs_to_another_profile(server: Server, draft: Draft) -> bool:
+    """Two profiles can name the same container or unit, so a shared owner does not make a server ours."""
     return bool(server.name) and server.address != draft.replaces
 
 
 def _predecessor(node: Node, name: str, spec: ServerSpec) -> Server | None:
     """The server whose place a launch takes; one that runs comes first."""
     for server in node.state.servers:
-        if (
-            spec.is_at(spec.address, server)
-            or spec.has_owner_of(server)
-            or (name and (server.name, server.record.role) == (name, spec.role))
-        ):
+        is_same_profile = bool(name) and server.name == name and server.record.role == spec.role
+        if is_same_profile or spec.is_at(spec.address, server) or spec.has_owner_of(server):
             return server
     return None
 
 
-async def _check(
+async def _check_server(
     fleet: Fleet, draft: Draft, inspected: InspectedOrder, predecessor: Server | None, stops: list[Server]
 ) -> tuple[Launch, list[Problem]]:
     spec = inspected.spec
@@ -258,7 +262,7 @@ async def _check(
         problems = Checks(spec, draft.profile, node.state, found, replaced).all()
         memory = None
     else:
-        predictor = await study(node, spec, draft.profile, found, replaced)
+        predictor = await make_predictor(node, spec, draft.profile, found, replaced)
         await wait_for_released_memory(predictor)
         problems, memory = check_with_memory(predictor)
     problems += launcher_checks.problems(spec, found, draft, node.state, predecessor)
@@ -282,8 +286,8 @@ async def _check(
     return launch, problems
 
 
-def _disagreements(specs: list[ServerSpec]) -> list[Problem]:
-    """Prefill and decode find these out only on their first request, or never."""
+def _prefill_decode_mismatches(specs: list[ServerSpec]) -> list[Problem]:
+    """Warns of settings that must agree. The servers would notice only on their first request, or never."""
     settings = {spec.role: {**spec.settings, **spec.env} for spec in specs}
     prefill = settings.get("prefill", {})
     decode = settings.get("decode", {})

@@ -24,7 +24,7 @@ class Launch:
     spec: ServerSpec
     order: LaunchOrder
     changes: list[FlagChange]
-    """Against the server that it replaces."""
+    """How it differs from the server that it replaces."""
     memory: Estimate | None = None
     """None for a router."""
     expected_s: float | None = None
@@ -40,7 +40,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Fallback:
-    """A launch that comes back if a restart fails, by the run of one of its servers."""
+    """A launch that is started again if a restart fails, named by the run of one of its servers."""
 
     node: str
     run: int
@@ -53,49 +53,53 @@ class WayBack:
 
     enabled: bool = True
     last_good: Run | None = None
-    """Started where the plan stops no working server. Only `--rollback` asks for that."""
+    """The run to start if the plan stops no working server. Only `--rollback` asks for that."""
     why_not: str = "rolling back is turned off"
     relaunches: list[Relaunch] = field(default_factory=list)
-    """What the node's keeper starts again. With none, the console does it, as it must for several nodes."""
+    """What the node's keeper starts again. If this is empty, the console rolls back, as it must for several nodes."""
     problems: list[Problem] = field(default_factory=list)
     """Why a launch could not be brought back."""
     is_for_trial: bool = False
-    """The next trial is to follow a failure, so the keeper rolls back only if none does."""
+    """Whether another trial is expected after a failure. The keeper then rolls back only if none comes."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The stops and launches of one change, with the results of its checks and its rollback."""
+
     name: str
     stops: list[Server]
     launches: list[Launch] = field(default_factory=list)
     findings: list[Problem] = field(default_factory=list)
-    """Of its checks."""
+    """The problems that its checks found."""
     other_servers: list[Server] = field(default_factory=list)
-    """Those of the stops that belong to no deployment of this name."""
+    """The servers in `stops` that are not this profile's."""
     stop_command: list[str] = field(default_factory=list)
     drain_s: float = DRAIN_S
-    broken_rule: str = ""
-    """A safety rule that stands against it."""
+    safety_refusal: str = ""
+    """Why a safety rule forbids it."""
     unreached: list[str] = field(default_factory=list)
-    """Nodes whose servers a stop has to leave."""
+    """The nodes that are out of reach, so that a stop leaves their servers running."""
     way_back: WayBack = field(default_factory=WayBack)
     repeats_run: int | None = None
     """The earlier run that it starts again."""
     notes: list[str] = field(default_factory=list)
-    """What is worth knowing and is no problem, such as one's own hold."""
+    """Remarks that are not problems, such as the operator's own hold."""
     hold_refusal: str = ""
-    """Another operator's hold that stands against it."""
+    """Why another operator's hold forbids it."""
     is_rollback: bool = False
-    """It puts back what a failed change has stopped, which no hold prevents."""
+    """Whether it restores what a failed change has stopped. No hold prevents that."""
     stop_previews: dict[ServerId, Preview] = field(default_factory=dict)
-    """Of the stops that go through a launcher."""
+    """How each launcher would stop its server."""
     in_flight: list[Problem] = field(default_factory=list)
-    """Warns of the requests that the stops have at this moment."""
+    """Warnings of the requests that the servers in `stops` have at this moment."""
 
     @property
     def refusal(self) -> str:
         """Why it may not be carried out, even with force."""
-        return self.broken_rule or ("" if self.is_rollback else self.hold_refusal)
+        if self.safety_refusal or self.is_rollback:
+            return self.safety_refusal
+        return self.hold_refusal
 
     @property
     def working_stops(self) -> list[list[Server]]:
@@ -109,7 +113,7 @@ class Plan:
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        """The working launches that it stops, and those that were stopped for a launch that it cuts short."""
+        """The working launches that it stops, and those that were stopped for an unfinished launch that it replaces."""
         leads = [servers[0] for servers in self.working_stops]
         own = [Fallback(lead.node, lead.run, lead.label) for lead in leads if lead.run]
         inherited = [fallback for server in self.stops for fallback in _pending_fallbacks(server)]
@@ -117,7 +121,7 @@ class Plan:
 
     @property
     def returning(self) -> list[Fallback]:
-        """What comes back if its launch fails."""
+        """What is started again if its launch fails."""
         if not self.way_back.enabled:
             return []
         good = self.way_back.last_good
@@ -149,7 +153,7 @@ class Plan:
 
     @property
     def fixes(self) -> list[Fix]:
-        """What its failed checks offer, those of errors first."""
+        """The fixes that its checks offer, those for errors first."""
         problems = sorted(self.problems, key=lambda problem: problem.severity != "error")
         fixes: dict[tuple[str, ...], Fix] = {}
         for problem in problems:
@@ -159,7 +163,7 @@ class Plan:
 
     @property
     def addresses(self) -> list[Address]:
-        """Of its launches."""
+        """The addresses of its launches."""
         return [launch.spec.address for launch in self.launches]
 
     @property
@@ -167,8 +171,8 @@ class Plan:
         """The launch that takes the requests."""
         return next((launch for launch in self.launches if launch.spec.role == "router"), self.launches[0])
 
-    def recording(self, fallbacks: list[Fallback]) -> "Plan":
-        """A restart that cuts its launch short then takes that way back over, whichever console makes it."""
+    def with_recorded_fallbacks(self, fallbacks: list[Fallback]) -> "Plan":
+        """Writes the fallbacks into its launches' records, so that any restart which cuts them short inherits them."""
         launches = []
         for launch in self.launches:
             here = [FallbackRun(old.run, old.label) for old in fallbacks if old.node == launch.spec.node]
@@ -182,7 +186,7 @@ class Plan:
 
     @property
     def replaced_names(self) -> list[str]:
-        """Of the running servers that it stops and that are not its own."""
+        """The names of other profiles' running servers that it stops."""
         return list(dict.fromkeys(server.name or server.engine.title for server in self.other_servers if server.alive))
 
     @property
@@ -200,7 +204,7 @@ class Plan:
 
     @property
     def outlives_console(self) -> bool:
-        """Whether that keeper also has its rollback, so that nothing depends on the console."""
+        """Whether one keeper does all of it, rollback included, so that closing the console changes nothing."""
         return self.is_on_one_node and (bool(self.way_back.relaunches) or not self.returning)
 
     def document(self) -> dict[str, Any]:
@@ -224,7 +228,10 @@ def _labels(fallbacks: list[Fallback]) -> str:
 
 
 def _is_working(server: Server) -> bool:
-    """One that was found may be too busy to answer, and a rollback that is still starting worked a moment ago."""
+    """Whether it is worth rolling back to.
+
+    That includes a found server that is too busy to answer, and a rollback that is still starting.
+    """
     if not (server.alive and server.run):
         return False
     is_expected_to_work = server.record.adopted or server.record.rollback_of is not None
@@ -232,7 +239,7 @@ def _is_working(server: Server) -> bool:
 
 
 def _pending_fallbacks(server: Server) -> list[Fallback]:
-    """What was stopped for a launch that is not ready yet."""
+    """The servers that were stopped for this launch, while it is starting or still awaits its rollback."""
     is_starting = server.alive and server.state == "starting"
     if not (is_starting or (server.state == "failed" and server.restart and server.restart.owes_rollback)):
         return []

@@ -36,7 +36,7 @@ def _device(gpu: GpuRoom) -> Device:
 
 @dataclass(frozen=True)
 class Predictor:
-    """All that was asked of the node for one launch. It answers at once, from the node's latest readings."""
+    """Holds what was read from the node for one launch, so that its estimates need no further round trip."""
 
     node: Node
     spec: ServerSpec
@@ -77,7 +77,7 @@ class Predictor:
         return self.install.has_cpu_build or self.rule.uses_host_memory(self.install.settings, variables, has_gpus)
 
     def _host(self, ranks: int = 1) -> tuple[Device, ...]:
-        """Each rank's part of it."""
+        """The host's memory, in an equal part for each rank."""
         host = self.node.state.host
         if host is None or not host.ram_total_mib or host.ram_used_mib is None:
             return ()
@@ -92,7 +92,7 @@ class Predictor:
         return host.ram_total_mib / 1024 / (host.numa_nodes or 1) if host and host.ram_total_mib else None
 
     def usable_devices(self) -> list[Device]:
-        """In the order in which the engine would take them."""
+        """The devices that it can see, in the order in which the engine would take them."""
         if self._is_on_host:
             return list(self._host())
         return [_device(gpu) for gpu in launch_gpus(self.spec, self.node.state, self.install, self.replaced).visible]
@@ -143,7 +143,7 @@ class Predictor:
         known = self.install.inspection.models
         models = {role: facts for role, facts in known.items() if facts.name == names.get(role)}
         install = replace(self.install, settings=settings, inspection=replace(self.install.inspection, models=models))
-        problems = replace(self, install=install).checks().of_the_model()
+        problems = replace(self, install=install).checks().model_problems()
         return next((problem for problem in problems if problem.severity == "error"), None)
 
     def estimate(self, inputs: LaunchInputs) -> Estimate:
@@ -159,7 +159,7 @@ class Predictor:
 
     @property
     def may_choose_gpus(self) -> bool:
-        """Whether the variable would choose them, and not `gpus`, the command or the engine's flags."""
+        """Whether CUDA_VISIBLE_DEVICES would choose its GPUs, and not `gpus`, its command or the engine's flags."""
         env = launch_env(self.spec, self.install)
         is_set_by_command = env.variables.get(VISIBLE_DEVICES) != self.install.inspection.env.get(VISIBLE_DEVICES)
         if self.spec.gpus or env.in_container or is_set_by_command:
@@ -169,7 +169,7 @@ class Predictor:
         return count > 1 and usable == list(range(count))
 
     def pinning_edits(self, devices: Sequence[Device]) -> list[str]:
-        """Those that keep a launch on these GPUs."""
+        """The edits that put the launch on these GPUs."""
         indexes = sorted(device.index for device in devices if device.index is not None)
         if not (indexes and self.may_choose_gpus):
             return []
@@ -178,12 +178,12 @@ class Predictor:
         return edits if are_alike else [*edits, "env.CUDA_DEVICE_ORDER=PCI_BUS_ID"]
 
     def best_devices(self) -> list[Device]:
-        """The emptiest first, if it may choose. A few MiB do not reorder GPUs that are all empty."""
+        """The usable devices, the emptiest first if it may choose. Differences of a few MiB do not reorder them."""
         devices = self.usable_devices()
         return sorted(devices, key=lambda device: -round(device.free)) if self.may_choose_gpus else devices
 
     def edits_for(self, suggestion: Suggestion) -> tuple[str, ...]:
-        """With one that chooses its GPUs, where the engine would take others."""
+        """The suggestion's edits, and those that pin its GPUs if the engine would otherwise take others."""
         devices = suggestion.estimate.devices
         usual = self.usable_devices()
         if self.spec.engine.topology.parallelism(self.install.settings).gpus is not None:
@@ -192,7 +192,7 @@ class Predictor:
         return suggestion.edits if is_usual else (*suggestion.edits, *self.pinning_edits(devices))
 
     def fix(self) -> Fix | None:
-        """On its own GPUs, else on as many emptier ones, and else on as few of those that it sees as will do."""
+        """Edits that make it fit: on its own GPUs, else on as many emptier ones, else on the fewest that will do."""
         inputs = self.inputs()
         search = self.search(inputs)
         found = search.made_to_fit({}, inputs.devices)
@@ -208,7 +208,9 @@ class Predictor:
         return Fix(edits, f"That should fit, with at least {found.estimate.kv_tokens[0]:,} KV tokens.")
 
 
-async def study(node: Node, spec: ServerSpec, profile: Profile, install: Install, replaced: list[Server]) -> Predictor:
+async def make_predictor(
+    node: Node, spec: ServerSpec, profile: Profile, install: Install, replaced: list[Server]
+) -> Predictor:
     settings = install.settings
     variables = launch_env(spec, install).variables
     env = {name: variables[name] for name in _CACHE_VARIABLES if variables.get(name, MASK) != MASK}

@@ -20,7 +20,7 @@ Part = TypeVar("Part", bound=Role)
 
 
 def without_secrets(part: Part) -> Part:
-    """The profile with each secret that it spells out replaced by "keep the one on the node"."""
+    """The profile with each secret that it spells out replaced by `{ keep = true }`, which uses the node's copy."""
     update: dict[str, object] = {
         "command": split_argv(part.command)[0],
         "flags": {name: _redacted(value, is_secret_flag(name)) for name, value in part.flags.items()},
@@ -32,7 +32,7 @@ def without_secrets(part: Part) -> Part:
             update["launcher"] = part.launcher.model_copy(update={"options": mask_options(part.launcher.options)})
         update["stop_command"] = mask_command(part.stop_command)
         update["log_command"] = mask_command(part.log_command)
-        # A pager's address is its key, and looks like any other.
+        # A webhook's URL is a secret that looks like any other URL, so all the arguments are masked.
         update["on_alert"] = [*part.on_alert[:1], MASK] if part.on_alert[1:] else part.on_alert
     return part.model_copy(update=update)
 

@@ -27,9 +27,9 @@ class RestartResult:
 
     launch: Outcome
     restored: list[Outcome] = field(default_factory=list)
-    """The launches that came back in its place."""
+    """The launches that the rollback started in its place."""
     problems: list[str] = field(default_factory=list)
-    """Why others did not."""
+    """Why other launches could not be started again."""
 
 
 def _ignore(*arguments: object) -> None:
@@ -38,23 +38,23 @@ def _ignore(*arguments: object) -> None:
 
 @dataclass(frozen=True)
 class Listener:
-    """What a caller is told on the way."""
+    """Callbacks for the progress of a restart."""
 
     on_progress: OnProgress = _ignore
     on_outcome: Callable[[Outcome], None] = _ignore
-    """The launch is ready, has failed or was stopped."""
+    """Called once the launch is ready, has failed or was stopped."""
     on_rollback_step: Say = _ignore
     on_restoring: Callable[[Outcome, list[list[ServerId]]], None] = _ignore
-    """After this failure, these launches have been started again."""
+    """Called with the failure and the launches that the rollback has started."""
 
 
 class RestartInProgress:
-    """Call `start`, then `follow`. After a LoginError, `follow` can be called again, and goes on where it was."""
+    """Call `start`, then `follow`. After a LoginError, `follow` can be called again, and continues where it was."""
 
     def __init__(self, fleet: Fleet, plan: Plan, profile: Profile) -> None:
         self.fleet = fleet
-        self.plan = plan.recording(plan.fallbacks) if plan.way_back.enabled else plan
-        self.rollback = Rollback.of_plans(fleet, [plan], profile)
+        self.plan = plan.with_recorded_fallbacks(plan.fallbacks) if plan.way_back.enabled else plan
+        self.rollback = Rollback.of_plan(fleet, plan, profile)
         self.started = self.rollback.started
         self._keeper_rolls_back = bool(plan.way_back.relaunches)
         self._outcome: Outcome | None = None
@@ -70,12 +70,12 @@ class RestartInProgress:
                 say(str(error))
                 await self.rollback.start(say)
                 raise
-            if isinstance(error, UnreachableError) or not self.started:  # it goes on without us, or has refused
+            if isinstance(error, UnreachableError) or not self.started:  # the keeper continues, or has refused
                 raise
             say(str(error))  # its keeper was killed, so `follow` finds a failed launch
 
     async def as_started(self) -> Outcome:
-        """How it stands now, for a caller that does not wait."""
+        """The launch's state right now, for a caller that does not wait."""
         await follow_runs(self.fleet, self.started)
         return Outcome(self.fleet.find(self.started))
 
@@ -86,13 +86,13 @@ class RestartInProgress:
         outcome = self._outcome
         if not (outcome.failed and self.rollback.runs):
             if outcome.ready:
-                await self._close_way_back([outcome])
+                await self._discard_rollback_data([outcome])
             return RestartResult(outcome)
         if self._returning is None:
             self._returning = await self._roll_back(outcome, listener)
             listener.on_restoring(outcome, self._returning)
         restored = await self._restored_outcomes(self._returning, listener)
-        await self._close_way_back(restored)
+        await self._discard_rollback_data(restored)
         return RestartResult(outcome, restored, self.rollback.problems)
 
     async def _launch_outcome(self, listener: Listener) -> Outcome:
@@ -121,7 +121,7 @@ class RestartInProgress:
         return [[ServerId.of_run(self.started[0].node, run) for run in runs] for runs in restart.restored]
 
     async def _restored_outcomes(self, returning: list[list[ServerId]], listener: Listener) -> list[Outcome]:
-        """The keeper adds a router to a returning launch once the others are ready."""
+        """Waits for the restored launches, and again if the keeper adds a router once its peers are ready."""
         outcomes = await wait_for_outcomes(self.fleet, returning, listener.on_progress)
         if not self._keeper_rolls_back:
             return outcomes
@@ -133,10 +133,10 @@ class RestartInProgress:
         return await self._restored_outcomes(self._restored_by(restart), listener)
 
     async def _keeper_progress(self, is_reached: Callable[[Restart], bool], listener: Listener) -> Restart:
-        """Waits until the keeper has come so far, or is gone."""
+        """Waits until the keeper's progress satisfies `is_reached`, or the keeper is gone."""
         node, first_key = self.started[0]
 
-        def look(state: NodeState) -> Restart | None:
+        def reached(state: NodeState) -> Restart | None:
             first = state.server(first_key)
             if first is None or first.restart is None:
                 return None
@@ -145,10 +145,10 @@ class RestartInProgress:
                 listener.on_rollback_step(f"{node}: {step}")
             return first.restart if is_reached(first.restart) or not first.reading.has_keeper else None
 
-        return await self.fleet.node(node).until(look)
+        return await self.fleet.node(node).until(reached)
 
-    async def _close_way_back(self, serving: list[Outcome]) -> None:
-        """Has the node forget what only a rollback needed. A keeper that is still there does that itself."""
+    async def _discard_rollback_data(self, serving: list[Outcome]) -> None:
+        """Has the node delete what only a rollback needed, unless the keeper is still there to do that."""
         if self._keeper_rolls_back:
             try:
                 async with asyncio.timeout(KEEPER_FINISH_S):

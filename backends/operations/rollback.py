@@ -1,4 +1,4 @@
-"""A rollback whose steps the operator's side orders: for several nodes, for a comparison, or for a lost keeper."""
+"""A rollback that the console or command drives: for several nodes, for a comparison, or after a keeper is lost."""
 
 import asyncio
 import contextlib
@@ -43,14 +43,14 @@ class Rollback:
 
     fleet: Fleet
     runs: list[RunId]
-    """One server's run of each launch."""
+    """For each launch to bring back, the run of one of its servers."""
     profile: Profile
     started: list[ServerId] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
     @classmethod
-    def of_plans(cls, fleet: Fleet, plans: list[Plan], profile: Profile) -> "Rollback":
-        runs = [RunId(fallback.node, fallback.run) for plan in plans for fallback in plan.returning]
+    def of_plan(cls, fleet: Fleet, plan: Plan, profile: Profile) -> "Rollback":
+        runs = [RunId(fallback.node, fallback.run) for fallback in plan.returning]
         return cls(fleet, list(dict.fromkeys(runs)), profile)
 
     async def start(self, say: Say, failed: Server | None = None) -> list[list[ServerId]]:
@@ -83,7 +83,7 @@ class Rollback:
                 raise RefusedError(f"{server.label} has taken its place.")
         launches = [launch.with_record(replace(launch.order.record, rollback_of=reason)) for launch in plan.launches]
         say(f"{earlier.node}: rolling back to run {earlier.run}")
-        # It worked until a moment ago, so no check stands in its way.
+        # It worked until a moment ago, so a failed check must not prevent its return.
         return await execute(
             self.fleet, turned_off(replace(plan, launches=launches, is_rollback=True)), say, force=True
         )
@@ -93,7 +93,7 @@ class Rollback:
             await self.finish()
 
     async def finish(self) -> None:
-        """Once nothing has to come back, the node need not keep what the old servers had inherited."""
+        """Has the nodes delete the old servers' inherited variables, which only a rollback needs."""
         for earlier in self.runs:
             with contextlib.suppress(ServedeckError):
                 await self.fleet.node(earlier.node).ask(ForgetInherited(earlier.run))

@@ -58,7 +58,7 @@ class ServerSpec:
 
     @property
     def container_options(self) -> list[str]:
-        """Those of `docker run` that its container has, or that say the same."""
+        """Its container's settings as options of `docker run`, however the container is started."""
         launcher = self.launcher
         if launcher and launcher.image:
             return with_gpus(launcher.options, launcher.kind, launcher.gpus)
@@ -78,7 +78,7 @@ class ServerSpec:
 
     @property
     def port(self) -> int:
-        """The one that the node's users connect to."""
+        """The port on the node. For a container it is the published one."""
         return self.network.node_port(self.inner_port)
 
     @property
@@ -101,17 +101,19 @@ class ServerSpec:
         return Address(self.node, self.port)
 
     def is_at(self, address: Address | None, server: Server) -> bool:
-        """Whether a server has that address. Containers that publish no port can all have the same number."""
+        """Whether `server` is at `address`. Containers without a published port must also be the same container."""
         if server.address != address:
             return False
         if self.has_node_port and not server.status.has_no_node_port:
             return True
-        own, others = self.launcher, server.record.launcher
+        own = self.launcher
+        others = server.record.launcher
         return bool(own and others and own.target == others.target)
 
     def has_owner_of(self, server: Server) -> bool:
         """Whether it would be the same container, service or unit."""
-        own, others = self.launcher, server.record.launcher
+        own = self.launcher
+        others = server.record.launcher
         return server.node == self.node and bool(own and others and own.is_same_target(others))
 
     @property
@@ -130,7 +132,10 @@ class ServerSpec:
 
     @property
     def _private_key_flag(self) -> str | None:
-        """The flag of a key from a file or a variable, which must not end up on a command line that all can read."""
+        """The api-key flag, if its value is a reference.
+
+        It is then passed as a variable, since all can read a command line.
+        """
         if not (self.engine.program.key_variable and self.is_direct) or self.config_file_flags:
             return None
         for name, value in self.flags.items():
@@ -152,7 +157,7 @@ class ServerSpec:
             # NVML numbers GPUs by bus, and CUDA by speed unless it is told otherwise.
             env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
             env["CUDA_VISIBLE_DEVICES"] = ",".join(
-                map(str, launchers.numbers_inside(self.gpus, self.container_options))
+                map(str, launchers.gpu_numbers_in_container(self.gpus, self.container_options))
             )
         if key_flag := self._private_key_flag:
             env[self.engine.program.key_variable] = self.flags[key_flag]
@@ -170,7 +175,7 @@ def _variable_word(name: str, value: Any) -> Variable:
 
 
 def with_references(command: list[str]) -> list[Word]:
-    """A word that was masked gets the secret that the node has kept for it."""
+    """Replaces each masked word with a reference to the secret that the node has kept for it."""
     words: list[Word] = []
     flag = UNNAMED
     for previous, word in zip(["", *command], command, strict=False):
@@ -186,7 +191,7 @@ def with_references(command: list[str]) -> list[Word]:
 
 
 def _merged(engine: Engine, *tables: Flags) -> Flags:
-    """A later table wins, whichever spelling it uses."""
+    """Merges tables of flags. A later table wins, whichever spelling it uses."""
     latest = {engine.flags.syntax.canonical(name): (name, value) for table in tables for name, value in table.items()}
     return dict(latest.values())
 
@@ -204,26 +209,21 @@ def nodes_of(profile: Profile, on: str | None = None) -> list[str]:
 
 
 def port_of(profile: Profile) -> int:
-    """Of its first server, which is on its first node."""
+    """The port of the profile's first server."""
     engine = ENGINES[profile.engine]
     role = next(iter(profile.roles.values()), Role())
     flags = _merged(engine, profile.flags, role.flags)
-    launcher = (
-        LauncherSettings(profile.launcher.kind, profile.launcher.image, options=_run_options(profile))
-        if profile.launcher
-        else None
-    )
+    launcher = None
+    if profile.launcher:
+        options = in_long_form(profile.launcher.options) if profile.launcher.image else []
+        launcher = LauncherSettings(profile.launcher.kind, profile.launcher.image, options=options)
     return ServerSpec(engine, "", "", _command_of(profile), flags, profile.env | role.env, [], launcher=launcher).port
-
-
-def _run_options(profile: Profile) -> list[str]:
-    return in_long_form(profile.launcher.options) if profile.launcher and profile.launcher.image else []
 
 
 def server_specs(
     profile: Profile, on: str | None, addresses: dict[str, str], profile_name: str = ""
 ) -> list[ServerSpec]:
-    """In the order of starting: rank 0 before its followers, and the router last."""
+    """The profile's servers in the order of starting: rank 0 before its followers, and the router last."""
     engine = ENGINES[profile.engine]
     specs: list[ServerSpec] = []
     peers: dict[str, list[tuple[str, Settings]]] = {}
@@ -240,9 +240,9 @@ def server_specs(
             gpus = role.gpus or profile.gpus
         has_own_command = name == "router" or role.command or profile.command or profile.python
         launcher = launchers.settings_of(profile, profile_name, name, gpus, 0 if has_own_command else len(command))
-        command = launchers.with_gpus_of(command, gpus)
+        command = launchers.with_gpu_options(command, gpus)
         first = ServerSpec(engine, nodes[0], name, command, flags, profile.env | role.env, gpus, launcher=launcher)
-        first = replace(first, command=launchers.passing_on(command, first.variables()))
+        first = replace(first, command=launchers.with_variables_passed(command, first.variables()))
         address = addresses.get(first.node, first.node)
         peers[name] = [(f"http://{host_and_port(address, first.port)}", first.settings)]
         if name == "router" or len(nodes) == 1:
@@ -263,7 +263,7 @@ def _roles_of(profile: Profile) -> dict[states.Role, Role]:
 
 
 def _command_of(profile: Profile) -> list[str]:
-    """The profile's own, or else the engine's usual one, from the environment of the profile's `python`."""
+    """The profile's command, or else the engine's usual one in the environment of the profile's `python`."""
     if profile.command:
         return profile.command
     program, *arguments = ENGINES[profile.engine].program.command

@@ -17,7 +17,7 @@ from servedeck.profiles.values import KEEP
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 VERSION_CHARACTERS = 32
-"""An image's digest has 71."""
+"""Versions are cut to this length, since an image's digest has 71 characters."""
 LAUNCH_KEYS = ("engine", "command", "python", "cwd", "gpus", "launcher")
 
 
@@ -43,7 +43,7 @@ def _is_other_model(old: ModelFacts, new: ModelFacts) -> bool:
 
 
 def install_differences(old: Facts, new: Facts) -> list[str]:
-    """What `new` has in place of the code, model files and driver of `old`. What one does not know is no difference."""
+    """How `new` differs from `old` in code, model files and driver. What either does not know is not a difference."""
     texts = _code_differences(old.code, new.code)
     for role, model in new.models.items():
         earlier = old.models.get(role)
@@ -55,8 +55,8 @@ def install_differences(old: Facts, new: Facts) -> list[str]:
     return texts
 
 
-def is_known(facts: Facts) -> bool:
-    """Whether a change of its code or its model would show."""
+def can_detect_changes(facts: Facts) -> bool:
+    """Whether the facts are complete enough to show a change of the code or the model."""
     model = facts.models.get("model")
     return facts.code is not None and model is not None and bool(model.config or model.weight_bytes)
 
@@ -69,7 +69,7 @@ def _launch_keys(profile: Profile) -> dict[str, Any]:
 
 
 def _is_part_of_a_setup(inherited: str) -> bool:
-    """Its GPUs follow from the profile's `gpus`."""
+    """Proxy variables are not, and neither are the GPU variables, which follow from the profile's `gpus`."""
     return inherited not in _GPU_VARIABLES and not inherited.lower().endswith("_proxy")
 
 
@@ -78,7 +78,10 @@ def ran_beside(record: RunRecord) -> bool:
 
 
 def at_home(record: RunRecord) -> RunRecord:
-    """A trial that ran beside the live server, as it would be on that server's port and GPUs."""
+    """Rewrites a trial that ran beside the live server to use that server's port and GPUs.
+
+    Other records are unchanged.
+    """
     if not ran_beside(record):
         return record
     home = replace(record, profile=record.kept_profile)

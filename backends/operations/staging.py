@@ -19,7 +19,7 @@ from servedeck.profiles.store import ProfileFile
 
 
 def stage_fix(draft: Draft, fix: Fix, role: Role) -> None:
-    """In a deployment, only the role that failed gets it."""
+    """Stages a fix. In a deployment, only the role that failed gets it."""
     prefix = f"roles.{role}." if role else ""
     draft.stage([parse_edit(prefix + edit) for edit in fix.edits])
 
@@ -38,12 +38,12 @@ def _names_no_node(profile: Profile) -> bool:
 
 
 def node_for(profile: Profile, default: str) -> str:
-    """Its first node."""
+    """The profile's first node, or `default` if it names none."""
     return default if _names_no_node(profile) else nodes_of(profile)[0]
 
 
 def open_on_node(draft: Draft, node: Node, server: Server | None) -> None:
-    """A profile that names no node is for this one. It stands for `server` if that has its name and its address."""
+    """Ties a draft to the node in view if it names none, and to `server` if that has its name and its address."""
     if _names_no_node(draft.profile):
         draft.on = node.name
     if server is None or server.address != (node_for(draft.profile, node.name), port_of(draft.profile)):
@@ -72,8 +72,8 @@ async def save_as(fleet: Fleet, draft: Draft, name: str, server: Server | None) 
             "Launch it first, so that the node keeps them.",
         )
     if server and not fleet.readonly:
-        for member in await deployment_of(fleet, [server]):
-            await mark_imported(fleet.node(member.node), member, name)
+        for one in await deployment_of(fleet, [server]):
+            await mark_imported(fleet.node(one.node), one, name)
     file = draft.save_as(fleet.profiles, name)
     if server:
         draft.replaces = server.address

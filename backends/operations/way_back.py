@@ -1,4 +1,4 @@
-"""Plans the way back from a launch, and the relaunch of a past run."""
+"""Plans a restart with its rollback, and the relaunch of a past run."""
 
 from dataclasses import replace
 from typing import Literal
@@ -23,7 +23,7 @@ from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile
 
 RollBackTo = Literal["what_it_stops", "last_good", "nothing"]
-"""`last_good` is what it stops too, and the last good launch where it stops no working server."""
+"""`last_good` is like `what_it_stops`, but falls back to the last good launch if no working server is stopped."""
 
 
 def turned_off(plan: Plan, why_not: str = WayBack.why_not) -> Plan:
@@ -33,7 +33,7 @@ def turned_off(plan: Plan, why_not: str = WayBack.why_not) -> Plan:
 async def plan_restart(
     fleet: Fleet, draft: Draft, drain_s: float = DRAIN_S, roll_back_to: RollBackTo = "what_it_stops"
 ) -> Plan:
-    """A launch, with all that its rollback needs."""
+    """Plans a launch, with all that its rollback needs."""
     async with fleet.rolling_back:
         plan = await plan_launch(fleet, draft, drain_s)
     if roll_back_to == "nothing":
@@ -46,7 +46,7 @@ async def plan_restart(
 
 
 async def with_relaunches(fleet: Fleet, plan: Plan, profile: Profile) -> Plan:
-    """Gives the way back to the keeper, where all of it lies on the plan's one node."""
+    """Adds the orders with which the keeper rolls back. It can do that only if everything is on one node."""
     relaunches = []
     problems = []
     for fallback in plan.returning:
@@ -62,12 +62,12 @@ async def with_relaunches(fleet: Fleet, plan: Plan, profile: Profile) -> Plan:
             raise
         except ServedeckError as problem:
             reason = f"{fallback.label} could not be brought back if this launch fails. {problem.problem}"
-            problems.append(error(None, f"{reason} To go on all the same, turn rolling back off."))
+            problems.append(error(None, f"{reason} To launch anyway, turn rolling back off."))
     return replace(plan, way_back=replace(plan.way_back, relaunches=relaunches, problems=problems))
 
 
 async def _relaunch_of(fleet: Fleet, run: Run, profile: Profile) -> Relaunch:
-    """It worked until a moment ago, so no check stands in its way."""
+    """The orders that start a run again. No checks are run, since it worked until a moment ago."""
     runs = await _deployment_runs(fleet, run)
     draft = draft_to_relaunch(fleet, runs, profile)
     inspected = await launch_orders(fleet, draft, await resolve_specs(fleet, draft))
@@ -92,7 +92,7 @@ async def _deployment_runs(fleet: Fleet, run: Run) -> list[Run]:
 async def plan_relaunch(
     fleet: Fleet, run: Run, in_place_of: list[Server], supervised_by: Profile | None = None
 ) -> tuple[Draft, Plan]:
-    """A past launch again. It stops what is left of `in_place_of`, on whichever port that is."""
+    """Plans to start a past launch again. It stops what is left of `in_place_of`, on whichever port that is."""
     draft = draft_to_relaunch(fleet, await _deployment_runs(fleet, run), supervised_by)
     plan = await plan_launch(fleet, draft)
     leaving = {server.full_id for server in in_place_of}
@@ -109,7 +109,7 @@ async def launch_to_go_back_to(fleet: Fleet, failed: Server) -> Run | None:
 
 
 async def _other_profile_stopped_for(node: Node, failed: Server) -> Run | None:
-    """A launch gets its record before it stops anything, so what it replaced has ended later than that."""
+    """Another profile's run that the failed launch replaced: it ended after that launch's record was made."""
     earlier = await last_good(node, "", failed.record.role, failed.port, failed.run)
     if earlier is None or earlier.name == failed.name:
         return None
@@ -117,7 +117,7 @@ async def _other_profile_stopped_for(node: Node, failed: Server) -> Run | None:
 
 
 async def plan_last_good(fleet: Fleet, servers: list[Server], profile: Profile) -> tuple[Draft, Plan]:
-    """The last good launch in a failed one's place."""
+    """Plans to start the last good launch in place of a failed one."""
     failed = Outcome(servers).lead
     good = await launch_to_go_back_to(fleet, failed)
     if good is None:

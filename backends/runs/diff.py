@@ -99,7 +99,7 @@ def _table(section: Section, side: Side, other: Side) -> Table | None:
 
 
 def _flags(side: Side, other: Side) -> Table | None:
-    """Effective with effective. A launch that died before it printed them can be compared only as requested."""
+    """A side's effective flags. If either launch died before it printed those, its requested flags."""
     effective = side.report.flags
     requested = side.requested if other.requested is not None else None
     if not (effective and other.report.flags):
@@ -124,7 +124,7 @@ def _agreement(section: Section, name: str, a: Side, b: Side, left: Table, right
 
 
 def _hidden_agreement(section: Section, name: str, a: Side, b: Side) -> Agreement:
-    """Hidden values compare by their fingerprints, and are not known to agree or differ without those."""
+    """Compares hidden values by their fingerprints. Without those, the result is unknown."""
     key = f"env.{name}" if section == "env" else name
     left = a.secret_prints.get(key)
     right = b.secret_prints.get(key)

@@ -18,7 +18,7 @@ Section = Literal["flags", "env", "code", "model", "hardware"]
 Table = dict[str, Any]
 """A section's values, by the names that are shown."""
 UNKNOWN_EDITS = "local edits"
-"""Stands in the code's table where its files could not be compared with a wheel or a commit."""
+"""The key in the code's table when its files could not be compared with a wheel or a commit."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Side:
     label: str
     engine: Engine
     report: Report
-    """It has the flags."""
+    """The source of the flags section."""
     tables: dict[Section, Table | None] = field(default_factory=dict)
     """The other sections. None is unknown."""
     requested: Settings | None = None
@@ -43,11 +43,11 @@ class Side:
 
     @property
     def may_lack_flags(self) -> bool:
-        """Whether a setting that it lacks may merely not have been logged."""
+        """Whether a missing setting may just not have been logged."""
         return not self.engine.log.dumps_flags and self.requested is None
 
     def left_to_engine(self, name: str) -> bool:
-        """Whether it is known that its command line did not give this setting."""
+        """Whether its command line is known, and did not give this setting."""
         return self.requested is not None and name not in self.requested
 
 

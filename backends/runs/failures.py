@@ -14,7 +14,7 @@ from servedeck.backends.runs.run import Run
 
 @dataclass(frozen=True)
 class RolledBack:
-    """A failed launch whose place the old server has taken again."""
+    """A failed launch that was rolled back."""
 
     node: str
     run: int
@@ -35,7 +35,7 @@ async def compare_with_last_good(node: Node, server: Server) -> Run | None:
 
 
 async def failure_behind(fleet: Fleet, server: Server, last_good: Run | None) -> RolledBack | None:
-    """The launch after whose failure this server came back. It may have been another console's."""
+    """The failed launch whose rollback started this server. Another console may have made that launch."""
     cause = server.record.rollback_of
     if cause is None or cause.node not in fleet.nodes:
         return None
@@ -51,7 +51,7 @@ async def failure_behind(fleet: Fleet, server: Server, last_good: Run | None) ->
 
 
 def _is_own(good: Run, failed: Run | Server) -> bool:
-    """Another profile may have had the port before."""
+    """Whether both are runs of the same server. Another profile may have had the port before."""
     return good.record.engine == failed.record.engine and server_of(failed).is_same_server(server_of(good))
 
 

@@ -69,7 +69,7 @@ class RunList:
 
     @property
     def load(self) -> Load | None:
-        """That of the newest benchmark, under which the runs' speeds are listed."""
+        """The newest benchmark's load, under which the runs' speeds are listed."""
         return next(iter(loads_of(self.benchmarks)), None)
 
     def speed(self, number: int) -> float | None:
@@ -77,7 +77,7 @@ class RunList:
         return speed_under(self.load, own) if self.load else None
 
     def last_benchmark(self, number: int) -> "BenchResult | None":
-        """The newest at fixed numbers of streams."""
+        """The run's newest benchmark at fixed numbers of streams."""
         own = (result for result in self.benchmarks if result.run == number and not result.capacity)
         return next((result for result in own if result.levels and result.levels[0].concurrency), None)
 
@@ -131,7 +131,7 @@ async def find_runs(node: Node, where: RunFilter = ANY_RUN, limit: int = 1, befo
 
 
 async def _newest_good(node: Node, where: RunFilter, other_than: int | None) -> Run | None:
-    """A run that came up and crashed later counts only where none did better."""
+    """The newest run that came up and did not fail. If all have crashed since, the newest that came up."""
     came_up: list[Run] = []
     before = None
     while page := await find_runs(node, replace(where, came_up=True), limit=4, before=before):
@@ -143,7 +143,7 @@ async def _newest_good(node: Node, where: RunFilter, other_than: int | None) -> 
 
 
 async def last_good(node: Node, name: str, role: Role, port: int, other_than: int | None = None) -> Run | None:
-    """The profile's own, or else the last one on its port."""
+    """The profile's last good run, or else the last good run on its port."""
     own = await _newest_good(node, RunFilter(name=name, role=role), other_than) if name else None
     return own or await _newest_good(node, RunFilter(port=port), other_than)
 
@@ -152,7 +152,7 @@ async def last_good_before(node: Node, server: Server) -> Run | None:
     return await last_good(node, server.name, server.record.role, server.port, server.run)
 
 
-async def _owed_on(node: Node, port: int) -> Run | None:
+async def _missed_rollback_target(node: Node, port: int) -> Run | None:
     """The working server that was stopped for a launch on this port, if nothing has come up there since."""
     page = await node.ask(FindRuns(node.salt, PAGE, None, RunFilter(port=port)))
     for stored in page.runs:
@@ -165,8 +165,8 @@ async def _owed_on(node: Node, port: int) -> Run | None:
 
 
 async def run_to_go_back_to(node: Node, name: str, role: Role, port: int, other_than: int | None = None) -> Run | None:
-    """What a rollback that was not made would have started, or else the last good run."""
-    return await _owed_on(node, port) or await last_good(node, name, role, port, other_than)
+    """The run that a missed rollback should have started, or else the last good run."""
+    return await _missed_rollback_target(node, port) or await last_good(node, name, role, port, other_than)
 
 
 async def interpreters(node: Node, engine: Engine) -> list[str]:
@@ -175,7 +175,7 @@ async def interpreters(node: Node, engine: Engine) -> list[str]:
     return list(dict.fromkeys(run.facts.python for run in runs if run.facts.python))
 
 
-async def _referred_to(node: Node, runs: list[Run], of: RunsOf | None) -> list[Run]:
+async def _runs_beyond_page(node: Node, runs: list[Run], of: RunsOf | None) -> list[Run]:
     """The listed servers' own runs, and the launch before each, where they lie beyond the page."""
     shown = {run.number for run in runs}
     found: dict[int, Run] = {}
@@ -200,7 +200,7 @@ async def list_runs(node: Node, limit: int = PAGE, of: RunsOf | None = None) -> 
         runs += [await _listed(node, stored) for stored in page.runs]
         if len(page.runs) < PAGE or len(runs) >= limit:
             break
-    older = await _referred_to(node, runs, of) if page.total > len(runs) else []
+    older = await _runs_beyond_page(node, runs, of) if page.total > len(runs) else []
     numbers = (page.baseline, *(run.number for run in (*runs, *older)))
     latest = await node.ask(FindBenchmarks(limit=LATEST_BENCHMARKS, of=of))
     own = await node.ask(FindBenchmarks(runs=numbers, newest_only=True, of=of))

@@ -13,11 +13,11 @@ from servedeck.backends.protocol.operations.runs import StoredRun
 from servedeck.backends.protocol.records import ProcessRecord, RunRecord, RunStatus
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.summary import Summary
-from servedeck.profiles.values import KEEP, Flags, change_text, same_value
+from servedeck.profiles.values import KEEP, Flags, change_text, same_value, show_value
 
 DAMAGED_RECORD = RunRecord(engine="", port=0)
 LIBRARY_ORDER = ("torch", "flashinfer", "sgl", "nvidia_nccl", "triton", "transformers", "python")
-"""How the names begin, with those first that most often change a server's speed."""
+"""Prefixes of libraries' names. Those that most often change a server's speed come first."""
 
 
 def _library_rank(name: str) -> int:
@@ -31,8 +31,12 @@ class FlagChange:
     name: str
     before: Any
     after: Any
+    default: Any = None
+    """The value that the engine chose by itself while the flag was unset, if that is known."""
 
     def __str__(self) -> str:
+        if self.before is None and self.default is not None:
+            return change_text(self.name, f"{show_value(self.default)} (default)", self.after)
         return change_text(self.name, self.before, self.after)
 
 
@@ -70,7 +74,10 @@ class Run:
 
     @property
     def versions(self) -> dict[str, str]:
-        """The engine's, under its name, and then its libraries'. A checkout has only the one that it tells itself."""
+        """The engine's version, under its name, and then its libraries'.
+
+        A checkout has only the version that it reports.
+        """
         installed = dict(self.facts.code.versions) if self.facts.code else {}
         package = self.engine.program.package if self.engine else ""
         own = installed.pop(package or "engine", None)
@@ -116,7 +123,7 @@ class Run:
         return status.ready_at - status.launched if status.launched else None
 
     def changes_since(self, earlier: "Run") -> list[FlagChange]:
-        """What was asked for differently."""
+        """The flags, variables and image that were requested differently than in `earlier`."""
         before = earlier.requested
         after = self.requested
         if earlier.knows_own_variables and self.knows_own_variables:
@@ -124,8 +131,12 @@ class Run:
             after = {**after, **self.own_variables()}
         if earlier.record.launcher and self.record.launcher:
             for name in [name for name in before.keys() ^ after.keys() if name.startswith("env.")]:
-                lacking, run = (after, self) if name in before else (before, earlier)
-                lacking[name] = (run.record.env or {}).get(name.removeprefix("env."))  # its owner may give it one
+                # A variable that only one of them set may still have come to the other from its image or unit.
+                variable = name.removeprefix("env.")
+                if name in before:
+                    after[name] = (self.record.env or {}).get(variable)
+                else:
+                    before[name] = (earlier.record.env or {}).get(variable)
             before = {**before, "image": earlier.record.launcher.image}
             after = {**after, "image": self.record.launcher.image}
         changes = []
@@ -140,7 +151,7 @@ class Run:
 
     @property
     def knows_own_variables(self) -> bool:
-        """A process that was started from a shell does not show which of its variables were chosen."""
+        """False for a server started from a shell, where chosen and inherited variables cannot be told apart."""
         return not self.record.adopted or self.record.found_launch is not None
 
     def own_variables(self) -> Flags:

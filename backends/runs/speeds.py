@@ -55,7 +55,10 @@ class Load:
 
 
 def loads_of(results: Sequence["BenchResult"]) -> list[Load]:
-    """In the order of the results, and within one the most streams first. An open loop's tok/s are only its rate."""
+    """The results' loads, in their order and with the most streams first.
+
+    Open loops are left out, since their tok/s only reflect their arrival rate.
+    """
     loads = []
     for result in results:
         if result.capacity:

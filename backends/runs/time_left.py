@@ -17,12 +17,12 @@ OWN_PACE = "its pace so far"
 
 @dataclass(frozen=True)
 class TimeLeft:
-    """An estimate. An overdue launch has no figures."""
+    """The estimated time that a launch still needs. An overdue launch has no figures."""
 
     phase_s: float | None
-    """Left in the present phase. It is 0 from the usual time on, until the phase is overdue."""
+    """The time left in the present phase. It stays 0 from the usual time until the phase is overdue."""
     launch_s: float | None
-    """Until it is ready."""
+    """The time left until it is ready."""
     basis: str
     """Words that follow "judged from"."""
     is_overdue: bool = False
@@ -45,7 +45,7 @@ def _durations(runs: list[Run], phase: Phase) -> list[float]:
 
 
 def _at_own_pace(server: Server) -> TimeLeft | None:
-    """Of the graphs that are being captured now. Another kind may follow them."""
+    """The time left by the progress bar of the present graph capture. Another capture may follow."""
     report = server.report
     bar = report.captures[-1] if report.phase == "graph_capture" and report.captures else None
     if bar is None or bar.left_s is None:

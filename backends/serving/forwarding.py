@@ -1,4 +1,4 @@
-"""Brings a server's port to this machine's loopback, inside the link to its node. So it works over every transport."""
+"""Forwards a server's port to this machine's loopback. It uses the agent's link, so any transport will do."""
 
 import asyncio
 import base64
@@ -15,7 +15,7 @@ PIECE_BYTES = 256 << 10
 
 
 class _Forwarder:
-    """Each piece is acknowledged before the next is read, so a slow end holds the other back and nothing piles up."""
+    """Carries connections. Each piece is acknowledged before the next is read, so a slow end builds no backlog."""
 
     def __init__(self, node: Node, server: Server, on_trouble: Callable[[str], None]) -> None:
         self.node = node
@@ -24,7 +24,7 @@ class _Forwarder:
         self.connections: set[asyncio.Task[None]] = set()
 
     def _present_server(self) -> Server:
-        """After a restart that is its next run. Another profile's server that has taken its port gets nothing."""
+        """The chosen server's current run, also after a restart. Never another profile's server on that port."""
         for server in self.node.state.servers:
             is_same = server.name == self.chosen.name or not self.chosen.name
             if server.alive and server.port == self.chosen.port and is_same:
@@ -82,11 +82,10 @@ async def _listen(forwarder: _Forwarder, local_port: int | None) -> asyncio.Serv
 async def forwarded(
     node: Node, server: Server, local_port: int | None, on_trouble: Callable[[str], None]
 ) -> AsyncIterator[int]:
-    """Gives the local port: by default the server's own number, or any that is free. It outlasts a lost link."""
+    """Yields the local port: by default the server's own number, or any free one. It survives a lost link."""
     if node.spec.url:
         raise RefusedError(f"{node.name} is a URL, so there is nothing to forward.", "Use the URL itself.")
-    if node.readonly:
-        raise RefusedError("This console is read-only.", "Open one without --readonly.")
+    node.require_writable()
     forwarder = _Forwarder(node, server, on_trouble)
     listener = await _listen(forwarder, local_port)
     try:

@@ -17,7 +17,7 @@ from servedeck.backends.serving.spans import DAY_S, TypedSpan
 from servedeck.profiles.errors import InputError
 
 SHOWN_PERIODS = 1500
-"""What the node sends at most, unless it has nothing coarser. A week then comes in half hours."""
+"""The most periods that the node sends, unless it has no coarser ones. A week then comes in half hours."""
 EVERY_PERIOD = 10**9
 SHORTEST_GAP_S = 2
 _STEPS_S = (10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, DAY_S, 2 * DAY_S, 7 * DAY_S)
@@ -31,12 +31,15 @@ class Gap:
     end: float
 
 
-def _joined(periods: list[Period]) -> Period:
+def joined(periods: list[Period]) -> Period:
+    """One period with the totals of all."""
     return functools.reduce(operator.add, periods)
 
 
 @dataclass(frozen=True)
 class History:
+    """A server's recorded periods and events within a span of time."""
+
     title: str
     since: float
     until: float
@@ -47,11 +50,11 @@ class History:
 
     @functools.cached_property
     def summary(self) -> Traffic:
-        return traffic_of(_joined(self.periods)) if self.periods else Traffic()
+        return traffic_of(joined(self.periods)) if self.periods else Traffic()
 
     @property
     def gaps(self) -> list[Gap]:
-        """From the span's first event or period on. Before that there was no server to record."""
+        """The times without a record. The time before the server's first launch is not a gap."""
         times = [*(event.time for event in self.events[:1]), *(period.start for period in self.periods[:1])]
         has_earlier_run = not (self.events and self.events[0].kind == "launched")
         position = self.since if has_earlier_run else min(times)
@@ -68,7 +71,7 @@ class History:
         return next((step for step in _STEPS_S if seconds / step <= rows), _STEPS_S[-1])
 
     def in_steps(self, step_s: int) -> list[Period]:
-        """Periods joined by the step on the node's clock that they lie in, never across a gap."""
+        """Joins the periods into steps of the node's local time, but never across a gap."""
         groups: list[list[Period]] = []
         steps = itertools.groupby(self.periods, lambda one: ((one.start + one.end) / 2 + self.utc_offset) // step_s)
         for _, periods in steps:
@@ -77,7 +80,7 @@ class History:
                 if groups[-1] and period.start - groups[-1][-1].end >= SHORTEST_GAP_S:
                     groups.append([])
                 groups[-1].append(period)
-        return [_joined(group) for group in groups]
+        return [joined(group) for group in groups]
 
     def document(self) -> dict[str, Any]:
         return {
@@ -118,7 +121,8 @@ async def read_history(
     if since is not None and since > now:
         raise InputError(f"--since {typed.since} is in the future, by the clock of {node.name}.")
     is_open_ended = until is None or until >= now
-    until = now + DAY_S if until is None or is_open_ended else until
+    if until is None or is_open_ended:
+        until = now + DAY_S
     if isinstance(of, int):
         request = ReadHistory(since or 0, until, most_periods, run=of)
         title = f"run {of} on {node.name}"
@@ -139,7 +143,7 @@ async def read_history(
 
 
 async def read_span(node: Node, of: RunsOf, since: float, until: float, most_periods: int) -> History:
-    """Of a server that need not be running."""
+    """The history of a server that need not be running."""
     span = await node.ask(ReadHistory(since, until, most_periods, name=of.name, role=of.role, port=of.port))
     title = f"{of.name or 'the server'} on {node.name}:{of.port}"
     until = min(until, node.now())

@@ -18,11 +18,14 @@ class NewAlerts:
     node: str
     events: list[ServerEvent]
     were_missed: bool
-    """They are from before this console opened."""
+    """Whether they were raised before this console opened."""
 
 
 def _mark_of(node: Node) -> Path:
-    """By the node's own name and folder, since one machine can be opened under several names."""
+    """The file with the time of the last seen alert.
+
+    It goes by host and state folder, since a node can have several names.
+    """
     key = f"{node.hello.hostname}\n{node.hello.state_dir}".encode(errors="replace")
     return locations.state_dir() / "seen" / hashlib.sha256(key).hexdigest()[:16]
 
@@ -36,13 +39,13 @@ def _seen_until(node: Node) -> float:
 
 def _mark_seen(node: Node, moment: float) -> None:
     if not node.spec.simulated:
-        with contextlib.suppress(OSError):  # they are then told again
+        with contextlib.suppress(OSError):  # the next console then shows them again
             _mark_of(node).parent.mkdir(parents=True, exist_ok=True)
             _mark_of(node).write_text(repr(moment))
 
 
 class AlertInbox:
-    """Gives each alert once, to this console and to the operator's later ones."""
+    """Hands out each alert once. The operator's later consoles do not get it again."""
 
     def __init__(self) -> None:
         self._told: dict[str, tuple[ServerEvent, ...]] = {}

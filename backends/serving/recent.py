@@ -1,15 +1,12 @@
 """Fills in the minutes before a console was opened, from what a keeper has recorded."""
 
-import functools
-import operator
-
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.recent import (
     LATENCY_S,
     STEP_S,
     TRAFFIC_S,
-    Load,
     TrafficPoint,
+    WeightedRates,
     end_of_step,
     point_of,
     weighted_mean,
@@ -17,7 +14,7 @@ from servedeck.backends.nodes.recent import (
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.operations.serving import ReadHistory
 from servedeck.backends.protocol.traffic import Period, Traffic, traffic_of
-from servedeck.backends.serving.history import EVERY_PERIOD
+from servedeck.backends.serving.history import EVERY_PERIOD, joined
 from servedeck.profiles.errors import ServedeckError
 
 
@@ -32,11 +29,11 @@ def _point(step_end: int, periods: list[Period], figures: list[Traffic]) -> Traf
         seconds = _seconds_in_step(period, step_end)
         if seconds > 0:
             rates = (traffic.decode_tok_s, traffic.prefill_tok_s)
-            loads.append(Load(seconds, *rates, traffic.running, traffic.queued))
+            loads.append(WeightedRates(seconds, *rates, traffic.running, traffic.queued))
         if seconds > 0 or step_end - LATENCY_S <= (period.start + period.end) / 2 < step_end:
             last_minute.append(period)
     of_last_run = [period for period in last_minute if period.run == last_minute[-1].run]
-    return point_of(step_end, loads, traffic_of(functools.reduce(operator.add, of_last_run)))
+    return point_of(step_end, loads, traffic_of(joined(of_last_run)))
 
 
 def _gpu_means(step_end: int, periods: list[Period]) -> dict[int, float | None]:
@@ -50,7 +47,7 @@ def _gpu_means(step_end: int, periods: list[Period]) -> dict[int, float | None]:
 
 
 async def fill_recent(node: Node, server: Server) -> None:
-    """Steps that were seen live stay as they are, so it can be called again, as after a lost link."""
+    """Adds the steps that were not seen live, so it can be called again, as after a lost link."""
     now = node.now()
     since = now - TRAFFIC_S - LATENCY_S
     request = ReadHistory(

@@ -15,13 +15,16 @@ _ADVICE = "Write a duration ago (90s, 10m, 8h, 7d), a time of day (03:00), or a 
 
 @dataclass(frozen=True)
 class TypedSpan:
-    """As it was typed. None is an open end."""
+    """--since and --until as they were typed. None is an open end."""
 
     since: str | None = None
     until: str | None = None
 
     def on_clock(self, now: float, utc_offset: int) -> tuple[float | None, float | None]:
-        """A time of day is its latest occurrence. As the end of a span, it is the first one after the start."""
+        """Both ends as timestamps.
+
+        A time of day is its latest occurrence, or as --until the first one after --since.
+        """
         since = None if self.since is None else _moment(self.since, now, utc_offset)
         until = None if self.until is None else _moment(self.until, now, utc_offset)
         if since is None or until is None:

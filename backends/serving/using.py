@@ -21,7 +21,7 @@ TOKEN_PATIENCE_S = 300
 
 
 async def server_to_use(fleet: Fleet, server: Server) -> Server:
-    """Of a deployment, the one that takes requests."""
+    """The server of a deployment that takes requests. Raises unless it is ready."""
     lead = Outcome(await deployment_of(fleet, [server])).lead
     if lead.state in ("failed", "stopped"):
         raise ServedeckError(f"{lead.label} has {lead.state}.", "`servedeck status` says more.")
@@ -46,7 +46,7 @@ class Connection:
     api: ApiAddress
     embeds: bool
     only_on_node: str | None = None
-    """The node on which alone the address works."""
+    """The node's name, if the address works only there."""
 
     @property
     def base_url(self) -> str:
@@ -89,7 +89,7 @@ class Connection:
 
 
 async def _address_from_here(fleet: Fleet, node: Node) -> str:
-    """The name that ssh reaches it by is the likeliest to work for other ports too."""
+    """The node's address for a client here. The host name that ssh uses is the likeliest to work for other ports."""
     if node.spec.ssh:
         host = await resolve(node.spec.ssh, fleet.ssh_config)
         if not host.has_proxy:
@@ -110,7 +110,7 @@ async def connection_to(fleet: Fleet, server: Server) -> Connection:
 
 @dataclass(frozen=True)
 class Question:
-    """What is left as None is the server's to choose."""
+    """One prompt. The server chooses whatever is left as None."""
 
     prompt: str
     system: str | None = None
@@ -126,7 +126,7 @@ class Question:
 
 
 def read_tools(text: str, source: str) -> list[Any]:
-    """A list of tools as a request has it, one such tool, or a whole request."""
+    """Reads JSON that is a list of tools, a single tool, or a whole request with tools."""
     advice = 'Give a JSON list, as in [{"type": "function", "function": {"name": "get_time", "parameters": {}}}].'
     try:
         document = json.loads(text)
@@ -141,7 +141,7 @@ def read_tools(text: str, source: str) -> list[Any]:
 async def ask_model(
     fleet: Fleet, server: Server, question: Question, on_piece: Callable[[AnswerPiece], None]
 ) -> ModelAnswer:
-    """It is timed on the node, so the link adds nothing. Cancelling ends the request."""
+    """Streams one answer. It is timed on the node, so the link adds no latency. Cancelling ends the request."""
     node = fleet.node(server.node)
     api = server.engine.api
     require_no_harmful_sleep(server)

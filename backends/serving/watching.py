@@ -23,7 +23,7 @@ class Watched:
     has_changed: bool
     """Whether a keeper was started, or ended."""
     profile: ProfileFile | None = None
-    """Its limits and on_alert are now this profile's."""
+    """The profile whose [slo] and on_alert the keeper now uses."""
 
 
 def _first_spec(fleet: Fleet, profile: str, node: str | None) -> ServerSpec:
@@ -31,7 +31,7 @@ def _first_spec(fleet: Fleet, profile: str, node: str | None) -> ServerSpec:
 
 
 async def server_with_history(fleet: Fleet, selection: Selection) -> Server:
-    """A profile's runs are no longer listed once another run has taken its port. That one then stands for it."""
+    """The selected server. If another run has taken the profile's port, the server that is there now."""
     name = selection.profile
     if name and fleet.profiles.has(name) and not await choosing.selected_servers(fleet, selection):
         spec = _first_spec(fleet, name, selection.node)
@@ -40,7 +40,7 @@ async def server_with_history(fleet: Fleet, selection: Selection) -> Server:
 
 
 async def servers_to_watch(fleet: Fleet, selection: Selection) -> list[Server]:
-    """A server that was started by hand has no profile, so a profile's node and port stand for it."""
+    """The selected deployment's running servers. A profile also selects a server started by hand on its port."""
     named = await choosing.selected_servers(fleet, selection)
     if selection.profile and not any(server.alive for server in named):
         spec = _first_spec(fleet, selection.profile, selection.node)
@@ -53,7 +53,7 @@ async def servers_to_watch(fleet: Fleet, selection: Selection) -> list[Server]:
 
 
 async def _profile_for(fleet: Fleet, server: Server, selection: Selection) -> ProfileFile | None:
-    """The one that was named, else its own, else the one that it was imported as."""
+    """The profile that was named, else the server's own, else the one that it was imported as."""
     if selection.profile or server.name:
         name = selection.profile or server.record.path or server.name
         # A file that is there but broken must say so, or the keeper would silently keep its old limits.

@@ -111,9 +111,11 @@ def test_tuning_that_is_interrupted_brings_the_original_back_and_resumes(box):
     tuning.send_signal(signal.SIGINT)
     assert "Rolled back" in tuning.stderr.read() and tuning.wait() == 130
     assert [(one["state"], one["flags"]["chunk_tokens"]) for one in box.servers()] == [("ready", 2)]
+    assert not any(row["best"] for row in box.json("experiments")["rows"])
     resumed = box.run("tune", "llm", *SMALL)
     assert "resuming after 1 of 8 confirming launches, which follow 1 trial" in " ".join(resumed.stderr.split())
     assert "B is faster" in resumed.stdout
+    assert [row["edits"] for row in box.json("experiments")["rows"] if row["best"]] == [["max-running-requests=4"]]
 
 
 @pytest.mark.outside_ci

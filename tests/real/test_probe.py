@@ -138,7 +138,7 @@ def test_a_cancel_or_a_lost_console_ends_every_rank(box, torch, number):
 def test_what_is_missing_is_said_plainly(box, torch):
     assert "no Python with torch" in box.run("probe", status=1).stderr
     assert "has 0 GPUs" in box.run("probe", torch, "--backend=nccl", status=1).stderr
-    assert "One GPU has nobody to talk to" in box.run("probe", torch, env=box.gpu_env(1), status=1).stderr
+    assert "takes at least 2 ranks" in box.run("probe", torch, env=box.gpu_env(1), status=1).stderr
     assert "has no NCCL or sees no GPU" in box.json("probe", torch, env=box.gpu_env(2), status=1)["error"]
 
 

@@ -42,6 +42,16 @@ async def test_a_restart_names_its_changes_and_carries_the_old_launch_as_its_way
     assert relaunch.launches[0].command.argv == cluster.local.runs[1].record.argv
 
 
+async def test_a_restart_names_the_value_that_the_engine_chose_for_an_unset_flag(cluster):
+    await up(cluster.fleet)
+    cluster.local.runs[1].log += "[2026-01-01 00:00:00] max_total_num_tokens=9000, max_running_requests=2048\n"
+    cluster.local.advance(1)
+    await cluster.fleet.node("local").until(lambda state: state.servers[0].report.derived, 10)
+    (change,) = (await plan(cluster.fleet, "max-running-requests=9")).launches[0].changes
+    assert str(change) == "max-running-requests 2048 (default) → 9"
+    assert execution.public_change(change) == "max-running-requests unset → 9"
+
+
 async def test_a_profile_replaces_its_own_server_on_any_port_and_leaves_its_neighbour(cluster):
     await up(cluster.fleet, f"port={PORT + 1}")
     cluster.local.start_by_hand(port=PORT + 2)
@@ -167,7 +177,7 @@ async def test_a_node_out_of_reach_prevents_a_restart_but_not_the_stop_of_the_ot
     await cluster.drop_link("b")
     with pytest.raises(UnreachableError):
         await plan(cluster.fleet)
-    with pytest.raises(UnreachableError, match="members on b are out of reach and may still run"):
+    with pytest.raises(UnreachableError, match="Its servers on b are out of reach and may still run"):
         await down(cluster.fleet, node="a")
     assert cluster.nodes["a"].states() == {1: "stopped"}
     assert cluster.nodes["b"].states() == {1: "ready"}

@@ -18,9 +18,9 @@ ROLES = {"prefill": {}, "decode": {"flags": {"port": PORT + 1}}, "router": {"fla
 
 
 @pytest.fixture(autouse=True)
-def no_wait_for_last_words(monkeypatch):
+def no_wait_for_exits(monkeypatch):
     """A server in memory says all at once, so nothing more can come from a failed one's peers."""
-    monkeypatch.setattr(outcomes, "LAST_WORDS_S", 0)
+    monkeypatch.setattr(outcomes, "EXIT_WAIT_S", 0)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import shlex
 import sys
 
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.phase_names import PHASE_NAMES
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.plans import Plan
@@ -51,7 +52,7 @@ def _step_text(server: Server) -> str:
         return f"unknown {server.note}"
     if server.state != "starting":
         return server.state
-    words = [launch.PHASE_NAMES.get(server.report.phase or "", "starting")]
+    words = [PHASE_NAMES.get(server.report.phase or "", "starting")]
     if bar := _progress_bar(server.report):
         words += [f"{bar.done}/{bar.total}", bar.size]
     if server.note:

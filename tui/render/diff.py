@@ -2,11 +2,11 @@
 
 import os
 
+from servedeck.backends.nodes.phase_names import PHASE_NAMES
 from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.runs.diff import CHOSEN_BY_ENGINE, EXPECTED, MUST_AGREE, Diff, Difference
 from servedeck.backends.runs.diff_sides import Section
 from servedeck.profiles.values import show_value
-from servedeck.tui.render.launch import PHASE_NAMES
 from servedeck.tui.render.text import Cell, Line, dim, duration, figure, heading, line, rule, table, wrapped
 
 SHARED_CHARACTERS = 4

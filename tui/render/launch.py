@@ -1,6 +1,7 @@
 """A launch: its phases, its progress, its speed once it serves, and its failure."""
 
 from servedeck.backends.engines.slow_phases import SUSPECTS
+from servedeck.backends.nodes.phase_names import PHASE_NAMES
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.protocol.readings import Work
@@ -22,16 +23,6 @@ from servedeck.tui.render.text import (
     wrapped,
 )
 
-PHASE_NAMES = {
-    "pull": "pull",
-    "init": "init",
-    "weights": "weights",
-    "compile": "compile",
-    "kv_cache": "KV",
-    "graph_capture": "graphs",
-    "warmup": "warm-up",
-    "serving": "ready",
-}
 QUIET_S = 20
 LOW_GIB = 1.5
 

@@ -1,11 +1,12 @@
 """Run history and differences."""
 
+from servedeck.backends.nodes.phase_names import PHASE_NAMES
 from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.protocol.launchers import SHORT_DIGEST
 from servedeck.backends.runs.history import RunList
 from servedeck.backends.runs.run import FlagChange, Run
 from servedeck.profiles.values import change_text
-from servedeck.tui.render.launch import PHASE_NAMES, report_lines
+from servedeck.tui.render.launch import report_lines
 from servedeck.tui.render.predicted import predicted_lines
 from servedeck.tui.render.text import (
     STATE_STYLES,

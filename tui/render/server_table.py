@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from servedeck.backends.nodes.phase_names import PHASE_NAMES
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.tui.render.header import link_trouble
-from servedeck.tui.render.launch import PHASE_NAMES
 from servedeck.tui.render.live import model_of
 from servedeck.tui.render.notices import presence_text, presences_at
 from servedeck.tui.render.text import Cell, Line, Span, dim, figure, heading, joined, table

@@ -1,4 +1,4 @@
-"""Values that a profile can hold, but that no server should be given."""
+"""Refuses values that a profile can hold, but that no server should be given."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def _refuse_nul(profile: Profile, specs: list[ServerSpec]) -> None:
 
 
 def _refuse_mistyped_references(specs: list[ServerSpec]) -> None:
-    """Any other table is passed as JSON, which would then be the key."""
+    """A table that is not a valid reference would be passed as JSON, and that text would become the key."""
     for spec in specs:
         for name, value in spec.flags.items():
             takes_text = is_secret_flag(name) and not name.endswith("config")
@@ -44,7 +44,7 @@ def _refuse_mistyped_references(specs: list[ServerSpec]) -> None:
 
 
 def _holds_nul(value: Any) -> bool:
-    """A table is passed as JSON, which escapes it."""
+    """A table does not count, since it is passed as JSON, which escapes a NUL."""
     if is_reference(value):
         return _holds_nul(list(value.values()))
     if isinstance(value, list):
