@@ -89,7 +89,10 @@ def _environment(service: Item, variables: Interpolation) -> dict[str, str]:
     environment = service.get("environment")
     env = {}
     for name, item in environment.table.items():
-        env[name] = variables.text(item) if item else unknowns.variable(name, item.line)
+        if item.is_boolean:  # Compose passes `True` on as `true`
+            env[name] = item.text.lower()
+        else:
+            env[name] = variables.text(item) if item else unknowns.variable(name, item.line)
     for item in environment.items:
         name, equals, value = variables.text(item).partition("=")
         env[name] = value if equals else unknowns.variable(name, item.line)

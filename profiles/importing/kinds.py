@@ -26,13 +26,15 @@ def read_launches(text: str, source: Source) -> list[Launch] | None:
     if not _is_yaml(text, source):
         return _read_shell(text, source)
     found = documents(text)
-    for document in found[:1]:
-        if llama_swap.is_llama_swap(document):
-            return llama_swap.read_models(document, source)
-        if sparkrun.is_recipe(document):
-            return sparkrun.read_recipe(document, source)
-        if compose.is_compose(document):
-            return compose.read_compose(document, source)
+    if not found:
+        raise InputError("It is empty, or holds only comments.")
+    first = found[0]
+    if llama_swap.is_llama_swap(first):
+        return llama_swap.read_models(first, source)
+    if sparkrun.is_recipe(first):
+        return sparkrun.read_recipe(first, source)
+    if compose.is_compose(first):
+        return compose.read_compose(first, source)
     if any(document.get("apiVersion") for document in found) or kubernetes.pods_in(found):
         return kubernetes.read_manifests(found, source)
     return None

@@ -48,6 +48,12 @@ class Item:
         return int(self.node.start_mark.line) + (2 if self.node.style in ("|", ">") else 1)
 
     @property
+    def is_boolean(self) -> bool:
+        """True or false with no quotes. As in YAML 1.2, `yes` and `on` are text."""
+        has_tag = self.node is not None and self.node.tag == "tag:yaml.org,2002:bool"
+        return has_tag and self.text.lower() in ("true", "false")
+
+    @property
     def is_true(self) -> bool:
         return self.text.lower() in ("true", "yes", "on")
 
@@ -89,10 +95,13 @@ def syntax_error(error: yaml.YAMLError, text: str) -> tuple[int, str, str]:
     """Returns the error's line, the problem, and advice."""
     mark = getattr(error, "problem_mark", None)
     line = mark.line + 1 if mark else 1
+    problem = getattr(error, "problem", None) or "not YAML"
     advice = next(filter(None, map(pasting_advice, text.split("\n")[:line])), "")
+    if not advice and r"'\t'" in problem:
+        advice = "YAML does not allow a tab there; use spaces."
     if not advice and "{{" in text:
         advice = "If it is a template, import what it renders to, such as the output of `helm template`."
-    return line, getattr(error, "problem", None) or "not YAML", advice
+    return line, problem, advice
 
 
 def documents(text: str) -> list[Item]:

@@ -124,6 +124,21 @@ def test_markdown_around_a_file_is_taken_off(form):
     assert from_text(form.format(COMPOSE)).profile == from_text(COMPOSE).profile
 
 
+@pytest.mark.parametrize(("typed", "passed"), [("True", "true"), ("FALSE", "false"), ('"True"', "True"), ("On", "On")])
+def test_a_boolean_in_composes_environment_is_written_as_compose_passes_it(typed, passed):
+    service = f"image: vllm/vllm-openai\ncommand: --model /m\nenvironment:\n  A: {typed}\n"
+    assert from_text(service).profile.env == {"A": passed}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("", "It is empty"), ("# to do\n", "only comments"), ("services:\n\tllm: {}\n", r"(?s)line 2: .*use spaces")],
+)
+def test_a_compose_file_that_cannot_be_read_names_the_cause(from_saved, text, words):
+    with pytest.raises(InputError, match=words):
+        from_saved("compose.yaml", text)
+
+
 def test_a_pasted_compose_file_becomes_a_docker_launcher():
     imported = from_text(COMPOSE.replace("\n", "\r"))
     launcher = imported.profile.launcher
