@@ -13,6 +13,7 @@ from servedeck.backends.runs.history import open_run
 from servedeck.backends.runs.run import Run
 from servedeck.backends.runs.speeds import Speeds, speeds_side_by_side
 from servedeck.profiles.errors import InputError
+from servedeck.profiles.files import expand_home
 from servedeck.profiles.values import same_value
 
 if TYPE_CHECKING:
@@ -200,7 +201,7 @@ async def _locate(fleet: Fleet, text: str, here: str) -> Run | Path:
     numbered = re.fullmatch(r"(?:(.+)/)?(\d+)", text)
     is_file = Path(text).is_file()
     if text.startswith(("./", "../", "/", "~")):
-        return Path(text).expanduser()
+        return expand_home(text)
     is_node = text == "local" or (fleet.config is not None and text in fleet.config.nodes)
     if is_file and (numbered or is_node):
         other = f"{here}/{text}" if text.isdigit() else f"ssh://{text}"

@@ -1,7 +1,6 @@
 """Choosing the workload and the limits that the Bench pane measures with."""
 
 import functools
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from servedeck.backends.measure.attainment import EXAMPLE, limits_of_file, parse_limits_with_target
@@ -18,6 +17,7 @@ from servedeck.backends.measure.workload import (
 from servedeck.backends.protocol.timings import LatencyLimits
 from servedeck.backends.runs.speeds import Load
 from servedeck.profiles.errors import InputError
+from servedeck.profiles.files import expand_home
 from servedeck.tui.render.text import Line, wrapped
 from servedeck.tui.session import Session
 
@@ -84,7 +84,7 @@ async def _typed_file(app: "Console") -> Workload | None:
     typed: str | None = ""
     while typed := await app.ask_text("File of prompts", typed or "", functools.partial(_advice_lines, *advice)):
         try:
-            return make_workload(WorkloadOptions(prompts=str(Path(typed.strip()).expanduser().absolute())))
+            return make_workload(WorkloadOptions(prompts=str(expand_home(typed.strip()).absolute())))
         except InputError as error:
             advice = (str(error), "bad")
     return None
