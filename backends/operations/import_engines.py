@@ -10,7 +10,7 @@ from servedeck.backends.engines.registry import ENGINES
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import EngineCommand, Launch
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.values import flag_name, snake
 
 _MOST_ENTRY_WORDS = 8
@@ -106,4 +106,4 @@ def with_engine(launch: Launch, engine: str) -> Launch:
         end = next((position for position, word in enumerate(words) if word.startswith(dash)), len(words))
         text = f"{unknowns.shown(words[0])} is taken to start {title}, and to pass its flags on."
     split = replace(launch, engine=engine, command=[*launch.command, *words[:end]], words=words[end:])
-    return split.noting(Note(Rank.GUESSED, launch.line, text)) if text else split
+    return split.noting(Note(Severity.GUESSED, launch.line, text)) if text else split

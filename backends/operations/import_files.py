@@ -21,7 +21,7 @@ from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import read_text
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import NOT_INCLUDED, Note, Rank, told
+from servedeck.profiles.importing.notes import NOT_INCLUDED, Note, Severity, as_sentences
 from servedeck.profiles.importing.pasted import code_blocks
 
 __all__ = ["SeveralServersError", "UnknownEngineError", "from_file", "from_text"]
@@ -72,7 +72,7 @@ def from_text(text: str, engine: str | None = None, pick: str | None = None, pat
         launches += found or []
     if errors and not any(map(engine_shown_by, launches)):
         raise errors[0]
-    unread = [Note(Rank.LEFT_OUT, 0, f"Another block could not be read: {error.problem}") for error in errors[:3]]
+    unread = [Note(Severity.LEFT_OUT, 0, f"Another block could not be read: {error.problem}") for error in errors[:3]]
     return profile_of(_chosen(launches, engine, pick, source).noting(*unread), source)
 
 
@@ -81,7 +81,7 @@ def _chosen(launches: list[Launch], engine: str | None, pick: str | None, source
     servers = [launch for launch in launches if engine_shown_by(launch) or (launch.name and launch.name == pick)]
     servers = servers or [launch for launch in launches if has_flags(launch)]
     servers = servers or [launch for launch in launches if launch.words]
-    unread = told(note for launch in launches[:1] for note in launch.notes if note.text == NOT_INCLUDED)
+    unread = as_sentences(note for launch in launches[:1] for note in launch.notes if note.text == NOT_INCLUDED)
     not_found = mask_text(unknowns.shown(" ".join(["No engine's command was found in it.", *unread])))
     if not servers:
         known = ", ".join(f"`{' '.join(one.program.command)}`" for one in ENGINES.values())
@@ -114,7 +114,7 @@ def _picked(servers: list[Launch], pick: str | None, source: Source) -> Launch:
     if pick is None and len(expected) == 1:
         text = "Other branches launch it in other ways; take one with --pick"
         others = {name: server for name, server in by_name.items() if server is not expected[0]}
-        return expected[0].noting(*(Note(Rank.GUESSED, other.line, text, name) for name, other in others.items()))
+        return expected[0].noting(*(Note(Severity.GUESSED, other.line, text, name) for name, other in others.items()))
     choices = {name: f"line {server.line}: {model_of(server, source)}" for name, server in by_name.items()}
     problem = f"It starts {len(servers):,} servers." if pick is None else f"It has no server {pick}."
     raise SeveralServersError(problem, choices)

@@ -18,7 +18,7 @@ from servedeck.backends.protocol.masking import (
 )
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import Note, Rank, default_taken, told
+from servedeck.profiles.importing.notes import Note, Severity, as_sentences, default_taken
 from servedeck.profiles.model import VARIABLE_NAME
 from servedeck.profiles.text import visible
 from servedeck.profiles.values import Flags
@@ -82,11 +82,11 @@ class _Writer:
             if unknowns.within(launch.launcher.get("image", "")):
                 document["launcher"]["image"] = re.sub(r"\s", "", document["launcher"]["image"])
         self._check_relative_paths(document)
-        notes = [mask_text(unknowns.shown(note), self.secrets) for note in told(self.notes)]
+        notes = [mask_text(unknowns.shown(note), self.secrets) for note in as_sentences(self.notes)]
         return to_profile(document, notes)
 
-    def _note(self, rank: Rank, text: str, subject: str = "", line: int = 0) -> None:
-        self.notes.append(Note(rank, line or self.launch.line, text, subject))
+    def _note(self, severity: Severity, text: str, subject: str = "", line: int = 0) -> None:
+        self.notes.append(Note(severity, line or self.launch.line, text, subject))
 
     def _launcher(self) -> dict[str, Any]:
         launcher = dict(self.launch.launcher)
@@ -99,7 +99,7 @@ class _Writer:
         if not (option.startswith("--user=") and unknowns.within(option)):
             return option
         self._note(
-            Rank.UNSAFE,
+            Severity.UNSAFE,
             f"The container's user is not known, so it cannot start. In [launcher] options, replace {_UNKNOWN_USER} "
             "with the numbers that `id -u` and `id -g` print on the node, as in --user=1000:1000. "
             "Do not just remove it: the server would run as the image's user, usually root.",
@@ -108,11 +108,11 @@ class _Writer:
 
     def _text(self, text: str, place: str) -> str:
         def as_written(unknown: unknowns.Unknown) -> str:
-            if unknown.kind == "optional" and unknown.name != "@" and not unknowns.whole(text):
+            if unknown.kind == "optional" and unknown.name != "@" and not unknowns.only_unknown(text):
                 self.notes.append(default_taken(unknown.name, unknown.line))
                 return ""
             advice = "No value is known for these, so write it into the profile"
-            self._note(Rank.BROKEN, advice, f"{unknown.shown} in {place}", unknown.line)
+            self._note(Severity.BROKEN, advice, f"{unknown.shown} in {place}", unknown.line)
             return unknown.shown
 
         return self._masked(unknowns.replaced(unknowns.with_tilde(text), as_written))
@@ -131,7 +131,7 @@ class _Writer:
         words = self._without_unknown_flags(self.launch.words)
         flags, stray = syntax.parse(words)
         if stray:
-            self._note(Rank.GUESSED, stray_words_note([unknowns.shown(word) for word in stray]))
+            self._note(Severity.GUESSED, stray_words_note([unknowns.shown(word) for word in stray]))
         self._check_words(words, syntax)
         written = {}
         for name, value in flags.items():
@@ -143,19 +143,19 @@ class _Writer:
         """Drops unresolved variables that stand where no value is expected, such as $EXTRA_ARGS."""
         kept: list[str] = []
         for word in words:
-            unknown = unknowns.whole(word)
+            unknown = unknowns.only_unknown(word)
             before = kept[-1] if kept else ""
             expects_value = not kept or (_FLAG.fullmatch(before) and "=" not in before and not _SWITCH.match(before))
             if unknown is None or (expects_value and not (unknown.is_outside and _FURTHER_FLAGS.search(unknown.name))):
                 kept.append(word)
             elif unknown.name == "@":
-                self._note(Rank.REMARK, "Flags that the script is given on its command line are not known.")
+                self._note(Severity.REMARK, "Flags that the script is given on its command line are not known.")
             elif unknown.kind == "optional":
                 self.notes.append(default_taken(unknown.name, unknown.line))
             elif expects_value and kept and is_secret_flag(before):
                 kept.append(word)
             else:
-                self._note(Rank.BROKEN, "Left out, since no value is known for them", unknown.shown, unknown.line)
+                self._note(Severity.BROKEN, "Left out, since no value is known for them", unknown.shown, unknown.line)
         return kept
 
     def _check_words(self, words: list[str], syntax: Syntax) -> None:
@@ -164,34 +164,36 @@ class _Writer:
         for start, end in itertools.pairwise([*starts, len(words)]):
             for name, value in syntax.parse(words[start:end])[0].items():
                 if seen.setdefault(name, value) != value and name not in syntax.repeatable and name[-1] != "+":
-                    self._note(Rank.GUESSED, "Given more than once, and only the last value was kept", name)
+                    self._note(Severity.GUESSED, "Given more than once, and only the last value was kept", name)
         for word in words:
             if flag := re.match(r"(--[\w.-]+)\s", word):
-                self._note(Rank.BROKEN, "A flag and its value are one word here, which the engine refuses", flag[1])
+                self._note(Severity.BROKEN, "A flag and its value are one word here, which the engine refuses", flag[1])
             elif word.startswith("{") and re.search("[“”]", word):
-                self._note(Rank.BROKEN, "A JSON value has typographic quotes; use plain ones.")
+                self._note(Severity.BROKEN, "A JSON value has typographic quotes; use plain ones.")
             elif word in ("&&", "|", ";", "2>&1", "&") or re.match(r"#|[12&]?>>?(/|$)", word):
-                self._note(Rank.BROKEN, "No shell reads the command, so the engine gets these as words", word[:2])
+                self._note(Severity.BROKEN, "No shell reads the command, so the engine gets these as words", word[:2])
 
     def _reference(self, value: str, place: str) -> dict[str, str] | None:
         """An `env` or `file` reference, if the value is exactly one variable or one file that the node can read."""
-        unknown = unknowns.whole(value)
+        unknown = unknowns.only_unknown(value)
         if unknown and unknown.kind == "file":
             return {"file": unknown.name}
         if unknown and unknown.is_inherited and not unknown.is_home:
-            self._note(Rank.LEFT_OUT, "Read on the node, where they must be set", unknown.shown, unknown.line)
+            self._note(Severity.LEFT_OUT, "Read on the node, where they must be set", unknown.shown, unknown.line)
             return {"env": unknown.name}
         return None
 
     def _env(self) -> dict[str, Any]:
         env: dict[str, Any] = {}
         for name, value in self.launch.env.items():
-            unknown = unknowns.whole(value)
+            unknown = unknowns.only_unknown(value)
             if not VARIABLE_NAME.fullmatch(name):
-                self._note(Rank.GUESSED, "Left out, since they are not valid variable names", unknowns.shown(name)[:20])
+                self._note(
+                    Severity.GUESSED, "Left out, since they are not valid variable names", unknowns.shown(name)[:20]
+                )
             elif unknown and unknown.is_outside and unknown.name == name and self._can_do_without(name):
                 text = "Left out, since they are passed on only where the host sets them; add any you need to [env]"
-                self._note(Rank.LEFT_OUT, text, name, unknown.line)
+                self._note(Severity.LEFT_OUT, text, name, unknown.line)
             elif unknown and unknown.kind == "optional" and not self.launch.in_container and unknown.name == name:
                 continue  # it is inherited anyway
             elif unknown and unknown.kind == "optional" and not is_secret_variable(name, "value"):
@@ -212,7 +214,7 @@ class _Writer:
         if not found or not all(unknown.is_inherited for unknown in found):
             return self._text(value, name)
         if self.launch.in_container and not name.endswith("PATH"):
-            self._note(Rank.GUESSED, "Filled in from the container's variables, and not from the host's", name)
+            self._note(Severity.GUESSED, "Filled in from the container's variables, and not from the host's", name)
         pieces = unknowns.MARK.split(value)[::2]
         text = pieces[0].replace("$", "$$")
         for unknown, piece in zip(found, pieces[1:], strict=True):
@@ -233,4 +235,4 @@ class _Writer:
             if isinstance(value, str) and re.fullmatch(r"\.\.?/.*|[\w][\w./-]*\.(gguf|ya?ml|jinja|json)", value):
                 paths.append(value)
         for path in paths:
-            self._note(Rank.GUESSED, "Relative paths, which start at the home folder unless cwd is absolute", path)
+            self._note(Severity.GUESSED, "Relative paths, which start at the home folder unless cwd is absolute", path)

@@ -9,7 +9,7 @@ from servedeck.profiles.importing.compose_variables import Interpolation
 from servedeck.profiles.importing.containers import plain_name, with_absolute_paths
 from servedeck.profiles.importing.inline import SHELLS
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import NOT_INCLUDED, Note, Rank
+from servedeck.profiles.importing.notes import NOT_INCLUDED, Note, Severity
 from servedeck.profiles.importing.prefixes import program_of
 from servedeck.profiles.importing.scripts import resolve
 from servedeck.profiles.importing.words import split_command
@@ -39,7 +39,7 @@ def read_compose(document: Item, source: Source) -> list[Launch]:
     variables = Interpolation(source)
     services = services_of(document)
     is_whole_file = source.path is not None and document.get("services").is_table
-    unread = [Note(Rank.LEFT_OUT, path.line, NOT_INCLUDED, path.text) for path in included_files(document)]
+    unread = [Note(Severity.LEFT_OUT, path.line, NOT_INCLUDED, path.text) for path in included_files(document)]
     if not services:
         advice = "Import the one that has the server."
         raise InputError(f"line {unread[0].line}: this Compose file only includes others, which are not read.", advice)
@@ -73,7 +73,7 @@ def _layers(service: Item, services: dict[str, Item], notes: list[Note]) -> list
     while (extends := layers[0].get("extends")) and len(layers) < _MOST_EXTENDED:
         base = services.get(extends.text or extends.get("service").text)
         if extends.get("file") or base is None:
-            notes.append(Note(Rank.GUESSED, extends.line, "The service that it extends was not read."))
+            notes.append(Note(Severity.GUESSED, extends.line, "The service that it extends was not read."))
             break
         layers.insert(0, base)
     return layers
@@ -118,7 +118,7 @@ def _through_compose(
         )
         if entry_point:
             text = f"{unknowns.shown(entry_point[-1])} is taken to start the engine, and to pass its flags on."
-            launch = launch.noting(Note(Rank.GUESSED, launch.line, text))
+            launch = launch.noting(Note(Severity.GUESSED, launch.line, text))
     else:
         return None
     # Compose fills in what is not known here, and a secret is best left where it is.
@@ -128,9 +128,10 @@ def _through_compose(
         if value != service_env.get(name) or _is_plain(name, value, source)
     }
     text = f"Compose launches it from {source.path}, which must be at that path on the node."
-    notes = [Note(Rank.REMARK, 0, text)]
+    notes = [Note(Severity.REMARK, 0, text)]
     if source.path and source.path.with_suffix(f".override{source.path.suffix}").is_file():
-        notes.append(Note(Rank.GUESSED, 0, "The override file beside it was not read, and is not in [launcher] files."))
+        text = "The override file beside it was not read, and is not in [launcher] files."
+        notes.append(Note(Severity.GUESSED, 0, text))
     launcher = {"kind": "compose", "files": [str(source.path)], "service": launch.name}
     return replace(launch, launcher=launcher, env=env).noting(*notes)
 
@@ -148,10 +149,10 @@ def _through_docker(launch: Launch, service: dict[str, Item], variables: Interpo
     notes: list[Note] = []
     if not launch.image:
         text = "The service builds its image, so only its command was taken. Add a [launcher] with the image's name."
-        return replace(launch, in_container=False).noting(Note(Rank.BROKEN, launch.line, text))
+        return replace(launch, in_container=False).noting(Note(Severity.BROKEN, launch.line, text))
     if source.path and service.get("entrypoint"):
         text = "Compose cannot change flags in an entry point, so the profile uses docker. Stop the service first."
-        notes.append(Note(Rank.GUESSED, service["entrypoint"].line, text))
+        notes.append(Note(Severity.GUESSED, service["entrypoint"].line, text))
     variables.notes = []
     line = (service.get("volumes") or service.get("env_file", Item())).line
     options = with_absolute_paths(run_options(service, variables, notes), source.folder, line, notes)

@@ -2,7 +2,7 @@
 
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.compose_variables import Interpolation
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.yaml_nodes import Item
 
 _SAME_NAME = (
@@ -44,7 +44,7 @@ def run_options(service: dict[str, Item], variables: Interpolation, notes: list[
         elif key == "deploy":
             options += _deploy_options(item, variables, notes)
         elif item and key not in (*_READ_ELSEWHERE, *_IGNORED) and not key.startswith("x-"):
-            notes.append(Note(Rank.LEFT_OUT, item.line, _LEFT_OUT, key))
+            notes.append(Note(Severity.LEFT_OUT, item.line, _LEFT_OUT, key))
     return options
 
 
@@ -62,7 +62,7 @@ def _volume(volume: Item, variables: Interpolation, notes: list[Note]) -> str:
     text = ":".join([*parts, "ro"] if volume.get("read_only").is_true else parts)
     if ":" in text and not (unknowns.is_absolute(text) or text.startswith(".")):
         advice = "Compose puts its project's name in front of these volumes; do the same to keep their content"
-        notes.append(Note(Rank.GUESSED, volume.line, advice, unknowns.shown(text.partition(":")[0])))
+        notes.append(Note(Severity.GUESSED, volume.line, advice, unknowns.shown(text.partition(":")[0])))
     return f"--volume={text}"
 
 
@@ -86,5 +86,5 @@ def _deploy_options(deploy: Item, variables: Interpolation, notes: list[Note]) -
     options = [_gpus(one, variables) for one in resources.get("reservations", "devices").items]
     options += [f"--{key}={variables.text(one)}" for key in ("memory", "cpus") if (one := resources.get("limits", key))]
     others = {key: item for key, item in deploy.table.items() if key != "resources"}
-    notes += [Note(Rank.LEFT_OUT, item.line, _LEFT_OUT, f"deploy.{key}") for key, item in others.items()]
+    notes += [Note(Severity.LEFT_OUT, item.line, _LEFT_OUT, f"deploy.{key}") for key, item in others.items()]
     return options

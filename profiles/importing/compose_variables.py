@@ -5,7 +5,7 @@ import re
 from servedeck.profiles.files import read_text
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Source
-from servedeck.profiles.importing.notes import Note, Rank, default_taken
+from servedeck.profiles.importing.notes import Note, Severity, default_taken
 from servedeck.profiles.importing.words import LONGEST_COMMAND
 from servedeck.profiles.importing.yaml_nodes import Item
 
@@ -69,7 +69,7 @@ class Interpolation:
     def _value(self, name: str, operator: str, operand: str, line: int) -> str:
         value = self._values.get(name)
         if value is not None:
-            self.notes.append(Note(Rank.REMARK, line, "Taken from the file's folder and its .env", f"${name}"))
+            self.notes.append(Note(Severity.REMARK, line, "Taken from the file's folder and its .env", f"${name}"))
         is_set = bool(value) or (value is not None and not operator.startswith(":"))
         if operator.endswith("+"):
             if value is None:

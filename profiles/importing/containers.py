@@ -8,7 +8,7 @@ from typing import Any
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.run_options import ContainerCommand, container_command, name_of, values_of, without
 
 _IGNORED = ("detach", "rm", "interactive", "tty", "attach", "replace")
@@ -69,7 +69,7 @@ def _last_value(run: ContainerCommand, option: str) -> str:
 def _without_unknown_options(run: ContainerCommand, notes: list[Note]) -> ContainerCommand:
     """Drops unknown words that were taken for the image but stand for options, as in `docker run $GPU_ARGS IMAGE`."""
     for _ in range(_MOST_UNKNOWN_OPTIONS):
-        unknown = unknowns.whole(run.target)
+        unknown = unknowns.only_unknown(run.target)
         if not (unknown and run.command) or re.search("(?i)image|img", unknown.name):
             break
         is_options = unknown.kind == "optional" or _OPTIONS_NAME.search(unknown.name)
@@ -78,7 +78,7 @@ def _without_unknown_options(run: ContainerCommand, notes: list[Note]) -> Contai
             break
         text = "Left out of the container's options, since no value is known for them"
         notes.append(
-            Note(Rank.REMARK if unknown.kind == "optional" else Rank.BROKEN, unknown.line, text, unknown.shown)
+            Note(Severity.REMARK if unknown.kind == "optional" else Severity.BROKEN, unknown.line, text, unknown.shown)
         )
         run = shorter
     return run
@@ -88,7 +88,7 @@ def plain_name(name: str, line: int, notes: list[Note]) -> str:
     """The container's name, or "" with a note if it holds an unknown value."""
     if name and not _NAME.fullmatch(name):
         text = f"The container's name {unknowns.shown(name)} is not known; write it in [launcher]."
-        notes.append(Note(Rank.BROKEN, line, text))
+        notes.append(Note(Severity.BROKEN, line, text))
         return ""
     return name
 
@@ -100,15 +100,16 @@ def _lead_notes(run: ContainerCommand, line: int) -> list[Note]:
     notes = []
     if "sudo" in programs[:position]:
         text = f"sudo was left out: a launcher cannot use it. Your login must be able to run {run.runtime} itself."
-        notes.append(Note(Rank.GUESSED, line, text))
+        notes.append(Note(Severity.GUESSED, line, text))
     elif position:
-        notes.append(Note(Rank.LEFT_OUT, line, f"{programs[0]} in front of {run.runtime} was left out."))
+        notes.append(Note(Severity.LEFT_OUT, line, f"{programs[0]} in front of {run.runtime} was left out."))
     for word in run.lead[position:]:
         if word.startswith("-"):
             text = f"Options of {run.runtime} itself that were left out"
-            notes.append(Note(Rank.GUESSED, line, text, word.partition("=")[0]))
+            notes.append(Note(Severity.GUESSED, line, text, word.partition("=")[0]))
     if run.runtime not in ("docker", "podman"):
-        notes.append(Note(Rank.GUESSED, line, f"There is no launcher for {run.runtime}, so it is written for docker."))
+        text = f"There is no launcher for {run.runtime}, so it is written for docker."
+        notes.append(Note(Severity.GUESSED, line, text))
     return notes
 
 
@@ -121,12 +122,12 @@ def with_absolute_paths(
         if unknowns.is_absolute(path):
             return unknowns.with_tilde(path)
         if not folder:
-            notes.append(Note(Rank.BROKEN, line, "Make these host paths in [launcher] absolute", unknowns.shown(path)))
+            text = "Make these host paths in [launcher] absolute"
+            notes.append(Note(Severity.BROKEN, line, text, unknowns.shown(path)))
             return path
         if not is_folder_sure:
-            notes.append(
-                Note(Rank.GUESSED, line, f"Host paths that were taken to be in {folder}", unknowns.shown(path))
-            )
+            text = f"Host paths that were taken to be in {folder}"
+            notes.append(Note(Severity.GUESSED, line, text, unknowns.shown(path)))
         return unknowns.with_tilde(unknowns.joined_path(folder, path))
 
     result = []

@@ -8,7 +8,7 @@ from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import compose, kubernetes, llama_swap, sparkrun, systemd, unknowns
 from servedeck.profiles.importing.inline import mentions_launch
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.pasted import MOST_BLOCKS, without_prompts
 from servedeck.profiles.importing.scripts import read_script
 from servedeck.profiles.importing.shell.branches import Command
@@ -68,7 +68,7 @@ def _read_written_file(command: Command, source: Source) -> list[Launch]:
         launches = read_launches(text, replace(source, path=path)) or []
     except InputError:
         return []
-    note = Note(Rank.REMARK, line, "The launch is in a file that the script writes; its other steps are left out.")
+    note = Note(Severity.REMARK, line, "The launch is in a file that the script writes; its other steps are left out.")
     return [launch.noting(note, *command.doubts) for launch in launches]
 
 

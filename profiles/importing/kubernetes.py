@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.scripts import resolve
 from servedeck.profiles.importing.words import LONGEST_COMMAND
 from servedeck.profiles.importing.yaml_nodes import Item
@@ -98,9 +98,8 @@ def _environment(container: Item, config_maps: dict[str, dict[str, Item]], notes
     for entry in container.get("envFrom").items:
         values = config_maps.get(entry.get("configMapRef", "name").text)
         if values is None:
-            notes.append(
-                Note(Rank.GUESSED, entry.line, "The variables of envFrom are not in the file, and are missing.")
-            )
+            text = "The variables of envFrom are not in the file, and are missing."
+            notes.append(Note(Severity.GUESSED, entry.line, text))
         env |= {entry.get("prefix").text + name: value.text for name, value in (values or {}).items()}
     for entry in container.get("env").items:
         name = entry.get("name").text
@@ -141,7 +140,7 @@ def _with_launcher(launch: Launch, pod: Item, container: Item) -> Launch:
     text = "It runs under docker, without the pod's probes, replicas, and limits of CPU and memory."
     where = "" if is_on_host_network else " Its ports are published on loopback only."
     launcher = {"kind": "docker", "image": launch.image, "options": options}
-    return replace(launch, launcher=launcher).noting(Note(Rank.LEFT_OUT, container.line, text + where))
+    return replace(launch, launcher=launcher).noting(Note(Severity.LEFT_OUT, container.line, text + where))
 
 
 def _mount_option(mount: Item, volume: Item) -> str:
@@ -161,6 +160,6 @@ def _mount_option(mount: Item, volume: Item) -> str:
 
 def _without_container(launch: Launch, container: Item, cluster_only: dict[str, Item]) -> Launch:
     text = f"Only the command was taken. It runs directly on the node, not in the image {launch.image or 'of the pod'}."
-    notes = [Note(Rank.GUESSED, (container.get("image") or container).line, text)]
-    notes += [Note(Rank.LEFT_OUT, item.line, _LEFT_OUT, name) for name, item in cluster_only.items()]
+    notes = [Note(Severity.GUESSED, (container.get("image") or container).line, text)]
+    notes += [Note(Severity.LEFT_OUT, item.line, _LEFT_OUT, name) for name, item in cluster_only.items()]
     return replace(launch, in_container=False).noting(*notes)

@@ -4,7 +4,7 @@ import re
 
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.scripts import resolve
 from servedeck.profiles.importing.words import check_length, split_command
 from servedeck.profiles.importing.yaml_nodes import Item
@@ -14,6 +14,7 @@ FIRST_PORT = 5800
 _MACRO = re.compile(r"\$\{(env\.)?([\w-]+)\}", re.ASCII)
 _COMMENT = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _DEEPEST_MACRO = 10
+_NOT_SWAPPED = "The profile launches it without llama-swap, which then does not swap it."
 
 
 def is_llama_swap(document: Item) -> bool:
@@ -32,11 +33,9 @@ def read_models(config: Item, source: Source) -> list[Launch]:
         macros = shared | {key: item.text for key, item in model.get("macros").table.items()} | {"MODEL_ID": name}
         macros["PORT"] = "${PORT}"
         text = _expanded(cmd, macros)
-        notes = [
-            Note(Rank.REMARK, model.line, "The profile launches it without llama-swap, which then does not swap it.")
-        ]
+        notes = [Note(Severity.REMARK, model.line, _NOT_SWAPPED)]
         if "${PORT}" in text:
-            notes.append(Note(Rank.REMARK, cmd.line, f"${{PORT}} became {port}, as it would in llama-swap."))
+            notes.append(Note(Severity.REMARK, cmd.line, f"${{PORT}} became {port}, as it would in llama-swap."))
             text = text.replace("${PORT}", str(port))
             port += 1
         settings = (_expanded(item, macros).partition("=") for item in model.get("env").items)

@@ -8,7 +8,7 @@ MOST_SUBJECTS = 12
 NOT_INCLUDED = "Files under include were not read; if the server is in one of them, import that"
 
 
-class Rank(IntEnum):
+class Severity(IntEnum):
     """How serious a note is."""
 
     UNSAFE = -1
@@ -26,17 +26,17 @@ class Rank(IntEnum):
 class Note:
     """One warning. Notes that have a subject and the same text are shown as one list of subjects."""
 
-    rank: Rank
+    severity: Severity
     line: int
     text: str
     subject: str = ""
 
 
 def default_taken(name: str, line: int) -> Note:
-    return Note(Rank.REMARK, line, "Not set in the file, so the default was taken", f"${name}")
+    return Note(Severity.REMARK, line, "Not set in the file, so the default was taken", f"${name}")
 
 
-def told(notes: Iterable[Note]) -> list[str]:
+def as_sentences(notes: Iterable[Note]) -> list[str]:
     """The notes as sentences: the most serious first, and then by line."""
     groups: dict[tuple[str, int], dict[str, int]] = {}
     for note in sorted(notes):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.slurm import after_srun
 
 _IGNORED = ("nohup", "exec", "setsid", "time", "command")
@@ -22,7 +22,7 @@ def without_prefixes(launch: Launch) -> Launch:
     for _ in range(_MOST_PREFIXES):
         words = launch.words
         program = program_of(words)
-        first = unknowns.whole(words[0]) if words else None
+        first = unknowns.only_unknown(words[0]) if words else None
         if program in _IGNORED and words[1:] and not words[1].startswith("-"):
             launch = replace(launch, words=words[1:])
         elif program == "env" and words[1:]:
@@ -48,7 +48,8 @@ def _after_env(launch: Launch) -> Launch:
         elif not word.startswith("-"):
             break
         elif word != "--":
-            notes.append(Note(Rank.LEFT_OUT, launch.line, "Options of env that were left out", word.partition("=")[0]))
+            text = "Options of env that were left out"
+            notes.append(Note(Severity.LEFT_OUT, launch.line, text, word.partition("=")[0]))
             if word in ("-u", "--unset", "-C", "--chdir"):
                 position += 1
                 env.pop("".join(launch.words[position : position + 1]), None)

@@ -27,7 +27,9 @@ class References:
         self._has_document = "<<" in script
         self._bare_words = Counter(re.findall(_NAME, _REFERENCE.sub("", script), re.ASCII))
         """How often each name appears without a `$`, as that of a variable does where the script sets it."""
-        self._passed = {name for name, value in env.items() if (one := unknowns.whole(value)) and one.name == name}
+        self._passed = {
+            name for name, value in env.items() if (one := unknowns.only_unknown(value)) and one.name == name
+        }
         self._source = source
 
     def quoted(self, text: str) -> str:
@@ -50,7 +52,7 @@ class References:
         if not (found["value"] and self._source.holds_secret(found[0])):
             return found[0]
         name = found["flag"] or found["variable"]
-        outer = unknowns.whole(found["value"])
+        outer = unknowns.only_unknown(found["value"])
         variable = outer.name if outer else found["value"].strip("${}")
         is_set_here = self._bare_words[variable] > (1 if variable == name else 0)
         if is_set_here or (outer and not (outer.is_inherited and variable in self._passed)):

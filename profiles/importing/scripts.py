@@ -7,7 +7,7 @@ from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.containers import inside_container
 from servedeck.profiles.importing.inline import RUNNERS, InlineScript, inline_script
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.prefixes import program_of, without_prefixes
 from servedeck.profiles.importing.references import References
 from servedeck.profiles.importing.shell.branches import Command
@@ -57,7 +57,7 @@ def resolve(launch: Launch, source: Source, stdin: str | None = None, keeps_shel
 
 def _runner_note(launch: Launch) -> Note:
     text = f"{program_of(launch.words)} was left out: servedeck starts the server itself, on the profile's node."
-    return Note(Rank.LEFT_OUT, launch.line, text)
+    return Note(Severity.LEFT_OUT, launch.line, text)
 
 
 def _launches(shell: Shell, outer: Launch, source: Source) -> list[_Found]:
@@ -123,7 +123,7 @@ def _in_virtualenv(launch: Launch, virtualenv: str, source: Source) -> Launch:
     if not found or "/" in launch.command[found.start] or found.is_binary:
         subject = f"`source {unknowns.shown(virtualenv)}/bin/activate`"
         is_needless = found and launch.command[found.start].startswith(virtualenv)
-        note = Note(Rank.LEFT_OUT, 0, STEPS_LEFT_OUT, subject)
+        note = Note(Severity.LEFT_OUT, 0, STEPS_LEFT_OUT, subject)
         return launch if is_needless else launch.noting(note)
     command = list(launch.command)
     path = posixpath.join(virtualenv, "bin", command[found.start])
@@ -141,7 +141,7 @@ def _steps_before(commands: list[Command], servers: set[int]) -> dict[int, tuple
         before[id(command)] = notes
         if id(command) not in servers and is_step(command):
             note = step_note(command)
-            has_room = len(notes) < _MOST_STEP_NOTES * (2 if note.rank == Rank.GUESSED else 1)
+            has_room = len(notes) < _MOST_STEP_NOTES * (2 if note.severity == Severity.GUESSED else 1)
             if has_room and all(note.subject != other.subject for other in notes):
                 notes = (*notes, note)
     return before
@@ -159,9 +159,9 @@ def _in_inline_script(outer: Launch, script: InlineScript, source: Source, keeps
             return [kept]
     notes = []
     if script.has_wrapper:
-        notes.append(Note(Rank.BROKEN, outer.line, f"{program_of(script.lead)} around the script was left out."))
+        notes.append(Note(Severity.BROKEN, outer.line, f"{program_of(script.lead)} around the script was left out."))
     if script.is_login:
-        notes.append(Note(Rank.LEFT_OUT, outer.line, "The login shell around the command was left out."))
+        notes.append(Note(Severity.LEFT_OUT, outer.line, "The login shell around the command was left out."))
     if any(map(_diverts_output, shell.commands)):
         found = [(command, replace(launch, loses_redirection=True)) for command, launch in found]
     return [launch.noting(*notes) for _, launch in found]
@@ -179,7 +179,7 @@ def _needs_shell(script: InlineScript, shell: Shell, outer: Launch, command: Com
         not unknown.is_outside for text in (launch.cwd, *launch.env.values()) for unknown in unknowns.within(text)
     )
     uses_image_variables = launch.in_container and any(
-        unknowns.whole(value) for name, value in launch.env.items() if value != outer.env.get(name)
+        unknowns.only_unknown(value) for name, value in launch.env.items() if value != outer.env.get(name)
     )
     return script.has_wrapper or script.is_login or has_steps or has_computed_values or uses_image_variables
 
@@ -212,5 +212,5 @@ def _with_script_kept(
     if any(map(source.holds_secret, words)):
         return None
     text = "Steps that may hold a secret, and were replaced by `true`"
-    notes = [replace(step_note(step), rank=Rank.GUESSED, text=text) for step in hidden]
+    notes = [replace(step_note(step), severity=Severity.GUESSED, text=text) for step in hidden]
     return replace(launch, command=words, follows_entry_point=outer.follows_entry_point).noting(*notes)

@@ -2,7 +2,7 @@
 
 import re
 
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 
 _DIRECTIVE = re.compile(r"#SBATCH\s+(-[\w-]+)")
 _SRUN_SWITCH = re.compile(
@@ -14,7 +14,7 @@ _SRUN_SWITCH = re.compile(
 def directive_notes(script: str) -> list[Note]:
     text = "The profile asks Slurm for nothing, so launch it inside an allocation. Left out"
     directives = ((number, _DIRECTIVE.match(line)) for number, line in enumerate(script.split("\n"), 1))
-    return [Note(Rank.LEFT_OUT, number, text, f"#SBATCH {found[1]}") for number, found in directives if found]
+    return [Note(Severity.LEFT_OUT, number, text, f"#SBATCH {found[1]}") for number, found in directives if found]
 
 
 def after_srun(words: list[str], line: int) -> tuple[list[str], Note]:
@@ -27,4 +27,4 @@ def after_srun(words: list[str], line: int) -> tuple[list[str], Note]:
     names = [word.partition("=")[0] for word in words[1:position] if re.match("--[a-z]", word)]
     options = f" with its options ({', '.join(names)})" if names else ""
     text = f"srun was left out{options}. The profile starts one server, directly on its node."
-    return words[position:], Note(Rank.LEFT_OUT, line, text)
+    return words[position:], Note(Severity.LEFT_OUT, line, text)

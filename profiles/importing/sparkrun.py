@@ -9,7 +9,7 @@ from typing import Any
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.scripts import read_script, resolve
 from servedeck.profiles.importing.words import check_length
 from servedeck.profiles.importing.yaml_nodes import Item
@@ -102,21 +102,22 @@ def _from_defaults(start: Launch, recipe: Item, values: dict[str, str]) -> Launc
         if flag and key != "model" and value.lower() != "false":
             words += [f"--{flag}"] if value.lower() == "true" else [f"--{flag}", value]
     text = "The recipe has no command, so its defaults were made into flags. sparkrun may choose others."
-    return replace(start, words=words).noting(Note(Rank.GUESSED, start.line, text))
+    return replace(start, words=words).noting(Note(Severity.GUESSED, start.line, text))
 
 
 def _notes(recipe: Item, values: dict[str, str]) -> list[Note]:
     notes = [
-        Note(Rank.LEFT_OUT, item.line, "Left out of the recipe", key) for key in _SET_UP if (item := recipe.get(key))
+        Note(Severity.LEFT_OUT, item.line, "Left out of the recipe", key)
+        for key in _SET_UP
+        if (item := recipe.get(key))
     ]
     if image := recipe.get("container"):
         text = f"Only the command was taken. It runs directly on the node, not in the image {image.text}."
-        notes.append(Note(Rank.GUESSED, image.line, text))
+        notes.append(Note(Severity.GUESSED, image.line, text))
     if included := recipe.get("include"):
-        notes.append(Note(Rank.BROKEN, included.line, "The recipe that it includes was not read."))
+        notes.append(Note(Severity.BROKEN, included.line, "The recipe that it includes was not read."))
     if values.get("tensor_parallel", "1") != "1" or recipe.get("min_nodes").text not in ("", "1"):
         line = (recipe.get("min_nodes") or recipe.get("defaults", "tensor_parallel")).line
-        notes.append(
-            Note(Rank.LEFT_OUT, line, "sparkrun may spread it over several hosts. For that, list them in nodes.")
-        )
+        text = "sparkrun may spread it over several hosts. For that, list them in nodes."
+        notes.append(Note(Severity.LEFT_OUT, line, text))
     return notes

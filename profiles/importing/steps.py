@@ -3,7 +3,7 @@
 import re
 
 from servedeck.profiles.importing import unknowns
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.prefixes import program_of
 from servedeck.profiles.importing.shell.branches import Command
 
@@ -51,9 +51,9 @@ def step_note(command: Command) -> Note:
     subject = f"`{' '.join(map(unknowns.shown, named))[:80]}`"
     if program in _SETS_VARIABLES or is_activation:
         return Note(
-            Rank.GUESSED,
+            Severity.GUESSED,
             command.node.line,
             "Steps that were not followed, so the server's variables may differ",
             subject,
         )
-    return Note(Rank.LEFT_OUT, command.node.line, STEPS_LEFT_OUT, subject)
+    return Note(Severity.LEFT_OUT, command.node.line, STEPS_LEFT_OUT, subject)

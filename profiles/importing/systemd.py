@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Launch, Source
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.scripts import resolve
 from servedeck.profiles.importing.shell.scanner import unescaped
 from servedeck.profiles.importing.words import check_length
@@ -50,7 +50,7 @@ def read_unit(text: str, source: Source) -> list[Launch]:
     source.settings.update(env.items())
     for setting in _since_reset(settings, "EnvironmentFile"):
         advice = "Environment files that were not read, so their variables are unknown. [env] overrides them"
-        notes.append(Note(Rank.GUESSED, setting.line, advice, setting.value.lstrip("-")))
+        notes.append(Note(Severity.GUESSED, setting.line, advice, setting.value.lstrip("-")))
     folders = [_with_specifiers(one.value.lstrip("-"), one.line) for one in _since_reset(settings, "WorkingDirectory")]
     launcher = _launcher(text, settings, source, notes)
     kept = (
@@ -59,7 +59,7 @@ def read_unit(text: str, source: Source) -> list[Launch]:
         else "Settings that were left out"
     )
     set_up = [one for one in settings if _SET_UP.fullmatch(one.key) and one.key != "WorkingDirectory"]
-    notes += [Note(Rank.REMARK if launcher else Rank.LEFT_OUT, one.line, kept, f"{one.key}=") for one in set_up]
+    notes += [Note(Severity.REMARK if launcher else Severity.LEFT_OUT, one.line, kept, f"{one.key}=") for one in set_up]
     launches = []
     for start in starts:
         start = replace(start, value=_with_unit_name(start.value, launcher.get("unit", "")))
@@ -76,7 +76,8 @@ def _output_note(launch: Launch, settings: list[_Setting]) -> Note:
         place = "the journal"
     else:
         place = "where the unit's StandardOutput= says"
-    return Note(Rank.LEFT_OUT, launch.line, f"The redirection to a file was left out: the output now goes to {place}.")
+    text = f"The redirection to a file was left out: the output now goes to {place}."
+    return Note(Severity.LEFT_OUT, launch.line, text)
 
 
 def _launched_by_unit(launch: Launch, launcher: dict[str, str], source: Source) -> list[Launch]:
@@ -86,7 +87,7 @@ def _launched_by_unit(launch: Launch, launcher: dict[str, str], source: Source) 
         found = resolve(replace(launch, launcher=launcher), source)
         # A container that a shell in the unit starts got a launcher of its own.
         text = "The unit starts its container through a shell, so the profile launches that directly. Stop the unit."
-        return [one if one.launcher == launcher else one.noting(Note(Rank.GUESSED, one.line, text)) for one in found]
+        return [one if one.launcher == launcher else _with_guess(one, text) for one in found]
     lead = [_passed_by_name(word) for word in launch.words[: len(launch.words) - len(run.command)]]
     inside = replace(launch, words=run.command, env={}, image=run.target, in_container=True, follows_entry_point=True)
     entry_point = [option.partition("=")[2] for option in run.options if option.startswith("--entrypoint=")][-1:]
@@ -99,10 +100,14 @@ def _launched_by_unit(launch: Launch, launcher: dict[str, str], source: Source) 
     return launches
 
 
+def _with_guess(launch: Launch, text: str) -> Launch:
+    return launch.noting(Note(Severity.GUESSED, launch.line, text))
+
+
 def _passed_by_name(word: str) -> str:
     """`-e NAME` does what `-e NAME=${NAME}` does, and needs no value here."""
     name, _, value = word.rpartition("=")
-    unknown = unknowns.whole(value)
+    unknown = unknowns.only_unknown(value)
     return name if unknown and name.removeprefix("--env=") == unknown.name else word
 
 
@@ -119,7 +124,7 @@ def _settings(text: str) -> tuple[list[_Setting], list[Note]]:
         is_loose_flag = bool(logical and not is_continued and re.match("--?[A-Za-z]", line))
         if is_loose_flag:
             advice = "The line above does not continue here, so systemd ignores this flag. It was imported anyway."
-            notes.append(Note(Rank.GUESSED, number, advice))
+            notes.append(Note(Severity.GUESSED, number, advice))
         if not (is_continued or is_loose_flag):
             logical.append((number, []))
         is_continued = line.endswith("\\")
@@ -200,7 +205,8 @@ def _launcher(text: str, settings: list[_Setting], source: Source, notes: list[N
     unit = next((name[1] for name in names if name), "")
     if not unit or "@." in unit or not re.match(r"\w", unit, re.ASCII):
         advice = 'To launch through systemd, add [launcher] with kind = "systemd" and unit.'
-        notes.append(Note(Rank.GUESSED, 0, f"The unit's name is not known, so only its command was taken. {advice}"))
+        warning = f"The unit's name is not known, so only its command was taken. {advice}"
+        notes.append(Note(Severity.GUESSED, 0, warning))
         return {}
     if placed := re.search("systemd/(system|user)/", " ".join(paths)):
         scope = placed[1]
@@ -208,5 +214,6 @@ def _launcher(text: str, settings: list[_Setting], source: Source, notes: list[N
         values = {setting.key: setting.value for setting in settings}
         is_users = "User" not in values and ("%h" in text or values.get("WantedBy") == "default.target")
         scope = "user" if is_users else "system"
-        notes.append(Note(Rank.REMARK, 0, f"It is taken to be the {scope} unit {unit}; [launcher] can say otherwise."))
+        remark = f"It is taken to be the {scope} unit {unit}; [launcher] can say otherwise."
+        notes.append(Note(Severity.REMARK, 0, remark))
     return {"kind": "systemd", "unit": unit, "scope": scope}

@@ -78,7 +78,7 @@ def within(text: str) -> list[Unknown]:
     return [_read(match) for match in MARK.finditer(text)]
 
 
-def whole(text: str) -> Unknown | None:
+def only_unknown(text: str) -> Unknown | None:
     """The unknown value that makes up the whole text, if there is one."""
     match = MARK.fullmatch(text)
     return _read(match) if match else None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from servedeck.profiles.importing import unknowns
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.shell import builtins, nodes
 from servedeck.profiles.importing.shell.conditions import SUCCESS, Outcome, assumed, matches
 from servedeck.profiles.importing.shell.expansion import Expander
@@ -56,7 +56,7 @@ class _Tried:
 
 def guessed_value_note(name: str, line: int) -> Note:
     return Note(
-        Rank.GUESSED, line, "Check these values, which depend on a condition that the file does not decide", name
+        Severity.GUESSED, line, "Check these values, which depend on a condition that the file does not decide", name
     )
 
 
@@ -114,7 +114,7 @@ class Branching(ABC):
             items = [unknowns.other(f"${loop.name}", loop.line)]
         for item in items if loop.name else [""]:
             self.variables.put(loop.name, Variable((item,), doubts=doubts))
-            unknown = unknowns.whole(item)
+            unknown = unknowns.only_unknown(item)
             is_absent = unknown is not None and unknown.kind == "optional"
             branches = [EMPTY_BLOCK, loop.body] if is_absent else [loop.body, EMPTY_BLOCK]
             self._choose(branches, Outcome(True, is_guess=unknown is not None), loop.line)

@@ -130,7 +130,7 @@ class Expander:
     def _conditional(self, parameter: Parameter) -> list[_Piece]:
         """Expands `${NAME:-default}`, `:=` and `:+`. A variable from outside the script is taken to be unset."""
         values = self._value(parameter)
-        outside = unknowns.whole(values[0]) if len(values) == 1 else None
+        outside = unknowns.only_unknown(values[0]) if len(values) == 1 else None
         if outside and (not outside.is_outside or outside.is_home or outside.name in _ALWAYS_SET):
             outside = None
         is_set = bool(values) and (any(values) or not parameter.operator.startswith(":"))
@@ -166,7 +166,7 @@ class Expander:
         unknown = unknowns.other(f"${{{parameter.prefix}{parameter.name}{parameter.operator}...}}", parameter.line)
         has_unknowns = any(unknowns.MARK.search(value) for value in values)
         if parameter.prefix == "#":
-            if is_list and not any(map(unknowns.whole, values)):
+            if is_list and not any(map(unknowns.only_unknown, values)):
                 return [str(len(values))]
             return [unknown if has_unknowns else str(len("".join(values)))]
         if parameter.operator in ("", "?", ":?"):

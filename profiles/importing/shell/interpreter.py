@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from servedeck.profiles.importing import unknowns
 from servedeck.profiles.importing.launch import Source
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.shell import builtins, nodes
 from servedeck.profiles.importing.shell.branches import Command
 from servedeck.profiles.importing.shell.conditions import SUCCESS, Outcome, decide
@@ -65,7 +65,7 @@ class Shell(Scopes):
 
     def _set_script_location(self, source: Source) -> None:
         text = f"The script's own folder was taken to be {source.folder}, where it is on this machine."
-        doubts = frozenset([Note(Rank.GUESSED, 0, text)])
+        doubts = frozenset([Note(Severity.GUESSED, 0, text)])
         for name, value in (("0", str(source.path)), ("BASH_SOURCE", str(source.path)), ("PWD", source.folder)):
             self.variables.put(name, Variable((value,), doubts=doubts))
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.importing import unknowns
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.shell.nodes import Arithmetic, Node, Parameter, Part, Substitution, Text, Word
 
 BLANK = r"(?:[^\S\n]|[\u200b\ufeff])"
@@ -139,7 +139,7 @@ class Scanner(ABC):
         return Arithmetic((Text("((", True), *parts), line)
 
     def _note_repair(self, text: str) -> None:
-        self.notes.append(Note(Rank.REMARK, self.line, text))
+        self.notes.append(Note(Severity.REMARK, self.line, text))
 
     def _parts(self, plain: re.Pattern[str], quoted: bool, escapable: str = '$`"\\', ends: str = "") -> Word:
         parts: list[Part] = []

@@ -87,7 +87,7 @@ class Scopes(Branching):
         doubts = frozenset(self.variables.statement_doubts)
         self._nesting += 1
         if argv[0] != "eval":
-            outside = unknowns.whole(argv[1]) if len(argv) == 2 else None
+            outside = unknowns.only_unknown(argv[1]) if len(argv) == 2 else None
             outcome = self._call(argv[0], None if outside and outside.name == "@" else argv[1:])
         else:
             outcome = self._eval(" ".join(argv[1:]), line)

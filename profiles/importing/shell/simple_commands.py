@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from servedeck.profiles.importing.notes import Note, Rank
+from servedeck.profiles.importing.notes import Note, Severity
 from servedeck.profiles.importing.shell.nodes import Assignment, Simple, Text, Word
 from servedeck.profiles.importing.shell.scanner import BLANK, PLACEHOLDER, Scanner
 from servedeck.profiles.run_options import RUNTIMES
@@ -106,7 +106,7 @@ class CommandScanner(Scanner):
             return False
         cause = "A comment or blank line breaks the command" if after_backslash else "A \\ is missing"
         text = f"{cause}, so a shell would stop here. The lines below were read as part of the command."
-        command.notes.append(Note(Rank.GUESSED, self.line, text))
+        command.notes.append(Note(Severity.GUESSED, self.line, text))
         self.position = below.end()
         return True
 
