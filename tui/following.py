@@ -94,7 +94,8 @@ class Following:
             is_replacing = job is not None and (job.node, job.port) == (session.node.name, session.port)
             if successor := session.pin(is_replacing):
                 self.app.say(
-                    f"{successor.record.user} has replaced it with {successor.name}. Press s to show that.", "warn"
+                    f"{successor.record.user} has replaced it with {successor.name}. Press s to show that server.",
+                    "warn",
                 )
             self._remember()
             self._notice_saved_edits()

@@ -231,11 +231,11 @@ class Session:
             if not draft.changed_on_disk:
                 return
             if has_staged:
-                self.file_note = "its file has changed; R and w read it again"
+                self.file_note = "file changed on disk; R or w reloads it"
             else:
                 draft.reload()
         except InputError:
-            self.file_note = "its file cannot be read now; E opens it"
+            self.file_note = "file cannot be read; press E to open it"
 
     def require_draft(self) -> "Draft":
         if draft := self.draft:

@@ -30,7 +30,7 @@ async def _may_load(app: "Console", server: Server, saturates: bool) -> bool:
         effect = OVERLOAD_WARNING
     else:
         warning = traffic_warning(lead)
-        effect = "A benchmark slows its users, and they blur its figures."
+        effect = "A benchmark slows down its users, and their requests skew the results."
     question = "Benchmark a server that is in use?"
     return not warning or bool(await app.confirm(question, f"{warning} {effect}", {"y": "benchmark it"}))
 
@@ -90,7 +90,7 @@ async def choose_rates(app: "Console") -> None:
     def advise(text: str, width: int) -> list[Line]:
         workload = at_rates(text)
         requests = counted(sum(map(workload.conversations_at_rate, workload.rates)) * workload.requests_each, "request")
-        return wrapped(f"{requests} at random times, whatever the server does: {sent}.", width, "dim")
+        return wrapped(f"{requests} at random times, without waiting for answers: {sent}.", width, "dim")
 
     if typed := await app.ask_text("Requests a second", bench.rates_text, advise):
         bench.rates_text = typed

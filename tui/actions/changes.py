@@ -62,7 +62,7 @@ async def _confirm(app: "Console", plan: Plan) -> str | None:
     now = app.session.fleet.node(plan.nodes[0]).now()
 
     def draw(width: int) -> list[Line]:
-        release = wrapped("Here, esc and then H releases the hold." if plan.hold_refusal else "", width, "accent")
+        release = wrapped("To release the hold, press esc and then H." if plan.hold_refusal else "", width, "accent")
         return fix_offer_lines(fix, width) + plan_lines(plan, width, now) + release
 
     return await app.confirm(_title(plan), draw, keys)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def _require_same_profile(app: "Console", table: Table) -> None:
     """A row's edits are against the profile as it was when the table was read."""
     if not table.is_for(trials.editable_draft(app.session).saved):
-        raise ServedeckError("The profile has changed since the table was drawn. Look at it again, then repeat.")
+        raise ServedeckError("The profile has changed since the table was drawn. Check it, then try again.")
 
 
 def stage(app: "Console", table: Table, row: Row) -> None:
@@ -36,7 +36,7 @@ async def keep(app: "Console", table: Table, row: Row) -> None:
     keeping.require_keepable(row, draft)
     if row.problem or table.is_behind_profile(row):
         reason = f"had {row.problem}" if row.problem else f"is behind the profile: {change_text(row)}"
-        if not await app.confirm("Keep it all the same?", f"{row.label} {reason}.", {"y": "write it"}):
+        if not await app.confirm("Keep it anyway?", f"{row.label} {reason}.", {"y": "write it"}):
             return
     if draft.file is None:
         keeping.stage_row(draft, row)
@@ -46,7 +46,7 @@ async def keep(app: "Console", table: Table, row: Row) -> None:
         file = keeping.keep_row(session.fleet.profiles, draft, row)
         advice = "" if row.is_running else "Press R to launch it. "
         if staged := ", ".join(edit_label(edit) for edit, _ in draft.staged):
-            advice = f"Still staged on top of it: {staged}. U undoes that. "
+            advice = f"Still staged on top of it: {staged}. Press U to undo that. "
         app.say(f"{advice}Wrote {row.label} to {file.path}", "good")
 
 
@@ -77,7 +77,9 @@ async def copy(app: "Console", row: Row) -> None:
 async def show_answers(app: "Console", node: Node, row: Row, last: AbResult | None) -> None:
     answers = row.answers
     if answers is None:
-        reason = "The others are compared with it." if row.is_profile else "A trial or b records them on both sides."
+        reason = "Run a trial, or press b while it runs and again while the profile does."
+        if row.is_profile:
+            reason = "The other rows are compared with it."
         raise ServedeckError(f"{row.label} has no answers to compare. {reason}")
     keys = {"y": "accept the change"} if row.has_changed_answers and not app.session.fleet.readonly else {}
     ask = app.confirm if keys else app.show
@@ -85,4 +87,4 @@ async def show_answers(app: "Console", node: Node, row: Row, last: AbResult | No
         f"Answers with {row.label}", lambda width: answers_lines(answers, ("the profile", row.label), width), keys
     ):
         await keeping.accept_answers(node, row, last)
-        app.say(f"Accepted the changed answers of {row.label}. It may win now.", "good")
+        app.say(f"Accepted the changed answers of {row.label}. It can now rank as the best.", "good")

@@ -222,7 +222,7 @@ class GeneralActions(Screen[None]):
         leave(self.app)
 
     def action_refuse_to_suspend(self) -> None:
-        self.app.say("It cannot be suspended: an A/B or a rollback may need it. q quits.")
+        self.app.say("The console cannot be suspended: a rollback may need it. Press q to quit.")
 
     async def action_copy_or_leave(self) -> None:
         if self.get_selected_text():

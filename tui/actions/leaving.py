@@ -14,15 +14,15 @@ def _losses(app: "Console") -> list[str]:
     losses = []
     job = app.jobs.current
     if job and any(bench.runner for bench in app.session.benches.values()):
-        losses.append(f"Still {job.title} {job.subject}. Quitting ends that, and goes back as its plan said.")
+        losses.append(f"Still {job.title} {job.subject}. Quitting cancels that, and restores the server as planned.")
     elif job and job.cancel:
-        losses.append(f"Still {job.title} {job.subject}. Quitting ends that.")
+        losses.append(f"Still {job.title} {job.subject}. Quitting cancels that.")
     elif job and not job.outlives_console:
         losses.append(f"Still {job.title} {job.subject}. Quitting leaves that half done.")
     elif app.guarded_launches:
-        losses.append("The launch goes on, but only this console can roll it back.")
+        losses.append("The launch continues if you quit, but nothing rolls it back if it fails.")
     if names := dict.fromkeys(draft.name or "an unnamed profile" for _, draft in app.session.drafts.unsaved()):
-        losses.append(f"Staged edits would be lost: those of {', '.join(names)}.")
+        losses.append(f"The staged edits of {', '.join(names)} would be lost.")
     if queued := sum(len(bench.waiting) for bench in app.session.benches.values() if not bench.runner):
         losses.append(f"The queue of {counted(queued, 'trial')} would be lost.")
     return losses

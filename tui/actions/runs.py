@@ -70,9 +70,9 @@ async def _show_diff(app: "Console", diff: Diff, first: Run | None = None) -> No
         case "u":
             draft = app.session.require_draft()
             if draft.engine is not diff.a.engine:
-                raise ServedeckError(f"That log is not of {draft.engine.title}, so nothing was staged.")
+                raise ServedeckError(f"That log is not from {draft.engine.title}, so nothing was staged.")
             staging.stage_logged_flags(draft, diff)
-            app.say("Staged the log's values. It does not show who chose them.", "good")
+            app.say("Staged the log's values. Some of them may be the engine's own choices.", "good")
 
 
 async def compare(app: "Console", node: Node, first: int, second: int) -> None:

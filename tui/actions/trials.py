@@ -62,7 +62,7 @@ def queue_staged(app: "Console") -> None:
     if not session.staged_count:
         raise ServedeckError("Stage an edit first, on the Profile pane. Q then queues it as a trial.")
     if bench.runner:
-        raise ServedeckError("The queue is running. Its edits stay staged; press Q once it has ended.")
+        raise ServedeckError("The queue is running. Your edits stay staged; press Q once it has ended.")
     trial = draft.own_trial()
     if any(are_launched_alike(trial, other) for other in bench.queue):
         raise ServedeckError("That trial is queued already.")
@@ -228,7 +228,7 @@ async def _run(app: "Console", bench: Bench, runner: TrialRunner) -> AbResult:
                 if _is_queue(runner.experiment):
                     bench.trials_done = runner.trials_done
     except asyncio.CancelledError:
-        app.say(f"Cancelled {doing}. {runner.closing_words} {resuming_key} resumes it.", "warn")
+        app.say(f"Cancelled {doing}. {runner.closing_words} Press {resuming_key} to resume.", "warn")
         raise
     except TakenOverError:
         raise

@@ -36,7 +36,10 @@ async def tune(app: "Console") -> None:
     if workload.concurrency == (1,):
         workload = workload.at((USUAL_STREAMS,))
     goal = f"the most tok/s within {limits}" if limits else f"total tok/s at {max(workload.concurrency)} streams"
-    about = f"It tunes for {goal}, with {workload_text(workload)}. L and i change those. The plan comes next."
+    about = (
+        f"It tunes for {goal}, with {workload_text(workload)}. "
+        "To change that, press esc, then L for the limits or i for the workload. You see the plan next."
+    )
     if draft.staged:
         about += " It starts from the profile as it is saved, without the edits that are staged or running."
 

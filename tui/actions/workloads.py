@@ -134,7 +134,9 @@ async def ask_limits(app: "Console", may_be_empty: bool) -> LatencyLimits | None
 
     def advise(text: str, width: int) -> list[Line]:
         if not text.strip() and may_be_empty:
-            return wrapped(f"No limits. Write any of {EXAMPLE}, and target=99 for another share.", width, "dim")
+            return wrapped(
+                f"No limits. Write any of {EXAMPLE}, and target=99 if 99% of requests must meet them.", width, "dim"
+            )
         limits = parse_limits_with_target(text)
         return wrapped(f"{limits.target_pct:g}% of requests must meet {limits}.", width, "dim")
 

@@ -32,7 +32,7 @@ from servedeck.tui.render.schedules import schedule_lines
 metric_option = click.option(
     "--metric",
     type=click.Choice(list(HIGHER_IS_BETTER)),
-    help="[default: decode_tok_s for one stream, else total_tok_s]",
+    help="What to compare by.  [default: decode_tok_s for one stream, else total_tok_s]",
 )
 
 
@@ -58,7 +58,9 @@ async def confirm(planned: Schedule, question: str, yes: bool, may_replace: bool
     names = {side.name for side in planned.experiment.sides}
     others = [server for plan in planned.plans for server in plan.other_servers if server.name not in names]
     if others and yes and not may_replace:
-        raise RefusedError(f"{others[0].label} is on that port and is neither side's.", "Add --replace to stop it.")
+        raise RefusedError(
+            f"{others[0].label} is on that port and belongs to neither side.", "Add --replace to stop it."
+        )
     require_no_errors(planned, force)
     await common.confirm(question, yes)
 
@@ -82,7 +84,9 @@ async def run_to_the_end(runner: TrialRunner) -> AbResult:
 @click.command(short_help="Try flags, and compare set-ups over several launches each.")
 @common.profile_argument()
 @common.profile_argument("profile_b", required=False)
-@click.option("--try", "tries", metavar="EDIT", multiple=True, help="A trial. Put spaces between several edits of one.")
+@click.option(
+    "--try", "tries", metavar="EDIT", multiple=True, help="One trial: an edit, or several separated by spaces."
+)
 @click.option("--sweep", "sweeps", metavar="FLAG=1,2,4", multiple=True, help="A trial for each value.")
 @click.option("--a", "edits_a", metavar="EDIT", multiple=True, help="An edit for side A.")
 @click.option("--b", "edits_b", metavar="EDIT", multiple=True, help="An edit for side B, or for every trial.")
@@ -91,17 +95,17 @@ async def run_to_the_end(runner: TrialRunner) -> AbResult:
     type=click.IntRange(0, 100),
     default=CONFIRMING_LAUNCHES,
     show_default=True,
-    help="Launches a side. With 0, the best trial is not confirmed.",
+    help="Confirming launches of each side. With 0, the best trial is not confirmed.",
 )
 @metric_option
-@slo_option("Or `profile`. Compares throughput at capacity.")
+@slo_option("Write `profile` for the profile's [slo]. Launches are then compared by their throughput at capacity.")
 @target_option
 @trial_options
 @click.option("--no-rollback", is_flag=True, help="If it ends badly or is interrupted, leave the server as it is.")
 @common.yes_option
 @export_option_for(FORMATS)
 @common.json_option
-@workload_options("Streams at once; a level for each. With --slo, the most to try.")
+@workload_options("Concurrent streams; each number is one level. With --slo, the most to try.")
 @with_fleet
 async def ab(
     fleet: Fleet,

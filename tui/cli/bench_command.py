@@ -89,9 +89,9 @@ async def confirm_saturating(fleet: Fleet, server: Server, yes: bool) -> None:
         return
     warning += f" {OVERLOAD_WARNING}"
     if not sys.stdin.isatty():
-        raise RefusedError(warning, "Add --yes to send it all the same.")
+        raise RefusedError(warning, "Add --yes to send it anyway.")
     say(warning)
-    await common.confirm("Send it all the same?", yes)
+    await common.confirm("Send it anyway?", yes)
 
 
 async def report(node: Node, result: BenchResult, as_json: bool, export: Path | None, export_vllm: Path | None) -> None:
@@ -119,7 +119,7 @@ def _require_consistent(asked: AskedWorkload, rates: tuple[float, ...], duration
     if last and (rates or duration or asked.like_run or options != WorkloadOptions()):
         raise InputError("--last sends nothing, so it takes no options about the workload.")
     if rates and options.concurrency:
-        raise InputError("--rate sends whatever the server does, so it takes no --concurrency.", "Keep one of them.")
+        raise InputError("--rate sends without waiting for answers, so it takes no --concurrency.", "Keep one of them.")
     if duration and options.requests:
         raise InputError("--duration and --requests both say how long a level is.", "Keep one of them.")
     if duration and not (rates or (asked.like_run and not asked.has_own_streams)):
@@ -130,15 +130,21 @@ def _require_consistent(asked: AskedWorkload, rates: tuple[float, ...], duration
 @click.argument("node", required=False)
 @common.port_option
 @common.profile_option
-@click.option("--rate", metavar="2,8", help="Requests a second, at random times; an open-loop level for each.")
-@click.option("--duration", metavar="DURATION", callback=seconds_of, help=f"Of each rate.  [default: {DURATION_S}s]")
-@slo_option("Gives attainment and goodput.  [default: the profile's [slo]]")
+@click.option(
+    "--rate", metavar="2,8", help="Requests a second, at random times (an open loop); each rate is one level."
+)
+@click.option(
+    "--duration", metavar="DURATION", callback=seconds_of, help=f"How long each rate runs.  [default: {DURATION_S}s]"
+)
+@slo_option("Reports how many requests meet them.  [default: the profile's [slo]]")
 @target_option
 @click.option("--last", is_flag=True, help="Send nothing: show the server's last benchmark, under --slo if given.")
 @click.option(
     "--fail-below", type=FiniteRange(0), metavar="TOK_S", help="Exit 1 if the last level's total tok/s is lower."
 )
-@click.option("--answers", "records_answers", is_flag=True, help="Afterwards record its answers, as a trial does.")
+@click.option(
+    "--answers", "records_answers", is_flag=True, help="Afterwards record the server's answers, for comparing."
+)
 @click.option("--yes", "-y", is_flag=True, help="Send an open loop although the server has other traffic.")
 @export_option_for(FORMATS)
 @vllm_export_option

@@ -47,7 +47,7 @@ def _narrator() -> Callable[[BenchProgress], None]:
 @export_option_for(FORMATS)
 @vllm_export_option
 @common.json_option
-@workload_options("The most streams to try.", "Requests for each level.  [default: enough for an interval]")
+@workload_options("The most streams to try.", "Requests for each level.  [default: enough for a confidence interval]")
 @with_fleet
 async def capacity(
     fleet: Fleet,

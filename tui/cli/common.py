@@ -29,14 +29,14 @@ json_option = click.option(
 )
 yes_option = click.option("--yes", "-y", is_flag=True, help="Confirm the plan without being asked.")
 force_option = click.option(
-    "--force", is_flag=True, help="Go on in spite of failed checks; never past the lock or a safety rule."
+    "--force", is_flag=True, help="Continue although checks have failed. Locks and safety rules still apply."
 )
 ssh_option = click.option(
     "--ssh-config", type=click.Path(exists=True, dir_okay=False), help="Use this file in place of ~/.ssh/config."
 )
 on_option = click.option("--on", metavar="NODE", help="The node, in place of the profile's own.")
 set_option = click.option(
-    "--set", "edits", metavar="EDIT", multiple=True, help="FLAG=VALUE or env.NAME=VALUE; nothing after = unsets."
+    "--set", "edits", metavar="EDIT", multiple=True, help="FLAG=VALUE or env.NAME=VALUE. An empty value unsets it."
 )
 port_option = click.option(
     "--port", type=click.IntRange(1, 65535), help="The server's port, where the node has several."
@@ -52,9 +52,9 @@ drain_option = click.option(
 )
 profile_option = click.option("--profile", metavar="NAME", help="The server's profile, in place of its port.")
 since_option = click.option(
-    "--since", metavar="TIME", help="A duration ago (10m, 8h, 7d), 03:00, or an ISO date and time."
+    "--since", metavar="TIME", help="The start of the span: a duration ago (10m, 8h, 7d), 03:00, or an ISO time."
 )
-until_option = click.option("--until", metavar="TIME", help="Written as --since.")
+until_option = click.option("--until", metavar="TIME", help="The end of the span, in the same forms as --since.")
 
 
 def _complete_profiles(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:

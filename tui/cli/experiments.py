@@ -45,9 +45,11 @@ def _row_of(table: Table, run: int) -> Row:
 @common.node_argument
 @common.port_option
 @common.profile_option
-@click.option("--concurrency", type=click.IntRange(1), help="Of the workload to show, in place of the newest.")
-@click.option("--prompts", metavar="SET|FILE", help="Of the workload to show.")
-@click.option("--max-tokens", type=click.IntRange(1), help="Of the workload to show.")
+@click.option(
+    "--concurrency", type=click.IntRange(1), help="Show the workload with this many streams, in place of the newest."
+)
+@click.option("--prompts", metavar="SET|FILE", help="Show the workload with these prompts.")
+@click.option("--max-tokens", type=click.IntRange(1), help="Show the workload with this answer length.")
 @slo_option("Shows the throughput at capacity within them.")
 @metric_option
 @click.option("--accept", type=click.IntRange(1), metavar="RUN", help="Accept the changed answers of that run's row.")

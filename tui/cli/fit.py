@@ -23,7 +23,7 @@ engine_option = click.option(
 )
 node_option = click.option("--on", metavar="NODE", default="local", help="The node; by default this machine.")
 command_option = click.option(
-    "--command", default="", help="The engine's executable, Python or whole command, where it is not found by itself."
+    "--command", default="", help="The engine's executable, Python or whole command, if servedeck does not find it."
 )
 
 

@@ -33,7 +33,9 @@ def _node_and_reason(fleet: Fleet, words: tuple[str, ...]) -> tuple[str | None, 
 @click.argument("words", nargs=-1, metavar="[NODE] REASON")
 @common.port_option
 @common.profile_option
-@click.option("--for", "duration", metavar="DURATION", help=f"Up to 7d.  [default: {DEFAULT_HOLD_S // 3600}h]")
+@click.option(
+    "--for", "duration", metavar="DURATION", help=f"How long, up to 7d.  [default: {DEFAULT_HOLD_S // 3600}h]"
+)
 @click.option("--release", is_flag=True, help="End the hold, whoever has it. That is logged under your name.")
 @common.json_option
 @with_fleet
@@ -46,7 +48,7 @@ async def hold(
     release: bool,
     as_json: bool,
 ) -> None:
-    """Have other operators' restarts and stops of a server refused, until the hold expires or anyone releases it.
+    """Keep other operators from restarting or stopping a server, until the hold expires or anyone releases it.
 
     \b
       servedeck hold box1 "eval run for the release" --for 8h

@@ -75,7 +75,7 @@ class Narrator:
             if node.disk_note:
                 self._say_if_new(f"{server.node}: {node.disk_note}", server.node)
             if node.stale:
-                lost = "the link is lost; the launch goes on, and so does this once it is back"
+                lost = "the connection is lost; the launch goes on, and this command is reconnecting"
                 self._say_if_new(f"{server.label}: {lost}", server.full_id)
             elif minutes and self._quiet_minutes.get(server.full_id) != minutes:
                 self._quiet_minutes[server.full_id] = minutes

@@ -32,9 +32,13 @@ from servedeck.tui.render.probe_lines import probe_lines
 @common.port_option
 @common.profile_option
 @click.option("--python", metavar="PATH", help="The interpreter on the node.  [default: the server's]")
-@click.option("--backend", type=click.Choice(["nccl", "gloo"]), help="[default: nccl, or gloo where there is no GPU]")
+@click.option(
+    "--backend",
+    type=click.Choice(["nccl", "gloo"]),
+    help="The torch.distributed backend.  [default: nccl, or gloo where there is no GPU]",
+)
 @click.option("--ranks", type=click.IntRange(1), help="Ranks on each node.  [default: the server's TP group, else all]")
-@click.option("--sizes", metavar="14KiB,1MiB", help="[default: the model's own sizes, then a sweep]")
+@click.option("--sizes", metavar="14KiB,1MiB", help="Message sizes.  [default: the model's own sizes, then a sweep]")
 @click.option("--variants", "built_in", is_flag=True, help="Also try the built-in NCCL settings.")
 @click.option("--variant", "own", metavar="NAME=VALUE", multiple=True, help="Also try this setting.")
 @click.option("--pairs", is_flag=True, help="Also probe every pair of GPUs.")
@@ -44,7 +48,7 @@ from servedeck.tui.render.probe_lines import probe_lines
     "--timeout",
     type=FiniteRange(1, LONGEST_WAIT_S),
     metavar="SECONDS",
-    help="For each step.  [default: 120 to start, 30 a size]",
+    help="The time limit of each step.  [default: 120 to start, 30 a size]",
 )
 @common.yes_option
 @export_option_for(FORMATS)

@@ -152,7 +152,7 @@ async def _from_run(fleet: Fleet, text: str, here: str, name: str) -> importing.
     type=click.Path(path_type=Path),
     help="A script, a Compose file, a unit, a manifest, a recipe or an engine's YAML; - is stdin.",
 )
-@click.option("--pick", metavar="NAME", help="With a file that has several servers: which one.")
+@click.option("--pick", metavar="NAME", help="The server to import, from a file that has several.")
 @click.option("--log", type=click.Path(path_type=Path), help="A log with the engine's argument dump.")
 @click.option("--from", "node", metavar="NODE", help="The server that runs on a node.")
 @click.option("--run", metavar="RUN", help="A past run: 41 on this machine, or box1/41.")
@@ -161,7 +161,7 @@ async def _from_run(fleet: Fleet, text: str, here: str, name: str) -> importing.
 @click.option(
     "--on", metavar="NODE", help="With --log, the node whose engine gives the defaults; with --run, its node."
 )
-@click.option("--engine", type=click.Choice(list(ENGINES)), help="With a YAML file or a wrapper: whose it is.")
+@click.option("--engine", type=click.Choice(list(ENGINES)), help="The engine, if the file does not show which it is.")
 @json_option
 @with_fleet
 async def import_profile(

@@ -32,7 +32,10 @@ def _benchmark_keys(result: BenchResult | None) -> dict[str, object]:
 @click.option("--baseline", type=click.IntRange(1), metavar="RUN", help="Mark a run as the baseline.")
 @click.option("--note", type=(int, str), metavar="RUN TEXT", help="Put a note on a run.")
 @click.option(
-    "--cap-log", type=(int, click.IntRange(1)), metavar="RUN MIB", help="Keep only a run's launch and its latest MIB."
+    "--cap-log",
+    type=(int, click.IntRange(1)),
+    metavar="RUN MIB",
+    help="Cut a run's log down to its launch and its latest MIB.",
 )
 @click.option(
     "--command", "command_of", type=click.IntRange(1), metavar="RUN", help="Print a command that launches a run."

@@ -95,7 +95,7 @@ async def down(
 @node_argument
 @common.port_option
 @common.profile_option
-@click.option("--timeout", type=FiniteRange(0), metavar="SECONDS", help="Give up waiting; the launch goes on.")
+@click.option("--timeout", type=FiniteRange(0), metavar="SECONDS", help="Give up after this long. The launch goes on.")
 @common.json_option
 @with_fleet
 async def wait(
@@ -124,7 +124,7 @@ async def wait(
             say(f"servedeck: {server.trouble}")
             return 1
         if server.serving and server.serving.is_in_doubt:
-            say(f"servedeck: after {timeout or 0:g} s, {server.label} is not getting on with its requests.")
+            say(f"servedeck: after {timeout or 0:g} s, {server.label} is making no progress on its requests.")
             return 1
     if outcome.lead.state == "unknown" and outcome.lead.status.unproved:
         say(f"servedeck: whether it is ready cannot be known: {outcome.lead.note}.")
@@ -138,7 +138,7 @@ async def wait(
 @common.port_option
 @common.profile_option
 @click.option("--run", "number", type=click.IntRange(1), help="A past run's log.")
-@click.option("--follow", "-f", is_flag=True, help="Go on until the server ends.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the server ends.")
 @common.since_option
 @common.until_option
 @common.json_option

@@ -48,7 +48,7 @@ def _how_to_keep(result: AbResult, profile: str) -> str:
     type=click.IntRange(FEWEST_CONFIRMING, 100),
     default=CONFIRMING_LAUNCHES,
     show_default=True,
-    help="Launches a side that confirm the best.",
+    help="Confirming launches of the best set-up, and of the profile.",
 )
 @ab_command.trial_options
 @common.yes_option

@@ -33,12 +33,14 @@ _ROLL_BACK_TO: dict[bool | None, RollBackTo] = {None: "what_it_stops", True: "la
     "--rollback/--no-rollback",
     "roll_back",
     default=None,
-    help="If the launch fails, the working servers that it stopped come back. --rollback also falls back to the last "
-    "good launch where it stopped none; --no-rollback leaves the failure as it is.",
+    help="By default, a failed launch brings back the working servers that it stopped. With --rollback, one that "
+    "stopped none falls back to the last good launch. --no-rollback leaves the failure as it is.",
 )
 @click.option("--replace", "may_replace", is_flag=True, help="Stop another engine server that is on the port.")
 @common.force_option
-@click.option("--detach", is_flag=True, help="Return once it has been started. Several nodes then cannot roll back.")
+@click.option(
+    "--detach", is_flag=True, help="Do not wait until it is ready. On several nodes, this turns rollback off."
+)
 @common.drain_option
 @common.yes_option
 @common.json_option

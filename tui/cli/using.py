@@ -57,7 +57,7 @@ def _local_port(forward: str) -> int | None:
     is_flag=False,
     flag_value=ANY_PORT,
     metavar="[LOCAL_PORT]",
-    help="Bring the server to this machine's loopback until interrupted.",
+    help="Forward the server's port to 127.0.0.1 until interrupted.",
 )
 @common.json_option
 @with_fleet
@@ -76,7 +76,7 @@ async def connect(
     if forward is None:
         emit(as_json, connection.document(), lambda width: _connection_lines(server, connection))
         if connection.only_on_node:
-            say(f"note: This address works only on {connection.only_on_node}. --forward brings the server here.")
+            say(f"note: This address works only on {connection.only_on_node}. Add --forward to reach it from here.")
         return
     common.cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     async with forwarded(fleet.node(server.node), server, local_port, ChangingLine()) as listening_on:

@@ -69,28 +69,36 @@ class AskedWorkload:
 
 
 def workload_options(
-    concurrency_help: str = "Streams at once; a level for each.",
+    concurrency_help: str = "Concurrent streams; each number is one level.",
     requests_help: str = "Requests for each level.  [default: 4 a stream]",
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """They reach the command as one `asked`."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        @click.option("--preset", type=click.Choice(list(PRESETS)), default="quick", show_default=True)
+        @click.option(
+            "--preset",
+            type=click.Choice(list(PRESETS)),
+            default="quick",
+            show_default=True,
+            help="A ready-made workload.",
+        )
         @click.option("--concurrency", metavar="1,8", default="", help=concurrency_help)
         @click.option("--requests", type=click.IntRange(1), help=requests_help)
         @click.option("--max-tokens", type=click.IntRange(1), help="The longest answer.")
         @click.option("--prompts", metavar="SET|FILE", help=f"{', '.join(PROMPT_SETS)}, or a text, JSON or CSV file.")
-        @click.option("--ignore-eos", is_flag=True, help="Always generate --max-tokens. Loops are then not suspect.")
+        @click.option(
+            "--ignore-eos", is_flag=True, help="Always generate --max-tokens, and do not flag answers that loop."
+        )
         @click.option("--input-tokens", type=click.IntRange(1), help="Send made-up prompts of this mean length.")
         @click.option("--output-tokens", type=click.IntRange(1), help="Force answers of this mean length.")
-        @click.option("--spread", metavar="PERCENT", help="How far those two lengths vary, each way.")
+        @click.option("--spread", metavar="PERCENT", help="How far input and output lengths vary around their mean.")
         @click.option(
             "--shared-prefix",
             metavar="TOKENS|system",
-            help="What all prompts begin with, for the prefix cache to serve.",
+            help="Begin all prompts alike, to exercise the prefix cache.",
         )
         @click.option("--like-run", metavar="RUN|this", help="Take lengths, cache hits and load from a run's history.")
-        @click.option("--seed", type=int, default=1, show_default=True, help="Of the times at which requests arrive.")
+        @click.option("--seed", type=int, default=1, show_default=True, help="The random seed of arrival times.")
         @functools.wraps(command)
         def with_workload(
             concurrency: str, spread: str | None, shared_prefix: str | None, like_run: str | None, **options: Any

@@ -91,7 +91,7 @@ class ConnectDialog(Dialog):
             rows += wrapped("It is forwarded to this machine until you press f again, or quit.", width, "good")
         elif connection.only_on_node:
             rows += wrapped(
-                f"This address works only on {connection.only_on_node}. Press f to bring it here.", width, "warn"
+                f"This address works only on {connection.only_on_node}. Press f to forward the port.", width, "warn"
             )
         return rows + wrapped(remark[0], width, remark[1])
 

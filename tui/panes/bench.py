@@ -217,7 +217,7 @@ class BenchPane(Pane):
             view.highlight(rows.index(wanted))
         self._run_to_highlight = None
         hidden = len(table.all_rows) - len(rows)
-        caption = joined(table_caption(table), f"{hidden} hidden: v" if hidden else "")
+        caption = joined(table_caption(table), f"{hidden} hidden (v)" if hidden else "")
         view.set_titles(f"Experiments: {self.session.title}", [dim(caption)])
         view.show(table_lines, table, rows, queued)
         self._details.display = self.app.main.is_tall and not self._is_zoomed and view.cursor < len(rows)
@@ -302,10 +302,10 @@ class BenchPane(Pane):
         if self._drawn is None:
             raise ServedeckError("Nothing has been measured here yet. Press b, or stage an edit and press B.")
         if self.session.bench.run_to_highlight or self._run_to_highlight:
-            raise ServedeckError("The table is still being read. Look at it, then repeat.")
+            raise ServedeckError("The table is still loading. Try again in a moment.")
         table, rows = self._drawn
         if self._table_view.cursor >= len(rows):
-            raise ServedeckError("That trial has not run yet. B runs the queue, and x takes it off.")
+            raise ServedeckError("That trial has not run yet. Press B to run the queue, or x to remove it.")
         return table, rows[self._table_view.cursor]
 
     async def _then_read_again(self, work: Awaitable[None]) -> None:
@@ -377,5 +377,5 @@ class BenchPane(Pane):
         draft = trials.editable_draft(self.session)
         table = self._drawn[0] if self._drawn else None
         if table and table.is_for(draft.saved) and table.profile_row.is_running:
-            raise ServedeckError("It is running as its profile is saved. R restarts it.")
+            raise ServedeckError("It is running as its profile is saved. Press R to restart it.")
         self.app.start(changes.launch(self.app, draft.copy(draft.saved)))

@@ -235,7 +235,7 @@ class HistoryPane(Pane):
 
     def _advice(self, server: Server | None) -> str:
         if server and server.serving and not server.serving.has_keeper and server.run:
-            return f"Nothing records this server. `servedeck watch {server.node} --port {server.port}` starts that."
+            return f"Not being recorded. To record it, run `servedeck watch {server.node} --port {server.port}`."
         return "Nothing was recorded then." if self._history else self._problem or "Reading…"
 
     def report(self) -> tuple[list[Line], None]:

@@ -21,7 +21,7 @@ from servedeck.tui.panes.live_traffic import RecentPanels, Tiles, TrafficPanels
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
 from servedeck.tui.render import gpu_panel, launch, live, notices
 from servedeck.tui.render.headlines import serving_headlines, starting_headlines
-from servedeck.tui.render.logs import log_line, merged
+from servedeck.tui.render.logs import NO_LOG_FILE, log_line, merged
 from servedeck.tui.render.text import Line, line, rule, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.reused_lines import Column, Row
@@ -231,7 +231,7 @@ class LivePane(Pane):
     def _log_lines(self, width: int) -> list[Line]:
         servers = self.session.logged_servers
         if not servers:
-            return wrapped("Its output goes to no file. After a restart from here, it does.", width, "dim")
+            return wrapped(NO_LOG_FILE, width, "dim")
         watches = {name: self.session.fleet.node(one.node).watches[one.id] for name, one in servers.items()}
         rows = merged({source: watch.rows.current() for source, watch in watches.items()}, TAIL_ROWS)
         return [log_line(row, source) for source, row in rows]
@@ -293,7 +293,7 @@ class LivePane(Pane):
         if fix is None:
             raise ServedeckError("There is no fix to stage here.")
         if not fix.edits:
-            raise ServedeckError("That fix lies outside the profile, so it cannot be staged.")
+            raise ServedeckError("That fix is not an edit to the profile, so it cannot be staged.")
         stage(self.app, fix)
 
     async def action_show_error(self) -> None:

@@ -20,7 +20,7 @@ from servedeck.backends.serving.spans import TypedSpan
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui import keymap
 from servedeck.tui.panes.pane import Pane, empty_lines
-from servedeck.tui.render.logs import LogLines, merged
+from servedeck.tui.render.logs import NO_LOG_FILE, LogLines, merged
 from servedeck.tui.render.text import Line, clock, dim, joined, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.log_view import LogView
@@ -146,13 +146,13 @@ class LogPane(Pane):
 
     def require_subject(self) -> None:
         if self._other_server():
-            raise ServedeckError(f"This log is not of {self.session.title}. Press esc to go back.")
+            raise ServedeckError(f"This log does not belong to {self.session.title}. Press esc to go back.")
 
     def _why_no_log(self) -> str:
         if self.session.node.spec.url:
             return "A URL has no log."
         if self.session.server:
-            return "This server's output goes to no file. After a restart from here, it does."
+            return NO_LOG_FILE
         return "There is no log here. Past logs open from the Runs pane."
 
     def report(self) -> tuple[list[Line], None]:

@@ -122,7 +122,7 @@ class RunsPane(Pane):
             run = self._highlighted()
             if not own.is_same_server(history.server_of(run)):
                 raise ServedeckError(
-                    f"Run {run.number} is not of {self.session.title}. Press u to stage it, or a to go back."
+                    f"Run {run.number} is not a run of {self.session.title}. Press u to stage it, or a to go back."
                 )
 
     def _reread(self) -> None:

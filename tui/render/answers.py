@@ -38,8 +38,8 @@ def answers_lines(comparison: AnswersComparison, names: tuple[str, str], width: 
     rows = verdict_lines(comparison, width)
     if not comparison.examples:
         return rows
-    about = "load alone does this too" if comparison.verdict == "same" else "› is where they part"
-    rows += [[], rule("Widest forks", width, dim(about))]
+    about = "load alone can cause these" if comparison.verdict == "same" else "› marks where they diverge"
+    rows += [[], rule("Largest differences", width, dim(about))]
     for fork in comparison.examples:
         rows += [*_fork_lines(fork, names, width), []]
     return rows[:-1]

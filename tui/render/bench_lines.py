@@ -152,7 +152,7 @@ def bench_lines(result: BenchResult, against_baseline: str | None, width: int) -
         about += " · SIMULATED"
     rows = [rule("Capacity" if result.capacity else "Benchmark", width, dim(about))]
     if limits := result.slo:
-        rows += wrapped(f"{limits.target_pct:g}% of requests are to meet {limits}.", width, "dim")
+        rows += wrapped(f"{limits.target_pct:g}% of requests must meet {limits}.", width, "dim")
     for place, sentence in enumerate(capacity_sentences(result)):
         rows += wrapped(sentence, width, "" if place else "strong")
     table_rows = levels_table(levels, width, result.slo, result.capacity)

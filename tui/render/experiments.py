@@ -162,7 +162,7 @@ def table_caption(shown: Table) -> str:
     if shown.load is None:
         return "nothing measured yet"
     others = len(shown.loads) - 1
-    return joined(str(shown.load), shown.metric_text, f"{others} more: n" if others else "")
+    return joined(str(shown.load), shown.metric_text, f"{others} more (n)" if others else "")
 
 
 def _label_of(text: str) -> Span:

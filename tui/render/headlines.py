@@ -70,7 +70,7 @@ def _requests(server: Server, throughput: Throughput | None, traffic: Traffic | 
         return _unknown(title, "not reported")
     slots = server.report.effective.get("max_running_requests")
     waiting = "" if throughput.queued is None else f"{figure(throughput.queued)} waiting"
-    captions = [(joined(waiting, f"at most {slots} run" if slots else ""), "warn" if throughput.queued else "")]
+    captions = [(joined(waiting, f"limit {slots}" if slots else ""), "warn" if throughput.queued else "")]
     if traffic and traffic.requests is not None:
         errors = "" if traffic.errors is None else counted(traffic.errors, "error")
         captions.append((joined(f"{figure(traffic.requests)} ended", errors), "warn" if traffic.errors else "dim"))
@@ -126,7 +126,7 @@ def _ready_in(left: TimeLeft | None) -> Headline:
         return Headline(title, captions=(("this phase is overdue", "warn"), dim(f"against {left.basis}")), style="dim")
     if left is None or left.launch_s is None:
         return _unknown(title, "no earlier run to go by")
-    return Headline(title, _minutes(left.launch_s), "min", (dim(f"judged from {left.basis}"),))
+    return Headline(title, _minutes(left.launch_s), "min", (dim(f"based on {left.basis}"),))
 
 
 def starting_headlines(server: Server, gpus: list[Gpu], left: TimeLeft | None) -> list[Headline]:

@@ -97,7 +97,7 @@ def _time_left_text(left: TimeLeft | None) -> str:
         else "this phase should end soon"
     )
     launch = f", and {duration(left.launch_s)} until it is ready" if (left.launch_s or 0) >= 1 else ""
-    return f"Judged from {left.basis}: {phase}{launch}."
+    return f"Based on {left.basis}: {phase}{launch}."
 
 
 def progress(server: Server, left: TimeLeft | None, width: int) -> list[Line]:
@@ -131,7 +131,7 @@ def _work_text(work: Work) -> str:
     if work.gpu_mib:
         signs.append(f"GPU memory {work.gpu_mib:+,} MiB")
     is_busy = work.cpu_pct > 5 or work.read_mb_s or work.compilers or work.gpu_mib
-    return f"{'still working' if is_busy else 'and not working'}: {', '.join(signs)}"
+    return f"{'still working' if is_busy else 'and it looks idle'}: {', '.join(signs)}"
 
 
 def quiet(server: Server, width: int) -> list[Line]:
@@ -143,9 +143,9 @@ def quiet(server: Server, width: int) -> list[Line]:
     text = f"Quiet for {duration(server.quiet_s)}"
     text += f", {_work_text(work)}." if work else "."
     if behind:
-        text += f" Behind: {', '.join(behind[:8])}."
+        text += f" Ranks that lag: {', '.join(behind[:8])}."
     return wrapped(text, width, "warn") + wrapped(
-        f"Usually {SUSPECTS.get(server.report.phase or 'init')}.", width, "dim"
+        f"Usual causes: {SUSPECTS.get(server.report.phase or 'init')}.", width, "dim"
     )
 
 

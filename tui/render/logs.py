@@ -8,6 +8,7 @@ from servedeck.backends.nodes.logbook import Row
 from servedeck.tui.render.text import Line, dim, line
 
 LONGEST_TEXT = 600
+NO_LOG_FILE = "This server writes no log file. It gets one when servedeck restarts it."
 _STYLES = {"error": "bad", "warning": "warn", "progress": "accent", "rate": "dim", "noise": "dim"}
 
 

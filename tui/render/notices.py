@@ -60,7 +60,7 @@ def server_notices(server: Server, peers: Sequence[Server], is_stale: bool, widt
             rows += notice(_peer_failure(peer, server), width, "bad")
     if not server.alive and server.processes and not server.reading.is_retried:
         left = ", ".join(f"{process.title} ({process.pid})" for process in server.processes[:MOST_NAMED])
-        return rows + notice(f"Left over: {left}. Press X to end them.", width, "warn")
+        return rows + notice(f"Leftover processes: {left}. Press X to end them.", width, "warn")
     if not is_stale:
         rows += health_lines(server, width)
     is_explained = server.state == "stopped" or (server.state == "unknown" and server.is_in_trouble)

@@ -38,7 +38,7 @@ def _budget_text(planned: Schedule, tuner: Tuner) -> str:
     if not planned.trial_s:
         sentences.append("The time is not known, since this profile has not been launched here.")
     elif not planned.is_timed:
-        sentences.append("The launches' time is from this node's records; the measuring is a guess until it has run.")
+        sentences.append("The time to launch is from this node's earlier runs. The time to measure is a guess.")
     if tuner.budget_s and (planned.expected_s is None or planned.expected_s <= tuner.budget_s):
         sentences.append(f"It keeps to a budget of {budget}.")
     elif tuner.budget_s and planned.trial_s and tuner.budget_s < FEWEST_LAUNCHES * planned.trial_s:
@@ -69,13 +69,13 @@ def _launches_text(planned: Schedule) -> str:
         is_only_b = len(planned.result.sides) == 2 and not is_tuning
         parts.append(f"{with_baseline}{'B' if is_only_b else counted(trials, 'trial')}")
     if planned.may_combine:
-        parts.append("their gains together")
+        parts.append("the best edits combined")
     if planned.confirming_order:
         order = "".join("AB"[side] for side in planned.confirming_order)
         has_choice = planned.is_trying and (is_tuning or len(planned.result.sides) > 2)
         parts.append(f"the best as B against A: {order}" if has_choice else order)
     if planned.goes_back:
-        parts.append("back")
+        parts.append("back to what ran before")
     at_most = "At most " if is_tuning else ""
     text = f"{at_most}{counted(planned.launches, 'launch')}{_time_text(planned)}: {', then '.join(parts)}."
     if is_tuning and len(planned.result.remaining) > 2 and planned.is_trying and not planned.result.launches:
@@ -112,8 +112,8 @@ def _measure_text(planned: Schedule) -> str:
     if experiment.answer_prompts is None:
         return f"{text} Answers are not compared."
     if experiment.allows_changed_answers:
-        return f"{text} Changed answers are reported, and may win."
-    return f"{text} Changed answers cannot win."
+        return f"{text} A set-up may win even if it changes the answers."
+    return f"{text} A set-up that changes the answers cannot win."
 
 
 def _in_use_text(planned: Schedule) -> str:
@@ -141,7 +141,7 @@ def _problem_lines(planned: Schedule, width: int) -> list[Line]:
 
 
 def nothing_to_try_lines(nothing: NothingToTry, width: int) -> list[Line]:
-    advice = "Another workload may give it some, and `ab --try` takes your own."
+    advice = "Try another workload, or name your own trials with `servedeck ab --try`."
     if not nothing.has_come_up:
         advice = "Launch it first."
     return [*wrapped(f"{nothing.sentence} {advice}", width), *skipped_lines(nothing.skipped, width)]
@@ -152,7 +152,7 @@ def _candidate_lines(planned: Schedule, tuner: Tuner, width: int) -> list[Line]:
     reasons = [candidate.why for candidate in tuner.candidates]
     rows = []
     for side in filter(None, planned.result.remaining if planned.is_trying else ()):
-        why = reasons[side - 1] if side <= len(reasons) else "the gains together"
+        why = reasons[side - 1] if side <= len(reasons) else "the best edits combined"
         rows += wrapped(f"{planned.result.sides[side]} ({why})", width, "accent", label("try"))
     return rows + skipped_lines(planned.result.skipped or (), width)
 
