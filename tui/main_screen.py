@@ -18,7 +18,7 @@ from servedeck.tui.panes.pane import Pane
 from servedeck.tui.render.header import Header, header_line
 from servedeck.tui.render.live import activity_line
 from servedeck.tui.render.notices import presence_text, presences_at
-from servedeck.tui.render.text import Line, ends, length
+from servedeck.tui.render.text import Line, left_and_right, length
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.key_bar import Footer, Hint, KeyBar
 from servedeck.tui.widgets.reused_lines import Column
@@ -248,7 +248,7 @@ class MainScreen(GeneralActions):
             return [message]
         is_offered = node.activity and not self.pane.shows_activity
         activity = activity_line(node.activity[-1], node.utc_offset) if is_offered else []
-        return [ends(message or self.app.alerts.missed_line() or activity, marks, width)]
+        return [left_and_right(message or self.app.alerts.missed_line() or activity, marks, width)]
 
     def _footer_hints(self, pane: Pane) -> list[Hint]:
         idle = self.idle_actions() | pane.idle_actions()

@@ -32,7 +32,7 @@ from servedeck.tui.actions.changes import FORCE_KEY, confirming_keys, rollback_k
 from servedeck.tui.actions.workloads import limits_in_use, load_on_screen, workload_in_use
 from servedeck.tui.bench_state import Bench
 from servedeck.tui.dialogs.text import TOGGLE_KEY
-from servedeck.tui.render.answers import answers_lines
+from servedeck.tui.render.answers import answers_check_lines
 from servedeck.tui.render.schedules import schedule_lines
 from servedeck.tui.render.text import wrapped
 from servedeck.tui.session import Session
@@ -282,7 +282,4 @@ async def check_running_answers(app: "Console") -> None:
     with app.working("checking the answers of", cancellable=True):
         check = await check_answers(session.fleet, server, built_in_prompts(), functools.partial(_show_progress, app))
     session.archive.outdate()
-    await app.show(
-        f"Answers of {server.label}",
-        lambda width: [*wrapped(check.heading, width), *answers_lines(check.comparison, check.names, width)],
-    )
+    await app.show(f"Answers of {server.label}", lambda width: answers_check_lines(check, width))

@@ -29,9 +29,8 @@ from servedeck.tui.cli.bench_command import answer_prompts_from, answer_prompts_
 from servedeck.tui.cli.common import emit, say, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.workload_options import chosen_limits, slo_option
-from servedeck.tui.render.answers import answers_lines
+from servedeck.tui.render.answers import answers_check_lines
 from servedeck.tui.render.experiments import experiments_lines
-from servedeck.tui.render.text import wrapped
 
 
 def _row_of(table: Table, run: int) -> Row:
@@ -139,9 +138,5 @@ async def answers(
     server = await server_once_known(fleet, Selection(node, port, profile))
     check = await check_answers(fleet, server, prompts, narrator(), against)
     document = {**encode(check.comparison), "run": check.run, "against": check.against, "note": check.note or None}
-    emit(
-        as_json,
-        document,
-        lambda width: [*wrapped(check.heading, width), *answers_lines(check.comparison, check.names, width)],
-    )
+    emit(as_json, document, lambda width: answers_check_lines(check, width))
     return 1 if check.comparison.verdict == "changed" else 0

@@ -61,7 +61,7 @@ def _lines(report: Report, prediction: Prediction | None, width: int) -> list[Li
     name = f" {engine.title} {report.version or ''}".rstrip()
     seconds = phase_seconds(report.phases, report.last_time)
     rows = [line((name, "strong"), "  ", (report.state.upper(), STATE_STYLES[report.state]))]
-    rows += report_lines(report, seconds, list(engine.log.landmarks), width)
+    rows += report_lines(report, seconds, engine, width)
     if prediction:
         rows.append(rule("Prediction", width))
         rows += wrapped(f"{_verdict_text(prediction)} {prediction.describe()}", width)

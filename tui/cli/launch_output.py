@@ -79,7 +79,7 @@ class Narrator:
                 self._say_if_new(f"{server.label}: {lost}", server.full_id)
             elif minutes and self._quiet_minutes.get(server.full_id) != minutes:
                 self._quiet_minutes[server.full_id] = minutes
-                say(as_text(launch.quiet(server, 120)))
+                say(as_text(launch.quiet_lines(server, 120)))
             elif server.settled:
                 self._say_if_new(f"{server.label}: {_step_text(server)}".rstrip(), server.full_id)
 
@@ -92,6 +92,6 @@ def outcome_lines(outcome: Outcome, width: int) -> list[Line]:
         rows.append(line(f" {server.label}  ", state, dim(f"{pid}  {server.note}")))
     lead = outcome.lead
     if lead.state != "stopped":
-        rows += launch.report_lines(lead.report, lead.phase_s, list(lead.engine.log.landmarks), width)
+        rows += launch.report_lines(lead.report, lead.phase_s, lead.engine, width)
         rows += predicted_lines(lead.record.predicted, lead.report, width)
     return rows

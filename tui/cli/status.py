@@ -33,9 +33,14 @@ def _server_lines(node: "NodeState", server: "Server", width: int) -> "list[Line
         rows += launch.rate_lines(server)
         rows += traffic.traffic_lines(server, width)
     elif server.state == "starting":
-        rows.append(launch.chain_of(server, width))
-        rows += launch.progress(server, time_left(server, ()), width)
-    return [*rows, *launch.cause(report, width), *launch.fixes(report, width), *launch.hints(report.hints, width)]
+        rows.append(launch.phases_of(server, width))
+        rows += launch.progress_lines(server, time_left(server, ()), width)
+    return [
+        *rows,
+        *launch.cause_section(report, width),
+        *launch.fixes_section(report, width),
+        *launch.hint_lines(report.hints, width),
+    ]
 
 
 def _node_lines(node: "NodeState", width: int) -> "list[Line]":

@@ -21,7 +21,7 @@ from servedeck.tui.panes.live_traffic import RecentPanels, Tiles, TrafficPanels
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
 from servedeck.tui.render import gpu_panel, launch, live, notices
 from servedeck.tui.render.headlines import serving_headlines, starting_headlines
-from servedeck.tui.render.logs import NO_LOG_FILE, log_line, merged
+from servedeck.tui.render.logs import NO_LOG_FILE, log_line, merge_by_time
 from servedeck.tui.render.text import Line, line, rule, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.reused_lines import Column, Row
@@ -167,7 +167,7 @@ class LivePane(Pane):
         rows += notices.server_notices(server, session.deployment_servers, node.stale, width)
         rows += notices.sharing_lines(node, server, width)
         if self._traffic.display and not (self._recent.display or self.app.main.is_cramped):
-            rows += launch.hints(server.report.hints, width, limit=1)
+            rows += launch.hint_lines(server.report.hints, width, limit=1)
         return rows
 
     def _idle_lines(self, width: int) -> list[Line]:
@@ -233,7 +233,7 @@ class LivePane(Pane):
         if not servers:
             return wrapped(NO_LOG_FILE, width, "dim")
         watches = {name: self.session.fleet.node(one.node).watches[one.id] for name, one in servers.items()}
-        rows = merged({source: watch.rows.current() for source, watch in watches.items()}, TAIL_ROWS)
+        rows = merge_by_time({source: watch.rows.current() for source, watch in watches.items()}, TAIL_ROWS)
         return [log_line(row, source) for source, row in rows]
 
     def report(self) -> tuple[list[Line], None]:
@@ -242,8 +242,7 @@ class LivePane(Pane):
         rows = [rule("GPUs", REPORT_WIDTH), *gpu_panel.gpu_rows(self._gpu_view(node, server), REPORT_WIDTH)]
         if server is None:
             return rows, None
-        phases: list[str] = list(server.engine.log.landmarks)
-        rows = launch.report_lines(server.report, server.phase_s, phases, REPORT_WIDTH) + rows
+        rows = launch.report_lines(server.report, server.phase_s, server.engine, REPORT_WIDTH) + rows
         rows += [rule("Command", REPORT_WIDTH), *wrapped(" ".join(server.argv), REPORT_WIDTH)]
         if run := self.session.run:
             rows += [rule("Build", REPORT_WIDTH), *live.build_lines(run, REPORT_WIDTH)]

@@ -23,14 +23,14 @@ CORNERS = 4
 
 def _failure_lines(server: Server, rolled_back: RolledBack | None, width: int) -> list[Line]:
     if rolled_back is None:
-        return launch.cause_text(server.report, width)
+        return launch.cause_lines(server.report, width)
     progress = "is back" if server.state == "ready" else "is coming back"
     name = rolled_back.record.name
     failed = f"Run {rolled_back.run}" if name in ("", server.name) else f"Run {rolled_back.run}, of {name},"
     rows = wrapped(f"{failed} failed, and the server that it stopped {progress}.", width, "warn")
     if server.state == "starting":
-        rows.append(launch.chain_of(server, width))
-    return rows + launch.cause_text(rolled_back.report, width)
+        rows.append(launch.phases_of(server, width))
+    return rows + launch.cause_lines(rolled_back.report, width)
 
 
 class FailurePanels(VerticalGroup):
@@ -52,7 +52,7 @@ class FailurePanels(VerticalGroup):
 
     def redraw(self, server: Server, rolled_back: RolledBack | None) -> None:
         report = rolled_back.report if rolled_back else server.report
-        phases = None if rolled_back else launch.chain_of(server, self._cause.size.width - CORNERS)[1:]
+        phases = None if rolled_back else launch.phases_of(server, self._cause.size.width - CORNERS)[1:]
         self._cause.set_titles(f"Failed: {cause_name(report.cause or 'unknown')}", phases)
         self._cause.show(_failure_lines, server, rolled_back)
         self._list.display = bool(report.fixes)

@@ -3,7 +3,7 @@
 from textual.app import ComposeResult
 
 from servedeck.tui.render import launch, live
-from servedeck.tui.render.predicted import has_both, predicted_lines
+from servedeck.tui.render.predicted import can_compare, predicted_lines
 from servedeck.tui.render.text import dim
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.reused_lines import Column
@@ -39,7 +39,7 @@ class SidePanels(Column):
         self._build.display = bool(run and run.versions) and self.app.size.height > 40
         self._flags.display = server is not None
         self._times.display = bool(server and server.phase_s and server.state in ("starting", "failed"))
-        self._memory.display = server is not None and has_both(server.record.predicted, server.report)
+        self._memory.display = server is not None and can_compare(server.record.predicted, server.report)
         if server and self._memory.display:
             self._memory.show(predicted_lines, server.record.predicted, server.report)
         if run and earlier:

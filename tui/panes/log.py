@@ -20,7 +20,7 @@ from servedeck.backends.serving.spans import TypedSpan
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui import keymap
 from servedeck.tui.panes.pane import Pane, empty_lines
-from servedeck.tui.render.logs import NO_LOG_FILE, LogLines, merged
+from servedeck.tui.render.logs import NO_LOG_FILE, LogLines, merge_by_time
 from servedeck.tui.render.text import Line, clock, dim, joined, wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.log_view import LogView
@@ -105,7 +105,7 @@ class LogPane(Pane):
             return next(iter(parts.values()), [])
         signs = [(rows, rows.book.edition, len(rows.book.pieces)) for rows in self._rows.values()]
         if signs != self._merged_from:
-            ordered = merged(parts, sum(map(len, parts.values())))
+            ordered = merge_by_time(parts, sum(map(len, parts.values())))
             self._labels = [label for label, _ in ordered]
             self._merged = [row for _, row in ordered]
             self._merged_from = signs

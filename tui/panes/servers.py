@@ -208,7 +208,7 @@ class ServersPane(Pane):
         rows += wrapped(server.report.failure.summary if server.report.failure else "", width, "bad")
         rows += notices.server_notices(server, [], node.stale, width) + notices.sharing_lines(node, server, width)
         if server.state == "starting":
-            rows.append(launch.chain_of(server, width))
+            rows.append(launch.phases_of(server, width))
         return [live.address_line(node, server, self.app.forwards.port_of(server)), *rows]
 
     def report(self) -> tuple[list[Line], None]:

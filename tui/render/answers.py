@@ -1,7 +1,8 @@
-"""How two servers' answers compare, with the widest forks side by side."""
+"""How two servers' answers compare, with the largest differences side by side."""
 
 import itertools
 
+from servedeck.backends.measure.answers import AnswersCheck
 from servedeck.backends.protocol.answers import AnswersComparison, AnswersVerdict, Fork
 from servedeck.tui.render.text import Line, dim, fit, line, rule, wrapped
 
@@ -34,12 +35,19 @@ def verdict_lines(comparison: AnswersComparison, width: int) -> list[Line]:
     return rows
 
 
-def answers_lines(comparison: AnswersComparison, names: tuple[str, str], width: int) -> list[Line]:
-    rows = verdict_lines(comparison, width)
+def difference_lines(comparison: AnswersComparison, names: tuple[str, str], width: int) -> list[Line]:
     if not comparison.examples:
-        return rows
+        return []
     about = "load alone can cause these" if comparison.verdict == "same" else "› marks where they diverge"
-    rows += [[], rule("Largest differences", width, dim(about))]
+    rows = [[], rule("Largest differences", width, dim(about))]
     for fork in comparison.examples:
         rows += [*_fork_lines(fork, names, width), []]
     return rows[:-1]
+
+
+def answers_lines(comparison: AnswersComparison, names: tuple[str, str], width: int) -> list[Line]:
+    return verdict_lines(comparison, width) + difference_lines(comparison, names, width)
+
+
+def answers_check_lines(check: AnswersCheck, width: int) -> list[Line]:
+    return wrapped(check.heading, width) + answers_lines(check.comparison, check.names, width)

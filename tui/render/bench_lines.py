@@ -1,4 +1,4 @@
-"""Benchmarks and comparisons, as lines for a pane or a terminal."""
+"""A benchmark or a capacity search, as lines for a pane or a terminal."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -6,14 +6,10 @@ from typing import Literal
 from servedeck.backends.measure.attainment import attainment_text, reaches_target
 from servedeck.backends.measure.capacity import capacity_sentences
 from servedeck.backends.measure.storing import why_not_comparable
-from servedeck.backends.protocol.results import (
-    BenchResult,
-    Capacity,
-    Level,
-)
+from servedeck.backends.protocol.results import BenchResult, Capacity, Level
 from servedeck.backends.protocol.timings import Distribution, LatencyLimits
 from servedeck.profiles.values import counted
-from servedeck.tui.render.load_chart import load_chart
+from servedeck.tui.render.load_chart import load_chart, load_text
 from servedeck.tui.render.text import Cell, Line, clock, dim, figure, heading, joined, line, meter, rule, table, wrapped
 
 FEWEST_SAMPLES = {"p95": 20, "p99": 100}
@@ -21,8 +17,8 @@ Column = tuple[str, list[Cell]]
 LISTED_BENCHMARKS = 12
 
 
-def _tail(distribution: Distribution | None, name: Literal["p95", "p99"]) -> str:
-    """A p99 of a few samples is only their largest."""
+def _tail_percentile(distribution: Distribution | None, name: Literal["p95", "p99"]) -> str:
+    """A dash where there are too few samples: the p99 of a handful is only their largest."""
     if distribution is None or distribution.samples < FEWEST_SAMPLES[name]:
         return "-"
     return figure(distribution.p95 if name == "p95" else distribution.p99)
@@ -33,7 +29,7 @@ def _flaw_cell(count: int, requests: int) -> Cell:
 
 
 def _load_cell(level: Level, is_marked: bool) -> Cell:
-    text = f"{level.rate:g}/s" if level.rate else str(level.concurrency)
+    text = load_text(level)
     return (f"★ {text}", "good") if is_marked else text
 
 
@@ -48,20 +44,22 @@ def _latency_columns(levels: Sequence[Level], limits: LatencyLimits | None, is_w
         columns.append(("per stream", [figure(level.decode_tok_s) for level in levels]))
     if is_wide or not limits or len(given) < 2:
         columns.append(("TTFT ms", [figure(level.ttft_ms.p50) for level in levels]))
-        columns.append(("p95", [_tail(level.ttft_ms, "p95") for level in levels]))
+        columns.append(("p95", [_tail_percentile(level.ttft_ms, "p95") for level in levels]))
     elif "ttft" in given:
-        columns.append(("TTFT p95", [_tail(level.ttft_ms, "p95") for level in levels]))
+        columns.append(("TTFT p95", [_tail_percentile(level.ttft_ms, "p95") for level in levels]))
     if not limits:
-        columns.append(("p99", [_tail(level.ttft_ms, "p99") for level in levels]))
+        columns.append(("p99", [_tail_percentile(level.ttft_ms, "p99") for level in levels]))
     if is_wide:
         columns.append(("TPOT ms", [figure(level.tpot_ms) for level in levels]))
     if "tpot" in given:
-        columns.append(("p95" if is_wide else "TPOT p95", [_tail(level.request_tpot_ms, "p95") for level in levels]))
+        columns.append(
+            ("p95" if is_wide else "TPOT p95", [_tail_percentile(level.request_tpot_ms, "p95") for level in levels])
+        )
     if "e2e" in given:
-        columns.append(("e2e p95", [_tail(level.e2e_ms, "p95") for level in levels]))
+        columns.append(("e2e p95", [_tail_percentile(level.e2e_ms, "p95") for level in levels]))
     if is_wide and not limits:
         columns.append(("gap p50", [figure(level.chunk_gap_ms.p50) for level in levels]))
-        columns.append(("gap p99", [_tail(level.chunk_gap_ms, "p99") for level in levels]))
+        columns.append(("gap p99", [_tail_percentile(level.chunk_gap_ms, "p99") for level in levels]))
     return columns
 
 
@@ -94,12 +92,11 @@ def bars(entries: Sequence[tuple[str, float | None]], unit: str, width: int) -> 
     top = max((value or 0 for _, value in entries), default=0) or 1
     label_width = min(width // 2, max((len(label) for label, _ in entries), default=0))
     size = max(4, min(60, width - label_width - 18))
-    return [
-        line(
-            dim(f" {label[-label_width:]:>{label_width}} "), *meter((value or 0) / top, size), f" {figure(value, unit)}"
-        )
-        for label, value in entries
-    ]
+    rows = []
+    for label, value in entries:
+        name = label[-label_width:].rjust(label_width)
+        rows.append(line(dim(f" {name} "), *meter((value or 0) / top, size), f" {figure(value, unit)}"))
+    return rows
 
 
 def _flaw_lines(level: Level, first: Level, width: int) -> list[Line]:
@@ -120,7 +117,7 @@ def note_lines(notes: Sequence[str], width: int) -> list[Line]:
 
 
 def _lengths_text(result: BenchResult) -> str:
-    """What the server counted, where lengths were asked for or the answers were far from the longest."""
+    """The lengths as the server counted them. Empty unless lengths were asked for, or differ from the title's."""
     answered = sum(level.requests - level.errors for level in result.levels)
     prompt_tokens = sum(level.prompt_tokens or 0 for level in result.levels)
     output_tokens = sum(level.output_tokens for level in result.levels)

@@ -51,11 +51,11 @@ class Chart:
     until: float
     utc_offset: int
     label: Callable[[float], str]
-    """Writes a value of the scale."""
+    """Formats a value of the scale."""
     why_empty: str = ""
     limit: float | None = None
     top: float | None = None
-    """Where the scale is fixed."""
+    """The top of the scale, where that is fixed."""
     cursor: float | None = None
     marks: tuple[tuple[float, str], ...] = ()
     """The times of events, each with its style. A later one covers an earlier one."""
@@ -68,7 +68,10 @@ def legend(chart: Chart) -> Line:
     if entries and chart.limit:
         is_in_sight = chart.limit <= _top_of_scale(chart)
         entries.append([("╌ " if is_in_sight else "", "warn"), dim(f"limit {chart.label(chart.limit)}")])
-    return [span for entry in entries for span in (("  ", ""), *entry)][1:]
+    spans: Line = []
+    for entry in entries:
+        spans += [("  ", ""), *entry] if spans else entry
+    return spans
 
 
 def _plot_width(width: int) -> int:
@@ -194,7 +197,8 @@ def _time_axis(chart: Chart, columns: int) -> list[Span]:
     return cells
 
 
-def merged(cells: list[Span]) -> Line:
+def join_cells(cells: list[Span]) -> Line:
+    """Neighbours of one style become one span."""
     runs = itertools.groupby(cells, lambda cell: cell[1])
     return [("".join(glyph for glyph, _ in run), style) for style, run in runs]
 
@@ -214,7 +218,7 @@ def chart_lines(chart: Chart, width: int, height: int) -> list[Line]:
     columns = _plot_width(width)
     rows = max(1, height - 1)
     top = _top_of_scale(chart)
-    plot = [merged(cells) for cells in _plot(chart, top, columns, rows)]
+    plot = [join_cells(cells) for cells in _plot(chart, top, columns, rows)]
     labels = _scale(chart, top, rows)
     is_empty = not any(series.points for series in chart.series)
     if is_empty:
@@ -227,4 +231,4 @@ def chart_lines(chart: Chart, width: int, height: int) -> list[Line]:
         label = labels.get(row, "")
         lines.append([dim(f"{label:>{LABEL_WIDTH - 1}} "), ("┤" if label else "│", "rule"), *plot[row]])
     zero = "" if is_empty else "0"
-    return [*lines, line(dim(f"{zero:>{LABEL_WIDTH - 1}} "), ("└", "rule"), *merged(_time_axis(chart, columns)))]
+    return [*lines, line(dim(f"{zero:>{LABEL_WIDTH - 1}} "), ("└", "rule"), *join_cells(_time_axis(chart, columns)))]

@@ -11,13 +11,13 @@ from servedeck.backends.protocol.results import (
     Verdict,
 )
 from servedeck.profiles.values import counted
-from servedeck.tui.render.answers import answers_lines, verdict_lines
+from servedeck.tui.render.answers import difference_lines, verdict_lines
 from servedeck.tui.render.bench_lines import note_lines
 from servedeck.tui.render.plans import label
-from servedeck.tui.render.text import Cell, Line, dim, ends, figure, line, rule, table, wrapped
+from servedeck.tui.render.text import Cell, Line, dim, figure, left_and_right, line, rule, table, wrapped
 
 LEAST_REACH = 0.15
-"""Of the chart, to each side of its middle, so that a small difference looks small."""
+"""The chart spans at least this share to each side of its middle, so that a small difference looks small."""
 _VERDICT_STYLES: dict[Verdict | None, str] = {"faster": "good", "slower": "warn", "invalid": "bad"}
 
 
@@ -61,7 +61,7 @@ def _launches_chart(result: AbResult, size: int) -> list[Line]:
         if accept_length := _last_accept_length(result, side):
             figures += f"  accept {accept_length:.2f}"
         rows.append(line(dim(f" {'AB'[side]}   "), (_dots(values, low, high, size), "accent"), f"  {figures}"))
-    scale = [(" " * 5, ""), *ends([dim(figure(low))], [dim(figure(high))], size)]
+    scale = [(" " * 5, ""), *left_and_right([dim(figure(low))], [dim(figure(high))], size)]
     return [*rows, scale]
 
 
@@ -70,7 +70,8 @@ def _interval_chart(result: AbResult, size: int) -> list[Line]:
         return []
     low, high = result.interval_pct
     reach = max(abs(low), abs(high), 3)
-    cells = ["━" if low <= (n / (size - 1) * 2 - 1) * reach <= high else " " for n in range(size)]
+    cell_percents = [(position / (size - 1) * 2 - 1) * reach for position in range(size)]
+    cells = ["━" if low <= percent <= high else " " for percent in cell_percents]
     cells[round((result.change_pct / reach + 1) / 2 * (size - 1))] = "●"
     cells[(size - 1) // 2] = "│"
     return [line(dim(" B-A "), ("".join(cells), "accent"), f"  {low:+.1f}% to {high:+.1f}%", dim("  (│ is 0)"))]
@@ -129,5 +130,5 @@ def comparison_lines(result: AbResult, width: int) -> list[Line]:
         rows += [rule("Trials", width, dim("one launch each")), *_trials_lines(result.sweep, width)]
     rows += skipped_lines(result.skipped or (), width)
     if result.answers and result.answers.verdict == "changed":
-        rows += answers_lines(result.answers, ("A", "B"), width)[len(verdict_lines(result.answers, width)) :]
+        rows += difference_lines(result.answers, ("A", "B"), width)
     return rows

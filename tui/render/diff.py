@@ -32,7 +32,7 @@ def _is_engines_choice(difference: Difference) -> bool:
 
 
 def _value_texts(difference: Difference, room: int) -> list[str]:
-    """Where two values are too long, the start that they share gives way."""
+    """Two values that are too long lose the start that they share."""
     texts = [show_value(difference.a), show_value(difference.b)]
     excess = max(map(len, texts)) - room
     shared = os.path.commonprefix(texts)  # noqa: RUF071  they need not be paths

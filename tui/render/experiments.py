@@ -28,7 +28,7 @@ WIDE = 115
 ROOM_FOR_CHART = 145
 CHART_WIDTH = 15
 LEAST_REACH_PCT = 10
-"""Of the chart, to each side of no change, so that a small difference looks small."""
+"""The chart spans at least this much to each side of no change, so that a small difference looks small."""
 SMALLER_POOL = 0.9
 """A KV pool below this share of the profile's is marked."""
 LABEL_HEADING = "Differs from the profile"
@@ -149,13 +149,13 @@ def table_lines(
     labels = [line(dim(f"   Run  {LABEL_HEADING}" if with_runs else f"   {LABEL_HEADING}"))]
     labels += [_label(shown, row, with_runs) for row in rows]
     labels += [line("   ", trial.label) for trial in queued]
-    rests = [figures_heading]
-    rests += [figures.pop(0) if row.values else _without_figures(shown, row) for row in rows]
-    rests += [[(f" {trial.step}", "accent") if trial.step else dim(" queued")] for trial in queued]
+    right_parts = [figures_heading]
+    right_parts += [figures.pop(0) if row.values else _without_figures(shown, row) for row in rows]
+    right_parts += [[(f" {trial.step}", "accent") if trial.step else dim(" queued")] for trial in queued]
     room = width - (length(figures_heading) or width // 3) - 1
     label_width = max(12, min(max(map(length, labels)) + 2, room))
-    pairs = zip(labels, rests, strict=True)
-    return [fit([*fit(label, label_width), (" ", ""), *rest], width) for label, rest in pairs]
+    pairs = zip(labels, right_parts, strict=True)
+    return [fit([*fit(label, label_width), (" ", ""), *right], width) for label, right in pairs]
 
 
 def table_caption(shown: Table) -> str:
@@ -165,22 +165,22 @@ def table_caption(shown: Table) -> str:
     return joined(str(shown.load), shown.metric_text, f"{others} more (n)" if others else "")
 
 
-def _label_of(text: str) -> Span:
+def _field(text: str) -> Span:
     return dim(f" {text:<9}")
 
 
 def row_lines(row: Row, width: int) -> list[Line]:
-    """What its line in the table has no room for."""
-    rows = wrapped(row.label, width, "accent", _label_of("set-up"))
+    """The details of one row, for which the table has no room."""
+    rows = wrapped(row.label, width, "accent", _field("set-up"))
     figures = ", ".join(f"{figure(one.value)} in run {one.launch.lead.number}" for one in reversed(row.measurements))
     if not figures:
         figures = f"run {row.runs[-1]}" if row.runs else "none yet"
-    drafts = f"acceptance length {row.accept_length:.2f}" if row.accept_length else ""
-    rows += wrapped(joined(figures, drafts, row.problem), width, "", _label_of("launches"))
-    rows += wrapped(row.error or "", width, "bad", _label_of("log"))
+    acceptance = f"acceptance length {row.accept_length:.2f}" if row.accept_length else ""
+    rows += wrapped(joined(figures, acceptance, row.problem), width, "", _field("launches"))
+    rows += wrapped(row.error or "", width, "bad", _field("log"))
     if row.answers:
         accepted = f" {row.accepted_by} has accepted that." if row.accepted_by else ""
-        rows += wrapped(row.answers.sentence + accepted, width, "", _label_of("answers"))
+        rows += wrapped(row.answers.sentence + accepted, width, "", _field("answers"))
     return rows
 
 

@@ -7,12 +7,20 @@ from dataclasses import dataclass, replace
 
 from servedeck.backends.nodes.recent import GPU_STEPS, STEP_S
 from servedeck.backends.nodes.state import Gpu, NodeState
-from servedeck.tui.render.gpus import PURPOSES, holder_text, memory_bar, memory_parts, stranger_lines, trouble_lines
+from servedeck.tui.render.gpus import (
+    PURPOSES,
+    holder_text,
+    memory_bar,
+    memory_parts,
+    other_process_lines,
+    trouble_lines,
+)
 from servedeck.tui.render.text import Line, dim, figure, fit, gib, length, line, rule, sparkline, table, wrapped
 
 TIGHT_MIB = 1024
 LONGEST_BAR = 64
 SHORTEST_BAR = 12
+STEPS_A_MINUTE = round(60 / STEP_S)
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,7 @@ class GpuView:
 
     nodes: tuple[NodeState, ...]
     launch_id: str | None
-    """With none, every server's is."""
+    """With None, the memory of every server is shown by purpose."""
     has_whole_commands: bool = False
 
     def without_other_servers(self, node: NodeState) -> NodeState:
@@ -31,7 +39,7 @@ class GpuView:
 
 
 def memory_legend(is_brief: bool) -> Line:
-    brief = {"kv": "KV", "server": "other server memory", "other": "others"}
+    brief = {"kv": "KV", "other": "others"}
     spans = []
     for style, label in PURPOSES.items():
         spans += [("▇", style), dim(f" {brief.get(style, label) if is_brief else label}"), ("  ", "")]
@@ -48,18 +56,22 @@ def _bar(node: NodeState, gpu: Gpu, width: int) -> Line:
     return fit([(gpu.trouble, "bad")], width) if gpu.problem or gpu.age_s else memory_bar(node, gpu, width)
 
 
+def _used_text(gpu: Gpu) -> str:
+    return f"{gib(gpu.used_mib)}/{gib(gpu.total_mib)}"
+
+
 def _row_figures(node: NodeState, gpu: Gpu, name: str) -> Line:
     load = f"{figure(gpu.util, '%'):>5}{figure(gpu.temp_c, '°C'):>6}{figure(gpu.power_w, ' W'):>7}"
-    used = f"{gib(gpu.used_mib)}/{gib(gpu.total_mib)}"
+    free = f"{gib(gpu.free_mib):>6} "
     is_tight = gpu.free_mib is not None and gpu.free_mib < TIGHT_MIB and not node.stale
-    memory = [(f"{gib(gpu.free_mib):>6} ", "warn")] if is_tight else _figures(node, gpu, f"{gib(gpu.free_mib):>6} ")
-    return [*_figures(node, gpu, f" {name}{gpu.index:>2}{load}{used:>13}"), *memory]
+    memory = [(free, "warn")] if is_tight else _figures(node, gpu, free)
+    return [*_figures(node, gpu, f" {name}{gpu.index:>2}{load}{_used_text(gpu):>13}"), *memory]
 
 
 def _notes(view: GpuView, width: int) -> list[Line]:
     return [
         *trouble_lines(list(view.nodes)),
-        *(row for node in view.nodes for row in stranger_lines(node, width, view.has_whole_commands)),
+        *(row for node in view.nodes for row in other_process_lines(node, width, view.has_whole_commands)),
     ]
 
 
@@ -68,16 +80,21 @@ def _why_no_gpus(node: NodeState, width: int) -> list[Line]:
 
 
 def gpu_rows(view: GpuView, width: int) -> list[Line]:
+    """A heading, then a row for each GPU: its figures, its recent use, its memory bar and who holds it."""
     cards = [(node, gpu) for node in view.nodes for gpu in node.gpus]
     if not cards:
         return _why_no_gpus(view.nodes[0], width)
     name_width = max(len(node.name) + 1 for node in view.nodes) if len(view.nodes) > 1 else 0
     holders = [holder_text(node, gpu) for node, gpu in cards]
     titles = f" {'':{name_width}} #{'use':>5}{'temp':>6}{'power':>7}{'used GiB':>13}{'free':>6} "
-    room = width - len(titles) - min(24, max(7, *(len(text) for text, _ in holders))) - 2
-    steps = min(GPU_STEPS, room // 18 * 6) if room >= 3 * SHORTEST_BAR and not view.has_whole_commands else 0
+    holders_width = min(24, max(len("held by"), *(len(text) for text, _ in holders)))
+    room = width - len(titles) - holders_width - 2
+    steps = 0
+    if room >= 3 * SHORTEST_BAR and not view.has_whole_commands:
+        steps = min(GPU_STEPS, room // 3 // STEPS_A_MINUTE * STEPS_A_MINUTE)  # a third of the room, in whole minutes
     bar = max(SHORTEST_BAR // 2, min(LONGEST_BAR, room - steps - 2))
-    use_title = f" {f'use, {steps * STEP_S / 60:.2g} min':>{steps}} " if steps else ""
+    use_name = f"use, {steps / STEPS_A_MINUTE:.2g} min"
+    use_title = f" {use_name:>{steps}} " if steps else ""
     rows = [[dim(f"{titles}{use_title} {'memory':<{bar}}  held by")]]
     own = {node.name: view.without_other_servers(node) for node in view.nodes}
     for (node, gpu), holder in zip(cards, holders, strict=True):
@@ -89,13 +106,14 @@ def gpu_rows(view: GpuView, width: int) -> list[Line]:
 
 
 def gpu_pairs(view: GpuView, width: int) -> list[Line]:
+    """Two GPUs to a row, for a short screen."""
     node = view.nodes[0]
     own = view.without_other_servers(node)
     half = width // 2
 
     def cell(gpu: Gpu) -> Line:
         load = f"{figure(gpu.util, '%'):>5}{figure(gpu.temp_c, '°'):>4}"
-        figures = _figures(node, gpu, f" {gpu.index}{load}{f'{gib(gpu.used_mib)}/{gib(gpu.total_mib)}':>11} ")
+        figures = _figures(node, gpu, f" {gpu.index}{load}{_used_text(gpu):>11} ")
         return fit([*figures, *_bar(own, gpu, max(1, half - length(figures)))], half)
 
     count = (len(node.gpus) + 1) // 2
@@ -106,7 +124,7 @@ def gpu_pairs(view: GpuView, width: int) -> list[Line]:
 
 
 def gpu_strip(view: GpuView, width: int) -> list[Line]:
-    """Where a failure needs the room."""
+    """Only each GPU's used memory, for a short screen on which a failure needs the room."""
     node = view.nodes[0]
     cells = [
         line(dim(f" {gpu.index}:"), (f" {gib(gpu.used_mib):<5}", "strong" if gpu.holders else "")) for gpu in node.gpus

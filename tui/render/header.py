@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.protocol.readings import URL_SERVER
-from servedeck.tui.render.text import Line, Span, badge, dim, duration, ends, length, line, rough_duration
+from servedeck.tui.render.text import Line, Span, badge, dim, duration, left_and_right, length, line, rough_duration
 from servedeck.tui.render.traffic import state_word
 
 WIDE = 110
@@ -17,12 +17,12 @@ class Header:
     node: NodeState
     server: Server | None
     profile: str
-    """The one in view, where it has no server."""
+    """The name of the profile in view, where it has no server."""
     nodes: Sequence[NodeState]
     modes: Sequence[str]
     """Such as READ-ONLY."""
     news: Sequence[Span]
-    """Of other servers, for a few seconds."""
+    """What has just happened to other servers. Each item is shown for a few seconds."""
 
 
 def link_trouble(node: NodeState) -> Span | None:
@@ -31,15 +31,15 @@ def link_trouble(node: NodeState) -> Span | None:
     return ("UNREACHABLE", "bad") if node.error else None
 
 
-def place_of(server: Server, node: NodeState, node_in_view: str) -> str:
-    """The shortest name that tells it from the others."""
+def _short_name(server: Server, node: NodeState, node_in_view: str) -> str:
+    """The shortest name that tells the server from the others."""
     if node.name == node_in_view:
         return server.record.role or server.name or f"port {server.port}"
     return node.name if len(node.shown_servers) < 2 else f"{node.name}:{server.port}"
 
 
-def troubles(nodes: Sequence[NodeState], node_in_view: str, in_view: Server | None) -> list[Span]:
-    """The worst first. The header says the rest of the server in view and of its node's link."""
+def _troubles(nodes: Sequence[NodeState], node_in_view: str, in_view: Server | None) -> list[Span]:
+    """The worst first. The server in view and its node's link are left out, since the header's left side has them."""
     found = []
     for node in nodes:
         if link := link_trouble(node):
@@ -50,7 +50,7 @@ def troubles(nodes: Sequence[NodeState], node_in_view: str, in_view: Server | No
             is_in_view = in_view is not None and server.full_id == in_view.full_id
             if (server.is_in_trouble or server.owes_an_answer) and not is_in_view:
                 word, style = state_word(server)
-                found.append((f"{place_of(server, node, node_in_view)} {word}", style))
+                found.append((f"{_short_name(server, node, node_in_view)} {word}", style))
         if gpu := next((gpu for gpu in node.gpus if gpu.trouble), None):
             found.append((f"{node.name} GPU {gpu.index} FAULT", "bad"))
         if node.disk_note:
@@ -87,7 +87,7 @@ def _subject(header: Header, width: int) -> Line:
     if link := link_trouble(header.node):
         state += line(" ", badge(*link))
     if length(name + state) > width:
-        return ends(name, state, width)
+        return left_and_right(name, state, width)
     spans = name + state
     for detail in _details(header):
         if length([*spans, detail]) <= width:
@@ -115,17 +115,22 @@ def _connections(header: Header) -> Span:
     return dim("" if link_trouble(header.node) else "connecting")
 
 
+def _end_of(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"…{text[1 - longest :]}"
+
+
 def header_line(header: Header, width: int) -> Line:
     most = 3 if width >= WIDE else 1
-    others = troubles(header.nodes, header.node.name, header.server)
+    others = _troubles(header.nodes, header.node.name, header.server)
     others += header.news[: max(0, most - len(others))]
     right: Line = []
     if header.server and header.server.hold:
         right += line(badge(f"HELD by {header.server.hold.user}", "warn"), " ")
     for text, style in others[:most]:
-        right += line(badge(text if len(text) <= width // 2 else f"…{text[1 - width // 2 :]}", style), " ")
-    if others[most:]:
-        right.append((f"+{len(others) - most} ", others[most][1]))
+        right += line(badge(_end_of(text, width // 2), style), " ")
+    if len(others) > most:
+        _, worst_style = others[most]
+        right.append((f"+{len(others) - most} ", worst_style))
     right += [(f" {mode} ", "warn") for mode in header.modes]
     connections = line(" ", _connections(header), " ")
     if length(_subject(header, width)) + length(right + connections) < width:
@@ -134,4 +139,4 @@ def header_line(header: Header, width: int) -> Line:
     if room < width // 4:  # on a very narrow screen the server in view comes first
         right = right[:2]
         room = width - length(right) - 1
-    return ends(_subject(header, room), right, width)
+    return left_and_right(_subject(header, room), right, width)

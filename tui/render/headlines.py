@@ -18,6 +18,8 @@ FULL_KV_SHARE = 0.9
 
 @dataclass(frozen=True)
 class Headline:
+    """One figure: a tile on a large screen, and a line on a small one."""
+
     title: str
     number: str = UNKNOWN
     unit: str = ""
@@ -47,9 +49,11 @@ def _decode(server: Server, throughput: Throughput | None) -> Headline:
         return Headline(title, "0", "tok/s", (dim("idle"),), "dim")
     if throughput.total_tok_s is None:
         return _unknown(title, "measuring")
-    each = figure(throughput.per_request_tok_s) if throughput.per_request_tok_s else ""
-    captions = ((each and f"{each} tok/s a request", ""), dim(mean_rate_text(server) or f"from {throughput.source}"))
-    return Headline(title, figure(throughput.total_tok_s), "tok/s now", captions, brief=each and f"{each} a request")
+    each = throughput.per_request_tok_s
+    caption = f"{figure(each)} tok/s a request" if each else ""
+    brief = f"{figure(each)} a request" if each else ""
+    captions = ((caption, ""), dim(mean_rate_text(server) or f"from {throughput.source}"))
+    return Headline(title, figure(throughput.total_tok_s), "tok/s now", captions, brief=brief)
 
 
 def _latency(title: str, traffic: Traffic | None, times: Distribution | None, limit_s: float | None) -> Headline:
@@ -85,16 +89,10 @@ def _kv_cache(server: Server, throughput: Throughput | None, traffic: Traffic | 
         if tokens:
             return Headline("KV cache", f"{tokens:,}", "tokens", (dim("use unknown"), hits_caption), "dim")
         return _unknown("KV cache", "not reported")
-    pool = (f"of {tokens:,} tokens" if tokens else "", "")
+    pool = f"of {tokens:,} tokens" if tokens else ""
     style = "warn" if throughput.kv_usage >= FULL_KV_SHARE else ""
-    return Headline(
-        "KV cache",
-        f"{throughput.kv_usage * 100:.0f}",
-        "% used",
-        (pool, hits_caption),
-        style,
-        pool[0].removesuffix(" tokens"),
-    )
+    percent = f"{throughput.kv_usage * 100:.0f}"
+    return Headline("KV cache", percent, "% used", ((pool, ""), hits_caption), style, pool.removesuffix(" tokens"))
 
 
 def serving_headlines(server: Server, is_stale: bool) -> list[Headline]:

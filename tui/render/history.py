@@ -15,9 +15,9 @@ from servedeck.tui.render.text import (
     clock,
     dim,
     duration,
-    ends,
     figure,
     heading,
+    left_and_right,
     length,
     line,
     meter,
@@ -41,11 +41,17 @@ WIDE = 110
 
 def _zone(utc_offset: int) -> str:
     hours, seconds = divmod(abs(utc_offset), 3600)
-    return f"UTC{'-' if utc_offset < 0 else '+'}{hours:02d}:{seconds // 60:02d}" if utc_offset else "UTC"
+    sign = "-" if utc_offset < 0 else "+"
+    return f"UTC{sign}{hours:02d}:{seconds // 60:02d}" if utc_offset else "UTC"
 
 
 def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}%"
+
+
+def _mean_count(count: float | None) -> str:
+    """With a decimal even where the mean is a whole number."""
+    return figure(float(count) if count else count)
 
 
 def _figures(period: Period, when: str) -> dict[str, Cell]:
@@ -60,8 +66,8 @@ def _figures(period: Period, when: str) -> dict[str, Cell]:
         "requests": figure(traffic.requests),
         "errors": (figure(traffic.errors), "warn" if traffic.errors else "dim"),
         "tok/s": figure(traffic.decode_tok_s),
-        "running": figure(traffic.running and float(traffic.running)),
-        "queued": figure(traffic.queued and float(traffic.queued)),
+        "running": _mean_count(traffic.running),
+        "queued": _mean_count(traffic.queued),
         "KV": _percent(traffic.kv_used_pct),
         "GPU": _percent(busiest_gpu(period)),
         "between tokens": milliseconds(traffic.itl_ms.mean if traffic.itl_ms else None),
@@ -105,7 +111,7 @@ def history_lines(history: History, width: int) -> list[Line]:
     rows = [
         line((f" {history.title}", "strong"), dim(f"  {span}"), ("  SIMULATED" if history.simulated else "", "warn"))
     ]
-    timed = [(gap.start + 0.005, gap_line(gap)) for gap in history.gaps]
+    timed = [(gap.start + 0.005, gap_line(gap)) for gap in history.gaps]  # after all else at that moment
     timed += [(event.time, event_lines(event, when(event.time), width)) for event in history.events]
     if periods:
         summary = history.summary
@@ -122,11 +128,11 @@ def span_line(names: list[str], current: str, since: float, until: float, utc_of
         spans = line(" ", badge(current, "accent"))
     form = "%b %d %H:%M"
     window = [dim(f"{clock(since, utc_offset, form)} to {clock(until, utc_offset, form)} {_zone(utc_offset)}")]
-    return [ends(spans, window, width) if length(spans + window) < width else spans]
+    return [left_and_right(spans, window, width) if length(spans + window) < width else spans]
 
 
 def span_at_column(names: list[str], column: int) -> str | None:
-    """Where `span_line` has room for them all."""
+    """The name that `span_line` draws at that column, when it has room for all of them."""
     start = 1
     for name in names:
         end = start + length([badge(name, "accent")])
@@ -161,7 +167,7 @@ def event_list(
     height: int,
     width: int,
 ) -> list[Line]:
-    """Those nearest to the cursor."""
+    """The events nearest to the cursor, as many as fit."""
     nearest = sorted(events, key=lambda event: abs(event.time - cursor))[: max(1, height)]
     rows = []
     for event in sorted(nearest, key=lambda event: event.time):

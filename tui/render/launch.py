@@ -1,11 +1,12 @@
 """A launch: its phases, its progress, its speed once it serves, and its failure."""
 
+from servedeck.backends.engines.base import Engine
 from servedeck.backends.engines.slow_phases import SUSPECTS
 from servedeck.backends.nodes.phase_names import PHASE_NAMES
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.protocol.readings import Work
-from servedeck.backends.protocol.report import Fix, Progress, Report
+from servedeck.backends.protocol.report import Fix, Progress, Report, Throughput
 from servedeck.backends.runs.time_left import TimeLeft
 from servedeck.profiles.values import counted, show_value, snake
 from servedeck.tui.render.text import (
@@ -25,51 +26,65 @@ from servedeck.tui.render.text import (
 
 QUIET_S = 20
 LOW_GIB = 1.5
+MOST_LAGGING_RANKS = 8
+_PHASE_MARKS = {"good": "✓ ", "bad": "✗ ", "accent": "▸ "}
+_RANK_STAGES = ["init", "joined", "weights", "loaded", "kv_cache", "graph_capture", "captured"]
+
+PhaseSeconds = dict[str, float | None]
 
 
-def _phases(report: Report, seconds: dict[str, float | None], possible: list[str]) -> list[tuple[str, str]]:
-    """Each phase with its style. One that this launch passed over is left out."""
-    entered = list(dict.fromkeys([*seconds, *filter(None, [report.phase])]))
-    done = report.phase == "serving" or report.state in ("failed", "stopped")
-    furthest = max((possible.index(name) for name in entered if name in possible), default=-1)
-    current = {"failed": "bad", "starting": "accent"}.get(report.state, "dim")
+def _current_phase_style(report: Report) -> str:
     if report.phase == "serving":  # its launch went well, whatever came later
-        current = "good"
-    styled = [(name, current if name == (report.phase or "init") else "good") for name in entered]
-    return styled if done else [*styled, *((name, "dim") for name in possible[furthest + 1 :])]
+        return "good"
+    return {"failed": "bad", "starting": "accent"}.get(report.state, "dim")
 
 
-def phase_chain(report: Report, seconds: dict[str, float | None], possible: list[str], width: int) -> Line:
-    def chain(with_times: bool) -> Line:
-        spans: Line = []
-        for name, style in _phases(report, seconds, possible):
-            mark = {"good": "✓ ", "bad": "✗ ", "accent": "▸ "}.get(style, "")
-            time = (
-                f" {duration(seconds[name])}"
-                if seconds.get(name) is not None and (with_times or style != "good")
-                else ""
-            )
-            label = PHASE_NAMES[name].upper() if style in ("accent", "bad") else PHASE_NAMES[name]
-            spans += line(
-                (" › " if spans else " ", "rule"), (mark, style), (label, "" if style == "good" else style), dim(time)
-            )
-        return spans
-
-    return chain(True) if length(chain(True)) <= width else chain(False)
+def _styled_phases(report: Report, seconds: PhaseSeconds, engine: Engine) -> list[tuple[str, str]]:
+    """Each phase with its style: those that were entered, then those still to come. A skipped one is left out."""
+    entered = list(seconds)
+    if report.phase and report.phase not in entered:
+        entered.append(report.phase)
+    current = report.phase or "init"
+    styled = [(name, _current_phase_style(report) if name == current else "good") for name in entered]
+    if report.phase == "serving" or report.state in ("failed", "stopped"):
+        return styled
+    all_phases: list[str] = list(engine.log.landmarks)
+    furthest = max((all_phases.index(name) for name in entered if name in all_phases), default=-1)
+    return styled + [(name, "dim") for name in all_phases[furthest + 1 :]]
 
 
-def chain_of(server: Server, width: int) -> Line:
-    return phase_chain(server.report, server.phase_s, list(server.engine.log.landmarks), width)
+def _chain(phases: list[tuple[str, str]], seconds: PhaseSeconds, times_finished: bool) -> Line:
+    spans: Line = []
+    for name, style in phases:
+        is_finished = style == "good"
+        separator = " › " if spans else " "
+        label = PHASE_NAMES[name].upper() if style in ("accent", "bad") else PHASE_NAMES[name]
+        is_timed = seconds.get(name) is not None and (times_finished or not is_finished)
+        time = f" {duration(seconds[name])}" if is_timed else ""
+        mark = _PHASE_MARKS.get(style, "")
+        spans += [(separator, "rule"), (mark, style), (label, "" if is_finished else style), dim(time)]
+    return spans
 
 
-def phase_table(server: Server, earlier: dict[str, float | None], width: int) -> list[Line]:
+def phase_chain(report: Report, seconds: PhaseSeconds, engine: Engine, width: int) -> Line:
+    """The phases on one line. Where that is too long, the finished ones lose their times."""
+    phases = _styled_phases(report, seconds, engine)
+    whole = _chain(phases, seconds, times_finished=True)
+    return whole if length(whole) <= width else _chain(phases, seconds, times_finished=False)
+
+
+def phases_of(server: Server, width: int) -> Line:
+    return phase_chain(server.report, server.phase_s, server.engine, width)
+
+
+def phase_table(server: Server, earlier: PhaseSeconds, width: int) -> list[Line]:
     rows: list[list[Cell]] = [
         [
             (PHASE_NAMES[name], "" if style == "good" else style),
             "" if style == "dim" else duration(server.phase_s.get(name)),
             dim(f"({duration(earlier[name])})" if name in earlier else ""),
         ]
-        for name, style in _phases(server.report, server.phase_s, list(server.engine.log.landmarks))
+        for name, style in _styled_phases(server.report, server.phase_s, server.engine)
         if name != "serving"
     ]
     return table(rows, "<>>", width)
@@ -83,7 +98,8 @@ def _bar(title: str, bar: Progress, width: int) -> Line:
         has_fallen = bar.first_free_gib is not None and bar.first_free_gib - bar.free_gib >= 0.1
         before = f"{bar.first_free_gib:.1f} → " if has_fallen else ""
         facts.append((f"  free {before}{bar.free_gib:.1f} GiB", "bad" if bar.free_gib < LOW_GIB else ""))
-    return line(f" {title} ", *meter((bar.done or 0) / bar.total, max(4, min(64, width - len(title) - 46))), *facts)
+    meter_width = max(4, min(64, width - len(title) - 46))
+    return line(f" {title} ", *meter((bar.done or 0) / bar.total, meter_width), *facts)
 
 
 def _time_left_text(left: TimeLeft | None) -> str:
@@ -91,16 +107,18 @@ def _time_left_text(left: TimeLeft | None) -> str:
         return ""
     if left.is_overdue:
         return f"This phase is taking longer than in {left.basis}."
-    phase = (
-        f"about {duration(left.phase_s)} left in this phase"
-        if (left.phase_s or 0) >= 1
-        else "this phase should end soon"
-    )
+    phase = "this phase should end soon"
+    if (left.phase_s or 0) >= 1:
+        phase = f"about {duration(left.phase_s)} left in this phase"
     launch = f", and {duration(left.launch_s)} until it is ready" if (left.launch_s or 0) >= 1 else ""
     return f"Based on {left.basis}: {phase}{launch}."
 
 
-def progress(server: Server, left: TimeLeft | None, width: int) -> list[Line]:
+def _capture_texts(captures: tuple[Progress, ...]) -> list[str]:
+    return [f"{bar.kind} graphs {bar.done}/{bar.total}" for bar in captures if bar.total]
+
+
+def progress_lines(server: Server, left: TimeLeft | None, width: int) -> list[Line]:
     """What a starting server is doing now."""
     report = server.report
     rows = []
@@ -111,17 +129,16 @@ def progress(server: Server, left: TimeLeft | None, width: int) -> list[Line]:
     if report.phase == "graph_capture":
         rows += [_bar(f"{bar.kind} graphs"[-24:], bar, width) for bar in report.captures[-1:]]
     rows += wrapped(_time_left_text(left), width, "warn" if left and left.is_overdue else "")
-    captured = [f"{bar.kind} graphs {bar.done}/{bar.total}" for bar in report.captures[:-1] if bar.total]
-    rows += wrapped(joined(pool_text(report), *captured), width, "dim")
+    rows += wrapped(joined(_pool_text(report), *_capture_texts(report.captures[:-1])), width, "dim")
     if server.status.steps and report.phase in (None, "init"):
         rows.append([dim(f" {server.status.steps[-1]}")])
-    return rows + (quiet(server, width) if (server.quiet_s or 0) >= QUIET_S else [])
+    return rows + (quiet_lines(server, width) if (server.quiet_s or 0) >= QUIET_S else [])
 
 
 def launch_lines(server: Server, left: TimeLeft | None, most_hints: int, width: int) -> list[Line]:
-    chain = chain_of(server, width)
-    doing = progress(server, left, width) if server.state == "starting" else []
-    return [chain, *doing, *hints(server.report.hints, width, most_hints)]
+    chain = phases_of(server, width)
+    doing = progress_lines(server, left, width) if server.state == "starting" else []
+    return [chain, *doing, *hint_lines(server.report.hints, width, most_hints)]
 
 
 def _work_text(work: Work) -> str:
@@ -134,22 +151,23 @@ def _work_text(work: Work) -> str:
     return f"{'still working' if is_busy else 'and it looks idle'}: {', '.join(signs)}"
 
 
-def quiet(server: Server, width: int) -> list[Line]:
+def quiet_lines(server: Server, width: int) -> list[Line]:
+    """For a launch that has logged nothing for a while."""
     work = server.reading.work
     ranks = server.report.ranks
-    stages = ["init", "joined", "weights", "loaded", "kv_cache", "graph_capture", "captured"]
-    furthest = max(map(stages.index, ranks.values()), default=0)
-    behind = [rank for rank, stage in ranks.items() if stages.index(stage) < furthest]
+    furthest = max(map(_RANK_STAGES.index, ranks.values()), default=0)
+    lagging = [rank for rank, stage in ranks.items() if _RANK_STAGES.index(stage) < furthest]
     text = f"Quiet for {duration(server.quiet_s)}"
     text += f", {_work_text(work)}." if work else "."
-    if behind:
-        text += f" Ranks that lag: {', '.join(behind[:8])}."
-    return wrapped(text, width, "warn") + wrapped(
-        f"Usual causes: {SUSPECTS.get(server.report.phase or 'init')}.", width, "dim"
-    )
+    if lagging:
+        text += f" Ranks that lag: {', '.join(lagging[:MOST_LAGGING_RANKS])}."
+    rows = wrapped(text, width, "warn")
+    if suspects := SUSPECTS.get(server.report.phase or "init"):
+        rows += wrapped(f"Usual causes: {suspects}.", width, "dim")
+    return rows
 
 
-def pool_text(report: Report) -> str:
+def _pool_text(report: Report) -> str:
     if not report.kv_tokens:
         return ""
     is_divided = report.request_context is not None and report.request_context < report.kv_tokens
@@ -164,6 +182,22 @@ def is_idle(server: Server) -> bool:
     return throughput.total_tok_s == 0 and throughput.running == 0 and not throughput.queued
 
 
+def _load_facts(server: Server, throughput: Throughput) -> dict[str, str]:
+    facts = {"running": figure(throughput.running)}
+    limit = server.report.effective.get("max_running_requests")
+    if limit and throughput.running is not None:
+        facts["running"] += f"/{limit}"
+    if throughput.queued is not None:
+        facts["queued"] = figure(throughput.queued)
+    if throughput.kv_usage is not None:
+        facts["KV"] = f"{throughput.kv_usage:.0%}"
+    if throughput.accept_length and not is_idle(server):
+        facts["accept length"] = f"{throughput.accept_length:.2f}"
+    if throughput.graphs is not None:
+        facts["decode graphs"] = "yes" if throughput.graphs else "NO"
+    return facts
+
+
 def rate_lines(server: Server) -> list[Line]:
     """A ready server's load of this moment, for the command line."""
     throughput = server.report.throughput
@@ -171,35 +205,30 @@ def rate_lines(server: Server) -> list[Line]:
         return [[dim(" No rate can be read from its log or its counters.")]]
     rate = dim("measuring") if throughput.total_tok_s is None else (figure(throughput.total_tok_s, " tok/s"), "strong")
     total = [dim("idle")] if is_idle(server) else [rate, dim(f"  from {throughput.source}")]
-    limit = server.report.effective.get("max_running_requests")
-    facts = {
-        "running": figure(throughput.running) + (f"/{limit}" if limit and throughput.running is not None else ""),
-        "queued": None if throughput.queued is None else figure(throughput.queued),
-        "KV": None if throughput.kv_usage is None else f"{throughput.kv_usage:.0%}",
-        "accept length": f"{throughput.accept_length:.2f}"
-        if throughput.accept_length and not is_idle(server)
-        else None,
-        "decode graphs": {True: "yes", False: "NO", None: None}[throughput.graphs],
-    }
     return [
         line(dim(" decode total  "), *total),
         line(dim(" per request   "), figure(throughput.per_request_tok_s or None, " tok/s")),
-        [span for name, value in facts.items() if value for span in line(dim(f" {name} "), value, "  ")],
+        [
+            span
+            for name, value in _load_facts(server, throughput).items()
+            for span in line(dim(f" {name} "), value, "  ")
+        ],
     ]
 
 
 def _is_urgent(hint: str) -> bool:
+    """Hints are plain text, so the ones that threaten the server are known by their first words."""
     return hint.startswith(("NO GPU", "Capture began", "Its "))
 
 
-def hints(texts: tuple[str, ...], width: int, limit: int | None = None) -> list[Line]:
+def hint_lines(texts: tuple[str, ...], width: int, limit: int | None = None) -> list[Line]:
     urgent_first = sorted(texts, key=lambda hint: not _is_urgent(hint))[:limit]
     return [
         row for hint in urgent_first for row in wrapped(hint, width, "warn" if _is_urgent(hint) else "dim", dim(" · "))
     ]
 
 
-def cause_text(report: Report, width: int) -> list[Line]:
+def cause_lines(report: Report, width: int) -> list[Line]:
     failure = report.failure
     if failure is None:
         return []
@@ -207,13 +236,14 @@ def cause_text(report: Report, width: int) -> list[Line]:
     if failure.quote:
         place = ", ".join(filter(None, [failure.rank, f"log line {failure.line}" if failure.line else ""]))
         later = f"; {counted(failure.folded, 'later error')} left out" if failure.folded else ""
-        rows.append([dim(f" First seen{': ' + place if place else ''}{later}")])
+        first_seen = f"First seen: {place}" if place else "First seen"
+        rows.append([dim(f" {first_seen}{later}")])
         rows += wrapped(failure.quote, width, "dim", ("  │ ", "rule"))[:3]
     return rows
 
 
-def cause(report: Report, width: int) -> list[Line]:
-    return [rule("Cause", width, dim(cause_name(report.cause))), *cause_text(report, width)] if report.cause else []
+def cause_section(report: Report, width: int) -> list[Line]:
+    return [rule("Cause", width, dim(cause_name(report.cause))), *cause_lines(report, width)] if report.cause else []
 
 
 def _edit_text(edit: str, report: Report) -> str:
@@ -238,12 +268,12 @@ def _fix_lines(fix: Fix, report: Report, width: int) -> list[Line]:
     return wrapped(edits, width, "accent", lead) + wrapped(fix.why, width, "dim", "     ")
 
 
-def fixes(report: Report, width: int) -> list[Line]:
+def fixes_section(report: Report, width: int) -> list[Line]:
     rows = [row for fix in report.fixes for row in _fix_lines(fix, report, width)]
     return [rule("Fixes", width, dim("best first; figures are estimates")), *rows] if rows else []
 
 
-def memory_lines(report: Report, width: int) -> list[Line]:
+def _memory_lines(report: Report, width: int) -> list[Line]:
     memory = report.memory
     parts = {
         "weights": memory.weights,
@@ -256,17 +286,15 @@ def memory_lines(report: Report, width: int) -> list[Line]:
     return wrapped(text, width, lead=dim(" GiB per GPU: "))
 
 
-def report_lines(report: Report, seconds: dict[str, float | None], possible: list[str], width: int) -> list[Line]:
+def report_lines(report: Report, seconds: PhaseSeconds, engine: Engine, width: int) -> list[Line]:
     """A whole launch, for `explain` and for a past run."""
-    facts = [pool_text(report)] if report.kv_tokens else []
-    facts += [f"{bar.kind} graphs {bar.done}/{bar.total}" for bar in report.captures if bar.total]
-    facts += [f"last rate {figure(report.throughput.total_tok_s, ' tok/s')}"] if report.throughput else []
-    rows = [phase_chain(report, seconds, possible, width), *wrapped(" · ".join(facts), width)]
-    return [
-        *filter(None, rows),
-        *memory_lines(report, width),
-        *cause(report, width),
-        *fixes(report, width),
-        *([rule("Hints", width)] if report.hints else []),
-        *hints(report.hints, width),
-    ]
+    chain = phase_chain(report, seconds, engine, width)
+    rate = f"last rate {figure(report.throughput.total_tok_s, ' tok/s')}" if report.throughput else ""
+    rows = [chain] if chain else []
+    rows += wrapped(joined(_pool_text(report), *_capture_texts(report.captures), rate), width)
+    rows += _memory_lines(report, width)
+    rows += cause_section(report, width)
+    rows += fixes_section(report, width)
+    if report.hints:
+        rows += [rule("Hints", width), *hint_lines(report.hints, width)]
+    return rows

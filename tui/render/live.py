@@ -17,7 +17,20 @@ from servedeck.tui.render import launch
 from servedeck.tui.render.events import event_lines
 from servedeck.tui.render.logs import log_line
 from servedeck.tui.render.runs import changes_text, outcome
-from servedeck.tui.render.text import Cell, Line, clock, dim, ends, fit, joined, length, line, meter, table, wrapped
+from servedeck.tui.render.text import (
+    Cell,
+    Line,
+    clock,
+    dim,
+    fit,
+    joined,
+    left_and_right,
+    length,
+    line,
+    meter,
+    table,
+    wrapped,
+)
 
 MOST_VERSIONS = 4
 SHORTEST_VALUE = 10
@@ -25,7 +38,7 @@ FULL_RAM_SHARE = 0.9
 
 
 def short_name(value: str) -> str:
-    """Of a path, its end. A hub's `owner/name` stays whole."""
+    """The last part of a path. A hub's `owner/name` stays whole."""
     is_path = value.count("/") > 1 or value.startswith(("/", "~", "."))
     return os.path.basename(value.rstrip("/")) if is_path else value
 
@@ -48,18 +61,18 @@ def _cpu_text(host: HostReading) -> str:
 
 
 def address_line(node: NodeState, server: Server | None, local_port: int | None) -> Line:
-    """The model and where it is served. The host's load follows where there is room."""
-    spans: Line = []
-    if server:
-        address = node.name if node.link == "url" else f"{node.name}:{server.port}"
-        engine = f"{server.engine.title} {(server.report.version or '').partition('+')[0]}".strip()
-        model = model_of(server)
-        spans = line(" ", (model, "strong"), dim(" · " if model else ""), address)
-        if local_port:
-            spans += line(dim(" · "), (f"forwarded to local port {local_port}", "good" if server.alive else "dim"))
-        spans.append(dim(f" · {engine}"))
-        if server.record.launcher:
-            spans.append(dim(f" · {server.owner_text}"))
+    """The model, where it is served, and by which engine."""
+    if server is None:
+        return []
+    address = node.name if node.link == "url" else f"{node.name}:{server.port}"
+    version = (server.report.version or "").partition("+")[0]
+    model = model_of(server)
+    spans = line(" ", (model, "strong"), dim(" · " if model else ""), address)
+    if local_port:
+        spans += line(dim(" · "), (f"forwarded to local port {local_port}", "good" if server.alive else "dim"))
+    spans.append(dim(f" · {server.engine.title} {version}".rstrip()))
+    if server.record.launcher:
+        spans.append(dim(f" · {server.owner_text}"))
     return spans
 
 
@@ -67,7 +80,7 @@ def with_host_load(spans: Line, node: NodeState, width: int) -> Line:
     if node.host is None or node.stale:
         return spans
     load = [dim(f"CPU {_cpu_text(node.host)} · RAM {_ram_text(node.host)}")]
-    return ends(spans, load, width) if length(spans) + length(load) < width else spans
+    return left_and_right(spans, load, width) if length(spans) + length(load) < width else spans
 
 
 def host_lines(host: HostReading | None, width: int) -> list[Line]:
@@ -86,11 +99,13 @@ def host_lines(host: HostReading | None, width: int) -> list[Line]:
 def _flag_line(name: str, value: str, was_asked: bool, width: int) -> Line:
     """A long value gives way before the name does."""
     room = min(len(value), max(SHORTEST_VALUE, width - len(name) - 4))
-    return ends([dim(f" {name}")], line(" ", *fit(line(value), room), dim("  " if was_asked else " *")), width + 1)
+    return left_and_right(
+        [dim(f" {name}")], line(" ", *fit(line(value), room), dim("  " if was_asked else " *")), width + 1
+    )
 
 
 def flag_lines(engine: Engine, argv: tuple[str, ...], effective: Settings, width: int) -> list[Line]:
-    """Those that were asked for, then the most telling ones that the engine chose."""
+    """The flags that were given, then the engine's key flags that it chose for itself."""
     asked = engine.flags.settings(engine.requested(list(argv)))
     rows = []
     for field in dict.fromkeys([*asked, *engine.flags.key_flags]):
@@ -101,7 +116,7 @@ def flag_lines(engine: Engine, argv: tuple[str, ...], effective: Settings, width
 
 
 def key_flags_line(server: Server, width: int) -> Line:
-    """The most telling flags in one line, for a narrow screen."""
+    """The engine's key flags in one line, for a narrow screen."""
     settings = server.settings
     spans: Line = []
     for field in server.engine.flags.key_flags:
@@ -152,7 +167,7 @@ def warning_lines(
     hints: tuple[str, ...], alerts: tuple[ServerEvent, ...], logged: tuple[Row, ...], utc_offset: int, width: int
 ) -> list[Line]:
     """The newest come last, where they stay in sight."""
-    rows = launch.hints(hints, width)
+    rows = launch.hint_lines(hints, width)
     for event in alerts:
         rows += event_lines(event, clock(event.time, utc_offset), width)
     rows += [log_line(row) for row in logged]

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from servedeck.backends.measure.attainment import reaches_target, time_at_target
 from servedeck.backends.protocol.results import BenchResult, Level
 from servedeck.backends.protocol.timings import LIMIT_NAMES, LatencyLimits, LimitName
-from servedeck.tui.render.chart import LABEL_WIDTH, Grid, merged, round_top
+from servedeck.tui.render.chart import LABEL_WIDTH, Grid, join_cells, round_top
 from servedeck.tui.render.text import Line, dim, figure, line, rule
 from servedeck.tui.render.traffic import milliseconds
 
 ROWS = 10
 WIDEST = 90
 LIMIT_ROW = 8
-"""The scale ends a little above the limit. An overloaded level would else flatten all the others."""
+"""The scale ends a little above the limit. Otherwise an overloaded level would flatten all the others."""
 
 
 @dataclass(frozen=True)
@@ -24,19 +24,28 @@ class _Mark:
     label: str
 
 
+def load_text(level: Level) -> str:
+    """Its rate of arrivals, or else its number of streams."""
+    return f"{level.rate:g}/s" if level.rate else str(level.concurrency)
+
+
 def _charted_limit(result: BenchResult) -> LimitName:
-    """The one that binds, or else the one that was missed most."""
+    """The limit that set the capacity, or else one that the last levels missed, or else the first that was given."""
     given = result.slo.given if result.slo else {}
     missed = [name for level in reversed(result.levels) for name in level.misses or ()]
     binding = [result.capacity.limited_by] if result.capacity else []
-    return next((name for wanted in (*binding, *missed, *given) for name in given if name == wanted), "ttft")
+    for wanted in (*binding, *missed, *given):
+        for name in given:
+            if name == wanted:
+                return name
+    return "ttft"
 
 
 def _mark(level: Level, name: LimitName, result: BenchResult) -> _Mark | None:
     time_ms = time_at_target(level, name, result.slo or LatencyLimits())
     if time_ms is None or not level.total_tok_s:
         return None
-    label = f"{level.rate:g}/s" if level.rate else str(level.concurrency)
+    label = load_text(level)
     if result.slo and not reaches_target(level, result.slo):
         return _Mark(level.total_tok_s, time_ms, "×", "warn", label)
     if level is result.level_at_capacity:
@@ -94,9 +103,11 @@ def load_chart(result: BenchResult, width: int) -> list[Line]:
     columns = max(20, min(WIDEST, width - LABEL_WIDTH - 8))
     percent = (result.slo or LatencyLimits()).target_pct
     rows = [rule("Throughput against latency", width, dim(f"{LIMIT_NAMES[name]}, p{percent:g}"))]
-    for row, cells in reversed(list(enumerate(_plot(marks, limit_ms, top_ms, right_tok_s, columns)))):
-        label = milliseconds(top_ms * row / ROWS) if row % ((LIMIT_ROW if limit_ms else ROWS) // 2) == 0 else ""
-        rows.append(line(dim(f"{label:>{LABEL_WIDTH - 1}} "), ("┤" if label else "│", "rule"), *merged(cells)))
+    grid = _plot(marks, limit_ms, top_ms, right_tok_s, columns)
+    rows_between_labels = (LIMIT_ROW if limit_ms else ROWS) // 2
+    for row in reversed(range(len(grid))):
+        label = milliseconds(top_ms * row / ROWS) if row % rows_between_labels == 0 else ""
+        rows.append(line(dim(f"{label:>{LABEL_WIDTH - 1}} "), ("┤" if label else "│", "rule"), *join_cells(grid[row])))
     glyphs = {"▲" if mark.time_ms > top_ms else mark.glyph for mark in marks}
     meanings = {"★": "capacity", "●": "streams", "○": "random arrivals", "×": "missed", "▲": "off the scale"}
     legend = "   ".join(f"{glyph} {meaning}" for glyph, meaning in meanings.items() if glyph in glyphs)

@@ -38,7 +38,7 @@ class LogLines(Sequence[Line]):
 
     rows: list[Row]
     sources: list[str]
-    """Whose each row is. Empty for one server."""
+    """The name of each row's server. Empty where there is only one."""
     search: str
     shift: int
 
@@ -54,10 +54,11 @@ class LogLines(Sequence[Line]):
     def __getitem__(self, index: int | slice) -> Line | list[Line]:
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
-        return log_line(self.rows[index], self.sources[index] if self.sources else "", self.search, self.shift, True)
+        source = self.sources[index] if self.sources else ""
+        return log_line(self.rows[index], source, self.search, self.shift, numbered=True)
 
 
-def merged(books: dict[str, list[Row]], count: int) -> list[tuple[str, Row]]:
+def merge_by_time(books: dict[str, list[Row]], count: int) -> list[tuple[str, Row]]:
     """The last rows of several servers' logs in order of time. A row with no time keeps that of the one before it."""
     if len(books) < 2:
         return [("", row) for rows in books.values() for row in rows[-count:]]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from rich.style import Style
 
+# By style name. "" is plain text; "ground", "raised" and "selected" are backgrounds; "area", "upper" and "use" are the
+# charts' series; and those from "weights" on are what GPU memory is used for.
 # From the 256-colour table, which is what tmux has by default.
 DARK = {
     "": "#d0d0d0",
@@ -53,6 +55,7 @@ LIGHT = {
     "free": "#e4e4e4",
 }
 LETTERS = {"weights": "W", "kv": "K", "graphs": "g", "server": "s", "other": "o", "free": "."}
+"""What a memory bar is drawn with where there is no colour."""
 _BOLD = ("title", "bad", "key", "strong")
 _TERMINAL_COLOURS = {
     "accent": "cyan",
@@ -118,6 +121,7 @@ class Look:
 
 @functools.cache
 def _style(look: Look, full_name: str, ground: str | None) -> Style:
+    """To rich, None means "as inherited", where False would turn an attribute off."""
     name, _, mark = full_name.partition("+")
     bold = name in _BOLD or None
     if not look.colour:

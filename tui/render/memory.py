@@ -1,7 +1,7 @@
 """A launch's memory: as it is estimated beforehand, and beside what it really took."""
 
 from servedeck.backends.engines.sizing.estimate import Estimate, MemoryParts
-from servedeck.tui.render.text import Cell, Line, Span, dim, fit, length, line, size_text, wrapped
+from servedeck.tui.render.text import Line, Span, dim, fit, length, line, number_range, size_text, stacked_bar, wrapped
 
 WIDEST_BAR = 100
 _SHORT_NAMES = {"KV cache": "KV", "other processes": "others"}
@@ -20,17 +20,10 @@ def _shares(parts: MemoryParts) -> list[tuple[str, str, float]]:
 
 
 def _bar(parts: MemoryParts, width: int) -> Line:
-    """Where it needs more than there is, the bar stands for the need."""
+    """If the launch needs more memory than there is, the whole bar stands for what it needs."""
     scale = max(parts.total, parts.total - parts.free) or 1
-    spans = []
-    used = 0.0
-    drawn = 0
-    for style, _, gib in _shares(parts):
-        used += gib
-        end = min(width, round(used / scale * width))
-        spans.append(("▇" * (end - drawn), style))
-        drawn = end
-    return [span for span in spans if span[0]]
+    spans = stacked_bar([(style, gib) for style, _, gib in _shares(parts)], scale, width)
+    return [(text, style) for text, style in spans if text]
 
 
 def _gib(gib: float) -> str:
@@ -65,12 +58,10 @@ def _where(memory: Estimate, parts: MemoryParts) -> str:
         return f"{parts.total:.1f} GiB of host memory{each}"
     if len(indexes) == 1:
         return f"{parts.total:.1f} GiB of GPU {indexes[0]}"
-    is_run = len(indexes) > 2 and sorted(indexes) == list(range(min(indexes), max(indexes) + 1))
-    names = f"{min(indexes)}-{max(indexes)}" if is_run else ", ".join(map(str, sorted(indexes)))
-    return f"{parts.total:.1f} GiB on each of GPUs {names}"
+    return f"{parts.total:.1f} GiB on each of GPUs {number_range(sorted(indexes), ', ')}"
 
 
-def bar_lines(memory: Estimate, width: int, lead: Span = (" ", "")) -> list[Line]:
+def _bar_lines(memory: Estimate, width: int, lead: Span = (" ", "")) -> list[Line]:
     if memory.parts is None:
         return []
     where = f"  {_where(memory, memory.parts)}"
@@ -88,7 +79,7 @@ def tokens_text(memory: Estimate) -> str:
     return f"{tokens} KV tokens{each}"
 
 
-def requests_text(memory: Estimate, most: int = 3) -> str:
+def _requests_text(memory: Estimate, most: int = 3) -> str:
     """As in `12 requests of 32,768 tokens, or 3 of 131,072`."""
     holding = [requests for requests in memory.requests if requests.count]
     longest_of_each = list({requests.count: requests for requests in holding}.values())[-most:]
@@ -100,7 +91,7 @@ def requests_text(memory: Estimate, most: int = 3) -> str:
     return ", or ".join(texts)
 
 
-def source_text(memory: Estimate) -> str:
+def _source_text(memory: Estimate) -> str:
     if memory.weights_from:
         return f"from run {memory.weights_from}"
     corrected = f" and run {memory.overhead_from}" if memory.overhead_from else ""
@@ -114,7 +105,15 @@ def verdict(memory: Estimate) -> Span:
         return "It is not known whether it fits.", "warn"
     if memory.is_refused:
         return "It cannot start as it is.", "bad"
-    return "It does not fit." if memory.is_certain_to_fail else "It is likely to fail.", "bad"
+    if memory.is_certain_to_fail:
+        return "It does not fit.", "bad"
+    return "It is likely to fail.", "bad"
+
+
+def _why_style(memory: Estimate) -> str:
+    if memory.fails:
+        return "bad"
+    return "dim" if memory.fits_well else "warn"
 
 
 def estimate_lines(memory: Estimate, width: int, lead: Span = (" ", ""), with_why: bool = True) -> list[Line]:
@@ -124,13 +123,13 @@ def estimate_lines(memory: Estimate, width: int, lead: Span = (" ", ""), with_wh
         return wrapped(memory.why, width, "bad", lead)
     if memory.parts is None:
         return wrapped(f"No estimate. {memory.why}", width, "dim", lead)
-    rows = bar_lines(memory, width, lead)
+    rows = _bar_lines(memory, width, lead)
     if memory.kv_tokens and not memory.fails:
-        holds = f": {requests_text(memory, most=2)}" if requests_text(memory) else ""
-        rows += wrapped(f"Estimate {source_text(memory)}: {tokens_text(memory)}{holds}.", width, lead=indent)
+        requests = _requests_text(memory, most=2)
+        holds = f": {requests}" if requests else ""
+        rows += wrapped(f"Estimate {_source_text(memory)}: {tokens_text(memory)}{holds}.", width, lead=indent)
     if with_why:
-        style = "dim" if memory.fits_well else "warn"
-        rows += wrapped(memory.why, width, "bad" if memory.fails else style, indent)
+        rows += wrapped(memory.why, width, _why_style(memory), indent)
     return rows
 
 
@@ -138,11 +137,11 @@ def brief_lines(memory: Estimate, width: int) -> list[Line]:
     """Two rows: the bar, and its legend or else what is wrong."""
     if memory.is_refused:
         return wrapped(memory.why, width, "bad", " ")[:2]
-    rows = bar_lines(memory, width)
-    return rows[:2] if memory.fits_well else [*rows[:1], line((f" {memory.why}", "bad" if memory.fails else "warn"))]
+    rows = _bar_lines(memory, width)
+    return rows[:2] if memory.fits_well else [*rows[:1], line((f" {memory.why}", _why_style(memory)))]
 
 
-def _field(name: str) -> Cell:
+def _field(name: str) -> Span:
     return dim(f" {name:<10}")
 
 
@@ -165,11 +164,11 @@ def fit_lines(memory: Estimate, width: int) -> list[Line]:
     rows = wrapped(f"{text} {memory.why}", width, style)
     rows += [[], line(_field("weights"), weights)]
     rows += wrapped(_cache_text(memory), width, lead=_field("KV cache"))
-    rows += bar_lines(memory, width, dim(f" {'memory':<10}"))
+    rows += _bar_lines(memory, width, _field("memory"))
     if memory.kv_tokens:
         rows += wrapped(tokens_text(memory), width, "strong", _field("holds"))
-        rows += wrapped(requests_text(memory), width, lead=_field("at once"))
+        rows += wrapped(_requests_text(memory), width, lead=_field("at once"))
     if memory.parts:
-        basis = f"An estimate {source_text(memory)}. {memory.assumptions_text}"
+        basis = f"An estimate {_source_text(memory)}. {memory.assumptions_text}"
         rows += wrapped(basis, width, "dim", _field(""))
     return rows

@@ -5,7 +5,7 @@ from servedeck.backends.protocol.report import Report
 from servedeck.tui.render.text import Cell, Line, dim, heading, table
 
 
-def has_both(predicted: PredictedMemory | None, report: Report) -> bool:
+def can_compare(predicted: PredictedMemory | None, report: Report) -> bool:
     return predicted is not None and bool(report.memory.weights or (report.kv_tokens and predicted.kv_tokens))
 
 
@@ -28,7 +28,7 @@ def predicted_text(predicted: PredictedMemory | None, report: Report) -> str:
 
 
 def predicted_lines(predicted: PredictedMemory | None, report: Report, width: int) -> list[Line]:
-    if predicted is None or not has_both(predicted, report):
+    if predicted is None or not can_compare(predicted, report):
         return []
     rows: list[list[Cell]] = [heading("", "predicted", "actual")]
     if report.memory.weights:

@@ -14,7 +14,7 @@ from servedeck.backends.protocol.probe_results import (
     sums_are_right,
 )
 from servedeck.tui.render.bench_lines import bars
-from servedeck.tui.render.text import Cell, Line, dim, figure, heading, meter, rule, size_text, table, wrapped
+from servedeck.tui.render.text import Cell, Line, dim, figure, heading, length, meter, rule, size_text, table, wrapped
 
 SLOWEST_PAIRS = 8
 _PATH_NAMES: dict[LinkPath, str] = {
@@ -57,7 +57,7 @@ def _sizes_table(sizes: Sequence[SizeTiming], width: int) -> list[Line]:
         "sums",
     )
     head, *body = table([names, *(_size_cells(size, is_wide, has_graphs) for size in sizes)], "><>>>>><", width)
-    room = width - sum(len(text) for text, _ in head) - 2
+    room = width - length(head) - 2
     meter_width = max(0, min(30, room))
     top = max(size.busbw_gb_s for size in sizes)
     rows = [head]

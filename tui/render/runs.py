@@ -1,4 +1,4 @@
-"""Run history and differences."""
+"""The table of runs, and one run in detail."""
 
 from servedeck.backends.nodes.phase_names import PHASE_NAMES
 from servedeck.backends.protocol.cause_names import cause_name
@@ -110,10 +110,10 @@ def run_brief_lines(run: Run, earlier: Run | None, utc_offset: int, width: int) 
 
 
 def run_lines(run: Run, command: str, utc_offset: int, width: int) -> list[Line]:
-    """Of a run that has been opened."""
+    """The run must have been opened, so that it has its report."""
     assert run.report and run.engine
     rows = [line(" ", outcome(run)), *_origin_lines(run, utc_offset, width)]
-    rows += report_lines(run.report, run.summary.phase_s, list(run.engine.log.landmarks), width)
+    rows += report_lines(run.report, run.summary.phase_s, run.engine, width)
     if predicted := predicted_lines(run.record.predicted, run.report, width):
         rows += [rule("Memory", width), *predicted]
     return [*rows, rule("Command", width), *wrapped(command, width, "dim")]

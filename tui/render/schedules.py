@@ -33,18 +33,19 @@ def _time_text(planned: Schedule) -> str:
 
 
 def _budget_text(planned: Schedule, tuner: Tuner) -> str:
-    budget = duration(tuner.budget_s) if (tuner.budget_s or 0) % 60 else rough_duration(tuner.budget_s or 0)
+    budget_s = tuner.budget_s or 0
+    budget = duration(budget_s) if budget_s % 60 else rough_duration(budget_s)
     sentences = []
     if not planned.trial_s:
         sentences.append("The time is not known, since this profile has not been launched here.")
     elif not planned.is_timed:
         sentences.append("The time to launch is from this node's earlier runs. The time to measure is a guess.")
-    if tuner.budget_s and (planned.expected_s is None or planned.expected_s <= tuner.budget_s):
+    if budget_s and (planned.expected_s is None or planned.expected_s <= budget_s):
         sentences.append(f"It keeps to a budget of {budget}.")
-    elif tuner.budget_s and planned.trial_s and tuner.budget_s < FEWEST_LAUNCHES * planned.trial_s:
+    elif budget_s and planned.trial_s and budget_s < FEWEST_LAUNCHES * planned.trial_s:
         least = least_budget_text(planned.trial_s)
         sentences.append(f"A budget of {budget} may be too short for any result; {least} would do.")
-    elif tuner.budget_s:
+    elif budget_s:
         sentences.append(f"To keep to a budget of {budget}, it leaves out the last trials.")
     return " ".join(sentences)
 
@@ -67,7 +68,7 @@ def _launches_text(planned: Schedule) -> str:
         trials = sum(side > 0 for side in planned.result.remaining)
         with_baseline = "A and " if planned.trial_launches > trials else ""
         is_only_b = len(planned.result.sides) == 2 and not is_tuning
-        parts.append(f"{with_baseline}{'B' if is_only_b else counted(trials, 'trial')}")
+        parts.append(with_baseline + ("B" if is_only_b else counted(trials, "trial")))
     if planned.may_combine:
         parts.append("the best edits combined")
     if planned.confirming_order:
@@ -85,24 +86,21 @@ def _launches_text(planned: Schedule) -> str:
     return f"{text} {planned.why_afresh}"
 
 
-def _before(planned: Schedule) -> str:
-    return ", ".join(fallback.label for fallback in planned.whole.fallbacks) or "A"
-
-
 def _ending_text(planned: Schedule) -> str:
     if planned.place:
         return "The trials' server is stopped. The live one is never touched."
     way_back = planned.whole.way_back
+    before = ", ".join(fallback.label for fallback in planned.whole.fallbacks) or "A"
     if planned.experiment.tuner:
-        ending = "The server is stopped again" if planned.ends_stopped else f"{_before(planned)} comes back"
+        ending = "The server is stopped again" if planned.ends_stopped else f"{before} comes back"
         return f"{ending}, also if it is interrupted. Nothing is written to the profile."
     if planned.goes_back:
-        ending = f"{_before(planned)} comes back." if way_back.enabled else "The last trial stays up."
+        ending = f"{before} comes back." if way_back.enabled else "The last trial stays up."
     elif planned.experiment.launches % 2 == 0 and planned.experiment.confirms:
         ending = "A stays up."
     else:
         ending = "B stays up."
-    otherwise = f"rolls back to {_before(planned)}" if way_back.enabled else way_back.why_not
+    otherwise = f"rolls back to {before}" if way_back.enabled else way_back.why_not
     return f"{ending} If it ends badly or is interrupted: {otherwise}."
 
 
@@ -125,7 +123,7 @@ def _in_use_text(planned: Schedule) -> str:
 
 
 def _problem_lines(planned: Schedule, width: int) -> list[Line]:
-    """One that every side has stands once. Any other names its side."""
+    """A problem that every side has is shown once. Any other is shown with the name of its side."""
     rows = []
     said = set()
     names = ["A", *planned.experiment.labels()[1:]] if planned.experiment.tuner else _side_names(planned)
@@ -151,7 +149,8 @@ def _candidate_lines(planned: Schedule, tuner: Tuner, width: int) -> list[Line]:
     """In the order in which they are tried, as far as that is known."""
     reasons = [candidate.why for candidate in tuner.candidates]
     rows = []
-    for side in filter(None, planned.result.remaining if planned.is_trying else ()):
+    remaining = planned.result.remaining if planned.is_trying else ()
+    for side in (side for side in remaining if side > 0):
         why = reasons[side - 1] if side <= len(reasons) else "the best edits combined"
         rows += wrapped(f"{planned.result.sides[side]} ({why})", width, "accent", label("try"))
     return rows + skipped_lines(planned.result.skipped or (), width)

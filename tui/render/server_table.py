@@ -12,12 +12,13 @@ from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.tui.render.header import link_trouble
 from servedeck.tui.render.live import model_of
 from servedeck.tui.render.notices import presence_text, presences_at
-from servedeck.tui.render.text import Cell, Line, Span, dim, figure, heading, joined, table
+from servedeck.tui.render.text import Cell, Line, Span, dim, figure, heading, joined, number_range, table
 from servedeck.tui.render.traffic import milliseconds, state_word
 
 WIDE = 130
 MEDIUM = 70
 _URGENCY = {"bad": 0, "warn": 1, "accent": 2, "good": 2}
+_NOT_URGENT = 3
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,11 @@ class ServerRow:
 
     @property
     def urgency(self) -> int:
-        return min(_URGENCY.get(self.state[1], 3), 1 if self.note[1] == "bad" else 3)
+        """Lowest first. A note of trouble counts as much as a state that warns."""
+        _, state_style = self.state
+        _, note_style = self.note
+        urgency = _URGENCY.get(state_style, _NOT_URGENT)
+        return min(urgency, _URGENCY["warn"]) if note_style == "bad" else urgency
 
     def holds(self, text: str) -> bool:
         words = f"{self.node} {self.profile} {self.role} {self.model} {self.port or ''} {self.state[0]} {self.note[0]}"
@@ -61,12 +66,6 @@ ORDERS: dict[str, Callable[[ServerRow], Any]] = {
     "by queue": lambda row: _highest_first(row.queued),
     "by first token": lambda row: _highest_first(row.ttft_ms),
 }
-
-
-def _ranges(indexes: list[int]) -> str:
-    if len(indexes) > 2 and indexes == list(range(indexes[0], indexes[-1] + 1)):
-        return f"{indexes[0]}-{indexes[-1]}"
-    return ",".join(map(str, indexes))
 
 
 def _gpu_trouble(node: NodeState) -> str:
@@ -99,7 +98,7 @@ def row_of_server(node: NodeState, server: Server) -> ServerRow:
         server.port,
         is_server=True,
         model=model_of(server),
-        gpus=_ranges([gpu.index for gpu in node.gpus_of(server)]),
+        gpus=number_range([gpu.index for gpu in node.gpus_of(server)], ","),
         tok_s=throughput.total_tok_s if throughput else None,
         queued=throughput.queued if throughput else None,
         ttft_ms=traffic.ttft_ms.mean if traffic and traffic.ttft_ms else None,

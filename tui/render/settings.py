@@ -19,13 +19,11 @@ _ORIGINS = {
 
 
 def _origin(setting: Setting, is_running: bool) -> Span:
-    applied = (
-        setting.origin == "staged" and setting.running is not None and same_value(setting.edit.value, setting.running)
-    )
+    is_in_effect = setting.running is not None and same_value(setting.edit.value, setting.running)
     if setting.origin == "pending" and setting.edit.value is None:
         return "only running", "warn"
-    if applied:
-        return "running, unsaved" if is_running else "launched, unsaved", "accent"
+    if setting.origin == "staged" and is_in_effect:
+        return ("running, unsaved" if is_running else "launched, unsaved"), "accent"
     return _ORIGINS[setting.origin]
 
 

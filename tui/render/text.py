@@ -32,6 +32,7 @@ def _span(cell: Cell) -> Span:
 
 
 def line(*cells: Cell) -> Line:
+    """A plain string gets the default style. Empty strings are dropped."""
     return [_span(cell) for cell in cells if cell]
 
 
@@ -71,7 +72,7 @@ def fit(spans: Line, width: int) -> Line:
     return fitted
 
 
-def ends(left: Line, right: Line, width: int) -> Line:
+def left_and_right(left: Line, right: Line, width: int) -> Line:
     """One part at each end of the line. The right one is left out where it would fill the line."""
     room = width - length(right)
     if room <= 0:
@@ -80,6 +81,7 @@ def ends(left: Line, right: Line, width: int) -> Line:
 
 
 def rule(title: str, width: int, *extra: Cell) -> Line:
+    """A heading, with a horizontal line to the right edge."""
     head = line(_RULE_START, (title, "title"), " ")
     if extra:
         head += line(*extra, " ")
@@ -112,6 +114,7 @@ def wrapped(text: str, width: int, style: str = "", lead: Cell = " ") -> list[Li
 
 
 def selected(spans: Line) -> Line:
+    """With the background of a highlighted row."""
     return [(text, style if "+" in style else f"{style}+selected") for text, style in spans]
 
 
@@ -120,7 +123,7 @@ def badge(text: str, style: str) -> Span:
 
 
 def joined(*parts: str | None) -> str:
-    """Those that are not empty, with a dot between them."""
+    """The parts that are not empty, with a dot between them."""
     return " · ".join(part for part in parts if part)
 
 
@@ -148,6 +151,26 @@ def heading(*names: str) -> list[Cell]:
 def meter(share: float, width: int, style: str = "accent") -> Line:
     filled = round(max(0, min(1, share)) * width)
     return [("━" * filled, style), ("╌" * (width - filled), "rule")]
+
+
+def stacked_bar(parts: Iterable[tuple[str, float]], total: float, width: int) -> Line:
+    """Each part is a style and an amount. Their running sum is rounded, so that the errors do not add up."""
+    spans = []
+    used = 0.0
+    drawn = 0
+    for style, amount in parts:
+        used += amount
+        end = min(width, round(used / total * width))
+        spans.append(("▇" * (end - drawn), style))
+        drawn = end
+    return spans
+
+
+def number_range(numbers: Sequence[int], separator: str) -> str:
+    """`0-3` for three or more in a row, and otherwise each of them."""
+    if len(numbers) > 2 and list(numbers) == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{numbers[0]}-{numbers[-1]}"
+    return separator.join(map(str, numbers))
 
 
 def sparkline(values: Sequence[float | None], top: float, width: int) -> str:
@@ -178,7 +201,7 @@ def rough_duration(seconds: float) -> str:
 
 
 def figure(value: float | None, unit: str = "") -> str:
-    """One decimal where that still means something."""
+    """With one decimal, unless it is a whole number or 1,000 or more. A dash where it is unknown."""
     if value is None:
         return "-"
     if abs(value) >= 1000 or isinstance(value, int):

@@ -38,7 +38,7 @@ def milliseconds(value: float | None) -> str:
 
 
 def percentile(distribution: Distribution | None, name: str) -> str:
-    """No finer than its bucket."""
+    """As the range of its histogram bucket, since no more is known."""
     if distribution is None or name not in distribution.buckets:
         return "-"
     low, high = distribution.buckets[name]
@@ -57,14 +57,14 @@ def busiest_gpu(period: Period) -> float | None:
 
 
 def window_text(traffic: Traffic) -> str:
-    length = rough_duration(traffic.window_s or 0)
+    window = rough_duration(traffic.window_s or 0)
     if traffic.basis == "since_launch":
-        return f"since launch ({length})" if traffic.window_s else "since launch"
-    return f"last {length}" if traffic.window_s else "from now on"
+        return f"since launch ({window})" if traffic.window_s else "since launch"
+    return f"last {window}" if traffic.window_s else "from now on"
 
 
 def counts_lines(traffic: Traffic, title: str, width: int) -> list[Line]:
-    """No figure is parted from its name. Nothing where no figure is known."""
+    """Lines break between figures, never inside one."""
     aborted = f" ({traffic.aborted:,} aborted)" if traffic.aborted else ""
     facts = [
         (traffic.requests, f"requests {figure(traffic.requests)}"),
@@ -76,12 +76,15 @@ def counts_lines(traffic: Traffic, title: str, width: int) -> list[Line]:
         (traffic.accept_length, f"accept length {traffic.accept_length}"),
         (traffic.joules_per_token, f"about {traffic.joules_per_token or 0:.3g} J a token"),
     ]
+    known = [text for value, text in facts if value is not None]
+    if not known:
+        return []
     rows = [[dim(f" {title}:")]]
-    for text in (text for value, text in facts if value is not None):
+    for text in known:
         if length(rows[-1]) + len(text) + 2 > width:
             rows.append([(" ", "")])
         rows[-1].append((f"  {text}", ""))
-    return rows if rows[0][1:] or rows[1:] else []
+    return rows
 
 
 def latency_table(traffic: Traffic, width: int) -> list[Line]:
@@ -100,7 +103,7 @@ def latency_table(traffic: Traffic, width: int) -> list[Line]:
 
 
 def health_lines(server: Server, width: int) -> list[Line]:
-    """Nothing where all is well and the reason is plain."""
+    """Why a server is unhealthy or in doubt, and its bottleneck. Empty where all is well."""
     rows = []
     serving = server.serving
     if serving and (serving.health != "ok" or serving.is_in_doubt or serving.reason.startswith("No token")):
