@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Archive:
     node: Node
     of: RunsOf | None
-    """None for the whole node."""
+    """Whose runs they are. None for the whole node."""
     run_list: RunList = field(default_factory=RunList)
     comparison: "AbResult | None" = None
     last_good: Run | None = None
@@ -30,17 +30,21 @@ class Archive:
     _readings: int = 0
 
     def claim_reading(self) -> bool:
-        """Whether something has happened since it was last read. It says so once."""
+        """True once after each change on the node. The caller must then start a `read`."""
         state = self.node.state
         if state.age_s is None or state.stale:
-            self.outdate()  # a reading may have been cut short
+            self.mark_outdated()  # a reading may have been cut short
             return False
-        signs = ([(server.id, server.state, server.settled) for server in state.servers], state.activity, self.limit)
-        is_outdated = signs != self._read_for
-        self._read_for = signs
+        node_state = (
+            [(server.id, server.state, server.settled) for server in state.servers],
+            state.activity,
+            self.limit,
+        )
+        is_outdated = node_state != self._read_for
+        self._read_for = node_state
         return is_outdated
 
-    def outdate(self) -> None:
+    def mark_outdated(self) -> None:
         self._read_for = None
 
     async def read(self, server: Server | None) -> None:

@@ -13,29 +13,29 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Bench:
+class BenchState:
     workload: "Workload | None" = None
     """The one that the operator chose last."""
     has_new_workload: bool = False
-    """It has been chosen, and nothing has been measured with it yet."""
+    """Whether `workload` has been chosen, and nothing has been measured with it yet."""
     limits: "LatencyLimits | None" = None
     has_own_limits: bool = False
     """Whether the operator has typed `limits`, which may be none."""
     rates_text: str = "1,2,4 for 30s"
     shown_load: "Load | None" = None
-    """None follows the newest measurement."""
+    """The load that the table shows. None follows the newest measurement."""
     queue: "list[Draft]" = field(default_factory=list)
     trials_done: int = 0
-    """So many at the head of an interrupted queue. They stay in it, since the best of all is to be confirmed."""
+    """How many trials of an interrupted queue have run. They stay in it, since any of them may be the best."""
     runner: "TrialRunner | None" = None
     levels_so_far: "tuple[Level, ...] | None" = None
     """None unless a benchmark is under way."""
     unfinished_levels: "tuple[Level, ...]" = ()
-    """Of the last benchmark, if it was cancelled or has failed."""
+    """What the last benchmark had measured, if it was cancelled or has failed."""
     latest: "BenchResult | AbResult | None" = None
-    """This console's own, which it shows even if the node could not store it."""
+    """This console's last result, which it shows even if the node could not store it."""
     run_to_highlight: int | None = None
-    """It has just been measured, and the table has yet to be read again."""
+    """The run that has just been measured, until the table has been read again."""
 
     def measures_with(self, workload: "Workload") -> None:
         """The table then follows the new measurement."""

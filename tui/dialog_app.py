@@ -30,10 +30,10 @@ class DialogApp(App[None]):
         super().__init__(ansi_color=not look.colour)
         self.animation_level = "none"
         self.drawing_errors: dict[str, str] = {}
-        """What is shown for each, by where it was raised."""
+        """The message for each error in drawing, by where it was raised, so that each is reported once."""
         self._dialog_turn = asyncio.Lock()
         self._coming_dialog: asyncio.Event | None = None
-        """Set once it has opened, or the work that was to open it has ended."""
+        """Set once the dialog of `start_dialog` has opened, or the work that was to open it has ended."""
         self.apply_theme(look)
 
     def apply_theme(self, look: Look) -> None:
@@ -47,7 +47,7 @@ class DialogApp(App[None]):
         return filters if self.look.unicode else [*filters, _ASCII_FILTER]
 
     def note_drawing_error(self, error: Exception) -> str:
-        """Returns what to show in its place."""
+        """Saves a crash report, and returns the message to show in place of what could not be drawn."""
         from servedeck.tui.reports import drawing_error_message
 
         place = traceback.extract_tb(error.__traceback__)[-1]
@@ -83,11 +83,13 @@ class DialogApp(App[None]):
             self._coming_dialog = None
 
     async def show(self, title: str, draw: Draw, keys: dict[str, str] | None = None) -> str | None:
+        """`keys` gives each key's label. Returns the key that was pressed, or None if the dialog was just closed."""
         return await self.answer_to(TextDialog(self._marked(title), draw, keys or {}, guarded=False))
 
     async def confirm(
         self, title: str, content: Draw | str, keys: dict[str, str], toggles: Sequence[str] = (TOGGLE_KEY,)
     ) -> str | None:
+        """As `show`, but a key that is typed too early confirms nothing."""
         draw = content if callable(content) else lambda width: wrapped(content, width)
         return await self.answer_to(TextDialog(self._marked(title), draw, keys, guarded=True, toggles=toggles))
 
@@ -107,7 +109,7 @@ class DialogApp(App[None]):
     async def choose(self, title: str, choices: dict[str, str]) -> str | None:
         return await self.answer_to(ChoiceDialog(title, choices))
 
-    # The transports' questions, which come from tasks that are no workers
+    # The transports' questions. They come from plain tasks, and a dialog must be awaited in a worker.
 
     async def trust_host(self, host: str, fingerprint: str) -> bool:
         text = (

@@ -22,21 +22,23 @@ DraftKey = tuple[str, str | int]
 
 @dataclass(frozen=True)
 class _Entry:
+    """A server's draft."""
+
     draft: "Draft"
     address: Address
     launch_id: str | None = None
-    """The launch that its edits are on top of. None while that is yet to be ready."""
+    """The launch that its edits are on top of. None until that launch is ready."""
     has_failed: bool = False
-    """It is what a failed launch was started with."""
+    """Whether a launch of this draft has failed."""
 
     @property
-    def is_own_work(self) -> bool:
-        """Whether it has more than a run's record can give again."""
+    def has_edits(self) -> bool:
+        """Whether it has been edited here, so that it cannot be rebuilt from the run's record."""
         return self.draft.profile != self.draft.base
 
 
 @dataclass(frozen=True, eq=False)
-class Opened:
+class OpenedProfile:
     """A profile that is not running, on the node that it would start on."""
 
     node: str
@@ -72,16 +74,18 @@ def _key_of(server: Server) -> DraftKey:
 
 
 class Drafts:
+    """Keeps each draft with its profile while servers are restarted, replaced and rolled back."""
+
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
-        self.opened: list[Opened] = []
+        self.opened: list[OpenedProfile] = []
         self._entries: dict[DraftKey, _Entry] = {}
         self._restarting: list[Address] = []
 
     def existing(self, server: Server) -> "Draft | None":
-        """Making a draft loads pydantic, which the first frame does not wait for."""
+        """Never makes a draft: that loads pydantic, which the first frame must not wait for."""
         entry = self._entries.get(_key_of(server))
-        return entry.draft if entry and (entry.launch_id == server.launch_id or entry.is_own_work) else None
+        return entry.draft if entry and (entry.launch_id == server.launch_id or entry.has_edits) else None
 
     def of_server(self, server: Server) -> "Draft":
         from servedeck.backends.operations.draft import draft_for
@@ -94,7 +98,9 @@ class Drafts:
 
     def follow_restarts(self) -> None:
         """Staged edits go on top of what runs now. A launch counts once it is ready, since it may be rolled back."""
-        for server in self.fleet.servers() if self._entries else ():
+        if not self._entries:
+            return
+        for server in self.fleet.servers():
             entry = self._entries.get(_key_of(server))
             is_settled = server.state == "ready" and server.address not in self._restarting
             if entry and entry.launch_id != server.launch_id and is_settled:
@@ -102,7 +108,7 @@ class Drafts:
 
     @contextlib.contextmanager
     def own_restart(self, addresses: list[Address]) -> Iterator[None]:
-        """Edits stay where they are until its outcome is known, which can be after a rollback is ready."""
+        """`follow_restarts` skips these addresses until the outcome of this console's own restart is known."""
         self._restarting += addresses
         try:
             yield
@@ -113,7 +119,7 @@ class Drafts:
     def _move_onto(self, entry: _Entry, server: Server) -> None:
         from servedeck.backends.operations.draft import draft_for
 
-        if entry.is_own_work:
+        if entry.has_edits:
             with contextlib.suppress(InputError):  # edits that do not fit the new launch stay as they are
                 entry.draft.move_onto(draft_for(self.fleet, server))
             self._entries[_key_of(server)] = replace(entry, address=_address_of(server), launch_id=server.launch_id)
@@ -121,7 +127,7 @@ class Drafts:
             del self._entries[_key_of(server)]
 
     def assign(self, server: Server, draft: "Draft") -> None:
-        """It stands in for the one from the server's record, until the next launch."""
+        """Uses this draft in place of the one from the server's record, until the next launch."""
         if server.name in ("", draft.name):
             draft.replaces = server.address
         self.opened = [one for one in self.opened if one.draft is not draft]
@@ -130,16 +136,16 @@ class Drafts:
     def has_edits_for(self, server: Server, path: Path) -> bool:
         """Whether this console has staged edits on that file for the server."""
         entry = self._entries.get(_key_of(server))
-        return bool(entry and entry.is_own_work and entry.draft.file and entry.draft.file.path == path)
+        return bool(entry and entry.has_edits and entry.draft.file and entry.draft.file.path == path)
 
-    def detach(self, server: Server, draft: "Draft") -> Opened:
-        """The draft goes on as a profile that is not running."""
+    def detach(self, server: Server, draft: "Draft") -> OpenedProfile:
+        """Takes the draft from its server, and keeps it as a profile that is not running."""
         self._entries.pop(_key_of(server), None)
         draft.replaces = None
         return self.open(server.node, draft)
 
-    def find_opened(self, node: str, name: str) -> Opened | None:
-        """Only where it has more than its file. That includes the edits for a server that has since been replaced."""
+    def find_opened(self, node: str, name: str) -> OpenedProfile | None:
+        """The opened profile of that name, if it has unsaved edits. Edits for a server that is gone count too."""
         entry = self._entries.get((node, name))
         if entry and entry.draft.own_edits and all(_key_of(server) != (node, name) for server in self.fleet.servers()):
             del self._entries[node, name]
@@ -147,30 +153,30 @@ class Drafts:
             return self.open(node, entry.draft)
         return next((one for one in self.opened if (one.node, one.name) == (node, name) and one.is_unsaved), None)
 
-    def open(self, node: str, draft: "Draft") -> Opened:
-        opened = Opened(node, draft)
+    def open(self, node: str, draft: "Draft") -> OpenedProfile:
+        opened = OpenedProfile(node, draft)
         others = [one for one in self.opened if one.is_unsaved and (one.node, one.name) != (node, opened.name)]
         self.opened = [*others, opened]
         return opened
 
-    def close(self, opened: Opened) -> None:
+    def close(self, opened: OpenedProfile) -> None:
         self.opened = [one for one in self.opened if one is not opened]
 
     def keep_edits(self, failed: Server, launched: "Draft") -> None:
         """A failed launch's edits stay staged, with any that were made since, so that a fix goes on top of them."""
         entry = self._entries.get(_key_of(failed))
-        draft = entry.draft if entry and entry.is_own_work else launched
+        draft = entry.draft if entry and entry.has_edits else launched
         draft.as_launched = launched.as_launched
         draft.replaces = failed.address
         self._entries[_key_of(failed)] = _Entry(draft, _address_of(failed), has_failed=True)
 
-    def hand_over(self, failed: Server, returning: Server) -> None:
-        """Another profile never takes the failed one's edits: R on it must restart that profile."""
+    def follow_rollback(self, failed: Server, returning: Server) -> None:
+        """Moves a failed launch's edits to the server that is back. If that is another profile, they are detached."""
         entry = self._entries.get(_key_of(failed))
         if entry is None:
             return
         staying = self._entries.get(_key_of(returning))
-        has_other_edits = staying is not None and staying is not entry and staying.is_own_work
+        has_other_edits = staying is not None and staying is not entry and staying.has_edits
         if returning.name not in ("", failed.name) or has_other_edits:
             self.detach(failed, entry.draft)
         else:
@@ -180,15 +186,12 @@ class Drafts:
 
     def kept_after(self, failure: RolledBack) -> "Draft | None":
         """What this console has staged for the failed launch's profile, unless that is on top of another launch."""
+        wanted = (failure.node, failure.record.name)
         for (node, _), entry in self._entries.items():
-            if (
-                entry.has_failed
-                and entry.is_own_work
-                and (node, entry.draft.name) == (failure.node, failure.record.name)
-            ):
+            if entry.has_failed and entry.has_edits and (node, entry.draft.name) == wanted:
                 return entry.draft
         for opened in self.opened:
-            if opened.is_unsaved and (opened.node, opened.draft.name) == (failure.node, failure.record.name):
+            if opened.is_unsaved and (opened.node, opened.draft.name) == wanted:
                 return opened.draft
         return None
 
@@ -199,7 +202,7 @@ class Drafts:
         return next((len(entry.draft.own_edits) for entry in self._all() if entry.draft is draft), 0)
 
     def unsaved(self) -> list[tuple[Address, "Draft"]]:
-        """Those whose staged edits would be lost."""
+        """The drafts whose staged edits quitting would lose."""
         return [(entry.address, entry.draft) for entry in self._all() if entry.draft.own_edits and entry.draft.staged]
 
     def presences(self) -> dict[str, tuple[Presence, ...]]:
@@ -212,16 +215,15 @@ class Drafts:
         return found
 
     def _displaced_by(self, draft: "Draft", addresses: list[Address]) -> dict[DraftKey, _Entry]:
-        """Its own entries, those of its profile, and those of servers with no profile on its ports."""
+        """What launching the draft replaces: its own entries, its profile's, and unnamed servers' on its ports."""
         keys = {_key(address, name) for address in addresses for name in (draft.name, "")}
         return {key: entry for key, entry in self._entries.items() if key in keys or entry.draft is draft}
 
     def edits_dropped_by(self, draft: "Draft", addresses: list[Address]) -> list[str]:
         """What is staged now, and would go when another draft is launched in its place."""
         others = [entry for entry in self._displaced_by(draft, addresses).values() if entry.draft is not draft]
-        return list(
-            dict.fromkeys(edit.name for entry in others if entry.draft.staged for edit in entry.draft.own_edits)
-        )
+        names = [edit.name for entry in others if entry.draft.staged for edit in entry.draft.own_edits]
+        return list(dict.fromkeys(names))
 
     def launched(self, draft: "Draft", addresses: list[Address], confirmed_at: float) -> None:
         """From now on the new run's own record says what its profile is. An edit made since the plan stays staged."""

@@ -5,10 +5,14 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.keymap import PaneName
 from servedeck.tui.render.text import Line, line, meter
+
+if TYPE_CHECKING:
+    from servedeck.backends.measure.progress import BenchProgress
 
 MESSAGE_S = 12
 MESSAGE_OVER_JOB_S = 3
@@ -17,12 +21,13 @@ MESSAGE_OVER_JOB_S = 3
 @dataclass
 class Job:
     title: str
+    """What it is doing, in words that the subject can follow, such as `checking the trials of`."""
     subject: str
     """The server or the node that it works on."""
     node: str
     port: int | None
     pane: PaneName
-    """Only there does escape cancel it."""
+    """The pane that it was started on. Only there does escape cancel it."""
     cancel: Callable[[], object] | None = None
     outlives_console: bool = False
     text: str = ""
@@ -70,6 +75,9 @@ class Jobs:
             job.done = done
             job.total = total
             self._on_change()
+
+    def show_progress(self, progress: "BenchProgress") -> None:
+        self.progress(progress.text, progress.done, progress.total)
 
     def status_line(self) -> Line:
         if time.monotonic() < self._message_until:

@@ -14,10 +14,10 @@ from textual.screen import Screen
 from textual.widgets import Input
 
 Typed = events.Key | events.Paste
-PATIENCE_S = 15
-"""For a screen to take a key. After that the next key is delivered anyway."""
+KEY_TIMEOUT_S = 15
+"""How long a screen may take over a key. After that the next key is delivered anyway."""
 LOOP_TURNS = 8
-"""Of the event loop, which an action may take to open its dialog, or to use the answer."""
+"""How many turns of the event loop an action gets to open its dialog, or to use the answer, before the next key."""
 ALT_DIGITS = dict(zip("º¡™£¢∞§¶", "01234567", strict=True))
 """Textual reports alt with a digit as the character that a Mac would type."""
 
@@ -66,14 +66,16 @@ class Keyboard:
             self._waiting.appendleft(events.Key(digit or event.key.removeprefix("alt+"), digit or event.character))
             return events.Key("escape", None)
         letter = event.key.removeprefix("shift+")
-        return events.Key(letter.upper(), letter.upper()) if letter != event.key and len(letter) == 1 else event
+        if event.key.startswith("shift+") and len(letter) == 1:  # how some terminals send a capital
+            return events.Key(letter.upper(), letter.upper())
+        return event
 
     async def deliver(self) -> None:
         while True:
             await self._has_keys.wait()
             while self._waiting:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(PATIENCE_S):
+                    async with asyncio.timeout(KEY_TIMEOUT_S):
                         await self._deliver_next()
                 self._on_done()
             self._has_keys.clear()

@@ -48,6 +48,7 @@ def key_name(key: str) -> str:
 
 
 def _change(key: str, action: str, label: str, help: str) -> Key:
+    """A key that changes a server or a profile."""
     return Key(key, action, label, help, changes=True, needs_shell=True)
 
 
@@ -197,7 +198,7 @@ def bindings(keys: tuple[Key, ...]) -> list[BindingType]:
 
 
 def keys_on(pane: PaneName) -> list[Key]:
-    """A pane's own keys, then the general ones that they leave."""
+    """A pane's own keys, then the general ones that they do not override."""
     own = OF_PANE[pane]
     taken = {key.key for key in own}
     return [*own, *(key for key in EVERYWHERE if key.priority or key.key not in taken)]

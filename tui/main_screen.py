@@ -28,8 +28,12 @@ WIDE = 130
 TALL = 34
 CRAMPED = 16
 NAMED_TABS_WIDTH = 76
-ON_SERVER_IN_VIEW = {key.action for key in keymap.EVERYWHERE if key.changes or key.needs_shell}
-ON_SERVER_IN_VIEW = ON_SERVER_IN_VIEW - {"open_profile"} | {"connect", "open_server"}
+ON_SERVER_IN_VIEW = {
+    *(key.action for key in keymap.EVERYWHERE if (key.changes or key.needs_shell) and key.action != "open_profile"),
+    "connect",
+    "open_server",
+}
+"""The actions that work on the server in view. They are refused while a pane highlights another one."""
 
 
 class HeaderBar(TextView):
@@ -83,7 +87,8 @@ class MainScreen(GeneralActions):
         """Textual would add them only after every widget has been styled once without them."""
         width, height = self.app.size
         for size, breakpoints in ((width, self.HORIZONTAL_BREAKPOINTS), (height, self.VERTICAL_BREAKPOINTS)):
-            self.add_class(max(step for step in breakpoints or [] if step[0] <= size)[1], update=False)
+            reached = [name for least, name in breakpoints or [] if least <= size]
+            self.add_class(reached[-1], update=False)
 
     def on_mount(self) -> None:
         self.set_focus(self.pane.keyboard_target)
@@ -100,6 +105,10 @@ class MainScreen(GeneralActions):
     @property
     def is_tall(self) -> bool:
         return self.app.size.height >= TALL
+
+    @property
+    def is_large(self) -> bool:
+        return self.is_wide and self.is_tall
 
     @property
     def is_cramped(self) -> bool:
@@ -125,7 +134,7 @@ class MainScreen(GeneralActions):
         return self.pane
 
     async def wait_until_ready(self) -> None:
-        """For the next key, which is meant for the pane or the dialog that is on its way."""
+        """Holds the next key back while a pane or a dialog is opening, since it is meant for that one."""
         await self.app.wait_for_coming_dialog()
         async with self._changing_pane:
             pass
@@ -158,7 +167,8 @@ class MainScreen(GeneralActions):
     def _refusal(self, key: Key) -> ServedeckError | None:
         if key.changes and self.session.fleet.readonly:
             return ServedeckError("This console is read-only.")
-        return self.session.node.spec.no_shell() if key.needs_shell and self.session.node.spec.url else None
+        spec = self.session.node.spec
+        return spec.no_shell() if key.needs_shell and spec.url else None
 
     def require_allowed(self, key: Key) -> None:
         if refusal := self._refusal(key):
@@ -198,13 +208,7 @@ class MainScreen(GeneralActions):
         self._is_steady = session.node.state.age_s is not None and not has_launch
         self._header.show(self._header_lines)
         self._status.show(self._status_lines)
-        is_named = self.app.size.width >= NAMED_TABS_WIDTH
-        self._tabs.show_hints(
-            *(
-                Hint(str(number), name if is_named or name == self.pane_name else "", name == self.pane_name, True)
-                for number, name in enumerate(PANES)
-            )
-        )
+        self._tabs.show_hints(*self._tab_hints())
         try:
             pane.redraw()
             self._footer.show_hints(*self._footer_hints(pane))
@@ -212,6 +216,15 @@ class MainScreen(GeneralActions):
             self.app.say(str(error), "bad")
         except Exception as error:  # a fault in drawing one pane must not end the console
             self.app.say(self.app.note_drawing_error(error), "bad")
+
+    def _tab_hints(self) -> list[Hint]:
+        """A narrow screen names only the pane in view."""
+        names_all = self.app.size.width >= NAMED_TABS_WIDTH
+        hints = []
+        for number, name in enumerate(PANES):
+            is_current = name == self.pane_name
+            hints.append(Hint(str(number), name if names_all or is_current else "", is_current, is_essential=True))
+        return hints
 
     def _header_lines(self, width: int) -> list[Line]:
         session = self.session
@@ -231,9 +244,9 @@ class MainScreen(GeneralActions):
         return [header_line(header, width + 1)]
 
     def _status_lines(self, width: int) -> list[Line]:
-        """A message gets the whole line where it needs it."""
-        node = self.session.node.state
+        """A message on the left, and marks on the right. A long message pushes the marks out."""
         session = self.session
+        node = session.node.state
         others = [] if self.pane.shows_presences else presences_at(node, session.server)[:2]
         marks = [(f" {presence_text(one)} ", "accent") for one in others]
         if staged := session.staged_count:
@@ -251,15 +264,18 @@ class MainScreen(GeneralActions):
         return [left_and_right(message or self.app.alerts.missed_line() or activity, marks, width)]
 
     def _footer_hints(self, pane: Pane) -> list[Hint]:
-        idle = self.idle_actions() | pane.idle_actions()
-        usable = [key for key in keymap.keys_on(self.pane_name) if key.action not in idle and not self._refusal(key)]
-        by_name = {key.name: key for key in usable}
-        names = dict.fromkeys(["r", *keymap.FOOTER[self.pane_name].split(), ":"])
-        if self.check_action("cancel_job", ()):
-            names = {"esc": None, **names}
-        else:
-            by_name = {key.name: key for key in usable if not key.priority}
-        if "R" in by_name and not self.session.is_running:
-            by_name["R"] = replace(by_name["R"], label="start")
-        hints = [Hint(by_name[name].key, by_name[name].label) for name in names if name in by_name]
+        """The pane's keys that could act now. Reconnecting and cancelling come first, when there is a use for them."""
+        can_cancel = self.check_action("cancel_job", ())
+        can_act = self.can_act() | pane.can_act() | {"cancel_job": can_cancel}
+        usable = {
+            key.name: key
+            for key in keymap.keys_on(self.pane_name)
+            if can_act.get(key.action, True) and not self._refusal(key)
+        }
+        if "R" in usable and not self.session.is_running:
+            usable["R"] = replace(usable["R"], label="start")
+        names = ["r", *keymap.FOOTER[self.pane_name].split(), ":"]
+        if can_cancel:
+            names.insert(0, "esc")
+        hints = [Hint(usable[name].key, usable[name].label) for name in dict.fromkeys(names) if name in usable]
         return [*hints, Hint("question_mark", "help", is_essential=True), Hint("q", "quit", is_essential=True)]

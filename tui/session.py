@@ -15,27 +15,29 @@ from servedeck.backends.runs.history import server_of
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.tui.archive import Archive
-from servedeck.tui.bench_state import Bench
-from servedeck.tui.drafts import Drafts, Opened
+from servedeck.tui.bench_state import BenchState
+from servedeck.tui.drafts import Drafts, OpenedProfile
 
 if TYPE_CHECKING:
     from servedeck.backends.operations.draft import Draft
 
 
 def _is_other_profile(earlier: Server, later: Server) -> bool:
-    """One that comes back after the earlier one's failure is shown, since the cause is shown with it."""
+    """A rollback does not count: the view follows it, since the failure's cause is shown with it."""
     return bool(earlier.name and later.name) and earlier.name != later.name and later.record.rollback_of is None
 
 
 class Session:
+    """The node and the server in view, with its profile, its past runs and its measurements."""
+
     def __init__(self, fleet: Fleet, names: list[str]) -> None:
         self.fleet = fleet
         self.nodes = list({node.name: node for node in map(fleet.node, names)}.values())
         self.node = self.nodes[0]
-        self.opened: Opened | None = None
+        self.opened: OpenedProfile | None = None
         self.drafts = Drafts(fleet)
-        self.moves = 0
-        """Counts the operator's moves, so that slow work can tell whether the view is still where it began."""
+        self.view_changes = 0
+        """Counts the changes of view, so that slow work can tell whether the view is still where it began."""
         self.file_note = ""
         """Why the profile in view differs from its file."""
         self._file_stamp: object = None
@@ -45,7 +47,7 @@ class Session:
         self._chosen: Server | None = None
         self._chosen_from: tuple[object, ...] = (None, None, None, None)
         self._archives: dict[tuple[str, RunsOf | None], Archive] = {}
-        self.benches: dict[tuple[str, object], Bench] = {}
+        self.benches: dict[tuple[str, object], BenchState] = {}
         self._opened_at = time.monotonic()
         self._failures: dict[RunId, RolledBack] = {}
         self._closed_failures: set[RunId] = set()
@@ -58,7 +60,7 @@ class Session:
 
     @property
     def server(self) -> Server | None:
-        """It is asked for some thirty times a frame, and so is kept until the node or the view changes."""
+        """Cached until the node or the view changes, since one frame asks for it some thirty times."""
         known = (self.node.servers, self.opened, self.port, self._pinned.get(self.node.name))
         if self.opened or any(new is not old for new, old in zip(known, self._chosen_from, strict=True)):
             self._chosen_from = known
@@ -71,7 +73,7 @@ class Session:
             draft = self.opened.draft
             return choose_server(one for one in servers if draft.name and is_of_profile(one, draft.name, draft.profile))
         pinned = self._pinned.get(self.node.name)
-        if pinned and pinned.name:  # its profile's, on whichever port
+        if pinned and pinned.name:  # a restart may have moved its profile to another port
             same = [one for one in servers if (one.name, one.record.role) == (pinned.name, pinned.record.role)]
             if same and all(one.port != pinned.port for one in same):
                 return choose_server(same)
@@ -98,7 +100,7 @@ class Session:
         """With no port, the server that was last shown there, or else the likeliest."""
         self.node = node
         self.opened = None
-        self.moves += 1
+        self.view_changes += 1
         if port:
             self._ports[node.name] = port
             self._pinned.pop(node.name, None)
@@ -106,7 +108,7 @@ class Session:
     def show_server(self, server: Server) -> None:
         self.show(self.fleet.node(server.node), server.port)
 
-    def show_opened(self, opened: Opened) -> None:
+    def show_opened(self, opened: OpenedProfile) -> None:
         self.show(self.fleet.node(opened.node))
         self.opened = opened
 
@@ -157,17 +159,18 @@ class Session:
         self.show(self.node, next((port for port in ports if server and port > server.port), ports[0]))
 
     def follow_launch(self, addresses: list[Address]) -> None:
-        """To the launch's server on the node in view, since a restart can change its port."""
+        """Moves the view to the launch's server, on the node in view if it has one. A restart can change the port."""
         address = Address(self.node.name, self.port or 0)
         if address not in addresses:
             address = next((one for one in addresses if one.node == self.node.name), addresses[0])
         self.show(self.fleet.node(address.node), address.port)
         self.connect_node_in_view()
 
-    def came_back(self, returning: Server, failed: Server) -> None:
+    def follow_rollback(self, returning: Server, failed: Server) -> None:
+        """The view and the staged edits move from the failed server to the one that is brought back."""
         if self._ports.get(failed.node) == failed.port and returning.node == failed.node:
             self._ports[returning.node] = returning.port
-        self.drafts.hand_over(failed, returning)
+        self.drafts.follow_rollback(failed, returning)
 
     @property
     def deployment_servers(self) -> list[Server]:
@@ -179,18 +182,20 @@ class Session:
 
     @property
     def logged_servers(self) -> dict[str, Server]:
-        """Those with a log, each under the shortest name that tells it from the others."""
+        """The deployment's servers that have a log, each under the shortest name that tells it from the others."""
         servers = [server for server in self.deployment_servers if server.has_log]
         roles = [server.record.role for server in servers]
-        return {
-            role if role and roles.count(role) == 1 else f"{role} {server.node}".strip(): server
-            for role, server in zip(roles, servers, strict=True)
-        }
+        by_name = {}
+        for role, server in zip(roles, servers, strict=True):
+            is_unique = bool(role) and roles.count(role) == 1
+            by_name[role if is_unique else f"{role} {server.node}".strip()] = server
+        return by_name
 
     # Its profile
 
     @property
     def existing_draft(self) -> "Draft | None":
+        """Unlike `draft`, it never makes one."""
         if self.opened:
             return self.opened.draft
         server = self.server
@@ -203,8 +208,8 @@ class Session:
         server = self.server
         return self.drafts.of_server(server) if server and not self.node.spec.url else None
 
-    def take_up(self, draft: "Draft") -> None:
-        """Makes it what R starts. The view moves to it, unless it can stand for the server in view."""
+    def use_draft(self, draft: "Draft") -> None:
+        """Makes it the draft that R starts: of the server in view if it is that one's profile, or else a new view."""
         server = self.require_server()
         own = self.drafts.existing(server)
         if server.name not in ("", draft.name) or (own and own.staged and own.name != draft.name):
@@ -214,13 +219,13 @@ class Session:
             self.drafts.assign(server, draft)
 
     def keep_draft(self, draft: "Draft") -> None:
-        """With no edit left in it, it would give way to the one from a later launch, which may have failed."""
+        """Call it before saving. A draft with no edits left would be replaced by one from a later, failed launch."""
         server = self.server
         if server and not self.opened and self.drafts.existing(server) is draft:
             self.drafts.assign(server, draft)
 
     def follow_file(self, draft: "Draft") -> None:
-        """Under staged edits the file is not read again unasked."""
+        """Reloads the profile when its file changes. Under staged edits it only sets `file_note`."""
         has_staged = self.staged_count > 0
         stamp = (draft.file, draft.file_changed_at, has_staged)
         if stamp == self._file_stamp:
@@ -244,13 +249,13 @@ class Session:
 
     @property
     def staged_count(self) -> int:
-        """Of the edits that this console has staged."""
+        """How many edits this console has staged."""
         draft = self.existing_draft
         return self.drafts.staged_here(draft) if draft else 0
 
     @property
     def unsaved_count(self) -> int:
-        """Of the edits that the profile's file lacks, whoever launched the server with them."""
+        """How many edits the profile's file lacks, whoever launched the server with them."""
         if draft := self.existing_draft:
             return len(draft.staged)
         server = self.server
@@ -289,17 +294,28 @@ class Session:
 
     @property
     def lead_archive(self) -> Archive:
-        """It has the measurements."""
+        """The lead server's, where a deployment's measurements are stored."""
         lead = self.lead_server
         return self.archive_of(server_of(lead), self.fleet.node(lead.node)) if lead else self.archive
 
+    async def loaded_lead_archive(self) -> Archive:
+        """For a key that is pressed before the archive has first been read."""
+        archive = self.lead_archive
+        if not archive.is_loaded:
+            await archive.read(self.lead_server)
+        return archive
+
     @property
-    def bench(self) -> Bench:
-        """Of the server or the profile in view."""
-        server = self.server
-        node = server.deployment_addresses[0].node if server else self.node.name
-        name = server.name if server else self.opened and self.opened.draft.name
-        return self.benches.setdefault((node, name or self.port), Bench())
+    def bench(self) -> BenchState:
+        """The measuring state of the server or the profile in view. A deployment's servers share one."""
+        node = self.node.name
+        name = ""
+        if server := self.server:
+            node = server.deployment_addresses[0].node
+            name = server.name
+        elif self.opened:
+            name = self.opened.draft.name
+        return self.benches.setdefault((node, name or self.port), BenchState())
 
     @property
     def run(self) -> Run | None:
@@ -310,7 +326,7 @@ class Session:
         await archive.read(server)
         open_since = archive.node.now() - (time.monotonic() - self._opened_at)
         if server is None or (server.state != "starting" and server.record.started < open_since):
-            return  # a failure from before then is no longer news
+            return  # a rollback from before the console was opened is not shown
         with contextlib.suppress(ServedeckError):
             if failure := await failure_behind(self.fleet, server, archive.last_good):
                 self.note_failure(failure)

@@ -33,9 +33,15 @@ async def store(node: Node, result: Result, activity: str = "") -> Result:
     return result
 
 
+def finished_at(result: BenchResult | AbResult) -> float:
+    """A comparison's `time` is its start, before all the benchmarks of its launches."""
+    updated = result.updated if isinstance(result, AbResult) else None
+    return updated or result.time
+
+
 def stored_order(result: BenchResult | AbResult) -> tuple[int, float]:
     """A sort key: the result's number, or its time if it was stored before results had numbers."""
-    return result.sequence or 0, result.time
+    return result.sequence or 0, finished_at(result)
 
 
 async def last_comparison(node: Node, of: RunsOf) -> AbResult | None:

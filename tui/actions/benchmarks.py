@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 async def _may_load(app: "Console", server: Server, saturates: bool) -> bool:
+    """Asks the operator first if the server has other traffic."""
     lead = app.session.lead_server or server
     if saturates:
         with app.working("looking for other traffic on", cancellable=True):
@@ -40,19 +41,19 @@ async def run(app: "Console", chosen: Workload | None = None, finds_capacity: bo
     server = session.require_server()
     app.jobs.require_idle()
     bench = session.bench
-    archive = session.lead_archive
-    if not archive.is_loaded:
-        await archive.read(server)
+    archive = await session.loaded_lead_archive()
     workload = chosen or workload_in_use(session)
     limits = limits_in_use(session)
-    if finds_capacity and (limits := limits or await ask_limits(app, may_be_empty=False)) is None:
-        return
+    if finds_capacity and limits is None:
+        limits = await ask_limits(app, may_be_empty=False)
+        if limits is None:
+            return
     if not await _may_load(app, server, saturates=finds_capacity or bool(workload.rates)):
         return
 
     def on_progress(progress: BenchProgress) -> None:
         bench.levels_so_far = progress.levels
-        app.jobs.progress(progress.text, progress.done, progress.total)
+        app.jobs.show_progress(progress)
 
     search = search_within(limits, workload) if limits and finds_capacity else None
     with app.working("finding the capacity of" if search else "benchmarking", cancellable=True):
@@ -70,7 +71,7 @@ async def run(app: "Console", chosen: Workload | None = None, finds_capacity: bo
     if not workload.rates:  # an open loop makes no row of the table
         bench.measures_with(workload)
         bench.run_to_highlight = bench.latest.run
-    archive.outdate()
+    archive.mark_outdated()
 
 
 async def choose_rates(app: "Console") -> None:

@@ -85,7 +85,7 @@ def _edits_dropped(app: "Console", draft: Draft, plan: Plan) -> list[Problem]:
 
 
 def _edits_that_failed(app: "Console", draft: Draft) -> list[Problem]:
-    """The plan's changes leave them out, since the failed launch had them too."""
+    """Warns of edits from a failed launch. The plan's own list of changes omits them, since that launch had them."""
     server = app.session.server
     if server is None or server.state != "failed" or draft is not app.session.existing_draft or not draft.inherited:
         return []
@@ -96,7 +96,7 @@ def _edits_that_failed(app: "Console", draft: Draft) -> list[Problem]:
 
 async def launch(app: "Console", draft: Draft, plan: Plan | None = None) -> None:
     session = app.session
-    moves = session.moves
+    view_changes = session.view_changes
     subject = session.title
     with app.working("checking", cancellable=True):
         plan = plan or await plan_restart(session.fleet, draft)
@@ -112,11 +112,11 @@ async def launch(app: "Console", draft: Draft, plan: Plan | None = None) -> None
     with app.working("restarting" if plan.verb == "restart" else "starting") as job:
         job.subject = subject
         job.outlives_console = plan.outlives_console
-        if session.moves == moves:
+        if session.view_changes == view_changes:
             await app.main.show_pane("Live")
         await restart.start(app.jobs.progress, force=key == FORCE_KEY)
     session.drafts.launched(draft, plan.addresses, confirmed_at)
-    if session.moves == moves:
+    if session.view_changes == view_changes:
         session.follow_launch(plan.addresses)
     with session.drafts.own_restart([*plan.addresses, *(server.address for server in plan.stops)]):
         problems = await _follow(app, restart, draft)
@@ -137,7 +137,7 @@ async def _follow(app: "Console", restart: RestartInProgress, draft: Draft) -> l
     def on_restoring(outcome: Outcome, returning: list[list[ServerId]]) -> None:
         app.guarded_launches.discard(restart)
         if returning and (servers := session.fleet.find(returning[0])):
-            session.came_back(servers[0], outcome.lead)
+            session.follow_rollback(servers[0], outcome.lead)
 
     listener = Listener(
         on_outcome=on_outcome, on_rollback_step=lambda text: app.say(text, "warn"), on_restoring=on_restoring
@@ -188,21 +188,21 @@ async def go_back(app: "Console") -> None:
 
 
 async def stop(app: "Console", was_shown_running: bool) -> None:
-    """A failure is dismissed with no question, and so only once it has been on screen."""
+    """A failed server is dismissed without a question, so that happens only if the screen already showed it failed."""
     session = app.session
-    moves = session.moves
+    view_changes = session.view_changes
     node = session.node
     subject = session.title
     server = session.require_server()
     await node.ask(Refresh())
-    async with session.fleet.rolling_back:  # it is the returning server that is meant
+    async with session.fleet.rolling_back:  # during a rollback, the operator means the server that comes back
         await wait_for_steady_state(node)
-    if session.moves == moves:
+    if session.view_changes == view_changes:
         server = session.require_server()
     else:
         server = choose_server(one for one in node.servers if one.port == server.port) or server
-    members = [one for one in session.fleet.servers() if one.launch_id == server.launch_id]
-    if not any(one.present or one.awaits_dismissal for one in members):
+    deployment = [one for one in session.fleet.servers() if one.launch_id == server.launch_id]
+    if not any(one.present or one.awaits_dismissal for one in deployment):
         raise ServedeckError(f"{server.label} is not running.")
     plan = await plan_stop(session.fleet, [server], session.drafts.of_server(server).profile)
     if not any(one.present for one in plan.stops):

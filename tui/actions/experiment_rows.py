@@ -9,7 +9,7 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.protocol.results import AbResult
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.actions import profiles, runs, trials
-from servedeck.tui.actions.using import copy_command
+from servedeck.tui.actions.copying import copy_command
 from servedeck.tui.render.answers import answers_lines
 
 if TYPE_CHECKING:

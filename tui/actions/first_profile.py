@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from servedeck.tui.app import Console
 
 ELSEWHERE = ""
+"""The program of an engine that was not found, whose path the operator must type."""
 LONGEST_NAME = 40
 
 

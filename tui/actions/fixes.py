@@ -22,7 +22,7 @@ def stage(app: "Console", fix: Fix) -> None:
     stage_fix(fixed, fix, record.role)
     draft.become(fixed.profile)  # in one step, so that one undo gives back what was staged before
     if draft is not session.draft:
-        session.take_up(draft)
+        session.use_draft(draft)
 
     fixed_names = {draft.canonical(parse_edit(edit).name) for edit in fix.edits}
     others = {edit.key for edit, _ in draft.staged if draft.canonical(edit.name) not in fixed_names}

@@ -23,13 +23,13 @@ class GeneralActions(Screen[None]):
         super().__init__()
         self.session = session
 
-    def idle_actions(self) -> set[str]:
-        """Those that could not act now, and that the footer leaves out."""
+    def can_act(self) -> dict[str, bool]:
+        """By action, whether it could act now. The footer leaves out those that could not."""
         session = self.session
         server = session.server
         is_ready = server is not None and server.state == "ready"
         is_staged = session.staged_count > 0
-        can_act = {
+        return {
             "stop": server is not None and (server.present or server.awaits_dismissal),
             "go_back": any(one.state == "failed" for one in session.deployment_servers),
             "hold": session.is_running,
@@ -45,7 +45,6 @@ class GeneralActions(Screen[None]):
             "next_server": len(session.node.servers) > (1 if server else 0),
             "reconnect": session.node.error is not None,
         }
-        return {action for action, can in can_act.items() if not can}
 
     # Servers
 
@@ -66,14 +65,14 @@ class GeneralActions(Screen[None]):
         self.app.start(changes.go_back(self.app))
 
     def action_hold(self) -> None:
-        from servedeck.tui.actions import using
+        from servedeck.tui.actions import holds
 
-        self.app.start(using.hold_or_release(self.app))
+        self.app.start(holds.hold_or_release(self.app))
 
     def action_connect(self) -> None:
-        from servedeck.tui.actions import using
+        from servedeck.tui.actions import connecting
 
-        self.app.start_dialog(using.connect(self.app))
+        self.app.start_dialog(connecting.connect(self.app))
 
     # Profiles and runs
 
@@ -92,13 +91,12 @@ class GeneralActions(Screen[None]):
 
     def action_undo(self) -> None:
         draft = self.session.require_draft()
-        running = 0 if self.session.staged_count else len(draft.staged)
+        running_edits = 0 if self.session.staged_count else len(draft.staged)
         if not draft.undo():
             raise ServedeckError("There is nothing to undo.")
-        if running and not draft.staged:
-            self.app.say(
-                f"Staged the profile as it is saved, without the {counted(running, 'edit')} that it runs with."
-            )
+        if running_edits and not draft.staged:
+            edits = counted(running_edits, "edit")
+            self.app.say(f"Staged the profile as it is saved, without the {edits} that it runs with.")
         else:
             self.app.say("Undid the last edit.")
 
@@ -147,9 +145,9 @@ class GeneralActions(Screen[None]):
         trials.queue_staged(self.app)
 
     def action_check_answers(self) -> None:
-        from servedeck.tui.actions import trials
+        from servedeck.tui.actions import answers
 
-        self.app.start(trials.check_running_answers(self.app))
+        self.app.start(answers.check_running_answers(self.app))
 
     async def action_probe(self) -> None:
         pane = cast("ProbePane", await self.app.main.show_pane("Probe"))
@@ -179,17 +177,16 @@ class GeneralActions(Screen[None]):
         node = self.session.node
         self.session.connect_node_in_view()
         node.reconnect()
-        self.app.say(
-            f"{node.name} is connected." if node.state.age_s and not node.error else f"Connecting to {node.name}."
-        )
+        is_connected = node.state.age_s is not None and not node.error
+        self.app.say(f"{node.name} is connected." if is_connected else f"Connecting to {node.name}.")
 
     def action_save_report(self) -> None:
-        from servedeck.tui.actions import using
+        from servedeck.tui.actions import copying
 
         main = self.app.main
         server = self.session.server
         title = f"{main.pane_name}: {server.label if server else self.session.title}"
-        self.app.start(using.save_and_copy(self.app, title, *main.pane.report()))
+        self.app.start(copying.save_and_copy(self.app, title, *main.pane.report()))
 
     def action_show_alerts(self) -> None:
         self.app.start(self.app.alerts.show_all())

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def _losses(app: "Console") -> list[str]:
+    """A sentence for each thing that quitting now would lose."""
     losses = []
     job = app.jobs.current
     if job and any(bench.runner for bench in app.session.benches.values()):
@@ -29,10 +30,13 @@ def _losses(app: "Console") -> list[str]:
 
 
 async def _show_edits(app: "Console") -> None:
-    for address, draft in app.session.drafts.unsaved()[:1]:
-        app.session.show_draft(address.node, draft)
-        await app.main.show_pane("Profile")
-        app.say("Press w to save these edits, or U to undo them.")
+    unsaved = app.session.drafts.unsaved()
+    if not unsaved:
+        return
+    address, draft = unsaved[0]
+    app.session.show_draft(address.node, draft)
+    await app.main.show_pane("Profile")
+    app.say("Press w to save these edits, or U to undo them.")
 
 
 def leave(app: "Console") -> None:

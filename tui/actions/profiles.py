@@ -14,7 +14,7 @@ from servedeck.profiles.store import examples
 from servedeck.profiles.text import visible
 from servedeck.profiles.values import change_text, counted
 from servedeck.tui.dialogs.launch_text import LaunchTextDialog
-from servedeck.tui.drafts import Opened
+from servedeck.tui.drafts import OpenedProfile
 from servedeck.tui.render.text import Line, wrapped
 from servedeck.tui.session import Session
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from servedeck.tui.app import Console
 
 
-def open_draft(session: Session, draft: Draft, node_name: str) -> Opened:
-    """For its own node, or else for this one."""
+def open_draft(session: Session, draft: Draft, node_name: str) -> OpenedProfile:
+    """Opens it on the node that its profile names, or else on `node_name`."""
     node = session.fleet.node(staging.node_for(draft.profile, node_name))
     opened = session.drafts.open(node.name, draft)
     on_its_port = choose_server(server for server in node.servers if server.port == opened.port)
@@ -71,7 +71,7 @@ async def save_as(app: "Console") -> None:
     server = session.server
     if name := await _ask_name(app, "Save as a new profile", f"{draft.name or draft.engine.name}-2"):
         file = await staging.save_as(session.fleet, draft, name, server)
-        if server and server.name:  # that one stays its own profile's
+        if server and server.name:  # the running server keeps its old profile
             session.show_opened(session.drafts.detach(server, draft))
         elif server:
             session.drafts.assign(server, draft)
@@ -95,7 +95,7 @@ async def may_write(app: "Console", draft: Draft) -> bool:
 
 
 async def _may_write_inherited_edits(app: "Console", draft: Draft, server: Server | None) -> bool:
-    """Only those of the operator's own launch, and one that worked, are written without a question."""
+    """Asks before saving edits that came with the launch, unless it was the operator's own and it worked."""
     if server is None or not (draft.file and draft.inherited):
         return True
     record = server.record
@@ -156,7 +156,9 @@ async def _from_server(app: "Console") -> None:
 
 
 async def _for_model(app: "Console") -> None:
-    from servedeck.tui.actions.first_profile import ask_first_profile  # with it comes all of the sizing
+    from servedeck.tui.actions.first_profile import (
+        ask_first_profile,  # slow to import, since it loads all of the sizing
+    )
 
     if chosen := await ask_first_profile(app):
         draft, outcome = chosen

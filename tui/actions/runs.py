@@ -10,8 +10,8 @@ from servedeck.backends.runs.diff import Diff, diff_named, diff_runs
 from servedeck.backends.runs.history import open_run, server_of
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
+from servedeck.tui.actions.copying import save_and_copy
 from servedeck.tui.actions.profiles import open_draft
-from servedeck.tui.actions.using import save_and_copy
 from servedeck.tui.panes.pane import REPORT_WIDTH
 from servedeck.tui.render.diff import diff_lines
 from servedeck.tui.session import Session
@@ -36,7 +36,8 @@ def _show_own_profile(session: Session, run: Run) -> Draft:
         session.show_server(server)
         return session.drafts.of_server(server)
     opened = opened or open_draft(session, draft_of_record(session.fleet, run.record, node.name), node.name)
-    opened.draft.on = opened.draft.on or (None if run.record.role else node.name)
+    if not (opened.draft.on or run.record.role):  # a deployment's profile names its own nodes
+        opened.draft.on = node.name
     session.show_opened(opened)
     return opened.draft
 

@@ -29,8 +29,7 @@ async def tune(app: "Console") -> None:
     session = app.session
     app.jobs.require_idle()
     draft = trials.editable_draft(session)
-    if not session.lead_archive.is_loaded:
-        await session.lead_archive.read(session.lead_server)
+    await session.loaded_lead_archive()
     limits = limits_in_use(session)
     workload = workload_in_use(session)
     if workload.concurrency == (1,):

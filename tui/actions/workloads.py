@@ -1,6 +1,5 @@
 """Choosing the workload and the limits that the Bench pane measures with."""
 
-import functools
 from typing import TYPE_CHECKING
 
 from servedeck.backends.measure.attainment import EXAMPLE, limits_of_file, parse_limits_with_target
@@ -37,7 +36,7 @@ def load_on_screen(session: Session) -> Load | None:
 
 
 def workload_in_use(session: Session) -> Workload:
-    """The one just chosen. Else that of the table on screen, if it can be made again, so that a new row lands in it."""
+    """The workload that was just chosen. Otherwise the table's, if it can be rebuilt, so that a new row joins it."""
     bench = session.bench
     chosen = bench.workload
     load = load_on_screen(session)
@@ -49,7 +48,7 @@ def workload_in_use(session: Session) -> Workload:
 
 
 def limits_in_use(session: Session) -> LatencyLimits | None:
-    """Those that were typed, or else the table's, or else the profile's."""
+    """The limits that were typed, or else the table's, or else the profile's."""
     bench = session.bench
     if bench.has_own_limits:
         return bench.limits
@@ -80,18 +79,20 @@ async def _typed_lengths(app: "Console", current: Workload) -> Workload | None:
 
 async def _typed_file(app: "Console") -> Workload | None:
     """A file that cannot be used is asked for again, with the reason."""
-    advice = ("A path on this machine: text, JSON lines, CSV, ShareGPT or an OpenAI batch file.", "dim")
+    advice = "A path on this machine: text, JSON lines, CSV, ShareGPT or an OpenAI batch file."
+    style = "dim"
+
+    def advise(text: str, width: int) -> list[Line]:
+        return wrapped(advice, width, style)
+
     typed: str | None = ""
-    while typed := await app.ask_text("File of prompts", typed or "", functools.partial(_advice_lines, *advice)):
+    while typed := await app.ask_text("File of prompts", typed or "", advise):
         try:
             return make_workload(WorkloadOptions(prompts=str(expand_home(typed.strip()).absolute())))
         except InputError as error:
-            advice = (str(error), "bad")
+            advice = str(error)
+            style = "bad"
     return None
-
-
-def _advice_lines(advice: str, style: str, typed: str, width: int) -> list[Line]:
-    return wrapped(advice, width, style)
 
 
 async def _like_its_traffic(app: "Console") -> None:
@@ -106,11 +107,11 @@ async def _like_its_traffic(app: "Console") -> None:
     _use(app, make_workload(options), f" {traffic}")
 
 
-def _use(app: "Console", workload: Workload, told: str = "") -> None:
+def _use(app: "Console", workload: Workload, remark: str = "") -> None:
     bench = app.session.bench
     bench.workload = workload
     bench.has_new_workload = True
-    app.say(f"The next measurement sends {workload_text(workload)}.{told}", "good")
+    app.say(f"The next measurement sends {workload_text(workload)}.{remark}", "good")
 
 
 async def choose_workload(app: "Console") -> None:
@@ -130,7 +131,7 @@ async def choose_workload(app: "Console") -> None:
 
 
 async def ask_limits(app: "Console", may_be_empty: bool) -> LatencyLimits | None:
-    """Returns those in use afterwards, or None if the operator has cancelled."""
+    """Returns the typed limits. None if the operator cancels, or asks for no limits."""
 
     def advise(text: str, width: int) -> list[Line]:
         if not text.strip() and may_be_empty:

@@ -1,84 +1,28 @@
-"""`ab`, and what `tune` shares with it."""
+"""`ab`."""
 
-import asyncio
-import contextlib
-import signal
 from pathlib import Path
 
 import click
 
 from servedeck.backends.measure import experiment as experiments
 from servedeck.backends.measure.attainment import limits_of_file
-from servedeck.backends.measure.bench import TakenOverError
 from servedeck.backends.measure.capacity_search import search_within
 from servedeck.backends.measure.experiment import CONFIRMING_LAUNCHES, Experiment
 from servedeck.backends.measure.export import FORMATS, write_export
-from servedeck.backends.measure.schedule import Schedule, schedule
-from servedeck.backends.measure.trial_runner import TrialRunner, require_no_errors
-from servedeck.backends.measure.verdicts import HIGHER_IS_BETTER
+from servedeck.backends.measure.schedule import schedule
+from servedeck.backends.measure.trial_runner import TrialRunner
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.protocol.codec import encode
-from servedeck.backends.protocol.results import AbResult, Metric
-from servedeck.profiles.errors import InputError, InterruptError, RefusedError, ServedeckError
+from servedeck.backends.protocol.results import Metric
+from servedeck.profiles.errors import InputError
 from servedeck.tui.cli import common
-from servedeck.tui.cli.bench_command import answer_prompts_from, answer_prompts_option, narrator
-from servedeck.tui.cli.common import F, emit, say, show, with_fleet
+from servedeck.tui.cli.common import emit, with_fleet
+from servedeck.tui.cli.comparing import confirm_schedule, metric_option, run_to_the_end, trial_options
 from servedeck.tui.cli.export_option import export_option_for
+from servedeck.tui.cli.measuring import answer_prompts_from, narrator
 from servedeck.tui.cli.workload_options import AskedWorkload, chosen_limits, slo_option, target_option, workload_options
 from servedeck.tui.render.comparisons import comparison_lines
-from servedeck.tui.render.schedules import schedule_lines
-
-metric_option = click.option(
-    "--metric",
-    type=click.Choice(list(HIGHER_IS_BETTER)),
-    help="What to compare by.  [default: decode_tok_s for one stream, else total_tok_s]",
-)
-
-
-def trial_options(command: F) -> F:
-    options = [
-        click.option("--no-answers", is_flag=True, help="Do not compare the answers."),
-        click.option("--allow-changed-answers", is_flag=True, help="Let a set-up win although its answers changed."),
-        answer_prompts_option,
-        click.option(
-            "--beside", is_flag=True, help="Leave the live server alone, and launch on spare GPUs and another port."
-        ),
-        common.on_option,
-        click.option("--replace", "may_replace", is_flag=True, help="Stop another engine server that is on the port."),
-        common.force_option,
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
-async def confirm(planned: Schedule, question: str, yes: bool, may_replace: bool, force: bool) -> None:
-    show(lambda width: schedule_lines(planned, width), err=True)
-    names = {side.name for side in planned.experiment.sides}
-    others = [server for plan in planned.plans for server in plan.other_servers if server.name not in names]
-    if others and yes and not may_replace:
-        raise RefusedError(
-            f"{others[0].label} is on that port and belongs to neither side.", "Add --replace to stop it."
-        )
-    require_no_errors(planned, force)
-    await common.confirm(question, yes)
-
-
-async def run_to_the_end(runner: TrialRunner) -> AbResult:
-    """Ctrl-C, TERM and a closed terminal all end it in order. A second Ctrl-C only stops the waiting."""
-    common.cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    try:
-        return await runner.run()
-    except TakenOverError:
-        raise
-    except (ServedeckError, asyncio.CancelledError) as error:
-        with contextlib.suppress(ServedeckError, asyncio.CancelledError):
-            await asyncio.create_task(runner.server.finish_going_back())
-        say(runner.closing_words)
-        if isinstance(error, asyncio.CancelledError):
-            raise InterruptError("Interrupted.", "Run the same command again to resume it.") from None
-        raise
 
 
 @click.command(short_help="Try flags, and compare set-ups over several launches each.")
@@ -167,7 +111,7 @@ async def ab(
     planned = await schedule(fleet, experiment)
     if no_rollback:
         planned = planned.without_rollback()
-    await confirm(planned, "Compare?", yes, may_replace, force)
+    await confirm_schedule(planned, "Compare?", yes, may_replace, force)
     result = await run_to_the_end(TrialRunner(fleet, planned, narrator(), force))
     emit(as_json, encode(result), lambda width: comparison_lines(result, width))
     write_export(export, result)

@@ -1,37 +1,32 @@
-"""`bench`, and the options and steps that the other measuring commands share with it."""
+"""`bench`."""
 
-import re
-import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from servedeck.backends.measure.answer_prompts import AnswerPrompts, built_in_prompts, own_prompts
+from servedeck.backends.measure.answer_prompts import built_in_prompts
 from servedeck.backends.measure.attainment import with_other_limits
 from servedeck.backends.measure.bench import benchmark, own_limits
-from servedeck.backends.measure.bench_figures import compare_to_baseline
-from servedeck.backends.measure.export import FORMATS, write_export
-from servedeck.backends.measure.other_traffic import OVERLOAD_WARNING, watch_for_traffic
-from servedeck.backends.measure.progress import BenchProgress
+from servedeck.backends.measure.export import FORMATS
 from servedeck.backends.measure.storing import newest_benchmark
 from servedeck.backends.measure.typed_workload import parse_rates
-from servedeck.backends.measure.vllm_export import vllm_json
 from servedeck.backends.measure.workload import DURATION_S, WorkloadOptions
 from servedeck.backends.nodes.fleet import Fleet
-from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
-from servedeck.backends.nodes.state import NodeState
-from servedeck.backends.operations.choosing import Selection, selected_server
-from servedeck.backends.operations.exports import write_text_export
-from servedeck.backends.protocol.codec import encode
+from servedeck.backends.operations.choosing import Selection
 from servedeck.backends.protocol.results import BenchResult
-from servedeck.backends.runs.history import RunList, list_runs, server_of
-from servedeck.backends.serving.using import server_to_use
-from servedeck.profiles.errors import InputError, RefusedError
+from servedeck.backends.runs.history import server_of
+from servedeck.profiles.errors import InputError
 from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit, say, with_fleet
+from servedeck.tui.cli.common import say, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
+from servedeck.tui.cli.measuring import (
+    confirm_saturating,
+    narrator,
+    report_benchmark,
+    server_to_measure,
+    vllm_export_option,
+)
 from servedeck.tui.cli.numbers import FiniteRange
 from servedeck.tui.cli.workload_options import (
     OWN_LIMITS,
@@ -42,66 +37,6 @@ from servedeck.tui.cli.workload_options import (
     target_option,
     workload_options,
 )
-from servedeck.tui.render.bench_lines import bench_lines
-
-FIRST_ANSWER_S = 15
-
-answer_prompts_option = click.option(
-    "--answer-prompts",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="Compare the answers to your own prompts, in place of the built-in ones.",
-)
-
-
-vllm_export_option = export_option_for(
-    (".json", ".jsonl"), "--export-vllm", "Also write the JSON of `vllm bench serve`, one level a line."
-)
-
-
-def answer_prompts_from(path: Path | None) -> AnswerPrompts:
-    return own_prompts(path) if path else built_in_prompts()
-
-
-def narrator() -> Callable[[BenchProgress], None]:
-    changing = common.ChangingLine()
-    return lambda progress: changing(re.sub(r", \d+/\d+$", "", progress.text))
-
-
-async def server_to_measure(fleet: Fleet, selection: Selection) -> Server:
-    """A server that was started by hand is first asked for one answer."""
-    server = await selected_server(fleet, selection)
-
-    def once_known(state: NodeState) -> Server | None:
-        for current in state.servers:
-            if current.id == server.id and current.state not in ("unknown", "starting"):
-                return current
-        return None
-
-    try:
-        return await fleet.node(server.node).until(once_known, FIRST_ANSWER_S)
-    except TimeoutError:
-        return server
-
-
-async def confirm_saturating(fleet: Fleet, server: Server, yes: bool) -> None:
-    if yes or not (warning := await watch_for_traffic(fleet, await server_to_use(fleet, server))):
-        return
-    warning += f" {OVERLOAD_WARNING}"
-    if not sys.stdin.isatty():
-        raise RefusedError(warning, "Add --yes to send it anyway.")
-    say(warning)
-    await common.confirm("Send it anyway?", yes)
-
-
-async def report(node: Node, result: BenchResult, as_json: bool, export: Path | None, export_vllm: Path | None) -> None:
-    past = RunList() if node.spec.url else await list_runs(node, 1)
-    against_baseline = compare_to_baseline(result, past.benchmarks, past.baseline)
-    document = {**encode(result.capacity or {}), **encode(result), "against_baseline": against_baseline}
-    emit(as_json, document, lambda width: bench_lines(result, against_baseline, width))
-    write_export(export, result, document)
-    if export_vllm:
-        write_text_export(export_vllm, vllm_json(result))
 
 
 async def _last_benchmark(fleet: Fleet, server: Server, slo: str | None, target: float | None) -> BenchResult:
@@ -127,7 +62,7 @@ def _require_consistent(asked: AskedWorkload, rates: tuple[float, ...], duration
 
 
 @click.command(short_help="Benchmark a server with streaming requests.")
-@click.argument("node", required=False)
+@common.node_argument
 @common.port_option
 @common.profile_option
 @click.option(
@@ -192,7 +127,7 @@ async def bench(
             await confirm_saturating(fleet, server, yes)
         answer_prompts = built_in_prompts() if records_answers else None
         result = await benchmark(fleet, server, workload, narrator(), answer_prompts, limits=limits)
-    await report(source, result, as_json, export, export_vllm)
+    await report_benchmark(source, result, as_json, export, export_vllm)
     if fail_below is not None and (result.levels[-1].total_tok_s or 0) < fail_below:
         say(f"servedeck: total tok/s is below {fail_below:g}.")
         return 1

@@ -15,9 +15,15 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.choosing import Selection
 from servedeck.profiles.errors import InputError
 from servedeck.tui.cli import common
-from servedeck.tui.cli.bench_command import confirm_saturating, narrator, report, server_to_measure, vllm_export_option
 from servedeck.tui.cli.common import with_fleet
 from servedeck.tui.cli.export_option import export_option_for
+from servedeck.tui.cli.measuring import (
+    confirm_saturating,
+    narrator,
+    report_benchmark,
+    server_to_measure,
+    vllm_export_option,
+)
 from servedeck.tui.cli.workload_options import AskedWorkload, chosen_limits, slo_option, target_option, workload_options
 from servedeck.tui.render.text import figure
 
@@ -25,7 +31,7 @@ from servedeck.tui.render.text import figure
 def _narrator() -> Callable[[BenchProgress], None]:
     """A search takes minutes, so each level's outcome is told as it comes."""
     narrate = narrator()
-    outcomes = common.ChangingLine()
+    outcomes = common.SayIfNew()
 
     def on_progress(progress: BenchProgress) -> None:
         for level in progress.levels:
@@ -78,5 +84,5 @@ async def capacity(
     await confirm_saturating(fleet, server, yes)
     search = replace(search_within(limits, workload, asked.options.concurrency), finds_rate=not no_rate)
     result = await benchmark(fleet, server, workload, _narrator(), search=search)
-    await report(fleet.node(server.node), result, as_json, export, export_vllm)
+    await report_benchmark(fleet.node(server.node), result, as_json, export, export_vllm)
     return 0 if result.level_at_capacity else 1

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import functools
 import os
+import shlex
 import shutil
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -30,6 +31,9 @@ json_option = click.option(
 yes_option = click.option("--yes", "-y", is_flag=True, help="Confirm the plan without being asked.")
 force_option = click.option(
     "--force", is_flag=True, help="Continue although checks have failed. Locks and safety rules still apply."
+)
+replace_option = click.option(
+    "--replace", "may_replace", is_flag=True, help="Stop another engine server that is on the port."
 )
 ssh_option = click.option(
     "--ssh-config", type=click.Path(exists=True, dir_okay=False), help="Use this file in place of ~/.ssh/config."
@@ -67,28 +71,35 @@ def profile_argument(name: str = "profile", required: bool = True) -> Callable[[
     return click.argument(name, required=required, shell_complete=_complete_profiles)
 
 
+def set_options_text(edits: Sequence[str]) -> str:
+    """Edits as they are typed on a command line."""
+    return " ".join(f"--set {shlex.quote(edit)}" for edit in edits)
+
+
 def terminal_look(stream: Any) -> "Look":
     """Read before Textual starts, which takes NO_COLOR out of the environment."""
     from servedeck.tui.render.look import Look
 
-    locale = next(filter(None, map(os.environ.get, ("LC_ALL", "LANG"))), "UTF-8")
+    locale = os.environ.get("LC_ALL") or os.environ.get("LANG") or "UTF-8"
     unicode = "utf" in (stream.encoding or "").lower() and "utf" in locale.lower()
     colour = not os.environ.get("NO_COLOR") and stream.isatty()
     return Look(colour, unicode, os.environ.get("SERVEDECK_THEME") == "light")
 
 
 def show(draw: Draw, err: bool = False) -> None:
+    """Prints styled lines, drawn for the terminal's width."""
     stream = sys.stderr if err else sys.stdout
     look = terminal_look(stream)
     for row in draw(min(140, shutil.get_terminal_size((120, 24)).columns)):
-        spans = [
-            (look.glyphs(visible(text.replace("\n", " ").replace("\t", "    ")), style), style) for text, style in row
-        ]
-        text = "".join(look.style(style, None).render(text) if look.colour else text for text, style in spans)
-        click.echo(text.rstrip(), err=err)
+        parts = []
+        for text, style in row:
+            shown = look.glyphs(visible(text.replace("\n", " ").replace("\t", "    ")), style)
+            parts.append(look.style(style, None).render(shown) if look.colour else shown)
+        click.echo("".join(parts).rstrip(), err=err)
 
 
 def say(text: str) -> None:
+    """Prints progress or a remark, on stderr."""
     with contextlib.suppress(OSError):  # the terminal may have closed under a restart that must be seen through
         click.echo(visible(text), err=True)
 
@@ -98,21 +109,22 @@ def emit_json(document: dict[str, Any]) -> None:
 
 
 def emit(as_json: bool, document: dict[str, Any], draw: Draw) -> None:
+    """Prints a command's result, as JSON or as lines."""
     if as_json:
         emit_json(document)
     else:
         show(draw)
 
 
-class ChangingLine:
+class SayIfNew:
     """Says a line only when it differs from the last one with the same key."""
 
     def __init__(self) -> None:
-        self.last: dict[object, str] = {}
+        self._last: dict[object, str] = {}
 
     def __call__(self, text: str, key: object = None) -> None:
-        if self.last.get(key) != text:
-            self.last[key] = text
+        if self._last.get(key) != text:
+            self._last[key] = text
             say(text)
 
 
@@ -176,7 +188,7 @@ def with_fleet(command: Callable[..., Awaitable[int | None]]) -> Callable[..., N
     @functools.wraps(command)
     def run(ssh_config: str | None, readonly: bool, **options: Any) -> None:
         async def main() -> int | None:
-            may_be_local = options.get("nodes") in ((), ("local",))
+            may_be_local = options.get("nodes") in ((), ("local",))  # its agent then starts while we import the rest
             early_agent = await start_local_agent() if may_be_local else None
             from servedeck.backends.nodes.fleet import Fleet
 

@@ -24,10 +24,10 @@ from servedeck.backends.runs.history import server_of
 from servedeck.backends.runs.speeds import LoadChoice
 from servedeck.profiles.errors import InputError
 from servedeck.tui.cli import common
-from servedeck.tui.cli.ab_command import metric_option
-from servedeck.tui.cli.bench_command import answer_prompts_from, answer_prompts_option, narrator
 from servedeck.tui.cli.common import emit, say, with_fleet
+from servedeck.tui.cli.comparing import metric_option
 from servedeck.tui.cli.export_option import export_option_for
+from servedeck.tui.cli.measuring import answer_prompts_from, answer_prompts_option, narrator
 from servedeck.tui.cli.workload_options import chosen_limits, slo_option
 from servedeck.tui.render.answers import answers_check_lines
 from servedeck.tui.render.experiments import experiments_lines
@@ -89,9 +89,8 @@ async def experiments(
         return await read_table(source, server_of(server), draft.saved, wanted)
 
     if accept:
-        await keeping.accept_answers(
-            source, _row_of(await read(), accept), await last_comparison(source, server_of(server))
-        )
+        row = _row_of(await read(), accept)
+        await keeping.accept_answers(source, row, await last_comparison(source, server_of(server)))
     if hide:
         row = _row_of(await read(), hide)
         await keeping.set_hidden(source, row, not row.is_hidden)

@@ -3,18 +3,16 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
 import click
 
 from servedeck.backends.operations.exports import check_destination
-
-F = TypeVar("F", bound=Callable[..., Any])
+from servedeck.tui.cli.common import F
 
 
 def export_option_for(formats: tuple[str, ...], name: str = "--export", help: str = "") -> Callable[[F], F]:
     def checked(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
-        """Before the work, not after it."""
+        """A file that cannot be written is refused before the work, not after it."""
         if path is None:
             return None
         folder = Path(os.path.realpath(path)).parent

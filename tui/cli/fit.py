@@ -14,7 +14,7 @@ from servedeck.backends.operations.fitting import Fit, Option, fit_model
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.store import profile_text, write_profile
-from servedeck.tui.cli.common import emit, json_option, say, set_option, with_fleet
+from servedeck.tui.cli.common import emit, json_option, say, set_option, set_options_text, with_fleet
 from servedeck.tui.render.memory import fit_lines
 from servedeck.tui.render.text import Line, dim, line, rule, wrapped
 
@@ -41,7 +41,7 @@ def _option_lines(options: list[Option], width: int) -> list[Line]:
     """The options are never wrapped, so that they can be copied."""
     rows = []
     for option in options:
-        rows.append(line(" ", (" ".join(f"--set {shlex.quote(edit)}" for edit in option.edits), "accent")))
+        rows.append(line(" ", (set_options_text(option.edits), "accent")))
         rows += wrapped(option.why, width, "dim", "   ")
     return rows
 
@@ -115,7 +115,7 @@ async def new_profile(
 
     def draw(width: int) -> list[Line]:
         text = [[dim(f"   {row}")] for row in profile_text(first.profile).splitlines()]
-        next_step = f"servedeck up {shlex.quote(name)}" if not first.estimate.fails else f"servedeck check {name}"
+        next_step = shlex.join(["servedeck", "check" if first.estimate.fails else "up", name])
         return [line(f"Wrote {path}"), *text, [], *fit_lines(first.estimate, width), [], line(f" Next: {next_step}")]
 
     emit(as_json, {**first.profile.document(), "path": str(path), "fit": first.estimate.document()}, draw)

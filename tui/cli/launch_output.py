@@ -1,6 +1,5 @@
 """What the commands print of a plan, of a launch in progress, and of its outcome."""
 
-import shlex
 import sys
 
 from servedeck.backends.nodes.fleet import Fleet
@@ -10,7 +9,7 @@ from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.plans import Plan
 from servedeck.backends.protocol.report import Progress, Report
 from servedeck.profiles.errors import RefusedError, ServedeckError
-from servedeck.tui.cli.common import ChangingLine, confirm, say, show
+from servedeck.tui.cli.common import SayIfNew, confirm, say, set_options_text, show
 from servedeck.tui.render import launch
 from servedeck.tui.render.plans import plan_lines
 from servedeck.tui.render.predicted import predicted_lines
@@ -22,8 +21,7 @@ def fix_lines(plan: Plan) -> list[Line]:
     """Never wrapped, so that the options can be copied."""
     rows = []
     for fix in plan.fixes:
-        options = " ".join(f"--set {shlex.quote(edit)}" for edit in fix.edits)
-        rows.append(line(dim(" fix     "), (options, "accent"), dim(f"  {fix.why}")))
+        rows.append(line(dim(" fix     "), (set_options_text(fix.edits), "accent"), dim(f"  {fix.why}")))
     return rows
 
 
@@ -65,7 +63,7 @@ class Narrator:
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
-        self._say_if_new = ChangingLine()
+        self._say_if_new = SayIfNew()
         self._quiet_minutes: dict[object, int] = {}
 
     def on_progress(self, servers: list[Server]) -> None:

@@ -12,7 +12,7 @@ from servedeck.backends.runs.diff import diff_named
 from servedeck.backends.runs.speeds import Load
 from servedeck.profiles.text import json_text
 from servedeck.profiles.values import counted
-from servedeck.tui.cli.common import confirm, emit, json_option, say, with_fleet, yes_option
+from servedeck.tui.cli.common import confirm, emit, json_option, node_argument, say, with_fleet, yes_option
 from servedeck.tui.render.diff import diff_lines
 from servedeck.tui.render.runs import runs_table, speed_caption
 from servedeck.tui.render.text import Line, dim, line, size_text, wrapped
@@ -27,7 +27,7 @@ def _benchmark_keys(result: BenchResult | None) -> dict[str, object]:
 
 
 @click.command(short_help="List a node's launches.")
-@click.argument("node", required=False)
+@node_argument
 @click.option("--limit", type=click.IntRange(1), default=100, show_default=True, help="How many, newest first.")
 @click.option("--baseline", type=click.IntRange(1), metavar="RUN", help="Mark a run as the baseline.")
 @click.option("--note", type=(int, str), metavar="RUN TEXT", help="Put a note on a run.")
@@ -103,7 +103,7 @@ async def diff(fleet: Fleet, a: str, b: str, as_json: bool) -> None:
 
 
 @click.command(short_help="Remove old run records.")
-@click.argument("node", required=False)
+@node_argument
 @click.option("--keep", type=click.IntRange(0), default=20, show_default=True, help="How many of the newest runs stay.")
 @yes_option
 @json_option

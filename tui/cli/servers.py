@@ -40,7 +40,7 @@ async def check(fleet: Fleet, profile: str, on: str | None, edits: tuple[str, ..
     """
     plan = await plan_restart(fleet, Draft.of_file(fleet.profiles.load(profile), on, list(edits)))
     emit(as_json, plan.document(), lambda width: [*plan_lines(plan, width), *fix_lines(plan)])
-    return int(bool(plan.errors or plan.refusal))
+    return 1 if plan.errors or plan.refusal else 0
 
 
 @click.command(short_help="Stop a server and confirm that it is gone.")
@@ -130,7 +130,7 @@ async def wait(
         say(f"servedeck: whether it is ready cannot be known: {outcome.lead.note}.")
     elif outcome.lead.state in ("starting", "unknown"):
         say(f"servedeck: not ready after {timeout or 0:g} s. The launch goes on.")
-    return int(not outcome.ready)
+    return 0 if outcome.ready else 1
 
 
 @click.command(short_help="Print a server's log.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from servedeck.profiles.errors import UnreachableError
-from servedeck.tui.cli.common import emit, json_option, say, with_fleet
+from servedeck.tui.cli.common import emit, json_option, node_argument, say, with_fleet
 
 if TYPE_CHECKING:  # these load while the agent starts, and the views not at all for `--json`
     from servedeck.backends.nodes.fleet import Fleet
@@ -52,7 +52,10 @@ def _node_lines(node: "NodeState", width: int) -> "list[Line]":
         return [*rows, line((" unreachable", "bad"))]
     rows += wrapped(node.disk_note or "", width, "bad")
     legend = gpu_panel.memory_legend(is_brief=width < 110) if node.gpus else []
-    rows += [rule("GPU", width, *legend), *gpu_panel.gpu_rows(gpu_panel.GpuView((node,), None, True), width)]
+    rows += [
+        rule("GPU", width, *legend),
+        *gpu_panel.gpu_rows(gpu_panel.GpuView((node,), None, has_whole_commands=True), width),
+    ]
     for server in node.shown_servers:
         rows += [[], *_server_lines(node, server, width)]
     if not node.shown_servers:
@@ -87,11 +90,13 @@ async def status(fleet: "Fleet", nodes: tuple[str, ...], check: bool, as_json: b
     troubled = [server for state in states for server in state.servers if check and server.trouble]
     for server in troubled:
         say(f"servedeck: {server.trouble}")
-    return UnreachableError.status if errors else int(bool(troubled))
+    if errors:
+        return UnreachableError.status
+    return 1 if troubled else 0
 
 
 @click.command(short_help="Say what works on a node and what is missing.")
-@click.argument("node", required=False)
+@node_argument
 @json_option
 @with_fleet
 async def doctor(fleet: "Fleet", node: str | None, as_json: bool) -> None:

@@ -16,10 +16,11 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.results import AbResult
-from servedeck.tui.cli import ab_command, common
-from servedeck.tui.cli.bench_command import answer_prompts_from, narrator
+from servedeck.tui.cli import common
 from servedeck.tui.cli.common import emit, say, with_fleet
+from servedeck.tui.cli.comparing import confirm_schedule, run_to_the_end, trial_options
 from servedeck.tui.cli.export_option import export_option_for
+from servedeck.tui.cli.measuring import answer_prompts_from, narrator
 from servedeck.tui.cli.workload_options import (
     AskedWorkload,
     chosen_limits,
@@ -50,7 +51,7 @@ def _how_to_keep(result: AbResult, profile: str) -> str:
     show_default=True,
     help="Confirming launches of the best set-up, and of the profile.",
 )
-@ab_command.trial_options
+@trial_options
 @common.yes_option
 @export_option_for(FORMATS)
 @common.json_option
@@ -101,8 +102,8 @@ async def tune(
     if isinstance(planned, NothingToTry):
         emit(as_json, planned.document(), lambda width: nothing_to_try_lines(planned, width))
         return 0
-    await ab_command.confirm(planned, "Tune?", yes, may_replace, force)
-    result = await ab_command.run_to_the_end(TuneRunner(fleet, planned, narrator(), force))
+    await confirm_schedule(planned, "Tune?", yes, may_replace, force)
+    result = await run_to_the_end(TuneRunner(fleet, planned, narrator(), force))
     emit(as_json, encode(result), lambda width: comparison_lines(result, width))
     if result.edits:
         say(_how_to_keep(result, profile))

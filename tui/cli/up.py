@@ -36,7 +36,7 @@ _ROLL_BACK_TO: dict[bool | None, RollBackTo] = {None: "what_it_stops", True: "la
     help="By default, a failed launch brings back the working servers that it stopped. With --rollback, one that "
     "stopped none falls back to the last good launch. --no-rollback leaves the failure as it is.",
 )
-@click.option("--replace", "may_replace", is_flag=True, help="Stop another engine server that is on the port.")
+@common.replace_option
 @common.force_option
 @click.option(
     "--detach", is_flag=True, help="Do not wait until it is ready. On several nodes, this turns rollback off."
@@ -89,10 +89,11 @@ async def up(
     await _say_what_serves(restart, result, profile)
     if as_json:
         emit_json(_document(result))
-    return int(result.launch.failed or result.launch.lead.state == "stopped")
+    return 1 if result.launch.failed or result.launch.lead.state == "stopped" else 0
 
 
 def _unlaunched(plan: Plan) -> dict[str, Any]:
+    """The JSON of a launch that a failed check has prevented."""
     spec = plan.launches[0].spec
     return {
         **Report(spec.engine.name, state="failed").document(),

@@ -20,7 +20,7 @@ from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import read_text
 from servedeck.profiles.text import visible
 from servedeck.tui.cli import common
-from servedeck.tui.cli.common import ChangingLine, emit, emit_json, say, with_fleet
+from servedeck.tui.cli.common import SayIfNew, emit, emit_json, say, with_fleet
 from servedeck.tui.cli.numbers import FiniteRange
 from servedeck.tui.render.connection import answer_figures, connection_lines
 from servedeck.tui.render.text import Line, line
@@ -79,7 +79,7 @@ async def connect(
             say(f"note: This address works only on {connection.only_on_node}. Add --forward to reach it from here.")
         return
     common.cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    async with forwarded(fleet.node(server.node), server, local_port, ChangingLine()) as listening_on:
+    async with forwarded(fleet.node(server.node), server, local_port, SayIfNew()) as listening_on:
         local = connection.through(listening_on)
         emit(as_json, local.document(), lambda width: _connection_lines(server, local))
         say(f"Forwarding 127.0.0.1:{listening_on} to {server.node}:{server.port}. Ctrl-C ends that.")
@@ -177,4 +177,4 @@ async def ask(
             say(answer_figures(answer))
     if answer.error:
         say(f"servedeck: {server.label} did not finish its answer: {answer.error}")
-    return int(answer.error is not None)
+    return 0 if answer.error is None else 1

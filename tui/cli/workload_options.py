@@ -30,15 +30,27 @@ from servedeck.tui.cli.numbers import FiniteRange
 
 THIS_RUN = "this"
 OWN_LIMITS = "profile"
+_UNPARSED_OPTIONS = (
+    "preset",
+    "requests",
+    "max_tokens",
+    "prompts",
+    "ignore_eos",
+    "input_tokens",
+    "output_tokens",
+    "seed",
+)
+"""They go into `WorkloadOptions` as click gives them."""
 
 
 @dataclass(frozen=True)
 class AskedWorkload:
-    """It is `workload`, unless it is to be like a run's traffic, which only the node can tell."""
+    """The workload options as they were given. With --like-run, the node's history must complete them."""
 
     options: WorkloadOptions
     like_run: str | None
     workload: Workload
+    """What is sent without --like-run."""
 
     @property
     def has_own_streams(self) -> bool:
@@ -64,15 +76,18 @@ class AskedWorkload:
             return self.workload
         node = draft.on or next(iter(draft.profile.nodes), "local")
         if self.like_run == THIS_RUN:
-            return (await self.for_server(fleet, await selected_server(fleet, Selection(node, None, draft.name))))[0]
-        return self._like(await traffic_of_run(await fleet.connect(node), int(self.like_run)))[0]
+            server = await selected_server(fleet, Selection(node, None, draft.name))
+            workload, _ = await self.for_server(fleet, server)
+        else:
+            workload, _ = self._like(await traffic_of_run(await fleet.connect(node), int(self.like_run)))
+        return workload
 
 
 def workload_options(
     concurrency_help: str = "Concurrent streams; each number is one level.",
     requests_help: str = "Requests for each level.  [default: 4 a stream]",
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """They reach the command as one `asked`."""
+    """Adds the workload's options to a command, which gets them as one argument, `asked`."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @click.option(
@@ -105,21 +120,11 @@ def workload_options(
         ) -> Any:
             if like_run is not None and not re.fullmatch(f"{THIS_RUN}|[1-9][0-9]{{0,8}}", like_run):
                 raise InputError(f"--like-run {like_run}: not a run's number.", f"Write one, or {THIS_RUN}.")
-            plain = (
-                "preset",
-                "requests",
-                "max_tokens",
-                "prompts",
-                "ignore_eos",
-                "input_tokens",
-                "output_tokens",
-                "seed",
-            )
             described = WorkloadOptions(
                 concurrency=parse_streams(concurrency),
                 spread_pct=None if spread is None else parse_spread(spread),
                 shared_prefix=None if shared_prefix is None else parse_shared_prefix(shared_prefix),
-                **{name: options.pop(name) for name in plain},
+                **{name: options.pop(name) for name in _UNPARSED_OPTIONS},
             )
             workload = make_workload(WorkloadOptions() if like_run else described)
             return command(asked=AskedWorkload(described, like_run, workload), **options)
@@ -151,9 +156,11 @@ def chosen_limits(slo: str | None, target: float | None, own: LatencyLimits | No
     if slo == OWN_LIMITS and own is None:
         raise InputError("The profile has no [slo] that limits a time.", f"Give --slo {attainment.EXAMPLE}.")
     limits = own if slo in (None, OWN_LIMITS) else attainment.parse_limits(slo or "")
-    if limits is None and target:
-        raise InputError("--target needs limits.", f"Give --slo {attainment.EXAMPLE}.")
-    return limits and replace(limits, target_pct=target or (own or limits).target_pct)
+    if limits is None:
+        if target:
+            raise InputError("--target needs limits.", f"Give --slo {attainment.EXAMPLE}.")
+        return None
+    return replace(limits, target_pct=target or (own or limits).target_pct)
 
 
 def seconds_of(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:

@@ -40,11 +40,11 @@ class Dialog(ModalScreen[str | None]):
         self._is_open.set()
 
     async def wait_until_ready(self) -> None:
-        """For the next key."""
+        """Holds the next key back until the dialog can take it."""
         await self._is_open.wait()
 
     def redraw(self) -> None:
-        """Called when the nodes have news, on which what it shows may rest."""
+        """Called on every update, for a dialog whose content depends on the nodes."""
 
     def close(self, result: str | None) -> None:
         if self.app.screen is self:

@@ -13,7 +13,7 @@ from servedeck.backends.serving.using import Connection, Question, ask_model
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.dialogs.base import Dialog, Field
 from servedeck.tui.render.connection import answer_figures, connection_lines
-from servedeck.tui.render.text import Line, dim, wrapped
+from servedeck.tui.render.text import Line, Span, dim, wrapped
 from servedeck.tui.widgets.key_bar import Hint, KeyBar
 from servedeck.tui.widgets.text_view import TextView
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from servedeck.tui.app import Console
 
 MOST_TOKENS = 512
-"""It is a trial, on a server that others may be using."""
+"""Answers are kept short, since others may be using the server."""
 REDRAW_S = 0.1
 
 
@@ -45,8 +45,9 @@ class ConnectDialog(Dialog):
         self._field = Field(placeholder="Press enter to try a prompt")
         self._pieces: list[AnswerPiece] = []
         self._followed_to = 0.0
-        self._ending: tuple[str, str] = ("", "")
-        self._remark: tuple[str, str] = ("", "")
+        self._ending: Span = ("", "")
+        """Under the answer: its timing, or what went wrong."""
+        self._remark: Span = ("", "")
 
     def compose(self) -> ComposeResult:
         with self.frame():
@@ -83,9 +84,7 @@ class ConnectDialog(Dialog):
         self.query_one(KeyBar).show_hints(*hints, Hint("escape", "close", is_essential=True))
         self._details.show(self._detail_lines, self._reachable, is_forwarded, self._remark)
 
-    def _detail_lines(
-        self, connection: Connection, is_forwarded: bool, remark: tuple[str, str], width: int
-    ) -> list[Line]:
+    def _detail_lines(self, connection: Connection, is_forwarded: bool, remark: Span, width: int) -> list[Line]:
         rows = [*connection_lines(connection), *wrapped(connection.curl, width, lead=dim(" curl      "))]
         if is_forwarded:
             rows += wrapped("It is forwarded to this machine until you press f again, or quit.", width, "good")
@@ -95,12 +94,11 @@ class ConnectDialog(Dialog):
             )
         return rows + wrapped(remark[0], width, remark[1])
 
-    def _answer_lines(self, count: int, ending: tuple[str, str], width: int) -> list[Line]:
+    def _answer_lines(self, count: int, ending: Span, width: int) -> list[Line]:
         pieces = self._pieces[:count]
         reasoning = wrapped("".join(piece.reasoning for piece in pieces), width, "dim")
-        return (
-            reasoning + wrapped("".join(piece.text for piece in pieces), width) + wrapped(ending[0], width, ending[1])
-        )
+        answer = wrapped("".join(piece.text for piece in pieces), width)
+        return reasoning + answer + wrapped(ending[0], width, ending[1])
 
     def _draw_answer(self) -> None:
         view = self._answer_view
@@ -152,5 +150,5 @@ class ConnectDialog(Dialog):
         self._pieces.append(piece)
         self._ending = ("", "")
 
-    def _ending_of(self, answer: ModelAnswer) -> tuple[str, str]:
+    def _ending_of(self, answer: ModelAnswer) -> Span:
         return (answer.error, "bad") if answer.error else (answer_figures(answer), "accent")

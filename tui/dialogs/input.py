@@ -23,7 +23,7 @@ Advise = Callable[[str, int], list[Line]]
 class Completion:
     text: str
     candidates: tuple[str, ...] = ()
-    """Where several go on from there."""
+    """What could follow, if that is not yet clear."""
 
 
 Complete = Callable[[str], Awaitable[Completion]]

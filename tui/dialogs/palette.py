@@ -23,12 +23,13 @@ class KeyCommands(Provider):
         screen = cast("MainScreen", self.screen)
         readonly = screen.session.fleet.readonly
         keys = [key for key in keys_on(screen.pane_name) if not (readonly and key.changes) and not key.priority]
-        commands = {key.help: (key.key, key.name) for key in reversed(keys)}
-        commands = dict(reversed(commands.items()))
+        commands: dict[str, tuple[str, str]] = {}
+        for key in keys:
+            commands.setdefault(key.help, (key.key, key.name))  # of two keys for one command, the first is listed
         commands |= {f"Show the {pane} pane": (str(number), str(number)) for number, pane in enumerate(PANES)}
         return [
-            DiscoveryHit(self._label(name, text), functools.partial(screen.app.keyboard.put_first, key), text)
-            for text, (key, name) in commands.items()
+            DiscoveryHit(self._label(name, text), functools.partial(screen.app.keyboard.put_first, pressed), text)
+            for text, (pressed, name) in commands.items()
         ]
 
     def _label(self, key: str, text: str) -> Content:
@@ -39,7 +40,7 @@ class KeyCommands(Provider):
             yield hit
 
     async def search(self, query: str) -> Hits:
-        """Those that hold every typed word. An earlier place in the text counts for more."""
+        """The commands that contain every typed word. An earlier place in the text counts for more."""
         words = query.lower().split()
         for hit in self._hits():
             text = (hit.text or "").lower()

@@ -20,7 +20,10 @@ _MOVING_KEYS = ("j", "k", "up", "down", "pageup", "pagedown", "home", "end")
 
 
 class TextDialog(Dialog):
-    """Its result is the one of `keys` that was pressed. A guarded one ignores them at first, and after any other."""
+    """Its result is the one of `keys` that was pressed.
+
+    A guarded one ignores those keys for `GUARD_S` after it opens, and again after any stray key.
+    """
 
     def __init__(
         self, heading: str, draw: Draw, keys: dict[str, str], guarded: bool, toggles: Sequence[str] = ()
@@ -63,7 +66,7 @@ class TextDialog(Dialog):
 
 
 class QuitDialog(TextDialog):
-    """Whichever key asked to quit confirms it."""
+    """It is confirmed by q or ctrl+c, so that pressing either twice always quits."""
 
     def __init__(self, draw: Draw, offers_edits: bool) -> None:
         keys = {"q": "quit", "e": "show the edits"} if offers_edits else {"q": "quit"}

@@ -1,46 +1,56 @@
 """The Bench pane: the table of experiments with its queue, and the last benchmark or comparison."""
 
-import contextlib
 from collections.abc import Awaitable
 
 from textual.app import ComposeResult
 from textual.widget import Widget
 
 from servedeck.backends.measure import keeping
-from servedeck.backends.measure.attainment import with_other_limits
-from servedeck.backends.measure.bench_figures import compare_to_baseline
-from servedeck.backends.measure.storing import newest_benchmark
-from servedeck.backends.measure.table import Compared, Row, Table, edit_label, read_table
+from servedeck.backends.measure.table import Row, Table, edit_label
 from servedeck.backends.measure.table_export import markdown
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.protocol.results import AbResult, BenchResult
-from servedeck.backends.runs.speeds import LoadChoice
 from servedeck.profiles.errors import ServedeckError
-from servedeck.profiles.model import Profile
 from servedeck.tui import keymap
 from servedeck.tui.actions import benchmarks, changes, experiment_rows, trials, tuning, workloads
-from servedeck.tui.actions.using import save_and_copy_markdown
+from servedeck.tui.actions.copying import save_and_copy_markdown
 from servedeck.tui.archive import Archive
-from servedeck.tui.bench_state import Bench
-from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
-from servedeck.tui.render.bench_lines import bench_lines, history_table, levels_table
-from servedeck.tui.render.comparisons import comparison_lines
+from servedeck.tui.panes.bench_result import LastResult
+from servedeck.tui.panes.bench_tables import TableReader
+from servedeck.tui.panes.pane import REPORT_WIDTH, Pane
+from servedeck.tui.render.bench_lines import history_table
 from servedeck.tui.render.experiments import QueuedTrial, row_lines, table_caption, table_lines
-from servedeck.tui.render.schedules import schedule_lines
-from servedeck.tui.render.text import Line, dim, joined, rule, spaced, wrapped
+from servedeck.tui.render.text import Line, dim, joined, spaced
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.row_list import RowList
 from servedeck.tui.widgets.text_view import TextView
 
-ROW_ACTIONS = {"stage_row", "keep_row", "diff_row", "copy_row", "show_answers", "hide_row"}
-STARTING_ACTIONS = {"benchmark", "quick_comparison", "full_comparison", "back_to_profile", "check_answers"}
-STARTING_ACTIONS |= {"choose_preset", "choose_concurrency", "choose_rates", "find_capacity", "tune"}
-
-
-def _stored_order(result: BenchResult | AbResult) -> tuple[int, float]:
-    """Results from before they were numbered go by their time."""
-    updated = result.updated if isinstance(result, AbResult) else None
-    return result.sequence or 0, updated or result.time
+TABLE_ACTIONS = (
+    "stage_row",
+    "keep_row",
+    "diff_row",
+    "copy_row",
+    "show_answers",
+    "hide_row",
+    "show_hidden",
+    "next_workload",
+    "zoom_result",
+    "back_to_profile",
+)
+"""They need a table on screen."""
+STARTING_ACTIONS = (
+    "benchmark",
+    "quick_comparison",
+    "full_comparison",
+    "back_to_profile",
+    "check_answers",
+    "choose_preset",
+    "choose_concurrency",
+    "choose_rates",
+    "find_capacity",
+    "tune",
+)
+"""They start a job, and so must wait for the one that is running."""
 
 
 def _trial_label(trial: Draft) -> str:
@@ -58,17 +68,10 @@ class BenchPane(Pane):
         self._details = TextView("Set-up", id="experiment-details")
         self._result_view = TextView("Benchmark", id="bench-result", focusable=True)
         self._earlier_view = TextView("Earlier benchmarks", id="bench-earlier")
-        self._tables: dict[int, Table] = {}
-        """By the id of their archive."""
-        self._compared: dict[str, Compared] = {}
-        self._with_timings: dict[float, BenchResult] = {}
-        """By its time."""
-        self._held: BenchResult | None = None
-        """The same under the limits that the operator has typed since."""
-        self._read_for: tuple[object, ...] = (None,)
+        self._reader = TableReader(session)
+        self._result = LastResult(session)
         self._drawn: tuple[Table, tuple[Row, ...]] | None = None
-        """As it is on screen, which a frozen or slow console may not have renewed."""
-        self._run_to_highlight: int | None = None
+        """The table and its rows as they are on screen, which a frozen or slow console may not have renewed."""
         self._shows_hidden = False
         self._is_zoomed = False
         self._was_measuring = False
@@ -87,79 +90,14 @@ class BenchPane(Pane):
     def _archive(self) -> Archive:
         return self.session.lead_archive
 
-    # Reading
-
     def load(self) -> None:
         archive = self._archive
         if archive.claim_reading():
             self.app.start(self.session.read_archive(archive, self.session.lead_server))
-        self._load_timings(archive)
-        draft = self.session.draft
-        if draft is None or archive.of is None or not archive.is_loaded:
-            return
-        self.session.follow_file(draft)
-        bench = self.session.bench
-        read_for = (archive.run_list, draft.saved, bench.shown_load, bench.run_to_highlight)
-        if read_for[0] is not self._read_for[0] or read_for[1:] != self._read_for[1:]:
-            self._read_for = read_for
-            self.app.start(self._read_table(archive, bench, draft.saved, read_for))
+        self._result.load(self.app)
+        self._reader.load(self.app)
 
-    def _load_timings(self, archive: Archive) -> None:
-        """Those of the benchmark on screen, for its chart and for other limits."""
-        result = self._newest_result()
-        if isinstance(result, BenchResult) and result.time not in self._with_timings:
-            self._with_timings = {result.time: result}
-            if not result.levels[0].timings:
-                self.app.start(self._read_timings(archive, result))
-
-    async def _read_timings(self, archive: Archive, result: BenchResult) -> None:
-        with contextlib.suppress(ServedeckError):
-            whole = await newest_benchmark(archive.node, archive.of)
-            if whole and whole.time == result.time and result.time in self._with_timings:
-                self._with_timings[result.time] = whole
-
-    async def _read_table(self, archive: Archive, bench: Bench, saved: Profile, read_for: object) -> None:
-        """Of two readings that overlap, the later one counts."""
-        assert archive.of
-        load = bench.shown_load
-        new_run = bench.run_to_highlight
-        wanted = LoadChoice(load.concurrency, workload_id=load.workload_id, slo=load.slo) if load else None
-        compared = self._compared.setdefault(archive.node.name, {})
-        try:
-            table = await read_table(archive.node, archive.of, saved, wanted, compared)
-        except ServedeckError:  # it is read again with the node's next news
-            table = None
-        if read_for is not self._read_for:
-            return
-        if table:
-            self._tables[id(archive)] = table
-        if new_run and new_run == bench.run_to_highlight:
-            self._run_to_highlight = new_run
-            bench.run_to_highlight = None
-
-    def _result(self) -> BenchResult | AbResult | None:
-        result = self._newest_result()
-        if not isinstance(result, BenchResult):
-            return result
-        result = self._with_timings.get(result.time, result)
-        limits = self.session.bench.limits
-        if limits and limits != result.slo and result.levels[0].timings:
-            if self._held is None or (self._held.time, self._held.slo) != (result.time, limits):
-                self._held = with_other_limits(result, limits)
-            return self._held
-        return result
-
-    def _newest_result(self) -> BenchResult | AbResult | None:
-        """Whoever measured it."""
-        archive = self._archive
-        results: list[BenchResult | AbResult] = list(archive.run_list.benchmarks[:1])
-        if archive.comparison and archive.comparison.launches:
-            results.append(archive.comparison)
-        newest = max(results, key=_stored_order, default=None) if archive.of else None
-        own = self.session.bench.latest
-        if own and (newest is None or (own.time != newest.time and _stored_order(own)[1] > _stored_order(newest)[1])):
-            return own
-        return newest
+    # Drawing
 
     def _queued(self) -> tuple[QueuedTrial, ...]:
         bench = self.session.bench
@@ -173,49 +111,15 @@ class BenchPane(Pane):
             for side in waiting
         )
 
-    # Drawing
-
-    def _result_lines(self, width: int) -> list[Line]:
-        past = self._archive.run_list
-        result = self._result()
-        if isinstance(result, AbResult):
-            return comparison_lines(result, width)
-        if result:
-            return bench_lines(result, compare_to_baseline(result, past.benchmarks, past.baseline), width)
-        levels = ", ".join(map(str, workloads.workload_in_use(self.session).concurrency))
-        advice = (
-            f"Press b to benchmark at concurrency {levels}, e to choose another, or enter for a preset.\n"
-            "Press i to choose what is sent, m to find the capacity within latency limits, or T to tune.\n"
-            "To try a flag, stage it on the Profile pane and press B. To try several, press Q after each, then B."
-        )
-        return empty_lines(advice, width)
-
-    def _last_lines(self, width: int) -> list[Line]:
-        levels = self.session.bench.unfinished_levels
-        if not levels:
-            return self._result_lines(width)
-        rows = [rule("Not finished, and not stored", width)]
-        rows += levels_table(levels, width, workloads.limits_in_use(self.session))
-        return rows + (self._result_lines(width) if self._result() else [])
-
-    def _progress_lines(self, width: int) -> list[Line]:
-        bench = self.session.bench
-        job = self.app.jobs.current
-        rows = wrapped(job.text if job else "", width, "accent")
-        if bench.runner:
-            return [*rows, rule("As it was planned", width), *schedule_lines(bench.runner.planned, width)]
-        limits = workloads.limits_in_use(self.session)
-        return rows + (levels_table(bench.levels_so_far, width, limits) if bench.levels_so_far else [])
-
     def _redraw_table(self, table: Table) -> None:
         rows = table.all_rows if self._shows_hidden else table.rows
         queued = self._queued()
         self._drawn = (table, rows)
         view = self._table_view
         view.set_row_keys([*(row.label for row in rows), *(("queued", trial.label) for trial in queued)])
-        if wanted := next((row for row in rows if self._run_to_highlight in row.runs), None):
+        if wanted := next((row for row in rows if self._reader.run_to_highlight in row.runs), None):
             view.highlight(rows.index(wanted))
-        self._run_to_highlight = None
+        self._reader.run_to_highlight = None
         hidden = len(table.all_rows) - len(rows)
         caption = joined(table_caption(table), f"{hidden} hidden (v)" if hidden else "")
         view.set_titles(f"Experiments: {self.session.title}", [dim(caption)])
@@ -224,19 +128,8 @@ class BenchPane(Pane):
         if view.cursor < len(rows):
             self._details.show(row_lines, rows[view.cursor])
 
-    def redraw(self) -> None:
-        archive = self._archive
+    def _redraw_result(self) -> None:
         bench = self.session.bench
-        table = self._tables.get(id(archive))
-        if table and (table.load or len(table.all_rows) > 1 or bench.queue):
-            self._redraw_table(table)
-        else:
-            self._drawn = None
-            self._run_to_highlight = None
-            self._details.display = False
-        self._table_view.display = self._drawn is not None and not self._is_zoomed
-        if self.screen.focused in (self._table_view, self._result_view, None) and not self.keyboard_target.has_focus:
-            self.screen.set_focus(self.keyboard_target, scroll_visible=False)
         # A result appears together with its row, so that the keys which it suggests act on that row.
         is_measuring = any(one is not None for one in (bench.runner, bench.levels_so_far, bench.run_to_highlight))
         if is_measuring and not self._was_measuring:
@@ -244,18 +137,34 @@ class BenchPane(Pane):
         self._was_measuring = is_measuring
         title = "Under way" if is_measuring else "Last result"
         self._result_view.set_titles(title if self._table_view.display else f"Bench: {self.session.title}")
-        draw = self._progress_lines if is_measuring else self._last_lines
-        self._result_view.show(lambda width: spaced(draw(width)))
+        if is_measuring:
+            self._result_view.show(lambda width: spaced(self._result.progress_lines(self.app.jobs.current, width)))
+        else:
+            self._result_view.show(lambda width: spaced(self._result.lines(width)))
+
+    def redraw(self) -> None:
+        archive = self._archive
+        table = self._reader.table
+        if table and (table.load or len(table.all_rows) > 1 or self.session.bench.queue):
+            self._redraw_table(table)
+        else:
+            self._drawn = None
+            self._reader.run_to_highlight = None
+            self._details.display = False
+        self._table_view.display = self._drawn is not None and not self._is_zoomed
+        if self.screen.focused in (self._table_view, self._result_view, None) and not self.keyboard_target.has_focus:
+            self.screen.set_focus(self.keyboard_target, scroll_visible=False)
+        self._redraw_result()
         earlier = archive.run_list.benchmarks if archive.of and not self._drawn else ()
         self._earlier_view.display = len(earlier) > 1
         self._earlier_view.show(history_table, earlier, archive.node.hello.utc_offset)
 
     def report(self) -> tuple[list[Line], BenchResult | AbResult | None]:
-        return self._result_lines(REPORT_WIDTH), self._result()
+        return self._result.result_lines(REPORT_WIDTH), self._result.current()
 
-    def idle_actions(self) -> set[str]:
+    def can_act(self) -> dict[str, bool]:
         if self._drawn is None:
-            return ROW_ACTIONS | {"show_hidden", "next_workload", "zoom_result", "back_to_profile"}
+            return dict.fromkeys(TABLE_ACTIONS, False)
         table, rows = self._drawn
         row = rows[self._table_view.cursor] if self._table_view.cursor < len(rows) else None
         is_trial = row is not None and not row.is_profile
@@ -270,8 +179,9 @@ class BenchPane(Pane):
             "next_workload": len(table.loads) > 1,
             "back_to_profile": self.session.is_running and not table.profile_row.is_running,
         }
-        idle = {action for action, can in can_act.items() if not can}
-        return idle | STARTING_ACTIONS if self.app.jobs.current else idle
+        if self.app.jobs.current:
+            can_act |= dict.fromkeys(STARTING_ACTIONS, False)
+        return can_act
 
     # Benchmarks
 
@@ -301,7 +211,7 @@ class BenchPane(Pane):
     def _highlighted(self) -> tuple[Table, Row]:
         if self._drawn is None:
             raise ServedeckError("Nothing has been measured here yet. Press b, or stage an edit and press B.")
-        if self.session.bench.run_to_highlight or self._run_to_highlight:
+        if self.session.bench.run_to_highlight or self._reader.run_to_highlight:
             raise ServedeckError("The table is still loading. Try again in a moment.")
         table, rows = self._drawn
         if self._table_view.cursor >= len(rows):
@@ -311,7 +221,7 @@ class BenchPane(Pane):
     async def _then_read_again(self, work: Awaitable[None]) -> None:
         archive = self._archive
         await work
-        archive.outdate()
+        archive.mark_outdated()
 
     def action_stage_row(self) -> None:
         experiment_rows.stage(self.app, *self._highlighted())
@@ -368,7 +278,7 @@ class BenchPane(Pane):
         if self._drawn is None:
             self.app.main.action_save_report()
         else:
-            self.app.start(save_and_copy_markdown(self.app, markdown(self._drawn[0]), self._result()))
+            self.app.start(save_and_copy_markdown(self.app, markdown(self._drawn[0]), self._result.current()))
 
     def action_zoom_result(self) -> None:
         self._is_zoomed = not self._is_zoomed

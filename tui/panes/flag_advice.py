@@ -22,11 +22,18 @@ MOST_MATCHES = 6
 def edit_of(text: str) -> Edit:
     """`flag=value`, `flag value`, or a switch's name."""
     name, space, value = text.strip().partition(" ")
-    return parse_edit(text if "=" in name else f"{name}={value.removeprefix('= ') if space else 'true'}")
+    if "=" in name:
+        return parse_edit(text)
+    if not space:
+        return parse_edit(f"{name}=true")
+    return parse_edit(f"{name}={value.removeprefix('= ')}")
 
 
 class FlagAdvice:
-    """It rests on the installed engine's flags, the model's files and earlier launches, which `study` fetches."""
+    """Advice on one draft, from the installed engine's flags, the model's files and earlier launches.
+
+    `study` fetches those from the node.
+    """
 
     def __init__(self, fleet: Fleet, draft: Draft) -> None:
         self.fleet = fleet
@@ -36,10 +43,8 @@ class FlagAdvice:
         self._saved = draft.saved
 
     def is_for(self, draft: Draft) -> bool:
-        return draft is self.draft and (draft.saved.command, draft.saved.engine) == (
-            self._saved.command,
-            self._saved.engine,
-        )
+        is_same_engine = (draft.saved.command, draft.saved.engine) == (self._saved.command, self._saved.engine)
+        return draft is self.draft and is_same_engine
 
     async def study(self) -> None:
         try:

@@ -34,36 +34,35 @@ PERIODS_A_STEP = 6
 
 
 @dataclass(frozen=True)
-class Span:
+class TimeSpan:
     name: str
     seconds: int
     step_s: int
-    """The cursor moves by this, and the figures under it are of this long."""
+    """The cursor moves in steps of this length, and the figures under it cover one step."""
 
 
 SPANS = (
-    Span("15 min", 900, 10),
-    Span("1 hour", HOUR_S, 60),
-    Span("6 hours", 6 * HOUR_S, 300),
-    Span("24 hours", DAY_S, 1800),
-    Span("7 days", 7 * DAY_S, 3 * HOUR_S),
-    Span("30 days", 30 * DAY_S, 12 * HOUR_S),
+    TimeSpan("15 min", 900, 10),
+    TimeSpan("1 hour", HOUR_S, 60),
+    TimeSpan("6 hours", 6 * HOUR_S, 300),
+    TimeSpan("24 hours", DAY_S, 1800),
+    TimeSpan("7 days", 7 * DAY_S, 3 * HOUR_S),
+    TimeSpan("30 days", 30 * DAY_S, 12 * HOUR_S),
 )
-A_DAY = 3
-"""Its place in SPANS."""
+ONE_DAY = next(span for span in SPANS if span.seconds == DAY_S)
 
 
 @dataclass(frozen=True)
 class _Wanted:
     node: str
     of: RunsOf
-    span: Span
+    span: TimeSpan
     until: float | None
     """None while it ends in the present."""
 
 
-def _gravity(event: ServerEvent) -> int:
-    """Of several events in one place, the gravest is shown."""
+def _severity(event: ServerEvent) -> int:
+    """Of several events in one place, the most severe is shown."""
     return {"bad": 2, "warn": 1}.get(EVENT_STYLES.get(event.kind, ""), 0)
 
 
@@ -76,7 +75,7 @@ class HistoryPane(Pane):
         self._charts = [ChartView(id=f"history-{number}") for number in range(4)]
         self._figures = TextView("At the cursor", id="at-cursor")
         self._events = TextView("Events", id="events")
-        self._span = SPANS[A_DAY]
+        self._span = ONE_DAY
         self._has_chosen_span = False
         self._until: float | None = None
         self._cursor: float | None = None
@@ -121,13 +120,13 @@ class HistoryPane(Pane):
             self._asked_at = time.monotonic()
             self.app.start(self._read(wanted))
 
-    def _fitting_span(self) -> Span:
+    def _fitting_span(self) -> TimeSpan:
         """A day, or less for a server that is younger."""
         run_list = self.session.archive.run_list
         if not run_list.runs or run_list.total > len(run_list.runs):
-            return SPANS[A_DAY]
+            return ONE_DAY
         age_s = self.session.node.now() - run_list.runs[-1].record.started
-        return next((span for span in SPANS[:A_DAY] if span.seconds >= age_s), SPANS[A_DAY])
+        return next(span for span in SPANS if span.seconds >= min(age_s, DAY_S))
 
     async def _read(self, wanted: _Wanted) -> None:
         since, until = self._window()
@@ -194,59 +193,70 @@ class HistoryPane(Pane):
     # Drawing
 
     def redraw(self) -> None:
-        main = self.app.main
-        offset = self.session.node.hello.utc_offset
-        server = self.session.server
         since, until = self._window()
-        cursor = self._cursor_time()
+        names = [span.name for span in SPANS]
+        self._spans.show(span_line, names, self._span.name, since, until, self.session.node.hello.utc_offset)
+        self._draw_charts(since, until)
+        self._draw_details()
+
+    def _draw_charts(self, since: float, until: float) -> None:
+        """A large screen has all four, a smaller one a pair, and a cramped one the first of that pair."""
+        main = self.app.main
+        server = self.session.server
         events = self._events_in_span
-        in_window = sorted((event for event in events if since <= event.time < until), key=_gravity)
-        marks = [(event.time, EVENT_STYLES.get(event.kind, "accent")) for event in in_window]
-        shown_cursor = cursor if self._steps or events else None
+        in_window = sorted((event for event in events if since <= event.time < until), key=_severity)
         frame = Chart(
-            "",
-            (),
-            since,
-            until,
-            offset,
-            count_label,
-            self._problem or "Loading…",
-            cursor=shown_cursor,
-            marks=tuple(marks),
+            title="",
+            series=(),
+            since=since,
+            until=until,
+            utc_offset=self.session.node.hello.utc_offset,
+            label=count_label,
+            why_empty=self._problem or "Loading…",
+            cursor=self._cursor_time() if self._steps or events else None,
+            marks=tuple((event.time, EVENT_STYLES.get(event.kind, "accent")) for event in in_window),
         )
         charts = history_charts(self._steps, frame, first_token_limit_ms(server) if server else None)
-        shows_all = main.is_wide and main.is_tall
-        for number, (view, chart) in enumerate(zip(self._charts, charts, strict=True)):
-            is_in_pair = (number >= 2) == self._shows_second_pair
-            view.display = shows_all or (is_in_pair and not (main.is_cramped and number % 2))
+        pair = self._charts[2:] if self._shows_second_pair else self._charts[:2]
+        shown = pair[:1] if main.is_cramped else pair
+        for view, chart in zip(self._charts, charts, strict=True):
+            view.display = main.is_large or view in shown
             view.plot(chart)
-        self._spans.show(span_line, [span.name for span in SPANS], self._span.name, since, until, offset)
-        start = self._step_start(cursor)
-        end = start + self._span.step_s
-        form = "%H:%M:%S" if self._span.step_s < 60 else "%H:%M"
-        self._events.display = shows_all
+
+    def _draw_details(self) -> None:
+        """Without room for the list of events, the one at the cursor is shown with the figures."""
+        offset = self.session.node.hello.utc_offset
+        cursor = self._cursor_time()
         here = self._events_in_step()
         marked = tuple(event for event in here if event.time == cursor) or here
-        shown = None if shows_all else max(marked, key=_gravity, default=None)
-        place = [dim(f"event {here.index(shown) + 1} of {len(here)} here; n and N step")] if shown and here[1:] else []
-        self._figures.set_titles(f"{clock(start, offset, f'%a %b %d {form}')} to {clock(end, offset, form)}", place)
-        self._figures.show(cursor_lines, self._periods_at_cursor(), shown, offset, self._advice(server))
-        self._events.show(event_list, events, marked, cursor, offset, self._events.size.height)
+        self._events.display = self.app.main.is_large
+        self._events.show(event_list, self._events_in_span, marked, cursor, offset, self._events.size.height)
+        event = None if self._events.display else max(marked, key=_severity, default=None)
+        subtitle = []
+        if event and len(here) > 1:
+            subtitle = [dim(f"event {here.index(event) + 1} of {len(here)} here; n and N step")]
+        start = self._step_start(cursor)
+        form = "%H:%M:%S" if self._span.step_s < 60 else "%H:%M"
+        title = f"{clock(start, offset, f'%a %b %d {form}')} to {clock(start + self._span.step_s, offset, form)}"
+        self._figures.set_titles(title, subtitle)
+        self._figures.show(cursor_lines, self._periods_at_cursor(), event, offset, self._advice(self.session.server))
 
     def _advice(self, server: Server | None) -> str:
         if server and server.serving and not server.serving.has_keeper and server.run:
             return f"Not being recorded. To record it, run `servedeck watch {server.node} --port {server.port}`."
-        return "Nothing was recorded then." if self._history else self._problem or "Reading…"
+        if self._history:
+            return "Nothing was recorded then."
+        return self._problem or "Reading…"
 
     def report(self) -> tuple[list[Line], None]:
-        return history_lines(self._history, REPORT_WIDTH) if self._history else [], None
+        lines = history_lines(self._history, REPORT_WIDTH) if self._history else []
+        return lines, None
 
-    def idle_actions(self) -> set[str]:
-        can_act = {
-            "other_charts": not (self.app.main.is_wide and self.app.main.is_tall),
+    def can_act(self) -> dict[str, bool]:
+        return {
+            "other_charts": not self.app.main.is_large,
             "go_to_now": self._cursor is not None,
         }
-        return {action for action, can in can_act.items() if not can}
 
     # Keys
 
@@ -273,7 +283,7 @@ class HistoryPane(Pane):
             self._choose_span(next(span for span in SPANS if span.name == name))
             self.app.update_now()
 
-    def _choose_span(self, span: Span) -> None:
+    def _choose_span(self, span: TimeSpan) -> None:
         self._span = span
         self._has_chosen_span = True
         self._centre()
@@ -290,7 +300,7 @@ class HistoryPane(Pane):
         self._until = None
 
     def action_other_charts(self) -> None:
-        if "other_charts" in self.idle_actions():
+        if self.app.main.is_large:
             raise ServedeckError("All four charts are on screen.")
         self._shows_second_pair = not self._shows_second_pair
 

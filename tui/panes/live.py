@@ -30,7 +30,7 @@ from servedeck.tui.widgets.text_view import TailView, TextView
 Stage = Literal["idle", "starting", "failed", "serving", "zoomed"]
 TAIL_ROWS = 60
 MOST_SINGLE_GPUS = 4
-"""On a short screen. More are shown two to a row."""
+"""The most GPUs that get a row each on a short screen. More are shown two to a row."""
 
 
 class LivePane(Pane):
@@ -124,11 +124,10 @@ class LivePane(Pane):
     def _arrange(self, stage: Stage, server: Server | None, has_rolled_back: bool) -> None:
         """A failure that was rolled back takes the room of the returning server's figures."""
         main = self.app.main
-        is_large = main.is_wide and main.is_tall
         has_room = main.is_tall or not has_rolled_back
         has_story = server is not None and server.name in self.app.options.stories
         self._story.display = has_story and stage != "zoomed" and not main.is_cramped
-        self._tiles.display = is_large and stage in ("starting", "serving") and not has_rolled_back
+        self._tiles.display = main.is_large and stage in ("starting", "serving") and not has_rolled_back
         self._failure.display = stage == "failed" or has_rolled_back
         self._launch.display = stage == "idle" or (stage == "starting" and has_room)
         self._traffic.display = stage == "serving" and has_room
@@ -163,7 +162,8 @@ class LivePane(Pane):
             return rows
         if len(server.deployment_addresses) > 1 or server.stop:
             half_done = None if self.app.jobs.current else unfinished(session.fleet).get(server.name)
-            rows += notices.notice(half_done and f"{half_done} Press R to finish the restart.", width, "warn")
+            if half_done:
+                rows += notices.notice(f"{half_done} Press R to finish the restart.", width, "warn")
         rows += notices.server_notices(server, session.deployment_servers, node.stale, width)
         rows += notices.sharing_lines(node, server, width)
         if self._traffic.display and not (self._recent.display or self.app.main.is_cramped):
@@ -181,9 +181,8 @@ class LivePane(Pane):
         runs = session.archive.run_list.runs
         if session.opened and runs and runs[0].summary.state == "failed":
             cause = cause_name(runs[0].summary.cause or "unknown")
-            rows += wrapped(
-                f"Its last launch, run {runs[0].number}, failed: {cause}. Press 4 to open it.", width, "bad"
-            )
+            text = f"Its last launch, run {runs[0].number}, failed: {cause}. Press 4 to open it."
+            rows += wrapped(text, width, "bad")
         return rows
 
     def _gpu_view(self, node: NodeState, server: Server | None) -> gpu_panel.GpuView:
@@ -257,20 +256,19 @@ class LivePane(Pane):
         return server.bottleneck.fix if server and server.bottleneck else None
 
     def _has_failure(self) -> bool:
-        return self.session.rolled_back is not None or any(
-            one.report.failure for one in self.session.deployment_servers
-        )
+        session = self.session
+        return session.rolled_back is not None or any(one.report.failure for one in session.deployment_servers)
 
-    def idle_actions(self) -> set[str]:
+    def can_act(self) -> dict[str, bool]:
         fix = self._offered_fix()
-        can_act = {
+        return {
             "stage_fix": bool(fix and fix.edits),
             "show_error": self._has_failure(),
             "leave_live": self._is_zoomed or self.session.rolled_back is not None,
         }
-        return {action for action, can in can_act.items() if not can}
 
     def action_move(self, rows: int) -> None:
+        """Steps through the fixes as far as there are any, and otherwise scrolls."""
         if not (self._failure.display and abs(rows) == 1 and self._failure.move_highlight(rows)):
             self._main.scroll_relative(y=rows, animate=False, immediate=True)
 

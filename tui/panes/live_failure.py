@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from servedeck.tui.app import Console
 
 CORNERS = 4
+"""The columns of a border that its subtitle cannot use."""
 
 
 def _failure_lines(server: Server, rolled_back: RolledBack | None, width: int) -> list[Line]:

@@ -59,16 +59,17 @@ class LogPane(Pane):
         self._view = LogView()
         self._shows_everything = False
         self._search_text = ""
-        self._columns = 0
+        self._shifted_columns = 0
         self._past: Source | None = None
+        """A past run's log, while it is shown in place of the server's."""
         self._past_server: RunsOf | None = None
         self._opening = asyncio.Lock()
-        self._past_moves = 0
-        """A past run's log stays only as long as the view does."""
+        self._past_view_changes = 0
+        """The session's count when that log was opened. It is closed once the view changes."""
         self._rows: dict[str, Rows] = {}
         self._merged: list[Row] = []
         self._labels: list[str] = []
-        """Whose each merged row is. Empty for one server."""
+        """The name of each merged row's server. Empty where there is only one."""
         self._merged_from: object = None
 
     def compose(self) -> ComposeResult:
@@ -81,7 +82,7 @@ class LogPane(Pane):
     # Rows
 
     def _sources(self) -> dict[str, Source]:
-        if self._past and self._past_moves == self.session.moves:
+        if self._past and self._past_view_changes == self.session.view_changes:
             return {"": self._past}
         self._past = None
         sources = {}
@@ -90,7 +91,7 @@ class LogPane(Pane):
             sources[name] = Source(node, node.watches[server.id].book, LogSource(server.id, server.run), server.report)
         return sources
 
-    def _current(self) -> list[Row]:
+    def _current_rows(self) -> list[Row]:
         books = {name: source.book for name, source in self._sources().items()}
         is_other_log = books != {name: rows.book for name, rows in self._rows.items()}
         if is_other_log:
@@ -103,27 +104,27 @@ class LogPane(Pane):
             self._labels = []
             self._merged_from = None
             return next(iter(parts.values()), [])
-        signs = [(rows, rows.book.edition, len(rows.book.pieces)) for rows in self._rows.values()]
-        if signs != self._merged_from:
+        versions = [(rows, rows.book.edition, len(rows.book.pieces)) for rows in self._rows.values()]
+        if versions != self._merged_from:
             ordered = merge_by_time(parts, sum(map(len, parts.values())))
             self._labels = [label for label, _ in ordered]
             self._merged = [row for _, row in ordered]
-            self._merged_from = signs
+            self._merged_from = versions
         return self._merged
 
-    def name_at(self, number: int) -> str:
+    def _source_name_at(self, number: int) -> str:
         return self._labels[number].strip() if self._labels else next(iter(self._rows))
 
     # Drawing
 
     def redraw(self) -> None:
         view = self._view
-        rows = self._current()
+        rows = self._current_rows()
         if not self._rows:
             view.show_rows(0, empty_lines(self._why_no_log(), view.size.width))
             view.set_titles("Log")
             return
-        view.show_rows(len(rows), LogLines(rows, self._labels, self._search_text, self._columns))
+        view.show_rows(len(rows), LogLines(rows, self._labels, self._search_text, self._shifted_columns))
         about = joined(
             "all lines" if self._shows_everything else "ranks merged, polling hidden",
             "following" if view.is_following else "paused",
@@ -132,7 +133,7 @@ class LogPane(Pane):
         view.set_titles(self._title(), [dim(about)])
 
     def _other_server(self) -> RunsOf | None:
-        """Where the log is of a past run that is not the server in view's."""
+        """Whose log is shown, if that is not the server in view."""
         own = self.session.archive.of
         past = self._past_server if self._past else None
         return past if past and own and not own.is_same_server(past) else None
@@ -140,9 +141,11 @@ class LogPane(Pane):
     def _title(self) -> str:
         if self._past is None:
             return "Log"
-        other = self._other_server()
-        whose = f", of {other.name or f'the server on port {other.port}'}" if other else ""
-        return f"Log of run {self._past.target.run}{whose}"
+        title = f"Log of run {self._past.target.run}"
+        if other := self._other_server():
+            name = other.name or f"the server on port {other.port}"
+            return f"{title}, of {name}"
+        return title
 
     def require_subject(self) -> None:
         if self._other_server():
@@ -156,36 +159,35 @@ class LogPane(Pane):
         return "There is no log here. Past logs open from the Runs pane."
 
     def report(self) -> tuple[list[Line], None]:
-        lines = LogLines(self._current(), self._labels, "", 0)
+        lines = LogLines(self._current_rows(), self._labels, "", 0)
         end = min(len(lines), self._view.cursor + REPORT_ROWS // 2)
         return lines[max(0, end - REPORT_ROWS) : end], None
 
-    def idle_actions(self) -> set[str]:
-        can_act = {
+    def can_act(self) -> dict[str, bool]:
+        return {
             "next_match": bool(self._search_text),
             "follow": not self._view.is_following,
             "leave_log": bool(self._search_text or self._past),
         }
-        return {action for action, can in can_act.items() if not can}
 
     # Moving
 
     def _go_to(self, wanted: Callable[[Row], bool], start: int = 0, step: int = 1, name: str | None = None) -> bool:
-        rows = self._current()
-        order = ((start + step * count) % len(rows) for count in range(len(rows)))
-        found = next(
-            (number for number in order if wanted(rows[number]) and name in (None, self.name_at(number))), None
-        )
-        if found is not None:
-            self.redraw()
-            self._view.jump_to(found)
-        return found is not None
+        """Jumps to the first wanted row from `start` on, wrapping around. With `name`, only in that server's log."""
+        rows = self._current_rows()
+        for count in range(len(rows)):
+            number = (start + step * count) % len(rows)
+            if wanted(rows[number]) and name in (None, self._source_name_at(number)):
+                self.redraw()
+                self._view.jump_to(number)
+                return True
+        return False
 
     def open_run(self, node: Node, number: int, moment: float | None = None) -> None:
         self.app.start(self._open_run(node, number, moment))
 
     async def _open_run(self, node: Node, number: int, moment: float | None) -> None:
-        moves = self.session.moves
+        view_changes = self.session.view_changes
         server = self.session.server
         self._search_text = ""
         self._past = None
@@ -195,23 +197,22 @@ class LogPane(Pane):
             assert run.book and run.report
             self._past = Source(node, run.book, LogSource(run=number), run.report)
             self._past_server = server_of(run)
-            self._past_moves = moves
+            self._past_view_changes = view_changes
         if moment is not None:
             await self._go_to_moment(moment)
         elif any(source.report.failure for source in self._sources().values()):
             self.action_first_error()
 
-    def _name_in_view(self) -> str:
+    def _source_name_in_view(self) -> str:
         server = self.session.server
-        own = (
-            name
-            for name, source in self._sources().items()
-            if server and source.target.run == server.run and source.node.name == server.node
-        )
-        return next(own, next(iter(self._sources()), ""))
+        sources = self._sources()
+        for name, source in sources.items():
+            if server and (source.node.name, source.target.run) == (server.node, server.run):
+                return name
+        return next(iter(sources), "")
 
     async def _go_to_moment(self, moment: float) -> None:
-        name = self._name_in_view()
+        name = self._source_name_in_view()
         source = self._sources().get(name)
         if source is None:
             raise ServedeckError("There is no log here.")
@@ -240,11 +241,11 @@ class LogPane(Pane):
             await self._go_to_moment(moment_of(typed))
 
     def action_shift(self, columns: int) -> None:
-        self._columns = max(0, self._columns + columns)
+        self._shifted_columns = max(0, self._shifted_columns + columns)
 
     def action_follow(self) -> None:
         self._view.is_following = True
-        self._columns = 0
+        self._shifted_columns = 0
 
     def action_leave_log(self) -> None:
         if self._search_text:
@@ -254,18 +255,16 @@ class LogPane(Pane):
         self.action_follow()
 
     def action_show_all_lines(self) -> None:
-        rows = self._current()
+        rows = self._current_rows()
         cursor = self._view.cursor
-        is_placed = cursor < len(rows) and not self._view.is_following
-        offset = rows[cursor].offset if is_placed else 0
-        name = self.name_at(cursor) if is_placed else None
         self._shows_everything = not self._shows_everything
-        if is_placed:
-            self._go_to(lambda row: row.offset >= offset, name=name)
+        if cursor < len(rows) and not self._view.is_following:
+            offset = rows[cursor].offset
+            self._go_to(lambda row: row.offset >= offset, name=self._source_name_at(cursor))
 
     def action_first_error(self) -> None:
         failures = {name: source.report.failure for name, source in self._sources().items() if source.report.failure}
-        name = next((name for name in [self._name_in_view(), *failures] if name in failures), "")
+        name = next((name for name in [self._source_name_in_view(), *failures] if name in failures), "")
         failure = failures.get(name)
 
         def is_quoted(row: Row) -> bool:
@@ -283,8 +282,8 @@ class LogPane(Pane):
         if not text:
             raise ServedeckError("Press / to search first.")
         if self._go_to(lambda row: row.kind != "gap" and text in row.text.lower(), self._view.cursor + step, step):
-            column = self._current()[self._view.cursor].text.lower().find(text)
-            self._columns = max(0, column - 2 * SHIFT_COLUMNS) // SHIFT_COLUMNS * SHIFT_COLUMNS
+            column = self._current_rows()[self._view.cursor].text.lower().find(text)
+            self._shifted_columns = max(0, column - 2 * SHIFT_COLUMNS) // SHIFT_COLUMNS * SHIFT_COLUMNS
         else:
             hidden = "" if self._shows_everything else " Press v to show the hidden ones."
             self.app.say(f"No line holds {self._search_text!r}.{hidden}", "warn")
@@ -311,11 +310,11 @@ class LogPane(Pane):
         self._match(1)
 
     def action_open_line(self) -> None:
-        rows = self._current()
+        rows = self._current_rows()
         if not rows:
             raise ServedeckError("There is no line to open.")
         number = min(self._view.cursor, len(rows) - 1)
-        self.app.start_dialog(self._open_line(rows[number], self._sources()[self.name_at(number)]))
+        self.app.start_dialog(self._open_line(rows[number], self._sources()[self._source_name_at(number)]))
 
     async def on_row_list_opened(self) -> None:
         await self.app.run_action("open_line", self)

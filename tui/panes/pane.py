@@ -25,7 +25,7 @@ class Pane(Column):
 
     app: "Console"
     shows_presences = False
-    """If not, the status line says what other operators are doing."""
+    """Whether it shows what other operators are doing. If not, the status line does."""
 
     def __init__(self, session: Session) -> None:
         super().__init__()
@@ -33,12 +33,12 @@ class Pane(Column):
 
     @property
     def keyboard_target(self) -> Widget:
-        """What takes the keys that move."""
+        """The widget that gets the focus, and with it the keys that move."""
         raise NotImplementedError
 
     @property
     def shows_activity(self) -> bool:
-        """If not, the status line has the node's latest."""
+        """Whether it shows the node's activity log. If not, the status line has the latest entry."""
         return False
 
     def load(self) -> None:
@@ -50,9 +50,9 @@ class Pane(Column):
     def require_subject(self) -> None:
         """Raises where what is highlighted is not the server in view, so that no key acts on another."""
 
-    def idle_actions(self) -> set[str]:
-        """Those that could not act now, and that the footer leaves out."""
-        return set()
+    def can_act(self) -> dict[str, bool]:
+        """By action, whether it could act now. The footer leaves out those that could not."""
+        return {}
 
     def report(self) -> "tuple[list[Line], StoredResult | None]":
         """What `c` saves: lines, and the result behind them if there is one."""

@@ -101,10 +101,11 @@ class ProbePane(Pane):
             self._view.show(_advice_lines, self._topologies.get(name))
 
     def report(self) -> tuple[list[Line], ProbeResult | None]:
-        return probe_lines(self._result, REPORT_WIDTH) if self._result else [], self._result
+        lines = probe_lines(self._result, REPORT_WIDTH) if self._result else []
+        return lines, self._result
 
-    def idle_actions(self) -> set[str]:
-        return set() if self._result and self._result.winner else {"stage_winner"}
+    def can_act(self) -> dict[str, bool]:
+        return {"stage_winner": bool(self._result and self._result.winner)}
 
     @contextlib.contextmanager
     def _working(self, title: str, name: str, cancellable: bool = True) -> Iterator[None]:
@@ -121,16 +122,15 @@ class ProbePane(Pane):
             with self._working("preparing the probe of", name):
                 plan = await plan_probe(self.session.fleet, [name], options)
         except BusyError as busy:
-            await self._offer_ways(busy.problem, options, name)
+            await self._ask_how_to_probe_busy_gpus(busy.problem, options, name)
             return
-        if plan.warnings and not await self.app.confirm(
-            f"Probe {name}?", functools.partial(probe_plan_lines, plan), {"y": "probe"}
-        ):
+        draw = functools.partial(probe_plan_lines, plan)
+        if plan.warnings and not await self.app.confirm(f"Probe {name}?", draw, {"y": "probe"}):
             return
         with self._working(PROBING, name):
             self._latest[name] = await run_probe(plan, self.app.jobs.progress)
 
-    async def _offer_ways(self, problem: str, options: ProbeOptions, name: str) -> None:
+    async def _ask_how_to_probe_busy_gpus(self, problem: str, options: ProbeOptions, name: str) -> None:
         text = f"{problem}\nA probe beside a server slows both, so its sizes are capped and its result is labelled."
         keys = {"s": "stop, probe, start again", "o": "beside it", "g": "gloo on CPUs"}
         match await self.app.confirm("The GPUs are busy", text, keys):
@@ -159,7 +159,8 @@ class ProbePane(Pane):
             return wrapped(f"{len(_variants(text))} variants, separated by ';', each in fresh processes.", width, "dim")
 
         server = self.session.server
-        offered = "; ".join(map(variant_text, variants_to_offer((server.env if server else None) or {})))
+        env = server.env if server else None
+        offered = "; ".join(map(variant_text, variants_to_offer(env or {})))
         if typed := await self.app.ask_text("NCCL settings to compare", offered, advise):
             await self.run_probe(replace(self._options, variants=_variants(typed)))
 

@@ -1,10 +1,12 @@
 """The Profile pane: requested beside effective, edited in place. Edits are only staged."""
 
 from dataclasses import replace
+from typing import Any
 
 from textual.app import ComposeResult
 from textual.widget import Widget
 
+from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.flag_table import Setting, settings_table
 from servedeck.backends.protocol.masking import is_secret_flag
 from servedeck.profiles.edits import Edit, parse_edit
@@ -22,6 +24,30 @@ from servedeck.tui.widgets.row_list import RowList
 from servedeck.tui.widgets.text_view import TextView
 
 LONG_VALUE = 16
+
+
+def _current_value(setting: Setting) -> Any:
+    """The profile's, or else the one that the server runs with."""
+    return setting.running if setting.edit.value is None else setting.edit.value
+
+
+def _detail_lines(draft: Draft, chosen: Setting | None, width: int) -> list[Line]:
+    """The highlighted flag's long values in full, its origin and its help. With none of those, tips."""
+    if chosen is None:
+        return wrapped("No flag matches. Press esc to clear the filter, or a to add a flag.", width, "dim")
+    rows = []
+    in_profile = show_value(chosen.edit.value)
+    running = show_value(chosen.running)
+    if len(in_profile) > LONG_VALUE:
+        rows += wrapped(in_profile, width, lead=dim(" profile: "))
+    if len(running) > LONG_VALUE and running != in_profile:
+        rows += wrapped(running, width, lead=dim(" running: "))
+    rows += wrapped(explanation(chosen), width, "accent")
+    rows += wrapped(chosen.help, width, "dim")
+    if rows:
+        return rows
+    tips = draft.engine.checks.suggestions(draft.engine.flags.settings(draft.profile.flags))
+    return wrapped(" ".join(tips), width, "dim", " Tip: ")
 
 
 class ProfilePane(Pane):
@@ -48,10 +74,9 @@ class ProfilePane(Pane):
     def load(self) -> None:
         draft = self.session.draft
         earlier = self._advice
-        if draft:
-            self.session.follow_file(draft)
         if draft is None:
             return
+        self.session.follow_file(draft)
         if earlier is None or earlier.draft.name != draft.name:
             self._filter = ""
             self._table.set_row_keys([])
@@ -106,7 +131,7 @@ class ProfilePane(Pane):
         self._table.set_titles(f"Profile {draft.name}" if draft.name else "Profile with no name yet", [dim(about)])
         chosen = settings[self._table.cursor] if settings else None
         self._details.set_titles(chosen.edit.key if chosen else "No flag")
-        self._details.show(lambda width: self._detail_lines(chosen, width))
+        self._details.show(lambda width: _detail_lines(draft, chosen, width))
 
     def _draw_memory(self) -> None:
         """A short screen has room for it only where a launch is being prepared, and there is a bar or a refusal."""
@@ -127,26 +152,11 @@ class ProfilePane(Pane):
             self._memory.show(brief_lines, memory)
         self._memory.set_titles(title, about)
 
-    def _detail_lines(self, chosen: Setting | None, width: int) -> list[Line]:
-        advice = self._require_advice()
-        draft = advice.draft
-        if chosen is None:
-            return wrapped("No flag matches. Press esc to clear the filter, or a to add a flag.", width, "dim")
-        rows = []
-        values = {"profile": show_value(chosen.edit.value), "running": show_value(chosen.running)}
-        for name, value in values.items():
-            if len(value) > LONG_VALUE and (name == "profile" or value != values["profile"]):
-                rows += wrapped(value, width, lead=dim(f" {name}: "))
-        rows += wrapped(explanation(chosen), width, "accent")
-        rows += wrapped(chosen.help, width, "dim")
-        tips = " ".join(draft.engine.checks.suggestions(draft.engine.flags.settings(draft.profile.flags)))
-        return rows or wrapped(tips, width, "dim", " Tip: ")
-
     def report(self) -> tuple[list[Line], None]:
         return settings_lines(self._settings(), self.session.is_running, REPORT_WIDTH), None
 
-    def idle_actions(self) -> set[str]:
-        return set() if self._filter else {"clear_filter"}
+    def can_act(self) -> dict[str, bool]:
+        return {"clear_filter": bool(self._filter)}
 
     # Keys
 
@@ -172,10 +182,10 @@ class ProfilePane(Pane):
             return
         edits = [setting.edit for setting in self._settings()]
         self._table.set_row_keys([one.key for one in edits])
-        same = [replace(one, name=draft.canonical(one.name)).key for one in edits]
+        canonical_keys = [replace(one, name=draft.canonical(one.name)).key for one in edits]
         staged = replace(edit, name=draft.canonical(edit.name)).key
-        if staged in same:
-            self._table.highlight(same.index(staged))
+        if staged in canonical_keys:
+            self._table.highlight(canonical_keys.index(staged))
 
     def action_edit_value(self) -> None:
         self.app.start(self._edit(self._require_advice(), self._highlighted()))
@@ -186,7 +196,7 @@ class ProfilePane(Pane):
     async def _edit(self, advice: FlagAdvice, setting: Setting) -> None:
         edit = setting.edit
         is_secret = is_secret_flag(edit.name)
-        current = "" if is_secret else value_text(setting.running if edit.value is None else edit.value, edit.table)
+        current = "" if is_secret else value_text(_current_value(setting), edit.table)
 
         def advise(text: str, width: int) -> list[Line]:
             return advice.edit_lines(parse_edit(f"{edit.key}={text}"), width)
@@ -200,7 +210,7 @@ class ProfilePane(Pane):
 
     def action_toggle_switch(self) -> None:
         setting = self._highlighted()
-        value = setting.running if setting.edit.value is None else setting.edit.value
+        value = _current_value(setting)
         switched: bool | str
         if setting.edit.table == "env" and value in ("0", "1"):
             switched = "0" if value == "1" else "1"

@@ -12,7 +12,7 @@ from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
 from servedeck.tui import keymap
 from servedeck.tui.actions import runs as run_actions
-from servedeck.tui.actions.using import copy_command, save_and_copy
+from servedeck.tui.actions.copying import copy_command, save_and_copy
 from servedeck.tui.archive import Archive
 from servedeck.tui.panes.log import show_log_pane
 from servedeck.tui.panes.pane import REPORT_WIDTH, Pane, empty_lines
@@ -26,6 +26,7 @@ LARGE_LOG_BYTES = 1 << 30
 CAP_BYTES = 256 << 20
 KEPT_RUNS = 20
 ROWS_AHEAD = 3
+"""More runs are read once the highlight is this near the end of the list."""
 
 
 def _table_lines(run_list: RunList, utc_offset: int, is_whole_node: bool, width: int) -> list[Line]:
@@ -33,11 +34,18 @@ def _table_lines(run_list: RunList, utc_offset: int, is_whole_node: bool, width:
 
 
 def _detail_lines(run_list: RunList, run: Run, utc_offset: int, width: int) -> list[Line]:
+    rows = run_brief_lines(run, run_list.before(run), utc_offset, width)
     large = next((one for one in run_list.runs if one.stored.log_bytes > LARGE_LOG_BYTES), None)
-    warning = (
-        f"Run {large.number}'s log has {size_text(large.stored.log_bytes)}. Press L on it to cap it." if large else ""
-    )
-    return wrapped(warning, width, "warn") + run_brief_lines(run, run_list.before(run), utc_offset, width)
+    if large is None:
+        return rows
+    warning = f"Run {large.number}'s log has {size_text(large.stored.log_bytes)}. Press L on it to cap it."
+    return wrapped(warning, width, "warn") + rows
+
+
+def _why_no_runs(archive: Archive) -> str:
+    if archive.node.spec.url:
+        return "A URL has no runs."
+    return "No runs yet. Press R to start one." if archive.is_loaded else "No runs have been read from this node."
 
 
 class RunsPane(Pane):
@@ -90,14 +98,11 @@ class RunsPane(Pane):
         self._table.set_titles(title, [dim(about)] if run_list.runs else None)
         keys = [(archive.node.name, archive.of, run.number) for run in run_list.runs]
         if not set(keys) & set(self._table.row_keys):
-            self._table.set_row_keys([])
+            self._table.set_row_keys([])  # another list, whose highlight starts at the top
         self._table.set_row_keys(keys)
         self._details.display = bool(run_list.runs) and not self.app.main.is_cramped
         if not run_list.runs:
-            none = (
-                "No runs yet. Press R to start one." if archive.is_loaded else "No runs have been read from this node."
-            )
-            self._table.show(empty_lines, "A URL has no runs." if node.spec.url else none)
+            self._table.show(empty_lines, _why_no_runs(archive))
             return
         run = run_list.runs[self._table.cursor]
         self._table.show(_table_lines, run_list, node.hello.utc_offset, archive.of is None)
@@ -126,8 +131,8 @@ class RunsPane(Pane):
                 )
 
     def _reread(self) -> None:
-        self.session.archive.outdate()
-        self.session.archive_of(None).outdate()
+        self.session.archive.mark_outdated()
+        self.session.archive_of(None).mark_outdated()
 
     # Keys
 
@@ -148,11 +153,8 @@ class RunsPane(Pane):
             return run_lines(run, command_of_run(run), node.hello.utc_offset, width)
 
         title = f"Run {run.number} {run.name}".strip()
-        match await self.app.show(
-            title,
-            draw,
-            {"l": "log", "c": "copy its command", "M": "copy all", **run_actions.staging_key(self.app, "this run")},
-        ):
+        keys = {"l": "log", "c": "copy its command", "M": "copy all"} | run_actions.staging_key(self.app, "this run")
+        match await self.app.show(title, draw, keys):
             case "l":
                 (await show_log_pane(self.app)).open_run(node, run.number)
             case "c":

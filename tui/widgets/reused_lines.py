@@ -9,8 +9,9 @@ from textual.widget import Widget
 
 
 class ReusesLines(Widget):
-    """For one changed cell at the top and one at the bottom, Textual renders every widget between them again.
+    """Keeps its rendered lines until it is refreshed.
 
+    For one changed cell at the top and one at the bottom, Textual renders every widget between them again.
     That is half of an idle console's work, although it then sends none of it.
     It must not be the first base of a class, since Textual takes the default styles from that one.
     """

@@ -24,7 +24,7 @@ class RowList(TextView):
         """The operator has highlighted another row."""
 
         row_key: Any = None
-        """A frame that is drawn before this is handled can move the highlight again."""
+        """The row that was moved to. The highlight itself may have moved again by the time this is handled."""
 
     class Opened(Message):
         """The operator has double-clicked the highlighted row."""
@@ -36,7 +36,7 @@ class RowList(TextView):
         self.row_keys: Sequence[Any] = ()
 
     def set_row_keys(self, keys: Sequence[Any]) -> None:
-        """One for each row, to know it by."""
+        """A key identifies each row, so that the highlight can follow it."""
         if keys == self.row_keys:
             return
         highlighted = self.row_keys[self.cursor] if self.row_keys else None

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 State = TypeVarTuple("State")
 SCROLLBAR_WIDTH = 1
-"""It is kept free, so that text does not move when a scrollbar appears."""
+"""This much is always kept free, so that text does not move when a scrollbar appears."""
 
 
 def content_of(spans: Line, look: Look) -> Content:

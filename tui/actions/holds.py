@@ -1,28 +1,15 @@
-"""Connecting to the server in view, holding it, and saving a report of it."""
+"""Holding the server in view, and releasing a hold."""
 
 from typing import TYPE_CHECKING
 
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.holds import DEFAULT_HOLD_S, hold_server, release_hold
-from servedeck.backends.protocol.results import StoredResult
-from servedeck.backends.serving.using import connection_to, server_to_use
 from servedeck.profiles.durations import parse_duration
 from servedeck.profiles.errors import InputError, ServedeckError
-from servedeck.tui.dialogs.connect import ConnectDialog
 from servedeck.tui.render.text import Line, wrapped
-from servedeck.tui.reports import markdown, save_report, save_text
 
 if TYPE_CHECKING:
     from servedeck.tui.app import Console
-
-
-async def connect(app: "Console") -> None:
-    fleet = app.session.fleet
-    in_view = app.session.require_server()
-    if in_view.state != "ready":
-        raise ServedeckError(f"{in_view.label} is not ready.")
-    server = await server_to_use(fleet, in_view)
-    await app.answer_to(ConnectDialog(server, await connection_to(fleet, server)))
 
 
 def _seconds(text: str) -> float:
@@ -69,21 +56,3 @@ async def hold_or_release(app: "Console") -> None:
     if await app.confirm(f"Release {server.hold.user}'s hold?", text, {"y": "release it"}):
         await release_hold(app.session.fleet, server)
         app.say(f"Released the hold on {server.label}.", "good")
-
-
-async def save_and_copy(app: "Console", title: str, lines: list[Line], result: StoredResult | None = None) -> None:
-    await save_and_copy_markdown(app, markdown(title, lines, app.session.fleet.simulated), result)
-
-
-async def save_and_copy_markdown(app: "Console", text: str, result: StoredResult | None) -> None:
-    """Whether a terminal took the copy cannot be known, so there is always a file."""
-    saved = save_report(app.session.fleet, text, result)
-    await app.offer_to_clipboard(text)
-    app.say(f"Saved {saved}; also offered to the clipboard.")
-
-
-async def copy_command(app: "Console", command: str, subject: str) -> None:
-    """As one line, exactly as a shell needs it."""
-    saved = save_text(app.session.fleet, command + "\n", ".sh")
-    await app.offer_to_clipboard(command)
-    app.say(f"The command of {subject} was offered to the clipboard, and is in {saved}")
