@@ -1,9 +1,10 @@
-"""Rings the bell, and runs the configured command, when a server becomes ready or fails; and passes on alerts."""
+"""Tells the operator when a server becomes ready, fails or raises an alert, and runs the configured command."""
 
 import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from servedeck.backends.nodes.server import Server
+from servedeck.backends.nodes.server import Address, Server
 from servedeck.backends.nodes.transitions import Transitions
 from servedeck.backends.protocol.alerts import ServerEvent
 from servedeck.backends.serving.missed import AlertInbox, NewAlerts
@@ -17,18 +18,29 @@ if TYPE_CHECKING:
 
 MISSED_SHOWN_S = 60
 NEWS_S = 12
+MOST_NEWS = 3
 
 
 def _server_of(node: str, event: ServerEvent) -> str:
     return f"{event.profile} on {node}" if event.profile else f"{node}:{event.port}"
 
 
+@dataclass(frozen=True)
+class _News:
+    """A badge in the header about a server that is not in view."""
+
+    span: Span
+    until: float
+    healthy_at: Address | None = None
+    """Good news is withdrawn as soon as no healthy server is at this address."""
+
+
 class Alerts:
-    """The status line speaks only of the server in view. The header has the others."""
+    """News of the server in view goes to the status line, and news of any other to the header."""
 
     def __init__(self, app: "Console") -> None:
         self.app = app
-        self._news: list[tuple[float, Span]] = []
+        self._news: list[_News] = []
         self._transitions = Transitions(app.session.fleet)
         self._inbox = AlertInbox()
         self._missed: list[tuple[str, ServerEvent]] = []
@@ -38,18 +50,19 @@ class Alerts:
         for server in self._transitions.newly_ready_or_failed():
             self._announce(server)
         for node in self.app.session.nodes:
-            if news := self._inbox.take(node):
-                self._pass_on(news)
+            if alerts := self._inbox.take(node):
+                self._pass_on(alerts)
+        self._news = [news for news in self._news if self._is_current(news)]
 
-    def _pass_on(self, news: NewAlerts) -> None:
-        if news.were_missed:
-            self._missed += [(news.node, event) for event in news.events]
+    def _pass_on(self, alerts: NewAlerts) -> None:
+        if alerts.were_missed:
+            self._missed += [(alerts.node, event) for event in alerts.events]
             self._missed_until = time.monotonic() + MISSED_SHOWN_S
             return
-        for event in news.events:
+        for event in alerts.events:
             if event.kind != "failed":  # the server's new state has been announced
                 self.app.bell()
-                self._tell(news.node, event)
+                self._tell(alerts.node, event)
 
     def _is_in_view(self, node: str, port: int | None) -> bool:
         return any(server.address == (node, port) for server in self.app.session.deployment_servers)
@@ -58,18 +71,28 @@ class Alerts:
         if self._is_in_view(node, event.port):
             self.app.say(f"{_server_of(node, event)} {event_text(event)}", EVENT_STYLES[event.kind])
         elif event.kind == "recovered":
-            self._add_news(f"{event.profile or node} RECOVERED", "good")
+            self._add_news(f"{event.profile or node} RECOVERED", "good", Address(node, event.port or 0))
         elif event.kind == "alert_failed":
             self._add_news(f"{event.profile or node} ALERT FAILED", "warn")
 
-    def _add_news(self, text: str, style: str) -> None:
-        self._news = [*self._news[-2:], (time.monotonic() + NEWS_S, (text, style))]
+    def _add_news(self, text: str, style: str, healthy_at: Address | None = None) -> None:
+        earlier = [news for news in self._news if news.span != (text, style)]
+        self._news = [*earlier, _News((text, style), time.monotonic() + NEWS_S, healthy_at)][-MOST_NEWS:]
+
+    def _is_current(self, news: _News) -> bool:
+        if time.monotonic() >= news.until:
+            return False
+        if news.healthy_at is None:
+            return True
+        servers = self.app.session.fleet.node(news.healthy_at.node).servers
+        return any(one.address == news.healthy_at and one.state == "ready" and not one.is_in_trouble for one in servers)
 
     def news(self) -> list[Span]:
-        return [span for until, span in reversed(self._news) if time.monotonic() < until]
+        """The newest first."""
+        return [news.span for news in reversed(self._news)]
 
     def missed_line(self) -> Line:
-        """It leads with the latest trouble, even where that is over."""
+        """Counts the alerts from before this console connected, and quotes the latest that was not a recovery."""
         if not self._missed or time.monotonic() > self._missed_until:
             return []
         node, event = max(self._missed, key=lambda missed: (missed[1].kind != "recovered", missed[1].time))
@@ -97,10 +120,9 @@ class Alerts:
     def _announce(self, server: Server) -> None:
         self.app.bell()
         failure = server.report.failure
-        self._news = [entry for entry in self._news if entry[1][0] != f"{server.name or server.node} READY"]
         if not self._is_in_view(server.node, server.port):
             if server.state == "ready":
-                self._add_news(f"{server.name or server.node} READY", "good")
+                self._add_news(f"{server.name or server.node} READY", "good", server.address)
         elif server.state == "ready":
             memory = predicted_text(server.record.predicted, server.report)
             name = server.name if memory and server.name else server.label  # both must fit in 80 columns
