@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 SEPARATE_KEY = "s"
 CONFIRMATION_KEY = "c"
 BESIDE_KEY = "b"
-CHANGING_KEYS = (SEPARATE_KEY, CONFIRMATION_KEY, BESIDE_KEY, TOGGLE_KEY)
+ANSWERS_KEY = "a"
+CHANGING_KEYS = (SEPARATE_KEY, CONFIRMATION_KEY, BESIDE_KEY, ANSWERS_KEY, TOGGLE_KEY)
+"""They confirm nothing: the plan is changed and shown again."""
 Planner = Callable[[Experiment], Awaitable[Schedule]]
 
 
@@ -41,6 +43,10 @@ def _verb(planned: Schedule) -> str:
     return "tune" if planned.experiment.tuner else "compare"
 
 
+def answers_key(experiment: Experiment) -> dict[str, str]:
+    return {ANSWERS_KEY: "forbid changed answers" if experiment.allows_changed_answers else "allow changed answers"}
+
+
 def _plan_keys(planned: Schedule) -> dict[str, str]:
     experiment = planned.experiment
     plans = [*planned.plans, planned.whole]
@@ -49,7 +55,7 @@ def _plan_keys(planned: Schedule) -> dict[str, str]:
     if experiment.is_beside or planned.whole.fallbacks:
         beside_key[BESIDE_KEY] = "in place" if experiment.is_beside else "beside"
     if experiment.tuner:
-        return keys | beside_key
+        return keys | beside_key | answers_key(experiment)
     if experiment.tries_first and len(experiment.sides) == 2 and len(experiment.sides[1].own_edits) > 1:
         keys[SEPARATE_KEY] = "each edit separately"
     elif experiment.tries_first:
@@ -65,6 +71,8 @@ def _changed_by(key: str, experiment: Experiment) -> Experiment:
         return _separated(experiment)
     if key == CONFIRMATION_KEY:
         return replace(experiment, launches=0 if experiment.confirms else CONFIRMING_LAUNCHES)
+    if key == ANSWERS_KEY:
+        return replace(experiment, allows_changed_answers=not experiment.allows_changed_answers)
     return replace(experiment, is_beside=not experiment.is_beside)
 
 
