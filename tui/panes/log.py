@@ -298,7 +298,10 @@ class LogPane(Pane):
         self.app.start(self._ask_search())
 
     async def _ask_search(self) -> None:
-        self._search_text = await self.app.ask_text("Search the log", self._search_text) or ""
+        typed = await self.app.ask_text("Search the log", self._search_text)
+        if typed is None:
+            return
+        self._search_text = typed
         async with self._opening:
             sources = self._sources().values()
         if not (self._search_text and sources):

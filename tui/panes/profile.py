@@ -170,8 +170,10 @@ class ProfilePane(Pane):
         self.app.start(self._ask_filter())
 
     async def _ask_filter(self) -> None:
-        self._filter = (await self.app.ask_text("Filter the flags", self._filter) or "").strip()
-        self._table.set_row_keys([])
+        typed = await self.app.ask_text("Filter the flags", self._filter)
+        if typed is not None:
+            self._filter = typed.strip()
+            self._table.set_row_keys([])
 
     def _stage(self, advice: FlagAdvice, edit: Edit) -> None:
         draft = advice.draft
