@@ -154,7 +154,7 @@ class Tour:
 
     async def measuring(self) -> None:
         await self.go("box6")
-        await self.press("V", until="Widest forks")
+        await self.press("V", until="Largest differences")
         await self.shoot("answers")
         await self.press("escape")
         await self.press("5", "i", *"Lengths", "enter", until="in tokens")

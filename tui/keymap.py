@@ -54,7 +54,7 @@ def _change(key: str, action: str, label: str, help: str) -> Key:
 
 EVERYWHERE = (
     _change("R", "restart", "restart", "Start, restart or switch to the profile in view; shows a plan first"),
-    _change("X", "stop", "stop", "Stop the server, or dismiss a failed one; shows a plan first"),
+    _change("X", "stop", "stop", "Stop the server (shows a plan first) or dismiss a failed one"),
     _change("G", "go_back", "go back", "Restart a failed server with the settings of its last good run"),
     _change("H", "hold", "hold", "Hold the server, so that others cannot change it; release a hold"),
     Key("C", "connect", "connect", "Show how to connect, forward the port, and try a prompt"),

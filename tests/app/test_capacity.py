@@ -39,7 +39,7 @@ async def test_a_workload_and_limits_lead_to_a_capacity_other_limits_and_a_tunin
         assert first.prompt_tokens == 300 * first.requests
         await operator.see("95% within ttft=20s", "total tok/s at capacity")
         await operator.press("L", *"e2e=1ms", "enter")
-        await operator.see("are to meet e2e=1ms", "0% 0.00", absent="It serves")
+        await operator.see("must meet e2e=1ms", "0% 0.00", absent="It serves")
         await operator.press("F")
         await operator.see("Compare on", "at capacity within e2e=1ms")
         await operator.press("escape", "T")

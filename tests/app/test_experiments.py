@@ -47,7 +47,7 @@ async def test_a_trial_leaves_the_queue_and_the_table_changes_workload_and_is_ex
     async with console("upgrade", size=(160, 47)) as operator:
         await measured_profile(operator)
         await operator.press("x")
-        await operator.see("1 hidden: v", absent="provisional")
+        await operator.see("1 hidden (v)", absent="provisional")
         await operator.press("v")
         await operator.see("(hidden) env.PYTHONPATH")
         await operator.press("2", "a", *"max-running-requests=8", "enter", "Q", "5")

@@ -111,7 +111,7 @@ async def test_an_upgrade_that_is_faster_and_wrong(console):
     async with console("upgrade", size=(160, 47)) as operator:
         await operator.see("run 2 READY")
         await operator.press("V")
-        await operator.see("Run 2 against baseline run 1", "The answers changed", "Widest forks")
+        await operator.see("Run 2 against baseline run 1", "The answers changed", "Largest differences")
         await operator.press("escape", "b")
         await operator.see("sglang 0.5.12+simulated", "provisional", "CHANGED", absent="☆")
         await operator.press("K")

@@ -140,13 +140,23 @@ async def test_escape_clears_the_profile_filter(serving):
         await operator.see("model-path", absent="filter: port")
 
 
+async def test_cancelling_its_dialog_keeps_a_filter_and_a_search(serving, cluster):
+    cluster.local.runs[1].log += "a line to look for\n"
+    async with serving() as operator:
+        await operator.see("READY")
+        await operator.press("2", "/", *"port", "enter", "/", *"tp", "escape")
+        await operator.see("filter: port", absent="Filter the flags")
+        await operator.press("3", "/", *"look", "enter", "/", *"other", "escape")
+        await operator.see("· /look", absent="Search the log")
+
+
 async def test_quitting_asks_only_while_edits_would_be_lost_and_in_a_dialog_too(serving):
     async with serving() as operator:
         await operator.see("READY")
         left = []
         operator.app.exit = lambda: left.append(True)
         await operator.press("2", "a", *"env.A=1", "enter", "a", *"half", "ctrl+q")
-        await operator.see("Staged edits would be lost: those of llm")
+        await operator.see("The staged edits of llm would be lost")
         await operator.press("escape")
         await operator.see("Add a flag", "half")
         await operator.press("escape", "q")

@@ -96,6 +96,18 @@ async def test_another_servers_launch_is_told_in_the_header_and_not_under_mine(t
         await operator.see("llm run 1 READY", "other READY", absent="(run 3) is ready.")
 
 
+async def test_the_header_stops_calling_another_server_ready_once_it_is_stopped(
+    two_servers, cluster, memory_console, monkeypatch
+):
+    monkeypatch.setattr("servedeck.tui.alerts.NEWS_S", 3600)
+    async with memory_console(selection=Selection(port=PORT)) as operator:
+        await operator.see("llm run 1 READY")
+        await up(cluster.fleet, name="other")
+        await operator.see("other READY")
+        await down(cluster.fleet, profile="other")
+        await operator.see("llm run 1 READY", absent="other READY")
+
+
 @pytest.mark.parametrize("width", [80, 40])
 async def test_the_header_of_every_pane_names_a_failure_elsewhere(two_nodes, cluster, memory_console, width):
     async with memory_console("a", "b", size=(width, 23), selection=Selection(profile="on-a")) as operator:
@@ -224,7 +236,7 @@ async def test_in_the_whole_nodes_runs_no_key_acts_on_a_server_that_is_not_highl
         await operator.press("4", "a")
         await operator.see("2 runs")
         await operator.press("X")
-        await operator.see("Run 2 is not of llm on local.")
+        await operator.see("Run 2 is not a run of llm on local.")
         await operator.press("j", "X")
         await operator.see("Stop llm on local?")
 
@@ -261,7 +273,7 @@ async def test_no_key_acts_from_the_log_of_another_servers_run(two_servers, memo
         await operator.press("enter", "l")
         await operator.see("Log of run 2, of other")
         await operator.press("X")
-        await operator.see("This log is not of llm on local.")
+        await operator.see("This log does not belong to llm on local.")
         await operator.press("escape", "X")
         await operator.see("Stop llm on local?")
 

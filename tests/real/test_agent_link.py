@@ -99,7 +99,7 @@ def test_following_a_launch_goes_on_when_the_agent_is_killed(box):
     up = box.start("up", "llm", "--yes")
     next(line for line in up.stderr if ": weights" in line)
     kill_agent(up)
-    next(line for line in up.stderr if "the link is lost" in line)
+    next(line for line in up.stderr if "the connection is lost" in line)
     box.write("gate", "")
     wait_for(lambda: up.poll() is not None)
     assert up.returncode == 0

@@ -31,7 +31,7 @@ def test_odd_bytes_and_bursts_of_keys_reach_the_right_screens(box, tmux):
     tmux.type("je128\rR")
     tmux.see(r"(?s)Restart llm.*max-running-requests 64 → 128")
     tmux.press("C-q")
-    tmux.see(r"(?s)Quit\?.*Staged edits would be lost")
+    tmux.see(r"(?s)Quit\?.*The staged edits of .* would be lost")
     tmux.press("Escape")
     tmux.see_no(r"Quit\?")
     tmux.see("Restart llm")

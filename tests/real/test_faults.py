@@ -303,6 +303,6 @@ def test_a_stuck_launch_says_so_and_shows_its_stack(box, tmux):
     box.profile(flags={"gate": str(box.root / "never")})
     box.up(options=["--detach"])
     tmux.open()
-    tmux.see(r"(?s)WEIGHTS.*Quiet for \d+s, .*: CPU \d+%, disk 0 MB/s.*Usually slow storage")
+    tmux.see(r"(?s)WEIGHTS.*Quiet for \d+s, .*: CPU \d+%, disk 0 MB/s.*Usual causes: slow storage")
     tmux.press("S")
     tmux.see(r"pass_gate \(scripted.py" if may_trace else "Permission Denied")

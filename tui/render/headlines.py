@@ -74,7 +74,7 @@ def _requests(server: Server, throughput: Throughput | None, traffic: Traffic | 
         return _unknown(title, "not reported")
     slots = server.report.effective.get("max_running_requests")
     waiting = "" if throughput.queued is None else f"{figure(throughput.queued)} waiting"
-    captions = [(joined(waiting, f"limit {slots}" if slots else ""), "warn" if throughput.queued else "")]
+    captions = [(joined(waiting, f"{slots} slots" if slots else ""), "warn" if throughput.queued else "")]
     if traffic and traffic.requests is not None:
         errors = "" if traffic.errors is None else counted(traffic.errors, "error")
         captions.append((joined(f"{figure(traffic.requests)} ended", errors), "warn" if traffic.errors else "dim"))
