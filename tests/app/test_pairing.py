@@ -91,7 +91,7 @@ async def test_a_profile_that_is_edited_outside_is_read_again_unless_edits_are_s
         await operator.see("tp-size 2 - not running yet", absent="staged edit")
         await operator.press("a", *"env.A=1", "enter")
         cluster.profile(flags={"tp-size": 4})
-        await operator.see("its file has changed", "tp-size 2")
+        await operator.see("file changed on disk", "tp-size 2")
 
 
 async def test_a_plan_says_that_it_undoes_another_operators_change(cluster, memory_console):
