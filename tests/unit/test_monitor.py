@@ -294,6 +294,17 @@ def test_without_a_keeper_it_gives_the_totals_until_it_has_a_window():
     assert (server.look().traffic.basis, server.serving.traffic.requests) == ("watched", 0)
 
 
+def test_counters_that_begin_again_do_not_give_a_server_a_keeper():
+    server = PaperServer()
+    server.answer(11)
+    server.watch(launch=Launch(1000, Counts()))
+    server.tokens = 0
+    server.answer()
+    server.now += 2
+    serving = server.look()
+    assert (serving.has_keeper, serving.traffic.basis) == (False, "watched")
+
+
 def test_joules_are_those_of_its_own_gpus_over_its_tokens():
     server = PaperServer()
     server.gpu = (90, 500)

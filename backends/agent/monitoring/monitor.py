@@ -108,7 +108,8 @@ class Monitor:
             return False
         if news.has_gap:
             self.meter.skip_log()
-            self._launch = self._launch and replace(self._launch, is_log_whole=False)
+            if self._launch:
+                self._launch = replace(self._launch, is_log_whole=False)
         return self.meter.read_log(news.text)
 
     def _notice_activity(self, now: float) -> None:
@@ -209,7 +210,8 @@ class Monitor:
     def _add(self, moment: Moment) -> None:
         period = self._timeline.add(moment)
         if period is None:
-            self._launch = None
+            if self._launch:
+                self._launch = replace(self._launch, has_totals=False)
             return
         if self.is_benchmarked:
             self._benchmarked_at = moment.time

@@ -30,6 +30,8 @@ class Launch:
     own_traffic: Counts
     """servedeck's own test of its readiness."""
     is_log_whole: bool = True
+    has_totals: bool = True
+    """False once the server's counters have been reset, or have changed their source."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def _totals(found: Findings) -> Period | None:
     """They stand in for the window until there is one."""
     launch = found.launch
     last = found.timeline.last
-    if launch is None or found.watched_s >= WINDOW_S or not last.is_counted:
+    if launch is None or not launch.has_totals or found.watched_s >= WINDOW_S or not last.is_counted:
         return None
     if found.meter.source == "log" and not launch.is_log_whole:
         return None
