@@ -10,9 +10,13 @@ from servedeck.backends.agent.launchers.kinds import systemd
 from servedeck.backends.agent.logs.copying import first_failure
 from servedeck.backends.agent.logs.sources import ContainerLog, Entry, Journal, nanoseconds
 from servedeck.backends.agent.processes.supervisors import NamedUnit, unit_in_cgroup
+from servedeck.backends.agent.servers.owner_link import OwnerLink
+from servedeck.backends.agent.servers.run_data import RunData
+from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.units.unit_files import UnitFiles, read_variables
 from servedeck.backends.engines.registry import ENGINES
-from servedeck.backends.protocol.launchers import LauncherSettings
+from servedeck.backends.protocol.launchers import Instance, LauncherSettings
+from servedeck.backends.protocol.records import RunRecord, RunStatus
 from servedeck.backends.protocol.words import Expansion
 
 STAMP = b"2026-03-01T10:00:00.000000007Z "
@@ -85,3 +89,10 @@ def test_only_root_may_change_a_system_unit(monkeypatch):
 )
 def test_a_variable_is_extended_from_what_the_server_inherits(name, text, value):
     assert Expansion(text).value_of(name, {"PATH": "/bin"}) == value
+
+
+def test_a_try_that_the_owner_has_not_counted_yet_is_one_restart(tmp_path):
+    instance = Instance("llm.service")
+    data = RunData(Records(str(tmp_path)), RunRecord("vllm", 8000), readonly=True)
+    owner = OwnerLink(data, instance, ENGINES["vllm"].traits).after_end(RunStatus(), has_attempt=True)
+    assert json.dumps(owner.restarts) == "1"

@@ -55,7 +55,8 @@ class OwnerLink:
         owner = self._ask() if is_recent or has_attempt or not self._asked_at else self._status
         if owner and (owner.is_retrying or has_attempt):
             self._retried_at = time.time()
-            return replace(owner, will_restart=True, restarts=max(owner.restarts, has_attempt))
+            restarts = max(owner.restarts, 1) if has_attempt else owner.restarts
+            return replace(owner, will_restart=True, restarts=restarts)
         return owner
 
     def _is_engine_running(self) -> bool:
