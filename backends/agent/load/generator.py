@@ -198,7 +198,7 @@ class Load:
             self.open.add(connection)
             await connection.done
         except (OSError, asyncio.TimeoutError) as error:
-            stream.fail(f"cannot connect: {error or 'timed out'}")
+            stream.fail(f"cannot connect: {str(error) or 'timed out'}")
         finally:
             self.open.discard(connection)
             if transport:
