@@ -16,9 +16,8 @@ from servedeck.backends.protocol.records import RunRecord
 LIMITS = ("RLIMIT_NOFILE", "RLIMIT_MEMLOCK", "RLIMIT_STACK")
 
 
-def _wrapper_has_changed(record: RunRecord) -> bool:
-    command = record.profile.command if record.profile else []
-    program, *words = record.argv[: len(command) or 1]
+def has_wrapper_changed(record: RunRecord) -> bool:
+    program, *words = record.argv[: len(record.profile_command) or 1]
     cwd = record.cwd or ""
     found = find_program(program, record.env or {}, cwd)
     if found is None:
@@ -56,7 +55,7 @@ def take(server: TrackedServer) -> None:
     command = None
     process = server.data.read(parts.PROCESS)
     if process and process.argv != record.argv:
-        if not (record.without_wrapper or _wrapper_has_changed(record)):
+        if not (record.without_wrapper or has_wrapper_changed(record)):
             return  # the wrapper will set all of this again
         command = _exact_command(pid, process.argv)
     snapshot = ProcessSnapshot(

@@ -94,12 +94,17 @@ def option_secrets(options: list[str]) -> dict[str, str]:
     return {f"{OPTION}{number}": word for number, word in enumerate(hidden)}
 
 
+def _profile_variables(record: RunRecord) -> dict[str, Any]:
+    """The profile's `[env]`, with that of the run's role over it."""
+    role = record.profile.roles.get(record.role) if record.profile else None
+    return {**record.profile_env, **(role.env if role else {})}
+
+
 def written_variables(record: RunRecord) -> dict[str, str]:
     """The variables that the profile spells out."""
     if record.found_launch:
         return variables.of_a_login(record.env or {}, record.found_launch.variables)
-    role = record.profile.roles.get(record.role) if record.profile else None
-    own = {**record.profile_env, **(role.env if role else {})}
+    own = _profile_variables(record)
     # A value is recorded as the node resolved it, with a leading ~ filled in.
     recorded = record.env or {}
     return {name: recorded.get(name, value) for name, value in own.items() if isinstance(value, str)}
@@ -177,9 +182,10 @@ def forget_inherited(records: Records, run: int) -> None:
     stored = records.read(run, parts.VARIABLES)
     record = records.launch(run)
     if stored and record and record.profile:
+        own = _profile_variables(record)
         kept = {
             name: value
             for name, value in stored.kept.items()
-            if name in record.profile.env or variables.ENGINE_VARIABLES.fullmatch(name)
+            if name in own or variables.ENGINE_VARIABLES.fullmatch(name)
         }
         records.write(run, parts.VARIABLES, replace(stored, kept=kept))
