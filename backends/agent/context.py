@@ -68,9 +68,9 @@ class Context:
         if source.run is not None and run_secrets.is_withheld(self.records, source.run):
             raise AgentError(f"Run {source.run} is another user's: {WITHHELD}.", "refused")
         if source.server is None and source.run is not None:
-            from servedeck.backends.agent.store import history
+            from servedeck.backends.agent.store import past_runs
 
-            return history.log_file(self.records, source.run)
+            return past_runs.log_file(self.records, source.run)
         return self.servers.get(source.server or "").log_file()
 
     def stop_watches(self, except_for: Container[str] = ()) -> None:

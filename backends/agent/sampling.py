@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.host import HostMeter
-from servedeck.backends.agent.logs import growth
 from servedeck.backends.agent.processes import ownership, procs, strangers
-from servedeck.backends.agent.store import activity, holds, presences
+from servedeck.backends.agent.store import activity, disk, holds, presences
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.alerts import ALERT_KINDS, ServerEvent
 from servedeck.backends.protocol.messages import Trouble
@@ -68,7 +67,7 @@ class Sampler:
             gpu_note=context.gpus.note,
             driver=context.gpus.driver,
             host=self._host.reading(time.monotonic()),
-            disk_full=growth.is_full(context.records.root),
+            disk_full=disk.is_full(context.records.root),
             activity=activity.recent(context.records),
             holds=holds.current(),
             presences=presences.of_others(),

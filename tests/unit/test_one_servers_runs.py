@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from servedeck.backends.agent.store import history, parts
+from servedeck.backends.agent.store import parts, past_runs
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.store.results import Results
 from servedeck.backends.engines.catalog import Catalog, Flag
@@ -53,7 +53,7 @@ def released(kind):
     [(LLM, [4, 2, 1]), (RunsOf("llm", "decode", 30002), [5]), (RunsOf("", "", 30001), [6, 4])],
 )
 def test_the_node_lists_and_counts_one_servers_runs(records, server, expected):
-    page = history.find(records, FindRuns("", 2, None, RunFilter(of=server)))
+    page = past_runs.find(records, FindRuns("", 2, None, RunFilter(of=server)))
     assert ([stored.run for stored in page.runs], page.total) == (expected[:2], len(expected))
 
 

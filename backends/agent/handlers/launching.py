@@ -6,7 +6,8 @@ from servedeck.backends.agent import boot
 from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.handlers.table import handles
-from servedeck.backends.agent.launchers import handover, inspecting, preparing
+from servedeck.backends.agent.installs import survey
+from servedeck.backends.agent.launchers import catalog, handover, inspecting, preparing
 from servedeck.backends.agent.launchers.kinds.registry import launcher_for
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.errors import AgentError
@@ -60,22 +61,22 @@ def preview_stop(context: Context, request: PreviewStop, call: Call[None]) -> Pr
 
 @handles(ReadCatalog)
 def read_catalog(context: Context, request: ReadCatalog, call: Call[None]) -> CatalogOutput:
-    return inspecting.catalog_output(context.records, request)
+    return catalog.catalog_output(context.records, request)
 
 
 @handles(FindPortHolder)
 def find_port_holder(context: Context, request: FindPortHolder, call: Call[None]) -> PortHolder | None:
-    return inspecting.port_holder(request.port)
+    return survey.port_holder(request.port)
 
 
 @handles(OwnAddress)
 def own_address(context: Context, request: OwnAddress, call: Call[None]) -> str:
-    return inspecting.own_address()
+    return survey.own_address()
 
 
 @handles(TakeSurvey)
 def take_survey(context: Context, request: TakeSurvey, call: Call[None]) -> Survey:
-    return inspecting.survey(context.records, context.settings.engines, request)
+    return survey.survey(context.records, context.settings.engines, request)
 
 
 @handles(ChangeServers)

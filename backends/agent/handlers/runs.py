@@ -11,7 +11,7 @@ from servedeck.backends.agent.handlers.table import handles
 from servedeck.backends.agent.logs.server_log import ServerLog
 from servedeck.backends.agent.processes import ownership
 from servedeck.backends.agent.servers.judge import Observation, judge
-from servedeck.backends.agent.store import activity, history, parts, retention, run_secrets
+from servedeck.backends.agent.store import activity, parts, past_runs, retention, run_secrets
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.operations.runs import (
     AcceptAnswers,
@@ -38,14 +38,14 @@ from servedeck.backends.protocol.readings import server_id
 
 @handles(FindRuns)
 def find_runs(context: Context, request: FindRuns, call: Call[None]) -> RunPage:
-    return history.find(context.records, request)
+    return past_runs.find(context.records, request)
 
 
 @handles(ReadRun)
 def read_run(context: Context, request: ReadRun, call: Call[None]) -> StoredRun:
     server = context.servers.current.get(server_id(request.run))
     facts = context.servers.facts(server) if server else None
-    stored = history.describe(context.records, request.run, request.salt)
+    stored = past_runs.describe(context.records, request.run, request.salt)
     return replace(stored, facts=facts) if facts else stored
 
 
@@ -68,7 +68,7 @@ def judge_run(context: Context, request: JudgeRun, call: Call[None]) -> JudgedRu
         was_watched=parts.is_watched(records.read(run, parts.RECORDING)),
     )
     with contextlib.closing(ServerLog(record.engine, context.settings.engines[record.engine])) as log:
-        pieces = [] if observed.withheld else log.advance(history.log_file(records, run), status)
+        pieces = [] if observed.withheld else log.advance(past_runs.log_file(records, run), status)
     return JudgedRun(judge(log.report, observed).report, pieces)
 
 
@@ -84,13 +84,13 @@ def disk_use(context: Context, request: DiskUse, call: Call[None]) -> int:
 
 @handles(StoreSummary)
 def store_summary(context: Context, request: StoreSummary, call: Call[None]) -> None:
-    history.require_run(context.records, request.run)
+    past_runs.require_run(context.records, request.run)
     context.records.write(request.run, parts.SUMMARY, request.summary)
 
 
 @handles(StoreEffective)
 def store_effective(context: Context, request: StoreEffective, call: Call[None]) -> None:
-    history.require_run(context.records, request.run)
+    past_runs.require_run(context.records, request.run)
     stored = context.records.read(request.run, parts.EFFECTIVE)
     effective = replace(request.effective, unknown=stored.unknown) if stored else request.effective
     context.records.write(request.run, parts.EFFECTIVE, effective)
@@ -98,14 +98,14 @@ def store_effective(context: Context, request: StoreEffective, call: Call[None])
 
 @handles(SetNote)
 def set_note(context: Context, request: SetNote, call: Call[None]) -> None:
-    notes = history.notes_to_rewrite(context.records, request.run)
+    notes = past_runs.notes_to_rewrite(context.records, request.run)
     context.records.write(request.run, parts.NOTES, replace(notes, note=request.note))
 
 
 @handles(AcceptAnswers)
 def accept_answers(context: Context, request: AcceptAnswers, call: Call[None]) -> None:
     for run in request.runs:
-        notes = history.notes_to_rewrite(context.records, run)
+        notes = past_runs.notes_to_rewrite(context.records, run)
         context.records.write(run, parts.NOTES, replace(notes, answers_accepted_by=context.user))
     activity.log(context.records, context.user, f"accepted the changed answers of run {max(request.runs)}")
 
@@ -113,18 +113,18 @@ def accept_answers(context: Context, request: AcceptAnswers, call: Call[None]) -
 @handles(HideRuns)
 def hide_runs(context: Context, request: HideRuns, call: Call[None]) -> None:
     for run in request.runs:
-        notes = history.notes_to_rewrite(context.records, run)
+        notes = past_runs.notes_to_rewrite(context.records, run)
         context.records.write(run, parts.NOTES, replace(notes, is_hidden=request.is_hidden))
 
 
 @handles(CapLog)
 def cap_log(context: Context, request: CapLog, call: Call[None]) -> None:
-    history.cap_log(context.records, request.run, request.keep_bytes)
+    past_runs.cap_log(context.records, request.run, request.keep_bytes)
 
 
 @handles(MarkImported)
 def mark_imported(context: Context, request: MarkImported, call: Call[None]) -> None:
-    history.mark_imported(context.records, request.run, request.name)
+    past_runs.mark_imported(context.records, request.run, request.name)
 
 
 @handles(ForgetInherited)

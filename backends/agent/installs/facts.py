@@ -16,7 +16,7 @@ from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.installs.site import NODE, Sighting, Site
 from servedeck.backends.agent.models import locating
 from servedeck.backends.agent.processes import procs
-from servedeck.backends.agent.processes.discovery import option
+from servedeck.backends.agent.processes.command_lines import flag_value
 from servedeck.backends.agent.store.folder import read_json
 from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.facts import CodeFacts, Facts, GpuFacts, HardwareFacts, ModelFacts
@@ -121,7 +121,7 @@ def model(name: str, env: dict[str, str], cwd: str, site: Site = NODE) -> ModelF
 def _model_names(argv: list[str], engine: EngineTraits, is_python: bool) -> dict[str, str]:
     names = {}
     for role, flags in engine.model_flags.items():
-        values = [value for value in (option(argv, flag) for flag in flags) if value]
+        values = [value for value in (flag_value(argv, flag) for flag in flags) if value]
         if values:
             names[role] = values[0]
     positional = [after for word, after in zip(argv, argv[1:]) if word in ("serve", "-m") and not after.startswith("-")]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from servedeck.backends.agent.launchers.finding.containers import seen_from_inside
 from servedeck.backends.agent.launchers.kinds.base import Started
-from servedeck.backends.agent.processes import discovery, procs
+from servedeck.backends.agent.processes import discovery, ports, procs
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.processes.procs import Process, ProcessTable
 from servedeck.backends.protocol.engines import EngineTraits, is_title
@@ -57,7 +57,7 @@ class EngineSearch:
         if process.pid not in self._candidates:
             self._candidates[process.pid] = seen_from_inside(process.pid)
         found = self._candidates[process.pid]
-        named = discovery.named_port(process.pid, found, self.engine)
+        named = ports.named_port(process.pid, found, self.engine)
         port = named or self.order.unnamed_port or self.engine.port
         container = self.started.container
         is_elsewhere = container and container != (found.network and found.network.container)

@@ -2,88 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import json
 import os
-import socket
 from dataclasses import replace
 
 from servedeck.backends.agent.containers.entry_points import is_engine
 from servedeck.backends.agent.installs import facts
-from servedeck.backends.agent.installs.programs import find_program, find_py_spy, find_python, why_not_runnable
+from servedeck.backends.agent.installs.programs import find_program, why_not_runnable
 from servedeck.backends.agent.installs.site import Sighting, Site
+from servedeck.backends.agent.installs.survey import port_holder, space
 from servedeck.backends.agent.launchers.resolving import Resolver
-from servedeck.backends.agent.logs.growth import free_bytes
-from servedeck.backends.agent.processes import discovery, procs
-from servedeck.backends.agent.store.folder import nearest_existing
+from servedeck.backends.agent.processes import command_lines
+from servedeck.backends.agent.server_api import keys
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking
-from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.engines import EngineTraits
-from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.launchers import Preview
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.operations.launching import (
-    CatalogOutput,
     ConfigFile,
     Inspect,
     Inspection,
-    PortHolder,
-    ReadCatalog,
-    Space,
-    Survey,
-    TakeSurvey,
 )
 
-CATALOG_S = 180
+CONFIG_S = 180
 CONFIG_BYTES = 1 << 20
 LONGEST_WORD_BYTES = 128 << 10
 """Linux starts no program with a longer argument or variable."""
-
-
-def _space(records: Records) -> Space:
-    existing = nearest_existing(records.root)
-    writable = os.path.isdir(existing) and os.access(existing, os.W_OK)
-    return Space(records.root, writable, disk_free=free_bytes(existing), shm_free=free_bytes("/dev/shm"))
-
-
-def port_holder(port: int) -> PortHolder | None:
-    pid = procs.port_holder(port)
-    if pid is None:
-        return None
-    if not procs.process(pid):
-        return PortHolder()
-    return PortHolder(pid, procs.title(pid), procs.owner(pid))
-
-
-def _installed(package: str, program_name: str, pythons: list[str]) -> str | None:
-    env = dict(os.environ)
-    program = find_program(program_name, env, "")
-    if not package:
-        return program
-    own_python = find_python(program, env, "") if program else None
-    for python in [*pythons, own_python]:
-        code = facts.code(None, python, package, env, "")
-        if code and code.installed:
-            return f"{code.versions.get(package, 'a checkout')} in {python}"
-    return None
-
-
-def survey(records: Records, engines: dict[str, EngineTraits], request: TakeSurvey) -> Survey:
-    installed = {
-        name: _installed(engines[name].package, program, request.pythons) for name, program in request.programs.items()
-    }
-    kills_at_logout = "\nKillUserProcesses=yes" in procs.read("/etc/systemd/logind.conf")
-    return Survey(_space(records), installed, find_py_spy(request.pythons), kills_at_logout)
-
-
-def own_address() -> str:
-    """The node's first address that is not loopback, read without sending a packet."""
-    rows = procs.read("/proc/net/fib_trie").splitlines()
-    local = [above.split()[-1] for above, row in zip(rows, rows[1:]) if "host LOCAL" in row and "--" in above]
-    return next((address for address in local if not address.startswith(("127.", "172.17."))), socket.gethostname())
 
 
 def _why_it_cannot_start(resolved: Resolver) -> list[str]:
@@ -145,8 +90,8 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
         cwd_exists=seen is None or cwd not in seen.missing,
         env=resolved.recorded_env(),
         models=_models(resolved, request.models, seen),
-        space=_space(records),
-        has_key=discovery.FIRST_KEY in discovery.keys_in(resolved.argv, env, _paths_in(site, cwd), engine),
+        space=space(records),
+        has_key=keys.FIRST_KEY in keys.keys_in(resolved.argv, env, _paths_in(site, cwd), engine),
         port_holder=port_holder(request.port),
         start_problems=[] if site.is_container else _why_it_cannot_start(resolved),
         secret_problems=resolved.problems,
@@ -158,7 +103,7 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
     )
 
 
-def _paths_in(site: Site, cwd: str) -> discovery.NodePath:
+def _paths_in(site: Site, cwd: str) -> command_lines.NodePath:
     return lambda path: site.node_path(os.path.join(cwd, path)) or ""
 
 
@@ -166,7 +111,7 @@ def read_config(site: Site, path: str, cwd: str) -> ConfigFile:
     whole = os.path.join(site.folder(cwd), site.folder(path) if path.startswith("~") else path)
     on_node = site.node_path(whole)
     if on_node is None:
-        status, output = site.run(["cat", whole], CATALOG_S, site.env, "/")
+        status, output = site.run(["cat", whole], CONFIG_S, site.env, "/")
         text = masking.mask_text(output[:CONFIG_BYTES])
         return ConfigFile(text) if status == 0 else ConfigFile(error=text.strip()[-200:])
     try:
@@ -174,25 +119,3 @@ def read_config(site: Site, path: str, cwd: str) -> ConfigFile:
             return ConfigFile(masking.mask_text(file.read(CONFIG_BYTES).decode("utf-8-sig", "replace")))
     except OSError as error:
         return ConfigFile(error=error.strerror or str(error))
-
-
-def catalog_output(records: Records, request: ReadCatalog) -> CatalogOutput:
-    resolved = Resolver(records, request.command)
-    program = resolved.argv[0]
-    env = {**resolved.env, **request.extra_env}
-    code = facts.code(program, program, request.package, env, resolved.cwd, resolved.site)
-    if code is None or code.installed is False:
-        return CatalogOutput(code, None)
-    key = hashlib.sha256(json.dumps([resolved.argv, encode(code)], sort_keys=True).encode()).hexdigest()[:24]
-    path = records.path("cache", f"catalog-{key}.json")
-    cached = records.read_as(path, CatalogOutput)
-    if cached:
-        return cached
-    status, output = resolved.site.run(resolved.argv, CATALOG_S, env, resolved.cwd)
-    if status != 0:
-        lines = output.strip().splitlines() or ["no output"]
-        raise AgentError(masking.mask_text(lines[-1][:300], resolved.used.values()))
-    catalog = CatalogOutput(code, output)
-    with contextlib.suppress(OSError):
-        records.save(path, encode(catalog))
-    return catalog

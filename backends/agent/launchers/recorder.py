@@ -22,10 +22,10 @@ from servedeck.backends.agent.logs.following import Follower
 from servedeck.backends.agent.logs.growth import Growth
 from servedeck.backends.agent.monitoring.monitor import LOOK_S
 from servedeck.backends.agent.monitoring.recording import Recording
-from servedeck.backends.agent.processes import discovery, ownership, procs
+from servedeck.backends.agent.processes import command_lines, ownership, ports, procs
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.processes.oom_kills import OomWatch
-from servedeck.backends.agent.server_api import proving
+from servedeck.backends.agent.server_api import keys, proving
 from servedeck.backends.agent.server_api.readiness import Answer, Reach, Readiness
 from servedeck.backends.agent.servers.run_data import RunData
 from servedeck.backends.agent.servers.server import TrackedServer
@@ -203,7 +203,7 @@ class Recorder:
             if engine_process := search.find(processes, self.port, self._readiness.logged_ready):
                 self._adopt_engine_process(engine_process)
         elif not (self._names_its_port or self.status.ready_at):
-            self.update(lambda status: discovery.with_listening_port(status, self.port, self.engine))
+            self.update(lambda status: ports.with_listening_port(status, self.port, self.engine))
         answer = self._answer
         self.update(
             lambda status: replace(answer.added_to(status), process_ids=ownership.ids_of(processes), workers=workers)
@@ -246,8 +246,8 @@ class Recorder:
         env = found.env
         shown = variables.shown(env or {}, run_secrets.written_variables(record))
         shown.update({name: MASK for name, value in (record.env or {}).items() if name in shown and value == MASK})
-        keys = discovery.keys_in(argv, env or {}, discovery.paths_of(pid), self.engine)
-        own = run_secrets.collect(keys, argv, env or {}, shown)
+        api_keys = keys.keys_in(argv, env or {}, command_lines.paths_of(pid), self.engine)
+        own = run_secrets.collect(api_keys, argv, env or {}, shown)
         stored = self.secrets
         self.secrets = stored.over(replace(own, kept={}, digests={}))
         for part, value in self.secrets.files(process_digests=own.digests).items():
@@ -284,7 +284,7 @@ class Recorder:
         is_identified = self._is_identified  # before the status, which then has that process
         status = self.status
         pid = status.pid or 0
-        endpoint = proving.own_endpoint(status, self.port, discovery.access(pid, self.engine, self.secrets.values))
+        endpoint = proving.own_endpoint(status, self.port, keys.access(pid, self.engine, self.secrets.values))
         unproved = None
         if endpoint is None and is_identified:
             unproved = proving.why_unproved(status, self.port)

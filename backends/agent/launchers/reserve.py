@@ -7,7 +7,7 @@ import os
 import tempfile
 import time
 
-from servedeck.backends.agent.logs import growth
+from servedeck.backends.agent.store import disk
 from servedeck.backends.agent.store.records import Records
 
 RESERVED_BYTES = 1 << 20
@@ -40,7 +40,7 @@ class DiskReserve:
 
     def _is_full(self) -> bool:
         """Root can still write to a disk that shows no free space."""
-        if not growth.is_full(self.records.root):
+        if not disk.is_full(self.records.root):
             return False
         try:
             with tempfile.TemporaryFile(dir=self.records.root) as file:

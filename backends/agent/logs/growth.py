@@ -8,6 +8,7 @@ import os
 import time
 
 from servedeck.backends.agent.logs import files
+from servedeck.backends.agent.store.disk import free_bytes
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.readings import LogGrowth
 
@@ -15,27 +16,12 @@ WINDOW_S = 10
 FAST_BYTES_S = 1e6
 SOON_S = 3600
 LARGE_BYTES = 8 << 20
-FULL_BYTES = 256 << 10
 RESERVE_BYTES = 256 << 20
 RESERVE_S = 3
 MOST_KEPT_BYTES = 256 << 20
 LEAST_KEPT_BYTES = 1 << 20
 FASTEST_BYTES_S = 200e6
 """No server logs faster, so the free space says how long it is safe not to look."""
-
-
-def free_bytes(path: str) -> int | None:
-    try:
-        disk = os.statvfs(path)
-    except OSError:
-        return None
-    out_of_inodes = disk.f_files and not disk.f_favail
-    return 0 if out_of_inodes else disk.f_bavail * disk.f_frsize
-
-
-def is_full(path: str) -> bool:
-    free = free_bytes(path)
-    return free is not None and free < FULL_BYTES
 
 
 class Growth:

@@ -6,8 +6,8 @@ import functools
 from typing import Callable, Iterable, NamedTuple
 
 from servedeck.backends.agent.processes import procs
-from servedeck.backends.agent.processes.discovery import Access
 from servedeck.backends.agent.server_api.client import Endpoint
+from servedeck.backends.agent.server_api.keys import Access
 from servedeck.backends.protocol.launchers import Network
 from servedeck.backends.protocol.records import RunStatus
 

@@ -8,9 +8,11 @@ from dataclasses import replace
 
 from servedeck.backends.agent.installs.programs import find_program
 from servedeck.backends.agent.logs import adopted
-from servedeck.backends.agent.processes import discovery, ownership, procs, supervisors
+from servedeck.backends.agent.logs.finding import log_of
+from servedeck.backends.agent.processes import command_lines, ownership, ports, procs, supervisors
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.processes.procs import Process
+from servedeck.backends.agent.server_api import keys
 from servedeck.backends.agent.servers.run_data import RunData
 from servedeck.backends.agent.store import parts, run_secrets
 from servedeck.backends.agent.store.records import Records
@@ -55,14 +57,14 @@ def _with_owner(record: RunRecord, found: Found) -> RunRecord:
     )
 
 
-def _secrets(found: Found, keys: dict[str, str], shown: dict[str, str]) -> Secrets:
+def _secrets(found: Found, api_keys: dict[str, str], shown: dict[str, str]) -> Secrets:
     env = found.env or {}
     if not (found.settings and found.launch):
-        return run_secrets.collect(keys, found.argv, env, shown)
+        return run_secrets.collect(api_keys, found.argv, env, shown)
     named = {
         **masking.split_argv(found.launch.command)[1],
         **run_secrets.option_secrets(found.settings.options),
-        **keys,
+        **api_keys,
     }
     secrets = run_secrets.collect(named, found.argv, env, shown)
     # A container's process may be closed to us, so its variables cannot be fetched once a restart needs them.
@@ -76,7 +78,7 @@ def _describe(
 ) -> tuple[RunRecord, RunStatus, Secrets]:
     env = found.env or {}
     pid = process.pid if process else None
-    inner_port = discovery.port_of(pid, found, engine)
+    inner_port = ports.port_of(pid, found, engine)
     shown = variables.shown(env, variables.of_a_login(env, found.launch.variables if found.launch else []))
     record = RunRecord(
         engine_name,
@@ -88,7 +90,7 @@ def _describe(
         started=procs.started_at(process.start) if process else time.time(),
         adopted=True,
         program=None if found.network else find_program(found.argv[0], env, found.cwd),
-        log=discovery.log_of(pid) if pid else None,
+        log=log_of(pid) if pid else None,
     )
     record = _with_owner(record, found)
     status = RunStatus(
@@ -103,7 +105,8 @@ def _describe(
         launched=record.started,
         log_mark=adopted.mark(record.log),
     )
-    return record, status, _secrets(found, discovery.keys_in(found.argv, env, discovery.paths_of(pid), engine), shown)
+    api_keys = keys.keys_in(found.argv, env, command_lines.paths_of(pid), engine)
+    return record, status, _secrets(found, api_keys, shown)
 
 
 def add_owner(data: RunData, found: Found, process: Process, engine: EngineTraits) -> None:

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from servedeck.backends.agent.launchers.kinds.registry import launcher_for
 from servedeck.backends.agent.logs import copying
-from servedeck.backends.agent.processes import discovery, procs
+from servedeck.backends.agent.processes import ports, procs
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.processes.procs import Process
-from servedeck.backends.agent.server_api import client, proving
+from servedeck.backends.agent.server_api import client, keys, proving
 from servedeck.backends.agent.servers.adopting import adopt
 from servedeck.backends.agent.servers.run_data import RunData
 from servedeck.backends.agent.store.records import Records
@@ -30,7 +30,7 @@ def has_come_up(process: Process, found: Found, engine: EngineTraits) -> bool:
     """llama-server listens while it loads, and answers 503. The request needs no key, since a refusal will do."""
     if time.time() - procs.started_at(process.start) > SURVIVED_S:
         return True
-    port = discovery.port_of(process.pid, found, engine)
+    port = ports.port_of(process.pid, found, engine)
     if not any(listener.port == port for listener in procs.listeners(process.pid)):
         return False
     pids = procs.descendants([process.pid], procs.table())
@@ -41,7 +41,7 @@ def has_come_up(process: Process, found: Found, engine: EngineTraits) -> bool:
         inner_port=port,
         network=found.network,
     )
-    endpoint = proving.own_endpoint(status, found.node_port(port), discovery.access(process.pid, engine, {}))
+    endpoint = proving.own_endpoint(status, found.node_port(port), keys.access(process.pid, engine, {}))
     try:
         return endpoint is None or client.request(endpoint, "/v1/models", timeout=ANSWER_S)[0] != 503
     except AgentError as error:

@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING
 
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.logs.feed import LogFile
-from servedeck.backends.agent.logs.growth import Growth, is_full
+from servedeck.backends.agent.logs.growth import Growth
 from servedeck.backends.agent.logs.server_log import ServerLog
-from servedeck.backends.agent.processes import discovery, ownership, procs
+from servedeck.backends.agent.processes import discovery, ownership, ports, procs
 from servedeck.backends.agent.processes.oom_kills import OomWatch
 from servedeck.backends.agent.processes.procs import ProcessTable
-from servedeck.backends.agent.server_api import client, proving
+from servedeck.backends.agent.server_api import client, keys, proving
 from servedeck.backends.agent.server_api.readiness import Reach
 from servedeck.backends.agent.servers.bookkeeping import Bookkeeper
 from servedeck.backends.agent.servers.judge import LostWorker, Observation, Verdict, judge
 from servedeck.backends.agent.servers.run_data import RunData
 from servedeck.backends.agent.servers.work import WorkMeter
 from servedeck.backends.agent.store import parts, public
+from servedeck.backends.agent.store.disk import is_full
 from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.launchers import OwnerStatus
 from servedeck.backends.protocol.masking import Mask
@@ -172,11 +173,11 @@ class TrackedServer:
     def _with_listening_port(self, status: RunStatus) -> RunStatus:
         if self._names_its_port is None:
             found = discovery.Found(self.record.argv, self.record.env)
-            self._names_its_port = discovery.named_port(status.pid, found, self.engine) is not None
+            self._names_its_port = ports.named_port(status.pid, found, self.engine) is not None
         port = status.port or self.record.port
-        if self._names_its_port or discovery.with_listening_port(status, port, self.engine) == status:
+        if self._names_its_port or ports.with_listening_port(status, port, self.engine) == status:
             return status
-        self.data.update(lambda stored: discovery.with_listening_port(stored, port, self.engine))
+        self.data.update(lambda stored: ports.with_listening_port(stored, port, self.engine))
         return self.data.status()
 
     def _with_oom_kill(self, status: RunStatus, has_keeper: bool) -> RunStatus:
@@ -224,8 +225,8 @@ class TrackedServer:
                 return LostWorker(title, process.pid, process.wait_status & 0x7F)
         return None
 
-    def access(self) -> discovery.Access:
-        return discovery.access(self.status.pid or 0, self.engine, self.data.secrets().values)
+    def access(self) -> keys.Access:
+        return keys.access(self.status.pid or 0, self.engine, self.data.secrets().values)
 
     def reach(self) -> Reach:
         endpoint = self._endpoint
@@ -298,7 +299,7 @@ class TrackedServer:
             argv=tuple(shown.process.argv),
             env=shown.process.env,
             processes=self.describe_processes(),
-            has_key=discovery.FIRST_KEY in secrets or "api-key" in secrets,
+            has_key=keys.FIRST_KEY in secrets or "api-key" in secrets,
             listening=self.observed.listening,
             work=self._work.measure(self.processes) if is_working else None,
             has_log=log_file.path is not None,

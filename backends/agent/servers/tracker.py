@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 from servedeck.backends.agent.gpus.nvml import Gpus
-from servedeck.backends.agent.processes import discovery, procs, supervisors
+from servedeck.backends.agent.processes import discovery, ports, procs, supervisors
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.servers import adopting
 from servedeck.backends.agent.servers.run_data import RunData
@@ -156,7 +156,7 @@ class Servers:
         self._examined[key] = found
         if not (found.argv and procs.is_running(*key)) or adopting.is_being_launched(self.records, found):
             return
-        if _is_awaited(found.node_port(discovery.port_of(pid, found, engine)), engine_processes, servers):
+        if _is_awaited(found.node_port(ports.port_of(pid, found, engine)), engine_processes, servers):
             return
         if found.restarts:
             from servedeck.backends.agent.servers import retries

@@ -8,7 +8,7 @@ from typing import Iterator
 
 from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.events import EventLog
-from servedeck.backends.agent.store.history import require_run
+from servedeck.backends.agent.store.past_runs import require_run
 from servedeck.backends.agent.store.period_files import RESOLUTIONS, PeriodFile, Resolution, period_files
 from servedeck.backends.agent.store.period_reading import read_periods
 from servedeck.backends.agent.store.records import Records

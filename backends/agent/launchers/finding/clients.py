@@ -11,7 +11,8 @@ from servedeck.backends.agent.containers.details import Container
 from servedeck.backends.agent.launchers.finding.units import managers, of_unit, units_of
 from servedeck.backends.agent.logs.sources import NANOSECONDS, nanoseconds
 from servedeck.backends.agent.processes import procs, wrappers
-from servedeck.backends.agent.processes.discovery import Found, options
+from servedeck.backends.agent.processes.command_lines import flag_values
+from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.units.systemctl import Unit
 from servedeck.backends.protocol.engines import EngineTraits
@@ -40,7 +41,7 @@ class Client:
         return any(word.endswith("compose") for word in self.argv[:2])
 
     def values(self, short: str, long: str) -> list[str]:
-        return [after for word, after in zip(self.argv, self.argv[1:]) if word == short] + options(self.argv, long)
+        return [after for word, after in zip(self.argv, self.argv[1:]) if word == short] + flag_values(self.argv, long)
 
 
 def _clients(units: list[Unit]) -> Iterator[Client]:
@@ -75,7 +76,7 @@ def has_made(client: Client, container: Container) -> bool | None:
         return any(word in (container.name, container.id, container.id[:12]) for word in client.argv[1:])
     if client.verb != "run":
         return False
-    names = options(client.argv, "name")
+    names = flag_values(client.argv, "name")
     if names:
         return names[0] == container.name
     if container.run_line:

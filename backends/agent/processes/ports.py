@@ -1,0 +1,44 @@
+"""Works out which port an engine's process listens on, or will listen on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from servedeck.backends.agent.processes import procs
+from servedeck.backends.agent.processes.command_lines import configured_value, flag_value, paths_of
+from servedeck.backends.agent.processes.discovery import Found
+from servedeck.backends.protocol.engines import EngineTraits
+from servedeck.backends.protocol.records import RunStatus
+
+FIRST_PICKED_PORT = 32768
+
+
+def named_port(pid: int | None, found: Found, engine: EngineTraits) -> int | None:
+    typed = configured_value(paths_of(pid), found.argv, "port") or (found.env or {}).get(engine.port_variable, "")
+    return int(typed) or None if typed.isdigit() else None
+
+
+def listening_port(pid: int, usual: int, engine: EngineTraits) -> int | None:
+    """Of the process's own socket. An engine with workers also listens for those, on ports that the kernel picks."""
+    handles = procs.handles_of([pid])
+    ports = sorted(listener.port for listener in procs.listeners(pid) if listener.link in handles)
+    if usual in ports:
+        return usual
+    ports.sort(key=lambda port: port < usual)  # a router has its metrics on a port below its own
+    has_chosen_any = flag_value(procs.argv(pid), "port") == "0"
+    return next((port for port in ports if port < FIRST_PICKED_PORT or has_chosen_any or not engine.worker), None)
+
+
+def port_of(pid: int | None, found: Found, engine: EngineTraits) -> int:
+    """The one that it listens on, or will."""
+    return named_port(pid, found, engine) or (pid and listening_port(pid, engine.port, engine)) or engine.port
+
+
+def with_listening_port(status: RunStatus, port: int, engine: EngineTraits) -> RunStatus:
+    """For a server whose command line names no port. `port` is what it has been taken to have."""
+    own = listening_port(status.pid, status.inner_port or port, engine) if status.pid else None
+    if own is None:
+        return status
+    if status.network:
+        return replace(status, inner_port=own, port=status.network.node_port(own))
+    return status if own == port else replace(status, port=own)
