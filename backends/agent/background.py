@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from typing import Any, Callable
 
 from servedeck.backends.protocol.errors import AgentError
@@ -19,6 +20,23 @@ def in_background(function: Callable[..., Any], *arguments: Any) -> threading.Th
     thread = threading.Thread(target=function, args=arguments, daemon=True)
     thread.start()
     return thread
+
+
+def wait_until(is_done: Callable[[], bool], seconds: float, pause_s: float = 0.1) -> bool:
+    """Returns False if the time runs out first. The condition is tested at least once."""
+    deadline = time.monotonic() + seconds
+    while not is_done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause_s)
+    return True
+
+
+def kill_group(process: subprocess.Popen[bytes]) -> None:
+    """Kills a process that has a session of its own, with its children, and waits for it."""
+    with contextlib.suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def run_command(
@@ -40,9 +58,7 @@ def run_command(
     try:
         output = process.communicate(timeout=timeout)[0]
     except subprocess.TimeoutExpired:
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        kill_group(process)
         return None, f"{argv[0]} did not finish in {timeout:.0f} s"
     return process.returncode, output[-MAX_RESPONSE_BYTES:].decode(errors="replace")
 

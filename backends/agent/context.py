@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from typing import Callable, Container, Iterator
 
+from servedeck.backends.agent.background import wait_until
 from servedeck.backends.agent.boot import Bundle
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.logs.feed import LogFile
@@ -90,6 +90,4 @@ class Context:
             self._delaying.remove(work)
 
     def wait_until_exit_is_safe(self) -> None:
-        deadline = time.monotonic() + LONGEST_EXIT_DELAY_S
-        while self._delaying and time.monotonic() < deadline:
-            time.sleep(0.05)
+        wait_until(lambda: not self._delaying, LONGEST_EXIT_DELAY_S, pause_s=0.05)

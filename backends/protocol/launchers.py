@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Iterable, Literal
 
 from servedeck.backends.protocol.codec import unknown_keys
 
@@ -43,7 +43,7 @@ class LauncherSettings:
     def target(self) -> str:
         """What the owner knows the server by."""
         if self.kind == "systemd":
-            return f"{'user ' if self.scope == 'user' else ''}unit {self.unit}"
+            return f"user unit {self.unit}" if self.scope == "user" else f"unit {self.unit}"
         if self.kind == "compose":
             return f"service {self.service} of {self.project}" if self.project else f"service {self.service}"
         return f"container {self.container or self.name}"
@@ -69,6 +69,15 @@ class PublishedPort:
     """0 where the container engine chooses it at each start."""
     host: str = ""
     """Empty for every address of the node."""
+
+    @classmethod
+    def on(cls, host: str | None, inner: int, port: int) -> PublishedPort:
+        """Takes the host as Docker writes it, where several spellings mean every address."""
+        return cls(inner, port, "" if host is None or host in ("0.0.0.0", "::") else host)
+
+    @property
+    def bound_to(self) -> str:
+        return self.host or "0.0.0.0"
 
 
 @dataclass(frozen=True)
@@ -190,12 +199,22 @@ def takes_flags(entry_point: list[str]) -> bool:
     return bool(entry_point) and not runs_any_command.fullmatch(entry_point[-1])
 
 
+def option_name(option: str) -> str:
+    """`ipc` for `--ipc=host`."""
+    return option[2:].partition("=")[0]
+
+
 def option_values(options: list[str], name: str) -> list[str]:
     return [option.partition("=")[2] for option in options if option.partition("=")[0] == f"--{name}"]
 
 
 def is_gpu_option(option: str) -> bool:
     return option.startswith(("--gpus=", "--device=nvidia.com/"))
+
+
+def gpu_devices(ids: Iterable[object]) -> str:
+    """The value of `--gpus` for these GPUs. Docker reads it as CSV, so the quotes are part of it."""
+    return '"device={}"'.format(",".join(map(str, ids)))
 
 
 def with_gpus(options: list[str], runtime: str, gpus: list[int]) -> list[str]:
@@ -206,4 +225,4 @@ def with_gpus(options: list[str], runtime: str, gpus: list[int]) -> list[str]:
     by_device = runtime == "podman" or any(option.startswith("--device=nvidia.com/") for option in options)
     if by_device:
         return [*others, *(f"--device=nvidia.com/gpu={gpu}" for gpu in sorted(gpus))]
-    return [*others, '--gpus="device={}"'.format(",".join(map(str, sorted(gpus))))]
+    return [*others, f"--gpus={gpu_devices(sorted(gpus))}"]

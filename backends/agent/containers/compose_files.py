@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from servedeck.backends.agent.containers.entry_points import Division
-from servedeck.backends.protocol.launchers import Network, PublishedPort
+from servedeck.backends.protocol.launchers import Network, PublishedPort, gpu_devices
 
-LABEL = "com.docker.compose."
 OVERRIDE_SUFFIX = ".servedeck.yaml"
 
 
@@ -63,10 +62,10 @@ class Service:
     def network(self) -> Network:
         published = []
         for port in self.keys.get("ports") or []:
-            typed = str(port.get("published") or "")
-            host = "" if port.get("host_ip") in ("0.0.0.0", "::") else port.get("host_ip") or ""
+            written = str(port.get("published") or "")
+            node_port = int(written) if written.isdigit() else 0
             if port.get("protocol", "tcp") == "tcp":
-                published.append(PublishedPort(int(port["target"]), int(typed) if typed.isdigit() else 0, host))
+                published.append(PublishedPort.on(port.get("host_ip"), int(port["target"]), node_port))
         return Network(self.keys.get("network_mode") != "host", published)
 
     @property
@@ -81,9 +80,8 @@ class Service:
             if volume.get("source"):
                 named = (self.project.get("volumes") or {}).get(volume["source"]) or {}
                 source = _literal(named.get("name") or volume["source"])
-                options.append(
-                    f"--volume={source}:{_literal(volume['target'])}{':ro' if volume.get('read_only') else ''}"
-                )
+                mode = ":ro" if volume.get("read_only") else ""
+                options.append(f"--volume={source}:{_literal(volume['target'])}{mode}")
         return options + self._gpu_options()
 
     def _gpu_options(self) -> list[str]:
@@ -96,7 +94,7 @@ class Service:
             if request.get("driver") == "cdi":
                 options += [f"--device={name}" for name in ids]
             elif ids:
-                options.append('--gpus="device={}"'.format(",".join(ids)))
+                options.append(f"--gpus={gpu_devices(ids)}")
             else:
                 options.append(f"--gpus={'all' if count in (-1, 'all') else count}")
         return options

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import time
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.processes.supervisors import MONITORS
 from servedeck.backends.protocol.launchers import Instance, Network, OwnerStatus, PublishedPort
 
+COMPOSE_LABEL = "com.docker.compose."
 START_NOTED_NS = 5 * NANOSECONDS
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])")
 _CONTAINER_GROUP = re.compile(r"(?:docker[-/]|libpod-)([0-9a-f]{64})")
@@ -113,13 +115,21 @@ class Container(_Configured):
         verbs = [number for number, word in enumerate(words) if word in ("run", "create")]
         return ["podman", "run", *words[verbs[0] + 1 :]] if verbs else []
 
+    def compose_label(self, name: str) -> str:
+        """One of the labels that Compose puts on its containers. Empty if it is not there."""
+        return self.labels.get(COMPOSE_LABEL + name, "")
+
+    @property
+    def compose_files(self) -> list[str]:
+        return self.compose_label("project.config_files").split(",")
+
     @property
     def restart_policy(self) -> str:
         policy = self.host_config.get("RestartPolicy") or {}
         name = policy.get("Name") or "no"
         return f"{name}:{policy['MaximumRetryCount']}" if policy.get("MaximumRetryCount") else name
 
-    @property
+    @functools.cached_property
     def status(self) -> OwnerStatus:
         state = self.document["State"]
         will_restart = bool(state.get("Restarting"))
@@ -136,11 +146,15 @@ class Container(_Configured):
             restarts=self.document.get("RestartCount") or 0,
         )
 
+    def _time_ns(self, key: str) -> int:
+        """One of the times in its state, or 0."""
+        return nanoseconds(self.document["State"].get(key) or "") or 0
+
     @property
     def has_just_failed(self) -> bool:
         """Between two tries, Podman says only that a container has exited."""
         state = self.document["State"]
-        age_ns = time.time_ns() - (nanoseconds(state.get("FinishedAt") or "") or 0)
+        age_ns = time.time_ns() - self._time_ns("FinishedAt")
         return not state.get("Running") and self.restart_policy != "no" and age_ns < NANOSECONDS
 
     def was_stopped_by_hand(self, start: str) -> bool:
@@ -148,7 +162,7 @@ class Container(_Configured):
         state = self.document["State"]
         if state.get("StartedAt") == start:
             return bool(state.get("StoppedByUser"))
-        pause_ns = (nanoseconds(state.get("StartedAt") or "") or 0) - (nanoseconds(state.get("FinishedAt") or "") or 0)
+        pause_ns = self._time_ns("StartedAt") - self._time_ns("FinishedAt")
         return bool(start) and not self.status.restarts and 0 <= pause_ns < START_NOTED_NS
 
     def instance(self, image: Image | None) -> Instance:
@@ -158,9 +172,8 @@ class Container(_Configured):
     @property
     def _log_since_ns(self) -> int:
         """The engine notes a start only once it has happened, which can be after the first lines."""
-        state = self.document["State"]
-        started = nanoseconds(state.get("StartedAt") or "") or 0
-        finished = nanoseconds(state.get("FinishedAt") or "") or 0
+        started = self._time_ns("StartedAt")
+        finished = self._time_ns("FinishedAt")
         return max(0, started - START_NOTED_NS, finished if finished < started else 0)
 
     @property
@@ -170,17 +183,13 @@ class Container(_Configured):
     @property
     def network(self) -> Network:
         ports = (self.document.get("NetworkSettings") or {}).get("Ports") or self.host_config.get("PortBindings") or {}
-        published = [
-            PublishedPort(int(inner.partition("/")[0]), int(binding.get("HostPort") or 0), _host_of(binding))
-            for inner, bindings in ports.items()
-            for binding in bindings or []
-            if inner.endswith("/tcp") and str(binding.get("HostPort") or 0).isdigit()
-        ]
+        published = []
+        for inner, bindings in ports.items():
+            inner_port, _, protocol = inner.partition("/")
+            for binding in bindings or []:
+                node_port = str(binding.get("HostPort") or 0)
+                if protocol == "tcp" and node_port.isdigit():
+                    published.append(PublishedPort.on(binding.get("HostIp"), int(inner_port), int(node_port)))
         addresses = [network.get("IPAddress") for network in self.networks.values()]
         is_own = self.host_config.get("NetworkMode") != "host"
         return Network(is_own, published, next(filter(None, addresses), ""), self.runtime, self.id)
-
-
-def _host_of(binding: dict[str, str]) -> str:
-    host = binding.get("HostIp") or ""
-    return "" if host in ("0.0.0.0", "::") else host

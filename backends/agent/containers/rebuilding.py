@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from servedeck.backends.agent.containers.details import Container, Image
-from servedeck.backends.protocol.launchers import RUN_LABEL
+from servedeck.backends.protocol.launchers import RUN_LABEL, gpu_devices
 
 DEFAULT_SHM_BYTES = (64 << 20, 65_536_000)
 _SWITCHES = {
@@ -85,106 +85,106 @@ class RunOptions:
 
 def rebuild(container: Container, image: Image) -> RunOptions:
     """All but its name, variables, folder and command."""
-    found = RunOptions()
-    _add_gpus(container, found)
-    _add_plain_settings(container.host_config, found)
+    rebuilt = RunOptions()
+    _add_gpus(container, rebuilt)
+    _add_plain_settings(container.host_config, rebuilt)
     if container.env.get("container") == "podman":  # whose usual setting that is
-        found.options = [option for option in found.options if option != "--ipc=shareable"]
-    _add_security(container.host_config, found)
-    _add_network(container, found)
-    found.options += mount_options(container)
-    _add_limits(container.host_config, found)
-    _add_behaviour(container, image, found)
-    _add_health_check(container, image, found)
+        rebuilt.options = [option for option in rebuilt.options if option != "--ipc=shareable"]
+    _add_security(container.host_config, rebuilt)
+    _add_network(container, rebuilt)
+    rebuilt.options += mount_options(container)
+    _add_limits(container.host_config, rebuilt)
+    _add_behaviour(container, image, rebuilt)
+    _add_health_check(container, image, rebuilt)
     known = {*_SWITCHES, *_VALUES, *_LISTS, *_TABLES, *_MODES, *_HOST_KEYS_READ_ELSEWHERE, *_HOST_KEYS_WITHOUT_EFFECT}
     for key, value in container.host_config.items():
         if value and key not in known:
-            found.not_understood.append(f"HostConfig.{key}")
+            rebuilt.not_understood.append(f"HostConfig.{key}")
     for key, value in container.config.items():
         if value and key not in _CONFIG_KEYS and value != image.config.get(key):
-            found.not_understood.append(f"Config.{key}")
+            rebuilt.not_understood.append(f"Config.{key}")
     for mount in container.host_config.get("Mounts") or []:
         has_own_options = any(value for key, value in mount.items() if key.endswith("Options"))
         if mount.get("Type") not in ("bind", "volume") or has_own_options:
-            found.not_understood.append(f"HostConfig.Mounts ({mount.get('Target')})")
-    return found
+            rebuilt.not_understood.append(f"HostConfig.Mounts ({mount.get('Target')})")
+    return rebuilt
 
 
-def _add_plain_settings(host: dict[str, Any], found: RunOptions) -> None:
-    found.options += [f"--{option}" for key, option in _SWITCHES.items() if host.get(key)]
+def _add_plain_settings(host: dict[str, Any], rebuilt: RunOptions) -> None:
+    rebuilt.options += [f"--{option}" for key, option in _SWITCHES.items() if host.get(key)]
     for key, (option, usual) in _MODES.items():
         if host.get(key) and host[key] not in usual:
-            found.add(option, host[key])
+            rebuilt.add(option, host[key])
     for key, option in _VALUES.items():
         if host.get(key):
-            found.add(option, host[key])
+            rebuilt.add(option, host[key])
     for key, option in _LISTS.items():
         for value in host.get(key) or []:
-            found.add(option, value)
+            rebuilt.add(option, value)
     for key, option in _TABLES.items():
         for name, value in (host.get(key) or {}).items():
-            found.add(option, f"{name}={value}")
+            rebuilt.add(option, f"{name}={value}")
 
 
-def _add_security(host: dict[str, Any], found: RunOptions) -> None:
+def _add_security(host: dict[str, Any], rebuilt: RunOptions) -> None:
     for setting in host.get("SecurityOpt") or []:
         if setting.startswith("seccomp={"):  # the file's text, where the option takes its name
-            found.not_understood.append("HostConfig.SecurityOpt (seccomp)")
+            rebuilt.not_understood.append("HostConfig.SecurityOpt (seccomp)")
         else:
-            found.add("security-opt", setting)
+            rebuilt.add("security-opt", setting)
     if host.get("MaskedPaths") == [] and not host.get("Privileged"):
-        found.add("security-opt", "systempaths=unconfined")
+        rebuilt.add("security-opt", "systempaths=unconfined")
 
 
 def gpu_options(container: Container) -> list[str]:
-    found = RunOptions()
-    _add_gpus(container, found)
-    return found.options
+    rebuilt = RunOptions()
+    _add_gpus(container, rebuilt)
+    return rebuilt.options
 
 
-def _add_gpus(container: Container, found: RunOptions) -> None:
+def _add_gpus(container: Container, rebuilt: RunOptions) -> None:
     for request in container.host_config.get("DeviceRequests") or []:
         ids = request.get("DeviceIDs") or []
         if request.get("Driver") == "cdi":
-            found.options += [f"--device={name}" for name in ids]
+            rebuilt.options += [f"--device={name}" for name in ids]
             continue
         capabilities = [name for group in request.get("Capabilities") or [] for name in group if name != "gpu"]
         count = "all" if request.get("Count") == -1 else request.get("Count")
-        fields = ['"device={}"'.format(",".join(ids)) if ids else str(count)]
+        fields = [gpu_devices(ids) if ids else str(count)]
         if request.get("Driver"):
             fields.append(f"driver={request['Driver']}")
         if capabilities:
             fields.append('"capabilities={}"'.format(",".join(capabilities)))
         if request.get("Options"):
-            found.not_understood.append("HostConfig.DeviceRequests.Options")
-        found.add("gpus", ",".join(fields))
+            rebuilt.not_understood.append("HostConfig.DeviceRequests.Options")
+        rebuilt.add("gpus", ",".join(fields))
     for device in container.host_config.get("Devices") or []:
         parts = [device["PathOnHost"], device["PathInContainer"], device.get("CgroupPermissions")]
-        found.add("device", ":".join(filter(None, parts)))
+        rebuilt.add("device", ":".join(filter(None, parts)))
 
 
-def _add_network(container: Container, found: RunOptions) -> None:
+def _add_network(container: Container, rebuilt: RunOptions) -> None:
     for inner, bindings in (container.host_config.get("PortBindings") or {}).items():
         for binding in bindings or []:
             host = binding.get("HostIp") or ""
             parts = [f"[{host}]" if ":" in host else host, binding.get("HostPort") or "", inner.replace("/tcp", "")]
-            found.add("publish", ":".join(parts).lstrip(":"))
+            rebuilt.add("publish", ":".join(parts).lstrip(":"))
     if len(container.networks) > 1:
-        found.not_understood.append(f"NetworkSettings.Networks ({', '.join(container.networks)})")
+        rebuilt.not_understood.append(f"NetworkSettings.Networks ({', '.join(container.networks)})")
     for network in container.networks.values():
         for alias in network.get("Aliases") or []:
             if alias != container.name and not container.id.startswith(alias):
-                found.add("network-alias", alias)
+                rebuilt.add("network-alias", alias)
         for key, option in (("IPv4Address", "ip"), ("IPv6Address", "ip6")):
             if (network.get("IPAMConfig") or {}).get(key):
-                found.add(option, network["IPAMConfig"][key])
+                rebuilt.add(option, network["IPAMConfig"][key])
     hostname = container.config.get("Hostname") or ""
     is_the_nodes = hostname == socket.gethostname()
     shares_a_network = str(container.host_config.get("NetworkMode")).startswith("container:")
     if not (container.id.startswith(hostname) or is_the_nodes or shares_a_network):
-        found.add("hostname", hostname)
+        rebuilt.add("hostname", hostname)
     if container.config.get("Domainname"):
-        found.add("domainname", container.config["Domainname"])
+        rebuilt.add("domainname", container.config["Domainname"])
 
 
 def mount_options(container: Container) -> list[str]:
@@ -194,11 +194,9 @@ def mount_options(container: Container) -> list[str]:
         if mount.get("Type") not in ("bind", "volume"):
             continue
         source = mount.get("Name") if mount["Type"] == "volume" else mount["Source"]
-        modes = [
-            mode for mode in (mount.get("Mode") or "").split(",") if mode in ("z", "Z") and mount["Type"] == "bind"
-        ]
-        if not mount.get("RW", True):
-            modes.insert(0, "ro")
+        modes = [] if mount.get("RW", True) else ["ro"]
+        if mount["Type"] == "bind":  # its SELinux label
+            modes += [mode for mode in (mount.get("Mode") or "").split(",") if mode in ("z", "Z")]
         if mount.get("Propagation") not in (None, "", "rprivate"):
             modes.append(mount["Propagation"])
         options.append(f"--volume={source}:{mount['Destination']}:{','.join(modes)}".rstrip(":"))
@@ -207,53 +205,53 @@ def mount_options(container: Container) -> list[str]:
     return sorted(options)
 
 
-def _add_limits(host: dict[str, Any], found: RunOptions) -> None:
+def _add_limits(host: dict[str, Any], rebuilt: RunOptions) -> None:
     if host.get("ShmSize") and host["ShmSize"] not in DEFAULT_SHM_BYTES and host.get("IpcMode") != "host":
         size = host["ShmSize"]
-        found.add("shm-size", f"{size >> 20}m" if size % (1 << 20) == 0 else size)
+        rebuilt.add("shm-size", f"{size >> 20}m" if size % (1 << 20) == 0 else size)
     if host.get("NanoCpus"):
-        found.add("cpus", f"{host['NanoCpus'] / 1e9:g}")
+        rebuilt.add("cpus", f"{host['NanoCpus'] / 1e9:g}")
     for limit in host.get("Ulimits") or []:
         name = limit["Name"].lower().replace("rlimit_", "")
-        found.add("ulimit", f"{name}={limit['Soft']}:{limit['Hard']}")
+        rebuilt.add("ulimit", f"{name}={limit['Soft']}:{limit['Hard']}")
 
 
-def _add_behaviour(container: Container, image: Image, found: RunOptions) -> None:
+def _add_behaviour(container: Container, image: Image, rebuilt: RunOptions) -> None:
     config = container.config
     if container.restart_policy != "no":
-        found.add("restart", container.restart_policy)
+        rebuilt.add("restart", container.restart_policy)
     log = container.host_config.get("LogConfig") or {}
     if log.get("Type") not in (None, "", "json-file") or log.get("Config"):
-        found.add("log-driver", log["Type"])
-        found.options += [f"--log-opt={name}={value}" for name, value in (log.get("Config") or {}).items()]
+        rebuilt.add("log-driver", log["Type"])
+        rebuilt.options += [f"--log-opt={name}={value}" for name, value in (log.get("Config") or {}).items()]
     if container.user != image.user:
-        found.add("user", container.user)
+        rebuilt.add("user", container.user)
     for name, value in container.labels.items():
         if image.labels.get(name) != value and name != RUN_LABEL:
-            found.add("label", f"{name}={value}")
+            rebuilt.add("label", f"{name}={value}")
     published = container.host_config.get("PortBindings") or {}
     for port in config.get("ExposedPorts") or {}:
         if port not in published and port not in (image.config.get("ExposedPorts") or {}):
-            found.add("expose", port)
+            rebuilt.add("expose", port)
     if str(config.get("StopSignal") or "15") not in ("15", "SIGTERM", image.config.get("StopSignal")):
-        found.add("stop-signal", config["StopSignal"])
+        rebuilt.add("stop-signal", config["StopSignal"])
     if config.get("StopTimeout") not in (None, 0, 10):
-        found.add("stop-timeout", config["StopTimeout"])
+        rebuilt.add("stop-timeout", config["StopTimeout"])
 
 
-def _add_health_check(container: Container, image: Image, found: RunOptions) -> None:
+def _add_health_check(container: Container, image: Image, rebuilt: RunOptions) -> None:
     check = container.config.get("Healthcheck") or {}
     inherited = image.config.get("Healthcheck") or {}
     kind, *words = check.get("Test") or [""]
     if check.get("Test") != inherited.get("Test"):
         if kind == "NONE":
-            found.options.append("--no-healthcheck")
+            rebuilt.options.append("--no-healthcheck")
         elif kind == "CMD-SHELL":
-            found.add("health-cmd", " ".join(words))
+            rebuilt.add("health-cmd", " ".join(words))
         elif kind:
-            found.not_understood.append("Config.Healthcheck.Test")
+            rebuilt.not_understood.append("Config.Healthcheck.Test")
     for key, option in _HEALTH_TIMES.items():
         if check.get(key) and check[key] != inherited.get(key):
-            found.add(f"health-{option}", f"{check[key] // 1_000_000}ms")
+            rebuilt.add(f"health-{option}", f"{check[key] // 1_000_000}ms")
     if check.get("Retries") and check["Retries"] != inherited.get("Retries"):
-        found.add("health-retries", check["Retries"])
+        rebuilt.add("health-retries", check["Retries"])

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from servedeck.backends.agent.background import last_words, run_command
 from servedeck.backends.agent.containers.details import Container, Image
 from servedeck.backends.agent.containers.runtime import Runtime
+from servedeck.backends.agent.installs.programs import PYTHON_PATH
 from servedeck.backends.agent.installs.site import NODE, Sighting, Site
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.errors import AgentError
-from servedeck.backends.protocol.launchers import Network, option_values
+from servedeck.backends.protocol.launchers import Network, option_name, option_values
 from servedeck.backends.protocol.variables import is_harmless
 
 LOOK_S = 60
@@ -36,7 +37,6 @@ for path; do [ -e "$path" ] || echo "@missing $path"; done
 exit 0
 """
 _STEERS_CLIENT = re.compile(r"PATH|HOME|XDG_\w+|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINER_HOST|CONTAINERS_\w+")
-_PYTHON = re.compile(r"(?:\S*/)?python[\d.]*t?")
 
 
 def variable_options(env: dict[str, str], secrets: list[str] | None = None) -> tuple[list[str], dict[str, str]]:
@@ -119,10 +119,10 @@ class ContainerSite(Site):
         interpreter = None
         if python:
             interpreter = found.get("wanted") or None
-        elif program and _PYTHON.fullmatch(program):
+        elif program and PYTHON_PATH.fullmatch(program):
             interpreter = program
         elif program:
-            interpreter = next(filter(_PYTHON.fullmatch, found.get("first", "")[2:].split()), None)
+            interpreter = next(filter(PYTHON_PATH.fullmatch, found.get("first", "")[2:].split()), None)
         return Sighting(program, interpreter, [path for kind, path in answers if kind == "missing"])
 
 
@@ -159,7 +159,7 @@ class ImageSite(ContainerSite):
 
     def _options(self, names: tuple[str, ...]) -> list[str]:
         """Docker would make a folder for a mount whose source is missing, and a check changes nothing."""
-        wanted = [option for option in self.options if option[2:].partition("=")[0] in names]
+        wanted = [option for option in self.options if option_name(option) in names]
         return [option for option in wanted if not missing_sources([option])]
 
     def run(self, argv: list[str], timeout: float, env: dict[str, str], cwd: str) -> tuple[int | None, str]:
@@ -208,9 +208,12 @@ class RunningSite(ContainerSite):
         self.options = options or []
 
     def node_path(self, path: str) -> str | None:
-        root = f"/proc/{self.container.status.pid}/root"
-        through_process = root + path if os.access(root, os.R_OK) else None
-        return super().node_path(path) or through_process
+        through_mount = super().node_path(path)
+        pid = self.container.status.pid
+        if through_mount or pid is None:
+            return through_mount
+        root = f"/proc/{pid}/root"
+        return root + path if os.access(root, os.R_OK) else None
 
     def command(self, argv: list[str], passed: list[str], cwd: str) -> list[str]:
         options = [*self.options, f"--workdir={cwd}", *passed]

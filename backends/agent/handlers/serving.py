@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 
 from servedeck.backends.agent import boot
+from servedeck.backends.agent.background import wait_until
 from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.context import Context
 from servedeck.backends.agent.handlers.table import handles
@@ -153,11 +154,8 @@ def stop_watch(context: Context, request: StopWatch, call: Call[None]) -> bool:
     if not keeper.is_watch:
         raise AgentError("Its keeper has launched it, and ends only with the server.", "refused")
     procs.send_signal(*keeper.process, signal.SIGTERM)
-    deadline = time.monotonic() + WATCH_ENDS_S
-    while procs.is_running(*keeper.process):
-        if time.monotonic() > deadline:
-            raise AgentError(f"Its keeper (pid {keeper.process[0]}) has been asked to end, and is still there.")
-        time.sleep(0.05)
+    if not wait_until(lambda: not procs.is_running(*keeper.process), WATCH_ENDS_S, pause_s=0.05):
+        raise AgentError(f"Its keeper (pid {keeper.process[0]}) was told to stop, but is still running.")
     activity.log(context.records, context.user, f"ended the watch of run {run}")
     return True
 

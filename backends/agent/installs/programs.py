@@ -9,13 +9,14 @@ import shutil
 
 SHELLS = ("sh", "bash", "dash", "zsh")
 WINDOWS_LINES = "has Windows line endings (CRLF), so it cannot run. Convert it with dos2unix."
-_IS_PYTHON = re.compile(r"python[\d.]*t?")
+PYTHON_PATH = re.compile(r"(?:\S*/)?python[\d.]*t?")
+"""The name of a Python interpreter, with or without its folder."""
 
 
 def find_program(name: str, env: dict[str, str], cwd: str) -> str | None:
     name = os.path.expanduser(name)
     found = shutil.which(os.path.join(cwd, name) if "/" in name else name, path=env.get("PATH", os.defpath))
-    return found and os.path.abspath(found)
+    return os.path.abspath(found) if found else None
 
 
 def _start_of(path: str) -> bytes | None:
@@ -54,12 +55,13 @@ def why_not_runnable(argv: list[str], env: dict[str, str], cwd: str) -> str | No
 
 def find_python(program: str, env: dict[str, str], cwd: str) -> str | None:
     """The interpreter behind a program: itself, its first line, or that of the virtual environment it lies in."""
-    if _IS_PYTHON.fullmatch(os.path.basename(program)):
+    if PYTHON_PATH.fullmatch(os.path.basename(program)):
         return program
     with contextlib.suppress(OSError), open(program, "rb") as file:
         first = file.readline(512).decode(errors="replace")
-        for word in first[2:].split() if first.startswith("#!") else []:
-            if _IS_PYTHON.fullmatch(os.path.basename(word)):
+        interpreter_words = first[2:].split() if first.startswith("#!") else []
+        for word in interpreter_words:
+            if PYTHON_PATH.fullmatch(os.path.basename(word)):
                 return find_program(word, env, cwd)
     folder = os.path.dirname(program)
     return os.path.join(folder, "python") if os.path.exists(os.path.join(folder, "..", "pyvenv.cfg")) else None

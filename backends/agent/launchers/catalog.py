@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 
 from servedeck.backends.agent.installs import facts
 from servedeck.backends.agent.launchers.resolving import Resolver
@@ -27,8 +25,7 @@ def catalog_output(records: Records, request: ReadCatalog) -> CatalogOutput:
     code = facts.code(program, program, request.package, env, resolved.cwd, resolved.site)
     if code is None or code.installed is False:
         return CatalogOutput(code, None)
-    key = hashlib.sha256(json.dumps([resolved.argv, encode(code)], sort_keys=True).encode()).hexdigest()[:24]
-    path = records.path("cache", f"catalog-{key}.json")
+    path = records.cache_path("catalog", [resolved.argv, encode(code)])
     cached = records.read_as(path, CatalogOutput)
     if cached:
         return cached

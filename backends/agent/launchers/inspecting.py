@@ -10,6 +10,7 @@ from servedeck.backends.agent.installs import facts
 from servedeck.backends.agent.installs.programs import find_program, why_not_runnable
 from servedeck.backends.agent.installs.site import Sighting, Site
 from servedeck.backends.agent.installs.survey import port_holder, space
+from servedeck.backends.agent.launchers.kinds.base import Launch
 from servedeck.backends.agent.launchers.resolving import Resolver
 from servedeck.backends.agent.processes import command_lines
 from servedeck.backends.agent.server_api import keys
@@ -52,19 +53,20 @@ def _last_written(names: list[str], cwd: str) -> float | None:
 def _models(resolved: Resolver, names: dict[str, str], seen: Sighting | None) -> dict[str, ModelFacts]:
     """A container's own word counts, since a link can lead elsewhere in there."""
     models = {role: facts.model(name, resolved.env, resolved.cwd, resolved.site) for role, name in names.items()}
-    for role, model in models.items() if seen and resolved.site.is_container else ():
-        is_there = seen and os.path.join(resolved.cwd, model.name) not in seen.missing
+    if seen is None or not resolved.site.is_container:
+        return models
+    for role, model in models.items():
+        is_there = os.path.join(resolved.cwd, model.name) not in seen.missing
         if is_there or model.where in ("local", "missing"):
             models[role] = replace(model, where="local" if is_there else "missing")
     return models
 
 
-def _preview(resolved: Resolver, engine: EngineTraits) -> Preview:
+def _preview(resolved: Resolver, launch: Launch) -> Preview:
     """Its files are written from the masked words, so that no quoting can let a secret through."""
     refusal = resolved.launcher.why_not_allowed()
     if refusal:
         return Preview(refusal=refusal)
-    launch = resolved.launch(engine)
     shown = resolved.recorded_env()
     command = replace(launch.command, argv=resolved.masked_argv())
     own_env = {name: shown.get(name, MASK) for name in launch.own_env}
@@ -76,7 +78,8 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
     site = resolved.site
     env = resolved.env
     cwd = resolved.cwd
-    argv = resolved.launcher.whole_argv(resolved.launch(engine))
+    launch = resolved.launch(engine)
+    argv = resolved.launcher.whole_argv(launch)
     is_behind_entry_point = argv[-len(resolved.argv) :] == resolved.argv and is_engine(resolved.argv, engine)
     name = resolved.argv[0] if is_behind_entry_point else argv[0]
     paths = [cwd, *(os.path.join(cwd, model) for model in request.models.values())]
@@ -97,7 +100,7 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
         secret_problems=resolved.problems,
         changed_secrets=resolved.secrets_changed_since(request.replaced_run),
         script_changed_at=None if site.is_container else _last_written([program or "", *resolved.argv[1:2]], cwd),
-        preview=_preview(resolved, engine),
+        preview=_preview(resolved, launch),
         image=site.image,
         why_unseen="" if seen else masking.mask_text(site.why_closed, resolved.used.values()),
     )

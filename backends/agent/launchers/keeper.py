@@ -14,7 +14,7 @@ import time
 from dataclasses import replace
 from typing import Callable
 
-from servedeck.backends.agent.background import in_background
+from servedeck.backends.agent.background import in_background, wait_until
 from servedeck.backends.agent.boot import Bundle
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.launchers import preparing
@@ -31,7 +31,7 @@ from servedeck.backends.engines.reading.registry import meter_for, reader_for
 from servedeck.backends.protocol import masking, wire
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.limits import LAST_WRITE_S
-from servedeck.backends.protocol.operations.launching import ChangeResult, Relaunch, Step
+from servedeck.backends.protocol.operations.launching import ChangeResult, ChangeServers, LaunchOrder, Relaunch, Step
 from servedeck.backends.protocol.readings import run_of
 from servedeck.backends.protocol.records import Restart, RestartStage
 
@@ -48,6 +48,11 @@ NEXT_TRIAL_S = 30
 def _tell(message: KeeperMessage) -> None:
     with contextlib.suppress(OSError):  # the agent that asked may be gone, which changes nothing
         os.write(1, wire.to_line(message))
+
+
+def _possible_launches(change: ChangeServers) -> list[LaunchOrder]:
+    """The plan's own launches, and those that its rollback would make."""
+    return [*change.launches, *(order for relaunch in change.rollback for order in relaunch.launches)]
 
 
 class Keeper:
@@ -94,7 +99,8 @@ class Keeper:
     def follow_restarts(self) -> None:
         """Where a server's owner starts it again after a crash, the recording and the alerts go on."""
         threads = []
-        for recorder in [*self.rollout.recorders, *(one for rollout in self._restored for one in rollout.recorders)]:
+        recorders = [recorder for rollout in [self.rollout, *self._restored] for recorder in rollout.recorders]
+        for recorder in recorders:
             ended = self.servers.track(recorder.run) if recorder.status.instance and recorder.status.ready_at else None
             if ended:
                 ended.observe(None)
@@ -108,16 +114,16 @@ class Keeper:
 
     def finish_records(self) -> None:
         """What a full disk has refused is only in this process's memory."""
-        deadline = time.monotonic() + LAST_WRITE_S
-        while not self.records.catch_up() and time.monotonic() < deadline:
-            time.sleep(1)
+        wait_until(self.records.catch_up, LAST_WRITE_S, pause_s=1)
 
     def _tell_step(self, text: str, paused: bool = False) -> None:
         _tell(KeeperMessage(Step(text, next(iter(self.rollout.runs), None), paused)))
 
     def _note(self, change: Callable[[Restart], Restart]) -> None:
-        for recorder in self.rollout.recorders[:1]:
-            recorder.update(lambda status: replace(status, restart=change(status.restart) if status.restart else None))
+        """Changes the plan's progress in its first run's status. A plan that only stops has no run."""
+        if self.rollout.recorders:
+            first = self.rollout.recorders[0]
+            first.update(lambda status: replace(status, restart=change(status.restart) if status.restart else None))
 
     def _enter(self, stage: RestartStage) -> None:
         self._note(lambda restart: replace(restart, stage=stage, runs=self.rollout.runs, error=self.rollout.error))
@@ -171,8 +177,7 @@ class Keeper:
 
     def _is_followed_by_a_trial(self) -> bool:
         """Or by any other launch in its place, such as the rollback that ends an experiment."""
-        returning = [order for relaunch in self.change.rollback for order in relaunch.launches]
-        ports = {order.record.port for order in [*self.change.launches, *returning]}
+        ports = {order.record.port for order in _possible_launches(self.change)}
         way_back = self.change.launches[0].record.falls_back_to
         deadline = time.monotonic() + NEXT_TRIAL_S
         while self.change.is_trial and time.monotonic() < deadline:
@@ -187,7 +192,6 @@ class Keeper:
         rollback = Rollback(self.rollout, self.change, self._note_rollback_step)
         self.reserve.release()
         self.reserve.wait_for_room()
-        restored = self._restored
         all_are_back = True
         for relaunch in self.change.rollback:
             try:
@@ -200,18 +204,18 @@ class Keeper:
                 all_are_back = False
                 continue
             if rollout:
-                restored.append(rollout)
-                self._note_restored(restored)
+                self._restored.append(rollout)
+                self._note_restored()
         self._enter("restoring")
-        if self._wait_until_ready(restored) and restored and all_are_back:
+        if self._wait_until_restored() and self._restored and all_are_back:
             self._forget_way_back()
 
-    def _wait_until_ready(self, restored: list[Rollout]) -> bool:
+    def _wait_until_restored(self) -> bool:
         while True:
-            if any(rollout.waiting for rollout in restored):  # a router has yet to get its record
+            if any(rollout.waiting for rollout in self._restored):  # a router has yet to get its record
                 self.reserve.wait_for_room()
-            progress = [rollout.advance() for rollout in restored]
-            self._note_restored(restored)
+            progress = [rollout.advance() for rollout in self._restored]
+            self._note_restored()
             if "starting" not in progress:
                 return set(progress) <= {"ready"}
             time.sleep(GUARD_PERIOD_S)
@@ -219,8 +223,8 @@ class Keeper:
     def _note_rollback_step(self, text: str) -> None:
         self._note(lambda restart: replace(restart, rollback_steps=[*restart.rollback_steps, text]))
 
-    def _note_restored(self, restored: list[Rollout]) -> None:
-        self._note(lambda restart: replace(restart, restored=[rollout.runs for rollout in restored]))
+    def _note_restored(self) -> None:
+        self._note(lambda restart: replace(restart, restored=[rollout.runs for rollout in self._restored]))
 
     def _note_problem(self, relaunch: Relaunch, reason: str) -> None:
         run = relaunch.runs[0]
@@ -239,8 +243,7 @@ def main(bundle: Bundle, line: bytes) -> None:
     assert job
     if os.fork():  # leave the agent's process tree
         os._exit(0)
-    returning = [order for relaunch in job.change.rollback for order in relaunch.launches]
-    for order in [*job.change.launches, *returning]:
+    for order in _possible_launches(job.change):
         reader_for(order.record.engine)
         meter_for(order.metering)
     for module in LOADED_ON_DEMAND:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-import time
 
+from servedeck.backends.agent.background import wait_until
 from servedeck.backends.agent.store import disk
 from servedeck.backends.agent.store.records import Records
 
@@ -33,9 +33,7 @@ class DiskReserve:
 
     def wait_for_room(self) -> None:
         """Whatever filled the disk may have taken the released room too."""
-        deadline = time.monotonic() + ROOM_S
-        while self._is_full() and time.monotonic() < deadline:
-            time.sleep(0.25)
+        wait_until(lambda: not self._is_full(), ROOM_S, pause_s=0.25)
         self.records.catch_up()
 
     def _is_full(self) -> bool:

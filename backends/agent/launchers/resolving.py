@@ -150,7 +150,7 @@ class Resolver:
         return [word.prefix + value for value in values]
 
     def _whole_command(self, name: str, words: list[str]) -> list[str]:
-        if any(MASK in word for word in words):
+        if any(MASK in word for word in words):  # finding the source runs reads every record
             try:
                 return whole_command(self.records, self._source_runs, name, words)
             except AgentError as error:

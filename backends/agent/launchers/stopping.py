@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Callable
 
+from servedeck.backends.agent.background import wait_until
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.launchers.kinds.base import Launcher
 from servedeck.backends.agent.monitoring.instruments import getter_of
@@ -36,15 +37,6 @@ class StopTarget:
     drain_s: float
 
 
-def _wait(done: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not done():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
-    return True
-
-
 class Stop:
     """The stop of one server."""
 
@@ -62,7 +54,7 @@ class Stop:
         self._tell(text)
 
     def wait_until_gone(self, seconds: float) -> bool:
-        return _wait(lambda: not self.remaining(), seconds)
+        return wait_until(lambda: not self.remaining(), seconds)
 
     def remaining(self) -> ProcessTable:
         """Remembers every process, since a child whose parent has died can no longer be traced to it."""
@@ -112,7 +104,7 @@ class Stop:
             patience = self.drain()
             self.step(f"TERM to {top.pid}; it has {patience:.0f} s to finish its requests and exit")
             self.target.launcher.send_signal(self.status, top, signal.SIGTERM)
-            _wait(lambda: top.pid not in self.remaining(), patience)
+            wait_until(lambda: top.pid not in self.remaining(), patience)
             self.wait_until_gone(0.5)
         for number, patience in ((signal.SIGTERM, min(TERM_S, max(drain, 1))), (signal.SIGKILL, KILL_S)):
             left = self.remaining()
@@ -130,7 +122,7 @@ class Stop:
             signalled.update(left)
             return not left
 
-        _wait(gone, seconds)
+        wait_until(gone, seconds)
 
     def _takes_requests(self, top: int) -> bool:
         """Whether it could have any in flight. A server that is still loading may ignore TERM."""
@@ -166,7 +158,7 @@ class Stop:
 
     def _confirm_port(self) -> None:
         port = self.port
-        if not _wait(lambda: procs.port_holder(port) is None, PORT_S):
+        if not wait_until(lambda: procs.port_holder(port) is None, PORT_S):
             raise AgentError(f"Port {port} is still held, by process {procs.port_holder(port) or 'of another user'}.")
         self.step(f"port {port} free")
 
@@ -189,7 +181,7 @@ class Stop:
             readings = self.gpus.readings()
             return [index for index, floor in floors.items() if (readings[index].used_mib or 0) > floor]
 
-        if _wait(lambda: not listed() and not high(), MEMORY_S):
+        if wait_until(lambda: not listed() and not high(), MEMORY_S):
             self.step(f"GPU memory back on {len(floors)} of {len(floors)} GPUs")
         elif listed():
             raise AgentError(f"After {MEMORY_S} s the driver still lists the server on GPUs {listed()}.")

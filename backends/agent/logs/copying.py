@@ -9,7 +9,6 @@ import contextlib
 import fcntl
 import os
 import subprocess
-import tempfile
 import threading
 import time
 from dataclasses import replace
@@ -95,9 +94,7 @@ class LogCopy:
         self.is_capped = False
         self._markers = [marker.encode() for marker in engine.launch_markers]
         if run is None:
-            with tempfile.TemporaryFile() as file:
-                self._handle = os.dup(file.fileno())
-            self.path = f"/proc/{os.getpid()}/fd/{self._handle}"
+            self._handle, self.path = files.unnamed_file()
         else:
             self._handle = records.open_log(run, os.O_RDWR)
             self.path = records.log_path(run)

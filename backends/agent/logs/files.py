@@ -86,6 +86,15 @@ def opened(path: str | None) -> Iterator[tuple[int, int]]:
         os.close(handle)
 
 
+def unnamed_file() -> tuple[int, str]:
+    """A temporary file that lasts as long as this process: its handle, and a path that opens it again."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        handle = os.dup(file.fileno())
+    return handle, f"/proc/{os.getpid()}/fd/{handle}"
+
+
 def read_range(path: str | None, start: int, end: int | None, backwards: bool, finished: bool) -> LogPiece:
     """Up to a megabyte of whole lines from the start of a range, or from its end."""
     with opened(path) as (handle, size):

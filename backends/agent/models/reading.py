@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 import os
 from dataclasses import replace
 
@@ -36,8 +34,7 @@ def _cached_safetensors(records: Records, paths: list[str]) -> ModelFiles:
     if len(paths) < WORTH_CACHING_FILES:
         return _read_safetensors(paths)
     stamps = [(path, os.path.getsize(path), os.path.getmtime(path)) for path in paths]
-    key = hashlib.sha256(json.dumps(stamps).encode()).hexdigest()[:24]
-    cache_path = records.path("cache", f"model-{key}.json")
+    cache_path = records.cache_path("model", stamps)
     files = records.read_as(cache_path, ModelFiles)
     if files is None:
         files = _read_safetensors(paths)

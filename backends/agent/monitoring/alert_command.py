@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import time
 
+from servedeck.backends.agent.background import kill_group
 from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.alerts import Alerting, ServerEvent
@@ -39,13 +39,14 @@ def _document(event: ServerEvent) -> bytes:
 def run(command: list[str], event: ServerEvent) -> str | None:
     """Returns what went wrong. Its output is dropped, since it may repeat a key."""
     name = os.path.basename(command[0])
+    home = os.path.expanduser("~")
     try:
         process = subprocess.Popen(
             [os.path.expanduser(command[0]), *command[1:]],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            cwd=next(filter(os.path.isdir, [os.path.expanduser("~"), "/"])),
+            cwd=home if os.path.isdir(home) else "/",
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
@@ -53,8 +54,6 @@ def run(command: list[str], event: ServerEvent) -> str | None:
     try:
         process.communicate(_document(event), timeout=LONGEST_S)
     except subprocess.TimeoutExpired:
-        with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        kill_group(process)
         return f"on_alert ({name}) was ended after {LONGEST_S} s."
     return f"on_alert ({name}) exited with status {process.returncode}." if process.returncode else None

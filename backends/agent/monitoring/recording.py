@@ -7,6 +7,7 @@ import threading
 import time
 from dataclasses import replace
 
+from servedeck.backends.agent.background import wait_until
 from servedeck.backends.agent.boot import return_memory
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.monitoring import keeper_link
@@ -119,9 +120,7 @@ class Recording:
 
     def wait_for_disk(self) -> None:
         """What a full disk has refused is only in this process's memory."""
-        deadline = time.monotonic() + LAST_WRITE_S
-        while not self._catch_up() and time.monotonic() < deadline:
-            time.sleep(1)
+        wait_until(self._catch_up, LAST_WRITE_S, pause_s=1)
 
     def _catch_up(self) -> bool:
         return all([self._history.catch_up(), self._alerter.log.catch_up()])

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 import time
 from dataclasses import dataclass, field
 from typing import Container
 
 from servedeck.backends.agent.processes import procs
-from servedeck.backends.agent.processes.procs import SCOPE_VARIABLE
 from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.launchers import FoundLaunch, Instance, LauncherSettings, Network
 
@@ -52,7 +50,7 @@ class Finder:
     def _engine_of(self, pid: int) -> str | None:
         line = procs.read(f"/proc/{pid}/cmdline")
         engine = next((name for name, pattern in self.patterns.items() if pattern.match(line)), None)
-        if engine and (procs.environ(pid) or {}).get(SCOPE_VARIABLE, "") != os.environ.get(SCOPE_VARIABLE, ""):
+        if engine and not procs.is_in_scope(procs.environ(pid) or {}):
             return None
         return engine
 

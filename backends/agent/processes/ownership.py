@@ -73,6 +73,10 @@ def own_id() -> ProcessId:
     return (me.pid, me.start)
 
 
+def is_engine_running(status: RunStatus) -> bool:
+    return status.boot == procs.boot_id() and procs.is_running(status.pid, status.start)
+
+
 def is_keeper_running(status: RunStatus, keeper: ProcessId | None) -> bool:
     return keeper is not None and status.boot == procs.boot_id() and procs.is_running(*keeper)
 

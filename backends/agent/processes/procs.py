@@ -101,6 +101,11 @@ def environ(pid: int) -> dict[str, str] | None:
     return parse_environ(text)
 
 
+def is_in_scope(env: dict[str, str]) -> bool:
+    """Whether a process with these variables has this agent's `SCOPE_VARIABLE`."""
+    return env.get(SCOPE_VARIABLE, "") == os.environ.get(SCOPE_VARIABLE, "")
+
+
 def parse_environ(text: str) -> dict[str, str]:
     pairs = (entry.partition("=") for entry in text.split("\0"))
     return {name: value for name, equals, value in pairs if name and equals}

@@ -32,7 +32,7 @@ def chain_to(pid: int, root: int) -> list[Process] | None:
     return ancestors[: ids.index(root) + 1] if root in ids else None
 
 
-def has_company(pid: int, root: int, engine_pids: Iterable[int]) -> bool:
+def has_other_engine(pid: int, root: int, engine_pids: Iterable[int]) -> bool:
     """Whether another engine runs below the same `root`."""
     return any(other != pid and chain_to(other, root) is not None for other in engine_pids)
 

@@ -52,8 +52,8 @@ def ask(endpoint: client.Endpoint, request: AskModel, call: Call[AnswerPiece]) -
     model = client.served_model(endpoint)
     fields: dict[str, Any] = {"model": model, "stream": True, **request.body}
     stream = Stream()
+    sent_at = 0.0
     with contextlib.closing(client.connect(endpoint)) as plain:
-        sent_at = time.perf_counter()
         try:
             link = endpoint.tls_context().wrap_socket(plain, server_hostname=endpoint.host) if endpoint.tls else plain
             with link:

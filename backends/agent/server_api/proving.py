@@ -81,7 +81,7 @@ def own_endpoint(status: RunStatus, port: int, access: Access) -> Endpoint | Non
         published = network.publishing(found.socket.port)
         if _is_loopback(bound_to) or not (published or network.address):
             return None
-        bound_to = (published.host or "0.0.0.0") if published else network.address
+        bound_to = published.bound_to if published else network.address
     tls = any(word.replace("_", "-").startswith("--ssl-cert") for word in procs.argv(status.pid or 0))
     host = _LOOPBACK.get(bound_to, bound_to)
     return Endpoint(host, port, access.key, tls, access.prefix, proof=found.proof, bound_to=bound_to)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
 import time
 from dataclasses import replace
 
 from servedeck.backends.agent.launchers.kinds.registry import launcher_for
-from servedeck.backends.agent.logs import copying
+from servedeck.backends.agent.logs import copying, files
 from servedeck.backends.agent.processes import ports, procs
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.processes.procs import Process
@@ -61,7 +60,8 @@ def adopt_first_failure(
         with contextlib.suppress(OSError), open(records.open_log(data.run, os.O_WRONLY), "wb") as log:
             log.write(text)
         return data, None
-    with contextlib.suppress(OSError), tempfile.TemporaryFile() as scratch:
-        scratch.write(text)
-        return data, f"/proc/{os.getpid()}/fd/{os.dup(scratch.fileno())}"
+    with contextlib.suppress(OSError):
+        handle, path = files.unnamed_file()
+        os.write(handle, text)
+        return data, path
     return data, None

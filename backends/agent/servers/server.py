@@ -131,7 +131,7 @@ class TrackedServer:
         if status.keeper and not has_keeper:  # it may have written the end just before it exited
             status = self.data.status()
         self._find_processes(status, table)
-        running = status.boot == procs.boot_id() and procs.is_running(status.pid, status.start)
+        running = ownership.is_engine_running(status)
         self._link_to_owner(status)
         alive = running or (has_keeper and not status.ended and not self._is_end_unwritten(status))
         if self._owner and not (status.pid or status.ended or has_keeper):

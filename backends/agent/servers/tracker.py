@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 from servedeck.backends.agent.gpus.nvml import Gpus
-from servedeck.backends.agent.processes import discovery, ports, procs, supervisors
+from servedeck.backends.agent.processes import discovery, ownership, ports, procs, supervisors
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.servers import adopting
 from servedeck.backends.agent.servers.run_data import RunData
@@ -134,8 +134,7 @@ class Servers:
     def _has_found_owner(self, data: RunData) -> bool:
         """Its owner may have been out of reach before, or this user not yet allowed to ask it."""
         status = data.status()
-        is_running = status.boot == procs.boot_id() and procs.is_running(status.pid, status.start)
-        process = procs.process(status.pid) if status.pid and is_running else None
+        process = procs.process(status.pid) if status.pid and ownership.is_engine_running(status) else None
         if process is None:
             return False
         engine = self.engines[data.record.engine]

@@ -9,6 +9,7 @@ import time
 from typing import TYPE_CHECKING, Callable
 
 from servedeck.backends.agent.background import in_background
+from servedeck.backends.agent.logs import files
 from servedeck.backends.agent.logs.feed import LogFeed
 from servedeck.backends.agent.monitoring import keeper_link
 from servedeck.backends.agent.monitoring.keeper_link import Errand
@@ -125,18 +126,17 @@ class ServerWatch(ServingWatch):
             self._log_command.terminate()
 
     def _run_log_command(self) -> None:
-        import tempfile
-
         from servedeck.backends.agent.launchers.resolving import whole_command
 
         records = self.servers.records
         command = whole_command(records, records.numbers(), "log_command", self.request.log_command)
-        with tempfile.TemporaryFile() as output:
-            try:
-                self._log_command = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-            except OSError as error:
-                raise AgentError(f"log_command: {error.strerror}") from None
-            self.server.command_log = f"/proc/{os.getpid()}/fd/{os.dup(output.fileno())}"
+        output, path = files.unnamed_file()
+        try:
+            self._log_command = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        except OSError as error:
+            os.close(output)
+            raise AgentError(f"log_command: {error.strerror}") from None
+        self.server.command_log = path
 
     def _send_log(self) -> bool:
         """Returns whether it has grown."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 import socket
@@ -81,6 +82,11 @@ class StateFolder:
 
     def path(self, *parts: object) -> str:
         return os.path.join(self.root, *map(str, parts))
+
+    def cache_path(self, kind: str, inputs: object) -> str:
+        """The file that caches a result. `inputs` is JSON of all that the result depends on."""
+        key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:24]
+        return self.path("cache", f"{kind}-{key}.json")
 
     def make_folder(self, path: str) -> None:
         if not os.path.isdir(path):

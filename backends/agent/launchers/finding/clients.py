@@ -6,9 +6,8 @@ import os
 from dataclasses import dataclass, replace
 from typing import Iterator
 
-from servedeck.backends.agent.containers.compose_files import LABEL
-from servedeck.backends.agent.containers.details import Container
-from servedeck.backends.agent.launchers.finding.units import managers, of_unit, units_of
+from servedeck.backends.agent.containers.details import COMPOSE_LABEL, Container
+from servedeck.backends.agent.launchers.finding.units import in_shared_unit, managers, of_unit, units_of
 from servedeck.backends.agent.logs.sources import NANOSECONDS, nanoseconds
 from servedeck.backends.agent.processes import procs, wrappers
 from servedeck.backends.agent.processes.command_lines import flag_values
@@ -60,12 +59,12 @@ def _clients(units: list[Unit]) -> Iterator[Client]:
 def _is_its_project(client: Client, container: Container) -> bool:
     named = client.values("-p", "project-name")
     if named:
-        return container.labels.get(f"{LABEL}project") in named
+        return container.labels.get(f"{COMPOSE_LABEL}project") in named
     cwd = procs.link(f"/proc/{client.process.pid}/cwd") or client.unit.cwd
     files = [os.path.normpath(os.path.join(cwd, path)) for path in client.values("-f", "file")]
     if files:
-        return files[0] in container.labels.get(f"{LABEL}project.config_files", "").split(",")
-    return cwd == container.labels.get(f"{LABEL}project.working_dir")
+        return files[0] in container.compose_files
+    return cwd == container.compose_label("project.working_dir")
 
 
 def has_made(client: Client, container: Container) -> bool | None:
@@ -85,16 +84,17 @@ def has_made(client: Client, container: Container) -> bool | None:
     variables = [word.partition("=") for word in client.values("-e", "env")]
     ports = [port.split(":")[-2] for port in client.values("-p", "publish") if ":" in port]
     published = {str(port.port) for port in container.network.published} | {""}
-    age = (nanoseconds(container.document.get("Created") or "") or 0) / NANOSECONDS - procs.started_at(
-        client.process.start
-    )
+    created_at = (nanoseconds(container.document.get("Created") or "") or 0) / NANOSECONDS
+    created_after_s = created_at - procs.started_at(client.process.start)
     agrees = (
         (not command or client.argv[-len(command) :] == command)
         and all(container.env.get(name) == value for name, equals, value in variables if equals)
         and set(ports) <= published
-        and age > -2
+        and created_after_s > -2
     )
-    return agrees and (age < CREATED_S or None)
+    if not agrees:
+        return False
+    return True if created_after_s < CREATED_S else None
 
 
 def _of_monitor(units: list[Unit], container: Container) -> Unit | None:
@@ -124,13 +124,12 @@ def unit_behind(found: Found, container: Container, engine: EngineTraits, record
     if len(makers) > 1 or has_made(client, container) is None:
         return replace(found, supervisor=f"systemd (one of its units, perhaps {unit.name})")
     chain = wrappers.chain_to(client.process.pid, unit.main_pid) or []
-    has_company = client.is_compose or sum(other.unit.name == unit.name for other in clients) > 1
-    if has_company or not wrappers.is_own_command(client.process.pid, chain):
-        return replace(found, supervisor=f"systemd ({unit.name}, which may run more than this server)")
+    runs_others = client.is_compose or sum(other.unit.name == unit.name for other in clients) > 1
+    if runs_others or not wrappers.is_own_command(client.process.pid, chain):
+        return in_shared_unit(found, unit)
     words = wrappers.command_for(found.argv, found.argv, engine).words
     if client.verb != "run" or not words or client.argv[-len(words) :] != words:
         return _only_stoppable(found, unit, engine)
-    of_client = of_unit(
-        replace(Found.of_process(client.process.pid), argv=found.argv), unit, client.argv, engine, records
-    )
+    client_as_server = replace(Found.of_process(client.process.pid), argv=found.argv)
+    of_client = of_unit(client_as_server, unit, client.argv, engine, records)
     return replace(of_client, env={**(found.env or {}), **(of_client.env or {})}, network=found.network)

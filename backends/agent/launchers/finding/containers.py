@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Iterable
 
 from servedeck.backends.agent.containers import compose_files, inside, rebuilding
-from servedeck.backends.agent.containers.compose_files import LABEL
 from servedeck.backends.agent.containers.details import Container, Image, container_id_of
 from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.agent.launchers.finding.clients import unit_behind
@@ -22,6 +21,12 @@ from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.launchers import FoundLaunch, LauncherKind, LauncherSettings
 
 _SCHEDULERS = {"io.kubernetes.": "Kubernetes", "com.docker.swarm.": "Docker Swarm", "com.hashicorp.nomad": "Nomad"}
+_PODMAN_EXTRA_KEYS = (
+    *("Config.Annotations", "Config.CreateCommand", "Config.Umask", "Config.Passwd", "Config.sdNotifyMode"),
+    *("HostConfig.Cgroups", "HostConfig.CgroupMode", "HostConfig.CgroupManager", "HostConfig.Annotations"),
+    "Config.HealthcheckOnFailureAction",
+)
+"""Keys of `podman inspect` that only repeat other settings. Podman's Docker interface does not have them."""
 
 
 def container_of(pid: int) -> Container | None:
@@ -73,8 +78,8 @@ def in_container(
         return replace(found, supervisor=supervisor or scheduler[0])
     root = container.status.pid or 0
     chain = wrappers.chain_to(pid, root)
-    has_company = wrappers.has_company(pid, root, other_engines)
-    if chain is None or (chain and has_company) or not wrappers.is_own_command(pid, chain):
+    has_other_engine = wrappers.has_other_engine(pid, root, other_engines)
+    if chain is None or (chain and has_other_engine) or not wrappers.is_own_command(pid, chain):
         return _as_guest(pid, found, container, engine)
     return unit_behind(found, container, engine, records) or of_container(found, container, engine, records)
 
@@ -85,9 +90,9 @@ def _kind_of(container: Container) -> LauncherKind:
 
 def _as_guest(pid: int, found: Found, container: Container, engine: EngineTraits) -> Found:
     user = inside.user_of(container.network, pid)
-    options = (
-        [] if user == "0:0" and not container.user else [f"--user={inside.user_name(container.network, pid) or user}"]
-    )
+    options = []
+    if user != "0:0" or container.user:
+        options.append(f"--user={inside.user_name(container.network, pid) or user}")
     command = wrappers.command_for(found.argv, found.argv, engine)
     env = found.env or {}
     variables = own_variables(env, container.env)
@@ -97,17 +102,17 @@ def _as_guest(pid: int, found: Found, container: Container, engine: EngineTraits
 
 
 def _compose_settings(container: Container) -> LauncherSettings | None:
-    labels = container.labels
-    files = labels.get(f"{LABEL}project.config_files", "").split(",")
-    if not (files[0] and f"{LABEL}service" in labels) or labels.get(f"{LABEL}oneoff") == "True":
+    files = container.compose_files
+    service = container.compose_label("service")
+    if not (files[0] and service) or container.compose_label("oneoff") == "True":
         return None
-    folder = labels.get(f"{LABEL}project.working_dir", "")
+    folder = container.compose_label("project.working_dir")
     files = [os.path.join(folder, path) for path in files if not path.endswith(compose_files.OVERRIDE_SUFFIX)]
-    options = [f"--env-file={path}" for path in labels.get(f"{LABEL}project.environment_file", "").split(",") if path]
+    options = [f"--env-file={path}" for path in container.compose_label("project.environment_file").split(",") if path]
     if folder != os.path.dirname(files[0]):
         options.append(f"--project-directory={folder}")
-    service = labels[f"{LABEL}service"]
-    return LauncherSettings("compose", files=files, service=service, project=labels[f"{LABEL}project"], options=options)
+    project = container.compose_label("project")
+    return LauncherSettings("compose", files=files, service=service, project=project, options=options)
 
 
 def of_container(found: Found, container: Container, engine: EngineTraits, records: Records) -> Found:
@@ -131,8 +136,11 @@ def of_container(found: Found, container: Container, engine: EngineTraits, recor
         options = rebuilt.options if keeps_entry_point else [*rebuilt.options, "--entrypoint="]
         name = container.config.get("Image") or image.id
         settings = LauncherSettings(_kind_of(container), image=name, name=container.name, options=options)
-        run_line = container.run_line
-        launch = replace(launch, run_line=run_line, not_understood=[] if run_line else _unknown(container, rebuilt))
+        if container.run_line:
+            launch = replace(launch, run_line=container.run_line)
+        else:
+            ignored = _PODMAN_EXTRA_KEYS if container.runtime == "podman" else ()
+            launch = replace(launch, not_understood=[key for key in rebuilt.not_understood if key not in ignored])
     return replace(
         found,
         env={**(found.env or {}), **env},
@@ -142,14 +150,3 @@ def of_container(found: Found, container: Container, engine: EngineTraits, recor
         network=container.network,
         restarts=container.status.restarts,
     )
-
-
-def _unknown(container: Container, rebuilt: rebuilding.RunOptions) -> list[str]:
-    """Podman's own account has keys that only repeat others. That of its Docker interface has not."""
-    if container.runtime != "podman":
-        return rebuilt.not_understood
-    repeats = ("Config.Annotations", "Config.CreateCommand", "Config.Umask", "Config.Passwd", "Config.sdNotifyMode")
-    more = ("HostConfig.Cgroups", "HostConfig.CgroupMode", "HostConfig.CgroupManager", "HostConfig.Annotations")
-    return [
-        name for name in rebuilt.not_understood if name not in (*repeats, *more, "Config.HealthcheckOnFailureAction")
-    ]

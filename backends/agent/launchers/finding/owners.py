@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from dataclasses import replace
 from typing import Iterator
 
@@ -50,5 +49,5 @@ def _engines_in(
 ) -> Iterator[tuple[str, list[str]]]:
     for name, engine in engines.items():
         engine_argv = wrappers.engine_argv_in(argv, engine)
-        if engine_argv and env.get(procs.SCOPE_VARIABLE, "") == os.environ.get(procs.SCOPE_VARIABLE, ""):
+        if engine_argv and procs.is_in_scope(env):
             yield name, engine_argv

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Callable
 
 from servedeck.backends.agent.containers import compose_files, keeping, pulling, sites
-from servedeck.backends.agent.containers.compose_files import LABEL, Service
-from servedeck.backends.agent.containers.details import Container, Image
+from servedeck.backends.agent.containers.compose_files import Service
+from servedeck.backends.agent.containers.details import COMPOSE_LABEL, Container, Image
 from servedeck.backends.agent.containers.entry_points import Division, divide
 from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.launchers.kinds.base import Launch, Started, Stopping
@@ -61,7 +61,7 @@ class ComposeLauncher(ContainerOwner):
     def _entry_point(self) -> list[str]:
         if self.service.entry_point is not None:
             return self.service.entry_point
-        image = self.runtime.find_image(self.service.image)
+        image = self.runtime.find_image(self.service.image)  # not `self.image`, which may date from before the pull
         return image.entry_point if image else []
 
     def surroundings(self) -> Surroundings:
@@ -125,7 +125,7 @@ class ComposeLauncher(ContainerOwner):
             timeout=START_S,
         )
         ids = self.runtime.run(*words, "ps", "--all", "--quiet", name).split()
-        containers = [one for one in map(self.runtime.container, ids) if one.labels.get(f"{LABEL}oneoff") != "True"]
+        containers = [one for one in map(self.runtime.container, ids) if one.compose_label("oneoff") != "True"]
         if not containers:
             raise AgentError(f"Compose has made no container for {name}.")
         if has_hooks:
@@ -134,16 +134,17 @@ class ComposeLauncher(ContainerOwner):
 
     def _has_changed(self, container: Container) -> bool:
         """Compose keeps a digest of the service, as it was when it made the container."""
-        files = container.labels.get(f"{LABEL}project.config_files", "").split(",")
-        as_started = ComposeLauncher(replace(self.settings, files=files), self.records)
+        as_started = ComposeLauncher(replace(self.settings, files=container.compose_files), self.records)
         with contextlib.suppress(AgentError):
             digests = self.runtime.run(*as_started._words(), "config", f"--hash={self.settings.service}")
-            return container.labels.get(f"{LABEL}config-hash", "") not in digests
+            return container.compose_label("config-hash") not in digests
         return False
 
     def _has_replicas(self, container: Container) -> bool:
         """`--scale` makes some that the files do not show."""
-        same = [f"label={LABEL}{key}={container.labels[LABEL + key]}" for key in ("project", "service", "oneoff")]
+        same = [
+            f"label={COMPOSE_LABEL}{key}={container.compose_label(key)}" for key in ("project", "service", "oneoff")
+        ]
         return len(self.runtime.list_containers(*same)) > 1
 
     def preview_stop(self, status: RunStatus, is_replaced: bool) -> Preview:
@@ -155,11 +156,11 @@ class ComposeLauncher(ContainerOwner):
             refusal = f"The service {name} has several replicas, and Compose would replace them all."
             how = f"through `{self.runtime.program} stop {container.name}`, which leaves the other replicas"
             return Preview(how, refusal=refusal if is_replaced else "")
-        self.runtime.run("compose", "version")
+        self.runtime.run("compose", "version")  # raises if Compose is not installed
         how = f"through `{self.runtime.program} compose stop {name}`"
         if not is_replaced:
             return Preview(how)
-        is_ours = compose_files.OVERRIDE_SUFFIX in container.labels.get(f"{LABEL}project.config_files", "")
+        is_ours = compose_files.OVERRIDE_SUFFIX in container.compose_label("project.config_files")
         preview = deletion(container, f"{how}; Compose then deletes the old container", is_ours)
         changed = (
             "The Compose files, or the variables that fill them in, differ from when the container was made. "
@@ -178,7 +179,7 @@ class ComposeLauncher(ContainerOwner):
         seconds = round(stopping.drain())
         name = self.settings.service
         stopping.step(f"{self.runtime.program} compose stop {name}; it has {seconds} s to exit")
-        words = ["compose", f"--project-name={container.labels[f'{LABEL}project']}", "stop", f"--timeout={seconds}"]
+        words = ["compose", f"--project-name={container.compose_label('project')}", "stop", f"--timeout={seconds}"]
         self.runtime.run(*words, name, timeout=seconds + keeping.STOP_MARGIN_S)
         if container.status.restarts:
             keeping.stop_for_good(container, 1)

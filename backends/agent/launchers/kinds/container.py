@@ -34,6 +34,7 @@ from servedeck.backends.protocol.launchers import (
     OwnerStatus,
     Preview,
     Surroundings,
+    option_name,
     option_values,
     with_gpus,
 )
@@ -204,7 +205,9 @@ class ContainerLauncher(ContainerOwner):
     def _run_of(self, container: Container) -> int | None:
         for run in self.records.numbers()[:MOST_RUNS_SEARCHED]:
             status = self.records.status(run)
-            if container.id in (status.instance and status.instance.id, status.network and status.network.container):
+            if status.instance and status.instance.id == container.id:
+                return run
+            if status.network and status.network.container == container.id:
                 return run
         label = container.labels.get(RUN_LABEL, "")
         return int(label) if label.isdigit() and not container.status.is_running else None
@@ -229,7 +232,7 @@ class ContainerLauncher(ContainerOwner):
         return Preview(f"{settings.kind} run --name={settings.name} {options} {settings.image}", warnings=warnings)
 
     def _passed_options(self) -> list[str]:
-        return [option for option in self.options if option[2:].partition("=")[0] not in _LEFT_OUT]
+        return [option for option in self.options if option_name(option) not in _LEFT_OUT]
 
     def fetch(self, launch: Launch, on_progress: Callable[[Progress], None]) -> None:
         if self._image_for(launch) is None:
@@ -240,8 +243,8 @@ class ContainerLauncher(ContainerOwner):
         kept = self._kept_container(launch)
         self._free_the_name(kept)
         if kept:
-            policy = [*option_values(self.options, "restart")[-1:], "no"][0]
-            keeping.bring_back(kept, self.settings.name, policy)
+            policies = option_values(self.options, "restart")
+            keeping.bring_back(kept, self.settings.name, policies[-1] if policies else "no")
         container_id = kept.id if kept else self._create(launch)
         try:
             return self.start_attached(container_id, log, is_new=not kept)

@@ -11,14 +11,12 @@ from servedeck.backends.agent.containers import inside, sites
 from servedeck.backends.agent.containers.details import Container
 from servedeck.backends.agent.containers.rebuilding import gpu_options
 from servedeck.backends.agent.containers.runtime import Runtime
-from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.launchers.kinds.base import Launch, Launcher, Started, Stopping
 from servedeck.backends.agent.launchers.kinds.container import container_variables
 from servedeck.backends.agent.launchers.kinds.process import Child, detach
 from servedeck.backends.agent.processes import ownership, procs
 from servedeck.backends.agent.processes.procs import Process
 from servedeck.backends.agent.store.parts import ExactCommand
-from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import variables
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.launchers import LauncherSettings, Preview, Surroundings
@@ -38,7 +36,7 @@ class _Exec(Child):
 
 
 class GuestLauncher(Launcher):
-    def __init__(self, settings: LauncherSettings, records: Records) -> None:
+    def __init__(self, settings: LauncherSettings) -> None:
         self.settings = settings
         self.runtime = Runtime(settings.kind)
 
@@ -49,11 +47,8 @@ class GuestLauncher(Launcher):
             raise AgentError(f"The container {container.name} is not running. Start it first.", "refused")
         return container
 
-    def _site(self) -> sites.RunningSite:
+    def site(self) -> sites.RunningSite:
         return sites.RunningSite(self.container, [one for one in self.settings.options if one not in _LEFT_OUT])
-
-    def site(self) -> Site:
-        return self._site()
 
     def surroundings(self) -> Surroundings:
         return Surroundings(
@@ -64,7 +59,7 @@ class GuestLauncher(Launcher):
         return Preview(f"inside the container {self.container.name}, through `{self.runtime.program} exec`")
 
     def start(self, launch: Launch, log: int) -> Started:
-        site = self._site()
+        site = self.site()
         env = {**container_variables(launch), ownership.RUN_VARIABLE: launch.token}
         passed, hidden = sites.variable_options(env, launch.secrets)
         argv = site.command(launch.command.argv, passed, site.folder(launch.command.cwd))

@@ -7,6 +7,7 @@ import subprocess
 import time
 from dataclasses import replace
 
+from servedeck.backends.agent.background import wait_until
 from servedeck.backends.agent.launchers.kinds.base import Launcher, Started
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.protocol.errors import AgentError
@@ -43,10 +44,8 @@ class OwnedStart(Started):
     def _ask(self) -> OwnerStatus:
         """An owner that does not answer for a moment has not ended the server."""
         self._asked_at = time.monotonic()
-        try:
+        with contextlib.suppress(AgentError):
             self._status = self.launcher.status(self.instance)
-        except AgentError:
-            return self._status
         return self._status
 
     def is_running(self, status: RunStatus, is_identified: bool) -> bool:
@@ -72,9 +71,7 @@ class OwnedStart(Started):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._attached.wait(EXIT_S)
             self.let_go()
-        deadline = time.monotonic() + EXIT_S
-        while self._is_this_start(self._ask()) and time.monotonic() < deadline:
-            time.sleep(0.2)
+        wait_until(lambda: not self._is_this_start(self._ask()), EXIT_S, pause_s=0.2)
         return replace(self._status, was_asked_to_end=self.launcher.was_asked_to_end(self.instance))
 
 

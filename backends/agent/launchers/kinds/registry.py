@@ -24,9 +24,9 @@ def launcher_for(
     if settings is None:
         return ProcessLauncher()
     if settings.kind == "systemd":
-        return SystemdLauncher(settings, records)
+        return SystemdLauncher(settings)
     if settings.kind == "compose":
         return ComposeLauncher(settings, records)
     if settings.is_guest:
-        return GuestLauncher(settings, records)
+        return GuestLauncher(settings)
     return ContainerLauncher(settings, records)

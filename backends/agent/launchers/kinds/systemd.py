@@ -13,7 +13,6 @@ from servedeck.backends.agent.launchers.kinds.owned import OwnedStart
 from servedeck.backends.agent.logs.sources import Journal, LogSource
 from servedeck.backends.agent.processes import procs, supervisors
 from servedeck.backends.agent.store.folder import nearest_existing, write_file
-from servedeck.backends.agent.store.records import Records
 from servedeck.backends.agent.units.site import UnitSite
 from servedeck.backends.agent.units.systemctl import Systemctl, Unit
 from servedeck.backends.agent.units.unit_files import UnitFiles
@@ -39,7 +38,7 @@ def _ends_at_logout() -> bool:
 
 
 class SystemdLauncher(Launcher):
-    def __init__(self, settings: LauncherSettings, records: Records) -> None:
+    def __init__(self, settings: LauncherSettings) -> None:
         self.settings = settings
         self.systemctl = Systemctl(settings.scope)
         self.files = UnitFiles(settings.scope, settings.unit)
@@ -70,6 +69,14 @@ class SystemdLauncher(Launcher):
         existing = nearest_existing(folder)
         return "" if os.path.isdir(existing) and os.access(existing, os.W_OK) else f"{folder} cannot be written."
 
+    def _why_not_startable(self) -> str:
+        name = self.settings.unit
+        if self.unit.get("LoadState") not in ("loaded", "not-found"):
+            return f"systemd cannot start {name}, whose state is {self.unit.get('LoadState')}."
+        if self.settings.scope == "system" and not self.unit.has_file:  # a minimal one would run the server as root
+            return f"The node has no file for the system unit {name}. Install one, with its User=."
+        return ""
+
     def _takes_drop_in(self, launch: Launch) -> bool:
         """A run that had none comes back without one, exactly as its unit has it."""
         return launch.returning is None or launch.returning.has_drop_in or not self.unit.has_file
@@ -89,11 +96,7 @@ class SystemdLauncher(Launcher):
 
     def preview(self, launch: Launch) -> Preview:
         name = self.settings.unit
-        refusal = self.why_not_allowed() or self._why_not_writable()
-        if self.unit.get("LoadState") not in ("loaded", "not-found"):
-            refusal = refusal or f"systemd cannot start {name}, whose state is {self.unit.get('LoadState')}."
-        if self.settings.scope == "system" and not self.unit.has_file:  # a minimal one would run the server as root
-            refusal = refusal or f"The node has no file for the system unit {name}. Install one, with its User=."
+        refusal = self.why_not_allowed() or self._why_not_writable() or self._why_not_startable()
         warnings = []
         named = [word.strip("${}") for word in self.unit.command if word.startswith("$")]
         fixed = [word for word in named if word not in launch.references.values() and not word.startswith("SERVEDECK_")]
