@@ -75,8 +75,7 @@ class Context:
 
     def stop_watches(self, except_for: Container[str] = ()) -> None:
         for key in list(self.watches):
-            watch = None if key in except_for else self.watches.pop(key, None)
-            if watch:
+            if key not in except_for and (watch := self.watches.pop(key, None)):
                 watch.stop()
 
     @contextlib.contextmanager

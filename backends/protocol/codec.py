@@ -56,10 +56,10 @@ def encode(value: Any, compact: bool = False) -> Any:
     document = dict(getattr(value, UNKNOWN, {}))
     kind: type = type(value)
     for field in fields_of(kind):
-        item = getattr(value, field.name)
-        is_left_out = compact and item is None and field.default is None
         if "only_with" in field.metadata and getattr(value, field.metadata["only_with"]) is None:
             continue
+        item = getattr(value, field.name)
+        is_left_out = compact and item is None and field.default is None
         if field.name != UNKNOWN and not is_left_out:
             document[json_name(field)] = encode(item, compact)
     return document

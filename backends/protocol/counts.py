@@ -98,7 +98,9 @@ class Counts:
     @property
     def accept_length(self) -> float | None:
         """Tokens for each verify pass."""
-        return 1 + (self.accepted_tokens or 0) / self.verify_passes if self.verify_passes else None
+        if not self.verify_passes:
+            return None
+        return 1 + (self.accepted_tokens or 0) / self.verify_passes
 
     @property
     def shows_work(self) -> bool:

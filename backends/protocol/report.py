@@ -80,6 +80,15 @@ class Failure:
     """Lines beside the error in which the engine says what to change."""
     platform: Platform = "cuda"
 
+    def document(self) -> dict[str, Any]:
+        """The `error` of a launch report in the JSON interface."""
+        return {
+            "summary": " ".join([self.summary, *self.details]),
+            "quote": self.quote,
+            "line": self.line,
+            "rank": self.rank or None,
+        }
+
 
 @dataclass(frozen=True)
 class Fix:
@@ -133,7 +142,7 @@ class Report:
 
     def document(self) -> dict[str, Any]:
         """The launch report of the JSON interface."""
-        failure = self.failure
+        capture = self.capture
         return {
             "engine": self.engine,
             "state": self.state,
@@ -141,17 +150,11 @@ class Report:
             "kv_tokens": self.kv_tokens,
             "request_context": self.request_context,
             "decode_tok_s": self.throughput.total_tok_s if self.throughput else None,
-            "graph_capture": self.capture and {"done": self.capture.done, "total": self.capture.total},
+            "graph_capture": {"done": capture.done, "total": capture.total} if capture else None,
             "flags": self.flags,
             "cause": self.cause,
             "fixes": [{"edits": list(fix.edits), "why": fix.why} for fix in self.fixes],
-            "error": failure
-            and {
-                "summary": " ".join([failure.summary, *failure.details]),
-                "quote": failure.quote,
-                "line": failure.line,
-                "rank": failure.rank or None,
-            },
+            "error": self.failure.document() if self.failure else None,
             "hints": list(self.hints),
         }
 

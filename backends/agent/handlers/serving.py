@@ -63,8 +63,9 @@ def find_api(context: Context, request: FindApi, call: Call[None]) -> ApiAddress
 @handles(AskModel)
 def ask_model(context: Context, request: AskModel, call: Call[AnswerPiece]) -> ModelAnswer:
     answer = asking.ask(context.endpoint(request.target), request, call)
-    error = answer.error and masking.mask_text(answer.error, context.masks(request.target))
-    return replace(answer, error=error)
+    if answer.error:
+        return replace(answer, error=masking.mask_text(answer.error, context.masks(request.target)))
+    return answer
 
 
 @handles(OpenTunnel)

@@ -57,8 +57,10 @@ def _with_git_state(facts: CodeFacts, folder: str) -> CodeFacts:
         return output if status == 0 else None
 
     # A virtual environment inside some other repository is not the engine's checkout.
-    top = git("ls-files", "--error-unmatch", "__init__.py") and git("rev-parse", "--show-toplevel")
-    changed = top and git("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", ".")
+    if not git("ls-files", "--error-unmatch", "__init__.py"):
+        return facts
+    top = git("rev-parse", "--show-toplevel")
+    changed = git("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", ".")
     if not top or changed is None:
         return facts
     names = [entry[3:] for entry in changed.split("\0") if entry and not entry.endswith(".pyc")][:500]
@@ -146,7 +148,9 @@ def of_server(status: RunStatus, engine: EngineTraits, gpus: Gpus) -> Facts:
     env = procs.environ(pid) or site.env
     # Another user's program is never run to ask for its version, unless that happens inside its container.
     may_run = argv and (site.is_container or (procs.owner(pid) == procs.owner(os.getpid()) and not status.network))
-    seen = (site.look(argv[0], "", env, cwd, []) if may_run else None) or Sighting(None, None)
+    seen = Sighting(None, None)
+    if may_run:
+        seen = site.look(argv[0], "", env, cwd, []) or seen
     cards = [GpuFacts(gpu.total_mib, gpu.index, gpu.uuid, gpu.name) for gpu in gpus.readings()]
     return Facts(
         code(seen.program, seen.python, engine.package, env, cwd, site),

@@ -51,8 +51,10 @@ class Site:
     def look(self, name: str, python: str, env: dict[str, str], cwd: str, paths: list[str]) -> Sighting | None:
         """`python` is wanted in place of the program's own. None where the site cannot be looked at."""
         program = find_program(name, env, cwd)
-        interpreter = find_program(python, env, cwd) if python else None
-        if program and not python:
+        interpreter = None
+        if python:
+            interpreter = find_program(python, env, cwd)
+        elif program:
             interpreter = find_python(program, env, cwd)
         return Sighting(program, interpreter, [path for path in paths if not os.path.exists(path)])
 

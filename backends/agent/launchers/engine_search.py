@@ -59,8 +59,8 @@ class EngineSearch:
         found = self._candidates[process.pid]
         named = ports.named_port(process.pid, found, self.engine)
         port = named or self.order.unnamed_port or self.engine.port
-        container = self.started.container
-        is_elsewhere = container and container != (found.network and found.network.container)
-        if is_ours or (found.node_port(port) == node_port and not is_elsewhere):
+        its_container = found.network.container if found.network else ""
+        is_in_right_place = self.started.container in ("", its_container)
+        if is_ours or (found.node_port(port) == node_port and is_in_right_place):
             return EngineProcess(process, found, port, names_its_port=named is not None)
         return None

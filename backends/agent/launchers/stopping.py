@@ -40,14 +40,14 @@ class StopTarget:
 class Stop:
     """The stop of one server."""
 
-    def __init__(self, target: StopTarget, gpus: Gpus, step: Callable[[str], None], is_replaced: bool) -> None:
+    def __init__(self, target: StopTarget, gpus: Gpus, tell: Callable[[str], None], is_replaced: bool) -> None:
         self.is_replaced = is_replaced
         self.target = target
         self.status = target.server.status
         self.port = target.server.port
         self._inner_port = self.status.inner_port or self.port
         self.gpus = gpus
-        self._tell = step
+        self._tell = tell
         self.ever_seen: set[int] = set()
 
     def step(self, text: str) -> None:
@@ -95,7 +95,9 @@ class Stop:
         drains_on_term = self.target.server.engine.drains_on_term
         if top and not drains_on_term:
             self._wait_for_requests(top.pid, drain)
-        return drain if drains_on_term and top and self._takes_requests(top.pid) else min(drain, TERM_S)
+        if top and drains_on_term and self._takes_requests(top.pid):
+            return drain
+        return min(drain, TERM_S)
 
     def signal_tree(self) -> None:
         drain = self.target.drain_s

@@ -62,8 +62,10 @@ def _count(value: Any) -> int | None:
 
 def first_burst(times: list[float]) -> int:
     """How many chunks came together with the first one, that one included."""
-    gaps = (later - earlier for earlier, later in zip(times, times[1:]))
-    return 1 + sum(1 for _ in itertools.takewhile(lambda gap: gap < BURST_GAP_S, gaps))
+    count = 1
+    while count < len(times) and times[count] - times[count - 1] < BURST_GAP_S:
+        count += 1
+    return count
 
 
 class Load:

@@ -207,7 +207,11 @@ class LogCopy:
         if is_begun_again and not self.is_running():  # by its owner
             self._cursor = replace(cursor, is_complete=True)
             return
-        lines = 1 if entry.time_ns > cursor.time_ns else cursor.lines + (entry.time_ns == cursor.time_ns)
+        lines = cursor.lines
+        if entry.time_ns > cursor.time_ns:
+            lines = 1
+        elif entry.time_ns == cursor.time_ns:
+            lines += 1
         self._cursor = replace(
             cursor,
             time_ns=max(cursor.time_ns, entry.time_ns),

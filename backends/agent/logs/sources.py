@@ -37,7 +37,9 @@ class ContainerLog:
     start_ns: int = 0
 
     def command(self, since_s: int, follow: bool, last_lines: int | None) -> list[str]:
-        options = ["--timestamps", *([f"--since={since_s}"] if since_s > 0 else [])]
+        options = ["--timestamps"]
+        if since_s > 0:
+            options.append(f"--since={since_s}")
         if follow:
             options.append("--follow")
         if last_lines:

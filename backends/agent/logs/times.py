@@ -55,7 +55,9 @@ def _clocks(handle: int, start: int, end: int, reader: LogReader) -> Iterator[tu
         if not data:
             return
         if data.startswith(files.HOLE):
-            start = max(start + len(data) - len(data.lstrip(b"\0")), next(files.blocks(handle, start, end), (end,))[0])
+            after_zeros = start + len(data) - len(data.lstrip(b"\0"))
+            next_data, _ = next(files.blocks(handle, start, end), (end, b""))
+            start = max(after_zeros, next_data)
             continue
         whole = data[: data.rfind(b"\n") + 1] or data
         for line in whole.splitlines(keepends=True):

@@ -108,7 +108,8 @@ def _read(file: BinaryIO, name: str) -> Header:
         entries.append(_Entry(reader.number("Q"), tensor_name, kind, math.prod(dimensions)))
     entries.sort()
     alignment = keys.get("general.alignment") or USUAL_ALIGNMENT
-    data_bytes = os.fstat(file.fileno()).st_size - (file.tell() + -file.tell() % alignment)
+    padding = -file.tell() % alignment
+    data_bytes = os.fstat(file.fileno()).st_size - file.tell() - padding
     if entries and entries[-1].start + _least_bytes_of_last(entries, alignment) > data_bytes:
         raise BrokenFileError(f"{name} is shorter than its header says, so its download did not finish.")
     # A tensor ends where the next begins, which holds for types that are newer than this code too.

@@ -30,7 +30,7 @@ def locate(name: str, cwd: str, cache: str, revision: str = "", site: Site = NOD
         return "local", path
     is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?|\w+://.*", name) and not name.endswith(".gguf")
     if not is_hub_name:
-        return "missing" if path else "local", None
+        return ("missing", None) if path else ("local", None)
     node_cache = site.node_path(cache)
     snapshot = hub_snapshot(node_cache, name, revision) if node_cache else None
     return ("cache", snapshot) if snapshot else ("hub", None)

@@ -61,7 +61,10 @@ class Monitor:
         self._has_unstarted_stream = False
         self._worst: Health = "ok"
         self._serving = Serving("ok", "")
-        now = self._looked_at = self._polled_at = self._began = instruments.clock()
+        now = instruments.clock()
+        self._began = now
+        self._looked_at = now
+        self._polled_at = now
         self._active_at = now
         self._stall = StallClock(now)
         self._read_log()

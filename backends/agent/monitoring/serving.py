@@ -91,7 +91,8 @@ def _throughput(found: Findings) -> Throughput | None:
     gauges = found.gauges
     if gauges.running is None or meter.models or not meter.was_polled:
         return None
-    running = gauges.running or (None if found.stall.signs.waiting and not gauges.queued else 0)
+    has_uncounted_requests = found.stall.signs.waiting and not (gauges.running or gauges.queued)
+    running = None if has_uncounted_requests else gauges.running
     throughput = Throughput(gauges.tok_s, running, gauges.queued, gauges.kv_usage, gauges.accept_length, source="API")
     last = found.timeline.last
     first = found.timeline.at_least_back(RATE_S)
@@ -180,9 +181,8 @@ def serving_of(found: Findings) -> Serving:
         reason += " A benchmark is part of that."
     signs = found.stall.signs
     has_seen_progress = found.watched_s > 0 and found.stall.quiet_s == 0
-    is_held_up = bool(signs.suspended) or (
-        bool(signs.waiting) and signs.progress is not None and not signs.is_computing
-    )
+    waits_idly = signs.waiting > 0 and signs.progress is not None and not signs.is_computing
+    is_held_up = bool(signs.suspended) or waits_idly
     return Serving(
         health,
         reason,

@@ -15,7 +15,9 @@ FIRST_PICKED_PORT = 32768
 
 def named_port(pid: int | None, found: Found, engine: EngineTraits) -> int | None:
     typed = configured_value(paths_of(pid), found.argv, "port") or (found.env or {}).get(engine.port_variable, "")
-    return int(typed) or None if typed.isdigit() else None
+    if not typed.isdigit():
+        return None
+    return int(typed) or None  # 0 lets the kernel choose
 
 
 def listening_port(pid: int, usual: int, engine: EngineTraits) -> int | None:
@@ -31,7 +33,10 @@ def listening_port(pid: int, usual: int, engine: EngineTraits) -> int | None:
 
 def port_of(pid: int | None, found: Found, engine: EngineTraits) -> int:
     """The one that it listens on, or will."""
-    return named_port(pid, found, engine) or (pid and listening_port(pid, engine.port, engine)) or engine.port
+    port = named_port(pid, found, engine)
+    if port is None and pid:
+        port = listening_port(pid, engine.port, engine)
+    return port or engine.port
 
 
 def with_listening_port(status: RunStatus, port: int, engine: EngineTraits) -> RunStatus:

@@ -37,7 +37,10 @@ class Endpoint(NamedTuple):
         return self.proof is None or self.proof()
 
     def headers(self) -> dict[str, str]:
-        return {"Content-Type": "application/json", **({"Authorization": f"Bearer {self.key}"} if self.key else {})}
+        headers = {"Content-Type": "application/json"}
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key}"
+        return headers
 
     def tls_context(self) -> Any:
         if not self.tls:

@@ -35,7 +35,9 @@ def keys_in(argv: list[str], env: dict[str, str], node_path: NodePath, engine: E
     rows = read_file(node_path, key_file).splitlines() if key_file else []
     keys = [*(given.split(separator) if separator else [given]), *(row for row in rows if not row.startswith("#"))]
     accepted = {f"accepted-key#{n}": key for n, key in enumerate(filter(None, map(str.strip, keys)), 1)}
-    return {**accepted, **({"api-key": given} if given else {})}
+    if given:
+        accepted["api-key"] = given
+    return accepted
 
 
 def access(pid: int, engine: EngineTraits, secrets: dict[str, str]) -> Access:

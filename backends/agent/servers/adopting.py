@@ -153,7 +153,8 @@ def _store(records: Records, record: RunRecord, status: RunStatus, secrets: Secr
     try:
         with records.numbering():
             # Another console may have found it first.
-            for run in records.active() if status.pid else records.numbers()[:MOST_RUNS_SEARCHED]:
+            candidates = records.active() if status.pid else records.numbers()[:MOST_RUNS_SEARCHED]
+            for run in candidates:
                 if _is_same(records.status(run), status):
                     return records.launch(run)
             return records.launch(records.create(record, status, secrets.files()))

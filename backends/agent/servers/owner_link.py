@@ -67,7 +67,9 @@ class OwnerLink:
         source = self.launcher.log(self.instance)
         if source is None or not self.data.record.has_owners_log or self.data.is_withheld:
             return None
-        for run in (self.data.run, None) if self.data.writable else (None,):
+        # Where the run's own log cannot be written, a copy with no run goes to a temporary file.
+        runs = (self.data.run, None) if self.data.writable else (None,)
+        for run in runs:
             with contextlib.suppress(OSError):
                 copy = LogCopy(self.data.records, run, source, self.engine, self._is_engine_running)
                 copy.is_capped = True

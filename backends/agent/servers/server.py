@@ -245,7 +245,9 @@ class TrackedServer:
         if self._owner and self.record.has_owners_log:
             if self.alive and not self.observed.has_keeper:
                 self._owner.follow_log()
-            return self._owner.copy.path if self._owner.copy else self.command_log or own
+            if self._owner.copy:
+                return self._owner.copy.path
+            return self.command_log or own
         if not self.record.adopted:
             return own
         if own and not self.alive and not self.status.log_in_place and (self.status.log_lost or os.path.exists(own)):

@@ -64,10 +64,9 @@ def period_files(folder: StateFolder) -> list[PeriodFile]:
     by_step = {resolution.step_s: resolution for resolution in RESOLUTIONS}
     files = []
     for named in filter(None, map(_NAME.fullmatch, procs.listing(folder.path(FOLDER)))):
-        if int(named[2]) in by_step:
-            files.append(
-                PeriodFile(folder.path(FOLDER, named[0]), int(named[1]), by_step[int(named[2])], int(named[3]))
-            )
+        run, step_s, start = map(int, named.groups()[:3])
+        if step_s in by_step:
+            files.append(PeriodFile(folder.path(FOLDER, named[0]), run, by_step[step_s], start))
     return files
 
 
@@ -160,7 +159,8 @@ class PeriodWriter:
                 _compress(self._folder, self._paths[resolution])
             self._paths[resolution] = path
             remove([file for file in period_files(self._folder) if file.end < period.end - file.resolution.kept_s])
-        for coarser in RESOLUTIONS[RESOLUTIONS.index(resolution) + 1 :][:1]:
+        if resolution != RESOLUTIONS[-1]:
+            coarser = RESOLUTIONS[RESOLUTIONS.index(resolution) + 1]
             grown = self._grow(coarser, period)
             if grown.start // coarser.step_s != grown.end // coarser.step_s:
                 self._write(coarser)

@@ -81,7 +81,8 @@ class UnitFiles:
         variables = {"PYTHONUNBUFFERED": "1", **env}  # or Python's lines reach the journal late
         words = []
         for number, word in enumerate(argv):
-            variable = (references or {}).get(argv[number - 1].lstrip("-")) if number else None
+            flag = argv[number - 1].lstrip("-") if number else ""
+            variable = references.get(flag) if references else None
             if variable:  # so that the unit's own file still decides it
                 words.append(f"${{{variable}}}")
             elif any(secret and secret in word for secret in secrets):

@@ -17,8 +17,8 @@ def own_variables(env: dict[str, str], inherited: dict[str, str]) -> list[str]:
     def is_automatic(name: str, value: str) -> bool:
         if name == "HOME":
             return value in ("/", "/root", os.path.expanduser("~"))
-        return name in ("HOSTNAME", "container") or bool(
-            LOGIN_VARIABLES.fullmatch(name) and not _CHOSEN.fullmatch(name)
-        )
+        if name in ("HOSTNAME", "container"):
+            return True
+        return bool(LOGIN_VARIABLES.fullmatch(name)) and not _CHOSEN.fullmatch(name)
 
     return [name for name, value in env.items() if inherited.get(name) != value and not is_automatic(name, value)]
