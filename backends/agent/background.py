@@ -83,11 +83,11 @@ def output_of(argv: list[str], timeout: float = ASK_S, env: dict[str, str] | Non
         raise AgentError(f"{argv[0]} did not answer in {timeout:.0f} s.") from None
     if done.returncode == 0:
         return done.stdout.decode(errors="surrogateescape")
-    reason = last_words(done.stderr.decode(errors="replace")) or f"exit status {done.returncode}"
+    reason = error_summary(done.stderr.decode(errors="replace")) or f"exit status {done.returncode}"
     raise AgentError(f'{argv[0]} says "{reason}".')
 
 
-def last_words(output: str) -> str:
+def error_summary(output: str) -> str:
     """Of a program that has failed, without its warnings and its advice to read its help."""
     said = [line for line in output.splitlines() if line.strip() and "--help" not in line and "level=warn" not in line]
     return " ".join(" ".join(said[-2:]).split())[-400:].rstrip(".")

@@ -70,7 +70,7 @@ def digest(value: str) -> str:
     return hashlib.sha256(value.encode(errors="surrogateescape")).hexdigest()
 
 
-class Fingerprint(NamedTuple):
+class HashedSecret(NamedTuple):
     """Finds a secret in text, so that it can be masked without being stored. Records hold it as a JSON list."""
 
     start: str
@@ -78,7 +78,7 @@ class Fingerprint(NamedTuple):
     digest: str
 
     @classmethod
-    def of(cls, secret: str) -> Fingerprint:
+    def of(cls, secret: str) -> HashedSecret:
         return cls(secret[:2], len(secret), digest(secret))
 
     def find_in(self, text: str) -> str:
@@ -91,7 +91,7 @@ class Fingerprint(NamedTuple):
         return ""
 
 
-Mask = Union[str, Fingerprint]
+Mask = Union[str, HashedSecret]
 
 
 def full_flag(name: str) -> str:

@@ -45,7 +45,7 @@ def is_harmless(name: str, value: str) -> bool:
     return _is_path(value)
 
 
-def of_a_login(env: dict[str, str], names: list[str]) -> dict[str, str]:
+def login_variables_among(env: dict[str, str], names: list[str]) -> dict[str, str]:
     """Those of the names that `shown` would leave out, were they not `written`."""
     return {name: env[name] for name in names if name in env and LOGIN_VARIABLES.fullmatch(name)}
 

@@ -7,7 +7,7 @@ import pytest
 
 from servedeck.backends.agent.containers import details, keeping, rebuilding
 from servedeck.backends.agent.containers.details import Container, Image
-from servedeck.backends.agent.containers.entry_points import divide
+from servedeck.backends.agent.containers.entry_points import split_command
 from servedeck.backends.agent.containers.pulling import Layers
 from servedeck.backends.agent.containers.sites import ContainerSite, mounts_in
 from servedeck.backends.agent.launchers.finding import clients
@@ -142,7 +142,7 @@ def test_a_control_group_names_its_container_unless_we_are_in_it_too(monkeypatch
     ],
 )
 def test_the_engine_is_started_once_whatever_the_entry_point(entry_point, command, entry_words, expected):
-    division = divide(shlex.split(command), shlex.split(entry_point), entry_words, VLLM)
+    division = split_command(shlex.split(command), shlex.split(entry_point), entry_words, VLLM)
     assert division.argv == shlex.split(expected.replace("ENTRY", entry_point))
 
 
@@ -163,7 +163,7 @@ def test_the_engine_is_started_once_whatever_the_entry_point(entry_point, comman
 )
 def test_a_containers_command_is_made_to_take_other_flags(first, command, words, skipped):
     running = ["/usr/bin/python3", "/bin/vllm", "serve", "/m", "--port", "1"]
-    expected = wrappers.Command(shlex.split(command), shlex.split(words), skipped)
+    expected = wrappers.SplitCommand(shlex.split(command), shlex.split(words), skipped)
     assert wrappers.command_for(shlex.split(first), running, VLLM) == expected
 
 
@@ -260,7 +260,7 @@ def test_only_what_every_start_writes_again_may_go_with_a_container(monkeypatch,
 def client(line, age_s=0.0):
     started = nanoseconds("2026-03-01T10:00:00Z") / 1e9 - age_s
     ticks = (started - procs.started_at(0)) * procs.TICKS
-    return clients.Client(None, procs.Process(1, ticks, "docker", "S", 0, 0, 0, 0), shlex.split(line))
+    return clients.UnitClient(None, procs.Process(1, ticks, "docker", "S", 0, 0, 0, 0), shlex.split(line))
 
 
 @pytest.mark.parametrize(

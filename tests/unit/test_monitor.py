@@ -8,7 +8,7 @@ import pytest
 from servedeck.backends.agent.monitoring.alarms import Alarms
 from servedeck.backends.agent.monitoring.health import broken_by_queue
 from servedeck.backends.agent.monitoring.instruments import Effort, GpuNews
-from servedeck.backends.agent.monitoring.serving import Launch
+from servedeck.backends.agent.monitoring.serving import LaunchTotals
 from servedeck.backends.protocol.alerts import Limits
 from servedeck.backends.protocol.counts import Counts, Histogram
 from servedeck.backends.protocol.readings import GpuReading
@@ -184,7 +184,7 @@ def test_a_late_comer_learns_from_the_connections_how_long_it_has_been_quiet():
     server.run(5)
     server.is_frozen = True
     server.run(60)
-    server.watch(launch=Launch(65, Counts()))
+    server.watch(launch=LaunchTotals(65, Counts()))
     assert (server.serving.health, server.serving.is_in_doubt) == ("ok", True)
     server.now += 2
     assert server.look().health == "stalled"
@@ -287,7 +287,7 @@ def test_a_benchmark_is_marked_and_pages_nobody():
 def test_without_a_keeper_it_gives_the_totals_until_it_has_a_window():
     server = PaperServer()
     server.answer(11)
-    server.watch(launch=Launch(1000, own_traffic=Counts(requests=1)))
+    server.watch(launch=LaunchTotals(1000, own_traffic=Counts(requests=1)))
     traffic = server.serving.traffic
     assert (traffic.basis, traffic.window_s, traffic.requests) == ("since_launch", 1000, 10)
     server.run(70)
@@ -297,7 +297,7 @@ def test_without_a_keeper_it_gives_the_totals_until_it_has_a_window():
 def test_counters_that_begin_again_do_not_give_a_server_a_keeper():
     server = PaperServer()
     server.answer(11)
-    server.watch(launch=Launch(1000, Counts()))
+    server.watch(launch=LaunchTotals(1000, Counts()))
     server.tokens = 0
     server.answer()
     server.now += 2

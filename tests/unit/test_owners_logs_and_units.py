@@ -73,8 +73,8 @@ def test_any_value_is_read_back_from_the_file_of_variables(value):
 
 def test_only_root_may_change_a_system_unit(monkeypatch):
     monkeypatch.setattr(systemd.os, "geteuid", lambda: 12345)
-    system = systemd.SystemdLauncher(LauncherSettings("systemd", unit="llm.service"), None)
-    user = systemd.SystemdLauncher(LauncherSettings("systemd", unit="llm.service", scope="user"), None)
+    system = systemd.SystemdLauncher(LauncherSettings("systemd", unit="llm.service"))
+    user = systemd.SystemdLauncher(LauncherSettings("systemd", unit="llm.service", scope="user"))
     assert "may not stop or change" in system.preview_stop(None, is_replaced=True).refusal
     assert user.why_not_allowed() == ""
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from servedeck.backends.agent.monitoring.serving import Launch
+from servedeck.backends.agent.monitoring.serving import LaunchTotals
 from servedeck.backends.nodes.recent import RecentGpuUse, RecentTraffic, TrafficPoint
 from servedeck.backends.protocol.counts import Counts, Histogram
 from servedeck.backends.protocol.operations.watching import Refresh
@@ -92,7 +92,7 @@ def test_the_totals_of_a_server_that_was_found_are_not_taken_for_its_last_minute
     server = PaperServer()
     server.answer(1000, ttft_s=5)
     server.begin_streams(2)
-    server.watch(launch=Launch(86400, Counts()))
+    server.watch(launch=LaunchTotals(86400, Counts()))
     traffic = RecentTraffic()
     watch(server, traffic, 80, server.answer)
     assert traffic.points[1].decode_tok_s == pytest.approx(110, rel=0.1)

@@ -7,7 +7,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
-from servedeck.backends.agent.containers.entry_points import Division
+from servedeck.backends.agent.containers.entry_points import EntryPointSplit
 from servedeck.backends.protocol.launchers import Network, PublishedPort, gpu_devices
 
 OVERRIDE_SUFFIX = ".servedeck.yaml"
@@ -106,12 +106,12 @@ def _written(value: object) -> str:
 
 
 def override_text(
-    service: Service, division: Division, env: dict[str, str], cwd: str, gpus: list[int], image: str
+    service: Service, split: EntryPointSplit, env: dict[str, str], cwd: str, gpus: list[int], image: str
 ) -> str:
     lines = [f"image: {_written(image)}"] if image else []
-    if division.replaces_entry_point:
-        lines.append(f"entrypoint: {_written(division.entry_point)}")
-    lines.append(f"command: {_written(division.words)}")
+    if split.replaces_entry_point:
+        lines.append(f"entrypoint: {_written(split.entry_point)}")
+    lines.append(f"command: {_written(split.words)}")
     if cwd:
         lines.append(f"working_dir: {_written(cwd)}")
     if env:

@@ -10,7 +10,7 @@ from servedeck.backends.protocol.launchers import takes_flags
 
 
 @dataclass(frozen=True)
-class Division:
+class EntryPointSplit:
     entry_point: list[str]
     words: list[str]
     replaces_entry_point: bool = False
@@ -24,19 +24,21 @@ def is_engine(argv: list[str], engine: EngineTraits) -> bool:
     return bool(re.match(engine.process, "\0".join(argv) + "\0"))
 
 
-def divide(argv: list[str], entry_point: list[str] | None, entry_words: int, engine: EngineTraits) -> Division:
+def split_command(
+    argv: list[str], entry_point: list[str] | None, entry_words: int, engine: EngineTraits
+) -> EntryPointSplit:
     """`entry_point` is None where the profile clears it. The first `entry_words` of `argv` only stand for it."""
-    whole = Division(argv[:1], argv[1:], replaces_entry_point=True)
+    whole = EntryPointSplit(argv[:1], argv[1:], replaces_entry_point=True)
     if entry_point is None:
         return whole
     if entry_words and takes_flags(entry_point):
-        return Division(entry_point, _flags_for(entry_point, argv[entry_words:], engine))
+        return EntryPointSplit(entry_point, _flags_for(entry_point, argv[entry_words:], engine))
     if argv[: len(entry_point)] == entry_point:
-        return Division(entry_point, argv[len(entry_point) :])
+        return EntryPointSplit(entry_point, argv[len(entry_point) :])
     if " " in argv[0]:  # a script, for an entry point that is a shell
-        return Division(entry_point, argv)
+        return EntryPointSplit(entry_point, argv)
     takes_no_command = is_engine(entry_point, engine) or bool(re.fullmatch(r"-l?c|(.*/)?(ba)?sh", entry_point[-1]))
-    return whole if takes_no_command else Division(entry_point, argv)
+    return whole if takes_no_command else EntryPointSplit(entry_point, argv)
 
 
 def _flags_for(entry_point: list[str], words: list[str], engine: EngineTraits) -> list[str]:

@@ -16,7 +16,7 @@ STOP_MARGIN_S = 120
 MOST_STOPS = 20
 NEXT_TRY_S = 1.5
 _INFIX = "-servedeck-run"
-_MADE_AGAIN = re.compile(
+_RECREATED_PATHS = re.compile(
     r"/(tmp|var/tmp|dev|proc|sys|run|var/run|var/cache|etc/nvidia|etc/ld\.so\.conf\.d)(/|$)"
     r"|/etc(/(hosts|hostname|resolv\.conf|mtab|passwd|group|ld\.so\.cache))?$"
     r"|/(usr/)?(lib[^/]*|bin|share)(/.*)?/(libnv|libcuda|lib\w+_nvidia|nvidia[-_]|\d+_nvidia|gsp_)[^/]*$"
@@ -41,7 +41,7 @@ def written_paths(container: Container) -> list[str] | None:
     return sorted(
         path
         for path in changed - folders
-        if not _MADE_AGAIN.match(path) and not any(f"{mount}/".startswith(f"{path}/") for mount in mounts)
+        if not _RECREATED_PATHS.match(path) and not any(f"{mount}/".startswith(f"{path}/") for mount in mounts)
     )
 
 
@@ -89,7 +89,7 @@ def is_worth_keeping(container: Container) -> bool:
     return RUN_LABEL not in container.labels and written_paths(container) != []
 
 
-def remove_those_aside(runtime: Runtime, name: str, is_needed: Callable[[int], bool]) -> list[str]:
+def remove_unneeded(runtime: Runtime, name: str, is_needed: Callable[[int], bool]) -> list[str]:
     steps = []
     for container in filter(None, map(runtime.find_container, runtime.list_containers(f"name={name}{_INFIX}"))):
         found = re.fullmatch(rf"{re.escape(name)}{_INFIX}(\d+)", container.name)

@@ -179,9 +179,9 @@ def _add_network(container: Container, rebuilt: RunOptions) -> None:
             if (network.get("IPAMConfig") or {}).get(key):
                 rebuilt.add(option, network["IPAMConfig"][key])
     hostname = container.config.get("Hostname") or ""
-    is_the_nodes = hostname == socket.gethostname()
+    is_node_hostname = hostname == socket.gethostname()
     shares_a_network = str(container.host_config.get("NetworkMode")).startswith("container:")
-    if not (container.id.startswith(hostname) or is_the_nodes or shares_a_network):
+    if not (container.id.startswith(hostname) or is_node_hostname or shares_a_network):
         rebuilt.add("hostname", hostname)
     if container.config.get("Domainname"):
         rebuilt.add("domainname", container.config["Domainname"])

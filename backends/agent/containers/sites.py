@@ -8,11 +8,11 @@ import posixpath
 import re
 from dataclasses import dataclass
 
-from servedeck.backends.agent.background import last_words, run_command
+from servedeck.backends.agent.background import error_summary, run_command
 from servedeck.backends.agent.containers.details import Container, Image
 from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.agent.installs.programs import PYTHON_PATH
-from servedeck.backends.agent.installs.site import NODE, Sighting, Site
+from servedeck.backends.agent.installs.site import NODE, Lookup, Site
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.launchers import Network, option_name, option_values
@@ -36,7 +36,7 @@ shift 3
 for path; do [ -e "$path" ] || echo "@missing $path"; done
 exit 0
 """
-_STEERS_CLIENT = re.compile(r"PATH|HOME|XDG_\w+|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINER_HOST|CONTAINERS_\w+")
+_CLIENT_VARIABLES = re.compile(r"PATH|HOME|XDG_\w+|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINER_HOST|CONTAINERS_\w+")
 
 
 def variable_options(env: dict[str, str], secrets: list[str] | None = None) -> tuple[list[str], dict[str, str]]:
@@ -47,7 +47,8 @@ def variable_options(env: dict[str, str], secrets: list[str] | None = None) -> t
     hidden = {
         name: value
         for name, value in env.items()
-        if (value in (secrets or []) or masking.is_secret_variable(name, value)) and not _STEERS_CLIENT.fullmatch(name)
+        if (value in (secrets or []) or masking.is_secret_variable(name, value))
+        and not _CLIENT_VARIABLES.fullmatch(name)
     }
     return [f"--env={name}" if name in hidden else f"--env={name}={value}" for name, value in env.items()], hidden
 
@@ -85,7 +86,7 @@ class ContainerSite(Site):
 
     def __init__(self, runtime: Runtime, env: dict[str, str], cwd: str, mounts: list[Mount]) -> None:
         super().__init__(env, cwd)
-        self._has = env
+        self._inherited_env = env
         """The variables that a command gets without being given them."""
         self.runtime = runtime
         self.mounts = sorted(mounts, key=lambda mount: -len(mount.target))
@@ -103,15 +104,15 @@ class ContainerSite(Site):
                 return mount.source + path[len(target) :] if is_open else None
         return None
 
-    def passing(self, env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    def env_options(self, env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         """Any of a running server's variables may be a secret, so only harmless ones stand on a command line."""
-        own = {name: value for name, value in env.items() if self._has.get(name) != value}
+        own = {name: value for name, value in env.items() if self._inherited_env.get(name) != value}
         return variable_options(own, [value for name, value in own.items() if not is_harmless(name, value)])
 
-    def look(self, name: str, python: str, env: dict[str, str], cwd: str, paths: list[str]) -> Sighting | None:
+    def look_up(self, name: str, python: str, env: dict[str, str], cwd: str, paths: list[str]) -> Lookup | None:
         status, output = self.run(["sh", "-c", _LOOK, "sh", cwd, name, python, *paths], LOOK_S, env, "/")
         if status != 0:
-            self.why_closed = self.why_closed or last_words(output) or "it has no sh"
+            self.why_unavailable = self.why_unavailable or error_summary(output) or "it has no sh"
             return None
         answers = [line[1:].partition(" ")[::2] for line in output.splitlines() if line.startswith("@")]
         found = dict(answers)
@@ -123,7 +124,7 @@ class ContainerSite(Site):
             interpreter = program
         elif program:
             interpreter = next(filter(PYTHON_PATH.fullmatch, found.get("first", "")[2:].split()), None)
-        return Sighting(program, interpreter, [path for kind, path in answers if kind == "missing"])
+        return Lookup(program, interpreter, [path for kind, path in answers if kind == "missing"])
 
 
 class ImageSite(ContainerSite):
@@ -139,9 +140,9 @@ class ImageSite(ContainerSite):
         self._image = image
         if image:
             self.image = image.digest
-            self._has = image.env
+            self._inherited_env = image.env
         else:
-            self.why_closed = "its image is not on the node yet"
+            self.why_unavailable = "its image is not on the node yet"
 
     def idle_command(self, name: str) -> list[str]:
         """Starts a container like the server's, on the node's network, that runs nothing until its input ends."""
@@ -164,8 +165,8 @@ class ImageSite(ContainerSite):
 
     def run(self, argv: list[str], timeout: float, env: dict[str, str], cwd: str) -> tuple[int | None, str]:
         if self._image is None:
-            return None, self.why_closed
-        passed, hidden = self.passing(env)
+            return None, self.why_unavailable
+        passed, hidden = self.env_options(env)
         name = f"servedeck-check-{os.urandom(6).hex()}"
         options = ["--rm", f"--name={name}", "--network=none", f"--workdir={cwd}", f"--entrypoint={argv[0]}"]
         command = [
@@ -220,7 +221,7 @@ class RunningSite(ContainerSite):
         return [self.runtime.program, "exec", *options, self.container.id, *argv]
 
     def run(self, argv: list[str], timeout: float, env: dict[str, str], cwd: str) -> tuple[int | None, str]:
-        passed, hidden = self.passing(env)
+        passed, hidden = self.env_options(env)
         return run_command(self.command(argv, passed, cwd), timeout, {**os.environ, **hidden})
 
 

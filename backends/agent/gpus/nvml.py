@@ -85,7 +85,7 @@ class Device:
         self.is_done = threading.Event()
         """With `is_wanted`, for readings on demand."""
         self._other_processes: list[GpuUse] = []
-        self._lasting = GpuReading(index)
+        self._slow_readings = GpuReading(index)
         """Its identity, and the figures that are read only now and then."""
         self._error_code = 0
         self._problem: str | None = None
@@ -114,27 +114,29 @@ class Device:
         self._problem = None
         if self.handle is None:
             self.handle = self.ask("GetHandleByIndex", self.index)
-        self.reading = replace(self._lasting, problem=self._problem) if self.handle is None else self._measure()
+        self.reading = replace(self._slow_readings, problem=self._problem) if self.handle is None else self._measure()
         self.read_at = time.monotonic()
         self.first_read.set()
 
-    def _read_lasting(self) -> None:
-        if not self._lasting.uuid:
+    def _take_slow_readings(self) -> None:
+        if not self._slow_readings.uuid:
             mig = self.get("MigMode")
-            self._lasting = replace(
-                self._lasting, uuid=self.get("UUID"), name=self.get("Name"), mig=bool(mig and mig[0])
+            self._slow_readings = replace(
+                self._slow_readings, uuid=self.get("UUID"), name=self.get("Name"), mig=bool(mig and mig[0])
             )
         if self._samples % SLOW_READINGS_EVERY == 0:
             limit = _watts(self.get("EnforcedPowerLimit"))
-            self._lasting = replace(self._lasting, power_limit_w=limit, ecc_errors=self.get("TotalEccErrors", 1, 0))
+            self._slow_readings = replace(
+                self._slow_readings, power_limit_w=limit, ecc_errors=self.get("TotalEccErrors", 1, 0)
+            )
         self._samples += 1
 
     def _measure(self) -> GpuReading:
-        self._read_lasting()
+        self._take_slow_readings()
         rates = self.get("UtilizationRates")
         memory = self._memory()
         return replace(
-            self._lasting,
+            self._slow_readings,
             used_mib=memory.used_mib,
             free_mib=memory.free_mib,
             total_mib=memory.total_mib,
@@ -168,7 +170,7 @@ class Device:
             memory = self.get("MemoryInfo")
         if memory and memory.total:
             return _Memory(memory.used // MIB, memory.free // MIB, memory.total // MIB)
-        if self._error_code not in (0, NOT_SUPPORTED) or self._lasting.mig:
+        if self._error_code not in (0, NOT_SUPPORTED) or self._slow_readings.mig:
             return _Memory()
         return _host_memory()
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from servedeck.backends.agent.background import run_command
 from servedeck.backends.agent.gpus.nvml import Gpus
-from servedeck.backends.agent.installs.site import NODE, Sighting, Site
+from servedeck.backends.agent.installs.site import NODE, Lookup, Site
 from servedeck.backends.agent.models import locating
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.processes.command_lines import flag_value
@@ -148,12 +148,12 @@ def of_server(status: RunStatus, engine: EngineTraits, gpus: Gpus) -> Facts:
     env = procs.environ(pid) or site.env
     # Another user's program is never run to ask for its version, unless that happens inside its container.
     may_run = argv and (site.is_container or (procs.owner(pid) == procs.owner(os.getpid()) and not status.network))
-    seen = Sighting(None, None)
+    lookup = Lookup(None, None)
     if may_run:
-        seen = site.look(argv[0], "", env, cwd, []) or seen
+        lookup = site.look_up(argv[0], "", env, cwd, []) or lookup
     cards = [GpuFacts(gpu.total_mib, gpu.index, gpu.uuid, gpu.name) for gpu in gpus.readings()]
     return Facts(
-        code(seen.program, seen.python, engine.package, env, cwd, site),
-        {role: model(name, env, cwd, site) for role, name in _model_names(argv, engine, bool(seen.python)).items()},
+        code(lookup.program, lookup.python, engine.package, env, cwd, site),
+        {role: model(name, env, cwd, site) for role, name in _model_names(argv, engine, bool(lookup.python)).items()},
         HardwareFacts(cards, gpus.driver, os.uname().release, os.cpu_count()),
     )

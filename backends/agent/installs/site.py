@@ -10,7 +10,7 @@ from servedeck.backends.agent.installs.programs import find_program, find_python
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Lookup:
     """What a site has for a command."""
 
     program: str | None
@@ -25,7 +25,7 @@ class Site:
     is_container = False
     image = ""
     """The digest of a container's image."""
-    why_closed = ""
+    why_unavailable = ""
     """Why nothing can be run or looked at here yet."""
 
     def __init__(self, env: dict[str, str] | None = None, cwd: str = "~") -> None:
@@ -48,7 +48,7 @@ class Site:
     def run(self, argv: list[str], timeout: float, env: dict[str, str], cwd: str) -> tuple[int | None, str]:
         return run_command(argv, timeout, env, cwd)
 
-    def look(self, name: str, python: str, env: dict[str, str], cwd: str, paths: list[str]) -> Sighting | None:
+    def look_up(self, name: str, python: str, env: dict[str, str], cwd: str, paths: list[str]) -> Lookup | None:
         """`python` is wanted in place of the program's own. None where the site cannot be looked at."""
         program = find_program(name, env, cwd)
         interpreter = None
@@ -56,7 +56,7 @@ class Site:
             interpreter = find_program(python, env, cwd)
         elif program:
             interpreter = find_python(program, env, cwd)
-        return Sighting(program, interpreter, [path for path in paths if not os.path.exists(path)])
+        return Lookup(program, interpreter, [path for path in paths if not os.path.exists(path)])
 
 
 NODE = Site({})

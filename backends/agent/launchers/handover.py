@@ -52,12 +52,12 @@ def follow(keeper: subprocess.Popen[bytes], call: Call[Step]) -> ChangeResult:
     """Cancelling the call ends the keeper's pause, and nothing else."""
     assert keeper.stdin and keeper.stdout
     keeper.wait()  # its first process, which only forks
-    last_words = ""
+    last_line = ""
     with keeper.stdin, keeper.stdout:
         for line in keeper.stdout:
             message = wire.from_line(KeeperMessage, line)
             if message is None:
-                last_words = line.decode(errors="replace").strip()
+                last_line = line.decode(errors="replace").strip()
             elif message.refusal:
                 raise AgentError(message.refusal, message.refusal_kind)
             elif message.result:
@@ -67,4 +67,4 @@ def follow(keeper: subprocess.Popen[bytes], call: Call[Step]) -> ChangeResult:
                 if message.step.paused:
                     call.cancelled.wait()
                     keeper.stdin.close()
-    raise AgentError(f"The keeper ended unexpectedly. {last_words}".strip())
+    raise AgentError(f"The keeper ended unexpectedly. {last_line}".strip())

@@ -8,7 +8,7 @@ from dataclasses import replace
 from servedeck.backends.agent.containers.entry_points import is_engine
 from servedeck.backends.agent.installs import facts
 from servedeck.backends.agent.installs.programs import find_program, why_not_runnable
-from servedeck.backends.agent.installs.site import Sighting, Site
+from servedeck.backends.agent.installs.site import Lookup, Site
 from servedeck.backends.agent.installs.survey import port_holder, space
 from servedeck.backends.agent.launchers.kinds.base import Launch
 from servedeck.backends.agent.launchers.resolving import Resolver
@@ -50,13 +50,13 @@ def _last_written(names: list[str], cwd: str) -> float | None:
     return max((os.path.getmtime(path) for path in paths if os.path.isfile(path)), default=None)
 
 
-def _models(resolved: Resolver, names: dict[str, str], seen: Sighting | None) -> dict[str, ModelFacts]:
+def _models(resolved: Resolver, names: dict[str, str], lookup: Lookup | None) -> dict[str, ModelFacts]:
     """A container's own word counts, since a link can lead elsewhere in there."""
     models = {role: facts.model(name, resolved.env, resolved.cwd, resolved.site) for role, name in names.items()}
-    if seen is None or not resolved.site.is_container:
+    if lookup is None or not resolved.site.is_container:
         return models
     for role, model in models.items():
-        is_there = os.path.join(resolved.cwd, model.name) not in seen.missing
+        is_there = os.path.join(resolved.cwd, model.name) not in lookup.missing
         if is_there or model.where in ("local", "missing"):
             models[role] = replace(model, where="local" if is_there else "missing")
     return models
@@ -83,16 +83,16 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
     is_behind_entry_point = argv[-len(resolved.argv) :] == resolved.argv and is_engine(resolved.argv, engine)
     name = resolved.argv[0] if is_behind_entry_point else argv[0]
     paths = [cwd, *(os.path.join(cwd, model) for model in request.models.values())]
-    seen = site.look(name, request.python, env, cwd, paths)
-    if seen and not seen.python and not request.python and request.earlier_python:
-        seen = site.look(name, request.earlier_python, env, cwd, paths)
-    program = seen.program if seen else name
+    lookup = site.look_up(name, request.python, env, cwd, paths)
+    if lookup and not lookup.python and not request.python and request.earlier_python:
+        lookup = site.look_up(name, request.earlier_python, env, cwd, paths)
+    program = lookup.program if lookup else name
     return Inspection(
         program,
-        seen.python if seen else request.python or None,
-        cwd_exists=seen is None or cwd not in seen.missing,
+        lookup.python if lookup else request.python or None,
+        cwd_exists=lookup is None or cwd not in lookup.missing,
         env=resolved.recorded_env(),
-        models=_models(resolved, request.models, seen),
+        models=_models(resolved, request.models, lookup),
         space=space(records),
         has_key=keys.FIRST_KEY in keys.keys_in(resolved.argv, env, _paths_in(site, cwd), engine),
         port_holder=port_holder(request.port),
@@ -102,7 +102,7 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
         script_changed_at=None if site.is_container else _last_written([program or "", *resolved.argv[1:2]], cwd),
         preview=_preview(resolved, launch),
         image=site.image,
-        why_unseen="" if seen else masking.mask_text(site.why_closed, resolved.used.values()),
+        why_unseen="" if lookup else masking.mask_text(site.why_unavailable, resolved.used.values()),
     )
 
 

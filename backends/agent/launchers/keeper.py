@@ -119,14 +119,16 @@ class Keeper:
     def _tell_step(self, text: str, paused: bool = False) -> None:
         _tell(KeeperMessage(Step(text, next(iter(self.rollout.runs), None), paused)))
 
-    def _note(self, change: Callable[[Restart], Restart]) -> None:
+    def _update_restart(self, change: Callable[[Restart], Restart]) -> None:
         """Changes the plan's progress in its first run's status. A plan that only stops has no run."""
         if self.rollout.recorders:
             first = self.rollout.recorders[0]
             first.update(lambda status: replace(status, restart=change(status.restart) if status.restart else None))
 
     def _enter(self, stage: RestartStage) -> None:
-        self._note(lambda restart: replace(restart, stage=stage, runs=self.rollout.runs, error=self.rollout.error))
+        self._update_restart(
+            lambda restart: replace(restart, stage=stage, runs=self.rollout.runs, error=self.rollout.error)
+        )
 
     def _stop_and_start(self) -> None:
         rollout = self.rollout
@@ -221,16 +223,16 @@ class Keeper:
             time.sleep(GUARD_PERIOD_S)
 
     def _note_rollback_step(self, text: str) -> None:
-        self._note(lambda restart: replace(restart, rollback_steps=[*restart.rollback_steps, text]))
+        self._update_restart(lambda restart: replace(restart, rollback_steps=[*restart.rollback_steps, text]))
 
     def _note_restored(self) -> None:
-        self._note(lambda restart: replace(restart, restored=[rollout.runs for rollout in self._restored]))
+        self._update_restart(lambda restart: replace(restart, restored=[rollout.runs for rollout in self._restored]))
 
     def _note_problem(self, relaunch: Relaunch, reason: str) -> None:
         run = relaunch.runs[0]
         reason = masking.mask_text(reason, run_secrets.load(self.records, run).masks)
         problem = f"Run {run} on {self.change.node} could not be brought back. {reason}"
-        self._note(lambda restart: replace(restart, problems=[*restart.problems, problem]))
+        self._update_restart(lambda restart: replace(restart, problems=[*restart.problems, problem]))
 
     def _forget_way_back(self) -> None:
         for relaunch in self.change.rollback:

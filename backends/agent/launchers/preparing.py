@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from servedeck.backends.agent.launchers import process_snapshots
 from servedeck.backends.agent.launchers.kinds.base import Launch, Launcher
 from servedeck.backends.agent.launchers.kinds.registry import launcher_for
-from servedeck.backends.agent.launchers.resolving import Resolver, whole_command
+from servedeck.backends.agent.launchers.resolving import Resolver, unmasked_command
 from servedeck.backends.agent.launchers.stopping import StopTarget
 from servedeck.backends.agent.monitoring.alert_command import alerting_of
 from servedeck.backends.agent.processes import ownership, procs
@@ -50,7 +50,7 @@ def launcher_to_stop(server: TrackedServer, stop_command: list[str]) -> Launcher
     settings = server.record.launcher
     words = stop_command or server.record.stop_command
     if server.alive and words:
-        return launcher_for(records, None, whole_command(records, records.numbers(), "stop_command", words))
+        return launcher_for(records, None, unmasked_command(records, records.numbers(), "stop_command", words))
     # A run that never started, or that a later one has followed, must not stop what serves now.
     if settings and (settings.is_guest or (server.status.instance and not server.has_successor)):
         launcher = launcher_for(records, settings)
@@ -121,7 +121,7 @@ def _alerting(records: Records, order: LaunchOrder, resolved: Resolver) -> Alert
     """A launch that has no profile on the operator's machine keeps the alerts of the run that it comes from."""
     earlier = order.command.secrets.relaunch or next(iter(order.command.secrets.runs), None)
     alerting = order.alerting or (alerting_of(records, earlier) if earlier else Alerting())
-    alerting = replace(alerting, command=resolved.whole_alert_command(alerting.command))
+    alerting = replace(alerting, command=resolved.unmasked_alert_command(alerting.command))
     return alerting if alerting.command or alerting.limits != Limits() else None
 
 

@@ -14,7 +14,7 @@ from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.installs import facts
 from servedeck.backends.agent.launchers.engine_search import EngineProcess, EngineSearch
 from servedeck.backends.agent.launchers.kinds.base import Started
-from servedeck.backends.agent.launchers.kinds.owned import with_end
+from servedeck.backends.agent.launchers.kinds.owned import with_owners_exit
 from servedeck.backends.agent.launchers.preparing import PreparedRun
 from servedeck.backends.agent.logs import files
 from servedeck.backends.agent.logs.copying import LogCopy
@@ -26,7 +26,7 @@ from servedeck.backends.agent.processes import command_lines, ownership, ports, 
 from servedeck.backends.agent.processes.discovery import Found
 from servedeck.backends.agent.processes.oom_kills import OomWatch
 from servedeck.backends.agent.server_api import keys, proving
-from servedeck.backends.agent.server_api.readiness import Answer, Reach, Readiness
+from servedeck.backends.agent.server_api.readiness import Reach, Readiness, ReadyResult
 from servedeck.backends.agent.servers.run_data import RunData
 from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.agent.store import parts, run_secrets
@@ -62,7 +62,7 @@ class Recorder:
         self._started_at = 0
         self._names_its_port = True
         self._readiness = Readiness(prepared.order.ready, engine)
-        self._answer = Answer()
+        self._answer = ReadyResult()
         self._ended = threading.Event()
         self._is_identified = False
         self._oom_watch = OomWatch()
@@ -157,7 +157,9 @@ class Recorder:
                 self._read_launch(follower, finished=True)
         self._record_oom_kill()
         owner = self.prepared.record.owner.name
-        self.update(lambda status: replace(with_end(self._answer.added_to(status), end, owner), ended=time.time()))
+        self.update(
+            lambda status: replace(with_owners_exit(self._answer.added_to(status), end, owner), ended=time.time())
+        )
         self._close_record()
         self._recording.finish()
         self._recording.wait_for_disk()
@@ -179,7 +181,7 @@ class Recorder:
         while started.is_running(self.status, self._is_identified):
             if not is_steady or time.monotonic() - looked_at > SERVING_PROCESSES_S:
                 looked_at = time.monotonic()
-                self._look(started, search, follower)
+                self._check_processes(started, search, follower)
             self._cap_log()
             is_steady = self.records.catch_up() and self.status.ready_at is not None
             started.pause(SERVING_PERIOD_S if is_steady else LAUNCH_PERIOD_S)
@@ -194,7 +196,7 @@ class Recorder:
             for step in self.launcher.tidy(lambda run: run >= self.run or run in needed):
                 self.add_step(step)
 
-    def _look(self, started: Started, search: EngineSearch, follower: Follower) -> None:
+    def _check_processes(self, started: Started, search: EngineSearch, follower: Follower) -> None:
         if not self.status.ready_at:  # first, so that the process which wrote a ready line is there to be found
             self._read_launch(follower)
         processes = ownership.processes_of(self.status, procs.table())
@@ -218,8 +220,8 @@ class Recorder:
             self._record_oom_kill()
 
     def _record_oom_kill(self) -> None:
-        if word := self._oom_watch.kernels_word(self.status):
-            self.update(lambda status: replace(status, oom_kill=word))
+        if evidence := self._oom_watch.kill_evidence(self.status):
+            self.update(lambda status: replace(status, oom_kill=evidence))
 
     def _adopt_engine_process(self, engine_process: EngineProcess) -> None:
         process = engine_process.process
@@ -249,7 +251,7 @@ class Recorder:
         api_keys = keys.keys_in(argv, env or {}, command_lines.paths_of(pid), self.engine)
         own = run_secrets.collect(api_keys, argv, env or {}, shown)
         stored = self.secrets
-        self.secrets = stored.over(replace(own, kept={}, digests={}))
+        self.secrets = stored.merged_over(replace(own, kept={}, digests={}))
         for part, value in self.secrets.files(process_digests=own.digests).items():
             self.records.write_eventually(self.run, part, value)
         with contextlib.suppress(OSError):

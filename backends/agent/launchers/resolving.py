@@ -39,10 +39,10 @@ class Resolver:
         self.kept: dict[str, str] = {}
         """Variables that were hidden in an earlier run without being known as secrets."""
         self.problems: list[str] = []
-        self.stop_command = self._whole_command("stop_command", command.stop_command)
-        self.log_command = self._whole_command("log_command", command.log_command)
+        self.stop_command = self._unmasked_command("stop_command", command.stop_command)
+        self.log_command = self._unmasked_command("log_command", command.log_command)
         settings = command.launcher
-        self.options = self._whole_options(settings.options) if settings else []
+        self.options = self._unmasked_options(settings.options) if settings else []
         settings = replace(settings, options=self.options) if settings else None
         self.launcher = launcher_for(records, settings, self.stop_command, self.log_command)
         self.site = self.launcher.site()
@@ -99,7 +99,7 @@ class Resolver:
         related.sort(key=lambda run: (distances[run], self._never_worked(run), -run))
         return [*self.command.secrets.runs, *related]
 
-    def _held_by(self, run: int, name: str) -> list[str]:
+    def _stored_values(self, run: int, name: str) -> list[str]:
         secrets = run_secrets.load(self.records, run)
         found = [value for key, value in secrets.values.items() if key.partition("#")[0] == name]
         variable = name[len(ENV) :]
@@ -113,7 +113,7 @@ class Resolver:
     def _look_up(self, name: str, reference: SecretReference) -> tuple[list[str], str]:
         """A secret's values, and what to say if the first is empty. One that was given so may be, but for a key."""
         given_empty = "it is empty, so anyone could use the server" if masking.is_api_key(name) else ""
-        as_before = self._held_by(self.relaunch, name) if self.relaunch else []
+        as_before = self._stored_values(self.relaunch, name) if self.relaunch else []
         if as_before:
             return as_before, given_empty
         if reference.env is not None:
@@ -124,7 +124,7 @@ class Resolver:
             return [procs.read(path).strip()], f"{reference.file} {trouble}"
         if reference.value is not None:
             return [reference.value], given_empty
-        earlier = filter(None, (self._held_by(run, name) for run in self._source_runs))
+        earlier = filter(None, (self._stored_values(run, name) for run in self._source_runs))
         return next(earlier, [""]), "no earlier run of yours on this node holds it"
 
     def _variable(self, name: str, word: Variable, inherited: dict[str, str]) -> str:
@@ -149,15 +149,15 @@ class Resolver:
                 self.used[name if number == 1 else f"{name}#{number}"] = value
         return [word.prefix + value for value in values]
 
-    def _whole_command(self, name: str, words: list[str]) -> list[str]:
+    def _unmasked_command(self, name: str, words: list[str]) -> list[str]:
         if any(MASK in word for word in words):  # finding the source runs reads every record
             try:
-                return whole_command(self.records, self._source_runs, name, words)
+                return unmasked_command(self.records, self._source_runs, name, words)
             except AgentError as error:
                 self.problems.append(str(error))
         return words
 
-    def _whole_options(self, options: list[str]) -> list[str]:
+    def _unmasked_options(self, options: list[str]) -> list[str]:
         """Each masked option gets the first that an earlier run had, and that looks the same when masked."""
         whole: list[str] = []
         for option in options:
@@ -172,7 +172,7 @@ class Resolver:
             whole.append(found or option)
         return whole
 
-    def whole_alert_command(self, words: list[str]) -> list[str]:
+    def unmasked_alert_command(self, words: list[str]) -> list[str]:
         """A copied profile's on_alert has no arguments, since a pager's address is its key. An earlier run has them."""
         if words[1:] != [MASK]:
             return words
@@ -212,7 +212,7 @@ class Resolver:
         return secrets
 
 
-def whole_command(records: Records, runs: list[int], name: str, words: list[str]) -> list[str]:
+def unmasked_command(records: Records, runs: list[int], name: str, words: list[str]) -> list[str]:
     """A stop_command or log_command whose secrets were masked, as one of these runs had it."""
     if not any(MASK in word for word in words):
         return words

@@ -16,7 +16,7 @@ from servedeck.backends.protocol.records import RunId
 
 LOCK_S = 900
 """Longer than another operator's slowest stop."""
-LAST_WORDS_S = 3
+LAST_ERRORS_S = 3
 
 
 class TakenOverError(Exception):
@@ -25,7 +25,7 @@ class TakenOverError(Exception):
 
 def blamed_run(failed: Rollout) -> int:
     """The first error comes a moment before the exit, and a peer's error can come before its cause."""
-    deadline = time.monotonic() + LAST_WORDS_S
+    deadline = time.monotonic() + LAST_ERRORS_S
     readings = failed.readings()
     while any(reading.alive for reading in readings) and time.monotonic() < deadline:
         time.sleep(0.1)

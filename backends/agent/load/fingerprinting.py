@@ -23,7 +23,7 @@ TOP_LOGPROBS = 8
 ANSWER_S = 600
 CANCEL_CHECK_S = 0.05
 LOWEST_LOGPROB = -100.0
-_PASSING_TROUBLE = (401, 403, 429, 502, 503, 504)
+_TRANSIENT_STATUSES = (401, 403, 429, 502, 503, 504)
 """These say nothing of the prompt, so no fingerprint is made of them."""
 _LLAMA_SHAPE = {"n_embd": "hidden_size", "n_vocab": "vocab_size"}
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -104,7 +104,7 @@ class _Fingerprinting:
         status, content = client.request(self.endpoint, "/v1/chat/completions", body, ANSWER_S)
         if status == 200:
             return read_answer(content)
-        if status in _PASSING_TROUBLE:
+        if status in _TRANSIENT_STATUSES:
             raise AgentError(f"HTTP {status}: {error_message(content)[:200]}")
         return Answer(refusal=error_message(content)[:200] or f"HTTP {status}")
 

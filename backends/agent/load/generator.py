@@ -138,7 +138,7 @@ class Load:
                 self.stalled += 1
 
     @property
-    def _is_hopeless(self) -> bool:
+    def _should_give_up(self) -> bool:
         give_up = self.request.give_up
         if give_up and self.misses > give_up.most_misses:
             return True
@@ -147,7 +147,7 @@ class Load:
     async def _send_back_to_back(self, start_s: float) -> None:
         await asyncio.sleep(start_s)
         for number in self.waiting:
-            if self._is_hopeless:
+            if self._should_give_up:
                 return
             await self._converse(number, scheduled_at=None)
 
@@ -156,7 +156,7 @@ class Load:
         for number, start_s in enumerate(self.request.starts_s):
             scheduled_at = self.began + start_s
             await _sleep_until(scheduled_at - PREPARING_S)
-            if self._is_hopeless:
+            if self._should_give_up:
                 break
             conversations.append(asyncio.ensure_future(self._converse(number, scheduled_at)))
         await asyncio.gather(*conversations)

@@ -16,7 +16,7 @@ from typing import Callable, Iterator
 
 from servedeck.backends.agent.background import in_background
 from servedeck.backends.agent.logs import files
-from servedeck.backends.agent.logs.sources import NANOSECONDS, Entry, LogSource
+from servedeck.backends.agent.logs.sources import NANOSECONDS, Entry, OwnerLog
 from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.parts import LogCursor
 from servedeck.backends.agent.store.records import Records
@@ -25,7 +25,7 @@ from servedeck.backends.protocol.errors import AgentError
 
 FIRST_PASS_S = 5
 LAST_PASS_S = 20
-NOTE_S = 5
+SAVE_CURSOR_S = 5
 MOST_BYTES = 32 << 20
 """Of a longer backlog, only the last lines follow."""
 LAST_LINES = 20_000
@@ -47,7 +47,7 @@ def _reader(argv: list[str]) -> Iterator[subprocess.Popen[bytes]]:
         yield process
 
 
-def last_entries(source: LogSource) -> list[Entry]:
+def last_entries(source: OwnerLog) -> list[Entry]:
     with _reader(source.command(0, False, LAST_LINES)) as process:
         assert process.stdin and process.stdout
         deadline = threading.Timer(LAST_PASS_S, process.stdin.close)
@@ -84,7 +84,7 @@ def first_failure(entries: list[Entry], engine: EngineTraits) -> bytes:
 
 class LogCopy:
     def __init__(
-        self, records: Records, run: int | None, source: LogSource, engine: EngineTraits, is_running: Callable[[], bool]
+        self, records: Records, run: int | None, source: OwnerLog, engine: EngineTraits, is_running: Callable[[], bool]
     ) -> None:
         """With no run, the copy is this process's own, and ends with it."""
         self.records = records
@@ -99,7 +99,7 @@ class LogCopy:
             self._handle = records.open_log(run, os.O_RDWR)
             self.path = records.log_path(run)
         self._cursor: LogCursor | None = None
-        self._noted_at = 0.0
+        self._saved_at = 0.0
         self._process: subprocess.Popen[bytes] | None = None
         self._has_read = False
         self._caught_up = threading.Event()
@@ -135,7 +135,7 @@ class LogCopy:
         if process and process.stdin:
             process.stdin.close()
 
-    def _take_turn(self) -> bool:
+    def _take_lock(self) -> bool:
         if self._cursor is None:
             try:
                 fcntl.flock(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -157,17 +157,17 @@ class LogCopy:
     def _copy(self) -> None:
         try:
             while not self._ending.is_set():
-                if self._take_turn() and not self._caught_up.is_set():
+                if self._take_lock() and not self._caught_up.is_set():
                     self._catch_up()
                 self._caught_up.set()
                 if self._cursor and self.is_running() and not self._ending.is_set():
                     self._read(follow=True)
                 self._ending.wait(1)
-            if self._wants_last_lines and self._take_turn():
+            if self._wants_last_lines and self._take_lock():
                 self._catch_up()
         finally:
             self._caught_up.set()
-            self._note(always=True)
+            self._save_cursor(always=True)
             fcntl.flock(self._handle, fcntl.LOCK_UN)
             if self.run is not None:
                 os.close(self._handle)
@@ -176,7 +176,7 @@ class LogCopy:
         if not self._read(follow=False):
             self._write(GAP)
             self._read(follow=False, last_lines=LAST_LINES)
-        self._note(always=True)
+        self._save_cursor(always=True)
 
     def _read(self, follow: bool, last_lines: int | None = None) -> bool:
         """Returns False where it has left a backlog unread."""
@@ -221,7 +221,7 @@ class LogCopy:
         )
         if not cursor.ahead:
             self._write(entry.text)
-        self._note()
+        self._save_cursor()
 
     def _write(self, data: bytes) -> None:
         """At the noted size, so that what an agent wrote just before it was killed is not there twice."""
@@ -230,10 +230,10 @@ class LogCopy:
             written = os.pwrite(self._handle, data, self._cursor.size)
             self._cursor = replace(self._cursor, size=self._cursor.size + written)
 
-    def _note(self, always: bool = False) -> None:
-        if self._cursor is None or not (always or time.monotonic() - self._noted_at > NOTE_S):
+    def _save_cursor(self, always: bool = False) -> None:
+        if self._cursor is None or not (always or time.monotonic() - self._saved_at > SAVE_CURSOR_S):
             return
-        self._noted_at = time.monotonic()
+        self._saved_at = time.monotonic()
         if self.run is not None and self._cursor != self.records.read(self.run, parts.LOG_CURSOR):
             self.records.try_write(self.run, parts.LOG_CURSOR, self._cursor)
         if self.is_capped and self._cursor.size > 2 * MOST_BYTES:

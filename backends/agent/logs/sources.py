@@ -83,4 +83,4 @@ class Journal:
             return None
 
 
-LogSource = Union[ContainerLog, Journal]
+OwnerLog = Union[ContainerLog, Journal]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.models import gguf, locating, safetensors
-from servedeck.backends.agent.models.tensors import BrokenFileError, HeaderError, add_up, telling_rows
+from servedeck.backends.agent.models.tensors import BrokenFileError, HeaderError, add_up, dimension_rows
 from servedeck.backends.agent.store.folder import read_json
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.codec import encode
@@ -27,7 +27,7 @@ def _read_safetensors(paths: list[str]) -> ModelFiles:
     if not paths:
         raise HeaderError("Its folder holds no safetensors or PyTorch weights.")
     tensors = [tensor for path in paths for tensor in safetensors.read_tensors(path)]
-    return ModelFiles("", format="transformers", tensors=add_up(tensors), rows=telling_rows(tensors))
+    return ModelFiles("", format="transformers", tensors=add_up(tensors), rows=dimension_rows(tensors))
 
 
 def _cached_safetensors(records: Records, paths: list[str]) -> ModelFiles:

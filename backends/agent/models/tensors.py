@@ -21,7 +21,7 @@ _PARTS: dict[TensorPart, re.Pattern[str]] = {
     "attention": re.compile(r"attn|attention"),
 }
 """The first that matches counts. The rest is `dense`."""
-_TELLING = re.compile(r"layers\.0\.self_attn\.(q_proj|k_proj|k_norm)\.weight$")
+_DIMENSION_TENSORS = re.compile(r"layers\.0\.self_attn\.(q_proj|k_proj|k_norm)\.weight$")
 
 
 class HeaderError(ValueError):
@@ -56,10 +56,10 @@ def add_up(tensors: Iterable[Tensor]) -> list[Tensors]:
     return [Tensors(part, layer, dtype, size) for (part, layer, dtype), size in sums.items()]
 
 
-def telling_rows(tensors: Iterable[Tensor]) -> dict[str, int]:
+def dimension_rows(tensors: Iterable[Tensor]) -> dict[str, int]:
     rows = {}
     for tensor in tensors:
-        found = _TELLING.search(tensor.name)
+        found = _DIMENSION_TENSORS.search(tensor.name)
         is_packed = tensor.dtype == "U8"  # bitsandbytes flattens its 4-bit weights
         if found and not is_packed and _part_of(tensor.name) != "encoder":
             rows[found[1]] = tensor.rows

@@ -17,7 +17,7 @@ CLEARING_MEAN = 0.9
 
 
 @dataclass(frozen=True)
-class Signs:
+class WorkSigns:
     """What one look has shown of a server's work."""
 
     progress: object
@@ -33,7 +33,7 @@ class StallClock:
     def __init__(self, now: float) -> None:
         self.reason = ""
         """Why it is stalled; empty while it is not."""
-        self.signs = Signs(None)
+        self.signs = WorkSigns(None)
         self._now = now
         self._quiet_since = now
         self._computed_at = now
@@ -47,7 +47,7 @@ class StallClock:
         self._quiet_since -= seconds
         self._computed_at -= seconds
 
-    def update(self, now: float, signs: Signs) -> None:
+    def update(self, now: float, signs: WorkSigns) -> None:
         before = self.signs
         self.signs = signs
         self._now = now

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Callable
 
 from servedeck.backends.agent.monitoring import serving
-from servedeck.backends.agent.monitoring.health import Signs, StallClock
+from servedeck.backends.agent.monitoring.health import StallClock, WorkSigns
 from servedeck.backends.agent.monitoring.instruments import GpuNews, Instruments, is_computing
 from servedeck.backends.agent.monitoring.requests_now import WAITING_S, corrected_gauges, waiting_requests
-from servedeck.backends.agent.monitoring.serving import Findings, Launch
+from servedeck.backends.agent.monitoring.serving import Findings, LaunchTotals
 from servedeck.backends.agent.monitoring.timeline import Moment, Timeline
 from servedeck.backends.agent.server_api.client import NoAnswerError
 from servedeck.backends.engines.reading.meter import Gauges
@@ -41,7 +41,7 @@ class Monitor:
         instruments: Instruments,
         metering: Metering,
         limits: Limits,
-        launch: Launch | None = None,
+        launch: LaunchTotals | None = None,
         on_period: Callable[[Period], None] | None = None,
     ) -> None:
         """With a `launch`, its first minute shows the totals since then."""
@@ -214,7 +214,7 @@ class Monitor:
         period = self._timeline.add(moment)
         if period is None:
             if self._launch:
-                self._launch = replace(self._launch, has_totals=False)
+                self._launch = replace(self._launch, is_valid=False)
             return
         if self.is_benchmarked:
             self._benchmarked_at = moment.time
@@ -227,14 +227,14 @@ class Monitor:
 
     # Judging.
 
-    def _signs(self) -> Signs:
+    def _signs(self) -> WorkSigns:
         effort = self.instruments.effort()
         own = self.gpus.own_readings
         # On a GPU, a scheduler spins on the CPU even while it hangs.
         cpu_counts = not own or self.meter.computes_on_cpu
         is_working = effort.is_compiling or any(map(is_computing, own)) or (effort.is_cpu_busy and cpu_counts)
         waiting = 0 if self.meter.is_asleep else self._waiting()
-        return Signs(self.meter.progress, waiting, is_working, effort.suspended)
+        return WorkSigns(self.meter.progress, waiting, is_working, effort.suspended)
 
     def _judge(self, now: float) -> None:
         self._stall.update(now, self._signs())

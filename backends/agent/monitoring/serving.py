@@ -1,4 +1,4 @@
-"""Turns what a monitor has found into a server's health and its figures of the moment."""
+"""Turns what a monitor has findings into a server's health and its figures of the moment."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ NOTABLE_QUIET_S = 5
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchTotals:
     """Where a server's totals begin, for a monitor that has come later."""
 
     age_s: float | None
@@ -30,7 +30,7 @@ class Launch:
     own_traffic: Counts
     """servedeck's own test of its readiness."""
     is_log_whole: bool = True
-    has_totals: bool = True
+    is_valid: bool = True
     """False once the server's counters have been reset, or have changed their source."""
 
 
@@ -41,7 +41,7 @@ class Findings:
     stall: StallClock
     limits: Limits
     gauges: Gauges
-    launch: Launch | None
+    launch: LaunchTotals | None
     watched_s: float
     error: str | None
     unanswered_s: float
@@ -50,25 +50,25 @@ class Findings:
     was_degraded: bool
 
 
-def _totals(found: Findings) -> Period | None:
+def _totals(findings: Findings) -> Period | None:
     """They stand in for the window until there is one."""
-    launch = found.launch
-    last = found.timeline.last
-    if launch is None or not launch.has_totals or found.watched_s >= WINDOW_S or not last.is_counted:
+    launch = findings.launch
+    last = findings.timeline.last
+    if launch is None or not launch.is_valid or findings.watched_s >= WINDOW_S or not last.is_counted:
         return None
-    if found.meter.source == "log" and not launch.is_log_whole:
+    if findings.meter.source == "log" and not launch.is_log_whole:
         return None
-    seconds = 0 if launch.age_s is None else launch.age_s + found.watched_s
+    seconds = 0 if launch.age_s is None else launch.age_s + findings.watched_s
     return Period(last.time - seconds, last.time, seconds, last.counts - launch.own_traffic)
 
 
-def _traffic(found: Findings, window: Period, totals: Period | None) -> Traffic:
-    gauges = found.gauges
+def _traffic(findings: Findings, window: Period, totals: Period | None) -> Traffic:
+    gauges = findings.gauges
     period = totals or window
     basis: Basis = "recorded"
-    if found.launch:
+    if findings.launch:
         basis = "since_launch" if totals else "watched"
-    is_benchmarked = found.benchmarked_at is not None and found.benchmarked_at > period.start
+    is_benchmarked = findings.benchmarked_at is not None and findings.benchmarked_at > period.start
     now = replace(period, running=gauges.running, queued=gauges.queued, kv_usage=gauges.kv_usage)
     if not (totals or window.seconds):
         now = replace(now, counts=Counts())
@@ -86,16 +86,16 @@ def _rate_per_request(meter: Meter, first: Moment, last: Moment, total: float) -
     return round(total / streams, 1) if total and streams else None
 
 
-def _throughput(found: Findings) -> Throughput | None:
-    meter = found.meter
-    gauges = found.gauges
+def _throughput(findings: Findings) -> Throughput | None:
+    meter = findings.meter
+    gauges = findings.gauges
     if gauges.running is None or meter.models or not meter.was_polled:
         return None
-    has_uncounted_requests = found.stall.signs.waiting and not (gauges.running or gauges.queued)
+    has_uncounted_requests = findings.stall.signs.waiting and not (gauges.running or gauges.queued)
     running = None if has_uncounted_requests else gauges.running
     throughput = Throughput(gauges.tok_s, running, gauges.queued, gauges.kv_usage, gauges.accept_length, source="API")
-    last = found.timeline.last
-    first = found.timeline.at_least_back(RATE_S)
+    last = findings.timeline.last
+    first = findings.timeline.at_least_back(RATE_S)
     if meter.has_live_tokens and first and first.is_counted and last.time - first.time <= LONGEST_RATE_S:
         grown = last.counts - first.counts
         total = round((grown.decode_tokens or 0) / (last.time - first.time), 1)
@@ -118,29 +118,29 @@ def _prefill_rate(timeline: Timeline) -> float | None:
     return round(tokens / (last.time - first.time), 1)
 
 
-def _broken(found: Findings, window: Period, totals: Period | None) -> list[str]:
+def _broken(findings: Findings, window: Period, totals: Period | None) -> list[str]:
     counts = window.counts
     if totals and 0 < totals.seconds <= KEPT_S:  # so young a server's totals are recent
         counts = totals.counts
-    elif 0 < (counts.requests or 0) < ENOUGH_REQUESTS and _looks_bad(counts, found.limits):
-        counts = found.timeline.last.counts - found.timeline.start_of_window(KEPT_S).counts
-    broken = broken_limits(counts, found.limits, found.was_degraded)
-    return broken or broken_by_queue(counts, found.limits, _slot_wait_s(found, counts))
+    elif 0 < (counts.requests or 0) < ENOUGH_REQUESTS and _looks_bad(counts, findings.limits):
+        counts = findings.timeline.last.counts - findings.timeline.start_of_window(KEPT_S).counts
+    broken = broken_limits(counts, findings.limits, findings.was_degraded)
+    return broken or broken_by_queue(counts, findings.limits, _slot_wait_s(findings, counts))
 
 
-def _slot_wait_s(found: Findings, counts: Counts) -> float | None:
+def _slot_wait_s(findings: Findings, counts: Counts) -> float | None:
     """Each slot ends a request in about the mean time, and so takes the next one from the queue."""
-    meter = found.meter
+    meter = findings.meter
     if not (meter.queues_silently and counts.e2e and counts.e2e.mean_s):
         return None
-    slots = meter.slots or found.gauges.running or 1
-    return round((found.gauges.queued or 0) * counts.e2e.mean_s / slots, 2)
+    slots = meter.slots or findings.gauges.running or 1
+    return round((findings.gauges.queued or 0) * counts.e2e.mean_s / slots, 2)
 
 
-def _has_unchecked_limits(found: Findings) -> bool:
-    meter = found.meter
-    is_known = bool(meter.metering.engine) and meter.was_polled and not (found.error or meter.is_asleep)
-    return is_known and meter.counts.ttft is None and found.limits.limits_times
+def _has_unchecked_limits(findings: Findings) -> bool:
+    meter = findings.meter
+    is_known = bool(meter.metering.engine) and meter.was_polled and not (findings.error or meter.is_asleep)
+    return is_known and meter.counts.ttft is None and findings.limits.limits_times
 
 
 def _looks_bad(counts: Counts, limits: Limits) -> bool:
@@ -148,54 +148,54 @@ def _looks_bad(counts: Counts, limits: Limits) -> bool:
     return bool(broken_limits(counts + counts + counts, limits, was_broken=False))
 
 
-def _why_it_is_ok(found: Findings, window: Period) -> str:
-    stall = found.stall
+def _why_it_is_ok(findings: Findings, window: Period) -> str:
+    stall = findings.stall
     if stall.signs.waiting and stall.quiet_s >= NOTABLE_QUIET_S:
         doing = "it is computing, as in a long prefill" if stall.signs.is_computing else "that is not yet a stall"
         return f"No token has come for {stall.quiet_s:.0f} s; {doing}."
-    if stall.signs.progress is None and found.meter.source is None:
+    if stall.signs.progress is None and findings.meter.source is None:
         return "It is running. It counts no tokens that can be read, so a stall would not be seen."
-    if found.gauges.in_flight or stall.signs.waiting or window.counts.shows_work:
+    if findings.gauges.in_flight or stall.signs.waiting or window.counts.shows_work:
         return "It is answering requests."
     return "It is idle."
 
 
-def _health(found: Findings, window: Period, totals: Period | None) -> tuple[Health, str]:
-    if found.stall.reason:
-        return "stalled", found.stall.reason
-    if found.meter.is_asleep:
+def _health(findings: Findings, window: Period, totals: Period | None) -> tuple[Health, str]:
+    if findings.stall.reason:
+        return "stalled", findings.stall.reason
+    if findings.meter.is_asleep:
         return "asleep", "It is asleep, and no poll wakes it."
-    if found.unanswered_s >= STALL_S and not found.stall.signs.is_computing:
-        return "degraded", f"It has not answered for {found.unanswered_s:.0f} s: {found.error}."
-    broken = _broken(found, window, totals)
-    return ("degraded", " ".join(broken)) if broken else ("ok", _why_it_is_ok(found, window))
+    if findings.unanswered_s >= STALL_S and not findings.stall.signs.is_computing:
+        return "degraded", f"It has not answered for {findings.unanswered_s:.0f} s: {findings.error}."
+    broken = _broken(findings, window, totals)
+    return ("degraded", " ".join(broken)) if broken else ("ok", _why_it_is_ok(findings, window))
 
 
-def serving_of(found: Findings) -> Serving:
-    timeline = found.timeline
+def serving_of(findings: Findings) -> Serving:
+    timeline = findings.timeline
     window = between(timeline.start_of_window(WINDOW_S), timeline.last)
-    totals = _totals(found)
-    health, reason = _health(found, window, totals)
-    traffic = _traffic(found, window, totals)
+    totals = _totals(findings)
+    health, reason = _health(findings, window, totals)
+    traffic = _traffic(findings, window, totals)
     if health == "degraded" and traffic.benchmark:
         reason += " A benchmark is part of that."
-    signs = found.stall.signs
-    has_seen_progress = found.watched_s > 0 and found.stall.quiet_s == 0
+    signs = findings.stall.signs
+    has_seen_progress = findings.watched_s > 0 and findings.stall.quiet_s == 0
     waits_idly = signs.waiting > 0 and signs.progress is not None and not signs.is_computing
     is_held_up = bool(signs.suspended) or waits_idly
     return Serving(
         health,
         reason,
         traffic,
-        _throughput(found),
+        _throughput(findings),
         is_in_doubt=is_held_up and not has_seen_progress and health != "stalled",
-        has_keeper=found.launch is None,
-        source=found.meter.source,
-        error=found.error,
-        lacks_metrics=found.meter.lacks_metrics,
-        has_unchecked_limits=_has_unchecked_limits(found),
-        limits=found.limits if found.limits.limits_times else None,
-        slot_wait_s=_slot_wait_s(found, (totals or window).counts),
-        models=found.meter.models,
+        has_keeper=findings.launch is None,
+        source=findings.meter.source,
+        error=findings.error,
+        lacks_metrics=findings.meter.lacks_metrics,
+        has_unchecked_limits=_has_unchecked_limits(findings),
+        limits=findings.limits if findings.limits.limits_times else None,
+        slot_wait_s=_slot_wait_s(findings, (totals or window).counts),
+        models=findings.meter.models,
         prefill_tok_s=_prefill_rate(timeline),
     )

@@ -36,8 +36,8 @@ def find_torch(records: Records, request: FindTorch) -> TorchSearch:
     cwd = site.cwd if site.is_container else os.getcwd()
     rejected: list[str] = []
     for name in names:
-        seen = site.look(name, "", env, cwd, [])
-        python = seen.program if seen else None
+        lookup = site.look_up(name, "", env, cwd, [])
+        python = lookup.program if lookup else None
         if python and site.run([python, "-c", _HAS_TORCH], 30, env, cwd)[0] == 0:
             return TorchSearch(python, tuple(rejected))
         rejected.append(f"{python} has no torch" if python else f"{name} does not exist")

@@ -19,7 +19,7 @@ from servedeck.backends.protocol.errors import AgentError
 CONTAINER_START_S = 120
 
 
-class Place:
+class RankHost:
     """The node itself."""
 
     def __init__(self, folder: str) -> None:
@@ -48,7 +48,7 @@ def _start(argv: list[str], env: dict[str, str], cwd: str) -> subprocess.Popen[b
     )
 
 
-class _InContainer(Place):
+class _InContainer(RankHost):
     def __init__(self, site: sites.RunningSite) -> None:
         super().__init__(f"/tmp/servedeck-probe-{os.urandom(6).hex()}")
         self.site = site
@@ -58,7 +58,7 @@ class _InContainer(Place):
 
     def start(self, rank: int, argv: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
         """A signal to the client would not reach the rank, so that leaves its id behind."""
-        passed, hidden = self.site.passing(env)
+        passed, hidden = self.site.env_options(env)
         with_id = ["sh", "-c", f'echo $$ > pid.{rank}; exec "$@"', "sh", *argv]
         return _start(
             self.site.command(with_id, ["--interactive", *passed], self.folder), {**os.environ, **hidden}, "/"
@@ -96,16 +96,16 @@ def _idle_container(site: sites.ImageSite) -> Iterator[Container]:
 
 
 @contextlib.contextmanager
-def place_in(site: Site) -> Iterator[Place]:
+def rank_host_in(site: Site) -> Iterator[RankHost]:
     with contextlib.ExitStack() as stack:
         if isinstance(site, sites.ImageSite):
             site = sites.RunningSite(stack.enter_context(_idle_container(site)))
         if not isinstance(site, sites.RunningSite):
-            yield Place(stack.enter_context(tempfile.TemporaryDirectory(prefix="servedeck-probe-")))
+            yield RankHost(stack.enter_context(tempfile.TemporaryDirectory(prefix="servedeck-probe-")))
             return
-        place = _InContainer(site)
-        status, output = place.run("mkdir", "-p", place.folder)
+        host = _InContainer(site)
+        status, output = host.run("mkdir", "-p", host.folder)
         if status != 0:
             raise AgentError(f"The probe cannot write in the container: {output.strip()[-300:]}")
-        stack.callback(place.run, "rm", "-rf", place.folder)
-        yield place
+        stack.callback(host.run, "rm", "-rf", host.folder)
+        yield host

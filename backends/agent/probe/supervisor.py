@@ -19,7 +19,7 @@ from servedeck.backends.agent.calls import Call
 from servedeck.backends.agent.gpus.nvml import Gpus
 from servedeck.backends.agent.probe import failures
 from servedeck.backends.agent.probe.interpreters import environment
-from servedeck.backends.agent.probe.places import Place, place_in
+from servedeck.backends.agent.probe.places import RankHost, rank_host_in
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.codec import decode, encode
@@ -53,9 +53,9 @@ def _is_suspended(pid: int) -> bool:
 class Ranks:
     """One node's rank processes, and what they have said so far."""
 
-    def __init__(self, call: Call[RanksStarted | RankPhase], request: RunRanks, place: Place) -> None:
+    def __init__(self, call: Call[RanksStarted | RankPhase], request: RunRanks, host: RankHost) -> None:
         self.call = call
-        self.place = place
+        self.host = host
         self.request = request
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
         self.lines: queue.Queue[tuple[int, str | None]] = queue.Queue()
@@ -69,13 +69,13 @@ class Ranks:
         self.messages: list[RankMessage] = []
 
     def start(self, script: str, env: dict[str, str]) -> None:
-        folder = self.place.folder
+        folder = self.host.folder
         job = replace(self.request.job, rendezvous=self.request.job.rendezvous or f"file://{folder}/store")
         for local_rank in range(self.request.ranks):
             rank = self.request.first_rank + local_rank
             argument = json.dumps({**encode(job), "rank": rank, "local_rank": local_rank})
             argv = [self.request.python, "-c", script, argument]
-            process = self.place.start(rank, argv, {**env, "NCCL_DEBUG_FILE": f"{folder}/nccl.{rank}"})
+            process = self.host.start(rank, argv, {**env, "NCCL_DEBUG_FILE": f"{folder}/nccl.{rank}"})
             self.processes[rank] = process
             self.phases[rank] = RankPhase(rank, "import")
             self.output[rank] = deque(maxlen=KEPT_LINES)
@@ -148,7 +148,7 @@ class Ranks:
         return RankDeath(self.phases[rank], status, reason)
 
     def nccl_logs(self) -> dict[int, str]:
-        return {rank: self.place.read(f"nccl.{rank}") for rank in self.processes}
+        return {rank: self.host.read(f"nccl.{rank}") for rank in self.processes}
 
     def _wait(self) -> None:
         deadline = time.monotonic() + 2
@@ -166,7 +166,7 @@ class Ranks:
         for number in (signal.SIGTERM, signal.SIGKILL):
             for rank, process in self.processes.items():
                 if process.poll() is None:
-                    self.place.send_signal(rank, process, number)
+                    self.host.send_signal(rank, process, number)
             self._wait()
 
     def living_pids(self) -> tuple[int, ...]:
@@ -204,8 +204,8 @@ def run(
     before = gpus.readings()
     indexes = [gpu.index for gpu in before if gpu.uuid in request.gpu_uuids]
     site, env = environment(records, request.env, replace(request.launcher, gpus=indexes) if request.launcher else None)
-    with place_in(site) as place:
-        ranks = Ranks(call, request, place)
+    with rank_host_in(site) as host:
+        ranks = Ranks(call, request, host)
         if request.job.backend == "nccl":
             env.update(
                 NCCL_DEBUG="INFO",

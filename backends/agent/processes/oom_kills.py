@@ -77,7 +77,7 @@ class OomWatch:
         self._kills: int | None = None
         self._rose_at: float | None = None
         self._pids: set[int] = set()
-        self._word: str | None = None
+        self._evidence: str | None = None
 
     def see_running(self, status: RunStatus, processes: ProcessTable) -> None:
         if status.pid and status.pid != self._pid:  # behind a wrapper, the server may be in another group
@@ -87,11 +87,11 @@ class OomWatch:
         self._pids = set(processes)
         self._count()
 
-    def kernels_word(self, status: RunStatus) -> str:
+    def kill_evidence(self, status: RunStatus) -> str:
         """For a launch that has lost a process: what shows that it was for lack of memory, if anything does."""
-        if self._word is None:
-            self._word = self._ask(status) if status.boot == procs.boot_id() else ""
-        return self._word
+        if self._evidence is None:
+            self._evidence = self._ask(status) if status.boot == procs.boot_id() else ""
+        return self._evidence
 
     def _ask(self, status: RunStatus) -> str:
         pids = {status.pid or 0, *map(int, status.workers), *self._pids}

@@ -17,7 +17,7 @@ _WRAPPERS = (
     *("uv", "uvx", "conda", "mamba", "micromamba", "poetry", "pixi", "timeout", "time", "sudo", "runuser", "nsys"),
 )
 """Programs that run one command and wait for it."""
-_WORKPLACES = re.compile(r"tmux|screen|SCREEN|sshd|login|jupyter|code-server|node$|fish|tcsh|Runner\.")
+_INTERACTIVE_PROGRAMS = re.compile(r"tmux|screen|SCREEN|sshd|login|jupyter|code-server|node$|fish|tcsh|Runner\.")
 _REST_OF_COMMAND = re.compile(
     r"""(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\.|\$\([^)]*\)|(?!\s\d*>|\s\#)[^'"\\;&|<>)\n])*""", re.DOTALL
 )
@@ -42,12 +42,12 @@ def _shell_argv(process: Process) -> list[str] | None:
     return argv if argv and os.path.basename(argv[0]).lstrip("-") in (*SHELLS, "ash") else None
 
 
-def is_workplace(process: Process) -> bool:
+def is_interactive(process: Process) -> bool:
     """Whether people start things in it, as in a shell that has no script."""
     argv = _shell_argv(process)
     if argv is not None:
         return all(word.startswith("-") for word in argv[1:])
-    return bool(_WORKPLACES.match(process.name))
+    return bool(_INTERACTIVE_PROGRAMS.match(process.name))
 
 
 def is_own_command(pid: int, chain: list[Process]) -> bool:
@@ -56,7 +56,7 @@ def is_own_command(pid: int, chain: list[Process]) -> bool:
     One that was started beside it and then lost its parent hangs below it too, but has another session.
     """
     process = procs.process(pid)
-    if process is None or any(map(is_workplace, chain)):
+    if process is None or any(map(is_interactive, chain)):
         return False
     if not all(_shell_argv(link) or link.name in _WRAPPERS for link in chain):
         return False
@@ -73,7 +73,7 @@ def _was_told_to_run(parent: Process, child: Process) -> bool:
 
 
 @dataclass(frozen=True)
-class Command:
+class SplitCommand:
     """A command to which an engine's flags can be appended."""
 
     command: list[str]
@@ -100,22 +100,22 @@ def engine_argv_in(argv: list[str], engine: EngineTraits) -> list[str] | None:
     return None
 
 
-def command_for(first_argv: list[str], engine_argv: list[str], engine: EngineTraits) -> Command:
+def command_for(first_argv: list[str], engine_argv: list[str], engine: EngineTraits) -> SplitCommand:
     """`first_argv` is the command that the owner runs, and `engine_argv` what became of it."""
     _, end = _engine_words(engine_argv, engine) or (0, 1)
     own_command, words = engine_argv[:end], engine_argv[end:]
     shown = _engine_words(first_argv, engine)
     if shown and first_argv[shown[1] :] == words:
-        return Command(first_argv[: shown[1]], words)
+        return SplitCommand(first_argv[: shown[1]], words)
     with_script = _passing_flags_on(first_argv, os.path.basename(own_command[-1]))
     if with_script:
-        return Command(with_script, words)
+        return SplitCommand(with_script, words)
     shared = 0
     while shared < min(len(words), len(first_argv) - 1) and words[-1 - shared] == first_argv[-1 - shared]:
         shared += 1
     if shared and (shared == len(words) or first_argv[-shared].startswith("-")):
-        return Command(first_argv[:-shared], first_argv[-shared:])
-    return Command(own_command, words, skipped_wrapper=os.path.basename(first_argv[0]))
+        return SplitCommand(first_argv[:-shared], first_argv[-shared:])
+    return SplitCommand(own_command, words, skipped_wrapper=os.path.basename(first_argv[0]))
 
 
 def _passing_flags_on(argv: list[str], last_word: str) -> list[str] | None:

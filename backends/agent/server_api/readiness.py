@@ -22,7 +22,7 @@ class Reach:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ReadyResult:
     """What came of one attempt."""
 
     ready_at: float | None = None
@@ -52,18 +52,18 @@ class Readiness:
         if any(marker in text for marker in self.check.announced):
             self.announced = True
 
-    def attempt(self, reach: Reach) -> Answer | None:
+    def attempt(self, reach: Reach) -> ReadyResult | None:
         """None where there is nothing to go by yet."""
         if not self.check.requests:
-            return Answer(ready_at=time.time()) if self._has_joined(reach) else None
+            return ReadyResult(ready_at=time.time()) if self._has_joined(reach) else None
         if reach.endpoint:
             try:
                 client.verify(reach.endpoint, self.check)
             except AgentError as error:
-                return Answer(unanswered=str(error))
-            return Answer(ready_at=time.time())
+                return ReadyResult(unanswered=str(error))
+            return ReadyResult(ready_at=time.time())
         if reach.unproved and self.logged_ready:
-            return Answer(ready_at=time.time(), unproved=reach.unproved)
+            return ReadyResult(ready_at=time.time(), unproved=reach.unproved)
         return None
 
     def _has_joined(self, reach: Reach) -> bool:

@@ -79,7 +79,7 @@ def _describe(
     env = found.env or {}
     pid = process.pid if process else None
     inner_port = ports.port_of(pid, found, engine)
-    shown = variables.shown(env, variables.of_a_login(env, found.launch.variables if found.launch else []))
+    shown = variables.shown(env, variables.login_variables_among(env, found.launch.variables if found.launch else []))
     record = RunRecord(
         engine_name,
         found.node_port(inner_port),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Callable, Iterator
 
 from servedeck.backends.agent.gpus.nvml import Gpus
-from servedeck.backends.agent.server_api.readiness import Answer, Reach, Readiness
+from servedeck.backends.agent.server_api.readiness import Reach, Readiness, ReadyResult
 from servedeck.backends.agent.servers.server import TrackedServer
 from servedeck.backends.protocol.counts import Counts
 from servedeck.backends.protocol.engines import Metering, ReadyCheck
@@ -33,17 +33,17 @@ class Confirmer:
         """Gives the pause before each further attempt, until the server is ready or has ended."""
         pause = FIRST_PAUSE_S
         while self.server.is_launching:
-            answer = Answer() if self.server.observed.has_keeper else self._ask()
+            answer = ReadyResult() if self.server.observed.has_keeper else self._ask()
             if answer.ready_at:
                 return
             if answer.unanswered:
                 pause = min(pause * 1.5, LONGEST_PAUSE_S)
             yield pause
 
-    def _ask(self) -> Answer:
+    def _ask(self) -> ReadyResult:
         reach = self.server.reach()
         before = self.server.status
-        answer = self._attempt(reach) or Answer(unanswered=before.unanswered, unproved=reach.unproved)
+        answer = self._attempt(reach) or ReadyResult(unanswered=before.unanswered, unproved=reach.unproved)
         was_launched_by_us = not self.server.record.adopted
 
         def with_answer(status: RunStatus) -> RunStatus:
@@ -56,7 +56,7 @@ class Confirmer:
             self.server.bookkeeper.mark_log()
         return answer
 
-    def _attempt(self, reach: Reach) -> Answer | None:
+    def _attempt(self, reach: Reach) -> ReadyResult | None:
         """Our request is no traffic, so what it adds to the server's totals is noted."""
         if reach.endpoint is None or not any(trial.body for trial in self._readiness.check.requests):
             return self._readiness.attempt(reach)

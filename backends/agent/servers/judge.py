@@ -63,7 +63,7 @@ def judge(log: Report, observed: Observation) -> Verdict:
     elif log.phase == "serving" and not observed.record.adopted:  # a line in the log proves nothing
         log = replace(log, phase="warmup")
     verdict = _judge_living(log, observed) if observed.alive else _judge_ended(log, observed)
-    verdict = _with_kernels_word(verdict, observed.status.oom_kill)
+    verdict = _with_oom_kill(verdict, observed.status.oom_kill)
     notes = [_retry_note(observed), verdict.note, _restart_note(verdict.report.state, observed)]
     return replace(verdict, note="; ".join(note for note in notes if note))
 
@@ -81,12 +81,14 @@ def _retry_note(observed: Observation) -> str:
     return f"{name} is starting it again"
 
 
-def _with_kernels_word(verdict: Verdict, word: str | None) -> Verdict:
+def _with_oom_kill(verdict: Verdict, evidence: str | None) -> Verdict:
     """It explains a death, and what other processes then reported. A cause that the log names stands."""
     failure = verdict.report.failure
-    if not (word and failure and failure.cause in _LEFT_BY_A_KILL):
+    if not (evidence and failure and failure.cause in _LEFT_BY_A_KILL):
         return verdict
-    failure = replace(failure, cause="host_oom_killed", summary=f"A process was killed for lack of host memory. {word}")
+    failure = replace(
+        failure, cause="host_oom_killed", summary=f"A process was killed for lack of host memory. {evidence}"
+    )
     return replace(verdict, report=replace(verdict.report, failure=failure))
 
 

@@ -6,7 +6,7 @@ import contextlib
 import time
 from dataclasses import replace
 
-from servedeck.backends.agent.launchers.kinds.owned import with_end
+from servedeck.backends.agent.launchers.kinds.owned import with_owners_exit
 from servedeck.backends.agent.launchers.kinds.registry import launcher_for
 from servedeck.backends.agent.logs.copying import LogCopy
 from servedeck.backends.agent.processes import procs
@@ -49,13 +49,13 @@ class OwnerLink:
         status = self._ask()
         return status is None or (status.is_running and status.start == self.instance.start)
 
-    def after_end(self, status: RunStatus, has_attempt: bool) -> OwnerStatus | None:
+    def after_end(self, status: RunStatus, is_being_tried: bool) -> OwnerStatus | None:
         """Between two tries, Podman says that a container has exited."""
         is_recent = time.time() - max(status.ended or time.time(), self._retried_at) < RETRY_S
-        owner = self._ask() if is_recent or has_attempt or not self._asked_at else self._status
-        if owner and (owner.is_retrying or has_attempt):
+        owner = self._ask() if is_recent or is_being_tried or not self._asked_at else self._status
+        if owner and (owner.is_retrying or is_being_tried):
             self._retried_at = time.time()
-            restarts = max(owner.restarts, 1) if has_attempt else owner.restarts
+            restarts = max(owner.restarts, 1) if is_being_tried else owner.restarts
             return replace(owner, will_restart=True, restarts=restarts)
         return owner
 
@@ -87,5 +87,5 @@ class OwnerLink:
         has_log_end = self.copy is not None and self.copy.finish()
         owner = self._ask(fresh_s=0) or OwnerStatus()
         owner = replace(owner, was_asked_to_end=self.launcher.was_asked_to_end(self.instance))
-        ended = with_end(status, owner, self.data.record.owner.name)
+        ended = with_owners_exit(status, owner, self.data.record.owner.name)
         return replace(ended, log_lost=self.data.record.has_owners_log and not has_log_end)

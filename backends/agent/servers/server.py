@@ -60,7 +60,7 @@ class TrackedServer:
         self.replaced = False
         self.has_successor = False
         """Whether a later run has its container or its unit."""
-        self.attempt: ProcessTable = {}
+        self.retry_processes: ProcessTable = {}
         """Once it has ended, the processes with which its owner is trying again."""
         self.command_log: str | None = None
         """The output of a profile's log_command, for a server that has no log file."""
@@ -161,14 +161,16 @@ class TrackedServer:
             status_unreadable=self.data.is_status_unreadable,
             is_disk_full=not (alive or stop) and is_full(self.data.records.root),
             was_watched=not alive and parts.is_watched(self.data.read(parts.RECORDING)),
-            owner=None if alive else self._owners_word(status, stop),
+            owner=None if alive else self._owner_status(status, stop),
         )
 
-    def _owners_word(self, status: RunStatus, stop: StopRecord | None) -> OwnerStatus | None:
-        self.attempt = {pid: one for pid, one in self.attempt.items() if procs.is_running(pid, one.start)}
+    def _owner_status(self, status: RunStatus, stop: StopRecord | None) -> OwnerStatus | None:
+        self.retry_processes = {
+            pid: one for pid, one in self.retry_processes.items() if procs.is_running(pid, one.start)
+        }
         if self._owner is None or self.has_successor or self.replaced or (stop and stop.done):
             return None
-        return self._owner.after_end(status, bool(self.attempt))
+        return self._owner.after_end(status, bool(self.retry_processes))
 
     def _with_listening_port(self, status: RunStatus) -> RunStatus:
         if self._names_its_port is None:
@@ -181,10 +183,10 @@ class TrackedServer:
         return self.data.status()
 
     def _with_oom_kill(self, status: RunStatus, has_keeper: bool) -> RunStatus:
-        word = self._oom_watch.kernels_word(status)
-        if word and not has_keeper:
-            self.data.update(lambda status: replace(status, oom_kill=word))
-        return replace(status, oom_kill=word or None)
+        evidence = self._oom_watch.kill_evidence(status)
+        if evidence and not has_keeper:
+            self.data.update(lambda status: replace(status, oom_kill=evidence))
+        return replace(status, oom_kill=evidence or None)
 
     def _is_end_unwritten(self, status: RunStatus) -> bool:
         """Once the engine's process is gone, its keeper records the end, unless the disk is full."""
@@ -331,7 +333,7 @@ class TrackedServer:
     def describe_processes(self) -> tuple[ProcessInfo, ...]:
         """Each is described again only when it changes its name."""
         descriptions = {}
-        for pid, process in sorted({**self.attempt, **self.processes}.items()):
+        for pid, process in sorted({**self.retry_processes, **self.processes}.items()):
             if process.alive:
                 key = (pid, process.name)
                 descriptions[key] = self._descriptions.get(key) or ownership.describe(process)

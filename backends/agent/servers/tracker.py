@@ -50,7 +50,7 @@ def _is_repeated_by(server: TrackedServer, found: Found) -> bool:
     return _has_instance_of(server, found) and recorded == masking.split_argv(found.argv)[0][-len(recorded) :]
 
 
-def _failure_behind(found: Found, servers: dict[str, TrackedServer]) -> TrackedServer | None:
+def _run_being_retried(found: Found, servers: dict[str, TrackedServer]) -> TrackedServer | None:
     """The listed run that a try by its owner belongs to."""
     for server in servers.values():
         stop = server.observed.stop
@@ -89,7 +89,7 @@ class Servers:
             self._examined = {key: found for key, found in self._examined.items() if key[0] in engine_processes}
             for pid in engine_processes:
                 if not any(pid in server.processes for server in servers.values()):
-                    self._take_in(pid, engine_processes, servers)
+                    self._adopt_process(pid, engine_processes, servers)
             if not engine_processes and not any(server.present for server in servers.values()):
                 self._look_for_crash_loops(servers)
             for key in self.current.keys() - servers.keys():
@@ -143,7 +143,7 @@ class Servers:
             adopting.add_owner(data, found, process, engine)
         return found.settings is not None
 
-    def _take_in(self, pid: int, engine_processes: dict[int, str], servers: dict[str, TrackedServer]) -> None:
+    def _adopt_process(self, pid: int, engine_processes: dict[int, str], servers: dict[str, TrackedServer]) -> None:
         """For an engine's process that no listed server has."""
         process = procs.process(pid)
         if process is None or not process.alive:
@@ -161,9 +161,9 @@ class Servers:
             from servedeck.backends.agent.servers import retries
 
             if not retries.has_come_up(process, found, engine):
-                failed = _failure_behind(found, servers) or self._adopt_failure(found, engine_name, servers)
+                failed = _run_being_retried(found, servers) or self._adopt_failure(found, engine_name, servers)
                 table = procs.table()
-                failed.attempt = {one: table[one] for one in procs.descendants([pid], table)}
+                failed.retry_processes = {one: table[one] for one in procs.descendants([pid], table)}
                 failed.observe(None)
                 return
         repeats = next((server.record for server in servers.values() if _is_repeated_by(server, found)), None)
@@ -195,7 +195,7 @@ class Servers:
 
         self._loops_sought_at = time.monotonic()
         for engine_name, found in owners.between_restarts(self.engines, self.records):
-            if not _failure_behind(found, servers):
+            if not _run_being_retried(found, servers):
                 self._adopt_failure(found, engine_name, servers)
 
     def facts(self, server: TrackedServer) -> Facts | None:

@@ -74,11 +74,11 @@ class ServingWatch:
     def _new_monitor(self) -> Monitor:
         from servedeck.backends.agent.monitoring.instruments import Instruments
         from servedeck.backends.agent.monitoring.monitor import Monitor
-        from servedeck.backends.agent.monitoring.serving import Launch
+        from servedeck.backends.agent.monitoring.serving import LaunchTotals
 
         assert self.request.target.url
         instruments = Instruments(client.Endpoint.of_url(self.request.target.url))
-        return Monitor(instruments, self.request.metering, Limits(), Launch(None, Counts()))
+        return Monitor(instruments, self.request.metering, Limits(), LaunchTotals(None, Counts()))
 
     @property
     def is_serving(self) -> bool:
@@ -126,10 +126,10 @@ class ServerWatch(ServingWatch):
             self._log_command.terminate()
 
     def _run_log_command(self) -> None:
-        from servedeck.backends.agent.launchers.resolving import whole_command
+        from servedeck.backends.agent.launchers.resolving import unmasked_command
 
         records = self.servers.records
-        command = whole_command(records, records.numbers(), "log_command", self.request.log_command)
+        command = unmasked_command(records, records.numbers(), "log_command", self.request.log_command)
         output, path = files.unnamed_file()
         try:
             self._log_command = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
@@ -176,11 +176,11 @@ class ServerWatch(ServingWatch):
     def _new_monitor(self) -> Monitor:
         from servedeck.backends.agent.monitoring.instruments import NodeInstruments
         from servedeck.backends.agent.monitoring.monitor import Monitor
-        from servedeck.backends.agent.monitoring.serving import Launch
+        from servedeck.backends.agent.monitoring.serving import LaunchTotals
 
         server = self.server
         began = server.status.launched if server.record.adopted else server.status.ready_at
-        launch = Launch(time.time() - (began or server.record.started), server.data.own_traffic())
+        launch = LaunchTotals(time.time() - (began or server.record.started), server.data.own_traffic())
         limits = (server.data.read(parts.ALERTING) or Alerting()).limits
         return Monitor(NodeInstruments(server, self.servers.gpus), self.request.metering, limits, launch)
 

@@ -32,7 +32,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Entry:
+class IndexEntry:
     """What is remembered of a result's file, so that a search need not read them all again."""
 
     name: str
@@ -62,12 +62,12 @@ class Results:
 
     def __init__(self, records: Records) -> None:
         self.records = records
-        self._entries: dict[str, Entry | None] = {}
+        self._entries: dict[str, IndexEntry | None] = {}
 
     def _path(self, name: str) -> str:
         return self.records.path("results", name)
 
-    def _read_entry(self, name: str) -> Entry | None:
+    def _read_entry(self, name: str) -> IndexEntry | None:
         kind = next((kind for kind in KINDS if name.startswith(f"{kind.file_prefix}-")), None)
         result = self.records.read_as(self._path(name), kind) if kind else None
         if result is None:
@@ -75,16 +75,16 @@ class Results:
         workload_id = None if isinstance(result, ProbeResult) else result.workload.id
         levels = _loads_of(result) if isinstance(result, BenchResult) else ()
         subject = Subject(result.node, result.run, result.hardware, workload_id, levels)
-        return Entry(name, type(result), result.sequence or 0, subject)
+        return IndexEntry(name, type(result), result.sequence or 0, subject)
 
-    def _newest_first(self) -> list[Entry]:
+    def _newest_first(self) -> list[IndexEntry]:
         names = [name for name in procs.listing(self.records.path("results")) if name.endswith(".json")]
         known = self._entries
         entries = {name: known[name] if name in known else self._read_entry(name) for name in names}
         self._entries = entries
         return sorted(filter(None, entries.values()), key=lambda entry: (entry.sequence, entry.name), reverse=True)
 
-    def _read(self, kind: type[T], entries: Iterable[Entry]) -> Iterator[T]:
+    def _read(self, kind: type[T], entries: Iterable[IndexEntry]) -> Iterator[T]:
         for entry in entries:
             result = self.records.read_as(self._path(entry.name), kind)
             if result is not None:
@@ -97,7 +97,7 @@ class Results:
     def _timings_path(self, result: BenchResult) -> str:
         return self.records.path("results", "timings", _file_name(result))
 
-    def _with_timings_put_aside(self, result: BenchResult) -> BenchResult:
+    def _store_timings_apart(self, result: BenchResult) -> BenchResult:
         """They are most of its size, and listing results must stay quick."""
         if any(level.timings for level in result.levels):
             timings = StoredTimings(tuple(level.timings or () for level in result.levels))
@@ -114,7 +114,7 @@ class Results:
     def save(self, result: StoredResult) -> None:
         name = _file_name(result)
         if isinstance(result, BenchResult):
-            result = self._with_timings_put_aside(result)
+            result = self._store_timings_apart(result)
         with self.records.numbering():
             sequence = max((entry.sequence for entry in self._newest_first()), default=0) + 1
             self.records.save(self._path(name), encode(replace(result, sequence=sequence)))

@@ -27,21 +27,21 @@ def _ended_well(records: Records, run: int) -> bool:
     return (stop is not None and stop.was == "ready") or (summary is not None and summary.state == "stopped")
 
 
-def _duties(records: Records, run: int) -> set[object]:
+def _reasons_to_keep(records: Records, run: int) -> set[object]:
     """What a run is needed for, unless a newer one does the same."""
     record = records.launch(run)
     status = records.status(run)
     port = records.port(run)
     server = (record.name or port, record.role) if record else (port, "")
-    duties: set[object] = set()
+    reasons: set[object] = set()
     if status.ready_at:
-        duties.add(("came up", server))
+        reasons.add(("came up", server))
         if not status.ended or _ended_well(records, run):
-            duties.add(("good", server))
+            reasons.add(("good", server))
     secrets = run_secrets.load(records, run)
     names = {*secrets.values, *(run_secrets.ENV + name for name in secrets.kept)}
     importers = [(name, "") for name in records.notes(run).imported_as]
-    return duties | {(name, profile) for name in names for profile in (server, *importers)}
+    return reasons | {(name, profile) for name in names for profile in (server, *importers)}
 
 
 def _is_protected(records: Records, run: int) -> bool:
@@ -56,10 +56,10 @@ def _needed(records: Records) -> set[int | None]:
     needed.update(run for run in listing.latest() if not listing.is_dismissed(run))
     covered: set[object] = set()
     for run in records.numbers():
-        duties = _duties(records, run)
-        if duties - covered or _is_protected(records, run):
+        reasons = _reasons_to_keep(records, run)
+        if reasons - covered or _is_protected(records, run):
             needed.add(run)
-        covered |= duties
+        covered |= reasons
     return needed
 
 

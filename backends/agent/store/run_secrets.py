@@ -13,7 +13,7 @@ from servedeck.backends.agent.store import parts
 from servedeck.backends.agent.store.parts import HiddenVariables, Part, StoredSecrets
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking, variables
-from servedeck.backends.protocol.masking import MASK, Fingerprint, Mask
+from servedeck.backends.protocol.masking import MASK, HashedSecret, Mask
 from servedeck.backends.protocol.records import RunRecord
 
 ENV = "env."
@@ -27,7 +27,7 @@ _EMPTY_FILE_BYTES = len('{"values": {}, "format": 1}')
 class Secrets:
     values: dict[str, str] = field(default_factory=dict)
     """By flag name, or as `env.NAME`. They are masked in all text."""
-    fingerprints: list[Fingerprint] = field(default_factory=list)
+    fingerprints: list[HashedSecret] = field(default_factory=list)
     """Inherited secrets that are masked in text too, but not stored."""
     kept: dict[str, str] = field(default_factory=dict)
     """The values of the hidden variables that a relaunch needs."""
@@ -42,7 +42,7 @@ class Secrets:
     def secret_variables(self) -> dict[str, str]:
         return {name[len(ENV) :]: value for name, value in self.values.items() if name.startswith(ENV)}
 
-    def over(self, other: Secrets) -> Secrets:
+    def merged_over(self, other: Secrets) -> Secrets:
         return Secrets(
             {**other.values, **self.values},
             list(dict.fromkeys([*self.fingerprints, *other.fingerprints])),
@@ -72,7 +72,7 @@ def collect(named: dict[str, str], argv: list[str], env: dict[str, str], shown: 
         if is_secret and name in secrets.kept:
             secrets.values[ENV + name] = secrets.kept.pop(name)
         elif is_secret or (is_hidden and _could_be_a_key(value) and value not in public):
-            secrets.fingerprints.append(Fingerprint.of(value))
+            secrets.fingerprints.append(HashedSecret.of(value))
     return secrets
 
 
@@ -103,7 +103,7 @@ def _profile_variables(record: RunRecord) -> dict[str, Any]:
 def written_variables(record: RunRecord) -> dict[str, str]:
     """The variables that the profile spells out."""
     if record.found_launch:
-        return variables.of_a_login(record.env or {}, record.found_launch.variables)
+        return variables.login_variables_among(record.env or {}, record.found_launch.variables)
     own = _profile_variables(record)
     # A value is recorded as the node resolved it, with a leading ~ filled in.
     recorded = record.env or {}
@@ -128,11 +128,11 @@ def in_clear(record: RunRecord) -> Secrets:
 def load(records: Records, run: int) -> Secrets:
     stored = records.read(run, parts.SECRETS) or StoredSecrets()
     hidden = records.read(run, parts.VARIABLES) or HiddenVariables({})
-    secrets = Secrets(stored.values, [Fingerprint(*entry) for entry in stored.fingerprints], hidden.kept)
+    secrets = Secrets(stored.values, [HashedSecret(*entry) for entry in stored.fingerprints], hidden.kept)
     secrets.digests = {name: masking.digest(value) for name, value in secrets.secret_variables.items()}
     secrets.digests.update(hidden.digests)
     record = records.launch(run)
-    return secrets.over(in_clear(record)) if record else secrets
+    return secrets.merged_over(in_clear(record)) if record else secrets
 
 
 def is_withheld(records: Records, run: int) -> bool:

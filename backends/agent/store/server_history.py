@@ -34,7 +34,7 @@ def runs_of(records: Records, request: ReadHistory) -> list[int]:
     return runs[::-1]
 
 
-def _life_of(records: Records, run: int, has_failure_on_record: bool) -> Iterator[ServerEvent]:
+def _lifecycle_events(records: Records, run: int, has_failure_on_record: bool) -> Iterator[ServerEvent]:
     """From the run's own record, which also has the runs that no keeper recorded."""
     record = records.launch(run)
     if record is None:
@@ -65,7 +65,7 @@ def _life_of(records: Records, run: int, has_failure_on_record: bool) -> Iterato
 def _events(records: Records, runs: list[int], since: float, until: float) -> list[ServerEvent]:
     recorded = [event for event in EventLog(records).between(since, max(until, time.time())) if event.run in runs]
     failed = {event.run for event in recorded if event.kind == "failed"}
-    lives = [replace(event, run=run) for run in runs for event in _life_of(records, run, run in failed)]
+    lives = [replace(event, run=run) for run in runs for event in _lifecycle_events(records, run, run in failed)]
     return sorted(
         (event for event in [*lives, *recorded] if since <= event.time <= until), key=lambda event: event.time
     )

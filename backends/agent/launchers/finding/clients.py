@@ -24,7 +24,7 @@ _VERBS = ("run", "start", "up", "logs", "exec", "attach", "wait", "events", "sta
 
 
 @dataclass(frozen=True)
-class Client:
+class UnitClient:
     """A `docker` or `podman` process that a unit has started, and not a person in that unit."""
 
     unit: Unit
@@ -43,7 +43,7 @@ class Client:
         return [after for word, after in zip(self.argv, self.argv[1:]) if word == short] + flag_values(self.argv, long)
 
 
-def _clients(units: list[Unit]) -> Iterator[Client]:
+def _clients(units: list[Unit]) -> Iterator[UnitClient]:
     table = procs.table()
     for unit in units:
         for pid in sorted(procs.descendants([unit.main_pid], table)):
@@ -52,11 +52,11 @@ def _clients(units: list[Unit]) -> Iterator[Client]:
                 continue
             chain = wrappers.chain_to(pid, unit.main_pid) or []
             is_below_client = any(link.name in _CLIENTS for link in chain)  # Podman and Compose run a second process
-            if not is_below_client and not any(map(wrappers.is_workplace, chain)):
-                yield Client(unit, table[pid], argv)
+            if not is_below_client and not any(map(wrappers.is_interactive, chain)):
+                yield UnitClient(unit, table[pid], argv)
 
 
-def _is_its_project(client: Client, container: Container) -> bool:
+def _is_its_project(client: UnitClient, container: Container) -> bool:
     named = client.values("-p", "project-name")
     if named:
         return container.labels.get(f"{COMPOSE_LABEL}project") in named
@@ -67,7 +67,7 @@ def _is_its_project(client: Client, container: Container) -> bool:
     return cwd == container.compose_label("project.working_dir")
 
 
-def has_made(client: Client, container: Container) -> bool | None:
+def has_made(client: UnitClient, container: Container) -> bool | None:
     """None where it may have, and nothing proves it."""
     if client.is_compose:
         return client.verb == "up" and _is_its_project(client, container)

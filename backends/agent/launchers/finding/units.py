@@ -64,7 +64,7 @@ def outside_containers(pid: int, found: Found, engine: EngineTraits, records: Re
     if chain is not None and not has_other_engine and wrappers.is_own_command(pid, chain):
         return of_unit(found, unit, procs.argv(unit.main_pid), engine, records)
     main = procs.process(unit.main_pid)
-    if main and any(map(wrappers.is_workplace, [main, *(chain or [])])):
+    if main and any(map(wrappers.is_interactive, [main, *(chain or [])])):
         return found
     return in_shared_unit(found, unit)
 

@@ -7,7 +7,7 @@ import re
 
 from servedeck.backends.protocol.variables import LOGIN_VARIABLES
 
-_CHOSEN = re.compile(r"XDG_(CACHE|CONFIG|DATA|STATE)_HOME|LC_\w+|USER")
+_SET_ON_PURPOSE = re.compile(r"XDG_(CACHE|CONFIG|DATA|STATE)_HOME|LC_\w+|USER")
 """A login has these too, but an owner does not pass them on."""
 
 
@@ -19,6 +19,6 @@ def own_variables(env: dict[str, str], inherited: dict[str, str]) -> list[str]:
             return value in ("/", "/root", os.path.expanduser("~"))
         if name in ("HOSTNAME", "container"):
             return True
-        return bool(LOGIN_VARIABLES.fullmatch(name)) and not _CHOSEN.fullmatch(name)
+        return bool(LOGIN_VARIABLES.fullmatch(name)) and not _SET_ON_PURPOSE.fullmatch(name)
 
     return [name for name, value in env.items() if inherited.get(name) != value and not is_automatic(name, value)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Callable, Protocol
 
 from servedeck.backends.agent.installs.site import Site
-from servedeck.backends.agent.logs.sources import LogSource
+from servedeck.backends.agent.logs.sources import OwnerLog
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.processes.procs import Process
 from servedeck.backends.agent.store.parts import ExactCommand, ProcessSnapshot
@@ -112,7 +112,7 @@ class Launcher(abc.ABC):
         """By somebody, through its owner."""
         return False
 
-    def log(self, instance: Instance) -> LogSource | None:
+    def log(self, instance: Instance) -> OwnerLog | None:
         return None
 
     def preview_stop(self, status: RunStatus, is_replaced: bool) -> Preview:

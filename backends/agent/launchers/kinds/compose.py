@@ -12,14 +12,14 @@ from typing import Callable
 from servedeck.backends.agent.containers import compose_files, keeping, pulling, sites
 from servedeck.backends.agent.containers.compose_files import Service
 from servedeck.backends.agent.containers.details import COMPOSE_LABEL, Container, Image
-from servedeck.backends.agent.containers.entry_points import Division, divide
+from servedeck.backends.agent.containers.entry_points import EntryPointSplit, split_command
 from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.launchers.kinds.base import Launch, Started, Stopping
 from servedeck.backends.agent.launchers.kinds.container import (
     START_S,
     ContainerOwner,
     container_variables,
-    deletion,
+    preview_deletion,
 )
 from servedeck.backends.agent.store.folder import write_file
 from servedeck.backends.protocol import variables
@@ -74,11 +74,11 @@ class ComposeLauncher(ContainerOwner):
             variables.shown(self.site().env),
         )
 
-    def _divide(self, launch: Launch) -> Division:
-        return divide(launch.command.argv, self._entry_point(), self.settings.entry_words, launch.engine)
+    def _split(self, launch: Launch) -> EntryPointSplit:
+        return split_command(launch.command.argv, self._entry_point(), self.settings.entry_words, launch.engine)
 
     def whole_argv(self, launch: Launch) -> list[str]:
-        return self._divide(launch).argv
+        return self._split(launch).argv
 
     def _earlier_image(self, launch: Launch) -> str:
         """For a rollback, where the service's tag has moved since."""
@@ -89,7 +89,7 @@ class ComposeLauncher(ContainerOwner):
         service = self.service
         name = f"{service.project_name}-{service.name}{compose_files.OVERRIDE_SUFFIX}"
         text = compose_files.override_text(
-            service, self._divide(launch), env, launch.command.cwd, self.settings.gpus, self._earlier_image(launch)
+            service, self._split(launch), env, launch.command.cwd, self.settings.gpus, self._earlier_image(launch)
         )
         return WrittenFile(self.records.path("compose", name), text)
 
@@ -161,7 +161,7 @@ class ComposeLauncher(ContainerOwner):
         if not is_replaced:
             return Preview(how)
         is_ours = compose_files.OVERRIDE_SUFFIX in container.compose_label("project.config_files")
-        preview = deletion(container, f"{how}; Compose then deletes the old container", is_ours)
+        preview = preview_deletion(container, f"{how}; Compose then deletes the old container", is_ours)
         changed = (
             "The Compose files, or the variables that fill them in, differ from when the container was made. "
             "The new container, and that of a rollback, get them as they are now."

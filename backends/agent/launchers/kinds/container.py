@@ -16,12 +16,12 @@ from typing import Callable
 
 from servedeck.backends.agent.containers import keeping, pulling, sites
 from servedeck.backends.agent.containers.details import Container, Image
-from servedeck.backends.agent.containers.entry_points import Division, divide
+from servedeck.backends.agent.containers.entry_points import EntryPointSplit, split_command
 from servedeck.backends.agent.containers.runtime import Runtime
 from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.launchers.kinds.base import Launch, Launcher, Started, Stopping
 from servedeck.backends.agent.launchers.kinds.owned import OwnedStart
-from servedeck.backends.agent.logs.sources import NANOSECONDS, ContainerLog, LogSource, nanoseconds
+from servedeck.backends.agent.logs.sources import NANOSECONDS, ContainerLog, OwnerLog, nanoseconds
 from servedeck.backends.agent.processes import procs
 from servedeck.backends.agent.processes.procs import SCOPE_VARIABLE
 from servedeck.backends.agent.store.records import Records
@@ -60,7 +60,7 @@ def container_variables(launch: Launch) -> dict[str, str]:
     return {**launch.own_env, **scope}
 
 
-def lost_files(container: Container) -> str:
+def describe_lost_files(container: Container) -> str:
     """The start of a sentence, where it holds any."""
     paths = keeping.written_paths(container)
     if not paths:
@@ -69,9 +69,9 @@ def lost_files(container: Container) -> str:
     return f"The container {container.name} holds what its image lacks ({where})"
 
 
-def deletion(container: Container, how: str, is_ours: bool) -> Preview:
+def preview_deletion(container: Container, how: str, is_ours: bool) -> Preview:
     """For a stop after which not even a rollback has the container."""
-    lost = lost_files(container)
+    lost = describe_lost_files(container)
     if not lost:
         return Preview(how)
     message = f"{lost}. This deletes that, and a rollback cannot bring it back."
@@ -129,7 +129,7 @@ class ContainerOwner(Launcher):
         if stopping.is_replaced and not container.host_config.get("AutoRemove"):
             keeping.keep_from_restarting(container)
 
-    def log(self, instance: Instance) -> LogSource | None:
+    def log(self, instance: Instance) -> OwnerLog | None:
         return ContainerLog(instance.runtime, instance.id, instance.log_since_ns)
 
     def start_attached(self, container_id: str, log: int, is_new: bool) -> Started:
@@ -188,11 +188,11 @@ class ContainerLauncher(ContainerOwner):
     def surroundings(self) -> Surroundings:
         return Surroundings(entry_point=self._entry_point(self.image) or [], env=variables.shown(self.site().env))
 
-    def _divide(self, launch: Launch, image: Image | None) -> Division:
-        return divide(launch.command.argv, self._entry_point(image), self.settings.entry_words, launch.engine)
+    def _split(self, launch: Launch, image: Image | None) -> EntryPointSplit:
+        return split_command(launch.command.argv, self._entry_point(image), self.settings.entry_words, launch.engine)
 
     def whole_argv(self, launch: Launch) -> list[str]:
-        return self._divide(launch, self.image).argv
+        return self._split(launch, self.image).argv
 
     def _image_for(self, launch: Launch) -> Image | None:
         """A tag may have moved since the run that comes back."""
@@ -225,7 +225,7 @@ class ContainerLauncher(ContainerOwner):
         missing = sites.missing_sources([sites.with_home(option) for option in self.options])
         warnings = [f"{path} does not exist on the node, and is to be mounted." for path in missing]
         if namesake and not namesake.status.is_running:
-            warnings += self._fate(namesake).warnings
+            warnings += self._preview_replacement(namesake).warnings
         if self._image_for(launch) is None:
             warnings.append(f"The image {settings.image} is not on the node. It is pulled before anything stops.")
         options = shlex.join(masking.mask_options(self._passed_options()))
@@ -272,22 +272,22 @@ class ContainerLauncher(ContainerOwner):
         image = self._image_for(launch)
         if image is None:
             raise AgentError(f"The image {self.settings.image} is not on the node.")
-        division = self._divide(launch, image)
+        split = self._split(launch, image)
         options = [f"--name={self.settings.name}", f"--label={RUN_LABEL}={launch.run}"]
         options += map(sites.with_home, self._passed_options())
-        if division.entry_point != image.entry_point:
-            options.append(f"--entrypoint={division.entry_point[0]}")
+        if split.entry_point != image.entry_point:
+            options.append(f"--entrypoint={split.entry_point[0]}")
         if launch.command.cwd:
             options.append(f"--workdir={launch.command.cwd}")
         passed, hidden = sites.variable_options(container_variables(launch), launch.secrets)
         current = self.runtime.find_image(self.settings.image)
         name = self.settings.image if current and current.id == image.id else image.id
-        created = self.runtime.run("create", *options, *passed, name, *division.words, timeout=START_S, env=hidden)
+        created = self.runtime.run("create", *options, *passed, name, *split.words, timeout=START_S, env=hidden)
         return created.split()[-1]
 
-    def _fate(self, container: Container) -> Preview:
+    def _preview_replacement(self, container: Container) -> Preview:
         """Of a container whose name a new one takes."""
-        lost = lost_files(container)
+        lost = describe_lost_files(container)
         if lost and RUN_LABEL not in container.labels:
             return Preview("the old container is kept for good", warnings=[f"{lost}. The new one will not."])
         warnings = [f"{lost}. That is deleted with it once the new one is ready."] if lost else []
@@ -299,10 +299,12 @@ class ContainerLauncher(ContainerOwner):
             return Preview()
         how = f"through `{self.runtime.program} stop {container.name}`"
         if container.host_config.get("AutoRemove"):
-            return deletion(container, f"{how}; it was started with --rm, so that removes it", is_ours=not is_replaced)
+            return preview_deletion(
+                container, f"{how}; it was started with --rm, so that removes it", is_ours=not is_replaced
+            )
         if not is_replaced:
             return Preview(f"{how}, which keeps the container")
-        fate = self._fate(container)
+        fate = self._preview_replacement(container)
         return replace(fate, how=f"{how}; {fate.how}")
 
     def stop(self, stopping: Stopping) -> None:
@@ -311,4 +313,4 @@ class ContainerLauncher(ContainerOwner):
             self._stop_container(container, stopping)
 
     def tidy(self, is_needed: Callable[[int], bool]) -> list[str]:
-        return keeping.remove_those_aside(self.runtime, self.settings.name, is_needed)
+        return keeping.remove_unneeded(self.runtime, self.settings.name, is_needed)

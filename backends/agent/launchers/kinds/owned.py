@@ -75,10 +75,10 @@ class OwnedStart(Started):
         return replace(self._status, was_asked_to_end=self.launcher.was_asked_to_end(self.instance))
 
 
-def with_end(status: RunStatus, end: OwnerStatus, owner: str) -> RunStatus:
+def with_owners_exit(status: RunStatus, end: OwnerStatus, owner: str) -> RunStatus:
     """What an owner says of a later start is not this run's."""
     status = replace(status, was_asked_to_end=end.was_asked_to_end)
     if status.instance and status.instance.start not in ("", end.start):
         return status
-    word = f"{owner} reports that it was killed for that." if end.is_oom_killed else None
-    return replace(status, exit=end.exit, oom_kill=word or status.oom_kill)
+    evidence = f"{owner} reports that it was killed for that." if end.is_oom_killed else None
+    return replace(status, exit=end.exit, oom_kill=evidence or status.oom_kill)

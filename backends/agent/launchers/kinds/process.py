@@ -62,12 +62,12 @@ class Child(Started):
             in_background(self._await_exit)
         if not self._exited.is_set():
             return True
-        is_running = self._goes_on(status, is_identified)
+        is_running = self._outlives_command(status, is_identified)
         if is_running and time.time() - self._exited_at > 1:
             self._has_outlived_command = True
         return is_running
 
-    def _goes_on(self, status: RunStatus, is_identified: bool) -> bool:
+    def _outlives_command(self, status: RunStatus, is_identified: bool) -> bool:
         if is_identified:
             return procs.is_running(status.pid, status.start)
         if self.child.returncode != 0:

@@ -10,7 +10,7 @@ from servedeck.backends.agent.installs.programs import find_program
 from servedeck.backends.agent.installs.site import Site
 from servedeck.backends.agent.launchers.kinds.base import Launch, Launcher, Started, Stopping
 from servedeck.backends.agent.launchers.kinds.owned import OwnedStart
-from servedeck.backends.agent.logs.sources import Journal, LogSource
+from servedeck.backends.agent.logs.sources import Journal, OwnerLog
 from servedeck.backends.agent.processes import procs, supervisors
 from servedeck.backends.agent.store.folder import nearest_existing, write_file
 from servedeck.backends.agent.units.site import UnitSite
@@ -139,7 +139,7 @@ class SystemdLauncher(Launcher):
     def status(self, instance: Instance) -> OwnerStatus:
         return self.systemctl.unit(instance.id).status
 
-    def log(self, instance: Instance) -> LogSource | None:
+    def log(self, instance: Instance) -> OwnerLog | None:
         scope = ["--user"] if self.settings.scope == "user" else []
         if instance.start:
             return Journal([*scope, f"_SYSTEMD_INVOCATION_ID={instance.start}"])
