@@ -108,7 +108,7 @@ class AgentClient:
             elif pending.startswith(b'{"'):  # a long message on a slow link is not silence
                 self.heard_at = time.monotonic()
             if len(pending) > MAX_MESSAGE_BYTES:
-                return "the node sent a message without end."
+                return "the node sent a message that is over the size limit."
         return "the connection closed."
 
     def _receive(self, line: bytearray) -> None:

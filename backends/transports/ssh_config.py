@@ -191,7 +191,7 @@ def _host_without_ssh(target: str, config_file: str | None) -> Host:
 async def resolve_route(target: str, config_file: str | None, depth: int = 0) -> list[Host]:
     """The jump hosts in the order in which they are passed, then the target."""
     if depth > MAX_HOPS:
-        raise LoginError("its ProxyJump hosts lead in a circle.", "Exclude the jump host from that Host block.")
+        raise LoginError("its ProxyJump hosts form a loop.", "Exclude the jump host from that Host block.")
     host = await resolve(target, config_file)
     jumps = host.jump_targets()
     if not jumps:

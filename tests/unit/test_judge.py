@@ -107,7 +107,7 @@ ROWS = {
     "a named cause beside a kill": Row(
         CRASHED, ended(exit=1, oom_kill="It says so."), "failed", "oom_weights", "was 1"
     ),
-    "found with no log and gone": Row(SILENT, ended(FOUND_WITHOUT_LOG), "stopped", words="nobody can say why"),
+    "found with no log and gone": Row(SILENT, ended(FOUND_WITHOUT_LOG), "stopped", words="reason is unknown"),
     "unreadable": Row(LOADING, replace(ended(), status_unreadable=True), "unknown", words="cannot be read"),
     "another user's": Row(SILENT, replace(READY, withheld=True), "ready", words="its log is withheld"),
     "its keeper will roll back": Row(CRASHED, replace(ended(restart=OWED), has_keeper=True), "failed", "oom_weights"),

@@ -276,7 +276,7 @@ def test_a_benchmark_is_marked_and_pages_nobody():
     server = PaperServer(Limits(ttft_s=1))
     server.monitor.is_benchmarked = True
     server.run(300, lambda: server.answer(5, ttft_s=3))
-    assert server.serving.reason.endswith("A benchmark is part of that.")
+    assert server.serving.reason.endswith("These figures include a benchmark.")
     assert all(period.benchmark for period in server.periods)
     server.look()
     server.monitor.is_benchmarked = False

@@ -28,7 +28,7 @@ class Runtime:
         try:
             document: dict[str, Any] = json.loads(self.run(kind, "inspect", name))[0]
         except (ValueError, LookupError):
-            raise AgentError(f"What {self.program} says of {name} cannot be read.") from None
+            raise AgentError(f"The output of `{self.program} {kind} inspect {name}` cannot be read.") from None
         except AgentError as error:
             said = str(error).lower()
             if "connect" not in said and any(words in said for words in _NOT_THERE):

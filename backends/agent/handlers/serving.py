@@ -113,7 +113,7 @@ def find_in_log(context: Context, request: FindInLog, call: Call[None]) -> int |
 def _recorded_run(context: Context, server_id: str) -> int:
     server = context.servers.get(server_id)
     if server.run is None:
-        raise AgentError(f"It has no record, since none can be written in {context.records.root}.")
+        raise AgentError(f"The server has no run record, since {context.records.root} cannot be written.")
     return server.run
 
 
@@ -127,9 +127,8 @@ def start_watch(context: Context, request: StartWatch, call: Call[None]) -> bool
     keeper = keeper_link.keeper_of(records, run)
     if request.alerting:
         if keeper and procs.owner(keeper.process[0]) != procs.owner(os.getpid()):
-            raise AgentError(
-                f"Its keeper is {procs.owner(keeper.process[0])}'s, who alone can set its alerts.", "refused"
-            )
+            owner = procs.owner(keeper.process[0])
+            raise AgentError(f"Its keeper runs as {owner}, and only that user can set its alerts.", "refused")
         records.write(run, parts.ALERTING, request.alerting)
     if keeper:
         return False
@@ -153,7 +152,7 @@ def stop_watch(context: Context, request: StopWatch, call: Call[None]) -> bool:
     if keeper is None:
         return False
     if not keeper.is_watch:
-        raise AgentError("Its keeper has launched it, and ends only with the server.", "refused")
+        raise AgentError("servedeck launched this server, so its keeper records it until it ends.", "refused")
     procs.send_signal(*keeper.process, signal.SIGTERM)
     if not wait_until(lambda: not procs.is_running(*keeper.process), WATCH_ENDS_S, pause_s=0.05):
         raise AgentError(f"Its keeper (pid {keeper.process[0]}) was told to stop, but is still running.")

@@ -168,7 +168,9 @@ class Resolver:
             earlier = (word for name, word in stored if name.startswith(run_secrets.OPTION) and word not in whole)
             found = next((word for word in earlier if _masked_secret(word) == option), None)
             if found is None:
-                self.problems.append(f"No run of yours on this node has the secret in {option}. Write it out.")
+                self.problems.append(
+                    f"No run of yours on this node has the secret in {option}. Give its value in the profile."
+                )
             whole.append(found or option)
         return whole
 
@@ -180,7 +182,7 @@ class Resolver:
             whole = alerting_of(self.records, run).command
             if whole[:1] == words[:1]:
                 return whole
-        raise AgentError("No run of yours on this node has the arguments of on_alert. Write them out in the profile.")
+        raise AgentError("No run of yours on this node has the arguments of on_alert. Give them in the profile.")
 
     def secrets_changed_since(self, run: int | None) -> list[str]:
         """The names of those that an earlier run had with another value."""
@@ -220,4 +222,4 @@ def unmasked_command(records: Records, runs: list[int], name: str, words: list[s
         whole = run_secrets.load(records, run).values.get(name, "").split("\0")
         if masking.mask_command(whole) == words:
             return whole
-    raise AgentError(f"{name} holds a secret that no run of yours on this node has. Write it out in the profile.")
+    raise AgentError(f"{name} holds a secret that no run of yours on this node has. Give its value in the profile.")

@@ -48,7 +48,7 @@ class Alarms:
         self._stalled = Alarm("stalled", 0, 10, "Its stall is over.")
         # Health goes by the last minute, so a single burst of errors shows for a little over 60 s.
         self._limits = Alarm("limit_broken", 75, 30, "It is within its limits again.")
-        self._gpus = Alarm("gpu_trouble", 30, 60, "Its GPUs are in order again.")
+        self._gpus = Alarm("gpu_trouble", 30, 60, "Its GPUs are healthy again.")
         self._xids_told: dict[tuple[int, int], float] = {}
         self._ecc_errors: dict[int, int] = {}
 

@@ -154,7 +154,7 @@ def _why_it_is_ok(findings: Findings, window: Period) -> str:
         doing = "it is computing, as in a long prefill" if stall.signs.is_computing else "that is not yet a stall"
         return f"No token has come for {stall.quiet_s:.0f} s; {doing}."
     if stall.signs.progress is None and findings.meter.source is None:
-        return "It is running. It counts no tokens that can be read, so a stall would not be seen."
+        return "It is running. It reports no token counts, so a stall cannot be detected."
     if findings.gauges.in_flight or stall.signs.waiting or window.counts.shows_work:
         return "It is answering requests."
     return "It is idle."
@@ -164,7 +164,7 @@ def _health(findings: Findings, window: Period, totals: Period | None) -> tuple[
     if findings.stall.reason:
         return "stalled", findings.stall.reason
     if findings.meter.is_asleep:
-        return "asleep", "It is asleep, and no poll wakes it."
+        return "asleep", "It is asleep. Watching it does not wake it."
     if findings.unanswered_s >= STALL_S and not findings.stall.signs.is_computing:
         return "degraded", f"It has not answered for {findings.unanswered_s:.0f} s: {findings.error}."
     broken = _broken(findings, window, totals)
@@ -178,7 +178,7 @@ def serving_of(findings: Findings) -> Serving:
     health, reason = _health(findings, window, totals)
     traffic = _traffic(findings, window, totals)
     if health == "degraded" and traffic.benchmark:
-        reason += " A benchmark is part of that."
+        reason += " These figures include a benchmark."
     signs = findings.stall.signs
     has_seen_progress = findings.watched_s > 0 and findings.stall.quiet_s == 0
     waits_idly = signs.waiting > 0 and signs.progress is not None and not signs.is_computing

@@ -102,7 +102,7 @@ def connect(endpoint: Endpoint) -> socket.socket:
     try:
         link = socket.create_connection((endpoint.host, endpoint.port), CONNECT_S)
     except OSError as error:
-        raise AgentError(f"It cannot be connected to: {error.strerror or 'timed out'}.") from None
+        raise AgentError(f"Cannot connect to the server: {error.strerror or 'timed out'}.") from None
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return link
 
@@ -132,7 +132,7 @@ def served_model(endpoint: Endpoint) -> str:
     for name, state in _model_states(endpoint).items():
         if state == "loaded":
             return name
-    raise AgentError("none of its models is loaded, and servedeck loads none")
+    raise AgentError("none of its models is loaded, and servedeck does not load one")
 
 
 def _state_of(model: dict[str, Any]) -> object:

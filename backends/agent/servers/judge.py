@@ -137,7 +137,7 @@ def _ready_note(observed: Observation) -> str:
     if stop and stop.failed:
         return f"{stop.user} could not stop it. {stop.error}"
     if observed.status.unproved:
-        return f"ready by its log; its port is not asked, since {observed.status.unproved}"
+        return f"ready by its log; no request is sent to it, since {observed.status.unproved}"
     return _withheld_note(observed)
 
 
@@ -148,7 +148,7 @@ def _not_ready_yet(log: Report, observed: Observation) -> Verdict:
     if not (observed.record.adopted and may_be_serving):
         return _not_failed(log, "starting", waiting)
     if status.unproved and log.phase is None:
-        return _not_failed(log, "unknown", f"it has no log to judge by, and is not asked: {status.unproved}")
+        return _not_failed(log, "unknown", f"it has no log, and no request is sent to it, since {status.unproved}")
     return _not_failed(log, "unknown", waiting or "waiting for its answer to one request")
 
 
@@ -177,14 +177,14 @@ def _ended_unasked(log: Report, observed: Observation) -> Verdict:
         return _failed(log, _cause_of_exit(status.exit), _why_it_never_came_up(status), _withheld_note(observed))
     if log.state in ("stopping", "stopped") or status.exit in _ASKED_TO_END or status.was_asked_to_end:
         if observed.is_disk_full:
-            return _not_failed(log, "stopped", "who stopped it is not on record, since the disk is full")
+            return _not_failed(log, "stopped", "who stopped it was not recorded, since the disk is full")
         return _not_failed(log, "stopped", "stopped from outside servedeck")
     if status.rebooted:
         return _not_failed(log, "stopped", "the node was rebooted")
     if lacks_log_end and observed.was_watched:
-        return _failed(log, "unknown", "It has ended unasked, and has no log that could say why.")
+        return _failed(log, "unknown", "It ended unexpectedly, and has no log that could show why.")
     if lacks_log_end:
-        return _not_failed(log, "stopped", "it has ended; without the end of its log, nobody can say why")
+        return _not_failed(log, "stopped", "it has ended; the end of its log is missing, so the reason is unknown")
     summary = f"The server ended without a known error; {_ending(status.exit)}."
     return _failed(log, _cause_of_exit(status.exit), summary, _withheld_note(observed))
 

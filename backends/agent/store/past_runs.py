@@ -109,7 +109,7 @@ def log_file(records: Records, run: int) -> LogFile:
 def notes_to_rewrite(records: Records, run: int) -> Notes:
     require_run(records, run)
     if records.is_skipped(run, parts.NOTES):
-        raise AgentError(f"{records.part_path(run, parts.NOTES)} cannot be read, and is not written over.")
+        raise AgentError(f"{records.part_path(run, parts.NOTES)} cannot be read, so it is left unchanged.")
     return records.notes(run)
 
 
@@ -117,7 +117,7 @@ def cap_log(records: Records, run: int, keep_bytes: int) -> None:
     notes = notes_to_rewrite(records, run)
     record = records.launch(run)
     if record and record.adopted:
-        raise AgentError("That server was started by hand, and its log is not ours to cut.", "refused")
+        raise AgentError("That server was started by hand, so servedeck does not cut its log.", "refused")
     files.cap(records.log_path(run), keep_bytes)
     records.write(run, parts.NOTES, replace(notes, cap_bytes=keep_bytes))
 

@@ -45,9 +45,9 @@ class ComposeLauncher(ContainerOwner):
         except AgentError as error:
             raise AgentError(f"Compose cannot read the service {name}: {error}", "refused") from None
         except (ValueError, LookupError):
-            raise AgentError("What `compose config` prints cannot be read. It takes Compose 2 or later.") from None
+            raise AgentError("The output of `compose config` cannot be read. Compose 2 or later is needed.") from None
         if replicas > 1:
-            raise AgentError(f"The service {name} has {replicas} replicas, and a profile is one server.", "refused")
+            raise AgentError(f"The service {name} has {replicas} replicas, but a profile runs only one.", "refused")
         return service
 
     @functools.cached_property

@@ -66,7 +66,7 @@ def describe_lost_files(container: Container) -> str:
     if not paths:
         return ""
     where = paths[0] if len(paths) == 1 else f"{len(paths)} files, such as {paths[0]}"
-    return f"The container {container.name} holds what its image lacks ({where})"
+    return f"The container {container.name} has files that its image lacks ({where})"
 
 
 def preview_deletion(container: Container, how: str, is_ours: bool) -> Preview:
@@ -74,8 +74,12 @@ def preview_deletion(container: Container, how: str, is_ours: bool) -> Preview:
     lost = describe_lost_files(container)
     if not lost:
         return Preview(how)
-    message = f"{lost}. This deletes that, and a rollback cannot bring it back."
-    return Preview(how, warnings=[message]) if is_ours else Preview(how, errors=[f"{message} Copy it out or mount it."])
+    message = f"{lost}. They will be deleted, and a rollback cannot bring them back."
+    return (
+        Preview(how, warnings=[message])
+        if is_ours
+        else Preview(how, errors=[f"{message} Copy them out or mount them."])
+    )
 
 
 class ContainerOwner(Launcher):
@@ -223,7 +227,7 @@ class ContainerLauncher(ContainerOwner):
         if self._kept_container(launch):
             return Preview(f"{settings.title} starts the same container {settings.name} again")
         missing = sites.missing_sources([sites.with_home(option) for option in self.options])
-        warnings = [f"{path} does not exist on the node, and is to be mounted." for path in missing]
+        warnings = [f"The mount source {path} does not exist on the node." for path in missing]
         if namesake and not namesake.status.is_running:
             warnings += self._preview_replacement(namesake).warnings
         if self._image_for(launch) is None:
@@ -289,8 +293,11 @@ class ContainerLauncher(ContainerOwner):
         """Of a container whose name a new one takes."""
         lost = describe_lost_files(container)
         if lost and RUN_LABEL not in container.labels:
-            return Preview("the old container is kept for good", warnings=[f"{lost}. The new one will not."])
-        warnings = [f"{lost}. That is deleted with it once the new one is ready."] if lost else []
+            return Preview(
+                "the old container is kept, and never removed",
+                warnings=[f"{lost}. The new container will not have them."],
+            )
+        warnings = [f"{lost}. They are deleted once the new container is ready."] if lost else []
         return Preview("the old container is kept until the new one is ready", warnings=warnings)
 
     def preview_stop(self, status: RunStatus, is_replaced: bool) -> Preview:

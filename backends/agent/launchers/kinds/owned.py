@@ -80,5 +80,5 @@ def with_owners_exit(status: RunStatus, end: OwnerStatus, owner: str) -> RunStat
     status = replace(status, was_asked_to_end=end.was_asked_to_end)
     if status.instance and status.instance.start not in ("", end.start):
         return status
-    evidence = f"{owner} reports that it was killed for that." if end.is_oom_killed else None
+    evidence = f"{owner} reports an out-of-memory kill." if end.is_oom_killed else None
     return replace(status, exit=end.exit, oom_kill=evidence or status.oom_kill)

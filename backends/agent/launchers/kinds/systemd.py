@@ -103,7 +103,9 @@ class SystemdLauncher(Launcher):
         if fixed and self._takes_drop_in(launch):
             warnings.append(f"The unit takes flags from ${', $'.join(fixed)}. With the drop-in it no longer will.")
         if self.unit.get("NeedDaemonReload") == "yes":
-            warnings.append(f"The files of {name} have changed since systemd read them. This start takes that too.")
+            warnings.append(
+                f"The files of {name} have changed since systemd read them. This start applies the changes."
+            )
         if self.settings.scope == "user" and _ends_at_logout():
             warnings.append("A user's units end at their last logout. `loginctl enable-linger` keeps them running.")
         if not self.unit.has_file:
