@@ -1,4 +1,4 @@
-"""Threads and helper programs."""
+"""Threads, waiting, and helper programs."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def run_command(
 
 
 def output_of(argv: list[str], timeout: float = ASK_S, env: dict[str, str] | None = None) -> str:
-    """What a program prints, apart from its warnings. Raises with its last words where it fails."""
+    """Runs a program and returns its stdout. If it fails, raises with the end of its stderr."""
     try:
         done = subprocess.run(
             argv,
@@ -88,6 +88,6 @@ def output_of(argv: list[str], timeout: float = ASK_S, env: dict[str, str] | Non
 
 
 def error_summary(output: str) -> str:
-    """Of a program that has failed, without its warnings and its advice to read its help."""
+    """The last two lines of a failed program's output, leaving out warnings and hints to read its --help."""
     said = [line for line in output.splitlines() if line.strip() and "--help" not in line and "level=warn" not in line]
     return " ".join(" ".join(said[-2:]).split())[-400:].rstrip(".")

@@ -76,12 +76,18 @@ def _call_libc(name: str, *arguments: int) -> None:
 
 
 def return_memory() -> None:
-    """Compiling pynvml takes some 20 MB, and reading a launch several, which the C library would keep."""
+    """Gives freed memory back to the system.
+
+    Compiling pynvml takes some 20 MB and reading a launch's log several, which the C library would otherwise keep.
+    """
     _call_libc("malloc_trim", 0)
 
 
 def start(entry: str) -> None:
-    """The modules come apart from this program, whose own text would stay in memory."""
+    """The entry point on the node.
+
+    It reads the modules from stdin separately, since this program's own text stays in memory for good.
+    """
     stdin = sys.stdin.buffer
     bundle = Bundle(*json.loads(zlib.decompress(stdin.read(int(stdin.readline())))))
     sys.meta_path.insert(0, bundle)

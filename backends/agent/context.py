@@ -80,7 +80,7 @@ class Context:
 
     @contextlib.contextmanager
     def delaying_exit(self) -> Iterator[None]:
-        """Work that the agent must see through before it exits."""
+        """The agent does not exit while this block runs, for up to `LONGEST_EXIT_DELAY_S`."""
         work = object()
         self._delaying.add(work)
         try:

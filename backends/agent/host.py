@@ -10,7 +10,7 @@ from servedeck.backends.protocol.readings import HostReading
 
 PERIOD_S = 5
 FIRST_PERIOD_S = 0.9
-"""CPU use takes two looks, so the second comes sooner."""
+"""CPU use is the difference of two readings, so the second reading comes sooner."""
 RAM_STEP_MIB = 64
 
 

@@ -30,7 +30,7 @@ def _recent_alerts(events: list[ServerEvent]) -> tuple[ServerEvent, ...]:
 
 
 def _with_recorded_xids(gpus: list[GpuReading], events: list[ServerEvent]) -> list[GpuReading]:
-    """The driver tells of no Xid from before we came, but a keeper may have heard it."""
+    """Adds the Xids that keepers have recorded. The driver reports none from before this agent started."""
     recorded: dict[int | None, list[Xid]] = {}
     since = time.time() - XIDS_S
     for event in events:

@@ -1,4 +1,4 @@
-"""What a server is held to, whom to tell, and the events on a node's record."""
+"""A server's limits, its alert command, and the events that a node records."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Alerting:
     limits: Limits = Limits()
     command: list[str] = field(default_factory=list, repr=False)
     profile: str = ""
-    """The profile that they are from."""
+    """The name of the profile that these settings came from."""
     unknown: dict[str, Any] = unknown_keys()
 
 

@@ -19,7 +19,7 @@ class Answer:
     tokens: tuple[str, ...] = ()
     """Empty where the server gives no log-probabilities."""
     top_logprobs: tuple[dict[str, float], ...] = ()
-    """For each of `tokens`, the likeliest ones at its place."""
+    """For each of `tokens`, the likeliest tokens at that position, with their log-probabilities."""
     prompt_tokens: int | None = None
     tool_calls: tuple[str, ...] = ()
     """The names of the tools, as the server's parser found them."""
@@ -51,11 +51,11 @@ class Fingerprint:
 
 @dataclass(frozen=True)
 class Fork:
-    """Where two answers to one prompt part."""
+    """The point at which two answers to one prompt begin to differ."""
 
     prompt: str
     shared: str
-    """The text before it."""
+    """The text that both answers have up to that point."""
     a: str
     b: str
     width: float | None

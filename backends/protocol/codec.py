@@ -30,7 +30,7 @@ def unknown_keys() -> Any:
 
 
 def only_with(name: str) -> Any:
-    """Declares a field that is None by default, and whose key is left out while the field `name` is None."""
+    """Declares an optional field. Its JSON key is left out whenever the field called `name` is None."""
     return dataclasses.field(default=None, metadata={"only_with": name})
 
 

@@ -10,7 +10,7 @@ from typing import Any, Iterable, NamedTuple
 FINE_EDGES_S = tuple(
     float(f"{digits}e{power}") for power in range(-4, 4) for digits in (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 )
-"""For times that an engine logs one by one."""
+"""The bucket edges for durations that an engine logs one by one."""
 
 
 class Bucket(NamedTuple):
@@ -31,7 +31,7 @@ class Histogram:
 
     total_s: float = 0
     buckets: dict[str, int] = field(default_factory=dict)
-    """By `bucket_name`. Empty ones are left out."""
+    """The number of samples for each `bucket_name`. Empty buckets are left out."""
 
     @classmethod
     def of(cls, seconds: float, times: int = 1) -> Histogram:
@@ -56,7 +56,7 @@ class Histogram:
         return sorted(buckets, key=lambda bucket: (bucket.high_s, bucket.low_s))
 
     def surely_over(self, limit_s: float) -> int:
-        """A bucket that the limit runs through does not count."""
+        """The number of samples known to exceed a limit. A bucket that spans the limit is not counted."""
         return sum(bucket.samples for bucket in self.in_order() if bucket.low_s >= limit_s)
 
     def __add__(self, other: Histogram) -> Histogram:
@@ -73,13 +73,13 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Counts:
-    """None is a figure that the server does not give."""
+    """A server's counters. None means that the server does not report that one."""
 
     requests: int | None = None
-    """Those that have ended, the errors among them."""
+    """Finished requests, including those that failed."""
     errors: int | None = None
     aborted: int | None = None
-    """Of the errors, those that had been accepted."""
+    """The failed requests that the server had accepted first."""
     prefill_tokens: int | None = None
     """Prompt tokens that were computed."""
     cached_tokens: int | None = None
@@ -97,7 +97,7 @@ class Counts:
 
     @property
     def accept_length(self) -> float | None:
-        """Tokens for each verify pass."""
+        """The mean number of tokens that one verify pass yields."""
         if not self.verify_passes:
             return None
         return 1 + (self.accepted_tokens or 0) / self.verify_passes

@@ -9,7 +9,7 @@ from servedeck.backends.protocol.codec import UNKNOWN, decode, encode, field_dec
 
 T = TypeVar("T")
 Delta = Dict[str, Any]
-"""The JSON of the fields that changed. Of a nested dataclass that was there before, it holds a delta in turn."""
+"""The JSON of the fields that changed. A nested dataclass that existed before is a delta too."""
 
 
 def difference(old: T | None, new: T) -> Delta:
@@ -29,7 +29,7 @@ def difference(old: T | None, new: T) -> Delta:
 
 
 def patched(kind: type[T], old: T | None, delta: Delta) -> T:
-    """The value that `difference` was given as `new`."""
+    """Applies a delta to `old`, which gives back the `new` that was passed to `difference`."""
     if old is None:
         return decode(kind, delta)
     if not delta:

@@ -31,7 +31,7 @@ class EngineTraits:
     traffic_markers: tuple[str, ...]
     """Log text that shows it serves requests."""
     worker: str
-    """A pattern for the first 15 characters of the processes that it cannot serve without."""
+    """A pattern for the names of its essential worker processes. /proc has only their first 15 characters."""
     port_variable: str
     key_variable: str
     key_separator: str
@@ -51,7 +51,7 @@ class TrialRequest:
 
 @dataclass(frozen=True)
 class Route:
-    """A route whose answer matches `pattern` while the server is in some condition, such as sleep."""
+    """A route whose answer matches `pattern` while the server is in some state, such as asleep."""
 
     path: str
     pattern: str
@@ -68,11 +68,11 @@ class ReadyCheck:
     resting: tuple[Route, ...] = ()
     """Conditions in which it counts as ready, since a request would load or wake a model."""
     otherwise: str = ""
-    """A route for a model that takes none of the requests."""
+    """The route to try if the model supports none of the `requests`."""
     markers: tuple[str, ...] = ()
     """Log text that shows a follower has joined."""
     announced: tuple[str, ...] = ()
-    """Log text that shows a follower logs enough to write one of its `markers`."""
+    """Log text that shows a follower's log level is verbose enough for its `markers` to appear."""
     listens: bool = False
     """Whether a follower opens its port once it has joined."""
 

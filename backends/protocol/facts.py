@@ -13,6 +13,8 @@ ModelPlace = Literal["local", "cache", "hub", "missing"]
 
 @dataclass(frozen=True)
 class CodeFacts:
+    """The engine's code: its versions, its interpreter and any local edits."""
+
     versions: dict[str, str | None]
     program: str | None = None
     python: str | None = None
@@ -25,6 +27,8 @@ class CodeFacts:
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """The model that a run loaded."""
+
     config: dict[str, Any] | None
     """The model's own config.json."""
     weight_bytes: int | None

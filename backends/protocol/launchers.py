@@ -10,7 +10,7 @@ from servedeck.backends.protocol.codec import unknown_keys
 
 LauncherKind = Literal["docker", "podman", "compose", "systemd"]
 RUN_LABEL = "servedeck.run"
-"""On the containers that servedeck has made, with the number of their first run."""
+"""The label on each container that servedeck has created. Its value is the container's first run."""
 SHORT_DIGEST = len("sha256:") + 12
 TITLES: dict[LauncherKind, str] = {"docker": "Docker", "podman": "Podman", "compose": "Compose", "systemd": "systemd"}
 
@@ -30,9 +30,9 @@ class LauncherSettings:
     scope: Literal["system", "user"] = "system"
     options: list[str] = field(default_factory=list)
     gpus: list[int] = field(default_factory=list)
-    """In place of those that the options or the service ask for."""
+    """If given, these replace the GPUs that the options or the Compose service ask for."""
     entry_words: int = 0
-    """How many words at the start of the command only stand for the image's entry point."""
+    """How many leading words of the command are only a placeholder for the image's entry point."""
     unknown: dict[str, Any] = unknown_keys()
 
     @property
@@ -41,7 +41,7 @@ class LauncherSettings:
 
     @property
     def target(self) -> str:
-        """What the owner knows the server by."""
+        """The container, service or unit, named as a message would name it."""
         if self.kind == "systemd":
             return f"user unit {self.unit}" if self.scope == "user" else f"unit {self.unit}"
         if self.kind == "compose":
@@ -58,12 +58,14 @@ class LauncherSettings:
         return self.kind != "systemd"
 
     def is_same_target(self, other: LauncherSettings) -> bool:
-        """One container can hold several guests, so it does not tell them apart."""
+        """Whether both name one container, service or unit. Guests never match, as several can share a container."""
         return self.target == other.target and not (self.is_guest or other.is_guest)
 
 
 @dataclass(frozen=True)
 class PublishedPort:
+    """A container's port `inner`, published on the node as `port`."""
+
     inner: int
     port: int
     """0 where the container engine chooses it at each start."""
@@ -88,7 +90,7 @@ class Network:
     """False where the container uses the node's network."""
     published: list[PublishedPort] = field(default_factory=list)
     address: str = ""
-    """The container's own."""
+    """The container's own IP address."""
     runtime: str = ""
     container: str = ""
 
@@ -100,7 +102,7 @@ class Network:
         return published.port if published and published.port else inner_port
 
     def hides(self, inner_port: int) -> bool:
-        """Such a server has no port on the node, so others can have the same number."""
+        """Whether the port is unpublished. The node's port of that number is then free for other servers."""
         return self.is_own and self.publishing(inner_port) is None
 
 
@@ -116,7 +118,7 @@ class Instance:
     image_id: str = ""
     image_digest: str = ""
     log_since_ns: int = 0
-    """A container's log spans all of its starts."""
+    """When this start's lines begin, since a container's log spans all of its starts."""
     has_drop_in: bool = False
     """Whether servedeck's drop-in was in force."""
     unknown: dict[str, Any] = unknown_keys()
@@ -130,7 +132,7 @@ class OwnerStatus:
     is_running: bool = False
     will_restart: bool = False
     pid: int | None = None
-    """Of its first process, where that can be seen on the node."""
+    """The pid of its first process, if that is visible on the node."""
     exit: int | None = None
     is_oom_killed: bool = False
     restarts: int = 0
@@ -143,20 +145,20 @@ class OwnerStatus:
 
 @dataclass(frozen=True)
 class FoundLaunch:
-    """What starts a found server again through its owner."""
+    """How to start a server that was found running again, through its owner."""
 
     command: list[str]
     words: list[str]
     """The engine's flags."""
     variables: list[str] = field(default_factory=list)
-    """The names of those that it does not have from its image, its service or its unit."""
+    """The names of the variables that its image, service or unit does not supply."""
     cwd: str = ""
     run_line: list[str] = field(default_factory=list)
-    """The `podman run` that made it, which says more than its settings do."""
+    """The `podman run` command that created it, which is more exact than `podman inspect`."""
     not_understood: list[str] = field(default_factory=list)
     """Settings that a new launch would lose."""
     references: dict[str, str] = field(default_factory=dict)
-    """By secret flag, the unit's own variable that it comes from."""
+    """Maps each secret flag to the unit's variable that supplies its value."""
     skipped_wrapper: str = ""
     """A program that started the engine without passing on any flags."""
     unknown: dict[str, Any] = unknown_keys()
@@ -164,15 +166,15 @@ class FoundLaunch:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What a launcher's own files and image give to any launch."""
+    """What a launcher's image, service or unit contributes to every launch."""
 
     network: Network = field(default_factory=Network)
     entry_point: list[str] = field(default_factory=list)
     project: str = ""
     options: list[str] = field(default_factory=list)
-    """Those of `docker run` that say the same of its GPUs and its shared memory."""
+    """The container's GPUs, mounts and shared memory, written as options of `docker run`."""
     env: dict[str, str] = field(default_factory=dict)
-    """Masked."""
+    """The variables that a launch inherits, with secrets masked."""
 
 
 @dataclass(frozen=True)
@@ -190,7 +192,7 @@ class Preview:
     warnings: list[str] = field(default_factory=list)
     refusal: str = ""
     errors: list[str] = field(default_factory=list)
-    """These can be overridden, as a refusal cannot."""
+    """Problems that the operator may override. A `refusal` cannot be overridden."""
 
 
 def takes_flags(entry_point: list[str]) -> bool:

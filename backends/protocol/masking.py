@@ -21,7 +21,7 @@ _WORDS = (
 )
 _FLAG = re.compile(rf"(?:{_WORDS}|^-*hft)$", re.IGNORECASE)
 _ABBREVIATED = {"api-key": "ap", "admin-api-key": "adm", "hf-token": "hf-t", "ssl-keyfile-password": "ssl-keyfile-"}
-"""argparse takes any prefix of a flag. Each stands here with the shortest one that is no other flag's name."""
+"""argparse accepts any prefix of a flag. This maps each secret flag to the shortest prefix that means it."""
 _VARIABLE = re.compile(
     r"(?:(?<!TIK)TOKEN|APIKEYS?|ACCESSKEY|SECRETKEY|SECRETS?|PASSW(?:OR)?D|PASSPHRASE|CREDENTIALS?)(?:_|$)"
     r"|(?:WEBHOOK|AUTHORIZATION)(?:_|$)"
@@ -51,9 +51,9 @@ _AFTER_LEAD = re.compile(
 )
 """What follows a signed URL's parameter, a storage key's name, an HTTP authorization scheme, or a webhook's host."""
 _CREDENTIAL = re.compile(r"(?<!\S)(?:(?:-u|--user)[ =](?!\d+:\d)\S+:|--(?:token|oauth2-bearer)[ =])\S+")
-"""As curl and kubectl take one. `docker exec -u 1000:1000` is none."""
+"""A credential as curl and kubectl take it. `docker exec -u 1000:1000` does not match."""
 _USER_AND_GROUP = re.compile(r"(--user[ =]|-u ?)[\w.-]+:[\w.-]+")
-"""Among a container's options this holds no password."""
+"""A container's `--user NAME:GROUP`, which looks like a login but holds no password."""
 ASSIGNMENT = re.compile(r"((?:--env=|-e)?([A-Z_][A-Z\d_]*)=)(.+)", re.DOTALL)
 """A variable among a command's words, as `env` and `docker run` take it."""
 _CLUES = (
@@ -192,7 +192,7 @@ def split_argv(argv: list[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def mask_command(words: list[str]) -> list[str]:
-    """A stop_command or log_command, which can be any program and can hold a whole shell line."""
+    """Masks a stop_command or log_command, which can be any program and can hold a whole shell line."""
     masked, _ = split_argv(words)
     for position, word in enumerate(words):
         follows_flag = position > 0 and _CREDENTIAL.fullmatch(f"{words[position - 1]} {word}")
@@ -202,7 +202,7 @@ def mask_command(words: list[str]) -> list[str]:
 
 
 def mask_options(words: list[str]) -> list[str]:
-    """A container's options, whose values can be settings themselves, as in `--log-opt=splunk-token=X`."""
+    """Masks a container's options, whose values can be settings themselves: `--log-opt=splunk-token=X`."""
     masked = mask_command(words)
     for position, (before, word) in enumerate(zip(["", *words], masked)):
         written = words[position]
@@ -243,5 +243,5 @@ def _mask_settings(words: list[str]) -> list[str]:
 
 
 def mask_any_program(words: list[str]) -> list[str]:
-    """For a program whose flags are not known: any setting that is named like a secret variable is one too."""
+    """Masks the command of a program whose flags are unknown. Any setting named like a secret counts as one."""
     return _mask_settings(mask_command(words))

@@ -22,11 +22,13 @@ class AgentSettings:
     url_only: bool = False
     """For a URL, the agent runs beside the console, and only polls and generates load."""
     sample_s: float = SAMPLE_S
-    """Between two samples, unless a server is being launched."""
+    """The time between two samples, unless a server is being launched."""
 
 
 @dataclass(frozen=True)
 class Hello:
+    """The agent's first event, which describes the node."""
+
     hostname: str = ""
     login: str = ""
     python: str = ""
@@ -47,7 +49,10 @@ class Sample:
 
 
 PieceKind = Literal["text", "gap", "reset", "restarted"]
-"""A gap stays on the node. After a reset the log is read anew; `restarted` is a rotation or a truncation."""
+"""A `gap` is a range that was not sent.
+
+After a `reset` the log is read from scratch. `restarted` means that the file was rotated or truncated.
+"""
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class LogPiece:
     end: int = 0
     text: str = ""
     lines: int | None = None
-    """Of a gap, where they were counted."""
+    """The number of lines in a gap, if they were counted."""
 
 
 @dataclass(frozen=True)

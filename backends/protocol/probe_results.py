@@ -84,7 +84,7 @@ class Variant:
     versions: Versions | None
     notes: tuple[str, ...]
     logs: tuple[str, ...] | None = only_with("logs")
-    """What a failure left, each as NODE:PATH."""
+    """The logs that a failure left, each as NODE:PATH."""
     unknown: dict[str, Any] = unknown_keys()
 
 
@@ -137,7 +137,7 @@ class ProbeResult:
     simulated: bool
     interpretation: Interpretation
     gpus: tuple[int, ...] | None = only_with("gpus")
-    """Those of the first node, in the order of the ranks."""
+    """The first node's GPUs, in the order of the ranks."""
     logs: tuple[str, ...] | None = only_with("logs")
     variants: tuple[Variant, ...] | None = only_with("variants")
     winner: dict[str, str] | None = only_with("variants")

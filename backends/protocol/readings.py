@@ -40,7 +40,7 @@ class GpuReading:
     throttle: int | None = None
     ecc_errors: int | None = None
     xids: tuple[Xid, ...] = ()
-    """Worst first."""
+    """Its Xid errors, worst first."""
     mig: bool | None = None
     unified: bool | None = None
     problem: str | None = None
@@ -54,7 +54,7 @@ class GpuReading:
 
     @property
     def is_unusable(self) -> bool:
-        """An unknown error from one sensor is not that, as long as the driver still gives the GPU's memory."""
+        """An unknown error from one sensor does not count, as long as the driver still reports the GPU's memory."""
         return self.problem in (GPU_LOST, NEEDS_RESET) or (self.problem == UNKNOWN_ERROR and self.total_mib is None)
 
     @property
@@ -75,7 +75,7 @@ class ProcessInfo:
     owner: str | None = None
     started: float = 0
     command: str | None = None
-    """Masked and cut. Only a process on a GPU that is no server's has it."""
+    """Its command line, masked and shortened. Set only for a GPU process that belongs to no server."""
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,13 @@ class HostReading:
     """The node's CPUs and RAM."""
 
     cpu_pct: int | None = None
-    """Of all its CPUs together."""
+    """The use of all CPUs together."""
     cpu_count: int | None = None
     ram_used_mib: int | None = None
-    """All that is not available to a new process, so without the page cache."""
+    """The memory that is not available to a new process. The page cache does not count as used."""
     ram_total_mib: int | None = None
     numa_nodes: int | None = None
-    """Those that have memory."""
+    """The number of NUMA nodes that have memory."""
 
 
 @dataclass(frozen=True)
@@ -111,11 +111,11 @@ class NodeReading:
     activity: tuple[Activity, ...] = ()
     holds: tuple[Hold, ...] = ()
     presences: tuple[Presence, ...] = ()
-    """Of the other connections."""
+    """What the node's other connections are doing."""
     alerts: tuple[ServerEvent, ...] = ()
-    """The latest of the last week, oldest first."""
+    """The latest alerts of the last week, oldest first."""
     gpu_holders: tuple[ProcessInfo, ...] = ()
-    """The processes on the GPUs that this node's /proc has."""
+    """The processes on the GPUs, as far as this node's /proc shows them."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class ServerReading:
     report: Report
     """What its log says, with the judged state and failure."""
     note: str = ""
-    """Where the state needs one."""
+    """An explanation of the state, if it needs one."""
     settled: bool = True
     """False while more of a failure's lines may follow."""
     alive: bool = False
@@ -157,7 +157,7 @@ class ServerReading:
     is_retried: bool = False
     """It has ended, and its owner keeps starting it."""
     replaced: bool = False
-    """Another run has its place. It is reported only because the operator follows it."""
+    """A later run has taken its port or its profile. It is reported only because the operator follows it."""
     stop: StopRecord | None = None
     argv: tuple[str, ...] = ()
     env: dict[str, str] | None = None
@@ -184,5 +184,5 @@ def run_of(server: str) -> int | None:
 
 
 def blame_order(report: Report, alive: bool) -> tuple[bool, bool, bool]:
-    """Of a deployment's failed servers, the one that failed of its own accord sorts first."""
+    """A sort key for a deployment's failed servers. The one that caused the failure sorts first."""
     return (report.cause in SECONDARY_CAUSES, report.cause != "unknown", alive)

@@ -27,7 +27,7 @@ class Owner:
 
     @property
     def is_supervisor(self) -> bool:
-        """Such a server is stopped through its owner, and never signalled."""
+        """Whether the server must be stopped through its owner, and never signalled directly."""
         return self.kind not in ("servedeck", "shell")
 
 
@@ -89,13 +89,13 @@ class PredictedMemory:
 
     total_gib: float
     free_gib: float | None
-    """Before the launch. None where that was a guess."""
+    """The free memory before the launch. None if that was a guess."""
     gpus: int
-    """0 for the host's memory."""
+    """The number of GPUs. 0 means that the figures are of the host's memory."""
     weights_gib: float
     kv_gib: float | None = None
     kv_tokens: list[int] | None = None
-    """The lowest and the highest."""
+    """The lowest and the highest estimate."""
     unknown: dict[str, Any] = unknown_keys()
 
 
@@ -111,7 +111,7 @@ class RunRecord:
     profile: StoredProfile | None = None
     edits: list[str] = field(default_factory=list)
     kept_profile: StoredProfile | None = None
-    """For a trial of a server that has no profile file, what stands for the saved profile."""
+    """In a trial of a server that has no profile file, the profile that counts as the saved one."""
     stop_command: list[str] = field(default_factory=list)
     launcher: LauncherSettings | None = None
     deployment: Deployment | None = None
@@ -132,7 +132,7 @@ class RunRecord:
     program: str | None = None
     log: str | None = None
     supervisor: str | None = None
-    """An owner that there is no launcher for."""
+    """The name of its owner, if servedeck has no launcher for that owner."""
     found_launch: FoundLaunch | None = None
     hidden: dict[str, HiddenSource] | None = None
     """Where a relaunch would get each hidden variable from. It is worked out when the record leaves the node."""
@@ -150,14 +150,14 @@ class RunRecord:
 
     @property
     def launched_argv(self) -> list[str]:
-        """What starts it again."""
+        """The command that starts it again."""
         if self.found_launch:
             return [*self.found_launch.command, *self.found_launch.words]
         return [self.program or self.argv[0], *self.argv[1:]]
 
     @property
     def has_owners_log(self) -> bool:
-        """Whether its output goes to a container's log or to the journal."""
+        """Whether its output goes to a container's log or to systemd's journal."""
         return self.launcher is not None and not (self.launcher.is_guest or self.log)
 
     @property
@@ -194,15 +194,17 @@ class ProcessRecord:
 
 @dataclass(frozen=True)
 class PhaseMark:
+    """The moment at which a launch entered a phase."""
+
     name: Phase
     time: float
     used_mib: dict[str, int | None] = field(default_factory=dict)
-    """By the GPU's UUID."""
+    """The memory in use on each GPU, by UUID."""
 
 
 @dataclass(frozen=True)
 class LogMark:
-    """Tells later whether a file still holds this launch's log."""
+    """A log file's size and a digest of its last bytes. They show later whether the file has been overwritten."""
 
     size: int
     digest: str
@@ -210,7 +212,7 @@ class LogMark:
 
 @dataclass(frozen=True)
 class Restart:
-    """How far a keeper has come with a plan. It stands in the status of the plan's first run."""
+    """How far a keeper has come with a plan. It is stored in the status of the plan's first run."""
 
     stage: RestartStage
     runs: list[int]
@@ -240,7 +242,7 @@ class RunStatus:
     """status.json: what has been seen of a run. These are facts; the judge turns them into a state."""
 
     port: int | None = None
-    """The one that the node's users connect to. A wrapper may have moved it from the port that was asked for."""
+    """The port that clients connect to on the node. A wrapper may have changed it from the one that was asked for."""
     boot: str | None = None
     token: str | None = None
     keeper: ProcessId | None = None
@@ -249,7 +251,7 @@ class RunStatus:
     session: int | None = None
     process_ids: list[ProcessId] = field(default_factory=list, metadata={"json": "members"})
     workers: dict[str, str] = field(default_factory=dict)
-    """The titles, by pid, of the processes that it cannot serve without."""
+    """The titles of its essential worker processes, by pid."""
     steps: list[str] = field(default_factory=list)
     phases: list[PhaseMark] = field(default_factory=list)
     launched: float | None = None
@@ -257,8 +259,9 @@ class RunStatus:
     ready_seen_late: bool = False
     """No keeper was watching, so it may have been ready long before `ready_at`."""
     unanswered: str | None = None
+    """Why the last readiness request failed."""
     unproved: str | None = None
-    """Why no request is sent to it."""
+    """Why its socket cannot be proved to be its own. No request is sent to such a server."""
     ended: float | None = None
     exit: int | None = None
     error: str | None = None
@@ -269,10 +272,12 @@ class RunStatus:
     rebooted: bool = False
     log_mark: LogMark | None = None
     log_lost: bool = False
+    """The end of its log could not be copied into the record."""
     log_in_place: bool = False
+    """Its log was not copied, and is still intact in the user's own file."""
     restart: Restart | None = None
     inner_port: int | None = None
-    """The one that it listens on, where it has a `network`."""
+    """The port that it listens on inside its container. Set only with `network`."""
     network: Network | None = None
     instance: Instance | None = None
     restarts: int | None = None
@@ -297,7 +302,7 @@ class StopRecord:
     was: State | None = None
     cause: CauseId | None = None
     summary: str = ""
-    """With `cause`, the failure that it had then, which its log may not show."""
+    """With `cause`, the failure that it had when it was stopped. Its log may not show that failure."""
     next: RunRecord | None = None
     """The launch that was to follow, where a restart has several."""
     done: bool = False
@@ -316,5 +321,5 @@ class Notes:
     answers_accepted_by: str | None = None
     """Who has let its set-up win although its answers changed."""
     is_hidden: bool = False
-    """From the table of experiments."""
+    """Whether it is hidden from the table of experiments."""
     unknown: dict[str, Any] = unknown_keys()

@@ -12,7 +12,7 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 Stage = Union[Phase, Literal["", "arguments", "joined", "loaded", "captured"]]
 """How far one rank has come: a phase, or a point between two. Empty if that is not known."""
 Platform = Literal["cuda", "rocm", "vulkan", "ascend"]
-"""A log that shows none of them is taken for CUDA's."""
+"""The kind of GPU. A log that shows none of them is assumed to be CUDA's."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Progress:
     free_gib: float | None = None
     first_free_gib: float | None = None
     left_s: int | None = None
-    """From its pace since its first steps, which can be far slower than the rest."""
+    """Estimated from the pace after the first steps, which can be far slower than the rest."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class Throughput:
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a launch or a server failed."""
+
     cause: CauseId
     quote: str
     """The line that names the fault."""
@@ -71,7 +73,7 @@ class Failure:
     stage: Stage = ""
     folded: int = 0
     certain: bool = True
-    """False for an exception that ends the log, which a process that is still alive has survived."""
+    """False for an exception at the end of the log, which the server has survived if its process is still alive."""
     summary: str = ""
     details: tuple[str, ...] = ()
     frame: str = ""
@@ -92,12 +94,16 @@ class Failure:
 
 @dataclass(frozen=True)
 class Fix:
+    """Edits to a profile that may cure a failure."""
+
     edits: tuple[str, ...]
     why: str
 
 
 @dataclass(frozen=True)
 class Report:
+    """What a log reader has found in one launch's log."""
+
     engine: str
     state: State = "unknown"
     phase: Phase | None = None
@@ -106,7 +112,7 @@ class Report:
     derived: Settings = field(default_factory=dict)
     """Settings that the engine resolved only after it printed its flags."""
     given: Settings = field(default_factory=dict)
-    """What the operator typed, where the log tells that apart."""
+    """The flags that the operator typed, if the log tells them apart from defaults."""
     kv_tokens: int | None = None
     shards: Progress | None = None
     captures: tuple[Progress, ...] = ()

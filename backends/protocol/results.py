@@ -81,7 +81,7 @@ class Level:
     sample: str
     accept_length: float | None = None
     loops: int | None = only_with("loops")
-    """Those of the suspect responses that only repeat themselves, as a sound model's can."""
+    """How many of the suspect responses only repeat themselves, which a healthy model can do too."""
     prompts_sent: int | None = only_with("prompts_sent")
     """The size of the sample, where the prompts are sampled."""
     rate: float | None = None
@@ -94,7 +94,7 @@ class Level:
     attainment_interval_pct: tuple[float, float] | None = None
     goodput_rps: float | None = None
     misses: dict[str, int] | None = None
-    """By limit. A request can miss several."""
+    """How many requests missed each limit. One request can miss several."""
     timings: tuple[RequestTiming, ...] | None = only_with("timings")
     """The node keeps them in a file of their own, and sends them only when asked."""
     unknown: dict[str, Any] = unknown_keys()
@@ -115,7 +115,7 @@ class Capacity:
     rate: float | None
     total_tok_s: float | None
     attainment_pct: float | None
-    """These two are of the level at `concurrency`."""
+    """This and `total_tok_s` come from the level at `concurrency`."""
     limited_by: LimitName | None
     fails_at: int | None
     """The fewest streams that missed the limits."""
@@ -142,9 +142,9 @@ class BenchResult:
     answers_s: float | None = only_with("answers_s")
     """How long it then took to record its answers."""
     model: str | None = only_with("model")
-    """As the server names it."""
+    """The model's name, as the server gives it."""
     seconds: float | None = only_with("seconds")
-    """With its warm-ups."""
+    """How long the benchmark took, including its warm-ups."""
     slo: LatencyLimits | None = only_with("slo")
     capacity: Capacity | None = only_with("capacity")
     bottleneck: BottleneckKind | None = only_with("bottleneck")
@@ -163,7 +163,7 @@ class BenchResult:
 
 @dataclass(frozen=True)
 class StoredTimings:
-    """Those of each of a benchmark's levels."""
+    """The timings of every request of a benchmark, by level."""
 
     levels: tuple[tuple[RequestTiming, ...], ...]
 
@@ -181,7 +181,7 @@ class MeasuredLaunch:
     requests: int | None = only_with("requests")
     loops: int | None = only_with("requests")
     pooled_values: tuple[float, ...] | None = only_with("pooled_values")
-    """Of the earlier launches that stand for this one. Its value is their geometric mean."""
+    """The values of earlier launches that are used in place of a new one. `value` is their geometric mean."""
     capacity: Capacity | None = only_with("capacity")
     bottleneck: BottleneckKind | None = only_with("bottleneck")
     unknown: dict[str, Any] = unknown_keys()
@@ -189,7 +189,7 @@ class MeasuredLaunch:
 
 @dataclass(frozen=True)
 class FailedLaunch:
-    """A trial that gave nothing to count."""
+    """A trial that gave no usable measurement."""
 
     side: int
     run: int | None
@@ -241,14 +241,14 @@ class AbResult:
     sweep: AbResult | None = only_with("sweep")
     """The trials, of one launch each, that chose side B."""
     side_edits: tuple[tuple[str, ...], ...] | None = only_with("side_edits")
-    """Each side's, against A."""
+    """Each side's edits, relative to A."""
     side_answers: tuple[AnswersComparison | None, ...] | None = only_with("side_edits")
-    """Each side's, against A's."""
+    """How each side's answers compare with A's."""
     allows_changed_answers: bool | None = only_with("side_edits")
     edits: tuple[str, ...] | None = only_with("edits")
-    """B's, if it came out ahead and may win."""
+    """B's edits, if B came out ahead and is allowed to win."""
     answers: AnswersComparison | None = only_with("answers")
-    """B's."""
+    """How B's answers compare with A's."""
     slo: LatencyLimits | None = only_with("slo")
     skipped: tuple[SkippedTrial, ...] | None = only_with("skipped")
     """None unless servedeck chose the trials."""

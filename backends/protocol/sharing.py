@@ -20,10 +20,10 @@ class Hold:
     since: float
     until: float
     port: int = 0
-    """All that different Unix users know a server by, since their run records are private."""
+    """The held server's port. Run records are private, so only the port identifies a server to other Unix users."""
 
     def describe(self, now: float, utc_offset: int) -> str:
-        """To follow a server's name and `is`."""
+        """The words that complete "SERVER is ..."."""
         return f"held by {self.user} until {clock_time(self.until, now, utc_offset)} ({self._left(now)}): {self.reason}"
 
     def _left(self, now: float) -> str:
@@ -49,7 +49,7 @@ class Presence:
     measuring: str = ""
     """In plain words, such as "a benchmark"."""
     profile: str = ""
-    """Whose edits they are, since several profiles can have one port."""
+    """The profile that the edits are for, since several profiles can have one port."""
 
     def concerns(self, port: int, profile: str) -> bool:
         is_other_profile = bool(self.profile and profile) and self.profile != profile
@@ -57,7 +57,7 @@ class Presence:
 
 
 def clock_time(moment: float, now: float, utc_offset: int) -> str:
-    """On the node's clock, with the day unless it is today."""
+    """A time as the node's clock shows it, with the day unless that is today."""
     then = time.gmtime(moment + utc_offset)
     is_today = then[:3] == time.gmtime(now + utc_offset)[:3]
     return time.strftime("%H:%M" if is_today else "%b %d %H:%M", then)

@@ -1,4 +1,4 @@
-"""Each request's timings, and the limits that they are held to. The node and the operator judge them alike."""
+"""Each request's timings, and the limits that they must meet. The node and the operator judge them alike."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class RequestTiming:
     """One request, as it is kept with its benchmark."""
 
     start_s: float
-    """From the start of its level. In an open loop, when it was scheduled."""
+    """Seconds from the start of its level. In an open loop, this is its scheduled time."""
     ttft_ms: float | None
     tpot_ms: float | None
     """None where all of the answer came at once."""
@@ -37,7 +37,7 @@ class RequestTiming:
 
 @dataclass(frozen=True)
 class LatencyLimits:
-    """What each request of a benchmark must meet, and the share of them that is asked to."""
+    """The limits for each request of a benchmark, and the share of requests that must meet them."""
 
     ttft_ms: float | None = None
     tpot_ms: float | None = None

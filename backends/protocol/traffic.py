@@ -42,10 +42,10 @@ class Period:
     queued: float | None = None
     kv_usage: float | None = None
     joules: float | None = None
-    """Of the server's own GPUs."""
+    """The energy that the server's own GPUs used."""
     gpus: tuple[GpuSample, ...] = ()
     health: Health = "ok"
-    """The worst in the period."""
+    """The worst health during the period."""
     uncounted_s: float | None = None
     """For how long its counters could not be read."""
     benchmark: bool | None = None
@@ -108,7 +108,10 @@ class Distribution:
     p95: float | None = None
     p99: float | None = None
     buckets: dict[str, Edges] = field(default_factory=dict)
-    """Both edges of each percentile's bucket. The last bucket has no upper one, so its percentile is the lower."""
+    """The lower and upper edge of each percentile's bucket.
+
+    The last bucket has no upper edge, so a percentile in it is given as the lower one.
+    """
 
 
 def _milliseconds(seconds: float) -> float:
@@ -200,9 +203,9 @@ class Serving:
     health: Health
     reason: str
     traffic: Traffic | None = None
-    """Of about the last minute, with the gauges as they are now."""
+    """About the last minute's figures, with the gauges as they are now."""
     throughput: Throughput | None = None
-    """Of the last seconds. None where the server cannot be asked."""
+    """The last few seconds' figures. None if the server cannot be polled."""
     is_in_doubt: bool = False
     """Work waits, and it is too early to say whether that is a stall."""
     has_keeper: bool = False
@@ -212,12 +215,12 @@ class Serving:
     lacks_metrics: bool = False
     """It has answered that its metrics are turned off."""
     has_unchecked_limits: bool = False
-    """Its profile limits times that it does not tell."""
+    """Its profile has latency limits, but the server does not report latencies."""
     limits: Limits | None = None
-    """Its [slo], where that limits a time."""
+    """Its [slo], if that has a latency limit."""
     slot_wait_s: float | None = None
-    """Only where its times leave out the queue: about how long a request that came now would wait."""
+    """About how long a new request would wait for a slot. Set only if the engine's times leave out the queue."""
     models: tuple[tuple[str, str], ...] = ()
     """A router's models, each with its status."""
     prefill_tok_s: float | None = None
-    """Of the last seconds."""
+    """The prefill rate over the last few seconds."""

@@ -46,12 +46,15 @@ def is_harmless(name: str, value: str) -> bool:
 
 
 def login_variables_among(env: dict[str, str], names: list[str]) -> dict[str, str]:
-    """Those of the names that `shown` would leave out, were they not `written`."""
+    """Picks the login variables out of `names`. `shown` drops these unless they are passed as `written`."""
     return {name: env[name] for name in names if name in env and LOGIN_VARIABLES.fullmatch(name)}
 
 
 def shown(env: dict[str, str], written: dict[str, str] | None = None) -> dict[str, str]:
-    """An environment as it may leave the node. What the user has `written` is hidden only if it is plainly a secret."""
+    """An environment as it may leave the node: login variables are dropped, and doubtful values are masked.
+
+    A variable that the user has `written` in a profile is masked only if it is plainly a secret.
+    """
     result = {}
     for name, value in env.items():
         if (written or {}).get(name) == value:

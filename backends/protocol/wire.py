@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Request:
-    """From the operator: an operation by its name, or the end of the wait for an earlier one."""
+    """From the operator: an operation by its name, or the cancellation of an earlier request."""
 
     id: int | None = None
     op: str | None = None
@@ -40,13 +40,13 @@ class Reply:
 
 
 def to_line(message: object) -> bytes:
-    """As UTF-8, since JSON's escapes triple the size of most scripts. Only a lone surrogate is escaped."""
+    """Encodes as UTF-8, since JSON's escapes triple the size of non-Latin text. Only a lone surrogate is escaped."""
     text = json.dumps(encode(message, compact=True), ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="backslashreplace") + b"\n"
 
 
 def from_line(kind: type[T], line: bytes | bytearray) -> T | None:
-    """None for anything else: a login script's background job may write to the same stream."""
+    """None if the line is not a `kind`. A login script's background job may write to the same stream."""
     try:
         return decode(kind, json.loads(line))
     except (ValueError, RecursionError):

@@ -9,7 +9,7 @@ from typing import Union
 
 @dataclass(frozen=True)
 class SecretReference:
-    """With no `env`, `file` or `value`, it is the value that an earlier run on the node had."""
+    """Where a secret comes from. With no `env`, `file` or `value`, it is taken from an earlier run on the node."""
 
     name: str
     """A flag's name, or `env.NAME`."""

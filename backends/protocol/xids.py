@@ -38,7 +38,7 @@ class Xid:
 
     @property
     def rank(self) -> int:
-        """Low is bad. One that is not known comes after the hardware's, and before the program's own."""
+        """Lower is worse. An unknown code ranks after the hardware errors, and before those that a program causes."""
         known = [*_WORST_FIRST, None, *_OF_THE_PROGRAM]
         return known.index(self.code if self.code in known else None)
 

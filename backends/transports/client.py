@@ -50,7 +50,10 @@ class AgentClient:
         self._errors = b""
 
     async def run(self, program: bytes, settings: AgentSettings) -> None:
-        """Start the agent and serve its messages, until it raises why the link is gone. The caller closes the pipe."""
+        """Starts the agent and handles its messages until the link is gone, then raises with the reason.
+
+        The caller closes the pipe.
+        """
         if not self.pipe.has_program:
             self.pipe.write(program)
         self._send(settings)

@@ -29,7 +29,7 @@ class KnownKeys:
     revoked: Sequence[asyncssh.SSHKey]
 
     def algorithms(self) -> list[str]:
-        """Those of the trusted keys first, so that a host with several keys offers the known one."""
+        """The trusted keys' algorithms come first, so that a host with several keys offers the known one."""
         known = {name.decode() for key in self.trusted for name in key.sig_algorithms}
         return sorted(ALGORITHMS, key=lambda name: name not in known)
 

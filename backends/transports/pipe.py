@@ -24,7 +24,7 @@ class Reader(Protocol):
 
 
 class Prompter(Protocol):
-    """Asks the operator during a login. Where nobody can be asked, there is none."""
+    """Asks the operator questions during a login. Without a terminal there is no prompter."""
 
     async def trust_host(self, host: str, fingerprint: str) -> bool: ...
 

@@ -20,7 +20,7 @@ from servedeck.backends.transports.ssh_config import Host
 from servedeck.profiles.errors import LoginError, UnreachableError
 
 LOGIN_S = 60
-"""For each stretch of a login in which nobody is being asked."""
+"""The time limit for each step of a login. The time that a person takes to answer does not count."""
 EXIT_S = 1
 """ssh stays for long on a dead link, and the agent ends its work without it."""
 LOGGED_IN = "servedeck-logged-in"
@@ -100,7 +100,7 @@ class SystemSsh:
         return False
 
     async def passphrase(self, name: str, question: str) -> str:
-        """With an empty one, ssh goes on to its next key."""
+        """Asks once for each key. An empty passphrase makes ssh go on to its next key."""
         async with self._asking:
             if self.prompter and question not in self._passphrases:
                 self._passphrases[question] = await self.prompter.ask(name, question, secret=True) or ""

@@ -14,13 +14,13 @@ OVERRIDE_SUFFIX = ".servedeck.yaml"
 
 
 def _literal(text: object) -> str:
-    """`compose config` prints a dollar sign as it must be written."""
+    """Undoes the `$$` with which `compose config` escapes a dollar sign."""
     return str(text).replace("$$", "$")
 
 
 @dataclass(frozen=True)
 class Service:
-    """From `compose config`, which has filled in variables, `env_file` and `extends`."""
+    """One service, from the output of `compose config`. That has filled in variables, `env_file` and `extends`."""
 
     name: str
     project: dict[str, Any]
@@ -36,7 +36,7 @@ class Service:
 
     @property
     def image(self) -> str:
-        """One that Compose builds is named after the project and the service."""
+        """An image that Compose builds is named after the project and the service."""
         return self.keys.get("image") or f"{self.project_name}-{self.name}"
 
     @property
@@ -70,7 +70,7 @@ class Service:
 
     @property
     def options(self) -> list[str]:
-        """Those of `docker run` that show a program the same files and GPUs."""
+        """The options of `docker run` that give a container the same files and GPUs as the service has."""
         options = [f"--{key}={self.keys[key]}" for key in ("user", "runtime", "ipc") if self.keys.get(key)]
         if self.keys.get("shm_size"):
             options.append(f"--shm-size={self.keys['shm_size']}")
@@ -101,13 +101,14 @@ class Service:
 
 
 def _written(value: object) -> str:
-    """JSON is YAML too. Compose would take a dollar sign for a variable."""
+    """A value as YAML, of which JSON is a subset. Dollar signs are escaped, or Compose would expand them."""
     return json.dumps(value, ensure_ascii=False).replace("$", "$$")
 
 
 def override_text(
     service: Service, split: EntryPointSplit, env: dict[str, str], cwd: str, gpus: list[int], image: str
 ) -> str:
+    """The Compose file that overrides a service's command, and any of its other settings that are given."""
     lines = [f"image: {_written(image)}"] if image else []
     if split.replaces_entry_point:
         lines.append(f"entrypoint: {_written(split.entry_point)}")

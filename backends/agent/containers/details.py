@@ -15,12 +15,16 @@ from servedeck.backends.protocol.launchers import Instance, Network, OwnerStatus
 
 COMPOSE_LABEL = "com.docker.compose."
 START_NOTED_NS = 5 * NANOSECONDS
+"""How long after a container has really started the engine may record that start."""
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])")
 _CONTAINER_GROUP = re.compile(r"(?:docker[-/]|libpod-)([0-9a-f]{64})")
 
 
 def container_id_of(pid: int) -> str | None:
-    """A rootless container may have no control group of its own, and then only its parent names it."""
+    """The id of the container that a process is in, unless the agent is in it too.
+
+    A rootless container may have no control group of its own, and then only its monitor's command line names it.
+    """
     in_groups = _CONTAINER_GROUP.findall(procs.read(f"/proc/{pid}/cgroup"))
     if in_groups:
         return None if in_groups[-1] in procs.read("/proc/self/cgroup") else str(in_groups[-1])
@@ -39,13 +43,15 @@ def _pid_namespace_depth(pid: int) -> int:
 
 
 def words_of(value: Any) -> list[str]:
-    """Podman 4 gives an entry point as one text."""
+    """A command as a list. Podman 4 gives an entry point as one string."""
     words = value.split() if isinstance(value, str) else value or []
     return [] if words == [""] else list(words)
 
 
 @dataclass(frozen=True)
 class _Configured:
+    """The settings that an image and a container both have."""
+
     document: dict[str, Any]
 
     @property
@@ -75,13 +81,15 @@ class _Configured:
 
 
 class Image(_Configured):
+    """An image, as `inspect` describes it."""
+
     @property
     def id(self) -> str:
         return _as_digest(self.document["Id"])
 
     @property
     def digest(self) -> str:
-        """The registry's, or its id where it has never been in one."""
+        """Its digest in the registry, or its id if it has never been in a registry."""
         named = self.document.get("RepoDigests") or [self.id]
         return str(min(named).rpartition("@")[2])
 
@@ -91,6 +99,8 @@ def _as_digest(image_id: str) -> str:
 
 
 class Container(_Configured):
+    """A container, as `inspect` described it at one moment."""
+
     def __init__(self, runtime: str, document: dict[str, Any]) -> None:
         super().__init__(document)
         self.runtime = runtime
@@ -102,7 +112,7 @@ class Container(_Configured):
 
     @property
     def argv(self) -> list[str]:
-        """Of its first process, without the init that the engine may have put before it."""
+        """The command of its first process, without the init program that `--init` puts before it."""
         argv = [self.document.get("Path") or "", *(self.document.get("Args") or [])]
         if self.host_config.get("Init") and argv[1:2] == ["--"]:
             return argv[2:]
@@ -110,7 +120,10 @@ class Container(_Configured):
 
     @property
     def run_line(self) -> list[str]:
-        """Podman keeps the command that made a container. Over its socket, that is the service's own."""
+        """The `podman run` that created it.
+
+        Empty under Docker, and for a container that was created through Podman's socket.
+        """
         words: list[str] = self.config.get("CreateCommand") or []
         verbs = [number for number, word in enumerate(words) if word in ("run", "create")]
         return ["podman", "run", *words[verbs[0] + 1 :]] if verbs else []
@@ -152,13 +165,16 @@ class Container(_Configured):
 
     @property
     def has_just_failed(self) -> bool:
-        """Between two tries, Podman says only that a container has exited."""
+        """Whether a restart may be about to follow. Between two restarts, Podman says only that it has exited."""
         state = self.document["State"]
         age_ns = time.time_ns() - self._time_ns("FinishedAt")
         return not state.get("Running") and self.restart_policy != "no" and age_ns < NANOSECONDS
 
     def was_stopped_by_hand(self, start: str) -> bool:
-        """After that start. A restart by hand follows its stop at once, and is not counted."""
+        """Whether somebody stopped it after the given start.
+
+        A restart by hand shows as a new start just after the stop, which is not added to the restart count.
+        """
         state = self.document["State"]
         if state.get("StartedAt") == start:
             return bool(state.get("StoppedByUser"))
@@ -171,7 +187,7 @@ class Container(_Configured):
 
     @property
     def _log_since_ns(self) -> int:
-        """The engine notes a start only once it has happened, which can be after the first lines."""
+        """When this start's log begins. The engine can record a start after its first lines were written."""
         started = self._time_ns("StartedAt")
         finished = self._time_ns("FinishedAt")
         return max(0, started - START_NOTED_NS, finished if finished < started else 0)

@@ -1,4 +1,4 @@
-"""Divides a command between an image's entry point and the words that follow it."""
+"""Splits a command between an image's entry point and the words that follow it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from servedeck.backends.protocol.launchers import takes_flags
 
 @dataclass(frozen=True)
 class EntryPointSplit:
+    """A command as a container gets it: an entry point, and the words that are passed to that."""
+
     entry_point: list[str]
     words: list[str]
     replaces_entry_point: bool = False
@@ -27,7 +29,7 @@ def is_engine(argv: list[str], engine: EngineTraits) -> bool:
 def split_command(
     argv: list[str], entry_point: list[str] | None, entry_words: int, engine: EngineTraits
 ) -> EntryPointSplit:
-    """`entry_point` is None where the profile clears it. The first `entry_words` of `argv` only stand for it."""
+    """`entry_point` is None if the profile clears it. The first `entry_words` of `argv` are a placeholder for it."""
     whole = EntryPointSplit(argv[:1], argv[1:], replaces_entry_point=True)
     if entry_point is None:
         return whole

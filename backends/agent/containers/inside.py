@@ -1,4 +1,7 @@
-"""A container's processes, asked from inside. Those of root are closed to a user who may only use Docker."""
+"""Reads and signals a container's processes through `exec`.
+
+A user who may only use Docker cannot reach root's processes through the node's /proc.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,10 @@ def _inner_pid(pid: int) -> int:
 
 
 def _run_beside(network: Network, pid: int, *argv: str) -> str:
-    """As the process's own user, since root in a container may not read another user's /proc."""
+    """Runs a command in a process's container, as that process's user.
+
+    Even root in a container may not read another user's /proc.
+    """
     return Runtime(network.runtime).run("exec", f"--user={user_of(network, pid)}", network.container, *argv)
 
 
@@ -57,13 +63,13 @@ def send_signal(network: Network, process: procs.Process, number: int) -> None:
 
 
 def user_of(network: Network, pid: int) -> str:
-    """As `--user` takes it."""
+    """A process's user inside its container, as UID:GID."""
     status = Runtime(network.runtime).run("exec", network.container, "cat", f"/proc/{_inner_pid(pid)}/status")
     return ":".join(re.findall(r"^[UG]id:\s+(\d+)", status, re.MULTILINE))
 
 
 def user_name(network: Network, pid: int) -> str:
-    """By its name, a user also gets the groups that the image gives it, such as `video`."""
+    """The name of a process's user, or nothing. `--user=NAME` also gives the user's groups, such as `video`."""
     with contextlib.suppress(AgentError):
         return _run_beside(network, pid, "id", "-un").strip()
     return ""

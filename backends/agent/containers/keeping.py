@@ -22,7 +22,7 @@ _RECREATED_PATHS = re.compile(
     r"|/(usr/)?(lib[^/]*|bin|share)(/.*)?/(libnv|libcuda|lib\w+_nvidia|nvidia[-_]|\d+_nvidia|gsp_)[^/]*$"
     r"|.*/(__pycache__|\.triton|\.nv|\.cupy|\.config/vllm|\.cache/(vllm|sglang|flashinfer|torch\w*|pip|uv|matplotlib))(/|$)"
 )
-"""What a container's engine, its GPU driver or a server's compilers write at each start."""
+"""Files that the container engine, the GPU driver or a server's compilers write again at each start."""
 
 
 def name_aside(name: str, run: int) -> str:
@@ -30,7 +30,7 @@ def name_aside(name: str, run: int) -> str:
 
 
 def written_paths(container: Container) -> list[str] | None:
-    """What was put into a container beyond its image, and a new one would lack. None where that is not known."""
+    """The files that were added to a container or changed in it, and that a new one would lack. None if unknown."""
     try:
         lines = Runtime(container.runtime).run("diff", container.id).splitlines()
     except AgentError:
@@ -46,13 +46,13 @@ def written_paths(container: Container) -> list[str] | None:
 
 
 def _set_restart_policy(container: Container, policy: str) -> None:
-    """Podman 4 cannot."""
+    """A failure is ignored, since Podman 4 cannot change the policy."""
     with contextlib.suppress(AgentError):
         Runtime(container.runtime).run("update", f"--restart={policy}", container.id)
 
 
 def keep_from_restarting(container: Container) -> None:
-    """With `always`, it would come back beside the new one at the next boot."""
+    """Turns its restart policy off. With `always`, it would start beside the new container at the next boot."""
     if container.restart_policy != "no":
         _set_restart_policy(container, "no")
 
@@ -63,7 +63,10 @@ def set_aside(container: Container, run: int) -> None:
 
 
 def stop_for_good(container: Container, seconds: int) -> None:
-    """A stop that comes between two of Podman's tries finds nothing to stop, and the next try follows."""
+    """Stops a container until it stays stopped.
+
+    A stop that comes between two of Podman's restarts finds nothing to stop, and the next restart still follows.
+    """
     runtime = Runtime(container.runtime)
     may_be_between_tries = container.restart_policy != "no" and container.status.restarts > 0
     for _ in range(MOST_STOPS):
@@ -85,11 +88,12 @@ def bring_back(container: Container, name: str, policy: str) -> None:
 
 
 def is_worth_keeping(container: Container) -> bool:
-    """A container that somebody made and then filled is never removed."""
+    """Whether the user created it and may have put files into it. Such a container is never removed."""
     return RUN_LABEL not in container.labels and written_paths(container) != []
 
 
 def remove_unneeded(runtime: Runtime, name: str, is_needed: Callable[[int], bool]) -> list[str]:
+    """Removes the containers that were set aside for runs that are no longer needed. Returns a line for each."""
     steps = []
     for container in filter(None, map(runtime.find_container, runtime.list_containers(f"name={name}{_INFIX}"))):
         found = re.fullmatch(rf"{re.escape(name)}{_INFIX}(\d+)", container.name)

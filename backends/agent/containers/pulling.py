@@ -20,7 +20,7 @@ _ALL_ARRIVED = ("Copying config", "Writing manifest", "Digest:")
 
 
 class Layers:
-    """Docker names each layer as it ends. Podman, without a terminal, only names it as it begins."""
+    """Counts a pull's layers. Docker reports each as it ends; Podman without a terminal only as it begins."""
 
     def __init__(self) -> None:
         self._has_arrived: dict[str, bool] = {}

@@ -54,7 +54,7 @@ _MODES = {
     "Runtime": ("runtime", ("runc", "oci")),
     "NetworkMode": ("network", ("default", "bridge")),
 }
-"""Each with its option, and the values that a container gets without that."""
+"""Maps each key to its option, and to the values that a container gets without that option."""
 _HOST_KEYS_READ_ELSEWHERE = (
     *("Binds", "Mounts", "VolumesFrom", "Tmpfs", "PortBindings", "RestartPolicy", "LogConfig", "ShmSize"),
     *("SecurityOpt", "NanoCpus", "Devices", "DeviceRequests", "Ulimits"),
@@ -75,6 +75,8 @@ _HEALTH_TIMES = {
 
 @dataclass
 class RunOptions:
+    """The options that were rebuilt, and the settings that could not be."""
+
     options: list[str] = field(default_factory=list)
     not_understood: list[str] = field(default_factory=list)
     """The names in `inspect` of the settings that no option here stands for."""
@@ -84,7 +86,7 @@ class RunOptions:
 
 
 def rebuild(container: Container, image: Image) -> RunOptions:
-    """All but its name, variables, folder and command."""
+    """Covers every setting but the container's name, variables, working folder and command."""
     rebuilt = RunOptions()
     _add_gpus(container, rebuilt)
     _add_plain_settings(container.host_config, rebuilt)
@@ -188,7 +190,7 @@ def _add_network(container: Container, rebuilt: RunOptions) -> None:
 
 
 def mount_options(container: Container) -> list[str]:
-    """A volume without a name of its own is named by its id, so that its contents carry over."""
+    """An anonymous volume is mounted by its id, so that its contents carry over."""
     options = []
     for mount in container.mounts:
         if mount.get("Type") not in ("bind", "volume"):

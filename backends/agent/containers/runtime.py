@@ -19,6 +19,8 @@ class NotThereError(AgentError):
 
 @dataclass(frozen=True)
 class Runtime:
+    """A container engine's command-line client."""
+
     program: str
 
     def run(self, *words: str, timeout: float = ASK_S, env: dict[str, str] | None = None) -> str:

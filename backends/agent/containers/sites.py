@@ -23,7 +23,7 @@ _FOR_CHECKS = (
     *("volume", "mount", "volumes-from", "tmpfs", "user", "group-add", "userns", "security-opt", "platform"),
     *("gpus", "device", "runtime", "privileged", "env-file"),
 )
-"""The options that decide what a program finds. None of them takes anything from a running server."""
+"""The options that decide which files and GPUs a check sees. None of them can disturb a running server."""
 _FOR_RANKS = ("ipc", "shm-size", "ulimit", "cap-add", "cpuset-cpus", "cpuset-mems")
 _LOOK = """
 cd "$1" 2>/dev/null
@@ -37,6 +37,7 @@ for path; do [ -e "$path" ] || echo "@missing $path"; done
 exit 0
 """
 _CLIENT_VARIABLES = re.compile(r"PATH|HOME|XDG_\w+|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINER_HOST|CONTAINERS_\w+")
+"""Variables that would change how the `docker` client itself behaves, so they cannot be passed through it."""
 
 
 def variable_options(env: dict[str, str], secrets: list[str] | None = None) -> tuple[list[str], dict[str, str]]:
@@ -54,7 +55,7 @@ def variable_options(env: dict[str, str], secrets: list[str] | None = None) -> t
 
 
 def with_home(option: str) -> str:
-    """A shell would have filled in the `~` of a path on the node."""
+    """Expands `~` in an option's path on the node, as a shell would have."""
     return re.sub(r"^(--volume=|--env-file=|--mount=(?:.*,)?(?:source|src)=)~(?=[/:])", _home_after, option)
 
 
@@ -82,6 +83,8 @@ def mounts_in(options: list[str]) -> list[Mount]:
 
 
 class ContainerSite(Site):
+    """A site inside a container. The node sees its files only through its mounts."""
+
     is_container = True
 
     def __init__(self, runtime: Runtime, env: dict[str, str], cwd: str, mounts: list[Mount]) -> None:
@@ -105,7 +108,10 @@ class ContainerSite(Site):
         return None
 
     def env_options(self, env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-        """Any of a running server's variables may be a secret, so only harmless ones stand on a command line."""
+        """Like `variable_options`, for the variables that the container lacks.
+
+        Any of a running server's variables may be a secret, so only the harmless ones go on the command line.
+        """
         own = {name: value for name, value in env.items() if self._inherited_env.get(name) != value}
         return variable_options(own, [value for name, value in own.items() if not is_harmless(name, value)])
 
@@ -145,7 +151,10 @@ class ImageSite(ContainerSite):
             self.why_unavailable = "its image is not on the node yet"
 
     def idle_command(self, name: str) -> list[str]:
-        """Starts a container like the server's, on the node's network, that runs nothing until its input ends."""
+        """The command that starts a container like the server's, on the node's network.
+
+        It idles until its input ends.
+        """
         options = ["--rm", "--interactive", f"--name={name}", "--network=host", "--entrypoint=sh"]
         image = self._image.id if self._image else ""
         return [
@@ -159,7 +168,10 @@ class ImageSite(ContainerSite):
         ]
 
     def _options(self, names: tuple[str, ...]) -> list[str]:
-        """Docker would make a folder for a mount whose source is missing, and a check changes nothing."""
+        """The options with these names, less any mount whose source is missing.
+
+        Docker would create that folder, and a check must change nothing.
+        """
         wanted = [option for option in self.options if option_name(option) in names]
         return [option for option in wanted if not missing_sources([option])]
 
@@ -186,7 +198,7 @@ class ImageSite(ContainerSite):
 
 
 def missing_sources(options: list[str]) -> list[str]:
-    """Those of their mounts that are known not to exist. A folder that is closed to this user may hold one."""
+    """The mount sources that are known not to exist. One inside a folder that this user cannot read is not listed."""
     missing = []
     for mount in mounts_in(options):
         try:
@@ -200,7 +212,7 @@ def missing_sources(options: list[str]) -> list[str]:
 
 
 class RunningSite(ContainerSite):
-    """A container that runs."""
+    """A site inside a container that is already running."""
 
     def __init__(self, container: Container, options: list[str] | None = None) -> None:
         mounts = [Mount(mount.get("Source") or "", mount["Destination"]) for mount in container.mounts]
@@ -226,7 +238,7 @@ class RunningSite(ContainerSite):
 
 
 def of_running(network: Network) -> Site:
-    """The node's own where the container has gone, which then shows nothing of it."""
+    """The site of a running server's container. Falls back to the node if the container is gone."""
     runtime = Runtime(network.runtime)
     try:
         container = runtime.container(network.container)

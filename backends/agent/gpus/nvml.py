@@ -83,7 +83,7 @@ class Device:
         self.xids: tuple[Xid, ...] = ()
         self.is_wanted = threading.Event()
         self.is_done = threading.Event()
-        """With `is_wanted`, for readings on demand."""
+        """Set when a reading that `is_wanted` asked for has been taken. Both are used only for readings on demand."""
         self._other_processes: list[GpuUse] = []
         self._slow_readings = GpuReading(index)
         """Its identity, and the figures that are read only now and then."""
@@ -92,7 +92,7 @@ class Device:
         self._samples = 0
 
     def ask(self, name: str, *arguments: Any, **options: Any) -> Any:
-        """The single gate to the driver."""
+        """Every call to the driver goes through here. Returns None on an error, and remembers the problem."""
         self._error_code = 0
         try:
             return getattr(self.nvml, "nvmlDevice" + name)(*arguments, **options)
@@ -150,7 +150,7 @@ class Device:
         )
 
     def _processes(self) -> tuple[GpuUse, ...] | None:
-        """A process can be on several of the three lists. Two are mostly empty, and are then read less often."""
+        """Merges the compute, graphics and MPS lists. The last two are mostly empty, and are then read less often."""
         computing = self.get("ComputeRunningProcesses")
         if computing is None:
             return None

@@ -17,7 +17,7 @@ from servedeck.backends.protocol.sharing import LONGEST_REASON, Hold, clock_time
 
 @handles(HoldServers)
 def hold_servers(context: Context, request: HoldServers, call: Call[None]) -> Hold:
-    """Under the ports' locks, since a change that has passed its check for holds will go on."""
+    """Takes the ports' locks, since a change that has already checked for holds would not notice this one."""
     held = locks.acquire([f"Port {port}" for port in request.ports], f"{context.user} (taking a hold)")
     try:
         running = [server for server in context.servers.refresh().values() if server.alive]

@@ -98,7 +98,7 @@ def _package_code(site: Site, python: str, package: str, env: dict[str, str], cw
 def code(
     program: str | None, python: str | None, package: str, env: dict[str, str], cwd: str, site: Site = NODE
 ) -> CodeFacts | None:
-    """An engine with no Python package is a binary."""
+    """The versions and local edits of an engine. With no `package`, the engine is a binary."""
     if package:
         found = _package_code(site, python, package, env, cwd) if python else None
     else:

@@ -27,7 +27,7 @@ USUAL_FOLDERS = (
 
 
 def _folders(known: list[str]) -> list[str]:
-    """Of programs. Those that engines have run from come first."""
+    """The folders to search for programs. Those that engines have run from come first."""
     folders = [os.path.dirname(program) for program in known]
     folders += os.environ.get("PATH", "").split(os.pathsep)
     for pattern in usual_places(USUAL_FOLDERS):

@@ -12,7 +12,7 @@ LISTING_S = 1
 
 
 def _entries(folder: str, start: str) -> list[os.DirEntry[str]]:
-    """Hidden ones only once their dot is typed. Of a huge folder, those that were listed in time."""
+    """The entries that begin with `start`. Hidden ones need their dot typed. A huge folder is listed only in part."""
     deadline = time.monotonic() + LISTING_S
     found = []
     with os.scandir(folder) as entries:

@@ -28,7 +28,7 @@ def _start_of(path: str) -> bytes | None:
 
 
 def why_not_runnable(argv: list[str], env: dict[str, str], cwd: str) -> str | None:
-    """What the kernel or a shell would say of a command whose program exists."""
+    """Why the kernel or a shell would refuse a command whose program exists, or None."""
     program = find_program(argv[0], env, cwd)
     if program and os.path.basename(program) in SHELLS and argv[1:] and not argv[1].startswith("-"):
         script = os.path.join(cwd, argv[1])

@@ -1,4 +1,4 @@
-"""Where a launch's programs run and its paths have their meaning."""
+"""Where a launch's programs run and its paths are resolved: on the node, or in a container."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from servedeck.backends.agent.installs.programs import find_program, find_python
 
 @dataclass(frozen=True)
 class Lookup:
-    """What a site has for a command."""
+    """The program and the Python that a site has for a command."""
 
     program: str | None
     python: str | None
     missing: list[str] = field(default_factory=list)
-    """Of the paths that were asked about."""
+    """Those of the given paths that do not exist."""
 
 
 class Site:
@@ -26,11 +26,11 @@ class Site:
     image = ""
     """The digest of a container's image."""
     why_unavailable = ""
-    """Why nothing can be run or looked at here yet."""
+    """Why nothing can be run or examined here yet."""
 
     def __init__(self, env: dict[str, str] | None = None, cwd: str = "~") -> None:
         self.env = dict(os.environ) if env is None else env
-        """What a program inherits."""
+        """The variables that a program inherits."""
         self.cwd = cwd
 
     @property
@@ -42,14 +42,18 @@ class Site:
         return self.home + folder[1:] if folder == "~" or folder.startswith("~/") else os.path.expanduser(folder)
 
     def node_path(self, path: str) -> str | None:
-        """Where the node has a file of the site. None for one that only the site can see."""
+        """The path on the node of one of the site's files. None if only the site can see that file."""
         return path
 
     def run(self, argv: list[str], timeout: float, env: dict[str, str], cwd: str) -> tuple[int | None, str]:
         return run_command(argv, timeout, env, cwd)
 
     def look_up(self, name: str, python: str, env: dict[str, str], cwd: str, paths: list[str]) -> Lookup | None:
-        """`python` is wanted in place of the program's own. None where the site cannot be looked at."""
+        """Finds a program and its interpreter, and checks `paths`.
+
+        `python`, if given, is looked up in place of the program's own interpreter. Returns None if the site cannot be
+        examined.
+        """
         program = find_program(name, env, cwd)
         interpreter = None
         if python:
@@ -60,4 +64,4 @@ class Site:
 
 
 NODE = Site({})
-"""For what needs no variables of its own."""
+"""The node, for callers that do not use the site's variables."""

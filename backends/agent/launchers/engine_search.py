@@ -15,15 +15,17 @@ from servedeck.backends.protocol.operations.launching import LaunchOrder
 
 @dataclass(frozen=True)
 class EngineProcess:
+    """The engine's own process, once it has been found."""
+
     process: Process
     found: Found
     port: int
-    """The one that it listens on, inside its container if it has one."""
+    """The port that it listens on, inside its container if it has one."""
     names_its_port: bool
 
 
 class EngineSearch:
-    """It remembers what it has learnt of each process, since it looks several times a second."""
+    """The search for one launch's engine. It runs several times a second, so it caches what it learns."""
 
     def __init__(self, order: LaunchOrder, engine: EngineTraits, started: Started, since_ticks: int) -> None:
         self.order = order
@@ -31,7 +33,7 @@ class EngineSearch:
         self.started = started
         self.since_ticks = since_ticks
         self.is_out_of_sight = False
-        """Whether the server is ready by its log, and a search that began after that has not found it."""
+        """True once the log says that the server is ready, and a search that began after that has found nothing."""
         self._forget()
 
     def _forget(self) -> None:

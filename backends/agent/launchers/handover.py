@@ -1,4 +1,4 @@
-"""Hands a confirmed change to a new keeper, and passes on what the keeper tells."""
+"""Starts a keeper for a confirmed change, and relays the keeper's progress."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Job:
 
 @dataclass(frozen=True)
 class KeeperMessage:
-    """A step, or one of the two last words: the result, or why nothing was done."""
+    """One line from a keeper: a step, the final result, or the reason why nothing was done."""
 
     step: Step | None = None
     result: ChangeResult | None = None

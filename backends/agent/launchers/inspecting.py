@@ -1,4 +1,4 @@
-"""Looks at a launch, and at the node, before anything happens."""
+"""Examines a launch before it happens, and reads the engine's config file that it names."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _last_written(names: list[str], cwd: str) -> float | None:
 
 
 def _models(resolved: Resolver, names: dict[str, str], lookup: Lookup | None) -> dict[str, ModelFacts]:
-    """A container's own word counts, since a link can lead elsewhere in there."""
+    """In a container, what the container itself sees decides, since a symbolic link can lead elsewhere there."""
     models = {role: facts.model(name, resolved.env, resolved.cwd, resolved.site) for role, name in names.items()}
     if lookup is None or not resolved.site.is_container:
         return models
@@ -63,7 +63,7 @@ def _models(resolved: Resolver, names: dict[str, str], lookup: Lookup | None) ->
 
 
 def _preview(resolved: Resolver, launch: Launch) -> Preview:
-    """Its files are written from the masked words, so that no quoting can let a secret through."""
+    """The preview's files are built from the masked words, so that no quoting can let a secret through."""
     refusal = resolved.launcher.why_not_allowed()
     if refusal:
         return Preview(refusal=refusal)

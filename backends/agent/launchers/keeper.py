@@ -42,7 +42,7 @@ LOADED_ON_DEMAND = (
 )
 GUARD_PERIOD_S = 0.25
 NEXT_TRIAL_S = 30
-"""Planning the next trial takes seconds. After this long, whoever ran the trials is gone."""
+"""How long to wait for the next trial. Planning it takes seconds, so after this the console must be gone."""
 
 
 def _tell(message: KeeperMessage) -> None:
@@ -56,7 +56,7 @@ def _possible_launches(change: ChangeServers) -> list[LaunchOrder]:
 
 
 class Keeper:
-    """Sees one confirmed plan through. Its progress stands in the status of the plan's first run."""
+    """Carries out one confirmed plan. Its progress is stored in the status of the plan's first run."""
 
     def __init__(self, job: Job) -> None:
         self.change = change = job.change
@@ -97,7 +97,7 @@ class Keeper:
         self.servers.close()
 
     def follow_restarts(self) -> None:
-        """Where a server's owner starts it again after a crash, the recording and the alerts go on."""
+        """If a server's owner restarts it after a crash, goes on recording and alerting for the new run."""
         threads = []
         recorders = [recorder for rollout in [self.rollout, *self._restored] for recorder in rollout.recorders]
         for recorder in recorders:
@@ -113,7 +113,7 @@ class Keeper:
             thread.join()
 
     def finish_records(self) -> None:
-        """What a full disk has refused is only in this process's memory."""
+        """Waits until the records are on the disk. While the disk is full, they exist only in this process."""
         wait_until(self.records.catch_up, LAST_WRITE_S, pause_s=1)
 
     def _tell_step(self, text: str, paused: bool = False) -> None:
@@ -168,7 +168,7 @@ class Keeper:
         return bool(self.change.rollback or self.rollout.waiting)
 
     def _guard(self) -> RolloutState | None:
-        """No timer ends a launch."""
+        """Waits until the launch is ready, has failed or was taken over. There is no time limit on purpose."""
         while self._has_more_to_do():
             progress = self.rollout.advance()
             self._enter("guarding")
@@ -178,7 +178,10 @@ class Keeper:
         return None
 
     def _is_followed_by_a_trial(self) -> bool:
-        """Or by any other launch in its place, such as the rollback that ends an experiment."""
+        """Waits to see whether another launch takes a failed trial's place.
+
+        That can be the next trial, or the relaunch that ends the experiment.
+        """
         ports = {order.record.port for order in _possible_launches(self.change)}
         way_back = self.change.launches[0].record.falls_back_to
         deadline = time.monotonic() + NEXT_TRIAL_S

@@ -45,7 +45,7 @@ def stop_target(servers: Servers, order: StopOrder, drain_s: float) -> StopTarge
 
 
 def launcher_to_stop(server: TrackedServer, stop_command: list[str]) -> Launcher:
-    """Raises where it may not be stopped."""
+    """The launcher that must stop a server. Raises if this user may not stop it."""
     records = server.data.records
     settings = server.record.launcher
     words = stop_command or server.record.stop_command
@@ -84,7 +84,10 @@ def keep_way_back(server: TrackedServer, may_return: bool) -> None:
 
 
 def forget_way_back(records: Records, run: int) -> None:
-    """Once no rollback can follow."""
+    """Deletes what `keep_way_back` stored, and any container that was set aside.
+
+    Call it once no rollback can follow.
+    """
     with contextlib.suppress(OSError):
         run_secrets.forget_inherited(records, run)
     record = records.launch(run)

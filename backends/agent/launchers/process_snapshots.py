@@ -38,7 +38,7 @@ def _exact_command(pid: int, recorded_argv: list[str]) -> ExactCommand | None:
 
 
 def _cpus(pids: list[int]) -> list[int]:
-    """Of all its threads, since an engine may bind each to one core."""
+    """The CPUs that any thread of these processes may use. An engine may pin each thread to one core."""
     cpus: set[int] = set()
     for pid in pids:
         for thread in procs.listing(f"/proc/{pid}/task"):
@@ -68,7 +68,7 @@ def take(server: TrackedServer) -> None:
 
 
 def apply_to_this_process(snapshot: ProcessSnapshot) -> None:
-    """As far as this user may."""
+    """Restores the CPUs, priority and limits, as far as this user is allowed to."""
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, snapshot.cpus)
     with contextlib.suppress(OSError):

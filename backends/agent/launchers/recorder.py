@@ -48,7 +48,7 @@ LONGEST_ASKING_PAUSE_S = 15
 
 
 class Recorder:
-    """The only writer of its run's status."""
+    """Starts and records one run. It is the only writer of that run's status."""
 
     def __init__(self, prepared: PreparedRun, records: Records, engine: EngineTraits, gpus: Gpus) -> None:
         self.prepared = prepared
@@ -87,12 +87,15 @@ class Recorder:
         self.update(lambda status: replace(status, steps=[*status.steps, text]))
 
     def give_up(self, reason: str) -> None:
-        """For a run that will not be started."""
+        """Ends the record of a run that will not be started."""
         self.update(lambda status: replace(status, error=reason, ended=time.time()))
         self._close_record()
 
     def require_port(self) -> None:
-        """An engine finds out only after loading the whole model, and some then share the port or hang."""
+        """Raises if the port is taken.
+
+        An engine would notice only after loading the whole model, and some then share the port or hang.
+        """
         holder = procs.port_holder(self.port)
         if self.prepared.order.needs_port and self.prepared.order.has_node_port and holder is not None:
             self.update(lambda status: replace(status, cause="port_in_use"))
@@ -187,7 +190,7 @@ class Recorder:
             started.pause(SERVING_PERIOD_S if is_steady else LAUNCH_PERIOD_S)
 
     def _tidy(self) -> None:
-        """A trial, or one server of several, may still have to give way to what it has replaced."""
+        """Removes what was kept for rollbacks. After a trial, or one server of several, one may still follow."""
         record = self.prepared.record
         restart = self.status.restart
         may_give_way = (restart and restart.is_trial) or len(record.deployment_servers) > 1

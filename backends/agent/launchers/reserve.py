@@ -32,7 +32,7 @@ class DiskReserve:
         self.records.catch_up()
 
     def wait_for_room(self) -> None:
-        """Whatever filled the disk may have taken the released room too."""
+        """Waits until a record can be written. Whatever filled the disk may have taken the released space too."""
         wait_until(lambda: not self._is_full(), ROOM_S, pause_s=0.25)
         self.records.catch_up()
 

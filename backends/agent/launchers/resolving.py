@@ -23,7 +23,10 @@ from servedeck.backends.protocol.words import Expansion, SecretReference, Variab
 
 
 def _masked_secret(word: str) -> str:
-    """One that does not look secret by itself was hidden whole, because of the option before it."""
+    """A secret option as a record shows it.
+
+    One that does not look secret alone was masked whole, because of the option before it.
+    """
     masked = masking.mask_options([word])[0]
     return MASK if masked == word else masked
 
@@ -53,7 +56,7 @@ class Resolver:
         self.argv = [value for word in command.argv for value in self._values(word)]
 
     def launch(self, engine: EngineTraits) -> Launch:
-        """An owner has a folder of its own for a launch that names none."""
+        """If the command names no folder, a container or a unit uses its own default."""
         cwd = self.cwd if self.command.cwd or not self.command.launcher else ""
         returning = self.records.status(self.relaunch).instance if self.relaunch else None
         words = [word for word in self.command.argv if isinstance(word, SecretReference) and not word.prefix]
@@ -75,7 +78,7 @@ class Resolver:
         return {**login, **{name: value for name, value in env.items() if value != MASK}}
 
     def _distance(self, run: int) -> int | None:
-        """Lowest for the runs whose secrets are most surely this launch's; None for another server's."""
+        """How closely an earlier run is related to this launch, where 0 is closest. None for another server's run."""
         wanted = self.command.secrets
         record = self.records.launch(run)
         name = record.name if record else ""
@@ -111,7 +114,10 @@ class Resolver:
         return found
 
     def _look_up(self, name: str, reference: SecretReference) -> tuple[list[str], str]:
-        """A secret's values, and what to say if the first is empty. One that was given so may be, but for a key."""
+        """Returns a secret's values, and the problem to report if the first is empty.
+
+        A value that was given as empty is no problem, unless it is an API key.
+        """
         given_empty = "it is empty, so anyone could use the server" if masking.is_api_key(name) else ""
         as_before = self._stored_values(self.relaunch, name) if self.relaunch else []
         if as_before:
@@ -158,7 +164,7 @@ class Resolver:
         return words
 
     def _unmasked_options(self, options: list[str]) -> list[str]:
-        """Each masked option gets the first that an earlier run had, and that looks the same when masked."""
+        """Replaces each masked option with the first option of an earlier run that masks to the same text."""
         whole: list[str] = []
         for option in options:
             if MASK not in option:
@@ -175,7 +181,10 @@ class Resolver:
         return whole
 
     def unmasked_alert_command(self, words: list[str]) -> list[str]:
-        """A copied profile's on_alert has no arguments, since a pager's address is its key. An earlier run has them."""
+        """Fills in the arguments of on_alert from an earlier run.
+
+        A copied profile has them masked, since a pager's address is a secret.
+        """
         if words[1:] != [MASK]:
             return words
         for run in self._source_runs:
@@ -185,7 +194,7 @@ class Resolver:
         raise AgentError("No run of yours on this node has the arguments of on_alert. Give them in the profile.")
 
     def secrets_changed_since(self, run: int | None) -> list[str]:
-        """The names of those that an earlier run had with another value."""
+        """The names of the secrets that an earlier run had with another value."""
         if run is None:
             return []
         earlier = run_secrets.load(self.records, run)
@@ -215,7 +224,7 @@ class Resolver:
 
 
 def unmasked_command(records: Records, runs: list[int], name: str, words: list[str]) -> list[str]:
-    """A stop_command or log_command whose secrets were masked, as one of these runs had it."""
+    """Restores the secrets of a masked stop_command or log_command from one of these runs."""
     if not any(MASK in word for word in words):
         return words
     for run in runs:

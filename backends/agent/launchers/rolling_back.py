@@ -15,16 +15,19 @@ from servedeck.backends.protocol.readings import blame_order, server_id
 from servedeck.backends.protocol.records import RunId
 
 LOCK_S = 900
-"""Longer than another operator's slowest stop."""
+"""How long to wait for the locks. It is longer than another operator's slowest stop."""
 LAST_ERRORS_S = 3
 
 
 class TakenOverError(Exception):
-    """Another operator has stopped or replaced the failed launch, and the way back is now theirs."""
+    """Another operator has stopped or replaced the failed launch, so the keeper must not roll it back."""
 
 
 def blamed_run(failed: Rollout) -> int:
-    """The first error comes a moment before the exit, and a peer's error can come before its cause."""
+    """The run that caused a rollout to fail.
+
+    It waits briefly first, since a peer's error can be logged before the error that caused it.
+    """
     deadline = time.monotonic() + LAST_ERRORS_S
     readings = failed.readings()
     while any(reading.alive for reading in readings) and time.monotonic() < deadline:
@@ -47,7 +50,7 @@ class Rollback:
         self.reason = RunId(change.node, blamed_run(failed))
 
     def bring_back(self, relaunch: Relaunch) -> Rollout | None:
-        """None where the restart never got as far as stopping it."""
+        """Starts one earlier launch again. Returns None if the restart never got as far as stopping it."""
         self.servers.followed.update(relaunch.runs)
         rollout, held = self._locked_rollout(relaunch)
         try:

@@ -1,4 +1,4 @@
-"""Stops some servers and starts one deployment in their place. A plan is one rollout, and so is each way back."""
+"""Stops some servers and starts one deployment in their place. A plan is one rollout, and so is each relaunch."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class Rollout:
         holding.carry_over(self.stopped_ports, self.new_ports, self.user)
 
     def _log_outcome(self, text: str) -> None:
-        """One entry for the whole rollout, written once it is true."""
+        """Writes the rollout's one entry in the activity log. Later calls do nothing."""
         if not self._is_logged:
             self._is_logged = True
             activity.log(self.records, self.user, text)

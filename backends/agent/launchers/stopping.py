@@ -57,7 +57,7 @@ class Stop:
         return wait_until(lambda: not self.remaining(), seconds)
 
     def remaining(self) -> ProcessTable:
-        """Remembers every process, since a child whose parent has died can no longer be traced to it."""
+        """The server's living processes. Each is remembered, since an orphan can no longer be traced to the server."""
         processes = ownership.processes_of(self.status, procs.table())
         living = {pid: process for pid, process in processes.items() if process.alive}
         self.status = replace(self.status, process_ids=ownership.ids_of(living))
@@ -127,7 +127,7 @@ class Stop:
         wait_until(gone, seconds)
 
     def _takes_requests(self, top: int) -> bool:
-        """Whether it could have any in flight. A server that is still loading may ignore TERM."""
+        """Whether it could have requests in flight. A server that is still loading has none, and may ignore TERM."""
         listening = any(listener.port == self._inner_port for listener in procs.listeners(top))
         return bool(self.status.ready_at or listening or procs.connections(self._inner_port, top))
 
@@ -146,7 +146,10 @@ class Stop:
             time.sleep(0.5)
 
     def _in_flight(self, meter: Meter, endpoint: client.Endpoint | None) -> str | None:
-        """A server in a long prefill may not answer a poll, or count the request yet. Its connection is open."""
+        """Describes the requests in flight, or returns None if there are none.
+
+        A server in a long prefill may not answer a poll or count the request yet, so open connections count too.
+        """
         is_too_busy_to_answer = False
         try:
             meter.update(getter_of(endpoint) if endpoint else None)

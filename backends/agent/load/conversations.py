@@ -16,7 +16,7 @@ person art war history party result change morning reason girl moment air teache
 plan interest death effect class field role rate heart light voice wife mind price report son view town road arm value
 building action model season player record paper space ground form event matter table court oil street image phone"""
 WORDS = _VOCABULARY.split()
-"""Common enough to be one token each for most models."""
+"""Words that are common enough to be one token each for most models."""
 
 
 def filler_text(words: float, seed: str) -> str:
@@ -38,7 +38,10 @@ class Openings:
         self.shared_text = filler_text(load.shared_tokens / load.filler.tokens_per_word, "shared")
 
     def messages(self, prompt: Prompt, code_word: str) -> list[dict[str, Any]]:
-        """The prefix cache can serve only what stands before the fresh word. In another answer, the word is a leak."""
+        """Inserts a fresh code word, so that the prefix cache can serve only the text before it.
+
+        If the word turns up in another conversation's answer, the server has leaked it.
+        """
         load = self.load
         own_tokens = prompt.input_tokens - load.shared_tokens - load.filler.overhead_tokens
         filler = filler_text(own_tokens / load.filler.tokens_per_word, code_word) if prompt.input_tokens else ""

@@ -24,13 +24,13 @@ ANSWER_S = 600
 CANCEL_CHECK_S = 0.05
 LOWEST_LOGPROB = -100.0
 _TRANSIENT_STATUSES = (401, 403, 429, 502, 503, 504)
-"""These say nothing of the prompt, so no fingerprint is made of them."""
+"""HTTP statuses that say nothing about the prompt. They fail the fingerprint, and are not stored in it."""
 _LLAMA_SHAPE = {"n_embd": "hidden_size", "n_vocab": "vocab_size"}
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 def _token_text(entry: dict[str, Any]) -> str:
-    """By its bytes, since the text of every token that is only part of a character reads the same."""
+    """Uses the token's bytes if it has them, since all tokens that are part of a character have the same text."""
     if entry.get("bytes"):
         return bytes(list(entry["bytes"])).decode(errors="backslashreplace")
     return str(entry["token"])
@@ -74,7 +74,7 @@ def _masked(answer: Answer, masks: list[Mask]) -> Answer:
 
 
 def _listed_shape(endpoint: client.Endpoint, model: str) -> dict[str, Any]:
-    """llama-server tells what a config.json would."""
+    """The model's dimensions from /v1/models. llama-server lists them there, as a GGUF file has no config.json."""
     with contextlib.suppress(*_MALFORMED):
         for entry in json.loads(client.request(endpoint, "/v1/models")[1])["data"]:
             if entry["id"] == model:

@@ -29,7 +29,7 @@ SAMPLE_CHARACTERS = 400
 
 
 class _Connection(asyncio.BufferedProtocol):
-    """A new one for each request: some servers close after a stream although they announce keep-alive."""
+    """One request's connection. None is reused: some servers close after a stream though they announce keep-alive."""
 
     def __init__(self, stream: Stream, done: asyncio.Future[None]) -> None:
         self.stream = stream
@@ -39,7 +39,7 @@ class _Connection(asyncio.BufferedProtocol):
 
     @property
     def heard_at(self) -> float:
-        """Only a token counts. A proxy can send keep-alive comments for ever."""
+        """When the last token came. Other bytes do not count, since a proxy can send keep-alive comments for ever."""
         return self.stream.times[-1] if self.stream.times else self.opened_at
 
     def get_buffer(self, sizehint: int) -> memoryview:

@@ -12,7 +12,7 @@ from servedeck.backends.protocol.limits import MAX_RESPONSE_BYTES
 MAX_STREAM_BYTES = 64 << 20
 SPARE_STREAM_BYTES = 2 << 20
 BYTES_PER_TOKEN = 1024
-"""Several times what an event takes."""
+"""An upper bound, several times the size of one real event."""
 _decode = json.JSONDecoder().decode
 
 
@@ -43,7 +43,7 @@ class ToolCall:
 
 
 class Stream:
-    """Fed in pieces of any size. Nothing that a server sends makes it raise: trouble ends up in `error`."""
+    """Parses one response, fed in pieces of any size. It never raises: any problem ends up in `error`."""
 
     def __init__(self, max_tokens: int | None = None) -> None:
         self.status: int | None = None
@@ -52,7 +52,7 @@ class Stream:
         self.times: list[float] = []
         self.text: list[str] = []
         self.reasoning: list[str] = []
-        """With `text`, an item for each of `times`."""
+        """Like `text`, it has one item for each of `times`."""
         self.calls: dict[Any, ToolCall] = {}
         self.usage: dict[str, Any] = {}
         self.first_tokens: int | None = None

@@ -29,7 +29,7 @@ def _digest(handle: int, end: int) -> str:
 
 
 def mark(path: str | None) -> LogMark | None:
-    """What tells later whether the file is still this launch's."""
+    """A mark by which `is_intact` can tell later whether the file has been overwritten."""
     with contextlib.suppress(AgentError), files.opened(path) as (handle, size):
         return LogMark(size, _digest(handle, size)) if size else None
     return None
@@ -68,7 +68,7 @@ def is_intact(path: str | None, status: RunStatus, engine: EngineTraits) -> bool
 
 
 def copy_after_end(records: Records, run: int, path: str, status: RunStatus, engine: EngineTraits) -> bool:
-    """For a server that ended unwatched. Returns whether the record now has the log's end."""
+    """Copies the log of a server that ended while no agent was there. Returns whether the record has its end now."""
     with contextlib.suppress(AgentError, OSError), files.opened(path) as (handle, size):
         end = _own_end(handle, size, status, engine)
         if end is not None:
@@ -106,7 +106,10 @@ class LiveCopy:
         return (self.recent + data)[-REMEMBERED_BYTES:] if start == self.offset else data
 
     def step(self) -> None:
-        """What is read counts only if the server is still alive afterwards; else it may be the next launch's."""
+        """Reads what is new.
+
+        That is kept only if the server is still alive afterwards: else it may be the next launch's.
+        """
         with self._lock, contextlib.suppress(OSError):
             if self.finished:
                 return

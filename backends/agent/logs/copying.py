@@ -27,7 +27,7 @@ FIRST_PASS_S = 5
 LAST_PASS_S = 20
 SAVE_CURSOR_S = 5
 MOST_BYTES = 32 << 20
-"""Of a longer backlog, only the last lines follow."""
+"""If the backlog is longer than this, the middle is skipped and only the last lines are copied."""
 LAST_LINES = 20_000
 GAP = b"[servedeck: older lines are left out here]\n"
 # An agent can be killed, and a quiet log would then keep its reader for ever. Closing stdin ends it.
@@ -59,7 +59,10 @@ def last_entries(source: OwnerLog) -> list[Entry]:
 
 
 def first_failure(entries: list[Entry], engine: EngineTraits) -> bytes:
-    """Of a log with many launches, the last that served if it then crashed, or else the first."""
+    """Picks the launch that explains a crash loop out of a log with many launches.
+
+    That is the first launch if none ever served, and otherwise the last that served or the one after it.
+    """
     launches: list[bytearray] = [bytearray()]
     seen: set[str] = set()
     for entry in entries:
@@ -83,10 +86,12 @@ def first_failure(entries: list[Entry], engine: EngineTraits) -> bytes:
 
 
 class LogCopy:
+    """Copies one launch's lines in a background thread."""
+
     def __init__(
         self, records: Records, run: int | None, source: OwnerLog, engine: EngineTraits, is_running: Callable[[], bool]
     ) -> None:
-        """With no run, the copy is this process's own, and ends with it."""
+        """With no run, the copy goes to a temporary file that ends with this process."""
         self.records = records
         self.run = run
         self.source = source
@@ -146,7 +151,7 @@ class LogCopy:
         return True
 
     def _after_what_is_there(self) -> LogCursor:
-        """A client that was attached to the container has written the launch's first lines."""
+        """A cursor past the lines that the log has already, which a client attached to the container wrote."""
         cursor = LogCursor(self.source.start_ns)
         for offset, data in files.blocks(self._handle, 0, os.fstat(self._handle).st_size):
             markers = {*cursor.markers, *(marker.decode() for marker in self._markers if marker in data)}
@@ -224,7 +229,10 @@ class LogCopy:
         self._save_cursor()
 
     def _write(self, data: bytes) -> None:
-        """At the noted size, so that what an agent wrote just before it was killed is not there twice."""
+        """Writes at the cursor, not at the file's end.
+
+        So lines that a killed agent wrote after its last saved cursor are overwritten, and not repeated.
+        """
         assert self._cursor
         with contextlib.suppress(OSError):
             written = os.pwrite(self._handle, data, self._cursor.size)

@@ -21,9 +21,12 @@ class LogFile:
     masks: list[Mask]
     finished: bool
     appended: bool
-    """It may hold earlier launches too."""
+    """Whether the file may hold earlier launches too."""
     writer: ProcessId | None = None
-    """Set for a hand-started server's own file, which the next launch may write over once this process is gone."""
+    """The process that writes it, set only for a hand-started server's own file.
+
+    Once that process is gone, the next launch may overwrite the file.
+    """
     has_copy: bool = False
 
 

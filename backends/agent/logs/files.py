@@ -147,9 +147,10 @@ def search(path: str | None, text: str, start: int, end: int) -> list[LogPiece]:
 
 
 def cap(path: str, keep_bytes: int) -> int:
-    """Free the middle of a log, keeping the launch and the latest part, and return the bytes left on disk.
+    """Frees the middle of a log, keeping the launch and the latest part.
 
-    A hole keeps every offset valid and needs nothing of the server, which goes on appending.
+    Returns the bytes left on disk. Punching a hole keeps every offset valid and needs nothing of the server, which goes
+    on appending.
     """
     import ctypes
 

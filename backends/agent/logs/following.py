@@ -37,7 +37,7 @@ class _Search:
 
 
 _searches: dict[tuple[int, int], _Search] = {}
-"""By device and inode. A log is followed once for the judge and once for the console, but searched only once."""
+"""The last search of each file, by device and inode. The judge and the console both follow a log, and share it."""
 
 
 def last_launch(handle: int, size: int, markers: list[bytes]) -> int:
@@ -101,7 +101,7 @@ class Follower:
         self._inode: int | None = None
         self._offset = 0
         self._last = b""
-        """The bytes before the offset, which show a file that was written over and has grown past it."""
+        """The bytes before the offset. If they change, the file was overwritten and has grown past the offset again."""
 
     @property
     def position(self) -> LogPosition:

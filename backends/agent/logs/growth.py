@@ -21,7 +21,7 @@ RESERVE_S = 3
 MOST_KEPT_BYTES = 256 << 20
 LEAST_KEPT_BYTES = 1 << 20
 FASTEST_BYTES_S = 200e6
-"""No server logs faster, so the free space says how long it is safe not to look."""
+"""No server logs faster than this. With the free space, it gives the time until the next check."""
 
 
 class Growth:

@@ -60,7 +60,10 @@ class ServerLog:
             self._reader.skip(piece.lines)
 
     def _logged_at(self, throughput: Throughput, status: RunStatus) -> float | None:
-        """For a line that was there before we looked: by its own clock, and no later than the file's last change."""
+        """When a line that was already in the log was written.
+
+        It goes by the line's timestamp, but is never later than the file's last change.
+        """
         if not throughput.at:
             return None
         now = time.time()

@@ -15,12 +15,14 @@ _STAMP = re.compile(_TIME.pattern.encode() + b" ")
 
 
 class Entry(NamedTuple):
+    """One line of an owner's log, with its time."""
+
     time_ns: int
     text: bytes
 
 
 def nanoseconds(text: str) -> int | None:
-    """Of a time in RFC 3339, which Python 3.8 cannot read with nine decimals."""
+    """Parses an RFC 3339 time into nanoseconds since 1970. Python 3.8 cannot read nine decimals itself."""
     found = _TIME.fullmatch(text)
     if found is None:
         return None
@@ -32,6 +34,8 @@ def nanoseconds(text: str) -> int | None:
 
 @dataclass(frozen=True)
 class ContainerLog:
+    """A container's log, read with `docker logs` or `podman logs`."""
+
     runtime: str
     container: str
     start_ns: int = 0
@@ -61,6 +65,8 @@ class ContainerLog:
 
 @dataclass(frozen=True)
 class Journal:
+    """A unit's log, read with `journalctl`."""
+
     match: list[str]
     start_ns: int = 0
 

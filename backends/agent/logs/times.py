@@ -49,7 +49,7 @@ class _LogClock:
 
 
 def _clocks(handle: int, start: int, end: int, reader: LogReader) -> Iterator[tuple[int, str]]:
-    """Each line with a time, after its offset."""
+    """The offset and the timestamp of each line that has a timestamp."""
     while start < end:
         data = os.pread(handle, min(PROBE_BYTES, end - start), start)
         if not data:
@@ -68,7 +68,10 @@ def _clocks(handle: int, start: int, end: int, reader: LogReader) -> Iterator[tu
 
 
 def find(path: str | None, wanted: float, launched: float, engine: EngineTraits, reader: LogReader) -> int | None:
-    """Only the file's last launch counts."""
+    """The offset of the first line at or after a time, within the file's last launch.
+
+    None if its lines have no times.
+    """
     with files.opened(path) as (handle, size):
         low = last_launch(handle, size, [marker.encode() for marker in engine.launch_markers])
         head = os.pread(handle, PROBE_BYTES, low)

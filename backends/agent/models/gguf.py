@@ -15,7 +15,7 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING = 8
 _ARRAY = 9
 LONGEST_KEPT = 1024
-"""Of a text or an array. Those with a value for each layer are shorter, and vocabularies longer."""
+"""The longest string or array that is kept. Arrays with a value for each layer are shorter, and vocabularies longer."""
 LONGEST_HEADER_BYTES = 100 << 20
 USUAL_ALIGNMENT = 32
 MOST_DIMENSIONS = 8
@@ -46,7 +46,7 @@ def weight_files(path: str) -> list[str]:
 
 
 def read_all_parts(path: str) -> list[Header]:
-    """llama.cpp takes their number from the first part's header, and finds the others by its name."""
+    """Reads a split file as llama.cpp does: the first part's header gives the count, and its name the other parts."""
     first = read_header(path)
     if first.parts < 2:
         return [first]
@@ -65,7 +65,7 @@ class _Reader:
         return struct.unpack(f"<{code}", self._file.read(struct.calcsize(code)))[0]
 
     def count(self) -> int:
-        """A damaged one must not make us read the weights, or loop for hours."""
+        """Reads a length. It is bounded, so that a damaged file cannot make us read the weights or loop for hours."""
         count: int = self.number("Q")
         if self._file.tell() + count > LONGEST_HEADER_BYTES:
             raise ValueError(count)
@@ -75,7 +75,7 @@ class _Reader:
         return self._file.read(self.count())[:LONGEST_KEPT].decode(errors="replace")
 
     def value(self, kind: int) -> Any:
-        """A long array gives its length."""
+        """Reads one value. For a long array it returns only the length."""
         if kind == _STRING:
             return self.text()
         if kind != _ARRAY:
@@ -119,7 +119,7 @@ def _read(file: BinaryIO, name: str) -> Header:
 
 
 def _least_bytes_of_last(entries: list[_Entry], alignment: int) -> float:
-    """From the other tensors of its type, each of which may be padded."""
+    """A lower bound on the last tensor's size, from the other tensors of its type. Those may be padded."""
     last = entries[-1]
     sizes = [
         (following.start - entry.start - alignment) / entry.elements * last.elements

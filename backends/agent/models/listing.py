@@ -29,7 +29,7 @@ USUAL_FOLDERS = (
 DEEPEST = 3
 LISTING_S = 5
 _NO_MODEL = ("mmproj", "ggml-vocab")
-"""In the names of GGUF files that cannot be served."""
+"""Words in the names of GGUF files that cannot be served."""
 
 
 def _entries(folder: str) -> list[str]:
@@ -40,7 +40,7 @@ def _entries(folder: str) -> list[str]:
 
 
 def _size(paths: list[str]) -> int:
-    """0 where a file is missing."""
+    """The files' total size, or 0 if one is missing."""
     with contextlib.suppress(OSError):
         return sum(map(os.path.getsize, paths))
     return 0

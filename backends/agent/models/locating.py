@@ -24,7 +24,7 @@ def hub_snapshot(cache: str, name: str, revision: str = "") -> str | None:
 
 
 def locate(name: str, cwd: str, cache: str, revision: str = "", site: Site = NODE) -> tuple[ModelPlace, str | None]:
-    """The path is the node's. A model that only its container can see has none."""
+    """Returns where a model is, and its path on the node. A model that only its container can see has no path."""
     path = site.node_path(os.path.join(cwd, site.folder(name) if name.startswith("~") else name))
     if path and os.path.exists(path):
         return "local", path

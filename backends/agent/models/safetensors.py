@@ -15,7 +15,7 @@ LONGEST_HEADER_BYTES = 100 << 20
 
 
 def weight_files(folder: str) -> list[str]:
-    """Those that an engine would load. A folder may hold a second copy of the weights."""
+    """The weight files that an engine would load. A folder may hold a second copy of the weights."""
     for index in ("model.safetensors.index.json", "pytorch_model.bin.index.json"):
         names = (read_json(os.path.join(folder, index)) or {}).get("weight_map")
         if isinstance(names, dict):
@@ -38,7 +38,7 @@ def _require_all_shards(paths: list[str]) -> None:
 
 
 def has_second_copy(folder: str) -> bool:
-    """Mistral's models carry one in their own format, which an engine may prefer."""
+    """Mistral's models carry a second copy of the weights in their own format, which an engine may prefer."""
     return bool(glob.glob(os.path.join(glob.escape(folder), "consolidated*.safetensors")))
 
 

@@ -20,7 +20,7 @@ _PARTS: dict[TensorPart, re.Pattern[str]] = {
     "experts": re.compile(r"\.experts\.|_exps\."),
     "attention": re.compile(r"attn|attention"),
 }
-"""The first that matches counts. The rest is `dense`."""
+"""The first pattern that matches decides. A tensor that matches none is `dense`."""
 _DIMENSION_TENSORS = re.compile(r"layers\.0\.self_attn\.(q_proj|k_proj|k_norm)\.weight$")
 
 

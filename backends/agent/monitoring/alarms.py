@@ -10,7 +10,7 @@ from servedeck.backends.protocol.alerts import EventKind, ServerEvent
 from servedeck.backends.protocol.traffic import Serving
 
 XID_REPEAT_S = 600
-"""A faulty program can raise the same Xid many times a second."""
+"""The same Xid is reported once in this time. A faulty program can raise it many times a second."""
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Alarm:
     all_clear: str
     is_raised: bool = False
     changed_at: float | None = None
-    """When the trouble came or went, while that has not lasted long enough."""
+    """When the trouble came or went. None unless that change is still too recent to act on."""
 
     def update(self, now: float, trouble: str) -> ServerEvent | None:
         if bool(trouble) == self.is_raised:
@@ -41,7 +41,7 @@ class Alarm:
 
 
 class Alarms:
-    """One server's. Their events do not name the run yet."""
+    """The alarms of one server. `Alerter` adds the run to their events."""
 
     def __init__(self) -> None:
         # A stall has lasted 20 s by the time that it is one.
@@ -76,7 +76,7 @@ class Alarms:
                 yield ServerEvent(now, "gpu_trouble", message, gpu=gpu.index)
 
     def on_xids(self, gpus: GpuNews) -> Iterator[ServerEvent]:
-        """Where it is not known which GPUs are the server's, as in a container, every one may be."""
+        """If the server's GPUs are unknown, as in a container, an Xid on any GPU counts as the server's trouble."""
         for gpu in gpus.readings:
             for xid in gpu.xids:
                 told = self._xids_told.get((gpu.index, xid.code))

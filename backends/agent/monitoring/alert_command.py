@@ -19,7 +19,11 @@ LONGEST_S = 60
 
 
 def alerting_of(records: Records, run: int) -> Alerting:
-    """In a team's folder others can replace the file, and must not get their command run as this user."""
+    """A run's alert settings.
+
+    The command is dropped if another user owns the file: in a team's folder others can replace it, and must not get
+    their command run as this user.
+    """
     alerting = records.read(run, parts.ALERTING) or Alerting()
     with contextlib.suppress(OSError):  # on a full disk it is only in memory, where we put it
         if os.stat(records.part_path(run, parts.ALERTING)).st_uid != os.getuid():
@@ -28,7 +32,7 @@ def alerting_of(records: Records, run: int) -> Alerting:
 
 
 def _document(event: ServerEvent) -> bytes:
-    """`text` is the whole in one sentence, under the key that chat services show."""
+    """The event as JSON. `text` sums it up in one sentence, under the key that chat services display."""
     node = socket.gethostname()
     server = f"{event.profile or 'The server'} on {node}:{event.port}"
     when = time.strftime("%Y-%m-%d %H:%M:%S %z", time.localtime(event.time))

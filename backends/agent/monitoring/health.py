@@ -12,13 +12,13 @@ LONGEST_STEP_S = 300
 """How long one step may compute before it is taken for a hang. SGLang's own watchdog allows the same."""
 FEWEST_REQUESTS = 3
 CLEARING_SHARE = 0.5
-"""A limit that is broken holds again only once half as many requests miss it as may."""
+"""A broken limit counts as met again only once the misses have fallen to this share of what is allowed."""
 CLEARING_MEAN = 0.9
 
 
 @dataclass(frozen=True)
 class WorkSigns:
-    """What one look has shown of a server's work."""
+    """What one look at a server shows of its work."""
 
     progress: object
     """Changes with every token. None where progress cannot be seen."""
@@ -43,7 +43,7 @@ class StallClock:
         return self._now - self._quiet_since
 
     def backdate(self, seconds: float) -> None:
-        """For work that was already waiting at the first look."""
+        """Counts requests as having waited this long before the first look."""
         self._quiet_since -= seconds
         self._computed_at -= seconds
 
@@ -107,7 +107,7 @@ def _too_slow(
 
 
 def broken_limits(counts: Counts, limits: Limits, was_broken: bool) -> list[str]:
-    """A sentence for each."""
+    """A sentence for each limit that is broken."""
     between_tokens = counts.tpot if counts.tpot and counts.tpot.samples else counts.itl
     found = [
         _failing(counts, limits.errors_pct * (CLEARING_SHARE if was_broken else 1)),
@@ -119,7 +119,7 @@ def broken_limits(counts: Counts, limits: Limits, was_broken: bool) -> list[str]
 
 
 def broken_by_queue(counts: Counts, limits: Limits, wait_s: float | None) -> list[str]:
-    """For an engine whose times leave out the wait for a slot."""
+    """Like `broken_limits`, adding the wait for a slot. It is for an engine whose own times leave that out."""
     sentences = []
     for name, times, limit_s in (("first token", counts.ttft, limits.ttft_s), ("answer", counts.e2e, limits.e2e_s)):
         if not (wait_s and limit_s and times and times.mean_s and times.samples >= FEWEST_REQUESTS):

@@ -29,7 +29,7 @@ BUSY_POWER_SHARE = 0.4
 
 @dataclass(frozen=True)
 class LogNews:
-    """What a log has gained."""
+    """The text that was added to a log since the last read."""
 
     text: str = ""
     has_gap: bool = False
@@ -37,9 +37,11 @@ class LogNews:
 
 @dataclass(frozen=True)
 class GpuNews:
+    """The latest reading of every GPU."""
+
     readings: tuple[GpuReading, ...] = ()
     own: frozenset[int] = frozenset()
-    """Those that the server has been seen on."""
+    """The indexes of the GPUs that the server has been seen on."""
 
     @property
     def own_readings(self) -> list[GpuReading]:
@@ -51,7 +53,7 @@ class Effort:
     """What a server's processes have been doing since the last time."""
 
     suspended: str = ""
-    """The name of one that a signal has stopped."""
+    """The name of a process that a signal has stopped, if there is one."""
     is_cpu_busy: bool = False
     is_compiling: bool = False
 
@@ -71,7 +73,7 @@ def getter_of(endpoint: client.Endpoint) -> Get:
 
 
 class Instruments:
-    """For a server of which only the API can be read, as behind a URL."""
+    """Reads only a server's API, which is all that a URL allows."""
 
     def __init__(self, endpoint: client.Endpoint | None = None) -> None:
         self._endpoint = endpoint
@@ -108,7 +110,7 @@ def _closed_port(path: str) -> tuple[int, str]:
 
 
 class NodeInstruments(Instruments):
-    """For one of this node's own servers."""
+    """Reads everything, for a server on this node."""
 
     def __init__(self, server: TrackedServer, gpus: Gpus) -> None:
         super().__init__()
@@ -160,7 +162,7 @@ class NodeInstruments(Instruments):
         return clients_of(self._endpoint.host, self._endpoint.port) if self._endpoint else None
 
     def gpus(self, fresh_s: float = FRESH_S) -> GpuNews:
-        """A GPU that has failed no longer lists its processes, so each stays the server's once it has been."""
+        """A failed GPU no longer lists its processes, so a GPU stays the server's once the server was seen on it."""
         readings = tuple(self._gpus.readings(fresh_s))
         pids = self._server.processes.keys()
         self._own_gpus |= {gpu.index for gpu in readings if any(pid in pids for pid, _ in gpu.processes or ())}

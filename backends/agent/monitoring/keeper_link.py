@@ -1,4 +1,4 @@
-"""How an agent asks a run's keeper for the figures of the moment, over a socket that has no file.
+"""How an agent asks a run's keeper for its current figures, over an abstract Unix socket.
 
 So a server has one poller and one judge of its health, however many consoles are open.
 """
@@ -27,7 +27,7 @@ Errand = Literal["look", "look_now", "write_history", "benchmark_begins", "bench
 
 @dataclass(frozen=True)
 class KeeperRequest:
-    """Each is answered with the server's `Serving`."""
+    """What an agent wants done. The keeper always answers with the server's `Serving`."""
 
     errand: Errand
 
@@ -38,7 +38,7 @@ def _address(keeper: RecordingKeeper, run: int) -> str:
 
 
 def _peer(link: socket.socket) -> tuple[int, int]:
-    """Its pid and its user."""
+    """The pid and the uid of the process at the other end."""
     pid, uid, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i")))
     return pid, uid
 

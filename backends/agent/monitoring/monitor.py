@@ -29,7 +29,7 @@ LOOK_S = 2.5
 POLL_S = 9.5
 IDLE_S = 59
 WANTED_IDLE_POLL_S = 5
-"""While a console is open on an idle server whose requests leave no trace in a log."""
+"""How often an idle server is polled while a console is open, if its requests leave no trace in a log."""
 LONGEST_UNCOUNTED_S = 60
 
 
@@ -44,7 +44,10 @@ class Monitor:
         launch: LaunchTotals | None = None,
         on_period: Callable[[Period], None] | None = None,
     ) -> None:
-        """With a `launch`, its first minute shows the totals since then."""
+        """`launch` is given where no keeper runs the monitor.
+
+        The first minute then shows the totals since the launch.
+        """
         self.instruments = instruments
         self.meter = meter_for(metering)
         self.limits = limits
@@ -81,7 +84,10 @@ class Monitor:
         return self._serving
 
     def look(self, is_wanted: bool = False, is_urgent: bool = False) -> None:
-        """A console's regular looks are wanted. A plan or a command waits for this very one, which is urgent too."""
+        """`is_wanted` means that a console is showing the result.
+
+        `is_urgent` means that a plan or a command is waiting for this very look.
+        """
         now = self.instruments.clock()
         was_idle = not (self._is_busy or self._has_news)
         self._notice_activity(now)
@@ -97,7 +103,7 @@ class Monitor:
         self._looked_at = now
 
     def finish(self) -> None:
-        """For a server that has ended. What it counted since the last poll is lost, unless its log has it."""
+        """Call it when the server has ended. What it counted since the last poll is lost, unless its log has it."""
         has_news = self._read_log() or self._has_news or self._is_busy
         if self.meter.source == "log" or not has_news:
             self.meter.update(None)

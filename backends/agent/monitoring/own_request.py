@@ -1,4 +1,4 @@
-"""Our test of a server's readiness is no traffic. An engine counts a request only after it has answered it."""
+"""Keeps servedeck's readiness request out of a server's traffic. An engine counts a request only after answering it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ LONGEST_WAIT_S = 3
 
 
 def wait_until_counted(meter: Meter, instruments: Instruments) -> None:
-    """Call it on the answer. It returns once the log shows the end of one more request than `meter` has counted."""
+    """Call it when the answer has come. It returns once the log shows one more finished request than `meter` had."""
     requests_before = meter.counts.requests or 0
     deadline = time.monotonic() + LONGEST_WAIT_S
     time.sleep(PAUSE_S)

@@ -33,10 +33,10 @@ from servedeck.backends.protocol.traffic import Serving
 
 JUDGE_S = 9.5
 THOROUGH_S = 60
-"""How often all processes and the whole log are gone through while nothing looks wrong."""
+"""How often all processes are scanned and the log is judged, while nothing looks wrong."""
 GPUS_FRESH_S = 15
 FRESH_S = 0.2
-"""Figures this young do for a second console too."""
+"""Figures younger than this are reused for a second console."""
 
 
 class Recording:
@@ -57,7 +57,7 @@ class Recording:
         self._monitor: Monitor | None = None
         self._listener: keeper_link.Listener | None = None
         self._benchmarks: set[int] = set()
-        """The agents that are running one."""
+        """The pids of the agents that are running a benchmark."""
         self._has_failed = False
         self._is_finished = False
         self._judged_at = 0.0
@@ -119,7 +119,10 @@ class Recording:
         self._alerter.wait()
 
     def wait_for_disk(self) -> None:
-        """What a full disk has refused is only in this process's memory."""
+        """Waits until the history and events are on the disk.
+
+        While the disk is full, they exist only in this process.
+        """
         wait_until(self._catch_up, LAST_WRITE_S, pause_s=1)
 
     def _catch_up(self) -> bool:
@@ -151,7 +154,7 @@ class Recording:
                 self._alerter.tell(event)
 
     def _read_limits(self) -> None:
-        """`watch` can change them at any time."""
+        """Reads the limits again, since `watch` can change them at any time."""
         if self._monitor:
             self._monitor.limits = alerting_of(self.records, self.run).limits
 

@@ -1,4 +1,7 @@
-"""How many requests a server has at this moment. An engine's gauges lag, so its connections set them right."""
+"""How many requests a server has at this moment.
+
+An engine's gauges lag, so its connections are used to correct them.
+"""
 
 from __future__ import annotations
 
@@ -32,9 +35,10 @@ def corrected_gauges(meter: Meter, clients: list[Client] | None, has_moved: bool
 
 
 def waiting_requests(meter: Meter, clients: list[Client] | None, has_unstarted_stream: bool, is_quiet: bool) -> int:
-    """Those that have had no byte for a while.
+    """The number of requests that have had no byte for a while.
 
-    Once the server `is_quiet`, a new request counts at once. Else clients that give up and retry would hide a stall.
+    Once the server `is_quiet`, a new request counts at once. Otherwise clients that give up and retry would hide a
+    stall.
     """
     in_flight = meter.gauges.in_flight
     if clients is None:

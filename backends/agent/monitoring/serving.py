@@ -1,4 +1,4 @@
-"""Turns what a monitor has findings into a server's health and its figures of the moment."""
+"""Turns a monitor's findings into a server's health and its current figures."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ NOTABLE_QUIET_S = 5
 
 @dataclass(frozen=True)
 class LaunchTotals:
-    """Where a server's totals begin, for a monitor that has come later."""
+    """What a monitor that starts late needs in order to show a server's totals since its launch."""
 
     age_s: float | None
-    """At the monitor's first look. A URL does not tell it."""
+    """The server's age at the monitor's first look. None for a URL."""
     own_traffic: Counts
-    """servedeck's own test of its readiness."""
+    """What servedeck's readiness request added to the totals."""
     is_log_whole: bool = True
     is_valid: bool = True
     """False once the server's counters have been reset, or have changed their source."""
@@ -36,6 +36,8 @@ class LaunchTotals:
 
 @dataclass(frozen=True)
 class Findings:
+    """All that a monitor knows at one moment."""
+
     meter: Meter
     timeline: Timeline
     stall: StallClock
@@ -51,7 +53,10 @@ class Findings:
 
 
 def _totals(findings: Findings) -> Period | None:
-    """They stand in for the window until there is one."""
+    """The totals since the launch, which are shown until a full window has been watched.
+
+    None if they cannot be used.
+    """
     launch = findings.launch
     last = findings.timeline.last
     if launch is None or not launch.is_valid or findings.watched_s >= WINDOW_S or not last.is_counted:
@@ -77,7 +82,7 @@ def _traffic(findings: Findings, window: Period, totals: Period | None) -> Traff
 
 
 def _rate_per_request(meter: Meter, first: Moment, last: Moment, total: float) -> float | None:
-    """The time between tokens gives it, however many requests came and went meanwhile."""
+    """One request's tok/s. The time between tokens gives it, however many requests came and went meanwhile."""
     grown = last.counts - first.counts
     if grown.itl and grown.itl.mean_s:
         tokens_per_gap = (grown.accept_length or 1) if meter.itl_counts_steps else 1

@@ -14,19 +14,19 @@ KEPT_S = 300
 
 @dataclass(frozen=True)
 class Moment:
-    """Its time is on the monotonic clock, and its counts are since the launch."""
+    """A server's figures at one time on the monotonic clock. Its counts are totals since the launch."""
 
     time: float
     counts: Counts
     gauges: Gauges = field(default_factory=Gauges)
     gpus: tuple[GpuSample, ...] = ()
     power_w: float | None = None
-    """Of the server's own GPUs."""
+    """The power of the server's own GPUs."""
     is_counted: bool = True
     """False where its counters could not be read."""
     source: Source | None = None
     joules: float = 0
-    """Since the timeline began."""
+    """The energy used since the timeline began."""
 
 
 def between(first: Moment, last: Moment) -> Period:
@@ -62,7 +62,10 @@ class Timeline:
         return self._moments[-1]
 
     def add(self, moment: Moment) -> Period | None:
-        """Returns the period that it ends. All begins anew where its counts are not the last moment's, carried on."""
+        """Returns the period since the last moment.
+
+        If the counters were reset or changed their source, the timeline starts over and returns None.
+        """
         last = self.last
         has_new_source = last.source is not None and moment.source != last.source
         if has_new_source or _has_fallen(last.counts.decode_tokens, moment.counts.decode_tokens):

@@ -29,7 +29,7 @@ from servedeck.backends.protocol.messages import AgentSettings
 SUCCESSOR_S = 600
 """How long a supervisor may take to start the server again."""
 WATCHING = b"watching\n"
-"""What it tells the agent once it has begun."""
+"""The line by which the keeper tells the agent that it has begun."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from servedeck.backends.protocol import masking
 LONGEST_QUOTE = 400
 KEPT_LOGS = 10
 KEPT_CHARACTERS = 1 << 18
-"""Of the end of each part of a log."""
+"""How much of the end of each part of a log is kept."""
 _RANK_PREFIX = re.compile(r"\[rank\d+\]: ?")
 _EXCEPTION = re.compile(r"[\w.]+(Error|Exception)\b")
 _NO_MESSAGE = ("Exception raised from", "frame #", "Traceback", "[")
@@ -47,7 +47,7 @@ def last_line(output: list[str]) -> str:
 
 
 def first_warning(nccl_log: str) -> str:
-    """Later ones mostly follow from it."""
+    """NCCL's first warning. Later ones mostly follow from it."""
     match = re.search(r"NCCL WARN (.+)", nccl_log)
     return _quote(match[1]) if match else ""
 

@@ -20,7 +20,7 @@ CONTAINER_START_S = 120
 
 
 class RankHost:
-    """The node itself."""
+    """Starts, reads and signals ranks on the node itself. `folder` holds their files."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -49,6 +49,8 @@ def _start(argv: list[str], env: dict[str, str], cwd: str) -> subprocess.Popen[b
 
 
 class _InContainer(RankHost):
+    """Does the same inside a running container."""
+
     def __init__(self, site: sites.RunningSite) -> None:
         super().__init__(f"/tmp/servedeck-probe-{os.urandom(6).hex()}")
         self.site = site
@@ -57,7 +59,7 @@ class _InContainer(RankHost):
         return self.site.run(list(argv), ASK_S, self.site.env, "/")
 
     def start(self, rank: int, argv: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
-        """A signal to the client would not reach the rank, so that leaves its id behind."""
+        """A signal to the `exec` client would not reach the rank, so the rank writes its pid to a file."""
         passed, hidden = self.site.env_options(env)
         with_id = ["sh", "-c", f'echo $$ > pid.{rank}; exec "$@"', "sh", *argv]
         return _start(
@@ -74,7 +76,7 @@ class _InContainer(RankHost):
 
 @contextlib.contextmanager
 def _idle_container(site: sites.ImageSite) -> Iterator[Container]:
-    """It waits for the end of its input, so it goes when the agent does."""
+    """A container for the ranks. It waits for the end of its input, so it ends when the agent does."""
     name = f"servedeck-probe-{os.urandom(6).hex()}"
     with _start(site.idle_command(name), dict(os.environ), "/") as client:
         assert client.stdout

@@ -9,6 +9,7 @@ from servedeck.backends.agent.processes import procs
 from servedeck.backends.protocol import masking
 
 NodePath = Callable[[str], str]
+"""Turns a path as a process sees it into a path that this agent can open."""
 
 
 def flag_values(argv: list[str], name: str) -> list[str]:
@@ -22,16 +23,17 @@ def flag_values(argv: list[str], name: str) -> list[str]:
 
 
 def flag_value(argv: list[str], name: str) -> str | None:
+    """A flag's last value, which is the one that the engine uses."""
     return next(reversed(flag_values(argv, name)), None)
 
 
 def paths_of(pid: int | None) -> NodePath:
-    """Leads from a path as a process has it, in whichever folder and container, to the same file."""
+    """Resolves paths as a process does, in its own folder and container."""
     return lambda path: f"/proc/{pid}/root{path}" if path.startswith("/") else f"/proc/{pid}/cwd/{path}"
 
 
 def read_file(node_path: NodePath, path: str) -> str:
-    """Another user's /proc is closed, but their file may not be."""
+    """Falls back to the plain path: another user's /proc cannot be read, but their file may be."""
     return procs.read(node_path(path)) or (procs.read(path) if path.startswith("/") else "")
 
 

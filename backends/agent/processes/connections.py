@@ -28,7 +28,7 @@ class Client:
     """An open connection over which a request has come."""
 
     silent_s: float
-    """Since a byte last went in either direction."""
+    """The time since a byte last went in either direction."""
     is_unanswered: bool
     """The last bytes were the client's."""
 

@@ -1,4 +1,4 @@
-"""Finds engine servers among a node's processes, and what can be known about each from outside."""
+"""Finds engine servers among a node's processes."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Finder:
         return engine
 
     def scan(self, suspects: Container[int] = ()) -> dict[int, str]:
-        """Each server's top process, with its engine. `suspects` may become one at any age."""
+        """Maps each server's top process to its engine. `suspects` are read again however old they are."""
         now = time.monotonic()
         everything = now - self.scanned_at > RESCAN_S
         if everything:

@@ -12,7 +12,7 @@ from servedeck.backends.agent.processes.procs import ProcessTable
 from servedeck.backends.protocol.records import RunStatus
 
 ROOT_VARIABLE = "SERVEDECK_KERNEL_ROOT"
-"""A folder whose `dev/kmsg` and `sys/fs/cgroup` are read in place of the machine's."""
+"""Names a folder whose `dev/kmsg` and `sys/fs/cgroup` are read in place of the machine's."""
 RECENT_S = 120
 """A large process takes a while to exit, and a keeper looks once a minute. An older kill was of another process."""
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
@@ -46,7 +46,7 @@ def _kernel_records() -> Iterator[str]:
 
 
 def _logged_kill(pids: set[int], since_ticks: int) -> str:
-    """In a container the kernel's log has other numbers for our processes."""
+    """Quotes the kernel's log. In a container that log has other pids for our processes, so it is not used."""
     if ROOT_VARIABLE not in os.environ and procs.link("/proc/self/ns/pid") != _HOST_PID_NAMESPACE:
         return ""
     for record in _kernel_records():
@@ -69,7 +69,7 @@ def counter_path(pid: int) -> str:
 
 
 class OomWatch:
-    """Follows the count of kills in a launch's control group, so that a death can be set against it."""
+    """Follows the count of kills in a launch's control group, so that a process's death can be matched with one."""
 
     def __init__(self) -> None:
         self._pid: int | None = None
@@ -88,7 +88,7 @@ class OomWatch:
         self._count()
 
     def kill_evidence(self, status: RunStatus) -> str:
-        """For a launch that has lost a process: what shows that it was for lack of memory, if anything does."""
+        """A sentence that shows a lost process was killed for lack of memory. Empty if nothing shows that."""
         if self._evidence is None:
             self._evidence = self._ask(status) if status.boot == procs.boot_id() else ""
         return self._evidence

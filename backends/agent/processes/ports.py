@@ -11,9 +11,11 @@ from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.records import RunStatus
 
 FIRST_PICKED_PORT = 32768
+"""The kernel picks ports from this one up for sockets that name none."""
 
 
 def named_port(pid: int | None, found: Found, engine: EngineTraits) -> int | None:
+    """The port that the flags, the config file or the variables name, if any."""
     typed = configured_value(paths_of(pid), found.argv, "port") or (found.env or {}).get(engine.port_variable, "")
     if not typed.isdigit():
         return None
@@ -21,7 +23,10 @@ def named_port(pid: int | None, found: Found, engine: EngineTraits) -> int | Non
 
 
 def listening_port(pid: int, usual: int, engine: EngineTraits) -> int | None:
-    """Of the process's own socket. An engine with workers also listens for those, on ports that the kernel picks."""
+    """The port of the process's own API socket.
+
+    An engine also listens for its workers, on ports that the kernel picks.
+    """
     handles = procs.handles_of([pid])
     ports = sorted(listener.port for listener in procs.listeners(pid) if listener.link in handles)
     if usual in ports:
@@ -32,7 +37,7 @@ def listening_port(pid: int, usual: int, engine: EngineTraits) -> int | None:
 
 
 def port_of(pid: int | None, found: Found, engine: EngineTraits) -> int:
-    """The one that it listens on, or will."""
+    """The port that a server listens on, or will listen on."""
     port = named_port(pid, found, engine)
     if port is None and pid:
         port = listening_port(pid, engine.port, engine)
@@ -40,7 +45,7 @@ def port_of(pid: int | None, found: Found, engine: EngineTraits) -> int:
 
 
 def with_listening_port(status: RunStatus, port: int, engine: EngineTraits) -> RunStatus:
-    """For a server whose command line names no port. `port` is what it has been taken to have."""
+    """Corrects the status of a server whose flags name no port. `port` is the one assumed so far."""
     own = listening_port(status.pid, status.inner_port or port, engine) if status.pid else None
     if own is None:
         return status

@@ -19,6 +19,8 @@ SCOPE_VARIABLE = "SERVEDECK_SCOPE"
 
 
 class Process(NamedTuple):
+    """One process, from /proc/PID/stat. `start` is in clock ticks since the boot."""
+
     pid: int
     start: int
     name: str
@@ -94,7 +96,7 @@ def argv(pid: int) -> list[str]:
 
 
 def environ(pid: int) -> dict[str, str] | None:
-    """None where it belongs to another user."""
+    """A process's variables. None if it belongs to another user."""
     text = read(f"/proc/{pid}/environ")
     if not text and not os.access(f"/proc/{pid}/environ", os.R_OK):
         return None
@@ -201,6 +203,8 @@ def send_signal(pid: int, start: int, number: int) -> None:
 
 
 class Socket(NamedTuple):
+    """A TCP socket's own address. `link` is what /proc/PID/fd shows for it, such as `socket:[123]`."""
+
     host: str
     port: int
     link: str
@@ -219,7 +223,7 @@ def _sockets(pid: int | None, state: str) -> list[Socket]:
 
 
 def listeners(pid: int | None = None) -> list[Socket]:
-    """In this node's network, or in the one that a process is in."""
+    """The listening sockets in this node's network, or in the one that a process is in."""
     return _sockets(pid, LISTENING)
 
 

@@ -1,4 +1,4 @@
-"""The signs that a process has an owner other than a shell. They cost no question to that owner."""
+"""The signs in /proc that a process has an owner other than a shell. The owner itself is never asked."""
 
 from __future__ import annotations
 

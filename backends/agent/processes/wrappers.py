@@ -1,4 +1,4 @@
-"""What stands between an owner's first process and an engine, and how that command takes other flags."""
+"""The programs between an owner's first process and an engine, and how to pass other flags through them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _REST_OF_COMMAND = re.compile(
 
 
 def chain_to(pid: int, root: int) -> list[Process] | None:
-    """The ancestors of a process, up to and with `root`. None where it does not descend from that."""
+    """The ancestors of a process, up to and including `root`. None if it does not descend from `root`."""
     if pid == root:
         return []
     ancestors = procs.ancestors(pid)
@@ -43,7 +43,7 @@ def _shell_argv(process: Process) -> list[str] | None:
 
 
 def is_interactive(process: Process) -> bool:
-    """Whether people start things in it, as in a shell that has no script."""
+    """Whether people start commands in this process, as in tmux, Jupyter or a shell that has no script."""
     argv = _shell_argv(process)
     if argv is not None:
         return all(word.startswith("-") for word in argv[1:])
@@ -51,9 +51,9 @@ def is_interactive(process: Process) -> bool:
 
 
 def is_own_command(pid: int, chain: list[Process]) -> bool:
-    """Whether the last of the chain is there to run this process.
+    """Whether the last process of the chain exists to run this one.
 
-    One that was started beside it and then lost its parent hangs below it too, but has another session.
+    A process that was started separately and then orphaned also hangs below it, but has another session.
     """
     process = procs.process(pid)
     if process is None or any(map(is_interactive, chain)):
@@ -74,12 +74,12 @@ def _was_told_to_run(parent: Process, child: Process) -> bool:
 
 @dataclass(frozen=True)
 class SplitCommand:
-    """A command to which an engine's flags can be appended."""
+    """A command, and the engine's flags that follow it. Other flags can be appended in their place."""
 
     command: list[str]
     words: list[str]
     skipped_wrapper: str = ""
-    """Where the command is the engine's own, in place of one that takes no flags."""
+    """The name of a wrapper that passes no flags on. `command` is then the engine's own, without it."""
 
 
 def _engine_words(argv: list[str], engine: EngineTraits) -> tuple[int, int] | None:
@@ -92,7 +92,7 @@ def _engine_words(argv: list[str], engine: EngineTraits) -> tuple[int, int] | No
 
 
 def engine_argv_in(argv: list[str], engine: EngineTraits) -> list[str] | None:
-    """For a launch that has no process to ask. A script's words are only split at spaces."""
+    """The engine's part of a command, for a launch that has no process to read. A script is only split at spaces."""
     for words in (argv, " ".join(argv).split()):
         found = _engine_words(words, engine)
         if found:

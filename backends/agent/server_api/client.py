@@ -26,7 +26,7 @@ class Endpoint(NamedTuple):
     proof: Callable[[], bool] | None = None
     """Whether the server still holds its socket. A URL that the operator typed needs none."""
     bound_to: str = ""
-    """The address that it listens on, which can be every one."""
+    """The address that it listens on, which can be a wildcard such as 0.0.0.0."""
 
     @classmethod
     def of_url(cls, url: UrlEndpoint) -> Endpoint:
@@ -122,13 +122,13 @@ def _model_states(endpoint: Endpoint) -> dict[str, object]:
 
 
 def listed_models(endpoint: Endpoint) -> list[str]:
-    """Those that are loaded come first."""
+    """The server's models, with the loaded ones first."""
     states = _model_states(endpoint)
     return sorted(states, key=lambda name: states[name] != "loaded")
 
 
 def served_model(endpoint: Endpoint) -> str:
-    """A router lists models that it has not loaded, and a request for one of those would unload another."""
+    """The first loaded model. A router also lists unloaded ones, and a request for one would unload another."""
     for name, state in _model_states(endpoint).items():
         if state == "loaded":
             return name

@@ -27,7 +27,7 @@ class Access:
 
 
 def keys_in(argv: list[str], env: dict[str, str], node_path: NodePath, engine: EngineTraits) -> dict[str, str]:
-    """Each key that a server accepts, however it was given, as an `accepted-key`."""
+    """Every API key that a server accepts, however it was given. They are named `accepted-key#1` and so on."""
     separator = engine.key_separator
     given = separator.join(flag_values(argv, "api-key")) if separator else configured_value(node_path, argv, "api-key")
     given = given or env.get(engine.key_variable, "")

@@ -13,17 +13,17 @@ from servedeck.backends.protocol.records import RunStatus
 
 @dataclass(frozen=True)
 class Reach:
-    """How a server can be asked at this moment."""
+    """Whether and where requests can be sent to a server at this moment."""
 
     endpoint: client.Endpoint | None
     unproved: str | None
-    """Why it will not get an endpoint."""
+    """Why its socket cannot be proved to be its own. None if it only has not opened its port yet."""
     has_workers: bool
 
 
 @dataclass(frozen=True)
 class ReadyResult:
-    """What came of one attempt."""
+    """The outcome of one readiness check. Its fields are those of `RunStatus`."""
 
     ready_at: float | None = None
     unanswered: str | None = None
@@ -44,7 +44,7 @@ class Readiness:
         self.announced = False
 
     def read(self, text: str) -> None:
-        """Take more of the log, in which only the last launch counts."""
+        """Takes more of the log, in which only the last launch counts."""
         last_launch = max(map(text.rfind, self.launch_markers))
         last_ready = max(map(text.rfind, self.ready_markers))
         if max(last_launch, last_ready) >= 0:

@@ -110,7 +110,7 @@ def _describe(
 
 
 def add_owner(data: RunData, found: Found, process: Process, engine: EngineTraits) -> None:
-    """For a server whose owner could not be asked when it was found. It keeps its run."""
+    """Rewrites the record of a server whose owner could not be asked when it was found. It keeps its run."""
     assert data.run
     record, status, secrets = _describe(found, process, data.record.engine, engine)
     with contextlib.suppress(OSError):
@@ -129,9 +129,10 @@ def adopt(
     readonly: bool,
     repeats: RunRecord | None = None,
 ) -> RunData:
-    """With no process, it is a launch that has failed, and that its owner keeps trying.
+    """Creates the record of a found server.
 
-    `repeats` is the run that its owner has started again as it was. It is still that profile's server.
+    With no `process`, it is a failed launch that its owner keeps retrying. `repeats` is the run that the owner has
+    restarted unchanged, whose profile the new run inherits.
     """
     record, status, secrets = _describe(found, process, engine_name, engine)
     if repeats:

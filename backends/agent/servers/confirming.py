@@ -19,6 +19,8 @@ LONGEST_PAUSE_S = 30
 
 
 class Confirmer:
+    """Sends readiness requests to one server until it answers."""
+
     def __init__(self, server: TrackedServer, check: ReadyCheck, metering: Metering, gpus: Gpus) -> None:
         self.server = server
         self.on_change: Callable[[], None] = lambda: None
@@ -57,7 +59,7 @@ class Confirmer:
         return answer
 
     def _attempt(self, reach: Reach) -> ReadyResult | None:
-        """Our request is no traffic, so what it adds to the server's totals is noted."""
+        """Also stores what our request adds to the server's totals, so that it is not counted as traffic."""
         if reach.endpoint is None or not any(trial.body for trial in self._readiness.check.requests):
             return self._readiness.attempt(reach)
         from servedeck.backends.agent.monitoring.instruments import NodeInstruments

@@ -12,7 +12,7 @@ from servedeck.backends.protocol.sharing import Hold
 
 
 def _has_server(servers: Servers, hold: Hold) -> bool:
-    """Whether a server runs on its port, or has failed there and is not dismissed. Otherwise it holds nothing."""
+    """Whether a server runs on a hold's port, or has failed there and is not dismissed. If not, the hold is void."""
     with servers.lock:
         for server in servers.current.values():
             if server.port != hold.port:
@@ -42,7 +42,7 @@ def end_abandoned(servers: Servers, ports: list[int], user: str) -> None:
 
 
 def carry_over(stopped_ports: list[int], new_ports: list[int], user: str) -> None:
-    """The hold stays on the old ports too, to which a rollback would return."""
+    """Extends the user's hold to the new ports. It stays on the old ones too, to which a rollback would return."""
     for hold in holds.current():
         if hold.port in stopped_ports and holds.is_of(hold, user):
             with contextlib.suppress(AgentError):

@@ -42,7 +42,7 @@ class Observation:
     status_unreadable: bool = False
     is_disk_full: bool = False
     was_watched: bool = False
-    """Its operator has asked to be told of its end."""
+    """`watch` was on when it ended, so its operator wants an alert."""
     owner: OwnerStatus | None = None
     """Once it has ended, what its container engine or systemd says."""
 
@@ -82,7 +82,7 @@ def _retry_note(observed: Observation) -> str:
 
 
 def _with_oom_kill(verdict: Verdict, evidence: str | None) -> Verdict:
-    """It explains a death, and what other processes then reported. A cause that the log names stands."""
+    """Blames an out-of-memory kill for a death and the errors that followed. A cause that the log names is kept."""
     failure = verdict.report.failure
     if not (evidence and failure and failure.cause in _LEFT_BY_A_KILL):
         return verdict

@@ -22,6 +22,8 @@ RETRY_S = 10
 
 
 class OwnerLink:
+    """One run's connection to its container engine or systemd."""
+
     def __init__(self, data: RunData, instance: Instance, engine: EngineTraits) -> None:
         self.data = data
         self.instance = instance
@@ -45,12 +47,16 @@ class OwnerLink:
         return self._status
 
     def is_running(self) -> bool:
-        """For a server whose processes the node cannot see."""
+        """Asks the owner, for a server whose processes are not visible on the node."""
         status = self._ask()
         return status is None or (status.is_running and status.start == self.instance.start)
 
     def after_end(self, status: RunStatus, is_being_tried: bool) -> OwnerStatus | None:
-        """Between two tries, Podman says that a container has exited."""
+        """The owner's status once the run has ended.
+
+        `is_being_tried` says that a process of a new try was seen, since between two tries Podman says only that the
+        container has exited.
+        """
         is_recent = time.time() - max(status.ended or time.time(), self._retried_at) < RETRY_S
         owner = self._ask() if is_recent or is_being_tried or not self._asked_at else self._status
         if owner and (owner.is_retrying or is_being_tried):

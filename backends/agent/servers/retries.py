@@ -22,11 +22,14 @@ from servedeck.backends.protocol.records import RunStatus
 
 ANSWER_S = 2
 SURVIVED_S = 1800
-"""A follower opens no port. One that has run for this long has come up."""
+"""A try that has run for this long counts as having come up. A follower opens no port that could show it."""
 
 
 def has_come_up(process: Process, found: Found, engine: EngineTraits) -> bool:
-    """llama-server listens while it loads, and answers 503. The request needs no key, since a refusal will do."""
+    """Whether an owner's try has begun to serve.
+
+    llama-server listens while it loads, but answers 503. The request needs no key, since any other status will do.
+    """
     if time.time() - procs.started_at(process.start) > SURVIVED_S:
         return True
     port = ports.port_of(process.pid, found, engine)

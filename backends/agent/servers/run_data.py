@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class RunData:
-    """What this agent adds to the status is also kept in memory, for where it may not or cannot be written."""
+    """One run's files. Changes to its status are also kept in memory, in case they may not or cannot be written."""
 
     def __init__(self, records: Records, record: RunRecord, readonly: bool) -> None:
         self.records = records
@@ -75,7 +75,7 @@ class RunData:
             self.records.try_write(self.run, parts.OWN_TRAFFIC, counts)
 
     def secrets(self) -> Secrets:
-        """The same object for as long as the files are the same."""
+        """Returns the same object for as long as the files are unchanged."""
         files = (self.read(parts.SECRETS), self.read(parts.VARIABLES))
         if self.run is not None and files != self._secrets_read_from:
             self._secrets = run_secrets.load(self.records, self.run)

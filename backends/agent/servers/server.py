@@ -46,7 +46,7 @@ class _PublicParts:
 
 
 class TrackedServer:
-    """`observe` looks at its processes. `reading` then reads its log, and has it judged."""
+    """One server. Call `observe` to look at its processes, then `reading` to read its log and judge it."""
 
     def __init__(self, server_id: str, data: RunData, engine: EngineTraits, gpus: Gpus) -> None:
         self.id = server_id
@@ -61,7 +61,7 @@ class TrackedServer:
         self.has_successor = False
         """Whether a later run has its container or its unit."""
         self.retry_processes: ProcessTable = {}
-        """Once it has ended, the processes with which its owner is trying again."""
+        """Once it has ended, the processes of its owner's next try."""
         self.command_log: str | None = None
         """The output of a profile's log_command, for a server that has no log file."""
         self._owner: OwnerLink | None = None
@@ -86,7 +86,7 @@ class TrackedServer:
 
     @property
     def present(self) -> bool:
-        """Whether there is anything of it to stop."""
+        """Whether there is anything to stop: a process, or an owner that keeps restarting it."""
         return self.alive or bool(self.status.process_ids) or self.is_retried
 
     @property

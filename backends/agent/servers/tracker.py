@@ -35,7 +35,7 @@ def _mark_successors(servers: dict[str, TrackedServer]) -> None:
 
 
 def _is_awaited(port: int, engine_processes: dict[int, str], servers: dict[str, TrackedServer]) -> bool:
-    """The keeper of a supervised launch is looking for its process, and knows it by the port."""
+    """Whether a keeper is still looking for its supervised launch's process on this port. That must not be adopted."""
     launching = [server for server in servers.values() if server.alive and server.record.owner.is_supervisor]
     return any(server.port == port and server.status.pid not in engine_processes for server in launching)
 
@@ -51,7 +51,7 @@ def _is_repeated_by(server: TrackedServer, found: Found) -> bool:
 
 
 def _run_being_retried(found: Found, servers: dict[str, TrackedServer]) -> TrackedServer | None:
-    """The listed run that a try by its owner belongs to."""
+    """The listed run that its owner is trying again with this process."""
     for server in servers.values():
         stop = server.observed.stop
         is_its_try = _is_repeated_by(server, found) or server.is_retried or server.alive
@@ -132,7 +132,7 @@ class Servers:
         return TrackedServer(server_id(run), data, self.engines[record.engine], self.gpus)
 
     def _has_found_owner(self, data: RunData) -> bool:
-        """Its owner may have been out of reach before, or this user not yet allowed to ask it."""
+        """Tries again to identify a run's owner, which may have been unreachable or closed to this user before."""
         status = data.status()
         process = procs.process(status.pid) if status.pid and ownership.is_engine_running(status) else None
         if process is None:
@@ -144,7 +144,7 @@ class Servers:
         return found.settings is not None
 
     def _adopt_process(self, pid: int, engine_processes: dict[int, str], servers: dict[str, TrackedServer]) -> None:
-        """For an engine's process that no listed server has."""
+        """Handles an engine's process that belongs to no listed server: it gets a run, or joins a crash loop's."""
         process = procs.process(pid)
         if process is None or not process.alive:
             return

@@ -34,7 +34,7 @@ LAUNCH_READ_S = 0.08
 
 
 class ServingWatch:
-    """Reports how a server is serving until it is stopped. This class alone is for a URL."""
+    """Reports how a server is serving until it is stopped. A URL uses this class; a node's server its subclass."""
 
     def __init__(self, server_id: str, request: WatchServer, send: Callable[[Event], None]) -> None:
         self.server_id = server_id

@@ -52,7 +52,10 @@ def _tail(path: str) -> list[Activity]:
 
 
 def recent(folder: StateFolder) -> tuple[Activity, ...]:
-    """Oldest first. One from the future dates from before the clock was set back, so it is older still."""
+    """The latest entries, oldest first.
+
+    One dated in the future is from before the clock was set back, so it is oldest.
+    """
     entries = [*_tail(folder.path(OWN)), *_tail(locks.shared_path(POSTED))]
     unique = {(entry.time, entry.user, entry.text): entry for entry in entries}
     now = time.time() + CLOCK_SLACK_S

@@ -17,5 +17,6 @@ def free_bytes(path: str) -> int | None:
 
 
 def is_full(path: str) -> bool:
+    """Whether there is too little room left for a run's record."""
     free = free_bytes(path)
     return free is not None and free < FULL_BYTES

@@ -25,6 +25,8 @@ def _name_at(moment: float) -> str:
 
 
 class EventLog:
+    """Appends events and reads them back. Files older than `HISTORY_S` are deleted."""
+
     def __init__(self, records: Records) -> None:
         self._records = records
         self._appender = Appender(records)
@@ -58,7 +60,7 @@ class EventLog:
         return [event for name in names for event in self._read(name) if since <= event.time <= until]
 
     def latest(self) -> list[ServerEvent]:
-        """Some hundreds at most, oldest first. It is the same list for as long as nothing is added."""
+        """The last few hundred events, oldest first. Returns the same list for as long as nothing is added."""
         names = self._names()[-2:]
         with contextlib.suppress(OSError):
             sizes = [(name, os.path.getsize(self._records.path(FOLDER, name))) for name in names]

@@ -17,12 +17,12 @@ def _part(prompts_id: str) -> Part[Fingerprint]:
 
 
 def read(records: Records, run: int, prompts_id: str) -> Fingerprint | None:
-    """Past the cache of records, which is sized for small files."""
+    """Bypasses the cache of records, which is sized for small files."""
     return records.read_as(records.part_path(run, _part(prompts_id)), Fingerprint)
 
 
 def keep_first(records: Records, run: int, fingerprint: Fingerprint) -> None:
-    """Others have been compared with the first one, so it never changes."""
+    """Stores a fingerprint unless the run has one already, which others may have been compared with."""
     part = _part(fingerprint.prompts_id)
     if not os.path.exists(records.part_path(run, part)):
         records.try_write(run, part, fingerprint)

@@ -69,7 +69,7 @@ def write_file(path: str, text: str, mode: int) -> None:
 
 
 class StateFolder:
-    """A file that cannot be used is skipped and left as it is, so that it hides no other."""
+    """Reads and writes the files of one node. An unusable file is skipped and left as it is."""
 
     def __init__(self, state_dir: str = "") -> None:
         home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")

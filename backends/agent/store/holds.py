@@ -44,7 +44,7 @@ def take(hold: Hold, ports: list[int]) -> None:
 
 
 def extend_to(hold: Hold, ports: list[int]) -> None:
-    """Unless it has been released meanwhile."""
+    """Extends a hold to more ports, unless it has been released meanwhile."""
     with _HOLDS.changing() as entries:
         entries[:] = _in_force(entries)
         taken = {other.port for other in entries}
@@ -53,7 +53,7 @@ def extend_to(hold: Hold, ports: list[int]) -> None:
 
 
 def release(ports: Container[int], holder: str) -> Hold | None:
-    """Also where the same hold stands on a port that its server has left."""
+    """Ends a user's hold on these ports, and on any other port that the same hold was extended to."""
     with _HOLDS.changing() as entries:
         holds = _in_force(entries)
         ended = [hold for hold in holds if hold.port in ports and is_of(hold, holder)]

@@ -14,7 +14,7 @@ MOST_UNWRITTEN = 1000
 
 
 class Appender:
-    """What a full disk refuses is written by a later call."""
+    """Appends lines to files. A line that a full disk refuses is kept, and written by a later call."""
 
     def __init__(self, folder: StateFolder) -> None:
         self._folder = folder

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class StoredSecrets:
-    """That this file exists tells other users that the log may hold a secret."""
+    """secrets.json. Other users cannot read it, but its presence tells them that the log may hold a secret."""
 
     values: dict[str, str] = field(default_factory=dict)
     fingerprints: list[tuple[str, int, str]] = field(default_factory=list)
@@ -27,10 +27,12 @@ class StoredSecrets:
 
 @dataclass(frozen=True)
 class HiddenVariables:
+    """variables.json: the variables that the record masks. Only those that a relaunch needs are `kept`."""
+
     kept: dict[str, str]
     digests: dict[str, str] = field(default_factory=dict)
     process_digests: dict[str, str] = field(default_factory=dict)
-    """As the engine's own process got them, behind any wrapper."""
+    """The digests of the values that the engine's own process got, which a wrapper may have changed."""
     unknown: dict[str, Any] = unknown_keys()
 
 
@@ -49,7 +51,7 @@ class ProcessSnapshot:
     nice: int
     limits: dict[str, tuple[int, int]]
     command: ExactCommand | None = None
-    """The engine's own, where its wrapper has changed since the launch."""
+    """The engine's own command. It is set only if the wrapper has changed since the launch."""
 
 
 @dataclass(frozen=True)
@@ -66,16 +68,16 @@ class RecordingKeeper:
 
 @dataclass(frozen=True)
 class LogCursor:
-    """How much of its owner's log a run's own log has."""
+    """How far a run's log has been copied from its owner's log."""
 
     time_ns: int
     lines: int = 0
-    """Those of exactly that time."""
+    """How many of the copied lines have exactly that time."""
     size: int = 0
     ahead: int = 0
-    """Lines after that time that it has already."""
+    """How many later lines the log has already, because an attached client wrote them."""
     markers: list[str] = field(default_factory=list)
-    """The texts that begin a launch, as far as they have come. Where one comes again, so does the next launch."""
+    """The launch markers seen so far. If one comes a second time, the next launch has begun."""
     is_complete: bool = False
 
 
@@ -85,6 +87,8 @@ def is_watched(keeper: RecordingKeeper | None) -> bool:
 
 @dataclass(frozen=True)
 class Part(Generic[T]):
+    """One file in a run's folder."""
+
     name: str
     kind: type[T]
     private: bool = False
@@ -108,4 +112,4 @@ RECORDING = Part("recording", RecordingKeeper)
 LOG_CURSOR = Part("log_cursor", LogCursor)
 OWN_TRAFFIC = Part("own_traffic", Counts)
 FINGERPRINT_PREFIX = "answers-"
-"""The id of the prompts follows it."""
+"""A fingerprint's file is named with this and the id of its prompts."""

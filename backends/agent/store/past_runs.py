@@ -95,7 +95,7 @@ def find(records: Records, request: FindRuns) -> RunPage:
 
 
 def log_file(records: Records, run: int) -> LogFile:
-    """A server that was started by hand writes to its own file, of which the record has a copy once it has ended."""
+    """Where a past run's log is. A hand-started server has its own file, of which the record gets a copy at its end."""
     require_run(records, run)
     record = records.launch(run)
     status = records.status(run)

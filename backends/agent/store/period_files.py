@@ -32,6 +32,8 @@ _NAME = re.compile(r"(\d+)-(\d+)s-(\d+)\.jsonl(\.gz)?")
 
 @dataclass(frozen=True)
 class Resolution:
+    """Periods of about `step_s`, in files that each cover `file_s`, and that are kept for `kept_s`."""
+
     step_s: int
     file_s: int
     kept_s: int
@@ -108,7 +110,7 @@ def _must_stay_apart(earlier: Period, later: Period) -> bool:
 
 
 class PeriodWriter:
-    """One run's. It takes periods of any length, in order."""
+    """Writes one run's history. It takes periods of any length, in order."""
 
     def __init__(self, folder: StateFolder, run: int) -> None:
         self._folder = folder

@@ -12,7 +12,7 @@ from servedeck.backends.protocol.traffic import Period
 
 Span = Tuple[float, float]
 SLACK_S = 0.25
-"""Two periods that follow each other can differ by this much about the moment between them."""
+"""The end of one period and the start of the next can differ by this much."""
 _TIMES = re.compile(rb'\{"start":(\d{1,12}(?:\.\d+)?),"end":(\d{1,12}(?:\.\d+)?),')
 
 
@@ -27,7 +27,7 @@ def _holes(periods: list[Period], span: Span) -> list[Span]:
 
 
 def _touching(files: list[PeriodFile], resolution: Resolution, holes: list[Span]) -> Iterator[tuple[Span, Span, bytes]]:
-    """The lines that reach into a hole, each after that hole and its own span. Most lines need no parsing for this."""
+    """Yields each line that overlaps a hole, with that hole and the line's own span. It parses no JSON."""
     seen = set()
     for file in files:
         near = [(start, end) for start, end in holes if start < file.end and end > file.start]
@@ -46,7 +46,7 @@ def _touching(files: list[PeriodFile], resolution: Resolution, holes: list[Span]
 
 
 def _cut_to(period: Period, span: Span) -> Period:
-    """Only an idle period can be cut. Of any other it is not known when its requests came."""
+    """Trims an idle period to a span. A busy one is left whole, since it is unknown when its requests came."""
     start = max(period.start, span[0])
     end = min(period.end, span[1])
     if not period.is_idle or (start, end) == (period.start, period.end):

@@ -57,7 +57,7 @@ def of_others() -> tuple[Presence, ...]:
 
 
 class OwnPresences:
-    """This agent's entries. They are only news, so failing to post them fails nothing."""
+    """This agent's entries. They are only informative, so a failure to post them is ignored."""
 
     def __init__(self, user: str) -> None:
         self.user = user
@@ -74,7 +74,7 @@ class OwnPresences:
             self._post(self._presences)
 
     def withdraw(self) -> None:
-        """Until the next `renew`."""
+        """Removes the entries until the next `renew`."""
         with self._lock:
             self._post([])
 

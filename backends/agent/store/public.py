@@ -63,7 +63,7 @@ def _edit_without(edit: str, secrets: list[str]) -> str:
 
 
 def secret_prints(records: Records, run: int, salt: str) -> dict[str, str]:
-    """For each secret and variable, a value that tells same from different within one console's salt."""
+    """A salted hash of each secret and variable, by which one console can tell whether two runs differ."""
     import hmac
 
     secrets = run_secrets.load(records, run)

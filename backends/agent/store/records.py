@@ -30,6 +30,8 @@ class RunNumber:
 
 
 class Records(StateFolder):
+    """The node's run records. A file is cached until it changes."""
+
     def __init__(self, state_dir: str = "") -> None:
         super().__init__(state_dir)
         self._cache: dict[str, tuple[tuple[int, int], Any]] = {}
@@ -102,12 +104,12 @@ class Records(StateFolder):
         return self.read(run, parts.NOTES) or Notes()
 
     def port(self, run: int) -> int | None:
-        """A wrapper may have moved it from the port that was asked for."""
+        """A run's real port. A wrapper may have changed it from the one that was asked for."""
         record = self.launch(run)
         return self.status(run).port or (record.port if record else None)
 
     def is_run_of(self, run: int | None, server: RunsOf) -> bool:
-        """A run that has ended stays the same server's, so a node's thousands are read only once."""
+        """Whether a run is a server's. The answer for an ended run cannot change, so its record is read only once."""
         if run is None:
             return False
         own = self._servers.get(run)
@@ -155,6 +157,7 @@ class Records(StateFolder):
 
     @contextlib.contextmanager
     def numbering(self) -> Iterator[None]:
+        """A lock across processes, under which runs and results get their numbers."""
         handle = self.open_file(self.path("numbering.lock"), os.O_RDWR)
         try:
             fcntl.flock(handle, fcntl.LOCK_EX)

@@ -98,7 +98,7 @@ class Results:
         return self.records.path("results", "timings", _file_name(result))
 
     def _store_timings_apart(self, result: BenchResult) -> BenchResult:
-        """They are most of its size, and listing results must stay quick."""
+        """Moves the requests' timings to a file of their own. They are large, and listing results must stay quick."""
         if any(level.timings for level in result.levels):
             timings = StoredTimings(tuple(level.timings or () for level in result.levels))
             self.records.save(self._timings_path(result), encode(timings))

@@ -21,10 +21,13 @@ ENV = "env."
 OPTION = "option "
 """Begins the name of a secret that is one of a launcher's options."""
 _EMPTY_FILE_BYTES = len('{"values": {}, "format": 1}')
+"""The size of a secrets.json that holds no secret."""
 
 
 @dataclass
 class Secrets:
+    """All that a run's record hides."""
+
     values: dict[str, str] = field(default_factory=dict)
     """By flag name, or as `env.NAME`. They are masked in all text."""
     fingerprints: list[HashedSecret] = field(default_factory=list)
@@ -32,7 +35,7 @@ class Secrets:
     kept: dict[str, str] = field(default_factory=dict)
     """The values of the hidden variables that a relaunch needs."""
     digests: dict[str, str] = field(default_factory=dict)
-    """Of every hidden variable, as the launch got it."""
+    """A digest of every hidden variable, as the launch got it."""
 
     @property
     def masks(self) -> list[Mask]:
@@ -59,7 +62,10 @@ class Secrets:
 
 
 def collect(named: dict[str, str], argv: list[str], env: dict[str, str], shown: dict[str, str]) -> Secrets:
-    """Of the variables that `shown` hides, only the engine's own are stored, such as HF_TOKEN."""
+    """Gathers a launch's secrets.
+
+    Of the variables that `shown` masks, only the engine's own are stored, such as HF_TOKEN.
+    """
     secrets = Secrets({**masking.split_argv(argv)[1], **named})
     public = " ".join([*argv, *shown.values()])
     for name, value in env.items():
@@ -111,7 +117,7 @@ def written_variables(record: RunRecord) -> dict[str, str]:
 
 
 def in_clear(record: RunRecord) -> Secrets:
-    """What a record holds in clear and must not show. It was written when fewer things counted as secret."""
+    """The secrets that a stored record holds unmasked, because it was written when fewer things counted as secret."""
     env = {name: value for name, value in (record.env or {}).items() if value != MASK}
     shown = variables.shown(env, written_variables(record))
     hidden = {name: value for name, value in env.items() if shown.get(name) == MASK}
@@ -145,7 +151,7 @@ def is_withheld(records: Records, run: int) -> bool:
 
 
 def hidden_variables(records: Records, run: int) -> dict[str, str]:
-    """All that can be had: from the record, from this login where it has the same, and from the run's processes."""
+    """The values of a run's hidden variables that can still be found: in its record, this login or its processes."""
     secrets = load(records, run)
     found = {**secrets.secret_variables, **secrets.kept}
     missing = {name: digest for name, digest in secrets.digests.items() if name not in found}
@@ -163,7 +169,7 @@ def hidden_variables(records: Records, run: int) -> dict[str, str]:
 
 
 def keep_for_relaunch(records: Records, run: int) -> None:
-    """Store the hidden variables that only the run's processes have, before those are gone."""
+    """Stores the hidden variables that only the run's processes have, before those are gone."""
     stored = records.read(run, parts.VARIABLES)
     if stored:
         secret = load(records, run).secret_variables
@@ -176,7 +182,7 @@ def keep_for_relaunch(records: Records, run: int) -> None:
 
 
 def forget_inherited(records: Records, run: int) -> None:
-    """Once no rollback can follow. A server that was started by hand has no profile, so it keeps all."""
+    """Deletes what only a rollback needed. A hand-started server has no profile, so it keeps all its variables."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(records.part_path(run, parts.SNAPSHOT))
     stored = records.read(run, parts.VARIABLES)

@@ -35,7 +35,7 @@ def runs_of(records: Records, request: ReadHistory) -> list[int]:
 
 
 def _lifecycle_events(records: Records, run: int, has_failure_on_record: bool) -> Iterator[ServerEvent]:
-    """From the run's own record, which also has the runs that no keeper recorded."""
+    """A run's launch, readiness and end. They come from its record, so a run that had no keeper has them too."""
     record = records.launch(run)
     if record is None:
         return
@@ -72,7 +72,7 @@ def _events(records: Records, runs: list[int], since: float, until: float) -> li
 
 
 def _resolution(records: Records, runs: list[int], request: ReadHistory) -> Resolution:
-    """The finest that gives no more periods than were asked for."""
+    """The finest resolution that gives no more periods than were asked for."""
     seconds = 0.0
     for run in runs:
         status = records.status(run)

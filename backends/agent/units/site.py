@@ -10,6 +10,8 @@ from servedeck.backends.agent.installs.site import Site
 
 
 class UnitSite(Site):
+    """The node, as a unit's user sees it."""
+
     def __init__(self, env: dict[str, str], cwd: str, user: str) -> None:
         super().__init__(env, cwd)
         self._account = None
@@ -21,7 +23,7 @@ class UnitSite(Site):
         return self._account.pw_dir if self._account else super().home
 
     def run(self, argv: list[str], timeout: float, env: dict[str, str], cwd: str) -> tuple[int | None, str]:
-        """That user can change their own interpreter, so root must not run it."""
+        """Root switches to the unit's user first. That user can change the interpreter, so root must not run it."""
         account = self._account
         if account is None or os.geteuid() != 0:
             return super().run(argv, timeout, env, cwd)

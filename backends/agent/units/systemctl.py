@@ -68,7 +68,7 @@ class Unit:
 
     @property
     def command(self) -> list[str]:
-        """systemd prints it without its quotes, so a word with a space in it comes as several."""
+        """Its ExecStart. systemd prints that without quotes, so a word with a space in it comes as several."""
         found = re.search(r"argv\[\]=(.*?) ; ignore_errors", self.get("ExecStart"))
         return found[1].split() if found else []
 
@@ -78,7 +78,7 @@ class Unit:
 
     @property
     def own_env(self) -> dict[str, str]:
-        """What the user's files give it. An environment file wins over `Environment=`."""
+        """The variables from the user's own files. An environment file wins over `Environment=`."""
         env: dict[str, str] = {}
         with contextlib.suppress(ValueError):
             env.update(word.partition("=")[::2] for word in shlex.split(self.get("Environment")))
@@ -91,6 +91,8 @@ class Unit:
 
 @dataclass(frozen=True)
 class Systemctl:
+    """The system's or the user's service manager."""
+
     scope: Scope
 
     def run(self, *words: str, timeout: float = ASK_S) -> str:

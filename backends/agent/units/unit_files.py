@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from servedeck.backends.protocol.launchers import WrittenFile
 
 DROP_IN = "zz-servedeck.conf"
-"""Drop-ins are read in the order of their names."""
+"""Drop-ins are read in the order of their names, and this one must come last."""
 VARIABLES = "zz-servedeck.env"
 _HEADER = "# Written by servedeck. Remove it and run daemon-reload to go back to the unit's own command.\n"
 _OWN_UNIT = "# Written by servedeck. Its command is in the drop-in.\n[Unit]\nDescription=LLM server\n\n[Service]\n"
@@ -26,7 +26,7 @@ def folder_of(scope: str) -> str:
 
 
 def read_variables(text: str) -> dict[str, str]:
-    """Of an EnvironmentFile."""
+    """Parses an EnvironmentFile."""
     return {
         name: re.sub(r'\\([\\"$`])', r"\1", quoted) or literal or bare
         for name, quoted, literal, bare in _ASSIGNMENT.findall(text)
@@ -47,6 +47,8 @@ def _exec_word(word: str) -> str:
 
 @dataclass(frozen=True)
 class UnitFiles:
+    """The paths and the contents of servedeck's files for one unit."""
+
     scope: str
     unit: str
 

@@ -20,13 +20,13 @@ class Operation(Generic[Result, Progress]):
     changes: ClassVar[bool]
     """A read-only console may not ask for it."""
     needs_shell: ClassVar[bool] = True
-    """It would act on the operator's own machine if it were asked of a URL's agent, so it is refused there."""
+    """True if it acts on the node itself. A URL has no node, so such an operation is refused for one."""
     samples_first: ClassVar[bool] = False
     """The caller gets the node's new state before it gets the reply."""
 
 
 class Query(Operation[Result, None]):
-    """Only reads."""
+    """An operation that only reads."""
 
     changes = False
 

@@ -19,12 +19,12 @@ class SecretSources:
     """Which earlier runs hold a launch's secrets."""
 
     runs: list[int] = field(default_factory=list)
-    """Asked first. Then come the runs of this profile, role and port."""
+    """The runs to search first. The runs of this profile, role and port come next."""
     name: str = ""
     role: Role = ""
     port: int | None = None
     relaunch: int | None = None
-    """The run whose whole environment it gets again."""
+    """For a relaunch, the earlier run whose whole environment is reused."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Command:
 
 @dataclass(frozen=True)
 class Space:
+    """Where the node keeps its records, and how many bytes are free there and in /dev/shm."""
+
     state_dir: str
     state_writable: bool
     disk_free: int | None
@@ -50,7 +52,7 @@ class Space:
 
 @dataclass(frozen=True)
 class PortHolder:
-    """With no pid, it is another user's process."""
+    """The process that listens on a port. If `pid` is None, it belongs to another user."""
 
     pid: int | None = None
     title: str = ""
@@ -59,6 +61,8 @@ class PortHolder:
 
 @dataclass(frozen=True)
 class Inspection:
+    """What the node has found out about a launch, for the checks to judge."""
+
     program: str | None
     python: str | None
     cwd_exists: bool
@@ -76,12 +80,12 @@ class Inspection:
     image: str = ""
     """The digest of its container's image."""
     why_unseen: str = ""
-    """Why its container could not be looked into. Its program and its folder are then taken to be there."""
+    """Why its container could not be examined. The program and the folder are then assumed to exist."""
 
 
 @dataclass(frozen=True)
 class Inspect(Query[Inspection]):
-    """What the node has for a launch."""
+    """Examines a launch on the node without starting it."""
 
     command: Command
     engine: str
@@ -113,7 +117,7 @@ class ConfigFile:
 
 @dataclass(frozen=True)
 class ReadConfig(Query[ConfigFile]):
-    """An engine's own file of flags, with its secrets masked."""
+    """Reads an engine's own config file, with its secrets masked."""
 
     path: str
     cwd: str
@@ -161,21 +165,25 @@ class TakeSurvey(Query[Survey]):
 
     pythons: list[str]
     programs: dict[str, str]
-    """By engine."""
+    """Maps each engine to the name of its executable."""
 
 
 @dataclass(frozen=True)
 class StopOrder:
+    """One server that a plan stops."""
+
     server: str
     was_alive: bool
-    """When the plan was made."""
+    """Whether it was running when the plan was made."""
     stop_command: list[str] = field(default_factory=list)
-    """In place of the one in its record."""
+    """If given, it replaces the stop_command in the run's record."""
     metering: Metering = field(default_factory=Metering)
 
 
 @dataclass(frozen=True)
 class LaunchOrder:
+    """One server that a plan starts."""
+
     command: Command
     record: RunRecord
     ready: ReadyCheck
@@ -183,7 +191,7 @@ class LaunchOrder:
     metering: Metering = field(default_factory=Metering)
     alerting: Alerting | None = None
     unnamed_port: int | None = None
-    """The one that its engine takes where none is named."""
+    """The port that the engine uses if its flags name none."""
     has_node_port: bool = True
     """False in a container that does not publish its port."""
 
@@ -198,7 +206,7 @@ class Relaunch:
     """One earlier launch that a rollback brings back."""
 
     runs: list[int]
-    """Its runs. While all of them still work, nothing is started."""
+    """The runs of that launch. If all of them are still running, nothing is started."""
     launches: list[LaunchOrder]
     summary: str
 
@@ -230,7 +238,7 @@ class ChangeServers(LongChange[ChangeResult, Step]):
     node: str
     """The operator's name for the node."""
     summary: str
-    """For the activity log, once it has been done."""
+    """The line for the activity log, which is written once the change has been made."""
     drain_s: float
     locked_profile: str = ""
     stops: list[StopOrder] = field(default_factory=list)
@@ -239,12 +247,15 @@ class ChangeServers(LongChange[ChangeResult, Step]):
     may_return: bool = False
     """Whether the stopped servers may have to come back, by this keeper or by the console."""
     next: RunRecord | None = None
-    """Where a restart has several launches, the first of them."""
+    """If a restart has several launches, the first of them."""
     pause: bool = False
     """Waits between the stops and the launches until the request is cancelled, or its agent is gone."""
     stops_for_good: bool = False
-    """No keeper starts anything in their place, so the operator's own hold on them ends."""
+    """Nothing is started in place of the stopped servers, so the operator's hold on them ends."""
     is_rollback: bool = False
-    """No hold stands in its way."""
+    """A rollback ignores other operators' holds."""
     is_trial: bool = False
-    """Another launch is to follow. So a failure is rolled back only if none does, and the way back is kept."""
+    """Another launch is expected next.
+
+    A failure is rolled back only if none comes, and what a rollback needs is kept even after a success.
+    """

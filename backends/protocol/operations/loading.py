@@ -11,7 +11,7 @@ from servedeck.backends.protocol.results import Excerpt
 from servedeck.backends.protocol.timings import Distribution, LatencyLimits, RequestTiming
 
 SHORTEST_STEP_S = 0.0005
-"""Chunks that follow a long wait faster than this were not sent as they were made."""
+"""Chunks that arrive faster than this after a long wait were buffered, and say nothing of decode speed."""
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,18 @@ class Prompt:
     """What the user says after each answer."""
     may_repeat: bool = False
     fields: dict[str, Any] = field(default_factory=dict)
-    """Its own `max_tokens`, `temperature` and the like, over those of the whole load."""
+    """Its own `max_tokens`, `temperature` and so on. They override those of the whole load."""
     input_tokens: int = 0
     """Filler text brings it up to this length."""
 
 
 @dataclass(frozen=True)
 class Filler:
-    """How a server counts filler text, which is made on the node so that it need not travel."""
+    """How many tokens a server makes of filler text. The text is generated on the node, so it need not be sent."""
 
     tokens_per_word: float = 1
     overhead_tokens: float = 0
-    """Of a prompt with no filler: its chat template, its code word and its question."""
+    """The tokens of a prompt with no filler: its chat template, its code word and its question."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,11 @@ class LoadResult:
 
 @dataclass(frozen=True)
 class GiveUp:
-    """Begins no more conversations once too many requests of those from `first` to `last` have missed the limits."""
+    """When to end a load early.
+
+    No more conversations begin once over `most_misses` requests of conversations `first` to `last` have missed the
+    limits.
+    """
 
     limits: LatencyLimits
     first: int
@@ -149,9 +153,10 @@ class RunLoad(LongChange[LoadResult, LoadProgress]):
     """Fields for every request."""
     conversations: int
     starts_s: tuple[float, ...]
-    """In order: when each stream starts, or in an open loop each conversation."""
+    """The start time of each stream, in order. In an open loop, that of each conversation."""
     stall_s: float
     harmful_sleep: tuple[Route, ...]
+    """Routes that show the server to be in a sleep in which a request could crash it."""
     is_open_loop: bool = False
     seed: str | None = None
     """Loads with the same seed give their conversations the same code words."""

@@ -36,7 +36,7 @@ class TakeFingerprint(LongChange[Fingerprint, LoadProgress]):
     prompts: tuple[AnswerPrompt, ...]
     model: dict[str, Any]
     salt_field: str
-    """A request's field that keeps it from hitting what requests with another value have cached."""
+    """The request field that partitions the prefix cache: requests share it only if their values match."""
     uncached_fields: dict[str, Any]
     harmful_sleep: tuple[Route, ...]
 
@@ -51,7 +51,7 @@ class ReadFingerprint(Query["Fingerprint | None"]):
 
 @dataclass(frozen=True)
 class TorchSearch:
-    """The first interpreter that has torch, and why each one before it will not do."""
+    """The first interpreter that has torch, and why each earlier candidate was rejected."""
 
     python: str | None
     rejected: tuple[str, ...]
@@ -66,7 +66,7 @@ class FindTorch(Query[TorchSearch]):
     also_defaults: bool
     """Whether to go on to the agent's own Python and the login's."""
     launcher: LauncherSettings | None = None
-    """To look in its container."""
+    """If given, the search runs in this launcher's container."""
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,10 @@ class NcclSettings:
 
 @dataclass(frozen=True)
 class ReadNcclSettings(Query[NcclSettings]):
-    """What NCCL is told on a node, apart from a server's variables."""
+    """Reads the NCCL settings that come from the node, and not from a server's variables."""
 
     server_env: dict[str, str] | None
-    """It can name another file."""
+    """The server's variables, since NCCL_CONF_FILE among them can name another file."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class ProbeJob:
     sizes: tuple[int, ...]
     repeats: int
     rendezvous: str
-    """Empty on one node, whose ranks meet through a file."""
+    """The address at which the ranks meet. Empty on a single node, where they meet through a file."""
     timeout_s: float
 
 
@@ -198,7 +198,7 @@ class RunRanks(LongChange[RanksOutcome, Union[RanksStarted, RankPhase]]):
 
 @dataclass(frozen=True)
 class SaveResult(Change[None]):
-    """Stores a result, in place of the one of its kind and time."""
+    """Stores a result, replacing any result of the same kind and time."""
 
     needs_shell = False
 
@@ -231,7 +231,7 @@ class FindComparisons(Query[Tuple[AbResult, ...]]):
     metric: Metric | None = None
     concurrency: int | None = None
     of: RunsOf | None = None
-    """One of its launches was a run of this server."""
+    """Keeps only the comparisons that launched a run of this server."""
 
 
 @dataclass(frozen=True)
@@ -255,7 +255,10 @@ class ReadCounts(Query[Counts]):
 
 @dataclass(frozen=True)
 class MarkBenchmark(Change[None]):
-    """So that a server's history does not take the load for its users'. The mark also ends with the agent."""
+    """Marks a benchmark's start or end, so that history does not count its load as users' traffic.
+
+    The mark also ends when the agent does.
+    """
 
     needs_shell = False
     server: str

@@ -10,18 +10,18 @@ from servedeck.backends.protocol.launchers import LauncherSettings
 from servedeck.backends.protocol.operations.base import Query
 
 TensorPart = Literal["embedding", "head", "attention", "experts", "dense", "copied", "encoder", "prediction"]
-"""Parts that engines divide differently. Each rank has all that is `copied`: norms, routers and the like."""
+"""The parts that engines split differently. `copied` is what every rank holds whole, such as norms and routers."""
 ModelFormat = Literal["transformers", "gguf"]
 
 
 @dataclass(frozen=True)
 class Tensors:
-    """Those of one part, layer and type, added up."""
+    """The total size of all tensors of one part, layer and type."""
 
     part: TensorPart
     layer: int | None
     dtype: str
-    """As safetensors names it. Empty for other formats."""
+    """The type as safetensors names it. Empty for other formats."""
     bytes: int
 
 
@@ -36,11 +36,11 @@ class ModelFiles:
     """Its config.json, or the keys of a GGUF file without the tokenizer's."""
     tensors: list[Tensors] = field(default_factory=list)
     rows: dict[str, int] = field(default_factory=dict)
-    """Of a few of the first layer's tensors, which give dimensions that a config may leave out."""
+    """The row counts of a few first-layer tensors. They give dimensions that a config may leave out."""
     problem: str = ""
     """Why its weights could not be added up."""
     is_broken: bool = False
-    """Whether no engine could load them either."""
+    """Whether the `problem` would also stop an engine from loading the weights."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class ReadModel(Query[ModelFiles]):
     place: Place
     revision: str = ""
     cache_folder: str = ""
-    """In place of the hub's usual cache."""
+    """If given, it replaces the hub's usual cache."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,6 @@ class FindEngines(Query["list[InstalledEngine]"]):
     """Looks on the PATH and in the usual places for environments. Nothing is run."""
 
     programs: dict[str, str]
-    """By engine, the name of its executable."""
+    """Maps each engine to the name of its executable."""
     known: list[str]
     """Programs that engines have run from."""

@@ -15,7 +15,7 @@ from servedeck.backends.protocol.states import Role
 from servedeck.backends.protocol.summary import Summary
 
 TRIAL_SUFFIX = "+trial"
-"""After a profile's name, for the server that runs its trials beside the live one."""
+"""Appended to a profile's name, to name the server that runs its trials beside the live one."""
 
 
 def trial_server_name(profile: str, port: int | None) -> str:
@@ -35,7 +35,7 @@ class StoredRun:
     summary: Summary | None = None
     notes: Notes = field(default_factory=Notes)
     secret_prints: dict[str, str] = field(default_factory=dict)
-    """For each secret and variable, a value that tells same from different within one console's salt."""
+    """A salted hash of each secret and variable, by which one console can tell whether two runs differ."""
     log_bytes: int = 0
     withheld: bool = False
     fingerprints: list[str] = field(default_factory=list)
@@ -44,14 +44,14 @@ class StoredRun:
 
 @dataclass(frozen=True)
 class RunsOf:
-    """One server, whose runs are wanted."""
+    """Identifies one server across its runs."""
 
     name: str
     role: Role
     port: int | None
 
     def is_same_server(self, other: RunsOf) -> bool:
-        """A profile's runs are one server on whichever port. Where either has no profile, the port decides."""
+        """Profiles match by name and role, on any port. If either has no profile, the ports must match."""
         if self.name and other.name:
             return (other.name, other.role) == (self.name, self.role)
         return other.port is not None and other.port == self.port
@@ -81,7 +81,7 @@ class RunFilter:
 class RunPage:
     runs: list[StoredRun]
     total: int
-    """Of all the node's runs, or of the server's where the filter names one."""
+    """The number of runs on the node, or of the server's runs if the filter names a server."""
     baseline: int | None
 
 
@@ -105,7 +105,7 @@ class ReadRun(Query[StoredRun]):
 class JudgedRun:
     report: Report
     log: list[LogPiece]
-    """Its launch and its end."""
+    """The beginning and the end of its log."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class AcceptAnswers(Change[None]):
 
 @dataclass(frozen=True)
 class HideRuns(Change[None]):
-    """From the table of experiments."""
+    """Hides runs from the table of experiments, or shows them again."""
 
     runs: list[int]
     is_hidden: bool
@@ -174,7 +174,7 @@ class MarkImported(Change[None]):
 
 @dataclass(frozen=True)
 class ForgetInherited(Change[None]):
-    """Once no rollback can follow, the node need not keep what a run had inherited."""
+    """Deletes what was stored only so that a rollback could bring a run back, such as its inherited variables."""
 
     run: int
 
@@ -186,7 +186,10 @@ class SetBaseline(Change[None]):
 
 @dataclass(frozen=True)
 class Prune(Change["list[int]"]):
-    """The runs that would go; given those as `confirmed`, the runs that went."""
+    """Returns the runs that could be deleted.
+
+    Given those as `confirmed`, it deletes them and returns those that it did.
+    """
 
     keep: int
     confirmed: list[int] | None = None

@@ -47,7 +47,7 @@ class CalledTool:
 
 @dataclass(frozen=True)
 class ModelAnswer:
-    """Under its names in the JSON interface."""
+    """A model's answer. Its fields have the names that the JSON interface uses."""
 
     text: str
     reasoning: str
@@ -70,7 +70,7 @@ class AskModel(LongChange[ModelAnswer, AnswerPiece]):
     body: dict[str, Any]
     harmful_sleep: list[Route]
     patience_s: float
-    """For each token."""
+    """How long to wait for each token."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class ReadTunnel(Change[str]):
 
 @dataclass(frozen=True)
 class WriteTunnel(Change[None]):
-    """Empty bytes say that no more will come."""
+    """Sends bytes. An empty write closes the sending half of the connection."""
 
     tunnel: int
     base64: str
@@ -108,7 +108,7 @@ class RecordedSpan:
 
 @dataclass(frozen=True)
 class ReadHistory(Query[RecordedSpan]):
-    """Of one run, or else of the runs of a profile's name and role, or of a port."""
+    """Reads the history of one run, or else of all runs of a profile's name and role, or of a port."""
 
     since: float
     until: float
@@ -129,7 +129,7 @@ class FindInLog(Query[Optional[int]]):
 
 @dataclass(frozen=True)
 class StartWatch(Change[bool]):
-    """Gives a server a keeper, and says whether it lacked one. `alerting` replaces what the run has."""
+    """Gives a server a keeper, and returns False if it had one already. `alerting` replaces the run's settings."""
 
     server: str
     ready: ReadyCheck

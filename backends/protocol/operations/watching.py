@@ -12,6 +12,8 @@ from servedeck.backends.protocol.readings import ProcessInfo
 
 @dataclass(frozen=True)
 class Refresh(Query[None]):
+    """Asks only for a fresh sample."""
+
     samples_first = True
 
 
@@ -62,7 +64,7 @@ class HttpGet(Query[HttpAnswer]):
 
 @dataclass(frozen=True)
 class Verify(Query["str | None"]):
-    """Sends a real request. The result says so if the server is only slow; any other failure is an error."""
+    """Sends a real request. Returns None on success and a message on a timeout; any other failure is an error."""
 
     needs_shell = False
     target: Target
@@ -72,7 +74,7 @@ class Verify(Query["str | None"]):
 
 @dataclass(frozen=True)
 class LookAtServing(Query[None]):
-    """Has a watched server's figures of this very moment sent before the reply."""
+    """Polls a watched server now. Its figures are sent as an event before the reply."""
 
     needs_shell = False
     server: str

@@ -18,14 +18,14 @@ from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.launchers import FoundLaunch, LauncherSettings
 
 CREATED_S = 20
-"""A client makes its container at once, unless it has to pull the image."""
+"""A client creates its container within this time, unless it has to pull the image."""
 _CLIENTS = ("docker", "podman", "docker-compose", "podman-compose")
 _VERBS = ("run", "start", "up", "logs", "exec", "attach", "wait", "events", "stats", "build", "pull")
 
 
 @dataclass(frozen=True)
 class UnitClient:
-    """A `docker` or `podman` process that a unit has started, and not a person in that unit."""
+    """A `docker` or `podman` process that a unit started itself, and not a person logged in under that unit."""
 
     unit: Unit
     process: procs.Process
@@ -68,7 +68,7 @@ def _is_its_project(client: UnitClient, container: Container) -> bool:
 
 
 def has_made(client: UnitClient, container: Container) -> bool | None:
-    """None where it may have, and nothing proves it."""
+    """Whether a client created or started a container. None if it may have, but nothing proves it."""
     if client.is_compose:
         return client.verb == "up" and _is_its_project(client, container)
     if client.verb == "start":
@@ -98,12 +98,13 @@ def has_made(client: UnitClient, container: Container) -> bool | None:
 
 
 def _of_monitor(units: list[Unit], container: Container) -> Unit | None:
-    """The units that Podman itself writes have the container's monitor as their main process."""
+    """Finds a unit that Podman generated. Such a unit has the container's monitor as its main process."""
     named = [unit for unit in units if unit.name == container.labels.get("PODMAN_SYSTEMD_UNIT") and unit.main_pid]
     return next((unit for unit in named if container.id in procs.argv(unit.main_pid)), None)
 
 
 def _only_stoppable(found: Found, unit: Unit, engine: EngineTraits) -> Found:
+    """Gives the server a launcher that can stop its unit, and marks its launch as not understood."""
     command = wrappers.command_for(found.argv, found.argv, engine)
     launch = FoundLaunch(command.command, command.words, not_understood=[f"how {unit.name} starts its container"])
     settings = LauncherSettings("systemd", unit=unit.name, scope=unit.scope)
@@ -111,6 +112,7 @@ def _only_stoppable(found: Found, unit: Unit, engine: EngineTraits) -> Found:
 
 
 def unit_behind(found: Found, container: Container, engine: EngineTraits, records: Records) -> Found | None:
+    """The server with the unit that runs its container as its owner. None if no unit does."""
     units = [unit for unit in units_of(managers()) if unit.main_pid]
     monitored = _of_monitor(units, container)
     if monitored:

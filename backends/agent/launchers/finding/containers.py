@@ -30,7 +30,7 @@ _PODMAN_EXTRA_KEYS = (
 
 
 def container_of(pid: int) -> Container | None:
-    """Raises where the process is in one, and its engine does not answer."""
+    """The container that a process is in, or None. Raises if the container engine does not answer."""
     container_id = container_id_of(pid)
     if container_id is None:
         return None
@@ -71,6 +71,7 @@ def _with_container(pid: int, found: Found, container: Container) -> Found:
 def in_container(
     pid: int, found: Found, container: Container, engine: EngineTraits, records: Records, other_engines: Iterable[int]
 ) -> Found:
+    """Works out the owner of a server that runs in a container."""
     found = _with_container(pid, found, container)
     scheduler = [name for label, name in _SCHEDULERS.items() if any(key.startswith(label) for key in container.labels)]
     supervisor = supervisors.program_inside(pid)
@@ -116,6 +117,7 @@ def _compose_settings(container: Container) -> LauncherSettings | None:
 
 
 def of_container(found: Found, container: Container, engine: EngineTraits, records: Records) -> Found:
+    """Describes a server that is its container's own command, under Docker, Podman or Compose."""
     image = Runtime(container.runtime).find_image(container.image_id) or Image({"Id": container.image_id})
     command = wrappers.command_for(container.argv, found.argv, engine)
     # A wrapper that is left out no longer sets its variables, nor changes the folder.

@@ -55,6 +55,7 @@ def in_shared_unit(found: Found, unit: Unit) -> Found:
 
 
 def outside_containers(pid: int, found: Found, engine: EngineTraits, records: Records, engine_pids: list[int]) -> Found:
+    """Works out the owner of a server that runs directly on the node."""
     supervisor = supervisors.supervisor_of(pid)
     unit = None if supervisor and not supervisor.startswith("systemd") else _unit_running(pid)
     if unit is None:
@@ -77,6 +78,7 @@ def _variables_behind_secrets(unit: Unit, words: list[str]) -> dict[str, str]:
 
 
 def of_unit(found: Found, unit: Unit, main_argv: list[str], engine: EngineTraits, records: Records) -> Found:
+    """Describes a server that is its unit's own command."""
     settings = LauncherSettings("systemd", unit=unit.name, scope=unit.scope)
     site = launcher_for(records, settings).site()
     written = unit.command

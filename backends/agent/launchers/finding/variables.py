@@ -8,11 +8,11 @@ import re
 from servedeck.backends.protocol.variables import LOGIN_VARIABLES
 
 _SET_ON_PURPOSE = re.compile(r"XDG_(CACHE|CONFIG|DATA|STATE)_HOME|LC_\w+|USER")
-"""A login has these too, but an owner does not pass them on."""
+"""Login variables that no container engine or unit sets by itself, so somebody must have set them."""
 
 
 def own_variables(env: dict[str, str], inherited: dict[str, str]) -> list[str]:
-    """Those that somebody gave it. Every login and every container gets the others by itself."""
+    """The names of the variables that somebody set for a server, as against those that it got automatically."""
 
     def is_automatic(name: str, value: str) -> bool:
         if name == "HOME":

@@ -27,9 +27,9 @@ class Launch:
     """The part of the command's variables that it does not inherit."""
     secrets: list[str] = field(default_factory=list, repr=False)
     returning: Instance | None = None
-    """What the run was that this one brings back."""
+    """For a relaunch, the container or the unit's start that the earlier run had."""
     references: dict[str, str] = field(default_factory=dict)
-    """By secret flag, the variable of its owner that it comes from."""
+    """Maps each secret flag to the owner's variable that supplies its value."""
     run: int = 0
     token: str = ""
     snapshot: ProcessSnapshot | None = None
@@ -39,13 +39,13 @@ class Started(abc.ABC):
     """A launch that is under way, as its keeper follows it."""
 
     pid: int | None = None
-    """Of its first process. None where that has ended already, or runs where the node cannot see it."""
+    """The pid of its first process. None if that has ended already, or is not visible on the node."""
     session: int | None = None
     instance: Instance | None = None
     container = ""
-    """The id of the one that the engine's process must be in."""
+    """The id of the container that the engine's process must be in, if any."""
     is_supervised = True
-    """Whether the engine's process may come from elsewhere than the first one."""
+    """Whether the engine's process may be started by a supervisor, and so not descend from the first process."""
 
     @abc.abstractmethod
     def is_running(self, status: RunStatus, is_identified: bool) -> bool:
@@ -53,18 +53,18 @@ class Started(abc.ABC):
 
     @abc.abstractmethod
     def pause(self, seconds: float) -> None:
-        """Returns early where it has ended."""
+        """Sleeps, but returns early if the server ends."""
 
     def let_go(self) -> None:  # noqa: B027
-        """Once it is ready, and its launch needs no more following."""
+        """Called once the server is ready, to release whatever was only needed to follow its launch."""
 
     @abc.abstractmethod
     def finish(self) -> OwnerStatus:
-        """How it has ended."""
+        """Called once the server has ended. Returns how it ended."""
 
 
 class Stopping(Protocol):
-    """The steps that a launcher makes a stop from."""
+    """The building blocks from which a launcher makes up a stop."""
 
     status: RunStatus
     is_replaced: bool
@@ -81,6 +81,8 @@ class Stopping(Protocol):
 
 
 class Launcher(abc.ABC):
+    """Starts and stops servers through one kind of owner. Only `start` and `stop` are required."""
+
     def site(self) -> Site:
         return Site()
 
@@ -88,7 +90,7 @@ class Launcher(abc.ABC):
         return Surroundings()
 
     def whole_argv(self, launch: Launch) -> list[str]:
-        """As the first process would have it."""
+        """The full command of the first process, including any entry point."""
         return launch.command.argv
 
     def why_not_allowed(self) -> str:
@@ -99,17 +101,17 @@ class Launcher(abc.ABC):
         return Preview()
 
     def fetch(self, launch: Launch, on_progress: Callable[[Progress], None]) -> None:  # noqa: B027
-        """Gets what the node lacks, while the old server still serves."""
+        """Downloads what the launch needs, such as its image, while the old server is still serving."""
 
     @abc.abstractmethod
     def start(self, launch: Launch, log: int) -> Started:
-        """`log` is the run's own, for a launcher that keeps none."""
+        """`log` is a handle to the run's log file, for a launcher whose owner keeps no log."""
 
     def status(self, instance: Instance) -> OwnerStatus:
         return OwnerStatus()
 
     def was_asked_to_end(self, instance: Instance) -> bool:
-        """By somebody, through its owner."""
+        """Whether somebody stopped it through its owner."""
         return False
 
     def log(self, instance: Instance) -> OwnerLog | None:
@@ -125,5 +127,5 @@ class Launcher(abc.ABC):
         procs.send_signal(process.pid, process.start, number)
 
     def tidy(self, is_needed: Callable[[int], bool]) -> list[str]:
-        """Removes what was kept for the way back to a run that is not needed any more, and says what it has done."""
+        """Removes what was kept for rolling back to runs that are no longer needed. Returns a line for each thing."""
         return []

@@ -81,7 +81,7 @@ class ComposeLauncher(ContainerOwner):
         return self._split(launch).argv
 
     def _earlier_image(self, launch: Launch) -> str:
-        """For a rollback, where the service's tag has moved since."""
+        """The id of the image that a rollback must use because the service's tag has moved, or else nothing."""
         earlier = self.runtime.find_image(launch.returning.image_id) if launch.returning else None
         return earlier.id if earlier and (self.image is None or earlier.id != self.image.id) else ""
 
@@ -133,7 +133,7 @@ class ComposeLauncher(ContainerOwner):
         return self.start_attached(containers[0].id, log, is_new=True)
 
     def _has_changed(self, container: Container) -> bool:
-        """Compose keeps a digest of the service, as it was when it made the container."""
+        """Whether the service's files have changed since the container was made. Compose keeps their digest."""
         as_started = ComposeLauncher(replace(self.settings, files=container.compose_files), self.records)
         with contextlib.suppress(AgentError):
             digests = self.runtime.run(*as_started._words(), "config", f"--hash={self.settings.service}")
@@ -141,7 +141,7 @@ class ComposeLauncher(ContainerOwner):
         return False
 
     def _has_replicas(self, container: Container) -> bool:
-        """`--scale` makes some that the files do not show."""
+        """Asks the container engine, since `--scale` makes replicas that the files do not show."""
         same = [
             f"label={COMPOSE_LABEL}{key}={container.compose_label(key)}" for key in ("project", "service", "oneoff")
         ]
@@ -169,7 +169,7 @@ class ComposeLauncher(ContainerOwner):
         return replace(preview, warnings=[*preview.warnings, changed]) if self._has_changed(container) else preview
 
     def stop(self, stopping: Stopping) -> None:
-        """By its labels, so that a file that is broken or gone does not stand in the way."""
+        """Finds the project by the container's labels, so that a broken or missing file cannot prevent the stop."""
         container = self._container(stopping.status)
         if container is None:
             return

@@ -45,11 +45,14 @@ START_S = 600
 EVENTS_S = 5
 MOST_RUNS_SEARCHED = 500
 _LEFT_OUT = ("rm", "detach", "interactive", "tty", "replace", "entrypoint")
-"""The log of a crash and the way back both need the container to stay."""
+"""Options of `docker run` that are not passed on.
+
+With `--rm`, a crash would take its log along and a rollback would have no container.
+"""
 
 
 def runtime_for(settings: LauncherSettings) -> Runtime:
-    """Compose is a plugin of either."""
+    """Compose is a plugin of Docker or of Podman. Docker is preferred."""
     if settings.kind == "compose":
         return Runtime("podman" if shutil.which("podman") and not shutil.which("docker") else "docker")
     return Runtime(settings.kind)
@@ -61,7 +64,7 @@ def container_variables(launch: Launch) -> dict[str, str]:
 
 
 def describe_lost_files(container: Container) -> str:
-    """The start of a sentence, where it holds any."""
+    """The start of a sentence about the files that would be lost with a container. Empty if there are none."""
     paths = keeping.written_paths(container)
     if not paths:
         return ""
@@ -70,7 +73,7 @@ def describe_lost_files(container: Container) -> str:
 
 
 def preview_deletion(container: Container, how: str, is_ours: bool) -> Preview:
-    """For a stop after which not even a rollback has the container."""
+    """The preview of a stop that deletes the container. Lost files are only a warning if it `is_ours`."""
     lost = describe_lost_files(container)
     if not lost:
         return Preview(how)
@@ -112,7 +115,7 @@ class ContainerOwner(Launcher):
         return self._has_stop_event(instance)
 
     def _has_stop_event(self, instance: Instance) -> bool:
-        """Podman 4 notes none."""
+        """Whether the engine's event log has a stop or a kill since this start. Podman 4 logs neither."""
         since = (nanoseconds(instance.start) or 0) // NANOSECONDS
         words = ["events", f"--since={since}", f"--filter=container={instance.id}", "--format={{json .}}"]
         end = "--stream=false" if instance.runtime == "podman" else f"--until={time.time():.6f}"
@@ -137,9 +140,10 @@ class ContainerOwner(Launcher):
         return ContainerLog(instance.runtime, instance.id, instance.log_since_ns)
 
     def start_attached(self, container_id: str, log: int, is_new: bool) -> Started:
-        """A container's log holds a line back until it ends, and a progress bar is one line.
+        """Starts a container with a client attached, which writes its output to the run's log.
 
-        The client inherits the lock on the run's log, so nobody copies into that while it lives.
+        `docker logs` would hold back a progress bar until its line ends. The client inherits the lock on the run's log,
+        so that no agent copies into that file meanwhile.
         """
         before = self.runtime.container(container_id).status.start
         fcntl.flock(log, fcntl.LOCK_EX)
@@ -199,7 +203,7 @@ class ContainerLauncher(ContainerOwner):
         return self._split(launch, self.image).argv
 
     def _image_for(self, launch: Launch) -> Image | None:
-        """A tag may have moved since the run that comes back."""
+        """A relaunch uses the earlier run's image, since the tag may have moved."""
         earlier = self.runtime.find_image(launch.returning.image_id) if launch.returning else None
         return earlier or self.runtime.find_image(self.settings.image)
 
@@ -290,7 +294,7 @@ class ContainerLauncher(ContainerOwner):
         return created.split()[-1]
 
     def _preview_replacement(self, container: Container) -> Preview:
-        """Of a container whose name a new one takes."""
+        """What happens to an old container when a new one takes its name."""
         lost = describe_lost_files(container)
         if lost and RUN_LABEL not in container.labels:
             return Preview(

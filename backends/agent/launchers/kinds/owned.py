@@ -21,6 +21,8 @@ EXIT_S = 5
 
 
 class OwnedStart(Started):
+    """Follows a launch through its owner, and through /proc where its process is visible."""
+
     def __init__(
         self,
         launcher: Launcher,
@@ -42,7 +44,7 @@ class OwnedStart(Started):
         return status.is_running and status.start == self.instance.start
 
     def _ask(self) -> OwnerStatus:
-        """An owner that does not answer for a moment has not ended the server."""
+        """Asks the owner. If it does not answer, the last status stands, since silence is no sign of an exit."""
         self._asked_at = time.monotonic()
         with contextlib.suppress(AgentError):
             self._status = self.launcher.status(self.instance)
@@ -61,7 +63,7 @@ class OwnedStart(Started):
             time.sleep(min(seconds, LOOK_S))
 
     def let_go(self) -> None:
-        """A serving container must not depend on the client, which would pass any other signal on to it."""
+        """Kills the attached client, so that the server does not depend on it. It would forward any other signal."""
         if self._attached:
             self._attached.kill()
             self._attached.wait()
@@ -76,7 +78,7 @@ class OwnedStart(Started):
 
 
 def with_owners_exit(status: RunStatus, end: OwnerStatus, owner: str) -> RunStatus:
-    """What an owner says of a later start is not this run's."""
+    """Adds the owner's exit status to a run's status, unless the owner is describing a later start."""
     status = replace(status, was_asked_to_end=end.was_asked_to_end)
     if status.instance and status.instance.start not in ("", end.start):
         return status

@@ -53,7 +53,7 @@ class Child(Started):
         self._exited.set()
 
     def helper_pids(self) -> list[int]:
-        """Of the processes that were started for the run, and are not the server."""
+        """The processes that were started for the run but are not the server, such as a log_command."""
         return []
 
     def is_running(self, status: RunStatus, is_identified: bool) -> bool:
@@ -68,6 +68,7 @@ class Child(Started):
         return is_running
 
     def _outlives_command(self, status: RunStatus, is_identified: bool) -> bool:
+        """Whether the server is running, or may still appear, now that its command has returned."""
         if is_identified:
             return procs.is_running(status.pid, status.start)
         if self.child.returncode != 0:

@@ -29,7 +29,7 @@ from servedeck.backends.protocol.launchers import (
 from servedeck.backends.protocol.records import RunStatus
 
 JOB_S = 900
-"""systemd has its own, shorter limits for a start and a stop."""
+"""Only a backstop: systemd has its own, shorter limits for a start and a stop."""
 
 
 def _ends_at_logout() -> bool:
@@ -58,7 +58,7 @@ class SystemdLauncher(Launcher):
         return Surroundings(env=variables.shown(self.unit.own_env))
 
     def why_not_allowed(self) -> str:
-        """Whether polkit would allow it cannot be asked without doing it, and a drop-in takes root in any case."""
+        """A system unit needs root. polkit cannot be asked in advance, and writing a drop-in needs root anyway."""
         if self.settings.scope == "system" and os.geteuid() != 0:
             me = procs.user_name(os.geteuid())
             return f"{self.settings.unit} is a system unit, which {me} may not stop or change. Connect as root."
@@ -78,7 +78,7 @@ class SystemdLauncher(Launcher):
         return ""
 
     def _takes_drop_in(self, launch: Launch) -> bool:
-        """A run that had none comes back without one, exactly as its unit has it."""
+        """A relaunch of a run that had no drop-in gets none, so that it runs exactly as its unit says."""
         return launch.returning is None or launch.returning.has_drop_in or not self.unit.has_file
 
     def _files_for(self, launch: Launch) -> list[WrittenFile]:
