@@ -127,7 +127,7 @@ def test_the_host_key_alias_as_a_token(box, sshd):
 def test_jump_hosts_that_lead_in_a_circle(box, sshd):
     sshd.alias("one", ProxyJump="two")
     sshd.alias("two", ProxyJump="one")
-    assert "in a circle" in box.run("status", "one", sshd.option, status=3).stderr
+    assert "form a loop" in box.run("status", "one", sshd.option, status=3).stderr
 
 
 def test_settings_for_a_shell_do_not_disturb_the_agent(box, sshd, restricted):

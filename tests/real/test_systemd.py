@@ -55,7 +55,7 @@ def test_a_unit_that_the_node_lacks_is_written_and_its_kill_for_memory_is_named(
     systemd.next_death_is_oom("new.service")
     os.kill(pid, signal.SIGKILL)
     wait_for(lambda: box.servers()[0]["cause"] == "host_oom_killed", explain=box.servers)
-    assert "systemd reports that it was killed" in box.servers()[0]["error"]["summary"]
+    assert "systemd reports an out-of-memory kill" in box.servers()[0]["error"]["summary"]
 
 
 def test_a_crash_loop_that_is_found_between_two_tries_is_shown_and_can_be_ended(box, systemd):

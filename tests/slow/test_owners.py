@@ -67,7 +67,7 @@ def test_files_in_your_own_compose_container_fail_a_check(box, containers, reque
     owners.compose(box, request.getfixturevalue)
     box.run("profile", "import", "llm", "--from=local")
     containers.podman("exec", "stack-llm-1", "sh", "-c", "echo patched > /opt/site/fix.py")
-    assert "a rollback cannot bring it back" in box.run("check", "llm", status=1).stdout
+    assert "a rollback cannot bring them back" in box.run("check", "llm", status=1).stdout
 
 
 def test_a_restart_by_hand_is_no_failure(box, containers):
