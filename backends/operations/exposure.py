@@ -58,7 +58,7 @@ def _behind_network(network: Network | None, inner_port: int, exposure: Exposure
     published = network.publishing(inner_port)
     if published is None:
         return replace(exposure, host=UNPUBLISHED)
-    return replace(exposure, host=published.host or "0.0.0.0")
+    return replace(exposure, host=published.bound_to)
 
 
 def of_launch(spec: ServerSpec, install: Install) -> Exposure:

@@ -42,10 +42,9 @@ def network_of(options: list[str]) -> Network:
     published = []
     for found in filter(None, map(_PUBLISHED.fullmatch, values_of(options, "publish"))):
         first = int(found["inner"])
-        host = "" if found["host"] in (None, "0.0.0.0", "::") else found["host"]
         for inner in range(first, min(int(found["last"] or first), 65535) + 1):
             node_port = int(found["port"]) + inner - first if found["port"] else 0
-            published.append(PublishedPort(inner, node_port, host))
+            published.append(PublishedPort.on(found["host"], inner, node_port))
     return Network(is_own=values_of(options, "network")[-1:] != ["host"], published=published)
 
 
