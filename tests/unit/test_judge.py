@@ -54,7 +54,7 @@ ROWS = {
     "no answer yet": Row(SERVING, living(unanswered="HTTP 503"), "starting", words="no real answer yet: HTTP 503"),
     "answered": Row(SERVING, READY, "ready"),
     "answered with a silent log": Row(SILENT, READY, "ready"),
-    "ready by its log": Row(SERVING, living(ready_at=5, unproved="it is shared"), "ready", words="not asked"),
+    "ready by its log": Row(SERVING, living(ready_at=5, unproved="it is shared"), "ready", words="no request is sent"),
     "failed while it lives": Row(CRASHED, living(), "failed", "oom_weights", "its processes are still there"),
     "survived an exception": Row(EXCEPTION_AT_THE_END, READY, "ready"),
     "some requests fail": Row(FAILING_REQUESTS, READY, "ready", "oom_runtime"),

@@ -94,5 +94,5 @@ def test_a_variable_is_extended_from_what_the_server_inherits(name, text, value)
 def test_a_try_that_the_owner_has_not_counted_yet_is_one_restart(tmp_path):
     instance = Instance("llm.service")
     data = RunData(Records(str(tmp_path)), RunRecord("vllm", 8000), readonly=True)
-    owner = OwnerLink(data, instance, ENGINES["vllm"].traits).after_end(RunStatus(), has_attempt=True)
+    owner = OwnerLink(data, instance, ENGINES["vllm"].traits).after_end(RunStatus(), is_being_tried=True)
     assert json.dumps(owner.restarts) == "1"

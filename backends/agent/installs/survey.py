@@ -12,12 +12,7 @@ from servedeck.backends.agent.store.disk import free_bytes
 from servedeck.backends.agent.store.folder import nearest_existing
 from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol.engines import EngineTraits
-from servedeck.backends.protocol.operations.launching import (
-    PortHolder,
-    Space,
-    Survey,
-    TakeSurvey,
-)
+from servedeck.backends.protocol.operations.launching import PortHolder, Space, Survey, TakeSurvey
 
 
 def space(records: Records) -> Space:

@@ -10,10 +10,7 @@ from servedeck.backends.agent.store.records import Records
 from servedeck.backends.protocol import masking
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.errors import AgentError
-from servedeck.backends.protocol.operations.launching import (
-    CatalogOutput,
-    ReadCatalog,
-)
+from servedeck.backends.protocol.operations.launching import CatalogOutput, ReadCatalog
 
 CATALOG_S = 180
 

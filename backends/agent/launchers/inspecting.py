@@ -20,11 +20,7 @@ from servedeck.backends.protocol.engines import EngineTraits
 from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.launchers import Preview
 from servedeck.backends.protocol.masking import MASK
-from servedeck.backends.protocol.operations.launching import (
-    ConfigFile,
-    Inspect,
-    Inspection,
-)
+from servedeck.backends.protocol.operations.launching import ConfigFile, Inspect, Inspection
 
 CONFIG_S = 180
 CONFIG_BYTES = 1 << 20
@@ -86,11 +82,11 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
     lookup = site.look_up(name, request.python, env, cwd, paths)
     if lookup and not lookup.python and not request.python and request.earlier_python:
         lookup = site.look_up(name, request.earlier_python, env, cwd, paths)
-    program = lookup.program if lookup else name
+    found = lookup or Lookup(name, request.python or None)  # what cannot be examined is assumed to be there
     return Inspection(
-        program,
-        lookup.python if lookup else request.python or None,
-        cwd_exists=lookup is None or cwd not in lookup.missing,
+        found.program,
+        found.python,
+        cwd_exists=cwd not in found.missing,
         env=resolved.recorded_env(),
         models=_models(resolved, request.models, lookup),
         space=space(records),
@@ -99,7 +95,7 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
         start_problems=[] if site.is_container else _why_it_cannot_start(resolved),
         secret_problems=resolved.problems,
         changed_secrets=resolved.secrets_changed_since(request.replaced_run),
-        script_changed_at=None if site.is_container else _last_written([program or "", *resolved.argv[1:2]], cwd),
+        script_changed_at=None if site.is_container else _last_written([found.program or "", *resolved.argv[1:2]], cwd),
         preview=_preview(resolved, launch),
         image=site.image,
         why_unseen="" if lookup else masking.mask_text(site.why_unavailable, resolved.used.values()),
