@@ -153,7 +153,9 @@ class Servers:
         key = (pid, process.start)
         found = self._examined.get(key) or adopting.examine(self.records, pid, engine, list(engine_processes))
         self._examined[key] = found
-        if not (found.argv and procs.is_running(*key)) or adopting.is_being_launched(self.records, found):
+        # An exiting process loses its command line and its variables, and so the signs of its owner, before it is dead.
+        was_examined_whole = found.argv and procs.argv(pid) and procs.is_running(*key)
+        if not was_examined_whole or adopting.is_being_launched(self.records, found):
             return
         if _is_awaited(found.node_port(ports.port_of(pid, found, engine)), engine_processes, servers):
             return
