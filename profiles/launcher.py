@@ -66,7 +66,7 @@ class Launcher(BaseModel):
     def _check_keys(self) -> Self:
         keys = _KEYS[self.kind]
         if foreign := [key for key in self.model_dump(exclude_defaults=True) if key not in ("kind", *keys)]:
-            raise ValueError(f"{foreign[0]} is no key of the kind {self.kind}, which takes {', '.join(keys)}")
+            raise ValueError(f"{foreign[0]} is not a key of the kind {self.kind}, which takes {', '.join(keys)}")
         if self.kind == "systemd" and not self.unit:
             raise ValueError('needs unit, as in unit = "llm.service"')
         if self.kind == "compose" and not (self.files and self.service):

@@ -221,7 +221,7 @@ def test_a_privileged_container_keeps_the_nodes_numbers():
     ("table", "message"),
     [
         ('kind = "docker"', "needs either image"),
-        ('kind = "docker"\nimage = "i"\nunit = "u"', "unit is no key of the kind docker"),
+        ('kind = "docker"\nimage = "i"\nunit = "u"', "unit is not a key of the kind docker"),
         ('kind = "docker"\nimage = "i"\noptions = "-e A=1"', "--env does not belong in options; write it as [env]"),
         ('kind = "docker"\nimage = "i"\noptions = ["--rm", "other"]', "other belongs to no option"),
         ('kind = "docker"\nimge = "i"', "did you mean image?"),
