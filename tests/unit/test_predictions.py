@@ -3,6 +3,8 @@
 import pytest
 
 from servedeck.backends.engines.registry import ENGINES
+from servedeck.backends.engines.vllm.memory import share_of
+from servedeck.backends.protocol.report import Report
 from tests.support.loglines import (
     AT,
     OOM,
@@ -120,3 +122,10 @@ def sized_vllm(version, given, free=79):
 def test_vllm_knows_the_limits_of_its_sum(report, change, verdict, tokens):
     prediction = ENGINES["vllm"].predict(report, change)
     assert (prediction.verdict, prediction.kv_tokens) == (verdict, tokens)
+
+
+@pytest.mark.parametrize(
+    ("version", "share"), [("0.19.1", 0.9), ("0.20.0", 0.92), ("0.33.0", 0.92), ("0.34.0", 1.0), (None, None)]
+)
+def test_an_unset_share_is_the_default_of_that_release_of_vllm(version, share):
+    assert share_of(Report("vllm", version=version)) == share

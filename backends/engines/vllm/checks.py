@@ -111,7 +111,7 @@ class VllmChecks(EngineChecks):
 def _why_share_may_not_count(settings: Settings, installed: Installed) -> str | None:
     """None if the share need not be free, "" if it must be, and otherwise the assumption under which it must be."""
     if installed.catalog is None:
-        return "this vLLM does not cap itself to the free memory, as 0.35 does"
+        return "this vLLM does not cap itself to the free memory, as 0.34 and later do"
     if installed.is_before(0, 11):
         return f"vLLM {installed.version} checks the free memory when it starts, as 0.11 does"
     is_fixed = settings.get("enable_extensible_kv_cache") is False or any(map(settings.get, _FIXED_CACHE_SETTINGS))

@@ -6,6 +6,7 @@ import re
 from servedeck.backends.engines import remedies
 from servedeck.backends.engines.reading.numbers import NUMBER, parse_number
 from servedeck.backends.engines.remedies import FailedLaunch, Remedies, Remedy, Workaround
+from servedeck.backends.engines.vllm import releases
 from servedeck.backends.engines.vllm.flags import DEFAULT_PORT, RENAMES
 from servedeck.backends.engines.vllm.memory import fitting_length, share_of, sizes_cache_last
 from servedeck.backends.protocol.report import Fix, Report
@@ -19,7 +20,7 @@ _NO_GRAPHS = Fix(("enforce-eager=true",), "No compilation and no graphs, at a co
 
 
 def _moved_share(report: Report, step: float, why: str) -> list[Fix]:
-    value = round((share_of(report) or 0.92) + step, 2)
+    value = round((share_of(report) or releases.DEFAULT_SHARE) + step, 2)
     return [Fix((f"gpu-memory-utilization={value}",), why)] if 0 < value <= _HIGHEST_SHARE else []
 
 

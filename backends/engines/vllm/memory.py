@@ -5,6 +5,7 @@ import re
 from servedeck.backends.engines.prediction import Prediction, real_changes, why_not_predictable
 from servedeck.backends.engines.reading.numbers import parse_number
 from servedeck.backends.engines.versions import is_before
+from servedeck.backends.engines.vllm import releases
 from servedeck.backends.engines.vllm.flags import SHARE, parse_length
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Report
@@ -18,17 +19,20 @@ _LAYOUT_FIELDS = re.compile(
 
 
 def sizes_cache_last(report: Report) -> bool:
-    """From 0.35 the cache takes what capture has left, and an unset share is the whole GPU."""
-    return is_before(report.version, 0, 35) is False and report.flags.get("enable_extensible_kv_cache") is not False
+    has_extensible_cache = is_before(report.version, *releases.EXTENSIBLE_CACHE) is False
+    return has_extensible_cache and report.flags.get("enable_extensible_kv_cache") is not False
 
 
 def share_of(report: Report) -> float | None:
-    """The launch's gpu-memory-utilization. None if it was unset in a release whose default is not known."""
+    """The launch's gpu-memory-utilization. None if it was unset and the log gives no version."""
     if given := number(report.flags.get(SHARE)):
         return given
     if sizes_cache_last(report):
         return 1.0
-    return 0.9 if is_before(report.version, 0, 17) else None
+    is_old = is_before(report.version, *releases.HIGHER_DEFAULT_SHARE)
+    if is_old is None:
+        return None
+    return releases.OLD_DEFAULT_SHARE if is_old else releases.DEFAULT_SHARE
 
 
 def fitting_length(text: str) -> int | None:

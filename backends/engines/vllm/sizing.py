@@ -25,6 +25,7 @@ from servedeck.backends.engines.sizing.rule import (
 )
 from servedeck.backends.engines.sizing.weights import Layout, Loading
 from servedeck.backends.engines.topology import parallel_size
+from servedeck.backends.engines.vllm import releases
 from servedeck.backends.engines.vllm.blocks import Blocks, batched_tokens, most_requests
 from servedeck.backends.engines.vllm.flags import SHARE, parse_length
 from servedeck.backends.protocol.engines import Settings
@@ -59,7 +60,7 @@ def _fixed_cache_gib(inputs: LaunchInputs) -> float | None:
 
 
 def _sizes_cache_last(inputs: LaunchInputs) -> bool:
-    if inputs.is_before(0, 34) or is_off(inputs.settings, "enable_extensible_kv_cache"):
+    if inputs.is_before(*releases.EXTENSIBLE_CACHE) or is_off(inputs.settings, "enable_extensible_kv_cache"):
         return False
     return not (inputs.is_on_host or _fixed_cache_gib(inputs))
 
@@ -67,7 +68,7 @@ def _sizes_cache_last(inputs: LaunchInputs) -> bool:
 def _default_share(inputs: LaunchInputs) -> float:
     if _sizes_cache_last(inputs):
         return 1
-    return 0.9 if inputs.is_before(0, 20) else 0.92
+    return releases.OLD_DEFAULT_SHARE if inputs.is_before(*releases.HIGHER_DEFAULT_SHARE) else releases.DEFAULT_SHARE
 
 
 def _share(inputs: LaunchInputs) -> float:
