@@ -2,6 +2,7 @@
 
 import asyncio
 
+from servedeck.backends.engines.tuning import Candidate, Tuning
 from servedeck.backends.measure.capacity_search import SearchOptions
 from servedeck.backends.measure.loader import Loader
 from servedeck.backends.measure.progress import BenchProgress
@@ -12,6 +13,14 @@ from tests.support.waiting import until
 
 def short_search(limits, workload):
     return SearchOptions(limits, most_streams=8, requests=8)
+
+
+async def launch_no_trial(server, side, launch=TrialServer.launch):
+    """Only the profile is launched. The first trial waits for ever."""
+    if side:
+        server.say("waiting")
+        await asyncio.Event().wait()
+    return await launch(server, side)
 
 
 async def plan_tuning(operator):
@@ -55,14 +64,6 @@ async def test_a_workload_and_limits_lead_to_a_capacity_other_limits_and_a_tunin
 
 
 async def test_a_tuning_moves_beside_the_live_server_and_resumes_there(console, monkeypatch):
-    launch = TrialServer.launch
-
-    async def launch_no_trial(server, side):
-        if side:
-            server.say("waiting")
-            await asyncio.Event().wait()
-        return await launch(server, side)
-
     monkeypatch.setattr(TrialServer, "launch", launch_no_trial)
     async with console("dense-vllm", size=(160, 47)) as operator:
         await operator.see("run 1 READY")
@@ -95,7 +96,34 @@ async def test_a_tuning_plan_skips_what_the_checks_or_the_estimate_of_memory_rul
         await operator.press("b")
         await operator.see("need 2 spare GPUs")
         await operator.press("escape")
-        await operator.see("Tune on", "comes back")
+        await operator.see("Tune on", "comes back", "changes the answers cannot win")
+        await operator.press("a")
+        await operator.see("Tune on", "may win even if it changes the answers")
+
+
+async def test_a_key_lets_a_tuning_try_what_changes_the_answers_and_it_resumes_with_that(console, monkeypatch):
+    smaller_cache = Candidate("kv", ("kv-cache-dtype=fp8_e4m3",), "a larger KV cache", changes_answers=True)
+    monkeypatch.setattr(Tuning, "candidates", lambda tuning, situation: [smaller_cache])
+    monkeypatch.setattr(TrialServer, "launch", launch_no_trial)
+    async with console("upgrade") as operator:
+        await operator.see("run 2 READY")
+        await operator.press("5", "i", *"Lengths", "enter")
+        await operator.see("Lengths, in tokens")
+        await operator.press(*"in=100 out=8", "enter")
+        await plan_tuning(operator)
+        await operator.see("Nothing to try", "it changes the answers", "a allow changed answers")
+        await operator.press("a")
+        await operator.see("Tune on", "fp8_e4m3", "may win even if it changes the answers", "a forbid changed answers")
+        await operator.press("a")
+        await operator.see("The plan stays as it was")
+        await operator.press("escape")
+        await operator.confirm("may win even if it changes the answers")
+        await operator.see("trial 1 of 1")
+        await operator.press("escape")
+        await until(lambda: operator.app.jobs.current is None)
+        await operator.see("Not finished")
+        await plan_tuning(operator)
+        await operator.see("It is resuming", "may win even if it changes the answers")
 
 
 async def test_a_bad_file_is_asked_for_again_and_a_cancelled_search_keeps_its_levels(console, monkeypatch, tmp_path):
