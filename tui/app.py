@@ -23,19 +23,22 @@ from servedeck.tui.actions.leaving import leave
 from servedeck.tui.alerts import Alerts
 from servedeck.tui.dialog_app import DialogApp
 from servedeck.tui.dialogs.base import Dialog
-from servedeck.tui.following import Following
+from servedeck.tui.first_view import FirstView
 from servedeck.tui.forwards import Forwards
 from servedeck.tui.jobs import Job, Jobs
 from servedeck.tui.keyboard import Keyboard, Typed
 from servedeck.tui.keymap import BY_ACTION
 from servedeck.tui.main_screen import MainScreen
+from servedeck.tui.reactions import Reactions
 from servedeck.tui.render.look import Look
 from servedeck.tui.render.text import wrapped
 from servedeck.tui.session import Session
 from servedeck.tui.terminal import TerminalDriver
 
 COALESCE_S = 0.04
+"""News that arrives within this time is drawn as one update."""
 CLOCK_SLACK_S = 0.2
+"""The update that only moves the clock waits this much longer, so that a sample usually comes first."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Options:
     """The server to open on."""
     refresh_s: float | None = None
     opening: Callable[[], Coroutine[Any, Any, None]] | None = None
-    """The demo starts its servers with it."""
+    """Runs once the console is up. The demo starts its servers with it."""
     stories: Mapping[str, str] = field(default_factory=dict)
     """The demo's note for each profile."""
 
@@ -65,13 +68,14 @@ class Console(DialogApp):
         self.forwards = Forwards(fleet, lambda text: self.say(text, "warn"))
         self.keyboard = Keyboard(self, self._dispatch_typed, self._after_typed)
         self.main = MainScreen(self.session)
-        self.following = Following(self, names)
+        self.first_view = FirstView(self, names)
+        self.reactions = Reactions(self)
         self.crash: BaseException | None = None
         self.is_frozen = False
         self.guarded_launches: set[object] = set()
-        """Those under way that only this console would roll back."""
+        """The launches under way that only this console would roll back."""
         self._was_freeze_key = False
-        self._is_lent = False
+        self._is_terminal_lent = False
         self._has_first_frame = False
         self._updated_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -90,7 +94,7 @@ class Console(DialogApp):
         for node in self.session.nodes:
             node.start()
         self.start(self.keyboard.deliver())
-        self.start(self.following.open_first_view())
+        self.start(self.first_view.open())
         if self.options.opening:
             self.start(self.options.opening())
 
@@ -143,10 +147,12 @@ class Console(DialogApp):
         self._updated_at = time.monotonic()
         if not self.is_running or not self.screen_stack:
             return
-        self._update_at(self._updated_at + (self.options.refresh_s or SAMPLE_S) + CLOCK_SLACK_S)  # ages run on
+        self._update_at(
+            self._updated_at + (self.options.refresh_s or SAMPLE_S) + CLOCK_SLACK_S
+        )  # times on screen move on even without news
         if self._has_first_frame:  # what this loads and imports would hold up the first figures
-            self.following.act_on_changes()
-        if draws and not self._is_lent:
+            self.reactions.act_on_changes()
+        if draws and not self._is_terminal_lent:
             self.main.redraw()
             if isinstance(self.screen, Dialog) and self.screen.is_mounted:
                 self.screen.redraw()
@@ -156,11 +162,11 @@ class Console(DialogApp):
     async def on_event(self, event: events.Event) -> None:
         if not isinstance(event, Typed) or event.is_forwarded:
             await super().on_event(event)
-        elif not self._is_lent:
+        elif not self._is_terminal_lent:
             self.keyboard.put(event)
 
     async def _dispatch_typed(self, event: Typed) -> None:
-        self.following.has_been_used = True
+        self.first_view.has_been_used = True
         self._was_freeze_key = isinstance(event, events.Key) and event.key == BY_ACTION["freeze"].key
         await super().on_event(event)
 
@@ -207,7 +213,7 @@ class Console(DialogApp):
         self.jobs.say(text, style)
 
     def report(self, error: ServedeckError) -> None:
-        """One that is too long for the status line gets a dialog."""
+        """Shows an error on the status line, and in a dialog too if it does not fit there."""
         self.say(" ".join(str(error).split()), "bad")
         if len(str(error)) > self.size.width - 2:
             self.start(self._show_error(str(error)))
@@ -222,7 +228,7 @@ class Console(DialogApp):
         )
 
     async def offer_to_clipboard(self, text: str) -> None:
-        """Whether a terminal took it cannot be known."""
+        """A terminal may ignore the copy, and does not say so."""
         from servedeck.backends.operations.local_tools import copy_through_tmux
 
         if not await copy_through_tmux(text):
@@ -237,16 +243,16 @@ class Console(DialogApp):
 
     async def lend_terminal(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Nothing is drawn meanwhile, keys typed ahead are dropped, and an error waits until the terminal is back."""
-        if self._is_lent:
+        if self._is_terminal_lent:
             return
-        self._is_lent = True
+        self._is_terminal_lent = True
         self.keyboard.drop_waiting()
         try:
             with self.suspend(), self.batch_update():
                 (outcome,) = await asyncio.gather(work(), return_exceptions=True)
         except SuspendNotSupported:
-            raise ServedeckError("This terminal cannot be lent to another program.") from None
+            raise ServedeckError("This terminal cannot be handed over to an editor.") from None
         finally:
-            self._is_lent = False
+            self._is_terminal_lent = False
         if outcome:
             raise outcome

@@ -174,7 +174,7 @@ class MainScreen(GeneralActions):
         if refusal := self._refusal(key):
             raise refusal
         if key.action in ON_SERVER_IN_VIEW:
-            self.pane.require_subject()
+            self.pane.require_server_in_view()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """Escape is the pane's own, unless there is something to cancel."""

@@ -147,7 +147,7 @@ class LogPane(Pane):
             return f"{title}, of {name}"
         return title
 
-    def require_subject(self) -> None:
+    def require_server_in_view(self) -> None:
         if self._other_server():
             raise ServedeckError(f"This log does not belong to {self.session.title}. Press esc to go back.")
 

@@ -47,7 +47,7 @@ class Pane(Column):
     def redraw(self) -> None:
         raise NotImplementedError
 
-    def require_subject(self) -> None:
+    def require_server_in_view(self) -> None:
         """Raises where what is highlighted is not the server in view, so that no key acts on another."""
 
     def can_act(self) -> dict[str, bool]:

@@ -121,7 +121,7 @@ class RunsPane(Pane):
             raise ServedeckError("There is no run here yet.")
         return run
 
-    def require_subject(self) -> None:
+    def require_server_in_view(self) -> None:
         own = self.session.archive.of
         if own and self._shows_whole_node and self._table.row_keys:
             run = self._highlighted()

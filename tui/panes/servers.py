@@ -37,7 +37,7 @@ class ServersPane(Pane):
         self._filter = ""
         self._rows: list[ServerRow] = []
         self._drawn_rows: list[ServerRow] = []
-        """A frozen screen has older ones."""
+        """The rows on screen, which are older than `_rows` while it is frozen."""
         self._saved: list[SavedProfile] = []
         self._reader: SavedProfiles | None = None
         self._is_reading = False
@@ -60,7 +60,12 @@ class ServersPane(Pane):
             self._is_reading = True
             self.app.start(self._read_profiles())
         self._rows = self._all_rows()
-        if not self.app.following.has_been_used and self._rows and self._rows[0].is_server and self._row_in_view() != 0:
+        if (
+            not self.app.first_view.has_been_used
+            and self._rows
+            and self._rows[0].is_server
+            and self._row_in_view() != 0
+        ):
             self._show(self._rows[0])  # until the first key, the highlight stays on the top row
 
     async def _read_profiles(self) -> None:
@@ -77,16 +82,13 @@ class ServersPane(Pane):
 
     def _server_rows(self, node: NodeState) -> list[ServerRow]:
         in_view = self.session.server
-        shown = [
-            server
-            for server in node.servers
-            if server.name
-            or server.present
-            or server.awaits_dismissal
-            or (in_view and server.full_id == in_view.full_id)
-        ]
-        rows = {row.key: row for row in (row_of_server(node, server) for server in reversed(shown))}
-        return list(reversed(rows.values()))
+        rows: dict[int, ServerRow] = {}
+        for server in node.servers:
+            is_in_view = in_view is not None and server.full_id == in_view.full_id
+            is_shown = server.name or server.present or server.awaits_dismissal or is_in_view
+            if is_shown and server.port not in rows:  # of two servers on one port, the first gets the row
+                rows[server.port] = row_of_server(node, server)
+        return list(rows.values())
 
     def _profile_rows(self, listed: list[ServerRow]) -> list[ServerRow]:
         open_nodes = {node.name for node in self.session.nodes}
@@ -125,7 +127,7 @@ class ServersPane(Pane):
         for number, row in enumerate(rows):
             if (row.node, row.profile or row.port) in unsaved and row.note[1] != "bad":
                 rows[number] = replace(row, note=("staged edits", "warn"))
-        return sorted((row for row in rows if row.holds(self._filter)), key=ORDERS[self._order])
+        return sorted((row for row in rows if row.matches(self._filter)), key=ORDERS[self._order])
 
     def _row_in_view(self) -> int | None:
         session = self.session
@@ -159,7 +161,7 @@ class ServersPane(Pane):
             self._unopened = (row, str(error))
 
     def on_row_list_moved(self, event: RowList.Moved) -> None:
-        self.app.following.has_been_used = True
+        self.app.first_view.has_been_used = True
         self._unopened = None
         if moved_to := next((row for row in self._drawn_rows if row.key == event.row_key), None):
             self._show(moved_to)
@@ -216,7 +218,7 @@ class ServersPane(Pane):
 
     # Keys
 
-    def require_subject(self) -> None:
+    def require_server_in_view(self) -> None:
         if self._unopened:
             raise ServedeckError(self._unopened[1])
         if self._row_in_view() is None:

@@ -48,7 +48,7 @@ class ServerRow:
         urgency = _URGENCY.get(state_style, _NOT_URGENT)
         return min(urgency, _URGENCY["warn"]) if note_style == "bad" else urgency
 
-    def holds(self, text: str) -> bool:
+    def matches(self, text: str) -> bool:
         words = f"{self.node} {self.profile} {self.role} {self.model} {self.port or ''} {self.state[0]} {self.note[0]}"
         return all(word in words.lower() for word in text.lower().split())
 

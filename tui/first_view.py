@@ -1,10 +1,10 @@
-"""What follows from a change on the nodes: alerts, loading, and telling other operators. Drawing does none of it."""
+"""Chooses the server that the console opens on, and remembers the one last shown for the next time."""
 
 import asyncio
 import contextlib
 from typing import TYPE_CHECKING
 
-from servedeck.backends.nodes.server import Address, Server, ServerId
+from servedeck.backends.nodes.server import Address, Server
 from servedeck.backends.operations.choosing import Selection, choose_server
 from servedeck.backends.operations.last_shown import last_shown, remember_shown
 from servedeck.profiles.errors import ServedeckError
@@ -16,16 +16,14 @@ if TYPE_CHECKING:
 PRELOAD_AFTER_S = 1
 
 
-class Following:
+class FirstView:
     def __init__(self, app: "Console", names: list[str]) -> None:
         self.app = app
         self.session = app.session
         self.has_been_used = False
-        """Once it has, the view is the operator's."""
+        """Whether the operator has pressed a key or moved a highlight. After that, only they change the view."""
         self._names = names
         self._remembered: Address | None = None
-        self._filled: set[ServerId] = set()
-        self._announced: set[str] = set()
         self._has_opened = False
         if self.session.fleet.simulated or app.options.selection.names_a_server:
             return
@@ -35,7 +33,11 @@ class Following:
         elif len(names) > 1:
             app.main.pane_name = "Servers"
 
-    async def open_first_view(self) -> None:
+    @property
+    def is_chosen(self) -> bool:
+        return self._has_opened or self.has_been_used
+
+    async def open(self) -> None:
         """The server that was named, or else the one that was last shown. Of several, the operator chooses."""
         try:
             if self.app.options.selection.names_a_server:
@@ -87,54 +89,7 @@ class Following:
         await asyncio.sleep(PRELOAD_AFTER_S)
         await asyncio.to_thread(preload_panes)
 
-    def act_on_changes(self) -> None:
-        session = self.session
-        if self._has_opened or self.has_been_used:
-            job = self.app.jobs.current
-            is_replacing = job is not None and (job.node, job.port) == (session.node.name, session.port)
-            if successor := session.pin(is_replacing):
-                self.app.say(
-                    f"{successor.record.user} has replaced it with {successor.name}. Press s to show that server.",
-                    "warn",
-                )
-            self._remember()
-            self._notice_saved_edits()
-        if self.app.jobs.current is None:  # this console's own restart takes its edits with it
-            session.drafts.follow_restarts()
-        self.app.alerts.look_for_changes()
-        self._announce_edits()
-        server = session.server
-        archive = session.archive
-        if archive.claim_reading():
-            self.app.start(session.read_archive(archive, server))
-        if server and session.node.state.stale:
-            self._filled.discard(server.full_id)
-        elif server and server.state == "ready" and server.full_id not in self._filled:
-            self._filled.add(server.full_id)
-            self.app.start(self._fill_charts(server))
-        if pane := self.app.main.mounted_pane:
-            pane.load()
-
-    def _notice_saved_edits(self) -> None:
-        """The edits that a server was launched with may have been saved since, which only its file tells."""
-        session = self.session
-        with contextlib.suppress(ServedeckError):
-            if session.unsaved_count and (draft := session.draft):
-                session.follow_file(draft)
-
-    async def _fill_charts(self, server: Server) -> None:
-        from servedeck.backends.serving.recent import fill_recent
-
-        with contextlib.suppress(ServedeckError):
-            await fill_recent(self.session.fleet.node(server.node), server)
-
-    def _announce_edits(self) -> None:
-        presences = self.session.drafts.presences()
-        for name in presences.keys() | self._announced:
-            self.session.fleet.node(name).announce(presences.get(name, ()))
-        self._announced = set(presences)
-
-    def _remember(self) -> None:
+    def remember(self) -> None:
         server = self.session.server
         is_chosen = self.has_been_used or self.app.main.pane_name != "Servers"
         if server and is_chosen and not self.session.fleet.simulated and server.address != self._remembered:
