@@ -43,7 +43,7 @@ async def test_the_log_pane_merges_and_searches_all_servers(console):
         pane = operator.app.main.pane
         owners = set()
         for _ in range(2):
-            owners.add(pane.name_at(pane.keyboard_target.cursor))
+            owners.add(pane.source_name_at(pane.keyboard_target.cursor))
             await operator.press("n")
         assert owners == {"prefill", "decode"}
 

@@ -112,7 +112,7 @@ class LogPane(Pane):
             self._merged_from = versions
         return self._merged
 
-    def _source_name_at(self, number: int) -> str:
+    def source_name_at(self, number: int) -> str:
         return self._labels[number].strip() if self._labels else next(iter(self._rows))
 
     # Drawing
@@ -177,7 +177,7 @@ class LogPane(Pane):
         rows = self._current_rows()
         for count in range(len(rows)):
             number = (start + step * count) % len(rows)
-            if wanted(rows[number]) and name in (None, self._source_name_at(number)):
+            if wanted(rows[number]) and name in (None, self.source_name_at(number)):
                 self.redraw()
                 self._view.jump_to(number)
                 return True
@@ -260,7 +260,7 @@ class LogPane(Pane):
         self._shows_everything = not self._shows_everything
         if cursor < len(rows) and not self._view.is_following:
             offset = rows[cursor].offset
-            self._go_to(lambda row: row.offset >= offset, name=self._source_name_at(cursor))
+            self._go_to(lambda row: row.offset >= offset, name=self.source_name_at(cursor))
 
     def action_first_error(self) -> None:
         failures = {name: source.report.failure for name, source in self._sources().items() if source.report.failure}
@@ -317,7 +317,7 @@ class LogPane(Pane):
         if not rows:
             raise ServedeckError("There is no line to open.")
         number = min(self._view.cursor, len(rows) - 1)
-        self.app.start_dialog(self._open_line(rows[number], self._sources()[self._source_name_at(number)]))
+        self.app.start_dialog(self._open_line(rows[number], self._sources()[self.source_name_at(number)]))
 
     async def on_row_list_opened(self) -> None:
         await self.app.run_action("open_line", self)
