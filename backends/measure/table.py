@@ -83,8 +83,6 @@ class Row:
     answers: AnswersComparison | None = None
     problem: str = ""
     """Why it has no figure, or why its figure cannot win."""
-    is_being_tuned: bool = False
-    """An unfinished tuning has tried it. Its lead may be luck, so it cannot be the best yet."""
 
     @property
     def levels(self) -> list[Level]:
@@ -241,6 +239,8 @@ class Table:
     metric: Metric
     all_rows: tuple[Row, ...]
     simulated: bool = False
+    is_being_tuned: bool = False
+    """An unfinished tuning has measured some of its rows. Their lead may be luck, so no row is the best yet."""
 
     @property
     def rows(self) -> tuple[Row, ...]:
@@ -258,7 +258,9 @@ class Table:
     @property
     def best(self) -> Row | None:
         """The top row whose interval shows a gain, or else the top one with a provisional gain beyond noise."""
-        eligible = [row for row in self.rows if not (row.problem or row.has_changed_answers or row.is_being_tuned)]
+        if self.is_being_tuned:
+            return None
+        eligible = [row for row in self.rows if not (row.problem or row.has_changed_answers)]
         profile = self.profile_row
         if self.load and self.load.slo and profile.problem and not profile.values:
             return next((row for row in eligible if row.values), None)  # any capacity is more than none
@@ -402,11 +404,9 @@ async def read_table(
         saved = replace(saved, facts=_launch_with_facts(own).setup.facts)
     profile = _row(own, saved, load, metric) if own else Row(saved, (), (), (), ())
     rows = [replace(profile, problem=_problem(profile, profile, load))]
-    tuning_runs = await _runs_of_unfinished_tuning(node, server)
     for group in groups:
         row = _row(group, saved, load, metric)
-        is_being_tuned = any(run in tuning_runs for run in row.runs)
-        row = replace(row, problem=_problem(row, profile, load), is_being_tuned=is_being_tuned)
+        row = replace(row, problem=_problem(row, profile, load))
         if group is own or row.is_profile or not (row.values or row.problem):
             continue
         against = _from_one_place(_measurements(profile.launches, load, metric), row.was_beside)
@@ -415,4 +415,6 @@ async def read_table(
             row = replace(row, change=change)
         rows.append(replace(row, answers=await _answers(node, profile, row, compared)))
     rows.sort(key=lambda row: _rank(row, metric))
-    return Table(server.name, load, tuple(loads), metric, tuple(rows), node.spec.simulated)
+    tuning_runs = await _runs_of_unfinished_tuning(node, server)
+    is_being_tuned = any(one.launch.lead.number in tuning_runs for row in rows for one in row.measurements)
+    return Table(server.name, load, tuple(loads), metric, tuple(rows), node.spec.simulated, is_being_tuned)
