@@ -1,5 +1,6 @@
 """The options and steps that the measuring commands share."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Callable
@@ -64,10 +65,10 @@ async def server_to_measure(fleet: Fleet, selection: Selection) -> Server:
                 return current
         return None
 
-    try:
-        return await fleet.node(server.node).until(once_known, FIRST_ANSWER_S)
-    except TimeoutError:
-        return server
+    node = fleet.node(server.node)
+    with contextlib.suppress(TimeoutError):
+        server = await node.until(once_known, FIRST_ANSWER_S)
+    return await node.with_current_load(server)  # the poll also brings the limits that its keeper has
 
 
 async def confirm_saturating(fleet: Fleet, server: Server, yes: bool) -> None:
