@@ -1,30 +1,16 @@
 """What earlier releases stored opens whole. `tests/support/record_release.py` made the files with their real code."""
 
 import json
-import secrets
 from pathlib import Path
 
 import pytest
 
-from tests.support import golden, releases, rigs
+from tests.support import golden, releases
 from tests.support.box import is_alive
-from tests.support.waiting import wait_for
+from tests.support.releases import portable_json, read_json, update_json
 
 RUNNING = "stored-7f3b166-running"
 UNKNOWN = {"from_a_later_release": {"kept": [1, "two", None]}}
-
-
-def read_json(path):
-    return json.loads(path.read_text())
-
-
-def update_json(path, fields):
-    path.write_text(json.dumps({**read_json(path), **fields}))
-
-
-def portable_json(box, *words):
-    """A command's document, with the fixtures' paths in place of the box's."""
-    return json.loads(releases.replaced(box.run(*words, "--json").stdout, releases.stand_ins(box)))
 
 
 @pytest.mark.parametrize("release", releases.RELEASES)
@@ -55,34 +41,10 @@ def test_the_console_shows_the_stored_activity(box, tmux, release):
     tmux.see("ops restarted llm: faults")
 
 
-def start_ticks(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
-
-
 @pytest.fixture
 def released_server(box):
     """The process of run 1, whose record is as 7f3b166 stored it while the server ran. Its keeper is gone."""
-    stored_port = read_json(rigs.FIXTURES / RUNNING / "nodes" / "local" / "runs" / "1" / "run.json")["port"]
-    ports = {form.format(stored_port): form.format(box.port) for form in ('": {}', '"{}"', "port = {}", "port={}")}
-    releases.install(box, RUNNING, ports)
-    record = box.record(1)
-    (record / "log").write_text("")
-    token = secrets.token_hex(8)  # with the stored one, a test beside this would take the server for its own
-    env = {
-        "SERVEDECK_RUN": token,
-        "NCCL_DEBUG": "WARN",
-        "HF_TOKEN": "made-up-hub-token",
-    }
-    argv = read_json(record / "run.json")["argv"]
-    argv[argv.index("--api-key") + 1] = "made-up-api-key"
-    with (record / "log").open("a") as log:
-        server = box.spawn(argv, env, cwd=box.env["HOME"], stdout=log, stderr=log)
-    wait_for(lambda: "fired up" in (record / "log").read_text())
-    start = start_ticks(server.pid)
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    identity = {"boot": boot, "pid": server.pid, "start": start, "session": server.pid, "token": token}
-    update_json(record / "status.json", {**identity, "members": [[server.pid, start]]})
-    return server
+    return releases.revive(box, RUNNING, run=1, env={"NCCL_DEBUG": "WARN", "HF_TOKEN": "made-up-hub-token"})
 
 
 def listed(box):

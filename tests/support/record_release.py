@@ -1,4 +1,7 @@
-"""Runs an earlier commit and keeps what it stores: `python -m tests.support.record_release COMMIT [--running]`."""
+"""Runs an earlier commit and keeps what it stores: `python -m tests.support.record_release COMMIT [--PART]`.
+
+The parts are the keys of PARTS. Each goes into a fixture of its own.
+"""
 
 import contextlib
 import getpass
@@ -8,17 +11,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support import releases, rigs
+from tests.support import record_samples, releases, rigs
 from tests.support.box import Box, free_port
+from tests.support.record_samples import launch
 from tests.support.waiting import wait_for
 
 WORKLOAD = ["--concurrency=1", "--requests=2", "--max-tokens=40"]
 CRASH = "Scheduler hit an exception: Traceback (most recent call last):\ntorch.OutOfMemoryError: CUDA out of memory\n"
-
-
-def launch(box, *edits, name="llm", node="local"):
-    run = box.up(*edits, name=name)["run"]
-    wait_for((box.record(run, node) / "facts.json").exists)
 
 
 def write_profile(box):
@@ -74,7 +73,7 @@ def record_an_unwatched_failure(box):
     box.wait_until_empty()
 
 
-def record_history(box):
+def record_runs(box, replacements):
     record_restarts_and_results(box)
     record_servers_started_by_hand(box)
     box.run("runs", "local")
@@ -85,15 +84,25 @@ def record_history(box):
     record_an_unwatched_failure(box)
 
 
-def record_running_server(box):
+def record_running_server(box, replacements):
     write_profile(box)
     launch(box)
 
 
-def save(box, folder, hardware):
+PARTS = {
+    "": record_runs,
+    "--running": record_running_server,
+    "--measurements": record_samples.measurements,
+    "--serving": record_samples.serving,
+    "--launchers": record_samples.launchers,
+}
+"""Each takes the box, and a table to which it may add paths that must not stay in the fixture."""
+
+
+def save(box, folder, replacements):
     replacements = {
+        **replacements,
         **releases.stand_ins(box),
-        hardware: releases.HARDWARE,
         str(rigs.RIGS): "/opt/rigs",
         platform.release(): "6.8.0",
         Path("/proc/sys/kernel/random/boot_id").read_text().strip(): "00000000-0000-4000-8000-000000000000",
@@ -105,17 +114,16 @@ def save(box, folder, hardware):
     for node in ("local", *box.config["nodes"]):
         releases.copy_replacing(releases.machine_folder(box, node), folder / "nodes" / node, replacements)
 
+    if (box.root / "kept").exists():
+        releases.copy_replacing(box.root / "kept", folder / "elsewhere", replacements)
 
-def main(commit, option=None):
+
+def main(commit, part=""):
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Box(Path(scratch) / "box")) as box:
         box.program = releases.unpack(commit, Path(scratch) / "release")
-        hardware = releases.hardware_id(box)
-        if option == "--running":
-            record_running_server(box)
-            save(box, rigs.FIXTURES / f"stored-{commit}-running", hardware)
-        else:
-            record_history(box)
-            save(box, rigs.FIXTURES / f"stored-{commit}", hardware)
+        replacements = {releases.hardware_id(box): releases.HARDWARE}
+        PARTS[part](box, replacements)
+        save(box, rigs.FIXTURES / f"stored-{commit}{part.removeprefix('-')}", replacements)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """Earlier releases: their code from git history, and the files that they stored."""
 
 import hashlib
+import json
+import secrets
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 from tests.support import rigs
+from tests.support.waiting import wait_for
 
 RELEASES = ("7f3b166", "789ebb9")
 # What the fixtures hold in place of the recording machine's own values.
@@ -44,6 +47,10 @@ def unpack(commit, folder):
 
 def machine_folder(box, node="local"):
     return box.record(1, node).parents[1]
+
+
+def operator_folder(box):
+    return machine_folder(box).parents[1]
 
 
 def hardware_id(box):
@@ -85,3 +92,48 @@ def install(box, name, replacements=None):
     for node in (stored / "nodes").iterdir():
         box.node_env(node.name)
         copy_replacing(node, machine_folder(box, node.name), replacements)
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def update_json(path, fields):
+    path.write_text(json.dumps({**read_json(path), **fields}))
+
+
+def portable_json(box, *words):
+    """A command's document, with the fixtures' paths in place of the box's."""
+    return json.loads(replaced(box.run(*words, "--json").stdout, stand_ins(box)))
+
+
+def start_ticks(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
+
+
+def stored_port(name):
+    return read_json(rigs.FIXTURES / name / "nodes" / "local" / "runs" / "1" / "run.json")["port"]
+
+
+def own_port(box, name):
+    """The replacements that move a fixture's server to the box's port."""
+    forms = ('": {}', '"{}"', "port = {}", "port={}")
+    return {form.format(stored_port(name)): form.format(box.port) for form in forms}
+
+
+def revive(box, name, run, env=None):
+    """Installs a fixture whose run was still serving, and starts a process for that record. It has no keeper."""
+    install(box, name, own_port(box, name))
+    record = box.record(run)
+    (record / "log").write_text("")
+    token = secrets.token_hex(8)  # with the stored one, a test beside this would take the server for its own
+    argv = read_json(record / "run.json")["argv"]
+    argv[argv.index("--api-key") + 1] = "made-up-api-key"
+    with (record / "log").open("a") as log:
+        server = box.spawn(argv, {"SERVEDECK_RUN": token, **(env or {})}, cwd=box.env["HOME"], stdout=log, stderr=log)
+    wait_for(lambda: "fired up" in (record / "log").read_text())
+    start = start_ticks(server.pid)
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    identity = {"boot": boot, "pid": server.pid, "start": start, "session": server.pid, "token": token}
+    update_json(record / "status.json", {**identity, "members": [[server.pid, start]]})
+    return server

@@ -17,7 +17,7 @@ SIMULATED_NCCL_PROBE = FIXTURES / "results" / "probe-nccl.json"
 
 
 def first_released(prefix):
-    path = next(path for path in RELEASED if path.name.startswith(prefix))
+    path = next(path for path in RELEASED if path.name.startswith(prefix) and "stored-789ebb9" in path.parts)
     return json.loads(path.read_text())
 
 
