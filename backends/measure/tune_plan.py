@@ -12,6 +12,7 @@ from servedeck.backends.measure.tune_schedule import TuneSchedule
 from servedeck.backends.measure.tuner import FEWEST_LAUNCHES, Tuner, least_budget_text
 from servedeck.backends.measure.verdicts import NOT_COMPARED
 from servedeck.backends.nodes.fleet import Fleet
+from servedeck.backends.nodes.reports import engine_defaults
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.planning import check_launch
 from servedeck.backends.operations.plans import Plan
@@ -172,6 +173,9 @@ async def plan_tuning(fleet: Fleet, experiment: Experiment, budget_s: float | No
     past = await launches_of_baseline(fleet, baseline, plan)
     good_run = _last_good_run(baseline, plan, past)
     situation = await _situation(fleet, experiment, plan, good_run)
+    if good_run:
+        defaults = engine_defaults(baseline.engine, good_run.process.argv, situation.server.report)
+        experiment = replace(experiment, engine_defaults=defaults)
     candidates = baseline.engine.advisor.tuning.candidates(situation)
     kept, skipped = await _check_candidates(fleet, experiment, plan, candidates)
     if not kept:

@@ -92,7 +92,9 @@ async def test_a_tuning_plan_skips_what_the_checks_or_the_estimate_of_memory_rul
         await operator.see("Limits")
         await operator.press(*"ttft=1s", "enter")
         await plan_tuning(operator)
-        await operator.see("dp-size unset → 2: It does not fit", "unset → 16384: It is not likely to fit")
+        await operator.see(
+            "dp-size 1 (default) → 2: It does not fit", "8192 (default) → 16384: It is not likely to fit"
+        )
         await operator.press("b")
         await operator.see("need 2 spare GPUs")
         await operator.press("escape")
@@ -164,7 +166,7 @@ async def test_a_server_that_runs_other_flags_than_the_saved_ones_can_be_restart
         await operator.press("2", "a", *"max-running-requests=7", "enter", "w")
         await operator.see("not running yet")
         await operator.press("5", "A")
-        await operator.see("Restart", "max-running-requests unset → 7")
+        await operator.see("Restart", "max-running-requests 2048 (default) → 7")
 
 
 async def test_a_profile_that_has_never_come_up_is_told_to_launch_first(console):

@@ -5,7 +5,6 @@ from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.protocol.launchers import SHORT_DIGEST
 from servedeck.backends.runs.history import RunList
 from servedeck.backends.runs.run import FlagChange, Run
-from servedeck.profiles.values import change_text
 from servedeck.tui.render.launch import report_lines
 from servedeck.tui.render.predicted import predicted_lines
 from servedeck.tui.render.text import (
@@ -38,7 +37,7 @@ def outcome(run: Run) -> Span:
 
 
 def changes_text(changes: list[FlagChange]) -> str:
-    return ", ".join(change_text(change.name, change.before, change.after) for change in changes)
+    return ", ".join(map(str, changes))
 
 
 def _what_changed(run_list: RunList, run: Run) -> Span:
