@@ -60,7 +60,7 @@ def idle_gpu(settings):
 
 @pytest.fixture(scope="module")
 def report(request, settings, idle_gpu):
-    folder = settings.report_folder / getattr(request.module, "REPORT_FOLDER", "")
+    folder = settings.report_folder / request.path.stem.removeprefix("test_")
     if folder.exists() and any(folder.iterdir()):
         pytest.fail(f"{folder} is not empty. Name a new folder in SERVEDECK_GPU_REPORT.", pytrace=False)
     report = Report(folder, [item.name for item in request.session.items if item.path == request.path])

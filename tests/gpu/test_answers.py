@@ -8,7 +8,6 @@ from tests.gpu.launches import GRAPHS_OFF
 from tests.gpu.steps import ON_ONE_GPU
 
 pytestmark = ON_ONE_GPU
-REPORT_FOLDER = "answers"
 WRONG_ROPE_BASE = 1000
 # transformers 5 reads the second key, and older ones the first.
 WRONG_ROPE = {"rope_theta": WRONG_ROPE_BASE, "rope_parameters": {"rope_type": "default", "rope_theta": WRONG_ROPE_BASE}}

@@ -6,7 +6,6 @@ from tests.gpu.launches import GRAPHS_OFF, PROFILE
 from tests.gpu.steps import ON_ONE_GPU
 
 pytestmark = ON_ONE_GPU
-REPORT_FOLDER = "experiment"
 LAUNCHES_A_SIDE = 2
 
 

@@ -9,7 +9,6 @@ from tests.gpu.steps import ON_ONE_GPU, bench_level, require_close
 from tests.support import after_ready
 
 pytestmark = ON_ONE_GPU
-REPORT_FOLDER = "sizing"
 WEIGHTS_TOLERANCE = 0.03
 TOKEN_SIZE_TOLERANCE = 0.01
 

@@ -13,7 +13,6 @@ from tests.support.load import Client
 from tests.support.waiting import wait_for
 
 pytestmark = ON_ONE_GPU
-REPORT_FOLDER = "traffic"
 SLOTS = 16
 KV_TOKENS = 12000
 ENERGY_TOLERANCE = 0.15

@@ -40,7 +40,7 @@ class Rehearsal:
 
     def __init__(self, box):
         self.box = box
-        self.folder = box.root / "report"
+        self.folder = box.root / "report" / "engine"
         self.pid_file = box.root / "engine.pid"
         self.holder = None
         self.env = {
@@ -51,7 +51,7 @@ class Rehearsal:
             "PATH": f"{box.root / 'bin'}:{os.environ['PATH']}",
             "SERVEDECK_GPU_MODEL": rigs.MODEL,
             "SERVEDECK_GPU_PYTHON": rigs.torch_python(),
-            "SERVEDECK_GPU_REPORT": str(self.folder),
+            "SERVEDECK_GPU_REPORT": str(self.folder.parent),
             "SERVEDECK_GPU_STREAMS": "4",
         }
         self.install_nvidia_smi(error_mib=0)
