@@ -65,6 +65,7 @@ async def test_a_workload_and_limits_lead_to_a_capacity_other_limits_and_a_tunin
 
 async def test_a_tuning_moves_beside_the_live_server_and_resumes_there(console, monkeypatch):
     monkeypatch.setattr(TrialServer, "launch", launch_no_trial)
+    monkeypatch.setattr("servedeck.tui.alerts.NEWS_S", 3600)
     async with console("dense-vllm", size=(160, 47)) as operator:
         await operator.see("run 1 READY")
         await operator.press("5", "i", *"Lengths", "enter")
@@ -75,10 +76,10 @@ async def test_a_tuning_moves_beside_the_live_server_and_resumes_there(console, 
         await operator.press("b")
         await operator.see("as dense-vllm+trial", "GPU 4, 5, 6, 7", "The live one is never touched")
         await operator.confirm("Tune on")
-        await operator.see("trial 1 of 1", "waiting")
+        await operator.see("trial 1 of 1", "waiting", "dense-vllm+trial READY")
         await operator.press("escape")
         await until(lambda: operator.app.jobs.current is None)
-        await operator.see("Not finished", "▸ (the profile)")
+        await operator.see("Not finished", "▸ (the profile)", absent="+trial READY")
         await operator.press("A")
         await operator.see("It is running as its profile is saved")
         await plan_tuning(operator)
