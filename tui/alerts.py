@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from servedeck.backends.nodes.server import Address, Server
 from servedeck.backends.nodes.transitions import Transitions
 from servedeck.backends.protocol.alerts import ServerEvent
-from servedeck.backends.serving.missed import AlertInbox, NewAlerts
+from servedeck.backends.serving.alert_inbox import AlertInbox, NewAlerts
 from servedeck.profiles.values import counted
 from servedeck.tui.render.events import EVENT_STYLES, event_lines, event_text
 from servedeck.tui.render.predicted import predicted_text

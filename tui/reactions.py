@@ -60,7 +60,7 @@ class Reactions:
                 session.follow_file(draft)
 
     async def _fill_charts(self, server: Server) -> None:
-        from servedeck.backends.serving.recent import fill_recent
+        from servedeck.backends.serving.backfill import fill_recent
 
         with contextlib.suppress(ServedeckError):
             await fill_recent(self.session.fleet.node(server.node), server)

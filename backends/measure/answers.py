@@ -10,8 +10,8 @@ from servedeck.backends.measure.progress import BenchProgress, marked_as_benchma
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations.deployments import deployment_of
 from servedeck.backends.operations.orders import require_shell
-from servedeck.backends.operations.planning import deployment_of
 from servedeck.backends.protocol.answers import AnswersComparison, Fingerprint
 from servedeck.backends.protocol.operations.loading import LoadProgress
 from servedeck.backends.protocol.operations.measuring import ReadFingerprint, TakeFingerprint

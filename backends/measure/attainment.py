@@ -79,7 +79,7 @@ def requests_to_show(target_pct: float) -> int:
     return math.ceil(_Z**2 * target_pct / (100 - target_pct))
 
 
-def held_to(limits: LatencyLimits | None, level: Level) -> Level:
+def with_attainment(limits: LatencyLimits | None, level: Level) -> Level:
     """The level with its attainment, goodput and misses under these limits."""
     if limits is None or not level.timings:
         return level
@@ -120,4 +120,6 @@ def with_other_limits(result: BenchResult, limits: LatencyLimits | None) -> Benc
         raise InputError(
             "That benchmark has no timings of its requests, so other limits cannot be applied.", "Run it again."
         )
-    return replace(result, levels=tuple(held_to(limits, level) for level in result.levels), slo=limits, capacity=None)
+    return replace(
+        result, levels=tuple(with_attainment(limits, level) for level in result.levels), slo=limits, capacity=None
+    )

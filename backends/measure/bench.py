@@ -9,7 +9,7 @@ from dataclasses import replace
 from servedeck.backends.measure import arrivals, storing
 from servedeck.backends.measure.answer_prompts import AnswerPrompts
 from servedeck.backends.measure.answers import stored_fingerprint, take_fingerprint
-from servedeck.backends.measure.attainment import held_to, limits_of_file, limits_of_slo
+from servedeck.backends.measure.attainment import limits_of_file, limits_of_slo, with_attainment
 from servedeck.backends.measure.capacity import search_capacity
 from servedeck.backends.measure.capacity_search import SearchOptions
 from servedeck.backends.measure.loader import LevelPlan, Loader
@@ -19,7 +19,7 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
-from servedeck.backends.operations.planning import deployment_of
+from servedeck.backends.operations.deployments import deployment_of
 from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.protocol.results import BenchResult
 from servedeck.backends.protocol.timings import LatencyLimits
@@ -55,7 +55,7 @@ async def _run_levels(loader: Loader) -> BenchResult:
         warm_up_streams = plan.streams or min(MOST_WARM_UP_STREAMS, math.ceil(plan.rate or 1))
         level = await loader.warm_up(min(warm_up_streams, plan.conversations))
         if loader.has_stalled:
-            level = held_to(loader.limits, replace(level, concurrency=plan.streams, rate=plan.rate))
+            level = with_attainment(loader.limits, replace(level, concurrency=plan.streams, rate=plan.rate))
         else:
             level = await loader.measure(plan)
         loader.levels += (level,)

@@ -14,7 +14,7 @@ from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.values import counted
 
 
-def sending_for(step: Step, workload: Workload, request_s: float) -> LevelPlan:
+def level_plan_for(step: Step, workload: Workload, request_s: float) -> LevelPlan:
     """Turns a step, which counts requests, into a level of conversations with their start times."""
     each = workload.requests_each
     conversations = math.ceil(step.requests / each) + 2 * step.edge
@@ -43,7 +43,7 @@ async def search_capacity(loader: Loader, options: SearchOptions) -> BenchResult
         raise ServedeckError(f"The first request failed: {next(iter(warm_up.error_messages))}")
     alone = await loader.time_one_conversation()
     while step := search.next_step():
-        plan = sending_for(step, loader.workload, _request_s(search.levels, alone, step))
+        plan = level_plan_for(step, loader.workload, _request_s(search.levels, alone, step))
         try:
             search.record(step, await loader.measure(plan))
         except UnreachableError:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from servedeck.backends.measure import arrivals, storing
-from servedeck.backends.measure.attainment import held_to
+from servedeck.backends.measure.attainment import with_attainment
 from servedeck.backends.measure.bench_figures import is_buffered, reduce_level, steady_level
 from servedeck.backends.measure.other_traffic import read_counts, requests_between
 from servedeck.backends.measure.progress import BenchProgress
@@ -231,7 +231,7 @@ class Loader:
         if self._had_other_traffic(after):
             self.note("The server had other traffic during the run.")
         self._note_flaws(plan, load, level, prompts)
-        return held_to(self.limits, level)
+        return with_attainment(self.limits, level)
 
     def _accept_length(self, before: Counts | None, after: Counts | None) -> float | None:
         """From the engine's counters where it has them, or else the mean of what it reported meanwhile."""

@@ -17,7 +17,7 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import execution
 from servedeck.backends.operations.execution import Say
 from servedeck.backends.operations.plans import Plan
-from servedeck.backends.operations.way_back import plan_relaunch
+from servedeck.backends.operations.rollback_plans import plan_relaunch
 from servedeck.backends.protocol.operations.measuring import HasNccl
 from servedeck.backends.protocol.probe_results import ProbeResult
 from servedeck.backends.runs.history import open_run

@@ -18,9 +18,9 @@ from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.planning import check_launch, in_flight_warnings, with_current_load
 from servedeck.backends.operations.plans import Plan
+from servedeck.backends.operations.rollback_plans import with_relaunches, without_rollback
 from servedeck.backends.operations.server_specs import port_of
 from servedeck.backends.operations.setups import Setup, can_detect_changes, install_differences
-from servedeck.backends.operations.way_back import turned_off, with_relaunches
 from servedeck.backends.protocol.operations.measuring import FindComparisons
 from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.results import AbResult, MeasuredLaunch
@@ -41,7 +41,7 @@ class Schedule:
     experiment: Experiment
     plans: list[Plan]
     """One for each side, made before anything is stopped."""
-    whole: Plan
+    overall: Plan
     """One plan for the whole experiment: every server that any side stops, and the rollback to those."""
     result: AbResult
     """The result so far: the baseline's stored measurement, or the launches of an interrupted attempt."""
@@ -138,7 +138,7 @@ class Schedule:
         return replace(self, experiment=experiment, plans=[*self.plans, self.plans[0]])
 
     def without_rollback(self) -> Self:
-        return replace(self, whole=turned_off(self.whole))
+        return replace(self, overall=without_rollback(self.overall))
 
 
 def _fresh_result(node: Node, experiment: Experiment) -> AbResult:
@@ -209,15 +209,15 @@ def _with_baseline(planned: Schedule, past: list[PastLaunch], now: float) -> Sch
     return planned
 
 
-async def _whole_plan(fleet: Fleet, plans: list[Plan], experiment: Experiment, place: Place | None) -> Plan:
+async def _overall_plan(fleet: Fleet, plans: list[Plan], experiment: Experiment, place: Place | None) -> Plan:
     by_id = {server.full_id: server for plan in plans for server in plan.stops}
     stops = await with_current_load(fleet, list(by_id.values()))
-    whole = replace(plans[0], stops=stops, findings=[], in_flight=in_flight_warnings(stops))
+    overall = replace(plans[0], stops=stops, findings=[], in_flight=in_flight_warnings(stops))
     if place is None:
-        return await with_relaunches(fleet, whole, experiment.sides[0].profile)
-    if other := next((server for server in whole.stops if server.name != place.name), None):
+        return await with_relaunches(fleet, overall, experiment.sides[0].profile)
+    if other := next((server for server in overall.stops if server.name != place.name), None):
         raise RefusedError(f"{other.label} has taken port {place.port}.", "Try again.")
-    return turned_off(whole, "the trials' server is stopped, and the live one was never touched")
+    return without_rollback(overall, "the trials' server is stopped, and the live one was never touched")
 
 
 def _with_expected_time(plan: Plan, past: list[PastLaunch]) -> Plan:
@@ -278,7 +278,7 @@ async def schedule_checked_sides(
     planned = schedule_type(
         experiment,
         plans,
-        await _whole_plan(fleet, plans, experiment, place),
+        await _overall_plan(fleet, plans, experiment, place),
         result,
         place=place,
         benchmark_s=sum(seconds or guessed_level_s(past, experiment) for seconds in timed_s),

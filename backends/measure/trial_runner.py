@@ -32,7 +32,7 @@ async def _wait_despite_cancellation(task: asyncio.Task[None]) -> None:
 
 
 def require_no_errors(planned: Schedule, force: bool) -> None:
-    for plan in (*planned.plans, planned.whole):
+    for plan in (*planned.plans, planned.overall):
         execution.require_no_errors(plan, force)
 
 
@@ -243,13 +243,13 @@ class TrialRunner:
         await _wait_despite_cancellation(asyncio.create_task(self.server.start_going_back()))
 
     @property
-    def closing_words(self) -> str:
+    def what_is_running(self) -> str:
         side = self.server.side
         is_b = side == self.result.side_in_experiment(self.result.best or 1)
         return self.server.what_runs_now("B" if is_b else self._side_name(side))
 
     async def run(self) -> AbResult:
-        """If this raises or is cancelled, the rollback has been started, and `closing_words` says how things stand."""
+        """If this raises or is cancelled, the rollback has been started, and `what_is_running` describes the result."""
         require_no_errors(self.planned, self.force)
         try:
             with contextlib.ExitStack() as announced:
@@ -273,6 +273,6 @@ class TrialRunner:
             await self.server.rollback.finish()
         side = self.server.running_side
         running_side = None if side is None else min(side, 1)
-        self.result = replace(self.result, running_side=running_side, left_running=self.closing_words)
+        self.result = replace(self.result, running_side=running_side, left_running=self.what_is_running)
         await self._store()
         return self.result

@@ -47,15 +47,15 @@ class TrialServer:
         self.say = say
         self.force = force
         self.node = fleet.node(planned.result.node)
-        self.rollback = Rollback.of_plan(fleet, planned.whole, planned.experiment.sides[0].profile)
-        self.originals = [] if planned.place else [one for servers in planned.whole.working_stops for one in servers]
+        self.rollback = Rollback.of_plan(fleet, planned.overall, planned.experiment.sides[0].profile)
+        self.originals = [] if planned.place else [one for servers in planned.overall.working_stops for one in servers]
         self.current: Server | None = planned.running
         self.side = 0
         self.returning: list[list[ServerId]] = []
         """The servers of each launch that a rollback has started."""
         self.baseline_can_launch = True
         self._returning_name = "what ran before the comparison"
-        self._may_stop = {server.full_id for server in planned.whole.stops}
+        self._may_stop = {server.full_id for server in planned.overall.stops}
         self._deployment = ""
         self._starting: asyncio.Task[list[ServerId]] | None = None
 
@@ -67,18 +67,18 @@ class TrialServer:
 
     def _as_trial(self, plan: Plan, draft: Draft) -> Plan:
         """Gives the plan the experiment's rollback. Its keeper makes that if the launch fails and no other follows."""
-        whole = self.planned.whole
+        overall = self.planned.overall
         kept = None if draft.file else decode(StoredProfile, without_secrets(draft.saved).document())
-        plan = plan.with_recorded_fallbacks(whole.returning)
+        plan = plan.with_recorded_fallbacks(overall.returning)
         launches = [launch.with_record(replace(launch.order.record, kept_profile=kept)) for launch in plan.launches]
         # Another side's own server would share the node with this one.
         nodes = {launch.spec.node for launch in plan.launches}
         others = self.fleet.find(self._may_stop - {server.full_id for server in plan.stops})
         stops = [*plan.stops, *(server for server in others if server.alive and server.node in nodes)]
-        way_back = replace(whole.way_back, problems=[], is_for_trial=True)
-        if nodes != set(whole.nodes):
-            way_back = replace(way_back, relaunches=[])
-        return replace(plan, launches=launches, stops=stops, way_back=way_back)
+        rollback = replace(overall.rollback, problems=[], is_for_trial=True)
+        if nodes != set(overall.nodes):
+            rollback = replace(rollback, relaunches=[])
+        return replace(plan, launches=launches, stops=stops, rollback=rollback)
 
     async def _start(self, side: int, force: bool) -> list[ServerId]:
         draft = self.planned.draft_of(side)
@@ -157,7 +157,7 @@ class TrialServer:
             return
         if self.planned.ends_stopped:
             await self._stop(latest)
-        elif self.planned.whole.way_back.enabled and not self._is_as_before():
+        elif self.planned.overall.rollback.enabled and not self._is_as_before():
             self.rollback.started = [server.full_id for server in latest]
             failed = next((server for server in latest if server.state == "failed"), None)
             self.returning = await self.rollback.start(self.say, failed)

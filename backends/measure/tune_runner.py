@@ -74,9 +74,9 @@ class TuneRunner(TrialRunner):
         return "tuned it, and kept it as it is"
 
     @property
-    def closing_words(self) -> str:
+    def what_is_running(self) -> str:
         if self.server.side and not self.server.returning:
-            return super().closing_words
+            return super().what_is_running
         words = self.server.what_runs_now("The profile")
         differs = self.server.returning and any(launch.changes for launch in self.planned.plans[0].launches)
         return f"{words} Its flags differ from the saved profile's." if differs else words

@@ -18,7 +18,7 @@ class TuneSchedule(Schedule):
 
     @property
     def ends_stopped(self) -> bool:
-        was_running = any(server.alive for server in self.whole.stops)
+        was_running = any(server.alive for server in self.overall.stops)
         return super().ends_stopped or not was_running
 
     @property

@@ -7,7 +7,8 @@ from servedeck.backends.engines.api import MODEL_LIST
 from servedeck.backends.engines.base import Engine
 from servedeck.backends.nodes import reports
 from servedeck.backends.nodes.live_rate import IDLE, LiveRate
-from servedeck.backends.nodes.logbook import Logbook, Rows
+from servedeck.backends.nodes.log_rows import Rows
+from servedeck.backends.nodes.logbook import Logbook
 from servedeck.backends.nodes.recent import RecentTraffic
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.engines import EffectiveSettings

@@ -4,7 +4,7 @@ import itertools
 import shlex
 
 from servedeck.backends.operations.server_specs import with_references
-from servedeck.backends.operations.setups import at_home
+from servedeck.backends.operations.setups import as_on_live_server
 from servedeck.backends.protocol.launchers import LauncherSettings, with_gpus
 from servedeck.backends.protocol.masking import MASK
 from servedeck.backends.protocol.records import RunRecord
@@ -76,7 +76,7 @@ def _variables_of(record: RunRecord, program: str) -> dict[str, Variable]:
 
 def command_of_run(run: Run) -> str:
     """A line that repeats the run in a fresh shell. It stops with an error if a secret's variable is not set."""
-    record = at_home(run.record)
+    record = as_on_live_server(run.record)
     program = record.program or record.argv[0]
     env = _variables_of(record, program)
     argv = with_references(record.launched_argv)

@@ -24,8 +24,8 @@ class DraftMemory:
         self._fleet = fleet
         self._draft = draft
         self._predictor: Predictor | None = None
-        self._studied_for: object = None
-        self._studies = 0
+        self._read_for: object = None
+        self._readings = 0
         self._estimates: list[tuple[LaunchInputs, Estimate]] = []
 
     def _replaced(self, spec: ServerSpec) -> list[Server]:
@@ -34,7 +34,7 @@ class DraftMemory:
         addresses = (draft.replaces, spec.address)
         return [one for one in servers if one.address in addresses or (draft.name and one.name == draft.name)]
 
-    def claim_study(self) -> bool:
+    def has_become_outdated(self) -> bool:
         """Whether the node must be read again, as after an edit of the model or a finished launch.
 
         True once per change.
@@ -44,20 +44,20 @@ class DraftMemory:
         settings = flags.settings(draft.profile.flags)
         ended = [server.launch_id for server in self._fleet.servers() if server.state in ("ready", "failed")]
         inputs = (flags.models(settings), settings.get("revision"), settings.get(flags.config_flag), ended)
-        is_outdated = inputs != self._studied_for
-        self._studied_for = inputs
+        is_outdated = inputs != self._read_for
+        self._read_for = inputs
         return is_outdated
 
-    async def study(self) -> install.Install:
+    async def read_node(self) -> install.Install:
         """Reads the install, the model and the earlier runs from the node. Of two overlapping calls, the later wins."""
-        self._studies += 1
-        number = self._studies
+        self._readings += 1
+        number = self._readings
         profile = self._draft.profile
         spec = (await resolve_specs(self._fleet, self._draft))[0]
         node = self._fleet.node(spec.node)
         found = await install.inspect(node, spec, profile)
         predictor = await make_predictor(node, spec, profile, found, replaced=[])
-        if number == self._studies:
+        if number == self._readings:
             self._predictor = predictor
             self._estimates = []
         return found

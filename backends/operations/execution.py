@@ -74,7 +74,7 @@ def _change_for(plan: Plan, node: str, stops: list[Server], launches: list[Launc
         plan.name,
         [_stop_order(plan, server) for server in stops],
         [launch.order for launch in launches],
-        may_return=bool(plan.launches) and plan.way_back.enabled,
+        may_return=bool(plan.launches) and plan.rollback.enabled,
         next=plan.launches[0].order.record if len(plan.launches) > 1 else None,
         stops_for_good=not plan.launches,
         is_rollback=plan.is_rollback,
@@ -115,8 +115,8 @@ async def execute(
     started = [] if started is None else started
     if plan.is_on_one_node:
         change = _change_for(plan, plan.nodes[0], plan.stops, plan.launches)
-        way_back = plan.way_back
-        await _send(fleet, replace(change, rollback=way_back.relaunches, is_trial=way_back.is_for_trial), say, started)
+        rollback = plan.rollback
+        await _send(fleet, replace(change, rollback=rollback.relaunches, is_trial=rollback.is_for_trial), say, started)
         await _wait_for_router(fleet, plan, started)
         return started
     for server in plan.stops:

@@ -15,8 +15,8 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations import install
 from servedeck.backends.operations.draft import Draft
+from servedeck.backends.operations.inventory import installed_engines
 from servedeck.backends.operations.launch_env import VISIBLE_DEVICES
-from servedeck.backends.operations.on_node import installed_engines
 from servedeck.backends.operations.orders import require_shell, resolve_specs
 from servedeck.backends.operations.predictions import Predictor, make_predictor
 from servedeck.profiles.edits import apply_edits, parse_edit

@@ -4,8 +4,8 @@ import contextlib
 
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations.deployments import deployment_of, reachable_deployment
 from servedeck.backends.operations.orders import require_shell
-from servedeck.backends.operations.planning import deployment_of, reachable_deployment
 from servedeck.backends.protocol.operations.sharing import HoldServers, ReleaseHold
 from servedeck.backends.protocol.sharing import LONGEST_HOLD_S, LONGEST_REASON, Hold
 from servedeck.profiles.errors import InputError, RefusedError, ServedeckError, UnreachableError

@@ -24,7 +24,6 @@ from servedeck.profiles.importing.launch import Launch, Source
 from servedeck.profiles.importing.notes import NOT_INCLUDED, Note, Severity, as_sentences
 from servedeck.profiles.importing.pasted import code_blocks
 
-__all__ = ["SeveralServersError", "UnknownEngineError", "from_file", "from_text"]
 MOST_NAMED = 30
 
 

@@ -36,8 +36,6 @@ class LaunchGpus:
     """All the GPUs that it could use, in the order in which it would take them."""
     used: list[GpuRoom]
     """Those that it would take with its flags. Empty on a CPU, and where they are unknown."""
-    is_certain: bool
-    """False where the choice of GPUs or their free memory is a guess."""
     assumption: str = ""
     """What was guessed of the GPUs or their free memory, in words that follow `This assumes that`."""
 
@@ -48,12 +46,12 @@ def launch_gpus(spec: ServerSpec, node: NodeState, install: Install, replaced: l
     visible = [rooms[gpu.index] for gpu in choice.usable if gpu.index in rooms]
     used = [rooms[gpu.index] for gpu in choice.taken if gpu.index in rooms]
     if choice.why_unknown or len(used) < max(choice.needed, len(choice.taken)):
-        return LaunchGpus(visible, [], is_certain=False)
+        return LaunchGpus(visible, [])
     assumption = choice.assumption or next((room.assumption for room in used if room.assumption), "")
     if spec.engine.checks.takes_kept_weights(install.settings) and any(room.held_mib for room in used):
         # The daemons that keep them look like any other Python process.
         assumption = "none of the memory in use is its own weights, kept there by a daemon"
-    return LaunchGpus(visible, used, not assumption, assumption)
+    return LaunchGpus(visible, used, assumption)
 
 
 def _room(gpu: Gpu, node: NodeState, replaced: list[Server]) -> GpuRoom | None:

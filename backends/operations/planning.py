@@ -11,6 +11,7 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.operations import exposure, inheritance, launcher_checks
 from servedeck.backends.operations.checks import Checks, error, warning
+from servedeck.backends.operations.deployments import deployment_of, reachable_deployment
 from servedeck.backends.operations.draft import Draft, draft_of_record
 from servedeck.backends.operations.launch_changes import changes_from
 from servedeck.backends.operations.memory_checks import check_with_memory, wait_for_released_memory
@@ -22,7 +23,6 @@ from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.facts import Facts, HardwareFacts
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.operations.launching import PreviewStop
-from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.history import last_good
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import UnreachableError
@@ -32,7 +32,6 @@ from servedeck.profiles.values import counted, same_value
 
 ANSWER_S = 4
 ROLLBACK_S = 60
-_STOP_ORDER: dict[Role, int] = {"router": 0, "": 1, "prefill": 1, "decode": 1, "follower": 2}
 
 
 def _is_rolling_back(state: NodeState) -> bool:
@@ -52,35 +51,6 @@ async def wait_for_steady_state(node: Node) -> None:
         await node.until(lambda state: not _is_rolling_back(state), ROLLBACK_S)
     with contextlib.suppress(TimeoutError):
         await node.until(lambda _: not any(watch.awaits_first_answer for watch in node.watches.values()), ANSWER_S)
-
-
-async def deployment_of(fleet: Fleet, servers: list[Server]) -> list[Server]:
-    """These servers with the others of their deployments, in the order of stopping."""
-    await fleet.connect_all(_nodes_of(servers))
-    return _known_deployment_servers(fleet, servers)
-
-
-async def reachable_deployment(fleet: Fleet, servers: list[Server]) -> tuple[list[Server], list[str]]:
-    """Like `deployment_of`, but it skips the nodes that are out of reach, and returns their names too."""
-    names = _nodes_of(servers)
-    reached = await asyncio.gather(*map(fleet.connect, names), return_exceptions=True)
-    unreached = [name for name, node in zip(names, reached, strict=True) if not isinstance(node, Node)]
-    return [server for server in _known_deployment_servers(fleet, servers) if server.node not in unreached], unreached
-
-
-def _nodes_of(servers: list[Server]) -> list[str]:
-    return list(dict.fromkeys(address.node for server in servers for address in server.deployment_addresses))
-
-
-def _known_deployment_servers(fleet: Fleet, servers: list[Server]) -> list[Server]:
-    deployments = {server.record.deployment_id for server in servers} - {""}
-    chosen = {server.full_id for server in servers}
-    found = [other for other in fleet.servers() if other.full_id in chosen or other.record.deployment_id in deployments]
-    unique = {}
-    for server in sorted(found, key=lambda server: server.full_id in chosen):
-        hello = fleet.node(server.node).hello  # one machine can be open under two names
-        unique[hello.hostname, hello.state_dir, server.id, server.pid] = server
-    return sorted(unique.values(), key=lambda server: _STOP_ORDER[server.role])
 
 
 async def with_current_load(fleet: Fleet, servers: list[Server]) -> list[Server]:

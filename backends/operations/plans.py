@@ -48,7 +48,7 @@ class Fallback:
 
 
 @dataclass(frozen=True)
-class WayBack:
+class RollbackPlan:
     """What a plan does if its launch fails."""
 
     enabled: bool = True
@@ -80,7 +80,7 @@ class Plan:
     """Why a safety rule forbids it."""
     unreached: list[str] = field(default_factory=list)
     """The nodes that are out of reach, so that a stop leaves their servers running."""
-    way_back: WayBack = field(default_factory=WayBack)
+    rollback: RollbackPlan = field(default_factory=RollbackPlan)
     repeats_run: int | None = None
     """The earlier run that it starts again."""
     notes: list[str] = field(default_factory=list)
@@ -122,9 +122,9 @@ class Plan:
     @property
     def returning(self) -> list[Fallback]:
         """What is started again if its launch fails."""
-        if not self.way_back.enabled:
+        if not self.rollback.enabled:
             return []
-        good = self.way_back.last_good
+        good = self.rollback.last_good
         if good and not self.fallbacks:
             return [Fallback(good.node, good.number, f"the last good launch, run {good.number}")]
         return self.fallbacks
@@ -133,15 +133,15 @@ class Plan:
     def rollback_text(self) -> str:
         if self.returning:
             return f"rolls back to {_labels(self.returning)}"
-        if self.way_back.enabled:
+        if self.rollback.enabled:
             return "no working server is stopped, so none comes back"
         if self.fallbacks:
-            return f"{self.way_back.why_not}, so {_labels(self.fallbacks)} stays down"
-        return self.way_back.why_not
+            return f"{self.rollback.why_not}, so {_labels(self.fallbacks)} stays down"
+        return self.rollback.why_not
 
     @property
     def problems(self) -> list[Problem]:
-        problems = [*self.way_back.problems, *self.findings, *self.in_flight]
+        problems = [*self.rollback.problems, *self.findings, *self.in_flight]
         abandoned = list(dict.fromkeys(fallback for server in self.stops for fallback in _pending_fallbacks(server)))
         if abandoned and not self.launches:
             problems.append(Problem("warning", None, f"This ends a restart, so {_labels(abandoned)} stays down too."))
@@ -205,7 +205,7 @@ class Plan:
     @property
     def outlives_console(self) -> bool:
         """Whether one keeper does all of it, rollback included, so that closing the console changes nothing."""
-        return self.is_on_one_node and (bool(self.way_back.relaunches) or not self.returning)
+        return self.is_on_one_node and (bool(self.rollback.relaunches) or not self.returning)
 
     def document(self) -> dict[str, Any]:
         refusals = [Problem("error", None, self.refusal)] if self.refusal else []

@@ -53,10 +53,10 @@ class RestartInProgress:
 
     def __init__(self, fleet: Fleet, plan: Plan, profile: Profile) -> None:
         self.fleet = fleet
-        self.plan = plan.with_recorded_fallbacks(plan.fallbacks) if plan.way_back.enabled else plan
+        self.plan = plan.with_recorded_fallbacks(plan.fallbacks) if plan.rollback.enabled else plan
         self.rollback = Rollback.of_plan(fleet, plan, profile)
         self.started = self.rollback.started
-        self._keeper_rolls_back = bool(plan.way_back.relaunches)
+        self._keeper_rolls_back = bool(plan.rollback.relaunches)
         self._outcome: Outcome | None = None
         self._returning: list[list[ServerId]] | None = None
         self._steps_told = 0

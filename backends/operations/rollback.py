@@ -11,7 +11,7 @@ from servedeck.backends.nodes.server import Server, ServerId
 from servedeck.backends.operations.execution import Say, execute
 from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.plans import Plan
-from servedeck.backends.operations.way_back import plan_relaunch, turned_off
+from servedeck.backends.operations.rollback_plans import plan_relaunch, without_rollback
 from servedeck.backends.protocol.operations.runs import ForgetInherited
 from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.protocol.records import RunId
@@ -85,7 +85,7 @@ class Rollback:
         say(f"{earlier.node}: rolling back to run {earlier.run}")
         # It worked until a moment ago, so a failed check must not prevent its return.
         return await execute(
-            self.fleet, turned_off(replace(plan, launches=launches, is_rollback=True)), say, force=True
+            self.fleet, without_rollback(replace(plan, launches=launches, is_rollback=True)), say, force=True
         )
 
     async def finish_if_back(self, restored: list[Outcome]) -> None:

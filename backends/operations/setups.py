@@ -77,7 +77,7 @@ def ran_beside(record: RunRecord) -> bool:
     return record.name.endswith(TRIAL_SUFFIX) and record.kept_profile is not None
 
 
-def at_home(record: RunRecord) -> RunRecord:
+def as_on_live_server(record: RunRecord) -> RunRecord:
     """Rewrites a trial that ran beside the live server to use that server's port and GPUs.
 
     Other records are unchanged.
@@ -110,7 +110,7 @@ class Setup:
     @classmethod
     def of_run(cls, run: Run, login_env: dict[str, str]) -> "Setup":
         """It includes the engine's variables that the run inherited, and that a launch from this login would lack."""
-        record = at_home(run.record)
+        record = as_on_live_server(run.record)
         profile = from_record(record, run.node, login_env).profile
         exact = from_record(record, run.node, login_env, exact=True).profile
         inherited = {name: value for name, value in exact.env.items() if value != KEEP and _is_part_of_a_setup(name)}

@@ -3,9 +3,9 @@
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations.deployments import deployment_of
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.importing import from_log
-from servedeck.backends.operations.planning import deployment_of
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import nodes_of, port_of
 from servedeck.backends.protocol.report import Fix

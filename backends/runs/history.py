@@ -18,13 +18,13 @@ from servedeck.backends.protocol.operations.runs import (
     MarkImported,
     ReadRun,
     RunFilter,
+    RunsOf,
     SetBaseline,
     SkippedFiles,
     StoredRun,
     StoreEffective,
     StoreSummary,
 )
-from servedeck.backends.protocol.operations.runs import RunsOf as RunsOf
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.protocol.summary import Summary

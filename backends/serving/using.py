@@ -10,8 +10,8 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.spec import KEY_VARIABLE
+from servedeck.backends.operations.deployments import deployment_of
 from servedeck.backends.operations.outcomes import Outcome
-from servedeck.backends.operations.planning import deployment_of
 from servedeck.backends.protocol.operations.launching import OwnAddress
 from servedeck.backends.protocol.operations.serving import AnswerPiece, ApiAddress, AskModel, FindApi, ModelAnswer
 from servedeck.backends.transports.ssh_config import resolve

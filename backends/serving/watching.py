@@ -7,7 +7,7 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import choosing
 from servedeck.backends.operations.alerting import alerting_of
 from servedeck.backends.operations.choosing import Selection
-from servedeck.backends.operations.planning import deployment_of
+from servedeck.backends.operations.deployments import deployment_of
 from servedeck.backends.operations.server_specs import ServerSpec, server_specs
 from servedeck.backends.protocol.operations.serving import SendTestAlert, StartWatch, StopWatch
 from servedeck.backends.runs.history import open_run

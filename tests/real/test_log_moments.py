@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from servedeck.backends.nodes.logbook import Rows
+from servedeck.backends.nodes.log_rows import Rows
 from servedeck.backends.operations.logs import load_moment
 from servedeck.backends.protocol.operations.watching import LogSource
 from servedeck.backends.runs.history import open_run

@@ -4,9 +4,9 @@ import heapq
 import random
 
 from servedeck.backends.measure import arrivals
-from servedeck.backends.measure.attainment import held_to
+from servedeck.backends.measure.attainment import with_attainment
 from servedeck.backends.measure.bench_figures import steady_level
-from servedeck.backends.measure.capacity import sending_for
+from servedeck.backends.measure.capacity import level_plan_for
 from servedeck.backends.measure.capacity_search import CapacitySearch
 from servedeck.backends.measure.workload import WorkloadOptions, make_workload
 from servedeck.backends.protocol.operations.loading import LoadResult, TimedRequest
@@ -43,10 +43,10 @@ class QueueModel:
         search = CapacitySearch(options)
         workload = make_workload(WorkloadOptions(seed=self.seed))
         while step := search.next_step():
-            sending = sending_for(step, workload, PREFILL_S + MEAN_DECODE_S)
-            load = self.serve(sending.starts_s, sending.conversations, step.rate is not None)
-            level = steady_level(sending.streams, load, sending.rate, sending.measured, sending.ramp_s)
-            search.record(step, held_to(options.limits, level))
+            plan = level_plan_for(step, workload, PREFILL_S + MEAN_DECODE_S)
+            load = self.serve(plan.starts_s, plan.conversations, step.rate is not None)
+            level = steady_level(plan.streams, load, plan.rate, plan.measured, plan.ramp_s)
+            search.record(step, with_attainment(options.limits, level))
         return search
 
     def _is_within(self, limits, starts_s, count, is_open_loop):

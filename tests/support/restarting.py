@@ -5,7 +5,7 @@ from servedeck.backends.operations.choosing import Selection, servers_to_stop
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.planning import plan_stop
 from servedeck.backends.operations.restarts import Listener, RestartInProgress
-from servedeck.backends.operations.way_back import plan_restart
+from servedeck.backends.operations.rollback_plans import plan_restart
 
 
 def _draft(fleet, name, edits):

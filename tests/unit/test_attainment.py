@@ -60,7 +60,7 @@ def test_limits_that_cannot_be_read(text, said):
 
 
 def test_failures_and_silent_answers_count_against_it_and_one_token_has_no_time_per_token():
-    level = attainment.held_to(LatencyLimits(500, 40), LEVEL)
+    level = attainment.with_attainment(LatencyLimits(500, 40), LEVEL)
     assert (level.attainment_pct, level.goodput_rps) == (40, 1)
     assert level.misses == {"ttft": 2, "tpot": 1, "errors": 1}
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from servedeck.backends.measure.attainment import held_to
+from servedeck.backends.measure.attainment import with_attainment
 from servedeck.backends.measure.bench_figures import reduce_level, steady_level
 from servedeck.backends.measure.capacity_search import MOST_LEVELS, CapacitySearch, SearchOptions
 from servedeck.backends.protocol.operations.loading import LoadResult, TimedRequest
@@ -34,7 +34,7 @@ def searched(requests_at, options, tok_s_at=float):
     while step := search.next_step():
         steps.append(step)
         level = reduce_level(step.streams, load_of(requests_at(step.streams, min(step.requests, 220))))
-        search.record(step, held_to(options.limits, replace(level, total_tok_s=tok_s_at(step.streams))))
+        search.record(step, with_attainment(options.limits, replace(level, total_tok_s=tok_s_at(step.streams))))
     return search, steps
 
 
@@ -118,9 +118,9 @@ def test_a_steady_level_leaves_out_the_ramp_and_the_tail_but_none_of_their_failu
     requests = [replace(one, conversation=number, start_s=number / 2) for number in range(10)]
     level = steady_level(2, load_of(requests, 5.5), None, range(2, 8))
     assert (level.requests, level.seconds, level.total_tok_s) == (6, 3, pytest.approx(20))
-    short = held_to(LatencyLimits(200), steady_level(2, load_of(requests[:6], 3.5), None, range(2, 8)))
+    short = with_attainment(LatencyLimits(200), steady_level(2, load_of(requests[:6], 3.5), None, range(2, 8)))
     assert short.goodput_rps == pytest.approx(short.total_tok_s / 10) == pytest.approx(2)
     slow_ramp = [replace(request, start_s=start_s) for request, start_s in zip(requests, RAMP_STARTS_S, strict=True)]
     assert steady_level(2, load_of(slow_ramp, 7), None, range(2, 8), ramp_s=3.5).total_tok_s == pytest.approx(20)
     requests[0] = replace(requests[0], error="HTTP 500")
-    assert held_to(LIMITS, steady_level(2, load_of(requests, 5.5), None, range(2, 8))).misses["errors"] == 1
+    assert with_attainment(LIMITS, steady_level(2, load_of(requests, 5.5), None, range(2, 8))).misses["errors"] == 1

@@ -149,4 +149,4 @@ def test_memory_that_may_hold_its_own_weights_refuses_nothing(engine, flags):
     launch = DescribedLaunch(engine, {"tp": 2, **flags}, held_gib=(70, 50))
     assert {severity for severity, _ in launch.verdicts()} == {"warning"}
     assert "its own weights" in launch.launch_gpus().assumption
-    assert DescribedLaunch(engine, flags).launch_gpus().is_certain
+    assert not DescribedLaunch(engine, flags).launch_gpus().assumption

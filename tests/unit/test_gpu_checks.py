@@ -66,7 +66,7 @@ VLLM_0_35 = {"version": "0.35.0", "catalog": vllm_catalog(None, "enable-extensib
 def test_a_launch_is_checked_on_the_gpus_that_it_takes(engine, flags, profile, taken):
     launch = DescribedLaunch(engine, flags, HALF_BUSY, profile=profile)
     assert [room.index for room in launch.launch_gpus().used] == taken
-    assert launch.launch_gpus().is_certain
+    assert not launch.launch_gpus().assumption
     assert launch.problems() == []
 
 
@@ -107,8 +107,8 @@ def test_the_script_of_a_shell_is_read_word_by_word(start):
 
 def test_unlike_gpus_are_a_guess_unless_the_profile_fixes_their_order():
     gpus = (gpu(0, name="T1000"), gpu(1))
-    assert not DescribedLaunch("sglang", gpus=gpus).launch_gpus().is_certain
-    assert DescribedLaunch("sglang", gpus=gpus, profile={"gpus": [1]}).launch_gpus().is_certain
+    assert "CUDA numbers" in DescribedLaunch("sglang", gpus=gpus).launch_gpus().assumption
+    assert not DescribedLaunch("sglang", gpus=gpus, profile={"gpus": [1]}).launch_gpus().assumption
 
 
 @pytest.mark.parametrize(

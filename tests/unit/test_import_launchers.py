@@ -2,7 +2,8 @@
 
 import pytest
 
-from servedeck.backends.operations.import_files import SeveralServersError, UnknownEngineError, from_file, from_text
+from servedeck.backends.operations.import_engines import UnknownEngineError
+from servedeck.backends.operations.import_files import SeveralServersError, from_file, from_text
 from servedeck.profiles.errors import InputError
 
 

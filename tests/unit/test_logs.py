@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from servedeck.backends.engines.reading.dumps import parse_dump
 from servedeck.backends.engines.reading.lines import MAX_LINE
 from servedeck.backends.engines.registry import ENGINES, read_log
-from servedeck.backends.nodes.logbook import Logbook, Rows
+from servedeck.backends.nodes.log_rows import Rows
+from servedeck.backends.nodes.logbook import Logbook
 from servedeck.backends.protocol.messages import LogPiece
 from servedeck.profiles.errors import InputError
 from tests.support.cases import CASES, check_case

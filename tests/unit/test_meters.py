@@ -10,7 +10,8 @@ from servedeck.backends.engines.reading.prometheus import MetricsPage
 from servedeck.backends.engines.reading.registry import meter_for, reader_for
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.live_rate import LiveRate
-from servedeck.backends.nodes.logbook import Logbook, Rows
+from servedeck.backends.nodes.log_rows import Rows
+from servedeck.backends.nodes.logbook import Logbook
 from servedeck.backends.protocol.counts import Counts, Histogram
 from servedeck.backends.protocol.engines import Metering
 from servedeck.backends.protocol.errors import AgentError

@@ -16,10 +16,10 @@ from servedeck.backends.protocol.codec import decode
 from servedeck.backends.protocol.engines import EffectiveSettings
 from servedeck.backends.protocol.facts import CodeFacts, Facts
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks, FindComparisons
-from servedeck.backends.protocol.operations.runs import FindRuns, RunFilter
+from servedeck.backends.protocol.operations.runs import FindRuns, RunFilter, RunsOf
 from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.protocol.results import AbResult, BenchResult
-from servedeck.backends.runs.history import RunsOf, list_runs, open_run
+from servedeck.backends.runs.history import list_runs, open_run
 from tests.support.rigs import FIXTURES
 
 LLM = RunsOf("llm", "", 30000)

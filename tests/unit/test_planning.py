@@ -8,7 +8,7 @@ from servedeck.backends.operations import execution
 from servedeck.backends.operations.choosing import Selection, servers_to_stop
 from servedeck.backends.operations.draft import draft_for
 from servedeck.backends.operations.planning import plan_stop
-from servedeck.backends.operations.way_back import plan_last_good, plan_restart
+from servedeck.backends.operations.rollback_plans import plan_last_good, plan_restart
 from servedeck.profiles.errors import InputError, RefusedError, ServedeckError, UnreachableError
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Fails, Launch
@@ -38,7 +38,7 @@ async def test_a_restart_names_its_changes_and_carries_the_old_launch_as_its_way
     assert changes == ["max-running-requests 7 → 9", "env.NCCL_DEBUG unset → WARN"]
     assert planned.rollback_text == f"rolls back to {RUN_1}"
     assert planned.outlives_console
-    (relaunch,) = planned.way_back.relaunches
+    (relaunch,) = planned.rollback.relaunches
     assert relaunch.launches[0].command.argv == cluster.local.runs[1].record.argv
 
 
@@ -65,7 +65,7 @@ async def test_another_server_on_the_port_is_named_as_such_and_comes_back_too(cl
     planned = await plan(cluster.fleet)
     assert sorted(runs_of(planned.stops)) == [1, 2]
     assert runs_of(planned.other_servers) == [2]
-    assert [relaunch.runs for relaunch in planned.way_back.relaunches] == [[1], [2]]
+    assert [relaunch.runs for relaunch in planned.rollback.relaunches] == [[1], [2]]
     assert planned.errors == []
 
 
@@ -90,7 +90,7 @@ async def test_with_rolling_back_turned_off_the_plan_says_what_stays_down(cluste
     await up(cluster.fleet)
     planned = await plan(cluster.fleet, roll_back_to="nothing")
     assert planned.rollback_text == f"rolling back is turned off, so {RUN_1} stays down"
-    assert planned.way_back.relaunches == []
+    assert planned.rollback.relaunches == []
 
 
 async def test_only_an_explicit_rollback_reaches_for_the_last_good_run(cluster):
@@ -167,7 +167,7 @@ async def test_a_plan_for_several_nodes_depends_on_the_console(cluster):
     planned = await plan(cluster.fleet)
     assert [(server.node, server.role) for server in planned.stops] == [("a", ""), ("b", "follower")]
     assert planned.rollback_text == f"rolls back to llm on a:{PORT} (run 1)"
-    assert planned.way_back.relaunches == []
+    assert planned.rollback.relaunches == []
     assert not planned.outlives_console
 
 
@@ -218,7 +218,7 @@ async def test_a_server_whose_command_line_is_lost_is_no_way_back(cluster, nodes
     run.record = replace(run.record, argv=["sglang::router"])
     cluster.profile(nodes=nodes, flags={"tp-size": len(nodes)})
     planned = await plan(cluster.fleet)
-    (refusal,) = planned.way_back.problems
+    (refusal,) = planned.rollback.problems
     assert refusal.severity == "error" and "renamed its process to sglang::router" in refusal.message
     with pytest.raises(InputError, match="renamed its process"):
         await plan_restart(cluster.fleet, draft_for(cluster.fleet, planned.stops[0]))

@@ -10,7 +10,7 @@ from servedeck.backends.protocol.counts import Counts, Histogram
 from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.protocol.readings import GpuReading
 from servedeck.backends.protocol.traffic import GpuSample, Period
-from servedeck.backends.serving.recent import fill_recent
+from servedeck.backends.serving.backfill import fill_recent
 from tests.support.paper_server import EPOCH, PaperServer
 
 

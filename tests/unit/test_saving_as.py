@@ -3,7 +3,8 @@
 import pytest
 
 from servedeck.backends.operations.draft import Draft, draft_for
-from servedeck.backends.operations.import_files import UnknownEngineError, from_text
+from servedeck.backends.operations.import_engines import UnknownEngineError
+from servedeck.backends.operations.import_files import from_text
 from servedeck.backends.operations.staging import save_as
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import ExistsError, InputError

@@ -36,5 +36,5 @@ async def test_the_requests_in_flight_are_asked_for_and_warned_of_once(cluster):
     cluster.local.asked.clear()
     planned = await schedule(cluster.fleet, Experiment(sides, make_workload(), None))
     assert sum(isinstance(operation, watching.LookAtServing) for operation in cluster.local.asked) == 1
-    warnings = [problem.message for plan in (*planned.plans, planned.whole) for problem in plan.in_flight]
+    warnings = [problem.message for plan in (*planned.plans, planned.overall) for problem in plan.in_flight]
     assert len(warnings) == 1 and "3 requests in flight" in warnings[0]

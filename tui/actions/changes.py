@@ -15,8 +15,8 @@ from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.planning import plan_stop, wait_for_steady_state
 from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.restarts import Listener, RestartInProgress
+from servedeck.backends.operations.rollback_plans import plan_last_good, plan_restart, without_rollback
 from servedeck.backends.operations.staging import stage_fix
-from servedeck.backends.operations.way_back import plan_last_good, plan_restart, turned_off
 from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.runs.failures import RolledBack
 from servedeck.profiles.errors import LoginError, ServedeckError
@@ -58,7 +58,7 @@ async def _confirm(app: "Console", plan: Plan) -> str | None:
     if fix:
         keys = {FIX_KEY: "stage the fix"} | keys
     if keys and plan.launches and plan.fallbacks:
-        keys |= rollback_key(plan.way_back.enabled)
+        keys |= rollback_key(plan.rollback.enabled)
     now = app.session.fleet.node(plan.nodes[0]).now()
 
     def draw(width: int) -> list[Line]:
@@ -73,7 +73,7 @@ async def _confirm_launch(app: "Console", draft: Draft, plan: Plan) -> tuple[str
     plan = replace(plan, findings=[*plan.findings, *_edits_dropped(app, draft, plan), *_edits_that_failed(app, draft)])
     shown = plan
     while (key := await _confirm(app, shown)) == TOGGLE_KEY:
-        shown = turned_off(plan) if shown is plan else plan
+        shown = without_rollback(plan) if shown is plan else plan
     return key, shown
 
 

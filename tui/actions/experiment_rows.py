@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from servedeck.backends.measure import keeping
+from servedeck.backends.measure import row_actions
 from servedeck.backends.measure.table import Row, Table, edit_label
 from servedeck.backends.measure.table_export import change_text
 from servedeck.backends.nodes.node import Node
@@ -25,7 +25,7 @@ def _require_same_profile(app: "Console", table: Table) -> None:
 def stage(app: "Console", table: Table, row: Row) -> None:
     _require_same_profile(app, table)
     draft = app.session.require_draft()
-    keeping.stage_row(draft, row)
+    row_actions.stage_row(draft, row)
     app.say(f"Staged {row.label}. Press R to launch it.", "good")
 
 
@@ -33,17 +33,17 @@ async def keep(app: "Console", table: Table, row: Row) -> None:
     session = app.session
     _require_same_profile(app, table)
     draft = session.require_draft()
-    keeping.require_keepable(row, draft)
+    row_actions.require_keepable(row, draft)
     if row.problem or table.is_behind_profile(row):
         reason = f"had {row.problem}" if row.problem else f"is behind the profile: {change_text(row)}"
         if not await app.confirm("Keep it anyway?", f"{row.label} {reason}.", {"y": "write it"}):
             return
     if draft.file is None:
-        keeping.stage_row(draft, row)
+        row_actions.stage_row(draft, row)
         await profiles.save(app)
     elif await profiles.may_write(app, draft):
         session.keep_draft(draft)
-        file = keeping.keep_row(session.fleet.profiles, draft, row)
+        file = row_actions.keep_row(session.fleet.profiles, draft, row)
         advice = "" if row.is_running else "Press R to launch it. "
         if staged := ", ".join(edit_label(edit) for edit, _ in draft.staged):
             advice = f"Still staged on top of it: {staged}. Press U to undo that. "
@@ -54,7 +54,7 @@ async def confirm(app: "Console", table: Table, row: Row) -> None:
     _require_same_profile(app, table)
     draft = app.session.require_draft()
     trial = draft.copy(draft.saved)
-    keeping.stage_row(trial, row)
+    row_actions.stage_row(trial, row)
     await trials.confirm_trial(app, trial, allows_changed_answers=bool(row.accepted_by))
 
 
@@ -86,5 +86,5 @@ async def show_answers(app: "Console", node: Node, row: Row, last: AbResult | No
     if await ask(
         f"Answers with {row.label}", lambda width: answers_lines(answers, ("the profile", row.label), width), keys
     ):
-        await keeping.accept_answers(node, row, last)
+        await row_actions.accept_answers(node, row, last)
         app.say(f"Accepted the changed answers of {row.label}. It can now rank as the best.", "good")

@@ -12,7 +12,7 @@ from servedeck.backends.operations.completion import complete_path
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.first_profile import first_profile
 from servedeck.backends.operations.fitting import fit_model
-from servedeck.backends.operations.on_node import installed_engines, models_on
+from servedeck.backends.operations.inventory import installed_engines, models_on
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.protocol.operations.models import InstalledEngine, ListedModel, ModelFormat
 from servedeck.tui.dialogs.input import Completion, completed

@@ -7,7 +7,8 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import local_tools, staging
 from servedeck.backends.operations.choosing import choose_server, is_of_profile
 from servedeck.backends.operations.draft import Draft, draft_for
-from servedeck.backends.operations.import_files import SeveralServersError, UnknownEngineError, from_text
+from servedeck.backends.operations.import_engines import UnknownEngineError
+from servedeck.backends.operations.import_files import SeveralServersError, from_text
 from servedeck.backends.operations.importing import Imported
 from servedeck.backends.runs.history import mark_imported
 from servedeck.profiles.store import examples

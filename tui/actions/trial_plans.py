@@ -49,10 +49,10 @@ def answers_key(experiment: Experiment) -> dict[str, str]:
 
 def _plan_keys(planned: Schedule) -> dict[str, str]:
     experiment = planned.experiment
-    plans = [*planned.plans, planned.whole]
+    plans = [*planned.plans, planned.overall]
     keys = confirming_keys(_verb(planned), any(plan.refusal for plan in plans), any(plan.errors for plan in plans))
     beside_key = {}
-    if experiment.is_beside or planned.whole.fallbacks:
+    if experiment.is_beside or planned.overall.fallbacks:
         beside_key[BESIDE_KEY] = "in place" if experiment.is_beside else "beside"
     if experiment.tuner:
         return keys | beside_key | answers_key(experiment)
@@ -62,7 +62,7 @@ def _plan_keys(planned: Schedule) -> dict[str, str]:
         keys[CONFIRMATION_KEY] = "do not confirm" if experiment.confirms else "confirm too"
     keys |= beside_key
     if not experiment.is_beside:
-        keys |= rollback_key(planned.whole.way_back.enabled)
+        keys |= rollback_key(planned.overall.rollback.enabled)
     return keys
 
 

@@ -140,12 +140,12 @@ async def _run(app: "Console", bench: BenchState, runner: TrialRunner) -> AbResu
                 if _is_queue(runner.experiment):
                     bench.trials_done = runner.trials_done
     except asyncio.CancelledError:
-        app.say(f"Cancelled {doing}. {runner.closing_words} Press {resuming_key} to resume.", "warn")
+        app.say(f"Cancelled {doing}. {runner.what_is_running} Press {resuming_key} to resume.", "warn")
         raise
     except TakenOverError:
         raise
     except ServedeckError as error:
-        raise ServedeckError(f"{error.problem} {runner.closing_words}", error.next_step) from None
+        raise ServedeckError(f"{error.problem} {runner.what_is_running}", error.next_step) from None
 
 
 async def compare(app: "Console", experiment: Experiment) -> None:

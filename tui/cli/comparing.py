@@ -63,7 +63,7 @@ async def run_to_the_end(runner: TrialRunner) -> AbResult:
     except (ServedeckError, asyncio.CancelledError) as error:
         with contextlib.suppress(ServedeckError, asyncio.CancelledError):
             await asyncio.create_task(runner.server.finish_going_back())
-        say(runner.closing_words)
+        say(runner.what_is_running)
         if isinstance(error, asyncio.CancelledError):
             raise InterruptError("Interrupted.", "Run the same command again to resume it.") from None
         raise

@@ -4,20 +4,21 @@ from pathlib import Path
 
 import click
 
-from servedeck.backends.measure import keeping
+from servedeck.backends.measure import row_actions
 from servedeck.backends.measure.answers import check_answers
 from servedeck.backends.measure.bench import own_limits
 from servedeck.backends.measure.export import FORMATS
 from servedeck.backends.measure.storing import last_comparison
-from servedeck.backends.measure.table import Row, Table, read_table
+from servedeck.backends.measure.table import Row, Table
 from servedeck.backends.measure.table_export import export_table
+from servedeck.backends.measure.table_reading import read_table
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.choosing import Selection, selected_server, server_once_known
+from servedeck.backends.operations.deployments import deployment_of
 from servedeck.backends.operations.draft import draft_for
 from servedeck.backends.operations.exports import write_text_export
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.operations.outcomes import Outcome
-from servedeck.backends.operations.planning import deployment_of
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.results import Metric
 from servedeck.backends.runs.history import server_of
@@ -90,18 +91,18 @@ async def experiments(
 
     if accept:
         row = _row_of(await read(), accept)
-        await keeping.accept_answers(source, row, await last_comparison(source, server_of(server)))
+        await row_actions.accept_answers(source, row, await last_comparison(source, server_of(server)))
     if hide:
         row = _row_of(await read(), hide)
-        await keeping.set_hidden(source, row, not row.is_hidden)
+        await row_actions.set_hidden(source, row, not row.is_hidden)
     if keep:
         row = _row_of(await read(), keep)
-        keeping.require_keepable(row, draft)
+        row_actions.require_keepable(row, draft)
         if draft.file is None or (profile is None and draft.belongs_elsewhere(fleet.profiles)):
             raise InputError(
                 "This server has no profile of yours.", f"Use `servedeck profile import NAME --run {keep}`."
             )
-        say(f"Wrote {row.label} to {keeping.keep_row(fleet.profiles, draft, row).path}")
+        say(f"Wrote {row.label} to {row_actions.keep_row(fleet.profiles, draft, row).path}")
         if not row.is_running:
             say(f"To launch it: servedeck up {draft.name}")
     table = await read()

@@ -19,7 +19,7 @@ from servedeck.backends.operations.lost_commands import require_importable
 from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.backends.operations.server_specs import server_specs
-from servedeck.backends.operations.setups import at_home
+from servedeck.backends.operations.setups import as_on_live_server
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.operations.runs import MarkImported
 from servedeck.backends.runs.diff_sides import side_of_log
@@ -141,7 +141,7 @@ async def _from_run(fleet: Fleet, text: str, here: str, name: str) -> importing.
     run = await open_run(node, int(number))
     require_importable(run.record)
     await node.ask(MarkImported(run.number, name))
-    return importing.from_record(at_home(run.record), node.name, node.hello.env, exact=True)
+    return importing.from_record(as_on_live_server(run.record), node.name, node.hello.env, exact=True)
 
 
 @profile.command("import")

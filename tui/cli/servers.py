@@ -11,11 +11,12 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.server import ServerId
 from servedeck.backends.operations import choosing, execution
 from servedeck.backends.operations.choosing import Selection
+from servedeck.backends.operations.deployments import deployment_of
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.operations.logs import offset_at, whole_log
 from servedeck.backends.operations.outcomes import Outcome, wait_for_outcome, wait_until_health_is_known
-from servedeck.backends.operations.planning import deployment_of, plan_stop, wait_for_steady_state
-from servedeck.backends.operations.way_back import plan_restart
+from servedeck.backends.operations.planning import plan_stop, wait_for_steady_state
+from servedeck.backends.operations.rollback_plans import plan_restart
 from servedeck.backends.protocol.operations.watching import LogSource
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.serving.spans import TypedSpan

@@ -14,7 +14,12 @@ from servedeck.backends.operations.hooks import run_hook
 from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.restarts import Listener, RestartInProgress, RestartResult
-from servedeck.backends.operations.way_back import RollBackTo, launch_to_go_back_to, plan_restart, turned_off
+from servedeck.backends.operations.rollback_plans import (
+    RollBackTo,
+    launch_to_go_back_to,
+    plan_restart,
+    without_rollback,
+)
 from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.protocol.report import Report
 from servedeck.profiles.errors import InterruptError, ServedeckError
@@ -66,12 +71,12 @@ async def up(
     """
     draft = Draft.of_file(fleet.profiles.load(profile), on, list(edits))
     plan = await plan_restart(fleet, draft, drain, _ROLL_BACK_TO[roll_back])
-    if detach and plan.returning and not plan.outlives_console and not plan.way_back.problems:
+    if detach and plan.returning and not plan.outlives_console and not plan.rollback.problems:
         if roll_back:
             raise click.UsageError(
                 "On several nodes, --rollback must see the launch end, so it cannot go with --detach."
             )
-        plan = turned_off(plan, "with --detach, several nodes cannot roll back")
+        plan = without_rollback(plan, "with --detach, several nodes cannot roll back")
     try:
         await approve(plan, yes, force, may_replace)
     except ServedeckError as error:

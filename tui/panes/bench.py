@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from textual.app import ComposeResult
 from textual.widget import Widget
 
-from servedeck.backends.measure import keeping
+from servedeck.backends.measure import row_actions
 from servedeck.backends.measure.table import Row, Table, edit_label
 from servedeck.backends.measure.table_export import markdown
 from servedeck.backends.operations.draft import Draft
@@ -257,7 +257,7 @@ class BenchPane(Pane):
         place_in_queue = self._table_view.cursor - len(self._drawn[1]) if self._drawn else -1
         if place_in_queue < 0:
             row = self._highlighted()[1]
-            self.app.start(self._then_read_again(keeping.set_hidden(self._archive.node, row, not row.is_hidden)))
+            self.app.start(self._then_read_again(row_actions.set_hidden(self._archive.node, row, not row.is_hidden)))
         elif bench.runner:
             raise ServedeckError("The queue is running. Press esc to cancel it first.")
         elif place_in_queue < len(bench.waiting):

@@ -46,9 +46,9 @@ class FlagAdvice:
         is_same_engine = (draft.saved.command, draft.saved.engine) == (self._saved.command, self._saved.engine)
         return draft is self.draft and is_same_engine
 
-    async def study(self) -> None:
+    async def read_node(self) -> None:
         try:
-            found = await self.memory.study()
+            found = await self.memory.read_node()
         except ServedeckError as error:
             self.note = error.problem
             return

@@ -11,8 +11,8 @@ from textual.widget import Widget
 
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.alerts import ServerEvent
+from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.traffic import Period
-from servedeck.backends.runs.history import RunsOf
 from servedeck.backends.serving.history import History, read_span
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui import keymap

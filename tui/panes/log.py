@@ -9,7 +9,8 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.widget import Widget
 
-from servedeck.backends.nodes.logbook import Logbook, Row, Rows
+from servedeck.backends.nodes.log_rows import Row, Rows
+from servedeck.backends.nodes.logbook import Logbook
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.operations import logs
 from servedeck.backends.protocol.operations.runs import RunsOf

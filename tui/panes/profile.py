@@ -82,8 +82,8 @@ class ProfilePane(Pane):
             self._table.set_row_keys([])
         advice = earlier if earlier and earlier.is_for(draft) else FlagAdvice(self.session.fleet, draft)
         self._advice = advice
-        if advice.memory.claim_study():
-            self.app.start(advice.study())
+        if advice.memory.has_become_outdated():
+            self.app.start(advice.read_node())
 
     def _require_advice(self) -> FlagAdvice:
         self.session.require_draft()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from servedeck.backends.engines.base import Engine
-from servedeck.backends.nodes.logbook import Row
+from servedeck.backends.nodes.log_rows import Row
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.protocol.alerts import ServerEvent

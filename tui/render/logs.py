@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import overload
 
-from servedeck.backends.nodes.logbook import Row
+from servedeck.backends.nodes.log_rows import Row
 from servedeck.tui.render.text import Line, dim, line
 
 LONGEST_TEXT = 600

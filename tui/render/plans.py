@@ -37,7 +37,7 @@ def plan_note_lines(plan: Plan, width: int) -> list[Line]:
 
 
 def _rollback_lines(plan: Plan, width: int) -> list[Line]:
-    enabled = plan.way_back.enabled
+    enabled = plan.rollback.enabled
     condition = ", as long as servedeck stays open" if plan.returning and not plan.outlives_console else ""
     return wrapped(f"if it fails: {plan.rollback_text}{condition}", width, "" if enabled else "warn", label("then"))
 

@@ -89,18 +89,18 @@ def _launches_text(planned: Schedule) -> str:
 def _ending_text(planned: Schedule) -> str:
     if planned.place:
         return "The trials' server is stopped. The live one is never touched."
-    way_back = planned.whole.way_back
-    before = ", ".join(fallback.label for fallback in planned.whole.fallbacks) or "A"
+    rollback = planned.overall.rollback
+    before = ", ".join(fallback.label for fallback in planned.overall.fallbacks) or "A"
     if planned.experiment.tuner:
         ending = "The server is stopped again" if planned.ends_stopped else f"{before} comes back"
         return f"{ending}, also if it is interrupted. Nothing is written to the profile."
     if planned.goes_back:
-        ending = f"{before} comes back." if way_back.enabled else "The last trial stays up."
+        ending = f"{before} comes back." if rollback.enabled else "The last trial stays up."
     elif planned.experiment.launches % 2 == 0 and planned.experiment.confirms:
         ending = "A stays up."
     else:
         ending = "B stays up."
-    otherwise = f"rolls back to {before}" if way_back.enabled else way_back.why_not
+    otherwise = f"rolls back to {before}" if rollback.enabled else rollback.why_not
     return f"{ending} If it ends badly or is interrupted: {otherwise}."
 
 
@@ -116,9 +116,9 @@ def _measure_text(planned: Schedule) -> str:
 
 def _in_use_text(planned: Schedule) -> str:
     effect = "Each launch cuts its users off, and their requests skew the figures."
-    if planned.whole.in_flight:  # which has a warning of its own
+    if planned.overall.in_flight:  # which has a warning of its own
         return effect
-    traffic = " ".join(filter(None, map(traffic_warning, planned.whole.stops)))
+    traffic = " ".join(filter(None, map(traffic_warning, planned.overall.stops)))
     return f"{traffic} {effect}" if traffic else ""
 
 
@@ -127,7 +127,7 @@ def _problem_lines(planned: Schedule, width: int) -> list[Line]:
     rows = []
     said = set()
     names = ["A", *planned.experiment.labels()[1:]] if planned.experiment.tuner else _side_names(planned)
-    for name, plan in zip([*names, ""], [*planned.plans, planned.whole], strict=True):
+    for name, plan in zip([*names, ""], [*planned.plans, planned.overall], strict=True):
         for problem in plan.problems:
             is_of_launch = any(problem.message.startswith(f"{one.spec.label}: ") for one in plan.launches)
             is_common = not is_of_launch or all(problem in other.problems for other in planned.plans)
@@ -171,7 +171,7 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
     if tuner:
         rows += wrapped(_budget_text(planned, tuner), width, "", label("time"))
     rows += wrapped(_measure_text(planned), width, "", label("measure"))
-    for server in planned.whole.stops:
+    for server in planned.overall.stops:
         rows += wrapped(f"{server.label}, {server.state}", width, "", label("stop", "warn"))
     if tuner or planned.experiment.search:
         rows += wrapped(_in_use_text(planned), width, "warn", label("in use", "warn"))
@@ -187,5 +187,5 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
     rows += plan_note_lines(planned.plans[0], width)
     rows += wrapped(_ending_text(planned), width, "", label("then"))
     problems = _problem_lines(planned, width)
-    is_blocked = any(plan.errors or plan.refusal for plan in (*planned.plans, planned.whole))
+    is_blocked = any(plan.errors or plan.refusal for plan in (*planned.plans, planned.overall))
     return problems + rows if is_blocked else rows + problems

@@ -13,7 +13,7 @@ from servedeck.backends.operations.orders import launch_orders, resolve_specs
 from servedeck.backends.operations.other_operators import with_holds
 from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.planning import plan_launch
-from servedeck.backends.operations.plans import Plan, WayBack
+from servedeck.backends.operations.plans import Plan, RollbackPlan
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.operations.launching import Relaunch
 from servedeck.backends.protocol.operations.runs import RunFilter
@@ -26,8 +26,8 @@ RollBackTo = Literal["what_it_stops", "last_good", "nothing"]
 """`last_good` is like `what_it_stops`, but falls back to the last good launch if no working server is stopped."""
 
 
-def turned_off(plan: Plan, why_not: str = WayBack.why_not) -> Plan:
-    return replace(plan, way_back=WayBack(enabled=False, why_not=why_not))
+def without_rollback(plan: Plan, why_not: str = RollbackPlan.why_not) -> Plan:
+    return replace(plan, rollback=RollbackPlan(enabled=False, why_not=why_not))
 
 
 async def plan_restart(
@@ -37,11 +37,11 @@ async def plan_restart(
     async with fleet.rolling_back:
         plan = await plan_launch(fleet, draft, drain_s)
     if roll_back_to == "nothing":
-        return turned_off(plan)
+        return without_rollback(plan)
     if roll_back_to == "last_good":
         spec = plan.launches[0].spec
         good = await run_to_go_back_to(fleet.node(spec.node), plan.name, spec.role, spec.port)
-        plan = replace(plan, way_back=WayBack(last_good=good))
+        plan = replace(plan, rollback=RollbackPlan(last_good=good))
     return await with_relaunches(fleet, plan, draft.profile)
 
 
@@ -63,7 +63,7 @@ async def with_relaunches(fleet: Fleet, plan: Plan, profile: Profile) -> Plan:
         except ServedeckError as problem:
             reason = f"{fallback.label} could not be brought back if this launch fails. {problem.problem}"
             problems.append(error(None, f"{reason} To launch anyway, turn rolling back off."))
-    return replace(plan, way_back=replace(plan.way_back, relaunches=relaunches, problems=problems))
+    return replace(plan, rollback=replace(plan.rollback, relaunches=relaunches, problems=problems))
 
 
 async def _relaunch_of(fleet: Fleet, run: Run, profile: Profile) -> Relaunch:
