@@ -100,3 +100,8 @@ def test_a_setting_that_a_log_never_got_to_is_unknown_and_no_difference(box):
     folder = FIXTURES / "recordings" / "llama-cpp-b9222"
     diff = box.json("diff", folder / "launch-default.log", folder / "fail-quant-v-without-fa.log")
     assert not {"port", "ctx_size"} & {difference["name"] for difference in diff["differences"]}
+
+
+@pytest.mark.parametrize("command", ["logs", "history"])
+def test_a_run_and_a_server_cannot_both_be_chosen(box, command):
+    assert "Give --run, or else --port" in box.run(command, "--run=1", "--port=30000", status=2).stderr

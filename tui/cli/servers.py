@@ -165,6 +165,8 @@ async def logs(
         raise click.UsageError("--json gives one document, so it cannot go with --follow.")
     if follow and until:
         raise click.UsageError("--until cannot go with --follow.")
+    if number and (port or profile):
+        raise click.UsageError("Give --run, or else --port or --profile.")
     if number:
         source_node = await choosing.one_node(fleet, node)
         source = LogSource(run=number)
