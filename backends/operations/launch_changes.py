@@ -1,5 +1,7 @@
 """How a launch differs from the server that it replaces."""
 
+import shlex
+
 from servedeck.backends.nodes.reports import engine_defaults
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import importing
@@ -38,6 +40,18 @@ def _image_change(old: Server, inspection: Inspection) -> list[FlagChange]:
     return [FlagChange("image digest", before[:SHORT_DIGEST], inspection.image[:SHORT_DIGEST])]
 
 
+def _command_change(spec: ServerSpec, old: Server, masked_argv: list[str]) -> list[FlagChange]:
+    """Only between two profiles' own commands. A found server or a launcher spells the same program differently."""
+    record = old.record
+    if record.profile is None or record.adopted or record.found_launch or record.launcher or spec.launcher:
+        return []
+    before, _ = spec.engine.program.split(record.argv, record.profile_command)
+    after, _ = spec.engine.program.split(masked_argv, spec.command)
+    if before == after:
+        return []
+    return [FlagChange("command", shlex.join(before), shlex.join(after))]
+
+
 def changes_from(spec: ServerSpec, old: Server, inspection: Inspection) -> list[FlagChange]:
     if old.engine is not spec.engine:
         return []
@@ -59,7 +73,7 @@ def changes_from(spec: ServerSpec, old: Server, inspection: Inspection) -> list[
         after[f"env.{name}"] = new_env.get(name, from_owner.get(name))
     names = [name for name in {**before, **after} if not same_value(before.get(name), after.get(name))]
     defaults = engine_defaults(spec.engine, old.argv, old.report)
-    changes = [*_image_change(old, inspection), *_launcher_changes(spec, old)]
+    changes = [*_image_change(old, inspection), *_launcher_changes(spec, old), *_command_change(spec, old, masked_argv)]
     for name in names:
         default = None if is_secret_flag(name) else defaults.get(spec.engine.flags.field(name))
         changes.append(FlagChange(name, before.get(name), after.get(name), default))
