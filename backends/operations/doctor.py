@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
+from servedeck.backends.operations.on_node import installed_engines
 from servedeck.backends.protocol.operations.launching import TakeSurvey
 from servedeck.backends.protocol.operations.measuring import FindTorch
 from servedeck.backends.runs.history import interpreters
@@ -38,12 +39,15 @@ async def _shell(node: Node) -> list[Finding]:
     torch = await node.ask(FindTorch({}, tuple(pythons), also_defaults=True))
     space = survey.space
     shm_free = space.shm_free or 0
-    not_on_path = "not on the login's PATH; a profile's `command` can name it"
+    programs = dict(survey.engines)
+    for installed in await installed_engines(node):
+        programs[installed.engine] = programs.get(installed.engine) or installed.program
+    not_found = "not on the login's PATH or in the usual folders; a profile's `command` can name it"
     return [
         _either("processes", node.hello.has_proc, "/proc can be read", "no /proc: servers need Linux"),
         Finding("run records", space.state_writable, f"{space.state_dir}, {(space.disk_free or 0) // GIB} GiB free"),
         Finding("/dev/shm", shm_free >= GIB, f"{shm_free >> 20} MiB free; several GPUs want 1 GiB"),
-        *(_either(ENGINES[name].title, where, where, not_on_path) for name, where in survey.engines.items()),
+        *(_either(ENGINES[name].title, where, where, not_found) for name, where in programs.items()),
         _either("probe", torch.python, f"torch in {torch.python}", "no torch found; give --python"),
         _either("py-spy", survey.py_spy, survey.py_spy, "optional: shows the stacks of a stuck launch"),
         _either(
