@@ -47,6 +47,14 @@ def _smaller_weights(report: Report) -> list[Fix]:
     ]
 
 
+def _last_good_fraction(failed: FailedLaunch) -> float | None:
+    """It says nothing about another model."""
+    good = failed.last_good.flags if failed.last_good else {}
+    if good.get("model_path") != failed.report.flags.get("model_path"):
+        return None
+    return number(good.get(FRACTION))
+
+
 def _kv_budget(failed: FailedLaunch) -> Remedy:
     if "SWA pool cap" in failed.text:
         return _window_pool(failed)
@@ -63,9 +71,7 @@ def _kv_budget(failed: FailedLaunch) -> Remedy:
     if recommended is None or recommended <= model.fraction:
         return Remedy(_last_resort(failed.report, round(too_low + 0.02, 2)), [detail])
     fixes = []
-    good = failed.last_good.flags if failed.last_good else {}
-    is_same_model = good.get("model_path") == failed.report.flags.get("model_path")
-    if is_same_model and (number(good.get(FRACTION)) or 0) > too_low:
+    if (_last_good_fraction(failed) or 0) > too_low:
         fixes += remedies.as_last_good(failed, FRACTION)
     fixes.append(_fraction(failed.report, recommended))
     if model.lowest_fraction < 0.8:
@@ -112,6 +118,9 @@ def _capture(failed: FailedLaunch) -> Remedy:
     details += remedies.torch_oom_detail(failed.text)
     lower = _lower_fraction(report)
     otherwise = [_ENGINE_CHOICE] if lower else _smaller_weights(report)
+    good_fraction = _last_good_fraction(failed)
+    if lower and good_fraction and good_fraction < (number(report.flags.get(FRACTION)) or 0):
+        lower = [*remedies.as_last_good(failed, FRACTION), *lower]
     return Remedy([*lower, *_fewer_graphs(report), *otherwise], details)
 
 
