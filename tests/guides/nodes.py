@@ -123,9 +123,11 @@ class Site:
             **{str(written): str(free) for written, free in self.ports.items()},
             "/models": str(self.models),
             "/opt/": f"{box.root}/box1/",
-            # A lower share of good requests is proved by fewer of them.
-            "--slo ttft=500ms": "--slo ttft=500ms --target 80",
-            "ttft=500ms": "ttft=500ms,target=80",
+            # Tuning is hurried: shorter answers, a limit to match, and a target that fewer requests can prove.
+            "--slo ttft=500ms": "--slo ttft=200ms --target 80",
+            "ttft=500ms": "ttft=200ms,target=80",
+            "--output-tokens 100": "--output-tokens 40",
+            "out=100": "out=40",
         }
 
         # ssh takes its config from the account's real home, whatever HOME says.
