@@ -20,7 +20,7 @@ BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```\n", re.MULTILINE | re.DOTALL)
 CODE = re.compile(r"`([^`]+)`")
 ACTION = re.compile(r"\b(run|press|type|save this as) `([^`]+)`(?: until [^\"]*\"([^\"]+)\")?", re.IGNORECASE)
 FIRST_SENTENCE = re.compile(r"(?:`[^`]*`|[^.`]|\.(?! ))*")
-FIGURE = re.compile(r"(?<![\w=.,/:-])[+-]?\d+(?:[.,:]\d+)*")
+FIGURE = re.compile(r"(?<![\w=.,/:-])[+-]?\d+(?:[.,:-]\d+)*")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Quote:
         patterns = []
         for piece in _plain(self.text).split("..."):
             words = FIGURE.split(piece.strip()) if self.figures_may_differ else [piece.strip()]
-            patterns.append(r"[+-]?\d[\d.,:]*".join(map(re.escape, words)))
+            patterns.append(r"[+-]?\d[\d.,:-]*".join(map(re.escape, words)))
         return bool(re.search(".*?".join(patterns), _plain(screen)))
 
 

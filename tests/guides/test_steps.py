@@ -59,6 +59,7 @@ def test_what_no_test_would_run_is_refused(tmp_path, text, complaint):
     [
         ("It serves 8 streams at 1,200 tok/s", "│ It serves 12 streams │\n│ at 980.5 tok/s │", True),
         ("stop ... start", "stop the old one\nstart the new one", True),
+        ("01-02 03:01  limit broken", "11-30 03:01 limit broken", True),
         ("start ... stop", "stop the old one\nstart the new one", False),
         ("B is faster", "B is slower", False),
         ("tp-size=4", "tp-size=2", False),
