@@ -2,6 +2,7 @@
 
 import pytest
 
+from servedeck.tui.render.launch import hint_lines
 from tests.support.loglines import (
     AT,
     LLAMA,
@@ -61,3 +62,17 @@ def test_llama_hints_are_about_the_last_launch_and_the_last_trial():
     without_gpu = "warning: no usable GPU found, --gpu-layers option will be ignored\n" + LLAMA + LLAMA_READY
     assert "NO GPU" in read(LLAMA + LLAMA_READY + without_gpu).hints[0]
     assert not read(without_gpu + LLAMA + LLAMA_READY).hints
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "warning: no usable GPU found, --gpu-layers option will be ignored\n" + LLAMA + LLAMA_READY,
+        launch("capture"),
+        launch("init") + logged(AT, "Could not reserve 127.0.0.1:30000 for the HTTP server: [Errno 98]"),
+    ],
+    ids=["no GPU", "little room for graphs", "port taken"],
+)
+def test_a_hint_that_threatens_the_launch_is_shown_first_as_a_warning(log):
+    (row,) = hint_lines(("A harmless remark.", *read(log).hints), width=200, limit=1)
+    assert row[-1][1] == "warn"
