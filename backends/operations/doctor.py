@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
-from servedeck.backends.operations.on_node import installed_engines
+from servedeck.backends.operations.inventory import installed_engines
 from servedeck.backends.protocol.operations.launching import TakeSurvey
 from servedeck.backends.protocol.operations.measuring import FindTorch
 from servedeck.backends.runs.history import interpreters
