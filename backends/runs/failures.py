@@ -1,5 +1,6 @@
 """What the run records add to a failure: the last good run to compare it with, and the cause of a rollback."""
 
+import contextlib
 from dataclasses import dataclass
 
 from servedeck.backends.nodes import reports
@@ -10,6 +11,7 @@ from servedeck.backends.protocol.records import RunId, RunRecord
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.runs.history import last_good_before, open_run, server_of
 from servedeck.backends.runs.run import Run
+from servedeck.profiles.errors import ServedeckError
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,14 @@ async def compare_with_last_good(node: Node, server: Server) -> Run | None:
     if good and server.state == "failed" and _is_own(good, server):
         node.compare_with(server, await _report_of(node, good))
     return good
+
+
+async def add_fixes_from_last_good(node: Node) -> None:
+    """For each failed server in the node's state. If its runs cannot be read, it keeps the fixes from its log."""
+    for server in node.servers:
+        if server.state == "failed":
+            with contextlib.suppress(ServedeckError):
+                await compare_with_last_good(node, server)
 
 
 async def failure_behind(fleet: Fleet, server: Server, last_good: Run | None) -> RolledBack | None:

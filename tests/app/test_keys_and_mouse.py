@@ -259,7 +259,7 @@ async def test_a_click_chooses_a_fix(cluster, memory_console):
         second = operator.app.session.server.report.fixes[1]
         await operator.click(second.why[:25])
         await operator.click("stage fix")
-        await operator.see(f"Staged. R restarts with {', '.join(second.edits)}.")
+        await operator.see("Staged. R starts", f"with {', '.join(second.edits)}.")
 
 
 def _mouse(kind, x, y):

@@ -29,7 +29,7 @@ def stage(app: "Console", fix: Fix) -> None:
     more = f" and {counted(len(others), 'more edit')}" if others else ""
     if record.user != session.fleet.user and others - own_keys:
         more += f", {len(others - own_keys)} from {record.user}'s launch"
-    verb = f"starts {draft.name or 'it'}" if session.opened else "restarts"
+    verb = "restarts" if session.is_running else f"starts {draft.name or 'it'}"
     app.say(f"Staged. R {verb} with {', '.join(fix.edits)}{more}.", "good")
 
 

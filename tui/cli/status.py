@@ -10,6 +10,7 @@ from servedeck.tui.cli.common import emit, json_option, node_argument, say, with
 
 if TYPE_CHECKING:  # these load while the agent starts, and the views not at all for `--json`
     from servedeck.backends.nodes.fleet import Fleet
+    from servedeck.backends.nodes.node import Node
     from servedeck.backends.nodes.server import Server
     from servedeck.backends.nodes.state import NodeState
     from servedeck.tui.render.text import Line
@@ -63,6 +64,18 @@ def _node_lines(node: "NodeState", width: int) -> "list[Line]":
     return rows
 
 
+async def _read_state(node: "Node", check: bool) -> "NodeState":
+    from servedeck.backends.nodes.one_look import look_for_trouble, look_once
+
+    look = look_for_trouble if check else look_once
+    state = await look(node, say)
+    if any(server.state == "failed" for server in state.servers):
+        from servedeck.backends.runs.failures import add_fixes_from_last_good
+
+        await add_fixes_from_last_good(node)
+    return node.state
+
+
 @click.command(short_help="Show GPUs and servers, once.")
 @click.argument("nodes", nargs=-1)
 @click.option(
@@ -77,11 +90,8 @@ async def status(fleet: "Fleet", nodes: tuple[str, ...], check: bool, as_json: b
       servedeck status box1 box2 --json
       servedeck status --check > /dev/null
     """
-    from servedeck.backends.nodes.one_look import look_for_trouble, look_once
-
     chosen = [fleet.node(name) for name in fleet.expand(list(nodes))]
-    look = look_for_trouble if check else look_once
-    states = await asyncio.gather(*(look(node, say) for node in chosen))
+    states = await asyncio.gather(*(_read_state(node, check) for node in chosen))
     document = {"nodes": [state.document() for state in states]}
     emit(as_json, document, lambda width: [row for state in states for row in _node_lines(state, width)])
     errors = [state.error for state in states if state.error]
