@@ -75,19 +75,19 @@ async def test_the_editor_completes_validates_toggles_unsets_and_undoes(console)
 
 
 async def test_an_open_editor_shows_a_prediction_that_arrives_after_the_last_key(console, monkeypatch):
-    may_study = asyncio.Event()
-    study = FlagAdvice.study
+    may_read = asyncio.Event()
+    read_node = FlagAdvice.read_node
 
-    async def slow_study(advice):
-        await may_study.wait()
-        await study(advice)
+    async def read_slowly(advice):
+        await may_read.wait()
+        await read_node(advice)
 
-    monkeypatch.setattr(FlagAdvice, "study", slow_study)
+    monkeypatch.setattr(FlagAdvice, "read_node", read_slowly)
     async with console("giant") as operator:
         await operator.see("run 3 READY")
         await operator.press("2", "j", "j", "e", *"0.95")
         await operator.see("mem-fraction-static", "enter accept", absent="Usable fractions")
-        may_study.set()
+        may_read.set()
         await operator.see("Usable fractions")
 
 

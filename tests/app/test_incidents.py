@@ -36,11 +36,13 @@ async def test_out_of_memory_in_graph_capture(console):
         await operator.see("This launch is likely to fail")
         await operator.confirm("Restart giant")
         await operator.see("Run 4 failed", "Out of GPU memory in graph capture", "mem-fraction-static 0.95 → 0.8")
-        await operator.see("run 5", "TP4")
+        await operator.see("run 5", "TP4", "As in the last good run")
         await operator.press("l")
         await until(lambda: operator.app.main.pane_name == "Log")  # the Live pane shows the error too
         await operator.see("torch.OutOfMemoryError")
-        await operator.press("1", "enter", "R")
+        await operator.press("1", "enter")
+        await operator.see("It is running with mem-fraction-static=0.88 already", absent="staged edit")
+        await operator.press("j", "enter", "R")
         await operator.confirm("mem-fraction-static 0.88 → 0.8")
         await operator.see("run 6 READY")
 

@@ -24,6 +24,9 @@ def stage(app: "Console", fix: Fix) -> None:
     if draft is not session.draft:
         session.use_draft(draft)
 
+    if session.is_running and not session.staged_count:
+        app.say(f"It is running with {', '.join(fix.edits)} already, so no restart is needed.", "good")
+        return
     fixed_names = {draft.canonical(parse_edit(edit).name) for edit in fix.edits}
     others = {edit.key for edit, _ in draft.staged if draft.canonical(edit.name) not in fixed_names}
     more = f" and {counted(len(others), 'more edit')}" if others else ""
