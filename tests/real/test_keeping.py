@@ -108,7 +108,7 @@ def test_a_suspended_worker_is_a_stall_with_or_without_a_keeper(box, tmux):
         for keeper in keepers(box):
             os.kill(keeper, signal.SIGKILL)
         checked = box.run("status", "--check", status=1)
-        assert "to tell whether it is stalled" in checked.stderr and "STALLED" in checked.stdout
+        assert "to see if it has stalled" in checked.stderr and "STALLED" in checked.stdout
     box.run("status", "--check")
 
 
