@@ -147,9 +147,8 @@ class Console(DialogApp):
         self._updated_at = time.monotonic()
         if not self.is_running or not self.screen_stack:
             return
-        self._update_at(
-            self._updated_at + (self.options.refresh_s or SAMPLE_S) + CLOCK_SLACK_S
-        )  # times on screen move on even without news
+        # Times on screen move on even without news.
+        self._update_at(self._updated_at + (self.options.refresh_s or SAMPLE_S) + CLOCK_SLACK_S)
         if self._has_first_frame:  # what this loads and imports would hold up the first figures
             self.reactions.act_on_changes()
         if draws and not self._is_terminal_lent:

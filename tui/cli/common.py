@@ -209,3 +209,8 @@ def with_fleet(command: Callable[..., Awaitable[int | None]]) -> Callable[..., N
             raise KeyboardInterrupt from None
 
     return run
+
+
+def require_run_or_server(run: int | None, port: int | None, profile: str | None) -> None:
+    if run and (port or profile):
+        raise click.UsageError("Give --run, or else --port or --profile.")

@@ -47,8 +47,7 @@ async def history(
       servedeck history box1 --since 02:00 --until 05:00
       servedeck history --profile big --since 7d --export week.csv
     """
-    if number and (port or profile):
-        raise click.UsageError("Give --run, or else --port or --profile.")
+    common.require_run_or_server(number, port, profile)
     subject: Server | int = number or await watching.server_with_history(fleet, Selection(node, port, profile))
     source = fleet.node(subject.node) if isinstance(subject, Server) else await choosing.one_node(fleet, node)
     most_periods = EVERY_PERIOD if export else SHOWN_PERIODS

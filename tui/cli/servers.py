@@ -165,8 +165,7 @@ async def logs(
         raise click.UsageError("--json gives one document, so it cannot go with --follow.")
     if follow and until:
         raise click.UsageError("--until cannot go with --follow.")
-    if number and (port or profile):
-        raise click.UsageError("Give --run, or else --port or --profile.")
+    common.require_run_or_server(number, port, profile)
     if number:
         source_node = await choosing.one_node(fleet, node)
         source = LogSource(run=number)
