@@ -2,6 +2,7 @@
 
 import copy
 import shlex
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -58,6 +59,28 @@ def container(**sections):
     for name, value in sections.items():
         document[name] = {**document[name], **value} if isinstance(value, dict) else value
     return Container("docker", document)
+
+
+@pytest.mark.parametrize(
+    ("policy", "restarts", "state", "age_s", "goes_on"),
+    [
+        ({"Name": "always"}, 10, {}, 0, True),
+        ({"Name": "unless-stopped"}, 10, {"ExitCode": 0}, 0, True),
+        ({"Name": "on-failure"}, 10, {}, 0, True),
+        ({"Name": "on-failure", "MaximumRetryCount": 3}, 2, {}, 0, True),
+        ({"Name": "on-failure", "MaximumRetryCount": 3}, 3, {}, 0, False),
+        ({"Name": "on-failure"}, 2, {"ExitCode": 0}, 0, False),
+        ({"Name": "always"}, 10, {"StoppedByUser": True}, 0, False),
+        ({"Name": "always"}, 10, {}, 60, False),
+        ({"Name": "always"}, 0, {}, 0, False),
+        ({"Name": "no"}, 10, {}, 0, False),
+    ],
+)
+def test_a_crash_loop_has_not_ended_between_two_tries(policy, restarts, state, age_s, goes_on):
+    finished = datetime.now(UTC) - timedelta(seconds=age_s)
+    state = {"Running": False, "ExitCode": 1, "FinishedAt": f"{finished:%Y-%m-%dT%H:%M:%S.%fZ}", **state}
+    exited = container(State=state, HostConfig={"RestartPolicy": policy}, RestartCount=restarts)
+    assert exited.is_between_tries == goes_on
 
 
 def test_a_container_without_options_gets_none():

@@ -16,6 +16,8 @@ from servedeck.backends.protocol.launchers import Instance, Network, OwnerStatus
 COMPOSE_LABEL = "com.docker.compose."
 START_NOTED_NS = 5 * NANOSECONDS
 """How long after a container has really started the engine may record that start."""
+BETWEEN_TRIES_NS = 10 * NANOSECONDS
+"""How long Podman may take, on a busy node, to start a failed container again."""
 _ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{64}(?![0-9a-f])")
 _CONTAINER_GROUP = re.compile(r"(?:docker[-/]|libpod-)([0-9a-f]{64})")
 
@@ -163,12 +165,24 @@ class Container(_Configured):
         """One of the times in its state, or 0."""
         return nanoseconds(self.document["State"].get(key) or "") or 0
 
+    def _has_exited_within(self, age_ns: int) -> bool:
+        return not self.document["State"].get("Running") and time.time_ns() - self._time_ns("FinishedAt") < age_ns
+
     @property
     def has_just_failed(self) -> bool:
         """Whether a restart may be about to follow. Between two restarts, Podman says only that it has exited."""
-        state = self.document["State"]
-        age_ns = time.time_ns() - self._time_ns("FinishedAt")
-        return not state.get("Running") and self.restart_policy != "no" and age_ns < NANOSECONDS
+        return self.restart_policy != "no" and self._has_exited_within(NANOSECONDS)
+
+    @property
+    def is_between_tries(self) -> bool:
+        """Whether it is in a crash loop that its restart policy will go on with."""
+        restarts = self.status.restarts
+        policy, _, most_restarts = self.restart_policy.partition(":")
+        if policy == "no" or not restarts or self.document["State"].get("StoppedByUser"):
+            return False
+        if policy == "on-failure" and (self.status.exit == 0 or (most_restarts and restarts >= int(most_restarts))):
+            return False
+        return self._has_exited_within(BETWEEN_TRIES_NS)
 
     def was_stopped_by_hand(self, start: str) -> bool:
         """Whether somebody stopped it after the given start.

@@ -102,7 +102,9 @@ class ContainerOwner(Launcher):
 
     def status(self, instance: Instance) -> OwnerStatus:
         container = Runtime(instance.runtime).find_container(instance.id)
-        return container.status if container else OwnerStatus()
+        if container is None:
+            return OwnerStatus()
+        return replace(container.status, will_restart=True) if container.is_between_tries else container.status
 
     def was_asked_to_end(self, instance: Instance) -> bool:
         """Its exit status does not tell `docker stop` from a crash."""
