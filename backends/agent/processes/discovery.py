@@ -46,6 +46,8 @@ class Finder:
         self._known: dict[int, tuple[float, str | None]] = {}
         self.scanned_at = time.monotonic()
         self.changed = True
+        self.new_pids: set[int] = set()
+        """The processes that the last scan saw for the first time."""
 
     def _engine_of(self, pid: int) -> str | None:
         line = procs.read(f"/proc/{pid}/cmdline")
@@ -67,6 +69,7 @@ class Finder:
                 engine = self._engine_of(pid)
             current[pid] = (first_seen, engine)
         self.changed = current != self._known
+        self.new_pids = current.keys() - self._known.keys()
         self._known = current
         found = {pid: engine for pid, (_, engine) in current.items() if engine}
         if len(found) < 2:

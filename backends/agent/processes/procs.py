@@ -81,8 +81,12 @@ def process(pid: int) -> Process | None:
     )
 
 
+def table_of(process_ids: Iterable[int]) -> ProcessTable:
+    return {found.pid: found for found in map(process, process_ids) if found}
+
+
 def table() -> ProcessTable:
-    return {found.pid: found for found in map(process, pids()) if found}
+    return table_of(pids())
 
 
 def is_running(pid: int | None, start: int | None) -> bool:

@@ -124,8 +124,19 @@ class TrackedServer:
 
             self._owner = OwnerLink(self.data, status.instance, self.engine)
 
+    def may_own_any(self, new_processes: ProcessTable) -> bool:
+        """During a launch it may own any, since its keeper is still finding out which process is the engine."""
+        if not (self.status.ready_at or self.status.ended):
+            return True
+        proved = ownership.processes_of(self.status, {**self.processes, **new_processes})
+        return not proved.keys().isdisjoint(new_processes)
+
+    def forget_endpoint(self) -> None:
+        """Any new process on the node may share the server's port, so the port must be proved again."""
+        self._endpoint = None
+
     def observe(self, table: ProcessTable | None) -> None:
-        """With no table, the node has no new process, so only the known ones are read again."""
+        """With no table, the server has no new process, so only the known ones are read again."""
         status = self.data.status()
         has_keeper = ownership.is_keeper_running(status, status.keeper)
         if status.keeper and not has_keeper:  # it may have written the end just before it exited
@@ -201,7 +212,7 @@ class TrackedServer:
             return
         remembered = [*status.process_ids, *ownership.ids_of(known)]
         self.processes = ownership.processes_of(replace(status, process_ids=remembered), table)
-        self._endpoint = None  # a new process may share its port
+        self.forget_endpoint()
 
     def _update_record(self, status: RunStatus, alive: bool) -> RunStatus:
         if alive:

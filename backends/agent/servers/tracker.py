@@ -81,10 +81,11 @@ class Servers:
         with self.lock:
             engine_processes = self._finder.scan()
             servers = self._listed()
-            has_news = self._finder.changed or not servers.keys() <= self.current.keys()
-            table = procs.table() if has_news else None
+            table = procs.table() if self._needs_whole_table(servers) else None
             _mark_successors(servers)
             for server in servers.values():
+                if self._finder.new_pids:
+                    server.forget_endpoint()
                 server.observe(table)
             self._examined = {key: found for key, found in self._examined.items() if key[0] in engine_processes}
             for pid in engine_processes:
@@ -96,6 +97,15 @@ class Servers:
                 self.current[key].close()
             self.current = servers
             return servers
+
+    def _needs_whole_table(self, servers: dict[str, TrackedServer]) -> bool:
+        """On a large node, reading every process costs far more than the rest of a refresh."""
+        if not servers.keys() <= self.current.keys():
+            return True
+        if not (servers and self._finder.changed):
+            return False
+        new_processes = procs.table_of(self._finder.new_pids)
+        return any(server.may_own_any(new_processes) for server in servers.values())
 
     def readings(self) -> list[ServerReading]:
         with self.lock:
