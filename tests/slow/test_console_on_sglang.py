@@ -46,8 +46,8 @@ def test_watch_edit_restart_benchmark_probe_and_stop(box, tmux):
     tmux.press("2")
     tmux.see("max-running-requests +2 +2 ")
 
-    tmux.press("b")
-    tmux.see(r"(?s)Benchmark run 2.*\n│ +1 +[\d.]+ +[\d.]+ .* 0/4 ", 480)
+    tmux.press("b")  # repeats the last workload, so that the two runs can be compared
+    tmux.see(r"(?s)Benchmark run 2 .* 200 tokens.*\n│ +2 +[\d.]+ +[\d.]+ .* 0/8 ", 480)
 
     box.gpu_state(f"* proc {box.json('status', 'box1', sshd.option)['nodes'][0]['servers'][0]['pid']} 4096")
     tmux.press("1")
