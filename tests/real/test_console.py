@@ -93,6 +93,7 @@ def test_of_two_servers_the_highlighted_the_named_or_the_last_shown_is_in_view(b
     tmux.see("(?s)^ local  second run 2.*─ Traffic")
 
 
+@pytest.mark.outside_ci
 def test_a_server_is_tried_and_looked_back_on_over_a_poor_link_while_a_second_operator_watches(box, tmux):
     requests = box.write("requests", "")
     box.profile(flags={"enable-metrics": True, "requests-file": str(requests)})

@@ -32,6 +32,7 @@ def imported(box, *options):
     return box.json("profile", "import", "llm", "--from=local", *options)
 
 
+@pytest.mark.outside_ci
 def test_a_real_llama_server_is_found_changed_failed_rolled_back_and_compared_from_the_keys(box, containers, tmux):
     first = containers.by_hand(containers.llama, "--ctx-size", 1024, "--threads", 1, options=["--env=NOTE=1"])
     tmux.open()
@@ -126,6 +127,7 @@ def test_a_container_that_somebody_filled_is_kept_and_a_strangers_name_is_refuse
     wait_for(lambda: names(containers) == ["llm", "llm-servedeck-run3"], explain=lambda: names(containers))
 
 
+@pytest.mark.outside_ci
 def test_a_pull_is_a_phase_and_the_old_server_serves_until_it_is_done(box, containers):
     old = containers.inspect(containers.by_hand(containers.scripted))["State"]["Pid"]
     registry = containers.registry()
@@ -268,6 +270,7 @@ def test_a_comparison_reaches_the_server_and_keeps_the_way_back(box, containers)
     assert names(containers) == ["llm", "llm-servedeck-run1"]
 
 
+@pytest.mark.outside_ci
 def test_the_probe_runs_with_the_torch_of_the_servers_image(box, containers):
     image = containers.scripted
     launcher = {"kind": "podman", "image": image.name, "options": [*image.options, *containers.torch_options]}

@@ -11,17 +11,17 @@ from tests.support.owners import KEY, VARIABLE
 from tests.support.waiting import wait_for
 
 OWNERS = [
-    (owners.process, "process"),
-    (owners.podman, "podman"),
-    (owners.published, "docker"),
-    (owners.compose, "compose"),
-    (owners.guest, "podman"),
-    (owners.systemd, "systemd"),
+    pytest.param(owners.process, "process", id="process"),
+    pytest.param(owners.podman, "podman", id="podman"),
+    pytest.param(owners.published, "docker", id="published", marks=pytest.mark.outside_ci),
+    pytest.param(owners.compose, "compose", id="compose"),
+    pytest.param(owners.guest, "podman", id="guest", marks=pytest.mark.outside_ci),
+    pytest.param(owners.systemd, "systemd", id="systemd"),
 ]
 AWKWARD = """a b "c" 'd' $HOME ${X} %h \\ é"""
 
 
-@pytest.mark.parametrize(("start", "kind"), OWNERS, ids=[start.__name__ for start, _ in OWNERS])
+@pytest.mark.parametrize(("start", "kind"), OWNERS)
 def test_a_server_is_found_imported_restarted_rolled_back_and_stopped(box, request, start, kind):
     start(box, request.getfixturevalue)
     seen = []

@@ -34,6 +34,7 @@ def results(box):
     return sorted((box.record(1).parents[1] / "results").glob("*.json"))
 
 
+@pytest.mark.outside_ci
 def test_a_crashed_server_is_listed_until_it_is_dismissed(box, tmux):
     box.profile()
     os.kill(box.up()["pid"], signal.SIGKILL)
