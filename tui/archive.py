@@ -8,7 +8,7 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.runs.failures import compare_with_last_good
-from servedeck.backends.runs.history import PAGE, RunList, last_good, list_runs
+from servedeck.backends.runs.lookup import PAGE, RunList, last_good, list_runs
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
 

@@ -11,7 +11,7 @@ from servedeck.backends.operations.choosing import choose_server, is_of_profile
 from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.records import RunId
 from servedeck.backends.runs.failures import RolledBack, failure_behind
-from servedeck.backends.runs.history import server_of
+from servedeck.backends.runs.lookup import server_of
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.tui.archive import Archive

@@ -7,7 +7,7 @@ from typing import Any
 from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.report import Fix, Report
 from servedeck.backends.protocol.states import BottleneckKind
-from servedeck.backends.protocol.traffic import Distribution, Traffic
+from servedeck.backends.protocol.traffic import Latencies, Traffic
 from servedeck.profiles.values import counted
 
 FULL_KV_PCT = 80
@@ -74,8 +74,8 @@ class Relief:
         return Fix((), "Shorter prompts, or a prefix that they share, would help.")
 
 
-def _mean_ms(distribution: Distribution | None) -> float | None:
-    return distribution.mean if distribution else None
+def _mean_ms(latencies: Latencies | None) -> float | None:
+    return latencies.mean if latencies else None
 
 
 def _seconds(milliseconds: float) -> str:

@@ -16,7 +16,7 @@ from servedeck.backends.protocol.answers import AnswersComparison, Fingerprint
 from servedeck.backends.protocol.operations.loading import LoadProgress
 from servedeck.backends.protocol.operations.measuring import ReadFingerprint, TakeFingerprint
 from servedeck.backends.protocol.operations.runs import ReadRun
-from servedeck.backends.runs.history import list_runs, server_of
+from servedeck.backends.runs.lookup import list_runs, server_of
 from servedeck.backends.serving.using import require_no_harmful_sleep, server_to_use
 from servedeck.profiles.errors import InputError
 

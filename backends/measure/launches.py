@@ -8,7 +8,7 @@ from servedeck.backends.operations.setups import Setup, ran_beside
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks
 from servedeck.backends.protocol.operations.runs import RunFilter, RunsOf, trial_server_name
 from servedeck.backends.protocol.results import BenchResult, Level
-from servedeck.backends.runs.history import PAGE, find_runs
+from servedeck.backends.runs.lookup import PAGE, find_runs
 from servedeck.backends.runs.run import Run
 from servedeck.backends.runs.speeds import Load
 from servedeck.profiles.errors import InputError

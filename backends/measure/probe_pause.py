@@ -20,7 +20,7 @@ from servedeck.backends.operations.plans import Plan
 from servedeck.backends.operations.rollback_plans import plan_relaunch
 from servedeck.backends.protocol.operations.measuring import HasNccl
 from servedeck.backends.protocol.probe_results import ProbeResult
-from servedeck.backends.runs.history import open_run
+from servedeck.backends.runs.lookup import open_run
 from servedeck.profiles.errors import RefusedError, ServedeckError
 
 IDLE_WAIT_S = 10

@@ -18,7 +18,7 @@ from servedeck.backends.protocol.engines import Settings
 from servedeck.backends.protocol.operations.measuring import FindBenchmarks
 from servedeck.backends.protocol.operations.runs import RunFilter
 from servedeck.backends.protocol.variables import ENGINE_VARIABLES
-from servedeck.backends.runs.history import PAGE, find_runs, open_run
+from servedeck.backends.runs.lookup import PAGE, find_runs, open_run
 from servedeck.backends.runs.run import Run
 
 _RANK_ORDER = ("PP", "DP", "PCP", "TP")

@@ -20,7 +20,7 @@ from servedeck.backends.operations.setups import Setup
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.protocol.results import SkippedTrial
-from servedeck.backends.runs.history import open_run
+from servedeck.backends.runs.lookup import open_run
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import InputError
 

@@ -8,7 +8,7 @@ from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.inventory import installed_engines
 from servedeck.backends.protocol.operations.launching import TakeSurvey
 from servedeck.backends.protocol.operations.measuring import FindTorch
-from servedeck.backends.runs.history import interpreters
+from servedeck.backends.runs.lookup import interpreters
 
 GIB = 1 << 30
 

@@ -10,7 +10,7 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.protocol.facts import ModelFacts
 from servedeck.backends.protocol.operations.models import ModelFiles
 from servedeck.backends.protocol.operations.runs import RunFilter
-from servedeck.backends.runs.history import find_runs, open_run
+from servedeck.backends.runs.lookup import find_runs, open_run
 from servedeck.backends.runs.run import Run
 
 RUNS_CONSIDERED = 3

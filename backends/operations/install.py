@@ -11,7 +11,7 @@ from servedeck.backends.protocol.facts import CodeFacts
 from servedeck.backends.protocol.operations.launching import Command, Inspect, Inspection, ReadCatalog, SecretSources
 from servedeck.backends.protocol.operations.runs import RunFilter
 from servedeck.backends.protocol.words import SecretReference, Variable, Word
-from servedeck.backends.runs.history import find_runs
+from servedeck.backends.runs.lookup import find_runs
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile

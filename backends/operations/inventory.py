@@ -9,7 +9,7 @@ from servedeck.backends.protocol.operations.models import (
     ListedModel,
 )
 from servedeck.backends.protocol.operations.runs import RunFilter
-from servedeck.backends.runs.history import find_runs
+from servedeck.backends.runs.lookup import find_runs
 from servedeck.backends.runs.run import Run
 
 RUNS_ASKED = 20

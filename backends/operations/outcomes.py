@@ -11,7 +11,7 @@ from servedeck.backends.nodes.server import Server, ServerId
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.protocol.readings import blame_order, run_of
 from servedeck.backends.protocol.states import Role
-from servedeck.backends.runs.history import store_flags
+from servedeck.backends.runs.lookup import store_flags
 from servedeck.profiles.errors import ServedeckError
 
 OnProgress = Callable[[list[Server]], None]

@@ -23,7 +23,7 @@ from servedeck.backends.operations.server_specs import ServerSpec
 from servedeck.backends.protocol.facts import Facts, HardwareFacts
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.operations.launching import PreviewStop
-from servedeck.backends.runs.history import last_good
+from servedeck.backends.runs.lookup import last_good
 from servedeck.profiles.edits import parse_edit
 from servedeck.profiles.errors import UnreachableError
 from servedeck.profiles.model import Profile

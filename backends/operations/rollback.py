@@ -15,7 +15,7 @@ from servedeck.backends.operations.rollback_plans import plan_relaunch, without_
 from servedeck.backends.protocol.operations.runs import ForgetInherited
 from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.protocol.records import RunId
-from servedeck.backends.runs.history import open_run
+from servedeck.backends.runs.lookup import open_run
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import RefusedError, ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile

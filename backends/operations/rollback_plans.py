@@ -17,7 +17,7 @@ from servedeck.backends.operations.plans import Plan, RollbackPlan
 from servedeck.backends.protocol.limits import DRAIN_S
 from servedeck.backends.protocol.operations.launching import Relaunch
 from servedeck.backends.protocol.operations.runs import RunFilter
-from servedeck.backends.runs.history import find_runs, last_good, open_run, run_to_go_back_to
+from servedeck.backends.runs.lookup import find_runs, last_good, open_run, run_to_go_back_to
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError, UnreachableError
 from servedeck.profiles.model import Profile

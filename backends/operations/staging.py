@@ -11,7 +11,7 @@ from servedeck.backends.operations.server_specs import nodes_of, port_of
 from servedeck.backends.protocol.report import Fix
 from servedeck.backends.protocol.states import Role
 from servedeck.backends.runs.diff import Diff
-from servedeck.backends.runs.history import mark_imported
+from servedeck.backends.runs.lookup import mark_imported
 from servedeck.profiles.edits import changes, parse_edit
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.model import Profile

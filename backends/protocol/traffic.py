@@ -99,7 +99,7 @@ def mean_gpu(first: GpuSample, second: GpuSample, weight: float = 0.5) -> GpuSam
 
 
 @dataclass(frozen=True)
-class Distribution:
+class Latencies:
     """In milliseconds. The mean is exact, and a percentile is the upper edge of its bucket."""
 
     samples: int
@@ -128,15 +128,15 @@ def _edges(buckets: list[Bucket], share: float) -> Edges:
     return _milliseconds(bucket.low_s), None if math.isinf(bucket.high_s) else _milliseconds(bucket.high_s)
 
 
-def distribution(histogram: Histogram | None) -> Distribution | None:
+def latencies(histogram: Histogram | None) -> Latencies | None:
     if histogram is None:
         return None
     if histogram.mean_s is None:
-        return Distribution(0)
+        return Latencies(0)
     buckets = histogram.in_order()
     edges = {"p50": _edges(buckets, 0.5), "p95": _edges(buckets, 0.95), "p99": _edges(buckets, 0.99)}
     p50, p95, p99 = (low if high is None else high for low, high in edges.values())
-    return Distribution(histogram.samples, _milliseconds(histogram.mean_s), p50, p95, p99, edges)
+    return Latencies(histogram.samples, _milliseconds(histogram.mean_s), p50, p95, p99, edges)
 
 
 @dataclass(frozen=True)
@@ -157,10 +157,10 @@ class Traffic:
     preemptions: int | None = None
     accept_length: float | None = None
     joules_per_token: float | None = None
-    ttft_ms: Distribution | None = None
-    itl_ms: Distribution | None = None
-    queue_ms: Distribution | None = None
-    e2e_ms: Distribution | None = None
+    ttft_ms: Latencies | None = None
+    itl_ms: Latencies | None = None
+    queue_ms: Latencies | None = None
+    e2e_ms: Latencies | None = None
     benchmark: bool = False
 
 
@@ -188,10 +188,10 @@ def traffic_of(period: Period, basis: Basis = "recorded") -> Traffic:
         preemptions=counts.preemptions,
         accept_length=_ratio(counts.accept_length, 1, digits=2),
         joules_per_token=_ratio(period.joules, counts.decode_tokens, digits=3),
-        ttft_ms=distribution(counts.ttft),
-        itl_ms=distribution(counts.itl),
-        queue_ms=distribution(counts.queue),
-        e2e_ms=distribution(counts.e2e),
+        ttft_ms=latencies(counts.ttft),
+        itl_ms=latencies(counts.itl),
+        queue_ms=latencies(counts.queue),
+        e2e_ms=latencies(counts.e2e),
         benchmark=bool(period.benchmark),
     )
 

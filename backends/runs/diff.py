@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.protocol.masking import ENGINE_MASK, MASK
 from servedeck.backends.runs.diff_sides import UNKNOWN_EDITS, Section, Side, Table, side_of_log, side_of_run
-from servedeck.backends.runs.history import open_run
+from servedeck.backends.runs.lookup import open_run
 from servedeck.backends.runs.run import Run
 from servedeck.backends.runs.speeds import Speeds, speeds_side_by_side
 from servedeck.profiles.errors import InputError

@@ -9,7 +9,7 @@ from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.records import RunId, RunRecord
 from servedeck.backends.protocol.report import Report
-from servedeck.backends.runs.history import last_good_before, open_run, server_of
+from servedeck.backends.runs.lookup import last_good_before, open_run, server_of
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
 

@@ -10,7 +10,7 @@ from servedeck.backends.operations.choosing import Selection
 from servedeck.backends.operations.deployments import deployment_of
 from servedeck.backends.operations.server_specs import ServerSpec, server_specs
 from servedeck.backends.protocol.operations.serving import SendTestAlert, StartWatch, StopWatch
-from servedeck.backends.runs.history import open_run
+from servedeck.backends.runs.lookup import open_run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.store import ProfileFile
 

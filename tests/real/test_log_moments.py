@@ -8,7 +8,7 @@ import pytest
 from servedeck.backends.nodes.log_rows import Rows
 from servedeck.backends.operations.logs import load_moment
 from servedeck.backends.protocol.operations.watching import LogSource
-from servedeck.backends.runs.history import open_run
+from servedeck.backends.runs.lookup import open_run
 from servedeck.profiles.errors import ServedeckError
 
 START = 1_800_000_000

@@ -4,7 +4,7 @@ import pytest
 
 from servedeck.backends.operations import execution
 from servedeck.backends.protocol.records import Restart, RunId
-from servedeck.backends.runs.history import list_runs
+from servedeck.backends.runs.lookup import list_runs
 from servedeck.profiles.errors import RefusedError
 from tests.support.memory.runs import Fails, Launch
 from tests.support.restarting import down, plan, up

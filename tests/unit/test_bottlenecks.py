@@ -7,7 +7,7 @@ import pytest
 from servedeck.backends.engines.bottlenecks import Launched, find_bottleneck
 from servedeck.backends.engines.registry import ENGINES, read_log
 from servedeck.backends.protocol.report import Report
-from servedeck.backends.protocol.traffic import Distribution, Traffic
+from servedeck.backends.protocol.traffic import Latencies, Traffic
 from servedeck.profiles.edits import parse_edit
 from tests.support.rigs import FIXTURES
 
@@ -15,8 +15,8 @@ FOUR_SLOTS = {"sglang": {"max_running_requests": 4}, "vllm": {"max_num_seqs": 4}
 LONG_PROMPTS = {
     "prefill_tok_s": 9000,
     "decode_tok_s": 40,
-    "ttft_ms": Distribution(9, 5000),
-    "queue_ms": Distribution(9, 1),
+    "ttft_ms": Latencies(9, 5000),
+    "queue_ms": Latencies(9, 1),
 }
 
 
@@ -44,7 +44,7 @@ def launched(name):
         ({"running": 2, "queued": 0, "kv_used_pct": 9, "preemptions": 3, "window_s": 90000}, None),
         ({"running": 1, "queued": 0, "kv_used_pct": 20, **LONG_PROMPTS}, "prefill"),
         ({"running": 0, "queued": 2, "requests": 5, "prefill_tok_s": 2, "decode_tok_s": 1}, None),
-        ({"running": 1, "queued": 1, "kv_used_pct": 5, "queue_ms": Distribution(9, 2)}, None),
+        ({"running": 1, "queued": 1, "kv_used_pct": 5, "queue_ms": Latencies(9, 2)}, None),
     ],
 )
 def test_the_figures_name_the_limit(engine, figures, kind):

@@ -17,7 +17,7 @@ from servedeck.backends.protocol.engines import Metering
 from servedeck.backends.protocol.errors import AgentError
 from servedeck.backends.protocol.messages import LogPiece
 from servedeck.backends.protocol.report import Throughput
-from servedeck.backends.protocol.traffic import distribution
+from servedeck.backends.protocol.traffic import latencies
 from servedeck.tui.render.traffic import percentile
 from tests.support.rigs import FIXTURES
 
@@ -229,17 +229,17 @@ def test_no_log_and_no_answer_makes_a_meter_fail_unexpectedly(engine, text, docu
 def test_a_percentile_is_no_finer_than_its_bucket():
     """66 requests that queued for 0.03 ms would get a p95 of 285 ms by interpolation."""
     page = MetricsPage('q_bucket{le="0.3"} 66\nq_bucket{le="0.5"} 68\nq_bucket{le="+Inf"} 69\nq_sum 6.9\n')
-    queue = distribution(page.histogram("q"))
+    queue = latencies(page.histogram("q"))
     assert (queue.samples, queue.mean, queue.p95, queue.buckets["p99"]) == (69, 100, 300, (500, None))
     assert [percentile(queue, name) for name in ("p95", "p99")] == ["under 300 ms", "over 500 ms"]
-    assert percentile(distribution(Histogram(1, {"0.8:1": 1})), "p50") == "0.8-1 s"
-    assert (distribution(Histogram()).mean, distribution(None)) == (None, None)
+    assert percentile(latencies(Histogram(1, {"0.8:1": 1})), "p50") == "0.8-1 s"
+    assert (latencies(Histogram()).mean, latencies(None)) == (None, None)
 
 
 @given(st.lists(st.floats(0, 1e5), min_size=1), st.lists(st.floats(0, 1e5)))
 def test_histograms_add_and_subtract_and_keep_each_percentile_inside_its_bucket(later, earlier):
     before = sum(map(Histogram.of, earlier), Histogram())
-    window = distribution(sum(map(Histogram.of, later), before) - before)
+    window = latencies(sum(map(Histogram.of, later), before) - before)
     low, high = window.buckets["p50"]
     median_ms = sorted(later)[(len(later) - 1) // 2] * 1000
     assert window.samples == len(later) and low - 1e-6 <= median_ms <= (high or median_ms) + 1e-6

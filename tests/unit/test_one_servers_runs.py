@@ -19,7 +19,7 @@ from servedeck.backends.protocol.operations.measuring import FindBenchmarks, Fin
 from servedeck.backends.protocol.operations.runs import FindRuns, RunFilter, RunsOf
 from servedeck.backends.protocol.records import RunRecord
 from servedeck.backends.protocol.results import AbResult, BenchResult
-from servedeck.backends.runs.history import list_runs, open_run
+from servedeck.backends.runs.lookup import list_runs, open_run
 from tests.support.rigs import FIXTURES
 
 LLM = RunsOf("llm", "", 30000)

@@ -7,7 +7,7 @@ import pytest
 
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.protocol.report import Progress
-from servedeck.backends.runs.history import list_runs
+from servedeck.backends.runs.lookup import list_runs
 from servedeck.backends.runs.time_left import TimeLeft, time_left
 from tests.support.memory.runs import Fails, Launch
 from tests.support.rigs import FIXTURES

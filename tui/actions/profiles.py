@@ -10,7 +10,7 @@ from servedeck.backends.operations.draft import Draft, draft_for
 from servedeck.backends.operations.import_engines import UnknownEngineError
 from servedeck.backends.operations.import_files import SeveralServersError, from_text
 from servedeck.backends.operations.importing import Imported
-from servedeck.backends.runs.history import mark_imported
+from servedeck.backends.runs.lookup import mark_imported
 from servedeck.profiles.store import examples
 from servedeck.profiles.text import visible
 from servedeck.profiles.values import change_text, counted

@@ -7,7 +7,7 @@ from servedeck.backends.operations import staging
 from servedeck.backends.operations.choosing import choose_server
 from servedeck.backends.operations.draft import Draft, draft_of_record
 from servedeck.backends.runs.diff import Diff, diff_named, diff_runs
-from servedeck.backends.runs.history import open_run, server_of
+from servedeck.backends.runs.lookup import open_run, server_of
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui.actions.copying import save_and_copy

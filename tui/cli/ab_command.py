@@ -16,18 +16,19 @@ from servedeck.backends.operations.draft import Draft
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.results import Metric
 from servedeck.profiles.errors import InputError
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit, with_fleet
 from servedeck.tui.cli.comparing import confirm_schedule, metric_option, run_to_the_end, trial_options
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.measuring import answer_prompts_from, narrator
+from servedeck.tui.cli.printing import emit
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, profile_argument, yes_option
 from servedeck.tui.cli.workload_options import AskedWorkload, chosen_limits, slo_option, target_option, workload_options
 from servedeck.tui.render.comparisons import comparison_lines
 
 
 @click.command(short_help="Try flags, and compare set-ups over several launches each.")
-@common.profile_argument()
-@common.profile_argument("profile_b", required=False)
+@profile_argument()
+@profile_argument("profile_b", required=False)
 @click.option(
     "--try", "tries", metavar="EDIT", multiple=True, help="One trial: an edit, or several separated by spaces."
 )
@@ -46,9 +47,9 @@ from servedeck.tui.render.comparisons import comparison_lines
 @target_option
 @trial_options
 @click.option("--no-rollback", is_flag=True, help="If it ends badly or is interrupted, leave the server as it is.")
-@common.yes_option
+@yes_option
 @export_option_for(FORMATS)
-@common.json_option
+@json_option
 @workload_options("Concurrent streams; each number is one level. With --slo, the most to try.")
 @with_fleet
 async def ab(

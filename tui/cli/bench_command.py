@@ -15,10 +15,8 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations.choosing import Selection
 from servedeck.backends.protocol.results import BenchResult
-from servedeck.backends.runs.history import server_of
+from servedeck.backends.runs.lookup import server_of
 from servedeck.profiles.errors import InputError
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import say, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.measuring import (
     confirm_saturating,
@@ -28,6 +26,9 @@ from servedeck.tui.cli.measuring import (
     vllm_export_option,
 )
 from servedeck.tui.cli.numbers import FiniteRange
+from servedeck.tui.cli.printing import say
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, node_argument, port_option, profile_option
 from servedeck.tui.cli.workload_options import (
     OWN_LIMITS,
     AskedWorkload,
@@ -62,9 +63,9 @@ def _require_consistent(asked: AskedWorkload, rates: tuple[float, ...], duration
 
 
 @click.command(short_help="Benchmark a server with streaming requests.")
-@common.node_argument
-@common.port_option
-@common.profile_option
+@node_argument
+@port_option
+@profile_option
 @click.option(
     "--rate", metavar="2,8", help="Requests a second, at random times (an open loop); each rate is one level."
 )
@@ -83,7 +84,7 @@ def _require_consistent(asked: AskedWorkload, rates: tuple[float, ...], duration
 @click.option("--yes", "-y", is_flag=True, help="Send an open loop although the server has other traffic.")
 @export_option_for(FORMATS)
 @vllm_export_option
-@common.json_option
+@json_option
 @workload_options()
 @with_fleet
 async def bench(

@@ -14,8 +14,6 @@ from servedeck.backends.measure.progress import BenchProgress
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.choosing import Selection
 from servedeck.profiles.errors import InputError
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import with_fleet
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.measuring import (
     confirm_saturating,
@@ -24,6 +22,9 @@ from servedeck.tui.cli.measuring import (
     server_to_measure,
     vllm_export_option,
 )
+from servedeck.tui.cli.printing import SayIfNew
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, node_argument, port_option, profile_option, yes_option
 from servedeck.tui.cli.workload_options import AskedWorkload, chosen_limits, slo_option, target_option, workload_options
 from servedeck.tui.render.text import figure
 
@@ -31,7 +32,7 @@ from servedeck.tui.render.text import figure
 def _narrator() -> Callable[[BenchProgress], None]:
     """A search takes minutes, so each level's outcome is told as it comes."""
     narrate = narrator()
-    outcomes = common.SayIfNew()
+    outcomes = SayIfNew()
 
     def on_progress(progress: BenchProgress) -> None:
         for level in progress.levels:
@@ -43,16 +44,16 @@ def _narrator() -> Callable[[BenchProgress], None]:
 
 
 @click.command(short_help="Find the highest load that a server takes within latency limits.")
-@common.node_argument
-@common.port_option
-@common.profile_option
+@node_argument
+@port_option
+@profile_option
 @slo_option("[default: the profile's [slo]]")
 @target_option
 @click.option("--no-rate", is_flag=True, help="Find only the streams, and not the rate of random arrivals.")
-@common.yes_option
+@yes_option
 @export_option_for(FORMATS)
 @vllm_export_option
-@common.json_option
+@json_option
 @workload_options("The most streams to try.", "Requests for each level.  [default: enough for a confidence interval]")
 @with_fleet
 async def capacity(

@@ -12,9 +12,11 @@ from servedeck.backends.measure.trial_runner import TrialRunner, require_no_erro
 from servedeck.backends.measure.verdicts import HIGHER_IS_BETTER
 from servedeck.backends.protocol.results import AbResult
 from servedeck.profiles.errors import InterruptError, RefusedError, ServedeckError
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import F, say, show
 from servedeck.tui.cli.measuring import answer_prompts_option
+from servedeck.tui.cli.printing import say, show
+from servedeck.tui.cli.prompts import confirm
+from servedeck.tui.cli.running import cancel_on
+from servedeck.tui.cli.shared_options import F, force_option, on_option, replace_option
 from servedeck.tui.render.schedules import schedule_lines
 
 metric_option = click.option(
@@ -32,9 +34,9 @@ def trial_options(command: F) -> F:
         click.option(
             "--beside", is_flag=True, help="Leave the live server alone, and launch on spare GPUs and another port."
         ),
-        common.on_option,
-        common.replace_option,
-        common.force_option,
+        on_option,
+        replace_option,
+        force_option,
     ]
     for option in reversed(options):
         command = option(command)
@@ -50,12 +52,12 @@ async def confirm_schedule(planned: Schedule, question: str, yes: bool, may_repl
             f"{others[0].label} is on that port and belongs to neither side.", "Add --replace to stop it."
         )
     require_no_errors(planned, force)
-    await common.confirm(question, yes)
+    await confirm(question, yes)
 
 
 async def run_to_the_end(runner: TrialRunner) -> AbResult:
     """Ctrl-C, TERM and a closed terminal all end it in order. A second Ctrl-C only stops the waiting."""
-    common.cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     try:
         return await runner.run()
     except TakenOverError:

@@ -12,8 +12,9 @@ import click
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.choosing import Selection
 from servedeck.profiles.errors import InputError
-from servedeck.tui.cli.common import show, since_option, ssh_option, terminal_look, until_option
 from servedeck.tui.cli.numbers import FiniteRange
+from servedeck.tui.cli.printing import show, terminal_look
+from servedeck.tui.cli.shared_options import since_option, ssh_option, until_option
 
 FIRST_SAMPLE_S = 0.2
 LONGEST_SAMPLE_S = 2.5

@@ -21,14 +21,15 @@ from servedeck.backends.operations.orders import require_shell
 from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.results import Metric
-from servedeck.backends.runs.history import server_of
+from servedeck.backends.runs.lookup import server_of
 from servedeck.backends.runs.speeds import LoadChoice
 from servedeck.profiles.errors import InputError
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit, say, with_fleet
 from servedeck.tui.cli.comparing import metric_option
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.measuring import answer_prompts_from, answer_prompts_option, narrator
+from servedeck.tui.cli.printing import emit, say
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, node_argument, port_option, profile_option
 from servedeck.tui.cli.workload_options import chosen_limits, slo_option
 from servedeck.tui.render.answers import answers_check_lines
 from servedeck.tui.render.experiments import experiments_lines
@@ -42,9 +43,9 @@ def _row_of(table: Table, run: int) -> Row:
 
 
 @click.command(short_help="List the set-ups that were tried on a server.")
-@common.node_argument
-@common.port_option
-@common.profile_option
+@node_argument
+@port_option
+@profile_option
 @click.option(
     "--concurrency", type=click.IntRange(1), help="Show the workload with this many streams, in place of the newest."
 )
@@ -56,7 +57,7 @@ def _row_of(table: Table, run: int) -> Row:
 @click.option("--keep", type=click.IntRange(1), metavar="RUN", help="Write that run's row to the profile.")
 @click.option("--hide", type=click.IntRange(1), metavar="RUN", help="Hide that run's row, or show it again.")
 @export_option_for(FORMATS)
-@common.json_option
+@json_option
 @with_fleet
 async def experiments(
     fleet: Fleet,
@@ -112,12 +113,12 @@ async def experiments(
 
 
 @click.command(short_help="Compare a running server's answers with the baseline run's.")
-@common.node_argument
-@common.port_option
-@common.profile_option
+@node_argument
+@port_option
+@profile_option
 @click.option("--against", type=click.IntRange(1), metavar="RUN", help="A run, in place of the baseline.")
 @answer_prompts_option
-@common.json_option
+@json_option
 @with_fleet
 async def answers(
     fleet: Fleet,

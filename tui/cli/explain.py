@@ -9,7 +9,8 @@ from servedeck.backends.engines.registry import ENGINES, predict_from_log, read_
 from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.protocol.report import Report, phase_seconds
 from servedeck.profiles.errors import InputError
-from servedeck.tui.cli.common import emit, json_option, set_option
+from servedeck.tui.cli.printing import emit
+from servedeck.tui.cli.shared_options import json_option, set_option
 from servedeck.tui.render.launch import report_lines
 from servedeck.tui.render.text import STATE_STYLES, Line, line, rule, wrapped
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from servedeck.backends.operations.exports import check_destination
-from servedeck.tui.cli.common import F
+from servedeck.tui.cli.shared_options import F
 
 
 def export_option_for(formats: tuple[str, ...], name: str = "--export", help: str = "") -> Callable[[F], F]:

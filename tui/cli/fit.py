@@ -14,7 +14,9 @@ from servedeck.backends.operations.fitting import Fit, Option, fit_model
 from servedeck.backends.operations.redaction import without_secrets
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.store import profile_text, write_profile
-from servedeck.tui.cli.common import emit, json_option, say, set_option, set_options_text, with_fleet
+from servedeck.tui.cli.printing import emit, say
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, set_option, set_options_text
 from servedeck.tui.render.memory import fit_lines
 from servedeck.tui.render.text import Line, dim, line, rule, wrapped
 

@@ -14,21 +14,30 @@ from servedeck.backends.serving.history import EVERY_PERIOD, SHOWN_PERIODS, read
 from servedeck.backends.serving.history_export import FORMATS, history_text
 from servedeck.backends.serving.spans import TypedSpan
 from servedeck.backends.serving.watching import Watched
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit_json, say, show, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
+from servedeck.tui.cli.printing import emit_json, say, show
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import (
+    json_option,
+    node_argument,
+    port_option,
+    profile_option,
+    require_run_or_server,
+    since_option,
+    until_option,
+)
 from servedeck.tui.render.history import history_lines
 
 
 @click.command(short_help="Show a server's recorded traffic, GPUs and events.")
-@common.node_argument
-@common.port_option
-@common.profile_option
+@node_argument
+@port_option
+@profile_option
 @click.option("--run", "number", type=click.IntRange(1), help="One run, from its start.")
-@common.since_option
-@common.until_option
+@since_option
+@until_option
 @export_option_for(FORMATS)
-@common.json_option
+@json_option
 @with_fleet
 async def history(
     fleet: Fleet,
@@ -47,7 +56,7 @@ async def history(
       servedeck history box1 --since 02:00 --until 05:00
       servedeck history --profile big --since 7d --export week.csv
     """
-    common.require_run_or_server(number, port, profile)
+    require_run_or_server(number, port, profile)
     subject: Server | int = number or await watching.server_with_history(fleet, Selection(node, port, profile))
     source = fleet.node(subject.node) if isinstance(subject, Server) else await choosing.one_node(fleet, node)
     most_periods = EVERY_PERIOD if export else SHOWN_PERIODS
@@ -87,12 +96,12 @@ def _stopped_text(watched: Watched) -> str:
 
 
 @click.command(short_help="Record a server that servedeck did not launch.")
-@common.node_argument
-@common.port_option
-@common.profile_option
+@node_argument
+@port_option
+@profile_option
 @click.option("--stop", is_flag=True, help="End the watch. The server runs on.")
 @click.option("--test-alert", is_flag=True, help="Then run its on_alert once, with an event of kind `test`.")
-@common.json_option
+@json_option
 @with_fleet
 async def watch(
     fleet: Fleet, node: str | None, port: int | None, profile: str | None, stop: bool, test_alert: bool, as_json: bool

@@ -7,8 +7,9 @@ from servedeck.backends.operations.choosing import Selection, selected_server
 from servedeck.backends.operations.holds import DEFAULT_HOLD_S, hold_server, release_hold
 from servedeck.backends.protocol.codec import encode
 from servedeck.profiles.durations import parse_duration
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit, with_fleet
+from servedeck.tui.cli.printing import emit
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, port_option, profile_option
 from servedeck.tui.render.text import wrapped
 
 
@@ -31,13 +32,13 @@ def _node_and_reason(fleet: Fleet, words: tuple[str, ...]) -> tuple[str | None, 
 
 @click.command(short_help="Keep others from changing a server.")
 @click.argument("words", nargs=-1, metavar="[NODE] REASON")
-@common.port_option
-@common.profile_option
+@port_option
+@profile_option
 @click.option(
     "--for", "duration", metavar="DURATION", help=f"How long, up to 7d.  [default: {DEFAULT_HOLD_S // 3600}h]"
 )
 @click.option("--release", is_flag=True, help="End the hold, whoever has it. That is logged under your name.")
-@common.json_option
+@json_option
 @with_fleet
 async def hold(
     fleet: Fleet,

@@ -9,7 +9,9 @@ from servedeck.backends.operations.outcomes import Outcome
 from servedeck.backends.operations.plans import Plan
 from servedeck.backends.protocol.report import Progress, Report
 from servedeck.profiles.errors import RefusedError, ServedeckError
-from servedeck.tui.cli.common import SayIfNew, confirm, say, set_options_text, show
+from servedeck.tui.cli.printing import SayIfNew, say, show
+from servedeck.tui.cli.prompts import confirm
+from servedeck.tui.cli.shared_options import set_options_text
 from servedeck.tui.render import launch
 from servedeck.tui.render.plans import plan_lines
 from servedeck.tui.render.predicted import predicted_lines

@@ -22,12 +22,12 @@ from servedeck.backends.operations.choosing import Selection, selected_server
 from servedeck.backends.operations.exports import write_text_export
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.results import BenchResult
-from servedeck.backends.runs.history import RunList, list_runs
+from servedeck.backends.runs.lookup import RunList, list_runs
 from servedeck.backends.serving.using import server_to_use
 from servedeck.profiles.errors import RefusedError
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit, say
 from servedeck.tui.cli.export_option import export_option_for
+from servedeck.tui.cli.printing import SayIfNew, emit, say
+from servedeck.tui.cli.prompts import confirm
 from servedeck.tui.render.bench_lines import bench_lines
 
 FIRST_ANSWER_S = 15
@@ -51,7 +51,7 @@ def answer_prompts_from(path: Path | None) -> AnswerPrompts:
 
 def narrator() -> Callable[[BenchProgress], None]:
     """Says each step once, without the count at its end that changes with every request."""
-    say_if_new = common.SayIfNew()
+    say_if_new = SayIfNew()
     return lambda progress: say_if_new(re.sub(r", \d+/\d+$", "", progress.text))
 
 
@@ -82,7 +82,7 @@ async def confirm_saturating(fleet: Fleet, server: Server, yes: bool) -> None:
     if not sys.stdin.isatty():
         raise RefusedError(warning, "Add --yes to send it anyway.")
     say(warning)
-    await common.confirm("Send it anyway?", yes)
+    await confirm("Send it anyway?", yes)
 
 
 async def report_benchmark(

@@ -19,18 +19,20 @@ from servedeck.backends.measure.probe_variants import VARIANTS, parse_variant
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.probe_results import Backend
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import confirm, emit, say, show, with_fleet
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.numbers import LONGEST_WAIT_S, FiniteRange
+from servedeck.tui.cli.printing import emit, say, show
+from servedeck.tui.cli.prompts import confirm
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, port_option, profile_option, yes_option
 from servedeck.tui.render.plans import pause_lines, probe_plan_lines
 from servedeck.tui.render.probe_lines import probe_lines
 
 
 @click.command(short_help="Time an allreduce across GPUs.")
 @click.argument("nodes", nargs=-1)
-@common.port_option
-@common.profile_option
+@port_option
+@profile_option
 @click.option("--python", metavar="PATH", help="The interpreter on the node.  [default: the server's]")
 @click.option(
     "--backend",
@@ -50,9 +52,9 @@ from servedeck.tui.render.probe_lines import probe_lines
     metavar="SECONDS",
     help="The time limit of each step.  [default: 120 to start, 30 a size]",
 )
-@common.yes_option
+@yes_option
 @export_option_for(FORMATS)
-@common.json_option
+@json_option
 @with_fleet
 async def probe(
     fleet: Fleet,

@@ -23,16 +23,17 @@ from servedeck.backends.operations.setups import as_on_live_server
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.operations.runs import MarkImported
 from servedeck.backends.runs.diff_sides import side_of_log
-from servedeck.backends.runs.history import interpreters, mark_imported, open_run
+from servedeck.backends.runs.lookup import interpreters, mark_imported, open_run
 from servedeck.profiles.edits import changes
 from servedeck.profiles.errors import InputError, ServedeckError
 from servedeck.profiles.files import create_text
 from servedeck.profiles.model import Profile
 from servedeck.profiles.store import ProfileStore, examples, profile_text, read_profile, write_profile
 from servedeck.profiles.text import visible
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit, emit_json, json_option, say, with_fleet
 from servedeck.tui.cli.fit import new_profile
+from servedeck.tui.cli.printing import emit, emit_json, say
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, port_option, profile_argument
 from servedeck.tui.render.text import Cell, Line, dim, line, table
 
 
@@ -91,7 +92,7 @@ def list_profiles(as_json: bool) -> None:
 
 
 @profile.command("show")
-@common.profile_argument("name")
+@profile_argument("name")
 @click.option("--command", "as_command", is_flag=True, help="Print a command line that a shell can run.")
 @json_option
 def show_profile(name: str, as_command: bool, as_json: bool) -> None:
@@ -115,7 +116,7 @@ def show_profile(name: str, as_command: bool, as_json: bool) -> None:
 
 
 @profile.command("edit")
-@common.profile_argument("name")
+@profile_argument("name")
 def edit_profile(name: str) -> None:
     """Open a profile in $EDITOR, and check it afterwards."""
     path = Fleet().profiles.locate(name)
@@ -157,7 +158,7 @@ async def _from_run(fleet: Fleet, text: str, here: str, name: str) -> importing.
 @click.option("--from", "node", metavar="NODE", help="The server that runs on a node.")
 @click.option("--run", metavar="RUN", help="A past run: 41 on this machine, or box1/41.")
 @click.option("--example", metavar="EXAMPLE", help="One of the examples in `profile list`.")
-@common.port_option
+@port_option
 @click.option(
     "--on", metavar="NODE", help="With --log, the node whose engine gives the defaults; with --run, its node."
 )

@@ -7,12 +7,15 @@ from servedeck.backends.operations.choosing import one_node
 from servedeck.backends.operations.command_line import command_of_run
 from servedeck.backends.protocol.operations.runs import CapLog, DiskUse, Prune, SetNote
 from servedeck.backends.protocol.results import BenchResult
-from servedeck.backends.runs import history
+from servedeck.backends.runs import lookup
 from servedeck.backends.runs.diff import diff_named
 from servedeck.backends.runs.speeds import Load
 from servedeck.profiles.text import json_text
 from servedeck.profiles.values import counted
-from servedeck.tui.cli.common import confirm, emit, json_option, node_argument, say, with_fleet, yes_option
+from servedeck.tui.cli.printing import emit, say
+from servedeck.tui.cli.prompts import confirm
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, node_argument, yes_option
 from servedeck.tui.render.diff import diff_lines
 from servedeck.tui.render.runs import runs_table, speed_caption
 from servedeck.tui.render.text import Line, dim, line, size_text, wrapped
@@ -59,19 +62,19 @@ async def runs(
     """
     source = await one_node(fleet, node)
     if baseline:
-        await history.set_baseline(source, baseline)
+        await lookup.set_baseline(source, baseline)
     if note:
         await source.ask(SetNote(*note))
     if cap_log:
         run, mib = cap_log
         await source.ask(CapLog(run, mib << 20))
     if command_of:
-        command = command_of_run(await history.open_run(source, command_of))
+        command = command_of_run(await lookup.open_run(source, command_of))
         click.echo(json_text({"node": source.name, "run": command_of, "command": command}) if as_json else command)
         return
-    past = await history.list_runs(source, limit)
+    past = await lookup.list_runs(source, limit)
     used = await source.ask(DiskUse())
-    notes = await history.skipped_files(source)
+    notes = await lookup.skipped_files(source)
     documents = [
         {**run.document(), **_benchmark_keys(past.last_benchmark(run.number)), "baseline": run.number == past.baseline}
         for run in past.runs

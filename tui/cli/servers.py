@@ -20,18 +20,32 @@ from servedeck.backends.operations.rollback_plans import plan_restart
 from servedeck.backends.protocol.operations.watching import LogSource
 from servedeck.backends.protocol.report import Report
 from servedeck.backends.serving.spans import TypedSpan
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import drain_option, emit, emit_json, node_argument, say, show, with_fleet
 from servedeck.tui.cli.launch_output import Narrator, approve, fix_lines, outcome_lines
 from servedeck.tui.cli.numbers import FiniteRange
+from servedeck.tui.cli.printing import emit, emit_json, say, show
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import (
+    drain_option,
+    json_option,
+    node_argument,
+    on_option,
+    port_option,
+    profile_argument,
+    profile_option,
+    require_run_or_server,
+    set_option,
+    since_option,
+    until_option,
+    yes_option,
+)
 from servedeck.tui.render.plans import plan_lines
 
 
 @click.command(short_help="Show a profile's plan and checks; change nothing.")
-@common.profile_argument()
-@common.on_option
-@common.set_option
-@common.json_option
+@profile_argument()
+@on_option
+@set_option
+@json_option
 @with_fleet
 async def check(fleet: Fleet, profile: str, on: str | None, edits: tuple[str, ...], as_json: bool) -> int:
     """Show what `up PROFILE` would do and what its checks find. Exits 1 if one is an error.
@@ -46,11 +60,11 @@ async def check(fleet: Fleet, profile: str, on: str | None, edits: tuple[str, ..
 
 @click.command(short_help="Stop a server and confirm that it is gone.")
 @node_argument
-@common.port_option
-@common.profile_option
+@port_option
+@profile_option
 @drain_option
-@common.yes_option
-@common.json_option
+@yes_option
+@json_option
 @with_fleet
 async def down(
     fleet: Fleet, node: str | None, port: int | None, profile: str | None, drain: float, yes: bool, as_json: bool
@@ -94,10 +108,10 @@ async def down(
 
 @click.command(short_help="Wait until a server is ready.")
 @node_argument
-@common.port_option
-@common.profile_option
+@port_option
+@profile_option
 @click.option("--timeout", type=FiniteRange(0), metavar="SECONDS", help="Give up after this long. The launch goes on.")
-@common.json_option
+@json_option
 @with_fleet
 async def wait(
     fleet: Fleet, node: str | None, port: int | None, profile: str | None, timeout: float | None, as_json: bool
@@ -136,13 +150,13 @@ async def wait(
 
 @click.command(short_help="Print a server's log.")
 @node_argument
-@common.port_option
-@common.profile_option
+@port_option
+@profile_option
 @click.option("--run", "number", type=click.IntRange(1), help="A past run's log.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the server ends.")
-@common.since_option
-@common.until_option
-@common.json_option
+@since_option
+@until_option
+@json_option
 @with_fleet
 async def logs(
     fleet: Fleet,
@@ -165,7 +179,7 @@ async def logs(
         raise click.UsageError("--json gives one document, so it cannot go with --follow.")
     if follow and until:
         raise click.UsageError("--until cannot go with --follow.")
-    common.require_run_or_server(number, port, profile)
+    require_run_or_server(number, port, profile)
     if number:
         source_node = await choosing.one_node(fleet, node)
         source = LogSource(run=number)

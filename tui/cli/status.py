@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 import click
 
 from servedeck.profiles.errors import UnreachableError
-from servedeck.tui.cli.common import emit, json_option, node_argument, say, with_fleet
+from servedeck.tui.cli.printing import emit, say
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, node_argument
 
 if TYPE_CHECKING:  # these load while the agent starts, and the views not at all for `--json`
     from servedeck.backends.nodes.fleet import Fleet

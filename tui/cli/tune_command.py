@@ -16,11 +16,12 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.operations.draft import Draft
 from servedeck.backends.protocol.codec import encode
 from servedeck.backends.protocol.results import AbResult
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit, say, with_fleet
 from servedeck.tui.cli.comparing import confirm_schedule, run_to_the_end, trial_options
 from servedeck.tui.cli.export_option import export_option_for
 from servedeck.tui.cli.measuring import answer_prompts_from, narrator
+from servedeck.tui.cli.printing import emit, say
+from servedeck.tui.cli.running import with_fleet
+from servedeck.tui.cli.shared_options import json_option, profile_argument, yes_option
 from servedeck.tui.cli.workload_options import (
     AskedWorkload,
     chosen_limits,
@@ -40,7 +41,7 @@ def _how_to_keep(result: AbResult, profile: str) -> str:
 
 
 @click.command(short_help="Try set-ups that servedeck chooses, and confirm the best.")
-@common.profile_argument()
+@profile_argument()
 @slo_option("Compares throughput at capacity.  [default: the profile's [slo]]")
 @target_option
 @click.option("--budget", metavar="DURATION", callback=seconds_of, help="The most time to take, as in 90m.")
@@ -52,9 +53,9 @@ def _how_to_keep(result: AbResult, profile: str) -> str:
     help="Confirming launches of the best set-up, and of the profile.",
 )
 @trial_options
-@common.yes_option
+@yes_option
 @export_option_for(FORMATS)
-@common.json_option
+@json_option
 @workload_options(f"The streams to tune for; with limits, the most to try.  [default: {USUAL_STREAMS} with no limits]")
 @with_fleet
 async def tune(

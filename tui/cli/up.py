@@ -23,17 +23,27 @@ from servedeck.backends.operations.rollback_plans import (
 from servedeck.backends.protocol.operations.watching import Refresh
 from servedeck.backends.protocol.report import Report
 from servedeck.profiles.errors import InterruptError, ServedeckError
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import emit_json, say, show, with_fleet
 from servedeck.tui.cli.launch_output import Narrator, approve, outcome_lines
+from servedeck.tui.cli.printing import emit_json, say, show
+from servedeck.tui.cli.running import cancel_on, with_fleet
+from servedeck.tui.cli.shared_options import (
+    drain_option,
+    force_option,
+    json_option,
+    on_option,
+    profile_argument,
+    replace_option,
+    set_option,
+    yes_option,
+)
 
 _ROLL_BACK_TO: dict[bool | None, RollBackTo] = {None: "what_it_stops", True: "last_good", False: "nothing"}
 
 
 @click.command(short_help="Start or restart a profile's servers.")
-@common.profile_argument()
-@common.on_option
-@common.set_option
+@profile_argument()
+@on_option
+@set_option
 @click.option(
     "--rollback/--no-rollback",
     "roll_back",
@@ -41,14 +51,14 @@ _ROLL_BACK_TO: dict[bool | None, RollBackTo] = {None: "what_it_stops", True: "la
     help="By default, a failed launch brings back the working servers that it stopped. With --rollback, one that "
     "stopped none falls back to the last good launch. --no-rollback leaves the failure as it is.",
 )
-@common.replace_option
-@common.force_option
+@replace_option
+@force_option
 @click.option(
     "--detach", is_flag=True, help="Do not wait until it is ready. On several nodes, this turns rollback off."
 )
-@common.drain_option
-@common.yes_option
-@common.json_option
+@drain_option
+@yes_option
+@json_option
 @with_fleet
 async def up(
     fleet: Fleet,
@@ -85,7 +95,7 @@ async def up(
         raise
     restart = RestartInProgress(fleet, plan, draft.profile)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a closed terminal must not cost several nodes their rollback
-    common.cancel_on(signal.SIGTERM)
+    cancel_on(signal.SIGTERM)
     try:
         await restart.start(say, force)
         result = await (_as_started(restart, as_json) if detach else _follow(restart, as_json))

@@ -19,9 +19,10 @@ from servedeck.backends.serving.using import Connection, Question, ask_model, co
 from servedeck.profiles.errors import InputError
 from servedeck.profiles.files import read_text
 from servedeck.profiles.text import visible
-from servedeck.tui.cli import common
-from servedeck.tui.cli.common import SayIfNew, emit, emit_json, say, with_fleet
 from servedeck.tui.cli.numbers import FiniteRange
+from servedeck.tui.cli.printing import SayIfNew, emit, emit_json, say
+from servedeck.tui.cli.running import cancel_on, with_fleet
+from servedeck.tui.cli.shared_options import json_option, node_argument, port_option, profile_option
 from servedeck.tui.render.connection import answer_figures, connection_lines
 from servedeck.tui.render.text import Line, line
 from servedeck.tui.render.traffic import state_word
@@ -49,9 +50,9 @@ def _local_port(forward: str) -> int | None:
 
 
 @click.command(short_help="Give a server's URL, model name and a curl line.")
-@common.node_argument
-@common.port_option
-@common.profile_option
+@node_argument
+@port_option
+@profile_option
 @click.option(
     "--forward",
     is_flag=False,
@@ -59,7 +60,7 @@ def _local_port(forward: str) -> int | None:
     metavar="[LOCAL_PORT]",
     help="Forward the server's port to 127.0.0.1 until interrupted.",
 )
-@common.json_option
+@json_option
 @with_fleet
 async def connect(
     fleet: Fleet, node: str | None, port: int | None, profile: str | None, forward: str | None, as_json: bool
@@ -78,7 +79,7 @@ async def connect(
         if connection.only_on_node:
             say(f"note: This address works only on {connection.only_on_node}. Add --forward to reach it from here.")
         return
-    common.cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    cancel_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     async with forwarded(fleet.node(server.node), server, local_port, SayIfNew()) as listening_on:
         local = connection.through(listening_on)
         emit(as_json, local.document(), lambda width: _connection_lines(server, local))
@@ -134,13 +135,13 @@ def _node_and_prompt(words: tuple[str, ...]) -> tuple[str | None, str]:
 
 @click.command(short_help="Stream one answer from a server.")
 @click.argument("words", nargs=-1, required=True, metavar="[NODE] PROMPT")
-@common.port_option
-@common.profile_option
+@port_option
+@profile_option
 @click.option("--system", metavar="TEXT", help="A system message.")
 @click.option("--temperature", type=FiniteRange(0), help="By default the server's own.")
 @click.option("--max-tokens", type=click.IntRange(1), help="By default the server's own limit.")
 @click.option("--tools", type=click.Path(dir_okay=False, path_type=Path), help="A JSON list of tools to offer.")
-@common.json_option
+@json_option
 @with_fleet
 async def ask(
     fleet: Fleet,

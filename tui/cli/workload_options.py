@@ -25,8 +25,8 @@ from servedeck.backends.operations.draft import Draft
 from servedeck.backends.protocol.timings import LatencyLimits
 from servedeck.profiles.durations import parse_duration
 from servedeck.profiles.errors import InputError
-from servedeck.tui.cli.common import say
 from servedeck.tui.cli.numbers import FiniteRange
+from servedeck.tui.cli.printing import say
 
 THIS_RUN = "this"
 OWN_LIMITS = "profile"

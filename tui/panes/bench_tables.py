@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from servedeck.backends.measure.table import Table
 from servedeck.backends.measure.table_reading import Compared, read_table
-from servedeck.backends.runs.history import RunList
+from servedeck.backends.runs.lookup import RunList
 from servedeck.backends.runs.speeds import LoadChoice
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.model import Profile

@@ -16,7 +16,7 @@ from servedeck.backends.operations import logs
 from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.operations.watching import LogSource
 from servedeck.backends.protocol.report import Report
-from servedeck.backends.runs.history import open_run, server_of
+from servedeck.backends.runs.lookup import open_run, server_of
 from servedeck.backends.serving.spans import TypedSpan
 from servedeck.profiles.errors import ServedeckError
 from servedeck.tui import keymap

@@ -5,8 +5,8 @@ from textual.widget import Widget
 
 from servedeck.backends.operations.command_line import command_of_run
 from servedeck.backends.protocol.operations.runs import CapLog, DiskUse, Prune, SetNote
-from servedeck.backends.runs import history
-from servedeck.backends.runs.history import PAGE, RunList, open_run
+from servedeck.backends.runs import lookup
+from servedeck.backends.runs.lookup import PAGE, RunList, open_run
 from servedeck.backends.runs.run import Run
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
@@ -125,7 +125,7 @@ class RunsPane(Pane):
         own = self.session.archive.of
         if own and self._shows_whole_node and self._table.row_keys:
             run = self._highlighted()
-            if not own.is_same_server(history.server_of(run)):
+            if not own.is_same_server(lookup.server_of(run)):
                 raise ServedeckError(
                     f"Run {run.number} is not a run of {self.session.title}. Press u to stage it, or a to go back."
                 )
@@ -179,7 +179,7 @@ class RunsPane(Pane):
 
     async def _mark_baseline(self, run: Run) -> None:
         is_marked = run.number == self._archive.run_list.baseline
-        await history.set_baseline(self.session.fleet.node(run.node), None if is_marked else run.number)
+        await lookup.set_baseline(self.session.fleet.node(run.node), None if is_marked else run.number)
         self._reread()
         if not (is_marked or run.stored.fingerprints or run.status.ended):
             self.app.say(f"Run {run.number} is the baseline. Press V to record its answers before an upgrade.")

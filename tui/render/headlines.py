@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.nodes.state import Gpu
 from servedeck.backends.protocol.report import Throughput
-from servedeck.backends.protocol.traffic import Distribution, Traffic
+from servedeck.backends.protocol.traffic import Latencies, Traffic
 from servedeck.backends.runs.time_left import TimeLeft
 from servedeck.profiles.values import counted
 from servedeck.tui.render.launch import LOW_GIB, is_idle
@@ -56,7 +56,7 @@ def _decode(server: Server, throughput: Throughput | None) -> Headline:
     return Headline(title, figure(throughput.total_tok_s), "tok/s now", captions, brief=brief)
 
 
-def _latency(title: str, traffic: Traffic | None, times: Distribution | None, limit_s: float | None) -> Headline:
+def _latency(title: str, traffic: Traffic | None, times: Latencies | None, limit_s: float | None) -> Headline:
     if traffic is None or times is None:
         return _unknown(title, "not reported")
     if times.mean is None:

@@ -3,7 +3,7 @@
 from servedeck.backends.nodes.phase_names import PHASE_NAMES
 from servedeck.backends.protocol.cause_names import cause_name
 from servedeck.backends.protocol.launchers import SHORT_DIGEST
-from servedeck.backends.runs.history import RunList
+from servedeck.backends.runs.lookup import RunList
 from servedeck.backends.runs.run import FlagChange, Run
 from servedeck.tui.render.launch import report_lines
 from servedeck.tui.render.predicted import predicted_lines

@@ -1,7 +1,7 @@
 """A ready server's health and traffic as lines."""
 
 from servedeck.backends.nodes.server import Server
-from servedeck.backends.protocol.traffic import Distribution, Period, Traffic
+from servedeck.backends.protocol.traffic import Latencies, Period, Traffic
 from servedeck.tui.render.text import (
     STATE_STYLES,
     Cell,
@@ -37,11 +37,11 @@ def milliseconds(value: float | None) -> str:
     return f"{value / 1000:.3g} s" if value >= 999.5 else f"{round(value, 2):.3g} ms"
 
 
-def percentile(distribution: Distribution | None, name: str) -> str:
+def percentile(latencies: Latencies | None, name: str) -> str:
     """As the range of its histogram bucket, since no more is known."""
-    if distribution is None or name not in distribution.buckets:
+    if latencies is None or name not in latencies.buckets:
         return "-"
-    low, high = distribution.buckets[name]
+    low, high = latencies.buckets[name]
     if high is None:
         return f"over {milliseconds(low)}"
     if not low:
