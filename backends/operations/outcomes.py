@@ -11,6 +11,7 @@ from servedeck.backends.nodes.server import Server, ServerId
 from servedeck.backends.nodes.state import NodeState
 from servedeck.backends.protocol.readings import blame_order, run_of
 from servedeck.backends.protocol.states import Role
+from servedeck.backends.runs.failures import add_fixes_from_last_good
 from servedeck.backends.runs.lookup import store_flags
 from servedeck.profiles.errors import ServedeckError
 
@@ -87,6 +88,8 @@ async def wait_for_outcome(fleet: Fleet, ids: list[ServerId], on_progress: OnPro
         for wait in waits:
             wait.cancel()
     if not outcome.ready:
+        for name in {server.node for server in outcome.servers}:
+            await add_fixes_from_last_good(fleet.node(name))
         outcome = await _once_all_have_exited(fleet, ids, outcome)
     for server in outcome.servers:
         await _store_settings(fleet, server)
