@@ -106,7 +106,7 @@ def verdict(memory: Estimate) -> Span:
     if memory.is_refused:
         return "It cannot start as it is.", "bad"
     if memory.is_certain_to_fail:
-        return "It does not fit.", "bad"
+        return "It does not fit as it is.", "bad"
     return "It is likely to fail.", "bad"
 
 
