@@ -43,6 +43,8 @@ class FlagRules:
     overrides: tuple[Override, ...] = ()
     config_flag: str = ""
     """The flag that names a YAML file of further flags."""
+    variable_prefix: str = ""
+    """How the names begin of the variables that can stand in for flags."""
     telltale_flags: re.Pattern[str] | None = None
     """Settings that only this engine has, which show that a YAML file or a command line is for it."""
 
@@ -82,6 +84,10 @@ class FlagRules:
     def leaves_to_engine(self, field: str, value: Any) -> bool:
         """Whether a value asks the engine to choose, so that its choice overrides nothing."""
         return bool(value == "auto")
+
+    def effective_as_flags(self, report: Report) -> Settings:
+        """The settings in effect, each as its flag would have to give it."""
+        return report.effective
 
     def reproduce(self, report: Report, catalog: Catalog | None) -> Flags:
         """The flags that would start a logged launch again."""

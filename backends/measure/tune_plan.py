@@ -174,7 +174,8 @@ async def plan_tuning(fleet: Fleet, experiment: Experiment, budget_s: float | No
     good_run = _last_good_run(baseline, plan, past)
     situation = await _situation(fleet, experiment, plan, good_run)
     if good_run:
-        defaults = engine_defaults(baseline.engine, good_run.process.argv, situation.server.report)
+        process = good_run.process
+        defaults = engine_defaults(baseline.engine, process.argv, process.env, situation.server.report)
         experiment = replace(experiment, engine_defaults=defaults)
     candidates = baseline.engine.advisor.tuning.candidates(situation)
     kept, skipped = await _check_candidates(fleet, experiment, plan, candidates)

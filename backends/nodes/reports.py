@@ -26,15 +26,17 @@ def requested_settings(engine: Engine, argv: Sequence[str]) -> Settings:
     return engine.flags.settings(engine.requested(list(argv)))
 
 
-def engine_defaults(engine: Engine, argv: Sequence[str], report: Report) -> Settings:
+def engine_defaults(engine: Engine, argv: Sequence[str], env: dict[str, str] | None, report: Report) -> Settings:
     """The numbers and words that a server runs with although its command line does not give them.
 
-    Empty where it reads a config file, since any of them may come from there.
+    Empty where it reads a config file or takes flags from variables, since any of them may come from there.
     """
     requested = engine.settings_of(argv)
-    if engine.flags.config_flag in requested:
+    prefix = engine.flags.variable_prefix
+    if engine.flags.config_flag in requested or (prefix and any(name.startswith(prefix) for name in env or {})):
         return {}
-    chosen = {field: value for field, value in report.effective.items() if field not in requested}
+    in_effect = engine.flags.effective_as_flags(report)
+    chosen = {field: value for field, value in in_effect.items() if field not in requested}
     return {field: value for field, value in chosen.items() if type(value) in (int, float, str) and value != ""}
 
 

@@ -52,6 +52,11 @@ def _command_change(spec: ServerSpec, old: Server, masked_argv: list[str]) -> li
     return [FlagChange("command", shlex.join(before), shlex.join(after))]
 
 
+def _as_recorded(word: str, inspection: Inspection) -> str:
+    """A run's record has `~/` expanded."""
+    return inspection.home + word[1:] if inspection.home and word.startswith("~/") else word
+
+
 def changes_from(spec: ServerSpec, old: Server, inspection: Inspection) -> list[FlagChange]:
     if old.engine is not spec.engine:
         return []
@@ -61,10 +66,11 @@ def changes_from(spec: ServerSpec, old: Server, inspection: Inspection) -> list[
     )
     # One mask stands for a secret flag, however many values it has.
     before = {name: MASK if is_secret_flag(name) else value for name, value in old_flags.items()}
-    masked_argv, _ = split_argv([word if isinstance(word, str) else MASK for word in spec.argv()])
+    words = [_as_recorded(word, inspection) if isinstance(word, str) else MASK for word in spec.argv()]
+    masked_argv, _ = split_argv(words)
     after = spec.engine.requested(masked_argv, wrapper=spec.command)
     new_env = {
-        name: word if isinstance(word, str) else inspection.env.get(name, MASK)
+        name: _as_recorded(word, inspection) if isinstance(word, str) else inspection.env.get(name, MASK)
         for name, word in spec.variables().items()
     }
     from_owner = inspection.env if spec.launcher else {}
@@ -72,7 +78,7 @@ def changes_from(spec: ServerSpec, old: Server, inspection: Inspection) -> list[
         before[f"env.{name}"] = (old.record.env or {}).get(name)
         after[f"env.{name}"] = new_env.get(name, from_owner.get(name))
     names = [name for name in {**before, **after} if not same_value(before.get(name), after.get(name))]
-    defaults = engine_defaults(spec.engine, old.argv, old.report)
+    defaults = engine_defaults(spec.engine, old.argv, old.env, old.report)
     changes = [*_image_change(old, inspection), *_launcher_changes(spec, old), *_command_change(spec, old, masked_argv)]
     for name in names:
         default = None if is_secret_flag(name) else defaults.get(spec.engine.flags.field(name))

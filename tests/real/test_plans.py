@@ -18,6 +18,15 @@ def wrapper_profile(box, text, **keys):
     box.profile(flags={"model-path": str(box.root / "model")}, command=[str(path)], **keys)
 
 
+def test_a_path_from_the_home_folder_is_no_change(box):
+    box.write("local/serve", f'#!/bin/sh\nexec {SERVE} "$@"\n').chmod(0o755)
+    (box.root / "local" / "model").symlink_to(box.root / "model")
+    box.profile(flags={"model-path": "~/model"}, command=["~/serve"], env={"HF_HOME": "~/cache"})
+    box.up()
+    assert "→" not in box.run("check", "llm").stdout
+    assert "max-running-requests unset → 3" in box.run("check", "llm", "--set=max-running-requests=3").stdout
+
+
 @pytest.mark.parametrize("command", [["down"], ["up", "llm", "--replace"]])
 def test_a_server_that_was_found_only_now_gets_the_drain_of_the_plan(box, command):
     gate = box.root / "may-exit"

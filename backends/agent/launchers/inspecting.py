@@ -98,6 +98,7 @@ def inspect(records: Records, engine: EngineTraits, request: Inspect) -> Inspect
         script_changed_at=None if site.is_container else _last_written([found.program or "", *resolved.argv[1:2]], cwd),
         preview=_preview(resolved, launch),
         image=site.image,
+        home=site.home,
         why_unseen="" if lookup else masking.mask_text(site.why_unavailable, resolved.used.values()),
     )
 

@@ -68,6 +68,6 @@ def read_model(records: Records, request: ReadModel, site: Site) -> ModelFiles:
     cwd = site.folder(request.place.cwd)
     cache = os.path.expanduser(request.cache_folder) or locating.hub_cache({**site.env, **request.place.env}, site.home)
     where, path = locating.locate(request.name, cwd, cache, request.revision, site)
-    unseen = "It is only inside the container, so its files cannot be read from the node." if where == "local" else ""
+    unseen = "Its files can be read only from inside the container." if where == "local" else ""
     files = _read(records, path) if path else ModelFiles("", problem=unseen)
     return replace(files, name=request.name, where=where)

@@ -148,7 +148,8 @@ def _not_ready_yet(log: Report, observed: Observation) -> Verdict:
     if not (observed.record.adopted and may_be_serving):
         return _not_failed(log, "starting", waiting)
     if status.unproved and log.phase is None:
-        return _not_failed(log, "unknown", f"it has no log, and no request is sent to it, since {status.unproved}")
+        note = f"no log shows whether it is ready, and no request is sent to it, since {status.unproved}"
+        return _not_failed(log, "unknown", note)
     return _not_failed(log, "unknown", waiting or "waiting for its answer to one request")
 
 

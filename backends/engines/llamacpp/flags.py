@@ -95,6 +95,7 @@ _OVERRIDES = (
 class LlamaFlags(FlagRules):
     """llama-server's flags, of which its log shows only a few."""
 
+    variable_prefix = "LLAMA_ARG_"
     syntax = Syntax(
         aliases={**_SHORT, "n-gpu-layers": "gpu-layers", "n-predict": "predict", "log-verbosity": "verbosity"},
         short=frozenset(_SHORT),

@@ -145,6 +145,18 @@ class SGLangFlags(FlagRules):
         r"|chunked_prefill_size|\w*cuda_graph\w*|speculative_(?!config)\w+|disaggregation_\w+|\w*radix\w*|page_size"
     )
 
+    def effective_as_flags(self, report: Report) -> Settings:
+        """With DP attention, the log has one group's share of what the flags give in total."""
+        settings = report.effective
+        groups = attention_replicas(report.flags)
+        if groups == 1:
+            return settings
+        settings.pop("schedule_conservativeness", None)
+        for field in ("chunked_prefill_size", "max_running_requests"):
+            if whole(settings.get(field)) > 0:
+                settings[field] = whole(settings[field]) * groups
+        return settings
+
     def reproduce(self, report: Report, catalog: Catalog | None) -> Flags:
         flags = super().reproduce(report, catalog)
         if report.flags.get("enable_dp_attention"):  # the engine divides these again

@@ -81,6 +81,8 @@ class Inspection:
     """The digest of its container's image."""
     why_unseen: str = ""
     """Why its container could not be examined. The program and the folder are then assumed to exist."""
+    home: str = ""
+    """What `~` stands for in the launch's words."""
 
 
 @dataclass(frozen=True)

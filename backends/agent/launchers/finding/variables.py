@@ -8,7 +8,7 @@ import re
 from servedeck.backends.protocol.variables import LOGIN_VARIABLES
 
 _SET_ON_PURPOSE = re.compile(r"XDG_(CACHE|CONFIG|DATA|STATE)_HOME|LC_\w+|USER")
-"""Login variables that no container engine or unit sets by itself, so somebody must have set them."""
+"""Login variables that count as set on purpose. systemd sets USER itself, so a unit's is dropped earlier."""
 
 
 def own_variables(env: dict[str, str], inherited: dict[str, str]) -> list[str]:
