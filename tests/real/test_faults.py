@@ -284,6 +284,10 @@ def test_a_closed_pipe_ends_quietly(box):
     output, errors = result.communicate()
     assert b"server_args" in output and errors == b""
 
+    up = box.start("up", "llm", "--yes")
+    up.stdout.close()
+    assert "BrokenPipeError" not in up.stderr.read() and up.wait() == 0
+
 
 def test_a_bug_restores_the_terminal_and_writes_a_redacted_report(box, tmux):
     bug = "def freeze(self):\n    local = 'in a ' + 'local variable'\n    raise KeyError('api_key=' + 'hunter2' * 2)"

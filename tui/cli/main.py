@@ -70,6 +70,15 @@ def _usage_message(error: click.ClickException) -> str:
     return message
 
 
+def _drop_unread_output() -> None:
+    """Python would complain on its way out, where the reader of a pipe has gone."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main() -> None:
     gc.set_threshold(200_000)  # imports make many objects and no garbage
     for stream in (sys.stdout, sys.stderr):
@@ -93,4 +102,5 @@ def main() -> None:
         _print_error(crash_message(error))
         sys.exit(1)
     finally:
+        _drop_unread_output()
         gc.freeze()  # or Python would search all that it has loaded for garbage, just before it exits
