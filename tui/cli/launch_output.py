@@ -33,7 +33,8 @@ async def approve(plan: Plan, yes: bool, force: bool, may_replace: bool) -> None
         raise RefusedError("Refused. Nothing was changed.")
     if plan.other_servers and not may_replace and (yes or not sys.stdin.isatty()):
         raise RefusedError(
-            f"{plan.other_servers[0].label} is on that port and is not this profile's. Nothing was changed.",
+            f"{plan.other_servers[0].label} is on that port, and was not launched from this profile. "
+            "Nothing was changed.",
             "Add --replace to stop it.",
         )
     if plan.errors and not force:

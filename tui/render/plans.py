@@ -54,7 +54,7 @@ def _file_lines(file: WrittenFile, width: int) -> list[Line]:
 def _stop_lines(plan: Plan, server: Server, width: int, now: float | None) -> list[Line]:
     by_hand = " by hand" if server.record.adopted else ""
     owner = server.owner_text or f"started by {server.record.user}{by_hand}"
-    remark = " It is not this profile's server." if server in plan.other_servers else ""
+    remark = " It was not launched from this profile." if server in plan.other_servers else ""
     lead = label("stop", "warn")
     rows = []
     if server.alive:
