@@ -33,7 +33,7 @@ def chat_has_few_slots(site, fixture):
 
 def chat_has_failed(site, fixture):
     chat_is_serving(site, fixture)
-    site.save_chat_profile({"mem-fraction-static": 0.97})
+    site.save_chat_profile({"mem-fraction-static": 0.95})
     site.box.up(name="chat", options=["--no-rollback"], status=1)
 
 

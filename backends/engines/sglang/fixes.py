@@ -1,6 +1,7 @@
 """What to change after SGLang has failed, and the numbers behind its memory failures."""
 
 import re
+from dataclasses import replace
 
 from servedeck.backends.engines import remedies
 from servedeck.backends.engines.remedies import FailedLaunch, Remedies, Remedy
@@ -11,6 +12,8 @@ from servedeck.backends.protocol.report import Fix, Report
 from servedeck.profiles.values import flag_name, number, whole
 
 _LITTLE_ROOM_GIB = 4
+_GRAPHS_MARGIN_GIB = 0.5
+"""Keeps a fix off the very top of the usable range, where the next plan would warn of it."""
 _ENGINE_CHOICE = Fix(("mem-fraction-static=",), "Let the engine choose the fraction.")
 _CHECKPOINT_CHOICE = Fix(("quantization=",), "Let the checkpoint's own config decide.")
 _NOTES_ON_UNKNOWN = {
@@ -31,8 +34,23 @@ def _fraction(report: Report, value: float) -> Fix:
     return Fix((f"mem-fraction-static={value:g}",), why)
 
 
-def _lower_fraction(report: Report) -> list[Fix]:
-    if model := MemoryModel.of(report):
+def _last_good_of_same_model(failed: FailedLaunch) -> Report | None:
+    good = failed.last_good
+    return good if good and good.flags.get("model_path") == failed.report.flags.get("model_path") else None
+
+
+def _memory_model(failed: FailedLaunch) -> MemoryModel | None:
+    model = MemoryModel.of(failed.report)
+    good = _last_good_of_same_model(failed)
+    earlier = MemoryModel.of(good) if good else None
+    if model and earlier and earlier.measured_cost:
+        return replace(model, earlier_cost=earlier.measured_cost + _GRAPHS_MARGIN_GIB)
+    return model
+
+
+def _lower_fraction(failed: FailedLaunch) -> list[Fix]:
+    report = failed.report
+    if model := _memory_model(failed):
         value = min(model.recommended() or 1, round(model.fraction - 0.03, 2))
         return [_fraction(report, value)] if value >= model.lowest_fraction else []
     if current := number(report.flags.get(FRACTION)):
@@ -48,17 +66,14 @@ def _smaller_weights(report: Report) -> list[Fix]:
 
 
 def _last_good_fraction(failed: FailedLaunch) -> float | None:
-    """It says nothing about another model."""
-    good = failed.last_good.flags if failed.last_good else {}
-    if good.get("model_path") != failed.report.flags.get("model_path"):
-        return None
-    return number(good.get(FRACTION))
+    good = _last_good_of_same_model(failed)
+    return number(good.flags.get(FRACTION)) if good else None
 
 
 def _kv_budget(failed: FailedLaunch) -> Remedy:
     if "SWA pool cap" in failed.text:
         return _window_pool(failed)
-    model = MemoryModel.of(failed.report)
+    model = _memory_model(failed)
     if model is None:
         return Remedy(_guess_higher_fraction(failed))
     too_low = max(model.lowest_fraction, model.fraction)
@@ -116,7 +131,7 @@ def _capture(failed: FailedLaunch) -> Remedy:
     if free := report.memory.free_at_capture:
         details.append(f"Capture began with {free:.2f} GiB free: the model fits, but the KV pool took the space.")
     details += remedies.torch_oom_detail(failed.text)
-    lower = _lower_fraction(report)
+    lower = _lower_fraction(failed)
     otherwise = [_ENGINE_CHOICE] if lower else _smaller_weights(report)
     good_fraction = _last_good_fraction(failed)
     if lower and good_fraction and good_fraction < (number(report.flags.get(FRACTION)) or 0):
@@ -146,7 +161,7 @@ def _weights(failed: FailedLaunch) -> Remedy:
     details = remedies.torch_oom_detail(failed.text)
     if failed.report.memory.kv:
         details.append("These are the draft's weights, which load after the KV pool.")
-        return Remedy(_lower_fraction(failed.report), details)
+        return Remedy(_lower_fraction(failed), details)
     details.append("The weights do not fit; mem-fraction-static plays no part in this.")
     return Remedy(_smaller_weights(failed.report), details)
 
@@ -155,7 +170,7 @@ def _runtime(failed: FailedLaunch) -> Remedy:
     report = failed.report
     if "lower your batch size" in failed.text or "alloc_req_slots" in failed.text:
         return Remedy([_fewer_requests(report, "Admits fewer requests at once.")], ["A lower fraction would not help."])
-    fixes = _lower_fraction(report)
+    fixes = _lower_fraction(failed)
     details = remedies.torch_oom_detail(failed.text)
     if report.phase in ("weights", "kv_cache"):  # no prefill has run
         return Remedy(fixes or _smaller_weights(report), details, _pool_left_no_room(report))

@@ -37,6 +37,8 @@ class MemoryModel:
     """Free before the weights were loaded."""
     free_after: float
     """Free after the weights were loaded."""
+    earlier_cost: float = 0
+    """What capture took in an earlier launch of this model, for a launch that did not get through it."""
 
     @classmethod
     def of(cls, report: Report) -> "MemoryModel | None":
@@ -87,8 +89,8 @@ class MemoryModel:
         if self.measured_cost is not None:
             return self.measured_cost
         if self.report.cause == "oom_graph_capture":
-            return UNMEASURED_GRAPHS_GIB + (self.report.memory.free_at_capture or 0)
-        return UNMEASURED_GRAPHS_GIB
+            return max(self.earlier_cost, UNMEASURED_GRAPHS_GIB + (self.report.memory.free_at_capture or 0))
+        return max(self.earlier_cost, UNMEASURED_GRAPHS_GIB)
 
     @property
     def usable_range(self) -> tuple[float, float] | None:
