@@ -66,7 +66,7 @@ class FirstView:
         for connecting in asyncio.as_completed([self._find(node.name, selection) for node in session.nodes]):
             if (server := await connecting) and not self.has_been_used:
                 session.show_server(server)
-                if server.present:
+                if server.present and selection.profile in (None, server.name):
                     return
         if self.has_been_used or (session.server and selection.profile in (None, session.server.name)):
             return

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Address, Server
-from servedeck.backends.operations.choosing import choose_server, is_of_profile
+from servedeck.backends.operations.choosing import choose_server, servers_of_profile
 from servedeck.backends.protocol.operations.runs import RunsOf
 from servedeck.backends.protocol.records import RunId
 from servedeck.backends.runs.failures import RolledBack, failure_behind
@@ -71,7 +71,7 @@ class Session:
         servers = self.node.servers
         if self.opened:
             draft = self.opened.draft
-            return choose_server(one for one in servers if draft.name and is_of_profile(one, draft.name, draft.profile))
+            return choose_server(servers_of_profile(servers, draft.name, draft.profile)) if draft.name else None
         pinned = self._pinned.get(self.node.name)
         if pinned and pinned.name:  # a restart may have moved its profile to another port
             same = [one for one in servers if (one.name, one.record.role) == (pinned.name, pinned.record.role)]

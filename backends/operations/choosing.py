@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ from servedeck.backends.nodes.fleet import Fleet
 from servedeck.backends.nodes.node import Node
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.protocol.launchers import LauncherSettings
-from servedeck.profiles.errors import InputError, ServedeckError
+from servedeck.profiles.errors import InputError, RefusedError, ServedeckError
 
 if TYPE_CHECKING:
     from servedeck.profiles.launcher import Launcher
@@ -66,6 +66,29 @@ def is_of_profile(server: Server, name: str, saved: "Profile | None") -> bool:
     return saved is not None and bool(saved.stop_command) and server.port == saved.flags.get("port")
 
 
+def stands_in_for(server: Server, saved: "Profile | None") -> bool:
+    """Whether a found server serves the profile's model on its port, as one does that the profile was imported from.
+
+    That is enough to look at it by the profile's name, and not enough to stop it.
+    """
+    engine = server.engine
+    if saved is None or server.name or not server.alive or saved.engine != engine.name:
+        return False
+    from servedeck.backends.operations.server_specs import port_of
+
+    model = engine.flags.models(engine.flags.settings(saved.flags)).get("model")
+    is_same_model = model is not None and model == engine.flags.models(engine.settings_of(server.argv)).get("model")
+    return is_same_model and server.port == port_of(saved)
+
+
+def servers_of_profile(servers: Sequence[Server], name: str, saved: "Profile | None") -> list[Server]:
+    """Its own servers or, while none of those runs, a found one that stands in for them."""
+    own = [server for server in servers if is_of_profile(server, name, saved)]
+    if any(server.present for server in own):
+        return own
+    return [server for server in servers if stands_in_for(server, saved)] or own
+
+
 def _names_the_same(saved: "Launcher", found: LauncherSettings) -> bool:
     unit = saved.unit.removesuffix(".service") == found.unit.removesuffix(".service") and saved.scope == found.scope
     service = saved.service == found.service and (saved.project == found.project or saved.files == found.files)
@@ -88,7 +111,7 @@ async def _candidates(fleet: Fleet, selection: Selection) -> list[Server]:
     servers = [server for node in nodes for server in node.state.servers if selection.port in (None, server.port)]
     if name is None:
         return servers
-    return [server for server in servers if is_of_profile(server, name, file.profile if file else None)]
+    return servers_of_profile(servers, name, file.profile if file else None)
 
 
 async def selected_servers(fleet: Fleet, selection: Selection) -> list[Server]:
@@ -103,16 +126,24 @@ async def selected_servers(fleet: Fleet, selection: Selection) -> list[Server]:
     return [ended] if ended else []
 
 
+def _first_node(fleet: Fleet, selection: Selection) -> str:
+    from servedeck.backends.operations.server_specs import nodes_of
+
+    file = fleet.profiles.find(selection.profile) if selection.profile else None
+    return selection.node or (nodes_of(file.profile)[0] if file else "local")
+
+
 async def selected_server(fleet: Fleet, selection: Selection) -> Server:
     server = choose_server(await selected_servers(fleet, selection))
     if server:
         return server
-    missing = f"{selection.node or 'local'} has no server"
+    node = _first_node(fleet, selection)
+    missing = f"{node} has no server"
     if selection.port:
         missing += f" on port {selection.port}"
     if selection.profile:
         missing += f" of profile {selection.profile}"
-    raise ServedeckError(f"{missing}.", "`servedeck status` shows what runs.")
+    raise ServedeckError(f"{missing}.", f"`servedeck status {node}` shows what runs.")
 
 
 async def server_once_known(fleet: Fleet, selection: Selection) -> Server:
@@ -144,11 +175,23 @@ def _failures_beside(fleet: Fleet, servers: list[Server]) -> list[Server]:
     ]
 
 
+def _require_own(fleet: Fleet, server: Server, selection: Selection) -> None:
+    """A profile's name does not stop a server that only stands in for it."""
+    file = fleet.profiles.find(selection.profile) if selection.profile else None
+    if file and not is_of_profile(server, file.name, file.profile):
+        raise RefusedError(
+            f"{server.label} is on the port of {file.name}, but was not launched from it. Nothing was changed.",
+            f"If you mean that server, give `{server.node} --port {server.port}` in place of --profile.",
+        )
+
+
 async def servers_to_stop(fleet: Fleet, selection: Selection) -> list[Server]:
     """Refuses to guess if a failed server is listed beside a running one, since either may be meant."""
     servers = await selected_servers(fleet, selection)
     if not selection.names_a_server:
         require_one_launch([*servers, *_failures_beside(fleet, servers)])
+    for server in servers:
+        _require_own(fleet, server, selection)
     return servers
 
 

@@ -306,3 +306,14 @@ async def test_going_back_from_a_switch_with_no_rollback_brings_back_what_it_sto
         await operator.see("tuned small 30000 not running")
         await operator.press("j", "2")
         await operator.see("Profile tuned", "env.MINE 1 - STAGED")
+
+
+async def test_a_profile_opens_on_the_found_server_that_it_was_imported_from(cluster, memory_console):
+    cluster.local.start_by_hand()
+    cluster.local.start_by_hand(port=PORT + 1)
+    async with memory_console(selection=Selection(profile="llm")) as operator:
+        await operator.see(f"SGLang:{PORT} run 1 READY", absent="NOT RUNNING")
+        await operator.press("2")
+        await operator.see("Profile llm")
+        await operator.press("R")
+        await operator.see("Restart llm on local?", f"local:{PORT} (run 1)", "by hand", absent=f"local:{PORT + 1}")

@@ -10,7 +10,7 @@ from servedeck.backends.operations.choosing import (
     server_to_wait_for,
     servers_to_stop,
 )
-from servedeck.profiles.errors import InputError, ServedeckError
+from servedeck.profiles.errors import InputError, RefusedError, ServedeckError
 from tests.support.memory.node import PORT
 from tests.support.memory.runs import Fails
 from tests.support.restarting import down, up
@@ -38,8 +38,24 @@ async def test_of_two_running_servers_the_operator_must_name_one(cluster):
     assert (await selected_server(cluster.fleet, Selection(port=PORT + 1))).run == 2
 
 
-async def test_a_server_that_is_not_there_is_an_error_that_repeats_the_choice(cluster):
+async def test_a_found_server_stands_in_for_the_profile_of_its_model_and_port_until_it_is_to_be_stopped(cluster):
+    cluster.local.add_past_run("llm")
     cluster.local.start_by_hand()
+    assert (await selected_server(cluster.fleet, Selection(profile="llm"))).run == 2
+    with pytest.raises(RefusedError, match="was not launched from it"):
+        await servers_to_stop(cluster.fleet, Selection(profile="llm"))
+
+
+@pytest.mark.parametrize("flags", [{"model-path": "/another"}, {"port": PORT + 1}])
+async def test_it_stands_in_for_no_other_profile(cluster, flags):
+    cluster.nodes["a"].start_by_hand()
+    cluster.profile(flags=flags, nodes=["a"])
+    with pytest.raises(ServedeckError, match=r"^a has no server of profile llm.\n`servedeck status a"):
+        await selected_server(cluster.fleet, Selection(profile="llm"))
+
+
+async def test_a_server_that_is_not_there_is_an_error_that_repeats_the_choice(cluster):
+    cluster.local.start_by_hand(port=PORT + 1)
     with pytest.raises(ServedeckError, match="local has no server on port 1234"):
         await selected_server(cluster.fleet, Selection(port=1234))
     with pytest.raises(ServedeckError, match="local has no server of profile llm"):

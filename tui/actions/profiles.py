@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from servedeck.backends.engines.registry import ENGINES
 from servedeck.backends.nodes.server import Server
 from servedeck.backends.operations import local_tools, staging
-from servedeck.backends.operations.choosing import choose_server, is_of_profile
+from servedeck.backends.operations.choosing import choose_server, servers_of_profile
 from servedeck.backends.operations.draft import Draft, draft_for
 from servedeck.backends.operations.import_engines import UnknownEngineError
 from servedeck.backends.operations.import_files import SeveralServersError, from_text
@@ -37,8 +37,7 @@ def open_saved(app: "Console", name: str) -> None:
     session = app.session
     file = session.fleet.profiles.load(name)
     node = session.fleet.node(staging.node_for(file.profile, session.node.name))
-    own = (server for server in node.servers if is_of_profile(server, file.name, file.profile))
-    server = choose_server(own)
+    server = choose_server(servers_of_profile(node.servers, file.name, file.profile))
     if server is None:
         opened = session.drafts.find_opened(node.name, file.name)
         if opened is None or opened.draft.file is None:
