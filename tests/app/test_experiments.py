@@ -33,6 +33,11 @@ async def test_staged_edits_become_separate_trials_and_a_cancelled_queue_resumes
         await operator.confirm("3 launches")
         await operator.see("trial 2 of 2")
         await operator.press("escape")
+        await operator.see("The trial under way is lost")
+        await operator.press("escape")
+        assert operator.app.jobs.current
+        await operator.press("escape")
+        await operator.confirm("The trial under way is lost")
         await until(lambda: operator.app.jobs.current is None)
         await operator.see("disable-cuda-graph queued", "kv-cache-dtype fp8_e4m3 1", absent="fp8_e4m3 queued")
         await operator.app.session.node.until(lambda state: state.servers[0].state == "ready")

@@ -7,7 +7,7 @@ from textual.screen import Screen
 
 from servedeck.profiles.errors import ServedeckError
 from servedeck.profiles.values import counted
-from servedeck.tui.actions.leaving import leave
+from servedeck.tui.actions.leaving import cancel_job, leave
 from servedeck.tui.session import Session
 from servedeck.tui.widgets.text_view import TextView
 
@@ -154,10 +154,8 @@ class GeneralActions(Screen[None]):
         self.app.start(pane.run_probe())
 
     def action_cancel_job(self) -> None:
-        job = self.app.jobs.current
-        if job and job.cancel:
-            job.cancel()
-            self.app.say(f"Cancelled {job.title} {job.subject}.", "warn")
+        if job := self.app.jobs.current:
+            cancel_job(self.app, job)
 
     # The view
 

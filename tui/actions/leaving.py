@@ -1,20 +1,44 @@
-"""Quitting, which asks first where something would be lost."""
+"""Quitting and cancelling, which ask first where something would be lost."""
 
 from typing import TYPE_CHECKING
 
 from servedeck.profiles.values import counted
 from servedeck.tui.dialogs.text import QuitDialog
+from servedeck.tui.jobs import Job
 from servedeck.tui.render.text import wrapped
 
 if TYPE_CHECKING:
     from servedeck.tui.app import Console
 
 
+def _is_running_trials(app: "Console") -> bool:
+    return any(bench.runner for bench in app.session.benches.values())
+
+
+def cancel_job(app: "Console", job: Job) -> None:
+    """Escape also closes dialogs, so one press too many must not restart a server."""
+
+    def cancel() -> None:
+        if job.cancel and app.jobs.current is job:
+            job.cancel()
+            app.say(f"Cancelled {job.title} {job.subject}.", "warn")
+
+    async def ask_first() -> None:
+        text = "The trial under way is lost, and the server is restored as planned. The finished trials are kept."
+        if await app.confirm(f"Cancel {job.title} {job.subject}?", text, {"y": "cancel it"}):
+            cancel()
+
+    if _is_running_trials(app):
+        app.start(ask_first())
+    else:
+        cancel()
+
+
 def _losses(app: "Console") -> list[str]:
     """A sentence for each thing that quitting now would lose."""
     losses = []
     job = app.jobs.current
-    if job and any(bench.runner for bench in app.session.benches.values()):
+    if job and _is_running_trials(app):
         losses.append(f"Still {job.title} {job.subject}. Quitting cancels that, and restores the server as planned.")
     elif job and job.cancel:
         losses.append(f"Still {job.title} {job.subject}. Quitting cancels that.")
