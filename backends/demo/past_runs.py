@@ -73,7 +73,8 @@ class PastRuns:
         if served_until and draft.file:
             for period in write_night(records, record, self.hardware, alerting_of(draft.file).limits):
                 now = period.start
-                counters = Counters(running=round(period.running or 0), queued=round(period.queued or 0))
+                running, queued = round(period.running or 0), round(period.queued or 0)
+                counters = Counters(running=running, queued=queued, kv_usage=period.kv_usage)
                 log += launch.rate_line(counters, (period.counts.decode_tokens or 0) / period.seconds)
         Path(records.log_path(number)).write_text(log)
         return launch

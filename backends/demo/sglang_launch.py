@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from servedeck.backends.demo.simulated_launch import (
     CONTEXT_GIB,
-    TOKENS_PER_REQUEST,
     Counters,
     Flag,
     Launch,
@@ -287,8 +286,8 @@ class SGLangLaunch(Launch):
         parts = [
             "Decode batch",
             f"#running-req: {counters.running}",
-            f"#token: {counters.running * TOKENS_PER_REQUEST}",
-            f"token usage: {self.kv_usage(counters.running):.2f}",
+            f"#token: {int(self.kv_usage(counters) * self.kv_tokens)}",
+            f"token usage: {self.kv_usage(counters):.2f}",
         ]
         if self.draft_steps:
             parts.append(f"accept len: {self.accept_length:.2f}")
@@ -305,7 +304,7 @@ class SGLangLaunch(Launch):
         metrics = {
             "sglang:num_running_reqs": counters.running,
             "sglang:num_queue_reqs": counters.queued,
-            "sglang:token_usage": self.kv_usage(counters.running),
+            "sglang:token_usage": self.kv_usage(counters),
             'sglang:realtime_tokens_total{mode="decode"}': counters.tokens,
             "sglang:num_requests_total": counters.finished,
             'sglang:realtime_tokens_total{mode="prefill_compute"}': counters.prompt_tokens,

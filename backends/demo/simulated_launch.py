@@ -79,6 +79,8 @@ class Counters:
 
     running: int = 0
     queued: int = 0
+    kv_usage: float | None = None
+    """Given for a past night, so that its log agrees with its history."""
     tokens: float = 0
     steps: int = 0
     finished: int = 0
@@ -147,8 +149,10 @@ class Launch(ABC):
             seconds /= UPGRADE_SPEEDUP
         return seconds
 
-    def kv_usage(self, running: int) -> float:
-        return min(0.99, running * TOKENS_PER_REQUEST / max(1, self.kv_tokens))
+    def kv_usage(self, counters: Counters) -> float:
+        if counters.kv_usage is not None:
+            return counters.kv_usage
+        return min(0.99, counters.running * TOKENS_PER_REQUEST / max(1, self.kv_tokens))
 
     def tokens_in(self, gib: float) -> int:
         tokens = gib * (1 << 30) / (max(1, self.costs.kv_heads // self.ranks) * self.costs.head_bytes)

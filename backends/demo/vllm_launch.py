@@ -156,14 +156,14 @@ class VllmLaunch(Launch):
         rates = f"Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: {tok_s:.1f} tokens/s"
         return self.line(
             f"Engine 000: {rates}, Running: {counters.running} reqs, Waiting: {counters.queued} reqs, "
-            f"GPU KV cache usage: {self.kv_usage(counters.running):.1%}"
+            f"GPU KV cache usage: {self.kv_usage(counters):.1%}"
         )
 
     def metrics(self, counters: Counters) -> dict[str, float]:
         metrics = {
             "vllm:num_requests_running": counters.running,
             "vllm:num_requests_waiting": counters.queued,
-            "vllm:kv_cache_usage_perc": self.kv_usage(counters.running),
+            "vllm:kv_cache_usage_perc": self.kv_usage(counters),
             "vllm:generation_tokens_total": counters.tokens,
             "vllm:request_success_total": counters.finished,
             "vllm:prompt_tokens_total": counters.prompt_tokens,
