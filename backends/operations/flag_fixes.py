@@ -15,7 +15,8 @@ def flag_fix(spec: ServerSpec, catalog: Catalog, name: str) -> Fix | None:
     title = spec.engine.title
     if successor := spec.engine.flags.successor(name, catalog):
         why = f"This version of {title} has that in place of {name}."
-        return _replacement(spec, catalog, name, successor.split(), why)
+        not_yet_set = [other for other in successor.split() if other not in spec.flags]
+        return _replacement(spec, catalog, name, not_yet_set, why)
     if flag:
         return Fix((f"{name}=",), f"This version of {title} no longer has it.")
     meant = [candidate.name for candidate in catalog.candidates(name)] or catalog.closest(name)[:1]
@@ -25,12 +26,12 @@ def flag_fix(spec: ServerSpec, catalog: Catalog, name: str) -> Fix | None:
 
 
 def _replacement(spec: ServerSpec, catalog: Catalog, name: str, others: list[str], why: str) -> Fix | None:
-    """Replaces a flag with `others`. Each gets the old value, unless it comes with its own or is set already."""
+    """Replaces a flag with `others`. Each gets the old value, unless it comes with its own."""
     edits = [f"{name}="]
     for other in others:
         if "=" in other:
             edits.append(other)
-        elif other not in spec.flags:
+        else:
             edit = str(Edit("flags", other, spec.flags[name]))
             if is_secret_flag(name) or is_secret_flag(other) or mask_text(edit) != edit:
                 return None

@@ -24,6 +24,12 @@ async def test_fixes_come_errors_first_and_make_their_checks_pass(cluster):
     assert (fixed.errors, fixed.fixes) == ([], [])
 
 
+async def test_a_mistyped_flags_value_goes_to_the_flag_that_was_meant_even_if_that_is_set(cluster):
+    cluster.profile(flags={"max-running-requests": 4})
+    planned = await plan(cluster.fleet, "max-runing-requests=9")
+    assert edits_of(planned) == [("max-runing-requests=", "max-running-requests=9")]
+
+
 @pytest.mark.parametrize("edit", ["tp-size=many", "tp-sise=many"])
 async def test_no_fix_is_offered_that_would_be_refused_too(cluster, edit):
     planned = await plan(cluster.fleet, edit)
