@@ -1,5 +1,7 @@
 """Tables and wrapping."""
 
+from servedeck.backends.measure.table import Table
+from servedeck.tui.render.experiments import QueuedTrial, table_lines
 from servedeck.tui.render.text import as_text, dim, length, table, wrapped
 
 MARKUP = "[bold]x[/] :smile: [/oops]"
@@ -31,3 +33,10 @@ def test_later_lines_are_indented_as_far_as_the_lead():
 def test_text_is_never_markup_or_an_escape():
     assert as_text(wrapped(f"\x1b[31m{MARKUP}", 80)) == f" {MARKUP}"
     assert as_text(table([[f"\x1b[31m{MARKUP}", "a\nb"]], "<<", 80)) == f" {MARKUP}  a b"
+
+
+def test_trials_of_one_flag_keep_their_values_in_a_narrow_table():
+    nothing_measured = Table("llm", None, (), "total_tok_s", ())
+    queued = [QueuedTrial(f"max-running-requests {count}") for count in (8, 64)]
+    rows = as_text(table_lines(nothing_measured, [], queued, 33)).splitlines()[1:]
+    assert [row.split() for row in rows] == [["max-running-req…", "8", "queued"], ["max-running-re…", "64", "queued"]]

@@ -27,6 +27,8 @@ from servedeck.tui.render.text import (
 WIDE = 115
 ROOM_FOR_CHART = 145
 CHART_WIDTH = 15
+ROOM_FOR_LABELS = 32
+"""The figures take their short form sooner than leave the labels less than this."""
 LEAST_REACH_PCT = 10
 """The chart spans at least this much to each side of no change, so that a small difference looks small."""
 SMALLER_POOL = 0.9
@@ -95,9 +97,8 @@ def _answers_cell(row: Row, is_wide: bool) -> Span:
     return text, _ANSWER_STYLES.get(text, "")
 
 
-def _figure_columns(shown: Table, rows: Sequence[Row], width: int) -> list[Line]:
+def _figure_columns(shown: Table, rows: Sequence[Row], width: int, is_wide: bool) -> list[Line]:
     """Its heading, then a line for each row. A column that no row has a figure for is left out."""
-    is_wide = width >= WIDE
     profile = shown.profile_row
     reach_pct = max([LEAST_REACH_PCT, *(min(100, abs(row.change.percent)) for row in rows if row.change)])
     columns: list[tuple[str, str, list[Cell]]] = [
@@ -108,7 +109,7 @@ def _figure_columns(shown: Table, rows: Sequence[Row], width: int) -> list[Line]
         columns.append(("Streams" if is_wide else "at", ">", [figure(row.streams) for row in rows]))
     if any(row.change for row in rows):
         columns.append(("Change", "<", [_change_cell(row, is_wide) for row in rows]))
-        if width >= ROOM_FOR_CHART:
+        if is_wide and width >= ROOM_FOR_CHART:
             columns.append(("", "<", [_chart_cell(row, reach_pct) for row in rows]))
     unit = " ms" if is_wide else ""
     first_tokens: list[Cell] = [figure(round(row.ttft_ms), unit) if row.ttft_ms else "-" for row in rows]
@@ -124,14 +125,24 @@ def _figure_columns(shown: Table, rows: Sequence[Row], width: int) -> list[Line]
     return table(cells, "".join(align for _, align, _ in columns), width, gap=2 if is_wide else 1)
 
 
-def _label(shown: Table, row: Row, with_run: bool) -> Line:
+def _shortened(label: str, room: int) -> str:
+    """Keeps its last value, which is what tells the trials of one flag apart."""
+    name, _, value = label.rpartition(" ")
+    room_for_name = room - len(f"… {value}")
+    if len(label) <= room or room_for_name < 4 or label.startswith("("):
+        return label
+    return f"{name[:room_for_name]}… {value}"
+
+
+def _label(shown: Table, row: Row, with_run: bool, width: int) -> Line:
     star = " "
     if row is shown.best:
         star = "★" if is_confirmed(row) else "☆"
     cells = line((star, "good"), ("▸" if row.is_running else " ", "accent"), " ")
     if with_run:
         cells += line(dim(f"{row.latest_run.number if row.latest_run else '-':>3}  "))
-    cells += line(dim("(hidden) ") if row.is_hidden else "", row.label, dim(" (beside)") if row.was_beside else "")
+    cells += line(dim("(hidden) ") if row.is_hidden else "")
+    cells += line(_shortened(row.label, width - length(cells)), dim(" (beside)") if row.was_beside else "")
     return cells + line((f" ({row.problem})", "bad") if row.problem and row.values else "")
 
 
@@ -145,16 +156,23 @@ def table_lines(
     shown: Table, rows: Sequence[Row], queued: Sequence[QueuedTrial], width: int, with_runs: bool = False
 ) -> list[Line]:
     measured = [row for row in rows if row.values]
-    figures_heading, *figures = _figure_columns(shown, measured, width) if measured else [[]]
-    labels = [line(dim(f"   Run  {LABEL_HEADING}" if with_runs else f"   {LABEL_HEADING}"))]
-    labels += [_label(shown, row, with_runs) for row in rows]
-    labels += [line("   ", trial.label) for trial in queued]
+
+    def labels_within(room: int) -> list[Line]:
+        title = line(dim(f"   Run  {LABEL_HEADING}" if with_runs else f"   {LABEL_HEADING}"))
+        of_queued = [line("   ", _shortened(trial.label, room - 3)) for trial in queued]
+        return [title, *(_label(shown, row, with_runs, room) for row in rows), *of_queued]
+
+    longest_label = max(map(length, labels_within(width)))
+    columns = _figure_columns(shown, measured, width, is_wide=width >= WIDE) if measured else [[]]
+    if measured and width - length(columns[0]) <= min(longest_label, ROOM_FOR_LABELS):
+        columns = _figure_columns(shown, measured, width, is_wide=False)
+    figures_heading, *figures = columns
     right_parts = [figures_heading]
     right_parts += [figures.pop(0) if row.values else _without_figures(shown, row) for row in rows]
     right_parts += [[(f" {trial.step}", "accent") if trial.step else dim(" queued")] for trial in queued]
     room = width - (length(figures_heading) or width // 3) - 1
-    label_width = max(12, min(max(map(length, labels)) + 2, room))
-    pairs = zip(labels, right_parts, strict=True)
+    label_width = max(12, min(longest_label + 2, room))
+    pairs = zip(labels_within(label_width), right_parts, strict=True)
     return [fit([*fit(label, label_width), (" ", ""), *right], width) for label, right in pairs]
 
 
