@@ -64,7 +64,8 @@ class Tuner:
         streams = launch.capacity.fails_at if launch.capacity else result.concurrency
         needed = self.candidates[side - 1].needs_streams
         if streams and streams <= needed:
-            return f"it helps only above {counted(needed, 'stream')}, and the load did not get beyond {streams}"
+            reached = f"{result.sides[before]} did not get beyond {streams}"
+            return f"it helps only above {counted(needed, 'stream')}, and {reached}"
         return ""
 
     def _priority(self, side: int, baseline: FailedLaunch | MeasuredLaunch | None) -> int:

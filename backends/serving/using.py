@@ -24,7 +24,7 @@ async def server_to_use(fleet: Fleet, server: Server) -> Server:
     """The server of a deployment that takes requests. Raises unless it is ready."""
     lead = Outcome(await deployment_of(fleet, [server])).lead
     if lead.state in ("failed", "stopped"):
-        raise ServedeckError(f"{lead.label} has {lead.state}.", "`servedeck status` says more.")
+        raise ServedeckError(f"{lead.label} has {lead.state}.", f"`servedeck status {lead.node}` says more.")
     if lead.state != "ready":
         raise ServedeckError(f"{lead.label} is {lead.state}, not ready.", lead.note or "`servedeck wait` waits for it.")
     if lead.role in ("prefill", "decode", "follower"):

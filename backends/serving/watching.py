@@ -48,7 +48,9 @@ async def servers_to_watch(fleet: Fleet, selection: Selection) -> list[Server]:
         named = [server for server in found if not server.name and server.engine is spec.engine] or named
     server = choosing.choose_server(named) or await choosing.selected_server(fleet, selection)
     if not server.alive:
-        raise ServedeckError(f"{server.label} is not running.", "`servedeck history` shows its past.")
+        raise ServedeckError(
+            f"{server.label} is not running.", f"`servedeck history {server.node} --port {server.port}` shows its past."
+        )
     return [one for one in await deployment_of(fleet, [server]) if one.alive]
 
 

@@ -167,7 +167,7 @@ async def test_after_a_quick_comparison_one_key_goes_back_and_one_plans_the_full
         await operator.confirm("1 launch")
         await operator.see("Provisional: B shows -", "F confirm")
         await operator.press("F")
-        await operator.see("8 launches, about", "ABBAABBA", "disable-cuda-graph unset → true", "A stays up")
+        await operator.see("8 launches, about", "ABBAABBA", "disable-cuda-graph unset → true", "A is left running")
         await operator.press("escape", "A")
         await operator.confirm("disable-cuda-graph true → unset")
         await operator.see("run 4 READY")

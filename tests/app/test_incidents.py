@@ -74,7 +74,7 @@ async def test_are_cuda_graphs_on(console):
             "Inferred: Piecewise graphs are off: the model is multimodal", "enforce-piecewise-cuda-graph=true"
         )
         await operator.press("/", "backspace", "enter", "a", *"speculative-num-steps=3", "enter", "B")
-        await operator.confirm("B stays up")
+        await operator.confirm("B is left running")
         await operator.see("Provisional: B shows +", "accept 1.6", "accept 2.5", "K keep", "A run as saved")
         await operator.press("K")
         await operator.see("Wrote")

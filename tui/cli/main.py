@@ -93,7 +93,7 @@ def main() -> None:
         _print_error(_usage_message(error))
         sys.exit(2)
     except (click.Abort, KeyboardInterrupt):
-        click.echo("Interrupted. A confirmed restart goes on by itself, and servers keep running.", err=True)
+        click.echo("Interrupted. Servers keep running, and any confirmed restart goes on by itself.", err=True)
         sys.stdout.flush()
         os._exit(128 + signal.SIGINT)  # a prompt's thread may still hold stdin
     except Exception as error:

@@ -127,7 +127,7 @@ def comparison_lines(result: AbResult, width: int) -> list[Line]:
     sweep_notes = result.sweep.notes if result.sweep else None
     rows += note_lines(list(dict.fromkeys([*(sweep_notes or ()), *(result.notes or ())])), width)
     if result.sweep and (result.is_tuning or len(result.sweep.sides) > 2):
-        rows += [rule("Trials", width, dim("one launch each")), *_trials_lines(result.sweep, width)]
+        rows += [rule("Trials", width, dim("one launch each, against A's")), *_trials_lines(result.sweep, width)]
     rows += skipped_lines(result.skipped or (), width)
     if result.answers and result.answers.verdict == "changed":
         rows += difference_lines(result.answers, ("A", "B"), width)

@@ -95,11 +95,11 @@ def _ending_text(planned: Schedule) -> str:
         ending = "The server is stopped again" if planned.ends_stopped else f"{before} comes back"
         return f"{ending}, also if it is interrupted. Nothing is written to the profile."
     if planned.goes_back:
-        ending = f"{before} comes back." if rollback.enabled else "The last trial stays up."
+        ending = f"{before} comes back." if rollback.enabled else "The last trial is left running."
     elif planned.experiment.launches % 2 == 0 and planned.experiment.confirms:
-        ending = "A stays up."
+        ending = "A is left running."
     else:
-        ending = "B stays up."
+        ending = "B is left running."
     otherwise = f"rolls back to {before}" if rollback.enabled else rollback.why_not
     return f"{ending} If it ends badly or is interrupted: {otherwise}."
 
@@ -160,9 +160,7 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
     first, *trials = planned.experiment.labels()
     rows = wrapped(f"{first}. {_baseline_text(planned)}".removesuffix(". "), width, "accent", label("A"))
     tuner = planned.experiment.tuner
-    if tuner:
-        rows += _candidate_lines(planned, tuner, width)
-    else:
+    if not tuner:
         for name, text in zip(_side_names(planned)[1:], trials, strict=True):
             rows += wrapped(text, width, "accent", label(name))
     if planned.result.sweep and (tuner or len(trials) > 1):
@@ -188,4 +186,6 @@ def schedule_lines(planned: Schedule, width: int) -> list[Line]:
     rows += wrapped(_ending_text(planned), width, "", label("then"))
     problems = _problem_lines(planned, width)
     is_blocked = any(plan.errors or plan.refusal for plan in (*planned.plans, planned.overall))
-    return problems + rows if is_blocked else rows + problems
+    rows = problems + rows if is_blocked else rows + problems
+    # A tuning's long list comes last, so that a small screen shows what is stopped.
+    return rows + _candidate_lines(planned, tuner, width) if tuner else rows

@@ -104,7 +104,8 @@ class Stop:
         top = self._top()
         if top:
             patience = self.drain()
-            self.step(f"TERM to {top.pid}; it has {patience:.0f} s to finish its requests and exit")
+            to_do = "finish its requests and exit" if self.target.server.engine.drains_on_term else "exit"
+            self.step(f"TERM to {top.pid}; it has {patience:.0f} s to {to_do}")
             self.target.launcher.send_signal(self.status, top, signal.SIGTERM)
             wait_until(lambda: top.pid not in self.remaining(), patience)
             self.wait_until_gone(0.5)

@@ -195,6 +195,6 @@ class Recording:
             note = f" {verdict.note[0].upper()}{verdict.note[1:]}." if verdict.note else ""
             message = f"{summary}{note}"
             if self.server.record.log or not self.server.record.adopted:
-                message += f" See `servedeck logs --run {self.run}`."
+                message += f" See `servedeck logs NODE --run {self.run}`."
             return ServerEvent(time.time(), "failed", message, cause=failure.cause)
         return None
