@@ -69,6 +69,12 @@ class Rollback:
         return [servers for servers in returning if servers]
 
     async def _start_one(self, earlier: RunId, reason: RunId, say: Say) -> list[ServerId]:
+        """The node refuses a plan that is out of date, as when the old server's last process has only just exited."""
+        with contextlib.suppress(RefusedError):
+            return await self._plan_and_start(earlier, reason, say)
+        return await self._plan_and_start(earlier, reason, say)
+
+    async def _plan_and_start(self, earlier: RunId, reason: RunId, say: Say) -> list[ServerId]:
         node = self.fleet.node(earlier.node)
         await reconnected(node)
         run = await open_run(node, earlier.run)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from servedeck.backends.nodes.unfinished import unfinished
-from servedeck.backends.operations import execution, outcomes
+from servedeck.backends.operations import execution, outcomes, rollback
 from servedeck.backends.operations.restarts import Listener
 from servedeck.backends.protocol.operations.launching import ChangeServers
 from servedeck.backends.protocol.records import RunId
@@ -72,6 +72,19 @@ async def test_the_console_rolls_back_where_the_keeper_is_lost(cluster, hanging)
     assert_rolled_back(await hanging.follow(Listener(on_rollback_step=steps.append)), to_run=3)
     assert steps[0] == "local: the keeper has ended, so the rollback is made from here"
     assert changes_asked_of(cluster.local)[-1].summary == "rolled back to llm"
+
+
+async def test_the_console_plans_its_rollback_again_if_the_node_finds_the_plan_out_of_date(
+    cluster, hanging, monkeypatch
+):
+    async def refuse_once(*arguments, **options):
+        monkeypatch.setattr(rollback, "execute", execution.execute)
+        raise RefusedError("The server changed after the plan was made.")
+
+    monkeypatch.setattr(rollback, "execute", refuse_once)
+    cluster.local.kill_keepers()
+    cluster.local.runs[2].fail()
+    assert_rolled_back(await hanging.follow(Listener()), to_run=3)
 
 
 async def test_a_rollback_that_was_made_while_the_link_was_down_is_reported_and_not_repeated(cluster, hanging):
