@@ -62,6 +62,7 @@ class Tour:
             if self.everything or f"{name}-{size[0]}" in KEPT:
                 await self.pilot.resize_terminal(*size)
                 await self.pilot.pause(0.3)
+                await self.until(lambda: "STALE" not in text_of(self.app.screen))  # as on a busy machine
                 self._write(f"{name}-{size[0]}")
 
     async def shoot_light(self, name: str) -> None:

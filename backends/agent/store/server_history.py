@@ -56,7 +56,7 @@ def _lifecycle_events(records: Records, run: int, has_failure_on_record: bool) -
     if stop and stop.was != "failed" and not stop.failed:
         yield ServerEvent(stop.time or status.ended, "stopped", f"{stop.user} stopped run {run}.")
     elif status.error or stop or not (status.ready_at or record.adopted) or (summary and summary.state == "failed"):
-        yield ServerEvent(status.ended, "failed", f"`servedeck logs NODE --run {run}` shows how it ended.")
+        yield ServerEvent(status.ended, "failed", f"The log of run {run} shows how it ended.")
     else:
         how = "was found to have ended" if status.exit is None else "ended"
         yield ServerEvent(status.ended, "stopped", f"Run {run} {how}.")
