@@ -20,6 +20,8 @@ def rehearsal(box):
 
 def test_every_check_passes_on_a_replay_of_the_h200(rehearsal):
     rehearsal.use_h200_replay()
+    # The stand-in driver spares nvitop the cost of a real one, so here a busy loop is the peer.
+    rehearsal.install("nvitop", "#!/bin/sh\necho Processes\nwhile :; do :; done\n")
     assert [row.outcome for row in rehearsal.run()] == ["passed"] * CHECKS
     logs = {path.stem for path in (rehearsal.folder / "logs").iterdir()}
     assert logs == {"first", "too-low", "too-low-cured", "too-high", "too-high-cured"}
@@ -49,5 +51,7 @@ def test_what_a_cpu_can_do_runs_on_real_sglang(rehearsal):
             # Here the speed and the free memory are the host's, and move with whatever else it runs. So these must
             # get as far as their comparison, whose verdict the replays test.
             assert "% allowed" in row.seen, row
+        elif "nvitop" in row.check:
+            assert "% of a core" in row.seen, row
         else:
             assert row.outcome == "passed", row
