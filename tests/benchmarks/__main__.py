@@ -7,7 +7,8 @@ import tempfile
 from tests.benchmarks import agreement, capacity, console, keeping, load, logs, many_nodes, trials
 from tests.support.box import Box
 
-BENCHMARKS = [console.live, console.refresh, console.start, console.latency, many_nodes.nodes, console.runs]
+BENCHMARKS = [console.live, console.refresh, console.start, console.latency, console.runs]
+BENCHMARKS += [many_nodes.nodes, many_nodes.nodes_with_servers]
 BENCHMARKS += [logs.explain, logs.attach, load.generator, keeping.keeper, keeping.history, trials.queue]
 BENCHMARKS += [load.open_loop, capacity.known, capacity.simulated]
 BENCHMARKS += [agreement.paced, agreement.llama, agreement.llama_4_streams]

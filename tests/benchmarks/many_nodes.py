@@ -47,30 +47,46 @@ def _watch(box, sshd, count):
         return Use(cpu, megabytes(console), max(map(megabytes, agents)), sent / count)
 
 
-def _one_sshd_for_all(box):
+def _one_sshd_for_all(box, name, *more_settings):
     driver = {key: value for key, value in box.env.items() if "NVML" in key or "LD_" in key}
     settings = [
         f"MaxStartups {MOST_NODES}",
         "AuthorizedKeysFile none",
-        f'AuthorizedKeysCommand /bin/sh -c "sleep {KEY_LOOKUP_S}; cat {box.root}/local/authorized_keys"',
+        f'AuthorizedKeysCommand /bin/sh -c "sleep {KEY_LOOKUP_S}; cat {box.root}/{name}/authorized_keys"',
         f"AuthorizedKeysCommandUser {getpass.getuser()}",
+        *more_settings,
     ]
-    sshd = Sshd(box, "local", driver, "\n".join(settings))
+    sshd = Sshd(box, name, driver, "\n".join(settings))
     for number in range(MOST_NODES):
         sshd.alias(f"gpu{number}")
     return sshd
 
 
+def _figures(title, use):
+    yield Figure(f"{title}: console CPU", use.cpu, "%", 25)
+    yield Figure(f"{title}: console memory", use.console_mb, "MB", 250)
+    yield Figure(f"{title}: each agent sends", use.sent_by_each, "kB/s", 2)
+
+
 def nodes(box):
-    serve(box)
-    sshd = _one_sshd_for_all(box)
+    """Each agent has a process namespace of its own, and so sees neither a server nor the other agents."""
+    box.env |= {**box.gpu_env(8), "FAKE_NVML_PIDS": "1"}  # only the values of a GPU that is in use keep changing
+    alone = 'ForceCommand exec unshare --map-root-user --pid --fork --mount-proc sh -c "$SSH_ORIGINAL_COMMAND"'
+    sshd = _one_sshd_for_all(box, "idle", alone)
     uses = {}
-    for count in (1, 8, 64, MOST_NODES):
-        use = uses[count] = _watch(box, sshd, count)
-        yield Figure(f"{count} nodes over SSH: console CPU", use.cpu, "%", 25)
-        yield Figure(f"{count} nodes over SSH: console memory", use.console_mb, "MB", 250)
-        yield Figure(f"{count} nodes over SSH: each agent sends", use.sent_by_each, "kB/s", 2)
-    yield Figure("Agent over SSH: memory", uses[1].agent_mb, "MB", 40)
+    for count in (8, 64, MOST_NODES):
+        uses[count] = _watch(box, sshd, count)
+        yield from _figures(f"{count} nodes", uses[count])
     among_64 = (uses[64].cpu - uses[8].cpu) / (64 - 8)
     among_most = (uses[MOST_NODES].cpu - uses[64].cpu) / (MOST_NODES - 64)
     yield Figure("CPU of a further node: beyond 64, and up to it", among_most, "%", LINEAR, among_64)
+
+
+def nodes_with_servers(box):
+    """The agents share one server, and see each other's processes. Two cores carry fewer than 200 such agents."""
+    serve(box)
+    sshd = _one_sshd_for_all(box, "local")
+    for count in (1, 8, 64):
+        use = _watch(box, sshd, count)
+        yield from _figures(f"{count} nodes with a server", use)
+        yield Figure(f"{count} nodes with a server: agent memory", use.agent_mb, "MB", 40)
