@@ -207,8 +207,8 @@ class TrackedServer:
     def _find_processes(self, status: RunStatus, table: ProcessTable | None) -> None:
         known = self.processes
         if table is None:
-            current = filter(None, map(procs.process, known))
-            self.processes = {process.pid: process for process in current if process.start == known[process.pid].start}
+            current = procs.table_of(known)
+            self.processes = {pid: process for pid, process in current.items() if process.start == known[pid].start}
             return
         remembered = [*status.process_ids, *ownership.ids_of(known)]
         self.processes = ownership.processes_of(replace(status, process_ids=remembered), table)
